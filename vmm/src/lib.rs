@@ -1,0 +1,7 @@
+//! The bellglass virtual machine monitor.
+
+use std::process::ExitCode;
+
+pub fn main() -> ExitCode {
+    ExitCode::FAILURE
+}
