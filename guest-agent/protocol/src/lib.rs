@@ -1,0 +1,32 @@
+//! What a host and its guest agent say to each other. This crate does no I/O.
+//!
+//! When it is ready, the agent dials the host's [`GREETING_PORT`] and sends one [`Greeting`]. After
+//! that the host dials [`AGENT_PORT`] once for each operation, sends one [`Request`], and reads
+//! [`Event`]s up to a final one. While a command runs, the host may send [`Control`]s.
+//!
+//! Root in the guest can forge any message, so a host must distrust all that it decodes: text may
+//! hold terminal escapes, numbers may be out of range, and events may come in any order.
+
+mod frame;
+mod message;
+
+pub use frame::{Decoder, FrameError, MAX_BODY, VERSION, encode};
+pub use message::{
+    Control, Event, Exec, Exit, Failure, FailureKind, Greeting, Ready, Request, Stream,
+    TerminalSize,
+};
+
+/// The guest's vsock port on which the agent takes requests.
+pub const AGENT_PORT: u32 = 52;
+
+/// The host's vsock port, `<uds_path>_53`, to which the agent sends its [`Greeting`].
+pub const GREETING_PORT: u32 = 53;
+
+/// The most bytes that the agent puts in one [`Event::Stdout`] or [`Event::Stderr`].
+pub const MAX_CHUNK: usize = 64 * 1024;
+
+/// The most bytes of [`Control::Input`] that may await their [`Event::InputTaken`].
+///
+/// The agent has room for all of them, so it never stops reading its connection, and a signal is
+/// never stuck behind input that the command does not read.
+pub const INPUT_WINDOW: usize = 256 * 1024;

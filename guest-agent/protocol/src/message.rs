@@ -1,0 +1,161 @@
+//! The messages. A variant's position is its tag on the wire, so enums grow only at the end.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// The one message that the agent sends unasked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Greeting {
+    Ready(Ready),
+    /// The guest could not be set up, and is about to power off.
+    Failed(String),
+}
+
+/// Two readings of the guest's monotonic clock. Their difference is the agent's share of the boot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ready {
+    pub init_at: Duration,
+    pub ready_at: Duration,
+}
+
+/// The host's first message on a connection. Each may be answered by [`Event::Failed`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered by [`Event::Started`], output, and [`Event::Exited`].
+    Exec(Exec),
+    /// [`Control::Signal`] for a command of another connection. Answered by [`Event::Done`].
+    Signal { id: u64, signal: i32 },
+    /// [`Control::Kill`] for a command of another connection, or for what a command that has
+    /// exited left running. Answered by [`Event::Done`].
+    Kill { id: u64 },
+    /// Kills every command and flushes the disks, answers [`Event::Done`], and powers off.
+    Shutdown,
+}
+
+/// A command to run. It outlives its connection.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exec {
+    /// The program, looked up in the command's own `PATH`, and its arguments.
+    pub argv: Vec<Vec<u8>>,
+    /// Names and values, laid over defaults for `PATH`, `HOME`, `USER` and a terminal's `TERM`.
+    pub env: Vec<(Vec<u8>, Vec<u8>)>,
+    /// The working directory, `/` by default.
+    pub dir: Option<Vec<u8>>,
+    /// `USER` or `USER:GROUP`, each a name or a number. Root by default.
+    pub user: Option<String>,
+    /// Runs the command on a terminal, all of whose output is [`Event::Stdout`].
+    pub terminal: Option<TerminalSize>,
+    /// Kills the command and all its descendants after this long.
+    pub time_limit: Option<Duration>,
+}
+
+impl Exec {
+    pub fn new(argv: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
+        Self { argv: argv.into_iter().map(Into::into).collect(), ..Self::default() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// What the host may send after [`Request::Exec`], without waiting for [`Event::Started`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Control {
+    /// Bytes for standard input, within [`INPUT_WINDOW`](crate::INPUT_WINDOW).
+    Input(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Closes standard input after the bytes sent so far. On a terminal, types end-of-file.
+    InputEnd,
+    Resize(TerminalSize),
+    /// Sends a Linux signal to the command's process group, or its terminal's foreground group.
+    Signal(i32),
+    /// Kills the command and all its descendants.
+    Kill,
+    /// The reader of this stream has gone: the command's next write to it raises `SIGPIPE`.
+    /// A terminal hangs up instead.
+    CloseOutput(Stream),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// What the agent answers. `Exited`, `Done` and `Failed` are final.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Event {
+    /// The program has been executed. Unlike a `pid`, an `id` is never used again.
+    Started {
+        id: u64,
+        pid: u32,
+    },
+    Stdout(#[serde(with = "serde_bytes")] Vec<u8>),
+    Stderr(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// This many bytes of input have left the window. Once the command has closed its standard
+    /// input, no more do.
+    InputTaken(u32),
+    /// The command's first process has ended, and all that it wrote has been sent.
+    Exited(Exit),
+    Done,
+    Failed(Failure),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(u8),
+    Signal(u8),
+    TimedOut,
+}
+
+impl Exit {
+    /// The status that a shell, or `timeout`, would give.
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => signal.saturating_add(128),
+            Self::TimedOut => 124,
+        }
+    }
+}
+
+/// Why a request was not carried out.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// The status that a shell would give, or 125 where the program is not to blame.
+    pub fn status(&self) -> u8 {
+        match self.kind {
+            FailureKind::NotFound => 127,
+            FailureKind::NotExecutable => 126,
+            _ => 125,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FailureKind {
+    /// There is no such program.
+    NotFound,
+    NotExecutable,
+    BadUser,
+    BadDirectory,
+    /// No process of the command with that id is left.
+    NoSuchCommand,
+    /// The host broke the protocol, or asked for something that this agent does not know.
+    BadRequest,
+    /// The guest ran out of something, or a system call failed.
+    System,
+}
