@@ -2,7 +2,8 @@
 //!
 //! When it is ready, the agent dials the host's [`GREETING_PORT`] and sends one [`Greeting`]. After
 //! that the host dials [`AGENT_PORT`] once for each operation, sends one [`Request`], and reads
-//! [`Event`]s up to a final one. While a command runs, the host may send [`Control`]s.
+//! [`Event`]s up to a final one. While a command runs, the host may send [`Control`]s. It is always
+//! the host that closes a connection, which is how the agent knows that all it sent has arrived.
 //!
 //! Root in the guest can forge any message, so a host must distrust all that it decodes: text may
 //! hold terminal escapes, numbers may be out of range, and events may come in any order.

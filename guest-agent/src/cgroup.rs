@@ -1,0 +1,71 @@
+//! A cgroup for each command, which holds its descendants however they detach themselves.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, mkdirat, openat, unlinkat};
+use rustix::io::Errno;
+
+use crate::Context;
+
+pub const MOUNT_POINT: &str = "/sys/fs/cgroup";
+
+/// The hierarchy, held open in case a workload unmounts it.
+pub struct Cgroups(Rc<OwnedFd>);
+
+impl Cgroups {
+    pub fn open() -> io::Result<Self> {
+        let root = open_dir(CWD, MOUNT_POINT).context(format_args!("cannot open {MOUNT_POINT}"))?;
+        Ok(Self(Rc::new(root)))
+    }
+
+    pub fn create(&self, command_id: u64) -> io::Result<Cgroup> {
+        let name = format!("command-{command_id}");
+        let dir = mkdirat(&self.0, &name, Mode::from(0o755))
+            .and_then(|()| open_dir(self.0.as_fd(), &name))
+            .context("cannot make a cgroup")?;
+        Ok(Cgroup { parent: Rc::clone(&self.0), name, dir })
+    }
+}
+
+pub struct Cgroup {
+    parent: Rc<OwnedFd>,
+    name: String,
+    dir: OwnedFd,
+}
+
+impl Cgroup {
+    pub fn kill(&self) -> io::Result<()> {
+        rustix::io::write(self.open("cgroup.kill", OFlags::WRONLY)?, b"1")?;
+        Ok(())
+    }
+
+    pub fn is_populated(&self) -> bool {
+        let mut events = [0; 16];
+        self.open("cgroup.events", OFlags::RDONLY)
+            .and_then(|file| rustix::io::read(file, &mut events))
+            .is_ok_and(|_| events.starts_with(b"populated 1"))
+    }
+
+    fn open(&self, file: &str, access: OFlags) -> Result<OwnedFd, Errno> {
+        openat(&self.dir, file, access | OFlags::CLOEXEC, Mode::empty())
+    }
+}
+
+impl AsFd for Cgroup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.dir.as_fd()
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        // This fails only if the workload made cgroups of its own inside, which are left to it.
+        let _ = unlinkat(&self.parent, &self.name, AtFlags::REMOVEDIR);
+    }
+}
+
+fn open_dir(parent: BorrowedFd<'_>, path: &str) -> Result<OwnedFd, Errno> {
+    openat(parent, path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+}

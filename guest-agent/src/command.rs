@@ -1,0 +1,144 @@
+//! A running command: its first process, that one's descendants, and their streams.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use bellglass_protocol::{Control, Event, Exec, Exit, Failure, FailureKind, Stream};
+use rustix::io::{Errno, ioctl_fionread};
+use rustix::process::{Pid, WaitStatus};
+
+use crate::cgroup::{Cgroup, Cgroups};
+use crate::input::Input;
+use crate::spawn::{spawn, system_failure};
+use crate::stdio::{self, Streams, Terminal};
+use crate::{Context, sys};
+
+pub const OUTPUTS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
+
+pub struct Command {
+    pub id: u64,
+    /// The first process, until it is reaped and its number may be someone else's.
+    pub pid: Option<Pid>,
+    pub deadline: Option<Instant>,
+    pub input: Input,
+    outputs: [Option<OwnedFd>; 2],
+    terminal: Option<Terminal>,
+    cgroup: Option<Cgroup>,
+    timed_out: bool,
+}
+
+impl Command {
+    /// The command, and the event that announces it.
+    pub fn start(
+        id: u64,
+        exec: &Exec,
+        cgroups: Option<&Cgroups>,
+    ) -> Result<(Self, Event), Failure> {
+        let cgroup = cgroups.map(|all| all.create(id)).transpose().map_err(system_failure)?;
+        let (Streams { stdin, stdout, stderr, terminal }, child_ends) = stdio::open(exec.terminal)
+            .context("cannot open the command's streams")
+            .map_err(system_failure)?;
+        let pid = spawn(exec, child_ends, cgroup.as_ref())?;
+        let command = Self {
+            id,
+            pid: Some(pid),
+            deadline: exec.time_limit.and_then(|limit| Instant::now().checked_add(limit)),
+            input: Input::new(stdin),
+            outputs: [Some(stdout), stderr],
+            terminal,
+            cgroup,
+            timed_out: false,
+        };
+        Ok((command, Event::Started { id, pid: pid.as_raw_pid().cast_unsigned() }))
+    }
+
+    pub fn control(&mut self, control: Control) -> Result<(), Failure> {
+        match control {
+            Control::Input(bytes) => self.input.push(&bytes)?,
+            Control::InputEnd if self.terminal.is_some() => self.input.type_end_of_file(),
+            Control::InputEnd => self.input.end(),
+            Control::Resize(size) => {
+                self.terminal.iter().try_for_each(|it| it.resize(size)).map_err(system_failure)?;
+            }
+            Control::Signal(signal) => self.signal(signal)?,
+            Control::Kill => self.kill().map_err(system_failure)?,
+            Control::CloseOutput(stream) => {
+                self.outputs[stream as usize] = None;
+                // A terminal hangs up when the last copy of its master closes.
+                if stream == Stream::Stdout && self.terminal.take().is_some() {
+                    self.input.close();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn signal(&self, signal: i32) -> Result<(), Failure> {
+        let Some(pid) = self.pid else {
+            return Err(Failure::new(FailureKind::NoSuchCommand, "the command has exited"));
+        };
+        let group = self.terminal.as_ref().and_then(Terminal::foreground_group).unwrap_or(pid);
+        match sys::signal_group(group, signal) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                Err(Failure::new(FailureKind::BadRequest, format!("{signal} is not a signal")))
+            }
+            // A foreground group that has just ended loses the signal, as it would a key press.
+            _ => Ok(()),
+        }
+    }
+
+    fn kill(&self) -> io::Result<()> {
+        match (&self.cgroup, self.pid) {
+            (Some(cgroup), _) => cgroup.kill().context("cannot kill the command's cgroup"),
+            (None, Some(pid)) => sys::signal_group(pid, libc::SIGKILL),
+            (None, None) => Ok(()),
+        }
+    }
+
+    pub fn enforce_deadline(&mut self, now: Instant) {
+        if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
+            self.timed_out = self.kill().is_ok();
+        }
+    }
+
+    pub fn output(&self, stream: Stream) -> Option<BorrowedFd<'_>> {
+        self.outputs[stream as usize].as_ref().map(AsFd::as_fd)
+    }
+
+    /// Reads what `stream` has ready, and closes it at its end.
+    pub fn read<'a>(&mut self, stream: Stream, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        match rustix::io::read(self.output(stream)?, &mut *buffer) {
+            Ok(len @ 1..) => return Some(&buffer[..len]),
+            Err(Errno::AGAIN) => {}
+            Ok(0) | Err(_) => self.outputs[stream as usize] = None,
+        }
+        None
+    }
+
+    /// At least as many bytes as have been written to `stream` and not yet read.
+    pub fn unread(&self, stream: Stream) -> u64 {
+        match self.terminal {
+            Some(_) => Terminal::CAPACITY,
+            None => self.output(stream).and_then(|pipe| ioctl_fionread(pipe).ok()).unwrap_or(0),
+        }
+    }
+
+    /// Notes that the first process has been reaped.
+    pub fn exited(&mut self, status: WaitStatus) -> Exit {
+        self.pid = None;
+        self.terminal = None;
+        self.input.close();
+        let byte = |number: i32| number.to_le_bytes()[0];
+        match status.terminating_signal() {
+            Some(libc::SIGKILL) if self.timed_out => Exit::TimedOut,
+            Some(signal) => Exit::Signal(byte(signal)),
+            None => Exit::Code(byte(status.exit_status().unwrap_or_default())),
+        }
+    }
+
+    /// Whether every process of the command has ended.
+    pub fn is_over(&self) -> bool {
+        self.pid.is_none() && !self.cgroup.as_ref().is_some_and(Cgroup::is_populated)
+    }
+}

@@ -1,0 +1,82 @@
+//! Frames over a byte stream that never blocks: a vsock connection, a serial port or a socket.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use bellglass_protocol::{Decoder, Event, encode};
+use rustix::io::Errno;
+use rustix::net::Shutdown;
+
+pub struct Connection {
+    stream: OwnedFd,
+    pub inbox: Decoder,
+    outbox: VecDeque<Vec<u8>>,
+    /// How much of the first frame in the outbox has been written.
+    written: usize,
+    finished: bool,
+}
+
+/// The host has closed the connection, or it broke.
+pub struct Gone;
+
+impl Connection {
+    pub fn new(stream: OwnedFd) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&stream, true)?;
+        let (inbox, outbox) = Default::default();
+        Ok(Self { stream, inbox, outbox, written: 0, finished: false })
+    }
+
+    pub fn receive(&mut self, buffer: &mut [u8]) -> Result<(), Gone> {
+        match rustix::io::read(&self.stream, &mut *buffer) {
+            Ok(1..) if self.finished => {}
+            Ok(len @ 1..) => self.inbox.push(&buffer[..len]),
+            Err(Errno::AGAIN) => {}
+            Ok(0) | Err(_) => return Err(Gone),
+        }
+        Ok(())
+    }
+
+    /// Queues an event. Whatever follows a final one is dropped.
+    ///
+    /// The connection stays open until the host closes it, because closing it with input unread
+    /// would reset it, and could lose the last events.
+    pub fn send(&mut self, event: &Event) {
+        if !self.finished {
+            self.outbox.push_back(encode(event).expect("no event is larger than a chunk"));
+            self.finished = matches!(event, Event::Exited(_) | Event::Done | Event::Failed(_));
+        }
+    }
+
+    pub fn flush(&mut self) {
+        while let Some(frame) = self.outbox.front() {
+            match rustix::io::write(&self.stream, &frame[self.written..]) {
+                Ok(len) if self.written + len < frame.len() => self.written += len,
+                Err(Errno::AGAIN) => return,
+                // Only a read ends the connection: a host that has gone may have sent a kill first.
+                Ok(_) | Err(_) => {
+                    self.written = 0;
+                    self.outbox.pop_front();
+                    if self.finished && self.outbox.is_empty() {
+                        // A courtesy to readers that wait for the end. A port has no such call.
+                        let _ = rustix::net::shutdown(&self.stream, Shutdown::Write);
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn is_backed_up(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.finished
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}

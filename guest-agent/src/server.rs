@@ -1,0 +1,188 @@
+//! The event loop: accepts connections, carries out requests, and reaps every child.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Instant;
+
+use bellglass_protocol::{Control, Event, Exec, Failure, FailureKind, MAX_CHUNK, Request};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+use rustix::process::{WaitOptions, wait};
+use vsock::{VMADDR_CID_HOST, VsockListener};
+
+use crate::cgroup::Cgroups;
+use crate::command::Command;
+use crate::connection::Connection;
+use crate::session::{Session, Wake};
+use crate::{Context, LAST_WORDS, sys};
+
+/// Well within the limit on open files, so that a request to kill one always gets through.
+const MAX_COMMANDS: usize = 1024;
+
+pub struct Server {
+    sessions: Vec<Session>,
+    listener: Option<VsockListener>,
+    dead_children: OwnedFd,
+    /// Without them, a kill reaches only a command's process group.
+    cgroups: Option<Cgroups>,
+    last_id: u64,
+    /// Set by a shutdown: when to stop waiting for the host to close its connections.
+    stop_at: Option<Instant>,
+    buffer: Vec<u8>,
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Children,
+    Listener,
+    Session(usize, Wake),
+}
+
+impl Server {
+    pub fn new(cgroups: Option<Cgroups>) -> io::Result<Self> {
+        sys::forget_inheritance().context("cannot mark inherited descriptors")?;
+        Ok(Self {
+            sessions: Vec::new(),
+            listener: None,
+            dead_children: sys::watch_children().context("cannot watch for SIGCHLD")?,
+            cgroups,
+            last_id: 0,
+            stop_at: None,
+            buffer: vec![0; MAX_CHUNK],
+        })
+    }
+
+    /// Serves the host until it asks for a shutdown.
+    pub fn serve_all(mut self, listener: VsockListener) -> io::Result<()> {
+        listener.set_nonblocking(true)?;
+        self.listener = Some(listener);
+        self.run()
+    }
+
+    /// Serves one connection until the host closes it.
+    pub fn serve_one(mut self, stream: OwnedFd) -> io::Result<()> {
+        self.sessions.push(Session::new(Connection::new(stream)?));
+        self.run()
+    }
+
+    fn run(mut self) -> io::Result<()> {
+        while self.listener.is_some() || self.sessions.iter().any(|it| it.connection.is_some()) {
+            for source in self.wait().context("cannot poll")? {
+                match source {
+                    Source::Children => self.reap(),
+                    Source::Listener => self.accept(),
+                    Source::Session(index, wake) => {
+                        if let Some(request) = self.sessions[index].wake(wake, &mut self.buffer) {
+                            self.serve(index, request);
+                        }
+                    }
+                }
+            }
+            let now = Instant::now();
+            self.commands().for_each(|command| command.enforce_deadline(now));
+            self.sessions.iter_mut().for_each(Session::flush);
+            self.sessions.retain(|it| it.connection.is_some() || it.command.is_some());
+            if self.stop_at.is_some_and(|stop_at| stop_at <= now) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sleeps until a descriptor is ready or a deadline has come.
+    ///
+    /// What to wait for is worked out afresh each time, so there is no registration to go stale.
+    fn wait(&mut self) -> io::Result<Vec<Source>> {
+        let stop_at = self.stop_at;
+        let deadline = self.commands().filter_map(|command| command.deadline).chain(stop_at).min();
+        let timeout = deadline
+            .and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
+
+        let (mut fds, mut sources) = (Vec::new(), Vec::new());
+        let mut watch = |fd, flags, source| {
+            fds.push(PollFd::from_borrowed_fd(fd, flags));
+            sources.push(source);
+        };
+        watch(self.dead_children.as_fd(), PollFlags::IN, Source::Children);
+        if let Some(listener) = &self.listener {
+            watch(listener.as_fd(), PollFlags::IN, Source::Listener);
+        }
+        for (index, session) in self.sessions.iter().enumerate() {
+            session.interests(|fd, flags, wake| watch(fd, flags, Source::Session(index, wake)));
+        }
+        retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
+        let ready = fds.iter().zip(sources).filter(|(fd, _)| !fd.revents().is_empty());
+        Ok(ready.map(|(_, source)| source).collect())
+    }
+
+    fn accept(&mut self) {
+        // On a kernel with vsock loopback, a workload could otherwise ask to run as root.
+        if let Some(Ok((stream, peer))) = self.listener.as_ref().map(VsockListener::accept)
+            && peer.cid() == VMADDR_CID_HOST
+            && let Ok(connection) = Connection::new(stream.into())
+        {
+            self.sessions.push(Session::new(connection));
+        }
+    }
+
+    /// Collects every dead child, be it a command's first process or an orphan.
+    fn reap(&mut self) {
+        let _ = rustix::io::read(&self.dead_children, &mut self.buffer);
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            let owns =
+                |it: &&mut Session| it.command.as_ref().is_some_and(|it| it.pid == Some(pid));
+            if let Some(session) = self.sessions.iter_mut().find(owns) {
+                session.exited(status, &mut self.buffer);
+            }
+        }
+        // The last process of a tree has no parent left but the agent, so its end is seen here.
+        for session in &mut self.sessions {
+            session.command.take_if(|command| command.is_over());
+        }
+    }
+
+    fn serve(&mut self, index: usize, request: Request) {
+        let answer = match request {
+            Request::Exec(exec) => self.start(index, &exec),
+            Request::Signal { id, signal } => self.control(id, Control::Signal(signal)),
+            Request::Kill { id } => self.control(id, Control::Kill),
+            Request::Shutdown => Ok(self.shut_down()),
+        };
+        self.sessions[index].send(&answer.unwrap_or_else(Event::Failed));
+        // These may have arrived together with the request.
+        self.sessions[index].obey_controls();
+    }
+
+    fn start(&mut self, index: usize, exec: &Exec) -> Result<Event, Failure> {
+        if self.commands().count() >= MAX_COMMANDS {
+            let message = format!("the guest already runs its limit of {MAX_COMMANDS} commands");
+            return Err(Failure::new(FailureKind::System, message));
+        }
+        self.last_id += 1;
+        let (command, started) = Command::start(self.last_id, exec, self.cgroups.as_ref())?;
+        self.sessions[index].command = Some(command);
+        Ok(started)
+    }
+
+    fn control(&mut self, id: u64, control: Control) -> Result<Event, Failure> {
+        let unknown =
+            || Failure::new(FailureKind::NoSuchCommand, format!("no command has id {id}"));
+        self.commands().find(|command| command.id == id).ok_or_else(unknown)?.control(control)?;
+        Ok(Event::Done)
+    }
+
+    fn shut_down(&mut self) -> Event {
+        self.listener = None;
+        for command in self.commands() {
+            // One that cannot be killed ends with the guest.
+            let _ = command.control(Control::Kill);
+        }
+        rustix::fs::sync();
+        self.stop_at = Some(Instant::now() + LAST_WORDS);
+        Event::Done
+    }
+
+    fn commands(&mut self) -> impl Iterator<Item = &mut Command> {
+        self.sessions.iter_mut().filter_map(|session| session.command.as_mut())
+    }
+}

@@ -1,0 +1,126 @@
+//! Starts a command's first process, or says exactly why it could not.
+
+use std::convert::Infallible;
+use std::ffi::OsStr;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use bellglass_protocol::{Decoder, Exec, Failure, FailureKind, encode};
+use rustix::io::Errno;
+use rustix::process::{
+    Gid, Pid, Uid, WaitOptions, chdir, getuid, ioctl_tiocsctty, setsid, waitpid,
+};
+use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+
+use crate::cgroup::Cgroup;
+use crate::user::User;
+use crate::{Context, sys};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub fn system_failure(error: io::Error) -> Failure {
+    Failure::new(FailureKind::System, error.to_string())
+}
+
+/// Returns once the program has been executed.
+pub fn spawn(exec: &Exec, stdio: [OwnedFd; 3], cgroup: Option<&Cgroup>) -> Result<Pid, Failure> {
+    // The child writes its failure here. A successful exec closes the pipe instead.
+    let (mut reader, mut writer) =
+        io::pipe().context("cannot make a pipe").map_err(system_failure)?;
+    let forked = sys::fork_into(cgroup.map(AsFd::as_fd)).context("cannot fork");
+    let Some(pid) = forked.map_err(system_failure)? else {
+        let Err(failure) = become_command(exec, stdio);
+        let _ = writer.write_all(&encode(&failure).unwrap_or_default());
+        sys::exit_child();
+    };
+    drop(writer);
+
+    let mut report = Vec::new();
+    let _ = reader.read_to_end(&mut report);
+    let mut decoder = Decoder::default();
+    decoder.push(&report);
+    let Ok(Some(failure)) = decoder.pop() else { return Ok(pid) };
+    // Its cgroup cannot be removed before it is gone.
+    let _ = waitpid(Some(pid), WaitOptions::empty());
+    Err(failure)
+}
+
+/// Runs in the child.
+fn become_command(exec: &Exec, stdio: [OwnedFd; 3]) -> Result<Infallible, Failure> {
+    let user =
+        User::resolve(&exec.user.clone().unwrap_or_else(|| getuid().as_raw().to_string()))
+            .map_err(|message| Failure::new(FailureKind::BadUser, excerpt(message.as_bytes())))?;
+    let mut command = describe(exec, &user)?;
+
+    start_session(exec, &stdio).context("cannot start a session").map_err(system_failure)?;
+    if exec.user.is_some() {
+        become_user(&user, &stdio).context("cannot change user").map_err(system_failure)?;
+    }
+    let dir = exec.dir.as_deref().unwrap_or(b"/");
+    chdir(dir).map_err(|error| {
+        Failure::new(FailureKind::BadDirectory, format!("cannot enter {}: {error}", excerpt(dir)))
+    })?;
+
+    let [stdin, stdout, stderr] = stdio;
+    let error = command.stdin(stdin).stdout(stdout).stderr(stderr).exec();
+    let program = excerpt(command.get_program().as_bytes());
+    Err(match Errno::from_io_error(&error) {
+        Some(Errno::NOENT | Errno::NOTDIR) => {
+            Failure::new(FailureKind::NotFound, format!("{program}: command not found"))
+        }
+        _ => Failure::new(FailureKind::NotExecutable, format!("cannot run {program}: {error}")),
+    })
+}
+
+fn describe(exec: &Exec, user: &User) -> Result<Command, Failure> {
+    let bad = |message| Err(Failure::new(FailureKind::BadRequest, message));
+    let Some((program, args)) = exec.argv.split_first() else {
+        return bad("there is no program to run");
+    };
+    let env = exec.env.iter().flat_map(|(name, value)| [name, value]);
+    if exec.argv.iter().chain(env).any(|text| text.contains(&0)) {
+        return bad("arguments and environment variables cannot hold a NUL byte");
+    }
+    if exec.env.iter().any(|(name, _)| name.is_empty() || name.contains(&b'=')) {
+        return bad("an environment variable's name cannot be empty or hold `=`");
+    }
+
+    let os = OsStr::from_bytes;
+    let mut command = Command::new(os(program));
+    command
+        .args(args.iter().map(|arg| os(arg)))
+        .env_clear()
+        .envs([("PATH", DEFAULT_PATH), ("HOME", &user.home)])
+        .envs(user.name.as_ref().map(|name| ("USER", name)))
+        .envs(exec.terminal.map(|_| ("TERM", "xterm")))
+        .envs(exec.env.iter().map(|(name, value)| (os(name), os(value))));
+    Ok(command)
+}
+
+fn start_session(exec: &Exec, [stdin, ..]: &[OwnedFd; 3]) -> io::Result<()> {
+    sys::block_only(&[])?;
+    setsid()?;
+    if exec.terminal.is_some() {
+        ioctl_tiocsctty(stdin)?;
+    }
+    Ok(())
+}
+
+fn become_user(user: &User, stdio: &[OwnedFd; 3]) -> Result<(), Errno> {
+    let uid = Uid::from_raw(user.uid);
+    // Opening /dev/stdout checks the owner of the pipe or terminal behind it.
+    for stream in stdio {
+        rustix::fs::fchown(stream, Some(uid), None)?;
+    }
+    set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+    set_thread_gid(Gid::from_raw(user.gid))?;
+    set_thread_uid(uid)
+}
+
+/// A part of the request, cut so that a message that quotes it always fits a frame.
+fn excerpt(text: &[u8]) -> String {
+    String::from_utf8_lossy(&text[..text.len().min(4096)]).into_owned()
+}

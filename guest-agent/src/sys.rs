@@ -1,0 +1,100 @@
+//! The system calls that rustix has no safe form of.
+#![allow(unsafe_code, reason = "fork, signal state and one ioctl have only C interfaces")]
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::{io, mem, ptr};
+
+use rustix::net::{AddressFamily, SocketType};
+use rustix::process::Pid;
+
+const LAST_SIGNAL: i32 = 64;
+
+fn check<T: Default + PartialOrd>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Forks, and returns `None` in the child.
+///
+/// The child is born in `cgroup`. Moving it there afterwards would wait for an RCU grace period.
+pub fn fork_into(cgroup: Option<BorrowedFd<'_>>) -> io::Result<Option<Pid>> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let pid = match cgroup {
+        // SAFETY: the agent never starts a thread, so the child inherits no held lock.
+        None => unsafe { libc::fork() },
+        Some(cgroup) => {
+            // SAFETY: the struct is all integers, and zero asks for each one's default.
+            let mut args: libc::clone_args = unsafe { mem::zeroed() };
+            args.flags = CLONE_INTO_CGROUP;
+            args.exit_signal = libc::SIGCHLD.cast_unsigned().into();
+            args.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+            // SAFETY: without CLONE_VM this is a fork, sound as above, and `args` outlives it. The
+            // C library's cached thread id goes stale, but the child uses no pthread function.
+            let pid = unsafe { libc::syscall(libc::SYS_clone3, &args, size_of_val(&args)) };
+            i32::try_from(pid).map_err(io::Error::other)?
+        }
+    };
+    check(pid).map(Pid::from_raw)
+}
+
+/// Ends a forked child without running its parent's exit handlers.
+pub fn exit_child() -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(127) }
+}
+
+/// Keeps from commands the descriptors and ignored signals that the agent was started with.
+pub fn forget_inheritance() -> io::Result<()> {
+    // The agent itself needs SIGPIPE ignored. The standard library restores it on exec.
+    for signal in (1..=LAST_SIGNAL).filter(|&signal| signal != libc::SIGPIPE) {
+        // The C library would refuse to reset its own two signals, which `posix_spawn` ignores.
+        let (default_action, no_old_action, set_size) = ([0u64; 4], 0usize, 8usize);
+        // SAFETY: the kernel's `sigaction` is four words, and zeros install no handler. The call
+        // fails, harmlessly, for the signals that cannot change.
+        unsafe {
+            libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, no_old_action, set_size)
+        };
+    }
+    // SAFETY: with this flag nothing is closed, so every owned descriptor stays valid.
+    check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })?;
+    Ok(())
+}
+
+/// Blocks `signals` and unblocks all others.
+pub fn block_only(signals: &[i32]) -> io::Result<libc::sigset_t> {
+    // SAFETY: zero is the empty set on Linux, and every pointer is to that local or null.
+    unsafe {
+        let mut set = mem::zeroed();
+        for &signal in signals {
+            check(libc::sigaddset(&mut set, signal))?;
+        }
+        check(libc::sigprocmask(libc::SIG_SETMASK, &set, ptr::null_mut()))?;
+        Ok(set)
+    }
+}
+
+/// A descriptor that becomes readable when a child ends.
+pub fn watch_children() -> io::Result<OwnedFd> {
+    let set = block_only(&[libc::SIGCHLD])?;
+    // SAFETY: `set` is initialised, and the descriptor is new, so nothing else owns it.
+    unsafe {
+        let fd = check(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))?;
+        Ok(OwnedFd::from_raw_fd(fd))
+    }
+}
+
+/// Sends any signal to a process group. rustix can name no real-time signal safely.
+pub fn signal_group(group: Pid, signal: i32) -> io::Result<()> {
+    // SAFETY: the call takes only integers.
+    check(unsafe { libc::killpg(group.as_raw_pid(), signal) }).map(drop)
+}
+
+pub fn bring_up_loopback() -> io::Result<()> {
+    const IFF_UP: i16 = 1;
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    let mut request = libc::ifreq {
+        ifr_name: b"lo\0\0\0\0\0\0\0\0\0\0\0\0\0\0".map(|byte| libc::c_char::from_ne_bytes([byte])),
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: IFF_UP },
+    };
+    // SAFETY: SIOCSIFFLAGS takes a pointer to one `ifreq`, of which it uses the name and flags.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &mut request) }).map(drop)
+}
