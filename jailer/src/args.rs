@@ -1,0 +1,192 @@
+//! The command line. All of it is checked before anything is changed.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use rustix::process::{Gid, Pid, Uid, getegid, geteuid};
+
+use crate::cgroup::{Setting, Version};
+use crate::error::{Context, Result};
+use crate::name::{JailPath, Name};
+
+pub const HELP: &str = include_str!("help.txt");
+
+pub enum Action {
+    Jail(Box<Config>),
+    Help,
+    Version,
+}
+
+pub struct Config {
+    pub id: Name,
+    pub exec_file: PathBuf,
+    pub exec_name: Name,
+    pub uid: Uid,
+    pub gid: Gid,
+    pub options: Options,
+}
+
+#[derive(Default)]
+pub struct Options {
+    pub base_dir: Option<PathBuf>,
+    pub netns: Option<PathBuf>,
+    pub cgroup_settings: Vec<Setting>,
+    pub cgroup_version: Version,
+    pub parent_cgroup: Option<Vec<Name>>,
+    pub max_file_size: Option<u64>,
+    pub max_open_files: Option<u64>,
+    pub daemonize: bool,
+    pub new_pid_ns: bool,
+    pub rootless: bool,
+    pub binds: Vec<Bind>,
+    pub bind_exec_file: bool,
+    pub new_netns: bool,
+    pub die_with: Option<Pid>,
+    pub vmm_args: Vec<OsString>,
+}
+
+pub struct Bind {
+    pub source: PathBuf,
+    pub target: JailPath,
+    pub writable: bool,
+}
+
+/// The command line as far as it has been read.
+#[derive(Default)]
+struct Draft {
+    id: Option<Name>,
+    exec_file: Option<PathBuf>,
+    uid: Option<Uid>,
+    gid: Option<Gid>,
+    options: Options,
+}
+
+pub fn parse(mut args: impl Iterator<Item = OsString>) -> Result<Action> {
+    let mut draft = Draft::default();
+    while let Some(arg) = args.next() {
+        let (flag, mut attached) = match split_at_equals(&arg) {
+            Some((flag, value)) => (flag.to_string_lossy(), Some(value.to_owned())),
+            None => (arg.to_string_lossy(), None),
+        };
+        match &*flag {
+            "--help" | "-h" => return Ok(Action::Help),
+            "--version" => return Ok(Action::Version),
+            "--" => draft.options.vmm_args.extend(&mut args),
+            _ => {
+                let value =
+                    || attached.take().or_else(|| args.next()).ok_or("needs a value".into());
+                draft.set(&flag, value).context(&flag)?;
+            }
+        }
+        if attached.is_some() {
+            return Err(format!("{flag}: takes no value"));
+        }
+    }
+    draft.finish().map(Box::new).map(Action::Jail)
+}
+
+impl Draft {
+    fn set(&mut self, flag: &str, mut value: impl FnMut() -> Result<OsString>) -> Result<()> {
+        let options = &mut self.options;
+        match flag {
+            "--id" => once(&mut self.id, instance_id(&value()?)?)?,
+            "--exec-file" => once(&mut self.exec_file, value()?.into())?,
+            "--uid" => once(&mut self.uid, Uid::from_raw(user_or_group(&value()?)?))?,
+            "--gid" => once(&mut self.gid, Gid::from_raw(user_or_group(&value()?)?))?,
+            "--chroot-base-dir" => once(&mut options.base_dir, value()?.into())?,
+            "--netns" => once(&mut options.netns, value()?.into())?,
+            "--cgroup" => {
+                let setting = value()?;
+                let (file, value) = split_at_equals(&setting).ok_or("expected FILE=VALUE")?;
+                options.cgroup_settings.push(Setting::new(file, value)?);
+            }
+            "--cgroup-version" => {
+                options.cgroup_version = match value()?.to_str() {
+                    Some("1") => Version::V1,
+                    Some("2") => Version::V2,
+                    _ => return Err("expected 1 or 2".into()),
+                }
+            }
+            "--parent-cgroup" => {
+                let path = Name::split(value()?).context("expected a relative path")?;
+                once(&mut options.parent_cgroup, path)?;
+            }
+            "--resource-limit" => match split_at_equals(&value()?) {
+                Some((name, n)) if name == "fsize" => options.max_file_size = Some(number(n)?),
+                Some((name, n)) if name == "no-file" => options.max_open_files = Some(number(n)?),
+                _ => return Err("expected fsize=N or no-file=N".into()),
+            },
+            "--daemonize" => options.daemonize = true,
+            "--new-pid-ns" => options.new_pid_ns = true,
+            "--rootless" => options.rootless = true,
+            "--bind" | "--ro-bind" => options.binds.push(Bind {
+                source: value()?.into(),
+                target: JailPath::new(value()?)?,
+                writable: flag == "--bind",
+            }),
+            "--bind-exec-file" => options.bind_exec_file = true,
+            "--new-netns" => options.new_netns = true,
+            "--die-with-parent" => {
+                let pid = Pid::from_raw(number::<i32>(&value()?)?.max(0));
+                once(&mut options.die_with, pid.ok_or("expected a process id")?)?;
+            }
+            _ => return Err("unknown option; see --help, and put the VMM's after `--`".into()),
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Config> {
+        let Self { id, exec_file, uid, gid, options } = self;
+        if options.netns.is_some() && options.new_netns {
+            return Err("give either --netns or --new-netns".into());
+        }
+        if options.die_with.is_some() && (options.daemonize || options.new_pid_ns) {
+            return Err(
+                "--die-with-parent cannot go with --daemonize or --new-pid-ns, which fork".into()
+            );
+        }
+        let missing = |flag| format!("{flag} is required; see --help");
+        let exec_file = exec_file.ok_or_else(|| missing("--exec-file"))?;
+        Ok(Config {
+            id: id.ok_or_else(|| missing("--id"))?,
+            // The name as given, not a link's target: that is where clients look for the jail.
+            exec_name: Name::new(exec_file.file_name().unwrap_or_default())
+                .context("--exec-file")?,
+            exec_file,
+            uid: uid.or(options.rootless.then(geteuid)).ok_or_else(|| missing("--uid"))?,
+            gid: gid.or(options.rootless.then(getegid)).ok_or_else(|| missing("--gid"))?,
+            options,
+        })
+    }
+}
+
+fn once<T>(slot: &mut Option<T>, value: T) -> Result<()> {
+    slot.replace(value).map_or(Ok(()), |_| Err("given twice".into()))
+}
+
+fn split_at_equals(text: &OsStr) -> Option<(&OsStr, &OsStr)> {
+    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+    parts.next().zip(parts.next())
+}
+
+fn number<T: FromStr>(text: &OsStr) -> Result<T> {
+    let number = text.to_str().and_then(|text| text.parse().ok());
+    number.ok_or_else(|| format!("{text:?} is not a number in range"))
+}
+
+fn user_or_group(text: &OsStr) -> Result<u32> {
+    match number(text)? {
+        u32::MAX => Err("to the kernel this id means \"stay root\"; choose another".into()),
+        id => Ok(id),
+    }
+}
+
+fn instance_id(text: &OsStr) -> Result<Name> {
+    let allowed = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'-';
+    if !(1..=64).contains(&text.len()) || !text.as_bytes().iter().all(allowed) {
+        return Err(format!("{text:?} is not 1 to 64 letters, digits and hyphens"));
+    }
+    Name::new(text)
+}

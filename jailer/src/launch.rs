@@ -1,0 +1,132 @@
+//! Becomes the VMM, in place or in a child.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{self, Command};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, getpid, kill_process, setsid};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use rustix::thread::UnshareFlags;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::args::Config;
+use crate::confine::confine;
+use crate::dir::Dir;
+use crate::error::{Context, Result};
+use crate::{root, sys};
+
+/// Lets the VMM count the jailer's work in its start-up metrics.
+#[derive(Clone, Copy)]
+pub struct StartTime {
+    monotonic: Duration,
+    cpu: Duration,
+    parent_cpu: Duration,
+}
+
+impl StartTime {
+    pub fn now() -> Self {
+        let (monotonic, cpu) = (read(ClockId::Monotonic), read(ClockId::ProcessCPUTime));
+        Self { monotonic, cpu, parent_cpu: Duration::ZERO }
+    }
+
+    /// A child's CPU clock starts again from zero.
+    fn for_child(self) -> Self {
+        let parent_cpu = read(ClockId::ProcessCPUTime).saturating_sub(self.cpu);
+        Self { cpu: Duration::ZERO, parent_cpu, ..self }
+    }
+}
+
+fn read(clock: ClockId) -> Duration {
+    clock_gettime(clock).try_into().unwrap_or_default()
+}
+
+pub struct Launch<'a> {
+    config: &'a Config,
+    start: StartTime,
+    null: Option<File>,
+}
+
+impl<'a> Launch<'a> {
+    /// Takes from the host what will be out of reach inside the jail.
+    pub fn prepare(config: &'a Config, start: StartTime) -> Result<Self> {
+        let open_null = || File::options().read(true).write(true).open("/dev/null");
+        let null = config.options.daemonize.then(open_null).transpose();
+        Ok(Self { config, start, null: null.context("cannot open /dev/null")? })
+    }
+
+    pub fn run(self, root: &Dir) -> Result<()> {
+        if self.config.options.daemonize || self.config.options.new_pid_ns {
+            return self.fork(root);
+        }
+        self.write_pid_file(root, getpid())?;
+        match self.exec()? {}
+    }
+
+    /// Returns once the child has executed the VMM, so a failure is reported even for a daemon.
+    fn fork(mut self, root: &Dir) -> Result<()> {
+        if self.config.options.new_pid_ns {
+            sys::unshare(UnshareFlags::NEWPID).context("cannot make a PID namespace")?;
+        }
+        // The exit of a session's leader hangs up whatever is left in the session.
+        let new_session = self.config.options.daemonize || sys::leads_session();
+        let (mut reader, mut writer) = io::pipe().context("cannot make a pipe")?;
+        self.start = self.start.for_child();
+        let Some(child) = sys::fork().context("cannot fork")? else {
+            let Err(error) =
+                self.detach(new_session).context("cannot detach").and_then(|()| self.exec());
+            let _ = writer.write_all(error.as_bytes());
+            process::exit(1);
+        };
+        drop(writer);
+
+        // A VMM whose pid nobody can learn must not be left running.
+        self.write_pid_file(root, child).inspect_err(|_| _ = kill_process(child, Signal::KILL))?;
+        let mut error = String::new();
+        reader.read_to_string(&mut error).context("cannot hear from the child")?;
+        if error.is_empty() { Ok(()) } else { Err(error) }
+    }
+
+    fn detach(&self, new_session: bool) -> io::Result<()> {
+        if new_session {
+            setsid()?;
+        }
+        if let Some(null) = &self.null {
+            dup2_stdin(null)?;
+            dup2_stdout(null)?;
+            dup2_stderr(null)?;
+        }
+        Ok(())
+    }
+
+    fn write_pid_file(&self, root: &Dir, pid: Pid) -> Result<()> {
+        root.create_file(&root::pid_file(self.config)?)?
+            .write_all(pid.as_raw_pid().to_string().as_bytes())
+            .context("cannot write the pid file")
+    }
+
+    fn exec(&self) -> Result<Infallible> {
+        let Self { config, start, .. } = self;
+        let program = Path::new("/").join(config.exec_name.as_path());
+        confine(config, &program)?;
+        let error = Command::new(program)
+            .env_clear()
+            .args(["--id", &config.id.to_string()])
+            .args(["--start-time-us", &start.monotonic.as_micros().to_string()])
+            .args(["--start-time-cpu-us", &start.cpu.as_micros().to_string()])
+            .args(["--parent-cpu-time-us", &start.parent_cpu.as_micros().to_string()])
+            .args(&config.options.vmm_args)
+            .exec();
+        let hint = match error.kind() {
+            io::ErrorKind::PermissionDenied => "executable by --uid, and not on a noexec mount",
+            _ => "a statically linked program",
+        };
+        Err(format!(
+            "cannot execute {} in the jail: {error}; it must be {hint}",
+            config.exec_file.display()
+        ))
+    }
+}

@@ -1,0 +1,46 @@
+//! The system calls that rustix has no safe form of. The jailer never starts a thread.
+#![allow(unsafe_code, reason = "these calls are safe only in a program of the jailer's shape")]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
+
+/// Must be called before the jailer opens anything.
+pub fn close_inherited_descriptors() -> io::Result<()> {
+    // SAFETY: nothing in this process owns a descriptor above 2 yet.
+    succeeded(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) })
+}
+
+pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: the hazard is another thread's view of the descriptor table, and there is none.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
+}
+
+/// Returns `None` in the child.
+pub fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: with one thread, the child inherits no held lock.
+    let pid = unsafe { libc::fork() };
+    succeeded(pid.into()).map(|()| Pid::from_raw(pid))
+}
+
+/// rustix's `getsid` assumes that the leader is in our PID namespace, and it need not be.
+pub fn leads_session() -> bool {
+    // SAFETY: neither call has preconditions.
+    unsafe { libc::getsid(0) == libc::getpid() }
+}
+
+/// Sets and clears `MOUNT_ATTR_*` bits of one mount, and keeps the rest.
+pub fn change_mount(mount: BorrowedFd<'_>, set: u64, clear: u64) -> io::Result<()> {
+    let change = libc::mount_attr { attr_set: set, attr_clr: clear, propagation: 0, userns_fd: 0 };
+    let (fd, path, size) = (mount.as_raw_fd(), c"".as_ptr(), size_of_val(&change));
+    // SAFETY: the kernel only reads the path and `size` bytes of `change`, which both outlive it.
+    succeeded(unsafe {
+        libc::syscall(libc::SYS_mount_setattr, fd, path, libc::AT_EMPTY_PATH, &change, size)
+    })
+}
+
+fn succeeded(result: libc::c_long) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
