@@ -1,0 +1,89 @@
+//! What is slow to build, and can always be built again.
+//!
+//! ```text
+//! NAME/RECIPE-SOURCE/   a finished build, named by digests of its recipe and its source
+//! NAME/RECIPE           a link to the one in use, so that finding it hashes no source
+//! NAME/partial/         a build in progress, renamed into place when it is whole
+//! ```
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::home::locate;
+use crate::setup::Artifact;
+
+/// The cache folder, `BELLGLASS_CACHE`. Using it never writes to it.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    root: PathBuf,
+}
+
+impl Cache {
+    pub fn from_env() -> Result<Self> {
+        Ok(Self::at(locate("BELLGLASS_CACHE", "XDG_CACHE_HOME", ".cache")?))
+    }
+
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into() }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// The artifact's main file, whether or not it has been built.
+    pub fn path(&self, artifact: Artifact) -> PathBuf {
+        self.entry(artifact).join(artifact.file())
+    }
+
+    pub fn has(&self, artifact: Artifact) -> bool {
+        self.path(artifact).is_file()
+    }
+
+    /// The artifact's main file, which must have been built.
+    pub fn require(&self, artifact: Artifact) -> Result<PathBuf> {
+        let path = self.path(artifact);
+        fs::metadata(&path).with_context(|| {
+            format!("{artifact} is not at {} (`bellglass setup` builds it)", path.display())
+        })?;
+        Ok(path)
+    }
+
+    /// Debian's kernel as it ships.
+    pub fn stock_bzimage(&self) -> PathBuf {
+        self.entry(Artifact::StockKernel).join("bzImage")
+    }
+
+    /// The files to load, in order, to give Debian's kernel these modules.
+    pub fn stock_modules(&self, names: &[&str]) -> Result<Vec<PathBuf>> {
+        let folder = self.entry(Artifact::StockKernel).join("modules");
+        let mut files = Vec::new();
+        for name in names {
+            let order = fs::read_to_string(folder.join(format!("{name}.order")))
+                .with_context(|| format!("rootfs/stock-kernel does not keep the {name} module"))?;
+            for file in order.lines().map(|file| folder.join(file)) {
+                if !files.contains(&file) {
+                    files.push(file);
+                }
+            }
+        }
+        Ok(files)
+    }
+
+    /// A static BusyBox, the one that the emulated host runs.
+    pub fn busybox(&self) -> PathBuf {
+        self.entry(Artifact::StockKernel).join("busybox")
+    }
+
+    /// Everything to do with one artifact.
+    pub(crate) fn folder(&self, artifact: Artifact) -> PathBuf {
+        self.root.join(artifact.name())
+    }
+
+    /// The link to the build in use.
+    pub(crate) fn entry(&self, artifact: Artifact) -> PathBuf {
+        self.folder(artifact).join(artifact.recipe_digest())
+    }
+}

@@ -1,0 +1,140 @@
+//! `bellglass doctor`.
+
+use std::fmt::Write as _;
+use std::io::{self, Write as _};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::HostChoice;
+use super::setup::needed;
+use crate::Installation;
+use crate::host::{Kvm, probe};
+use crate::installation::PROGRAMS;
+use crate::setup::{Artifact, Tool, is_intact, is_static};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    /// Whether `run` would work now, with nothing to build first.
+    ready: bool,
+    host: &'static str,
+    home: String,
+    cache: String,
+    kernel: Option<String>,
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    ok: bool,
+    /// Whether `run` needs it on the host that it would use.
+    required: bool,
+    detail: String,
+    fix: Option<String>,
+}
+
+impl Check {
+    fn new(name: &'static str, outcome: Result<String, (String, &str)>) -> Self {
+        let (detail, fix) = match outcome {
+            Ok(detail) => (detail, None),
+            Err((detail, fix)) => (detail, Some(fix.to_owned())),
+        };
+        Self { name, ok: fix.is_none(), required: true, detail, fix }
+    }
+}
+
+pub async fn doctor(
+    installation: &Installation,
+    choice: HostChoice,
+    arguments: Arguments,
+) -> Result<u8> {
+    let report = examine(installation, choice).await;
+    let text = if arguments.json { serde_json::to_string_pretty(&report)? } else { table(&report) };
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(u8::from(!report.ready)),
+    }
+}
+
+async fn examine(installation: &Installation, choice: HostChoice) -> Report {
+    let Installation { cache, home, .. } = installation;
+    let kvm = match probe(installation).await {
+        Ok(Kvm::Works) => Ok("it boots Linux".to_owned()),
+        Ok(Kvm::Unusable { reason, fix }) => Err((reason, fix)),
+        Err(error) => Err((format!("not tried: {error:#}"), "mend that, and ask again")),
+    };
+    let emulated = choice == HostChoice::Emulated || (choice == HostChoice::Auto && kvm.is_err());
+
+    let mut checks = vec![
+        Check::new("programs", programs(installation)),
+        Check { required: !emulated, ..Check::new("kvm", kvm) },
+    ];
+    if emulated {
+        let qemu = Tool::QEMU.find().map(|path| path.display().to_string());
+        let missing = ("qemu-system-x86_64 is not installed".to_owned(), SETUP);
+        checks.push(Check::new("qemu", qemu.ok_or(missing)));
+    }
+    checks.extend(needed(emulated).into_iter().map(|artifact| built(installation, artifact)));
+
+    let kernel = Artifact::Kernel;
+    Report {
+        ready: checks.iter().all(|check| check.ok || !check.required),
+        host: if emulated { "emulated" } else { "native" },
+        home: home.root().display().to_string(),
+        cache: cache.root().display().to_string(),
+        kernel: cache.has(kernel).then(|| cache.path(kernel).display().to_string()),
+        checks,
+    }
+}
+
+const SETUP: &str = "run `bellglass setup`";
+
+fn programs(installation: &Installation) -> Result<String, (String, &'static str)> {
+    const FIX: &str = "install bellglass again with `cargo install`";
+    for path in PROGRAMS.iter().map(|name| installation.programs.join(name)) {
+        if !is_static(&path) {
+            return Err((format!("{} is missing or not static", path.display()), FIX));
+        }
+    }
+    Ok(installation.programs.display().to_string())
+}
+
+fn built(Installation { cache, .. }: &Installation, artifact: Artifact) -> Check {
+    let path = cache.path(artifact);
+    let outcome = if is_intact(cache, artifact) {
+        Ok(path.display().to_string())
+    } else if cache.has(artifact) {
+        Err((format!("{} is damaged", path.display()), SETUP))
+    } else {
+        Err((format!("{artifact} is not built"), SETUP))
+    };
+    Check::new(artifact.name(), outcome)
+}
+
+fn table(report: &Report) -> String {
+    let mut text = String::new();
+    for Check { name, ok, required, detail, fix } in &report.checks {
+        let mark = match (ok, required) {
+            (true, _) => "ok",
+            (false, true) => "FAIL",
+            (false, false) => "no",
+        };
+        let _ = writeln!(text, "{mark:4}  {name:12}  {detail}");
+        if let Some(fix) = fix {
+            let _ = writeln!(text, "{:20}fix: {fix}", "");
+        }
+    }
+    text + match (report.ready, report.host) {
+        (false, _) => "\nNot ready to run sandboxes.",
+        (true, "native") => "\nReady. Sandboxes run on this machine's KVM.",
+        (true, _) => "\nReady. Sandboxes run on an emulated host: slow, and no security boundary.",
+    }
+}

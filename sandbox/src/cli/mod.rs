@@ -1,0 +1,102 @@
+//! The `bellglass` command.
+
+mod doctor;
+mod relay;
+mod run;
+mod setup;
+mod signals;
+mod stdio;
+mod terminal;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use bellglass_protocol::Failure;
+use clap::{Parser, Subcommand, ValueEnum};
+
+use crate::Installation;
+use crate::host::{Kvm, probe};
+
+/// The status for bellglass's own failures, which a command is unlikely to exit with.
+const FAILED: u8 = 125;
+
+/// Runs untrusted code in microVMs
+#[derive(Parser)]
+#[command(name = "bellglass", version)]
+struct Arguments {
+    /// Whose KVM runs the sandboxes
+    #[arg(long, global = true, value_enum, default_value_t, env = "BELLGLASS_HOST")]
+    host: HostChoice,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one command in a fresh sandbox
+    Run(run::Arguments),
+    /// Get or build what is missing
+    Setup(setup::Arguments),
+    /// Show what this host can do, and the fix for each thing it can't
+    Doctor(doctor::Arguments),
+    /// The part of `run` that runs on the emulated host
+    #[command(hide = true)]
+    Tunnel(run::Shape),
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+enum HostChoice {
+    /// This machine's if it can boot Linux, or else an emulated one's
+    #[default]
+    Auto,
+    /// This machine's
+    Native,
+    /// An emulated machine's: slow, and no security boundary
+    Emulated,
+}
+
+enum Host {
+    Native,
+    Emulated { because: String },
+}
+
+impl HostChoice {
+    async fn resolve(self, installation: &Installation) -> Result<Host> {
+        if self == Self::Emulated {
+            return Ok(Host::Emulated { because: "as asked".to_owned() });
+        }
+        match probe(installation).await? {
+            Kvm::Works => Ok(Host::Native),
+            Kvm::Unusable { reason, .. } if self == Self::Auto => {
+                Ok(Host::Emulated { because: reason })
+            }
+            Kvm::Unusable { reason, fix } => bail!("{reason}: {fix}; or use --host emulated"),
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(usage) => {
+            let _ = usage.print();
+            return ExitCode::from(if usage.use_stderr() { FAILED } else { 0 });
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(Into::into).and_then(|rt| rt.block_on(dispatch(arguments)));
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        stdio::report(format_args!("{error:#}"));
+        error.downcast_ref().map_or(FAILED, Failure::status)
+    }))
+}
+
+async fn dispatch(Arguments { host, command }: Arguments) -> Result<u8> {
+    let installation = Installation::from_env()?;
+    match command {
+        Command::Run(arguments) => run::run(&installation, host, arguments).await,
+        Command::Setup(arguments) => setup::setup(&installation, host, arguments).await,
+        Command::Doctor(arguments) => doctor::doctor(&installation, host, arguments).await,
+        Command::Tunnel(shape) => run::tunnel(&installation, shape).await,
+    }
+}

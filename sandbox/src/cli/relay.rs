@@ -1,0 +1,182 @@
+//! Joins a command in a guest to this process's streams, terminal and signals.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::future::pending;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bellglass_protocol::{Control, Exit, MAX_CHUNK, Stream};
+use rustix::process::Signal;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::signals::Signals;
+use super::stdio::{self, Chunk};
+use super::terminal::{self, RawMode};
+use crate::execution::{Controls, Events, Execution, Progress, Stdin};
+
+/// How much output may wait for a slow reader before the command is held back.
+const BACKLOG: usize = 4 * MAX_CHUNK;
+
+/// News of a command's death queues behind its output. After a signal we make room for more than
+/// every buffer on the way can hold, so that the news arrives even if nobody reads the output.
+const BACKLOG_AFTER_SIGNAL: usize = 16 << 20;
+
+/// How long the output of a command that our signal ended may wait for its reader.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// A second Ctrl-C within this time ends the sandbox, whatever the command made of the first.
+const DOUBLE_INTERRUPT: Duration = Duration::from_secs(2);
+
+/// How long a command has to obey SIGTERM or SIGHUP.
+const TERMINATION_GRACE: Duration = Duration::from_secs(10);
+
+/// Returns the status to exit with.
+pub async fn relay(execution: Execution, signals: &mut Signals, tty: bool) -> Result<u8> {
+    let Execution { stdin, controls, events } = execution;
+    let raw_mode = if tty { RawMode::enter().context("cannot set up the terminal")? } else { None };
+    let deadline = events.deadline();
+    let relay = Relay {
+        controls,
+        tty,
+        backlog: Arc::new(Semaphore::new(BACKLOG)),
+        signalled: Cell::new(false),
+        exited: Cell::new(false),
+    };
+    // The terminal may have changed size while the guest booted.
+    relay.resize();
+
+    let exit = tokio::select! {
+        exit = relay.output(events) => exit?,
+        error = input(stdin) => match error? {},
+        status = relay.signals(signals) => Exit::Code(status),
+        () = until(deadline) => Exit::TimedOut,
+    };
+    drop(raw_mode);
+    if exit == Exit::TimedOut {
+        stdio::report(format_args!("the command reached its time limit"));
+    }
+    Ok(exit.status())
+}
+
+struct Relay {
+    controls: Controls,
+    tty: bool,
+    backlog: Arc<Semaphore>,
+    signalled: Cell<bool>,
+    exited: Cell<bool>,
+}
+
+impl Relay {
+    /// Returns when the command has ended and its output has been written.
+    async fn output(&self, events: Events) -> Result<Exit> {
+        let (chunks, failures) = stdio::writer();
+        let mut written = std::pin::pin!(self.watch_writes(failures));
+        let exit = tokio::select! {
+            biased;
+            exit = self.queue(events, chunks) => exit,
+            // The writer outlasts the queue, so this is an error.
+            Err(error) = &mut written => return Err(error),
+        };
+        self.exited.set(true);
+        let killed = self.signalled.get() && exit.as_ref().is_ok_and(|exit| exit.status() > 128);
+        tokio::select! {
+            written = written => written?,
+            () = sleep(LAST_WORDS), if killed || exit.is_err() => {}
+        }
+        exit
+    }
+
+    async fn queue(
+        &self,
+        mut events: Events,
+        chunks: mpsc::UnboundedSender<Chunk>,
+    ) -> Result<Exit> {
+        loop {
+            match events.next().await? {
+                Progress::Exited(exit) => return Ok(exit),
+                Progress::Output(stream, bytes) => {
+                    // Even an empty chunk costs memory, and a huge one must still fit.
+                    let size = u32::try_from(bytes.len().clamp(64, BACKLOG))?;
+                    let _room = self.backlog.clone().acquire_many_owned(size).await?;
+                    let _ = chunks.send(Chunk { stream, bytes, _room });
+                }
+            }
+        }
+    }
+
+    async fn watch_writes(
+        &self,
+        mut failures: mpsc::UnboundedReceiver<(Stream, io::Error)>,
+    ) -> Result<()> {
+        while let Some((stream, error)) = failures.recv().await {
+            if !matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) {
+                return Err(error).context("cannot write the command's output");
+            }
+            self.controls.send(Control::CloseOutput(stream));
+        }
+        Ok(())
+    }
+
+    /// Passes signals on. Returns a status if one of them must end the sandbox itself.
+    async fn signals(&self, signals: &mut Signals) -> u8 {
+        let mut last_interrupt: Option<Instant> = None;
+        let mut ultimatum: Option<(Instant, u8)> = None;
+        loop {
+            let received = tokio::select! {
+                received = signals.next() => received,
+                () = until(ultimatum.map(|(time, _)| time)) => {
+                    return ultimatum.map_or(0, |(_, status)| status);
+                }
+            };
+            match received.0 {
+                Signal::WINCH => {
+                    self.resize();
+                    continue;
+                }
+                _ if self.exited.get() => return received.status(),
+                Signal::INT => {
+                    let previous = last_interrupt.replace(Instant::now());
+                    if previous.is_some_and(|time| time.elapsed() < DOUBLE_INTERRUPT) {
+                        return received.status();
+                    }
+                }
+                Signal::TERM | Signal::HUP => {
+                    ultimatum
+                        .get_or_insert((Instant::now() + TERMINATION_GRACE, received.status()));
+                }
+                _ => {}
+            }
+            if !self.signalled.replace(true) {
+                self.backlog.add_permits(BACKLOG_AFTER_SIGNAL);
+            }
+            self.controls.send(Control::Signal(received.0.as_raw()));
+        }
+    }
+
+    fn resize(&self) {
+        if self.tty {
+            self.controls.send(Control::Resize(terminal::size()));
+        }
+    }
+}
+
+/// Returns only if standard input fails.
+async fn input(stdin: Stdin) -> Result<Infallible> {
+    let mut chunks = stdio::reader();
+    while let Some(chunk) = chunks.recv().await {
+        stdin.write(&chunk.context("cannot read standard input")?).await;
+    }
+    stdin.close().await;
+    pending().await
+}
+
+async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => pending().await,
+    }
+}

@@ -1,0 +1,69 @@
+//! The signals that `run` passes on to its command.
+
+use std::future::poll_fn;
+use std::task::Poll;
+use std::{fs, io};
+
+use rustix::process::Signal;
+use tokio::signal::unix::{self, SignalKind};
+
+const TAKEN_OVER: [Signal; 8] = [
+    Signal::HUP,
+    Signal::INT,
+    Signal::QUIT,
+    Signal::TERM,
+    Signal::USR1,
+    Signal::USR2,
+    Signal::ALARM,
+    Signal::WINCH,
+];
+
+pub struct Signals(Vec<(Signal, unix::Signal)>);
+
+#[derive(Clone, Copy)]
+pub struct Received(pub Signal);
+
+impl Received {
+    /// The status of a process that this signal ended.
+    pub fn status(self) -> u8 {
+        u8::try_from(128 + self.0.as_raw()).unwrap_or(u8::MAX)
+    }
+}
+
+impl Signals {
+    pub fn take_over() -> io::Result<Self> {
+        let wanted =
+            TAKEN_OVER.into_iter().filter(|signal| *signal != Signal::HUP || !under_nohup());
+        let listen =
+            |signal: Signal| Ok((signal, unix::signal(SignalKind::from(signal.as_raw()))?));
+        wanted.map(listen).collect::<io::Result<_>>().map(Self)
+    }
+
+    pub async fn next(&mut self) -> Received {
+        poll_fn(|context| {
+            let arrived = |(signal, stream): &mut (Signal, unix::Signal)| {
+                stream.poll_recv(context).is_ready().then_some(Received(*signal))
+            };
+            self.0.iter_mut().find_map(arrived).map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// The next signal that would end a process that had not taken it over.
+    pub async fn next_fatal(&mut self) -> Received {
+        loop {
+            let received = self.next().await;
+            if received.0 != Signal::WINCH {
+                return received;
+            }
+        }
+    }
+}
+
+fn under_nohup() -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    ignored
+        .and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .is_some_and(|mask| mask & 1 == 1)
+}

@@ -1,0 +1,92 @@
+//! This process's standard streams, served by threads that may block for ever.
+//!
+//! The streams are shared with other processes, so they cannot be made non-blocking. Nothing waits
+//! for these threads, which is how a signal or a time limit gets past a stuck reader.
+
+use std::fmt::Arguments;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+use std::{io, thread};
+
+use bellglass_protocol::{MAX_CHUNK, Stream};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, read, write};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+
+/// Bytes to write, with the room that they take up until they are written.
+pub struct Chunk {
+    pub stream: Stream,
+    pub bytes: Vec<u8>,
+    pub _room: OwnedSemaphorePermit,
+}
+
+/// Standard input, up to its end or its first error.
+pub fn reader() -> mpsc::Receiver<io::Result<Vec<u8>>> {
+    let (sender, chunks) = mpsc::channel(1);
+    thread::spawn(move || {
+        let (stdin, mut buffer) = (io::stdin(), vec![0; MAX_CHUNK]);
+        loop {
+            let chunk = match patiently(stdin.as_fd(), PollFlags::IN, |fd| read(fd, &mut buffer)) {
+                // A terminal that has hung up, and the write-only input that nohup gives.
+                Ok(0) | Err(Errno::IO | Errno::BADF) => return,
+                Ok(len) => Ok(buffer[..len].to_vec()),
+                Err(error) => Err(error.into()),
+            };
+            if sender.blocking_send(chunk).is_err() {
+                return;
+            }
+        }
+    });
+    chunks
+}
+
+/// Writes chunks in order. The second channel has each stream's first error, after which that
+/// stream is dropped, and closes when the last chunk is out.
+pub fn writer() -> (mpsc::UnboundedSender<Chunk>, mpsc::UnboundedReceiver<(Stream, io::Error)>) {
+    let (sender, mut chunks) = mpsc::unbounded_channel::<Chunk>();
+    let (failed, failures) = mpsc::unbounded_channel();
+    thread::spawn(move || {
+        let mut broken = Vec::new();
+        while let Some(chunk) = chunks.blocking_recv() {
+            if !broken.contains(&chunk.stream)
+                && let Err(error) = write_all(chunk.stream, &chunk.bytes)
+            {
+                broken.push(chunk.stream);
+                let _ = failed.send((chunk.stream, error));
+            }
+        }
+    });
+    (sender, failures)
+}
+
+/// Says something of our own on standard error, and moves on if that is stuck.
+pub fn report(message: Arguments) {
+    let line = format!("bellglass: {message}\n");
+    let (done, written) = std::sync::mpsc::channel();
+    thread::spawn(move || done.send(write_all(Stream::Stderr, line.as_bytes())));
+    let _ = written.recv_timeout(Duration::from_secs(2));
+}
+
+fn write_all(stream: Stream, mut bytes: &[u8]) -> io::Result<()> {
+    let (stdout, stderr) = (io::stdout(), io::stderr());
+    let fd = if stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() };
+    while !bytes.is_empty() {
+        bytes = &bytes[patiently(fd, PollFlags::OUT, |fd| write(fd, bytes))?..];
+    }
+    Ok(())
+}
+
+/// Blocks, even on a descriptor that was handed to us non-blocking.
+fn patiently(
+    fd: BorrowedFd,
+    readiness: PollFlags,
+    mut transfer: impl FnMut(BorrowedFd) -> Result<usize, Errno>,
+) -> Result<usize, Errno> {
+    loop {
+        match transfer(fd) {
+            Err(Errno::AGAIN) => drop(poll(&mut [PollFd::new(&fd, readiness)], None)),
+            Err(Errno::INTR) => {}
+            outcome => return outcome,
+        }
+    }
+}

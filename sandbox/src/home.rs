@@ -1,0 +1,119 @@
+//! Where bellglass keeps its files.
+
+use std::env;
+use std::fs::{self, DirBuilder};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::NamedTempFile;
+
+use crate::run_dir;
+
+/// The version of the state folder's layout.
+const FORMAT: &str = "1";
+
+/// The state folder, `BELLGLASS_HOME`.
+#[derive(Clone, Debug)]
+pub struct Home {
+    root: PathBuf,
+}
+
+impl Home {
+    pub fn from_env() -> Result<Self> {
+        Self::open(&locate("BELLGLASS_HOME", "XDG_DATA_HOME", ".local/share")?)
+    }
+
+    /// Creates the folder if need be, and clears away what killed sandboxes left in it.
+    pub fn open(root: &Path) -> Result<Self> {
+        let home = Self { root: path::absolute(root)? };
+        home.prepare().with_context(|| {
+            format!("cannot use {} for state (BELLGLASS_HOME names another folder)", root.display())
+        })?;
+        Ok(home)
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Holds a folder for each live sandbox.
+    pub fn runs(&self) -> PathBuf {
+        self.root.join("run")
+    }
+
+    pub(crate) fn initrds(&self) -> PathBuf {
+        self.root.join("initrd")
+    }
+
+    /// Writes a file so that a reader sees all of it or none.
+    pub(crate) fn write(&self, path: &Path, contents: &[u8]) -> Result<()> {
+        // A run folder is swept away if we are killed before the rename.
+        let staging = run_dir::RunDir::create(self)?;
+        let mut file = NamedTempFile::new_in(staging.path())?;
+        file.write_all(contents)?;
+        file.as_file().sync_data()?;
+        file.persist(path)?;
+        Ok(())
+    }
+
+    fn prepare(&self) -> Result<()> {
+        let stamp = self.root.join("format");
+        match fs::read_to_string(&stamp) {
+            Ok(found) => ensure!(
+                found.trim() == FORMAT,
+                "it has format {:?}, but this build reads format {FORMAT}",
+                found.trim()
+            ),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => return Err(error.into()),
+        }
+        for folder in [self.runs(), self.initrds()] {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        }
+        if !stamp.exists() {
+            self.write(&stamp, format!("{FORMAT}\n").as_bytes())?;
+        }
+        Ok(run_dir::sweep(self)?)
+    }
+}
+
+/// The folder that `variable` names, or else ours under an XDG base folder.
+pub(crate) fn locate(variable: &str, xdg: &str, under_home: &str) -> Result<PathBuf> {
+    let read = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    if let Some(folder) = read(variable) {
+        return Ok(path::absolute(folder)?);
+    }
+    let base = read(xdg)
+        .filter(|base| base.is_absolute())
+        .or_else(|| Some(env::home_dir()?.join(under_home)))
+        .with_context(|| format!("this user has no home folder; set {variable}"))?;
+    Ok(base.join("bellglass"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_new_home_is_private() {
+        let scratch = tempfile::tempdir().unwrap();
+        let home = Home::open(&scratch.path().join("new")).unwrap();
+        for folder in [home.root().to_owned(), home.runs()] {
+            assert_eq!(fs::metadata(folder).unwrap().permissions().mode() & 0o777, 0o700);
+        }
+    }
+
+    #[test]
+    fn a_home_of_another_format_is_refused() {
+        let scratch = tempfile::tempdir().unwrap();
+        Home::open(scratch.path()).unwrap();
+        Home::open(scratch.path()).unwrap();
+        fs::write(scratch.path().join("format"), "2\n").unwrap();
+        let error = format!("{:#}", Home::open(scratch.path()).unwrap_err());
+        assert!(error.contains("has format \"2\""), "{error}");
+    }
+}

@@ -1,0 +1,234 @@
+//! An emulated x86 machine with a real KVM in it, for hosts that have none.
+//!
+//! QEMU's software CPU implements AMD-V, so Debian's kernel can load `kvm-amd` on it. Everything
+//! that the machine needs travels in its initrd: by default it sees no folder of the host's.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bellglass_protocol::Exec;
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use crate::child::inherit;
+use crate::cpio::Archive;
+use crate::execution::{Connection, Execution};
+use crate::installation::PROGRAMS;
+use crate::machine::Machine;
+use crate::setup::{Artifact, Tool};
+use crate::{Cache, Installation, disk};
+
+const INIT: &[u8] = include_bytes!("../../../rootfs/emulated-host/init");
+
+/// The two initcalls and the self-tests serve nothing here, and take a tenth of the boot.
+const BOOT_ARGS: &str = "console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable no_timer_check \
+    cryptomgr.notests initcall_blacklist=jent_mod_init,trace_eval_init";
+
+const BOOT_LIMIT: Duration = Duration::from_secs(120);
+
+/// Where things are on the emulated host.
+pub struct Inside {
+    /// Our programs and [`EmulatedHost::programs`], in memory and on the command's `PATH`.
+    pub programs: &'static str,
+    /// [`EmulatedHost::files`], in memory.
+    pub files: &'static str,
+    /// `BELLGLASS_CACHE`, in memory.
+    pub cache: &'static str,
+    /// An empty disk, which holds `BELLGLASS_HOME`.
+    pub scratch: &'static str,
+}
+
+pub const INSIDE: Inside = Inside {
+    programs: "/opt/bellglass/bin",
+    files: "/opt/bellglass/files",
+    cache: "/opt/bellglass/cache",
+    scratch: "/scratch",
+};
+
+#[derive(Clone, Debug)]
+pub struct EmulatedHost {
+    pub cpus: u8,
+    pub memory_mib: u32,
+    /// Advances every clock by 1 ns for each instruction, so that timings repeat. One CPU only.
+    pub counted_clock: bool,
+    /// More static programs, to copy beside ours.
+    pub programs: Vec<PathBuf>,
+    /// Files to copy to [`Inside::files`], each under a relative path.
+    pub files: Vec<(PathBuf, PathBuf)>,
+    /// Folders to share, writable, each at its own path.
+    pub shares: Vec<PathBuf>,
+    /// Shows this machine's whole root, with writes thrown away, and adds TAP and veth devices.
+    /// That is for our own tests: the emulator is no security boundary.
+    pub host_root: bool,
+}
+
+impl Default for EmulatedHost {
+    fn default() -> Self {
+        Self {
+            cpus: 1,
+            memory_mib: 1024,
+            counted_clock: false,
+            programs: Vec::new(),
+            files: Vec::new(),
+            shares: Vec::new(),
+            host_root: false,
+        }
+    }
+}
+
+/// A running emulated host. Dropping it ends it.
+pub struct Emulator(Machine);
+
+impl Emulator {
+    pub async fn stop(self) {
+        self.0.stop().await;
+    }
+}
+
+impl EmulatedHost {
+    /// Boots the machine, and starts its one command as root. `exec`'s time limit starts then.
+    pub async fn run(
+        &self,
+        installation: &Installation,
+        mut exec: Exec,
+    ) -> Result<(Emulator, Execution)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let machine = Machine::spawn("QEMU", self.qemu(installation, theirs)?)?;
+        ours.set_nonblocking(true)?;
+        let mut connection = Connection::new(tokio::net::UnixStream::from_std(ours)?);
+
+        let Inside { programs, cache, scratch, .. } = INSIDE;
+        let defaults = [
+            ("PATH", format!("{programs}:/usr/sbin:/usr/bin:/sbin:/bin")),
+            ("BELLGLASS_CACHE", cache.to_owned()),
+            ("BELLGLASS_HOME", format!("{scratch}/home")),
+        ];
+        exec.env.splice(..0, defaults.map(|(name, value)| (name.into(), value.into())));
+
+        let start = async {
+            machine.expect("its boot", BOOT_LIMIT, connection.greeting()).await?;
+            Execution::start(connection, exec, machine.ending()).await
+        };
+        match start.await {
+            Ok(execution) => Ok((Emulator(machine), execution)),
+            Err(error) => {
+                machine.stop().await;
+                Err(error.context("the emulated host did not start"))
+            }
+        }
+    }
+
+    fn qemu(&self, installation: &Installation, port: UnixStream) -> Result<Command> {
+        ensure!(!self.counted_clock || self.cpus == 1, "the counted clock needs exactly one CPU");
+        let Installation { cache, home, .. } = installation;
+        let kernel = cache.require(Artifact::StockKernel)?;
+        let shares: Vec<_> =
+            self.shares.iter().map(|folder| shared(folder)).collect::<Result<_>>()?;
+        // Neither file has a name, so neither can be left behind.
+        let initrd = self.initrd(installation, &shares).context("cannot pack the emulated host")?;
+        let scratch = tempfile::tempfile_in(home.runs())?;
+        disk::format(cache, &scratch)?;
+
+        let mut qemu = Command::new(Tool::QEMU.require()?);
+        qemu.args(["-machine", "q35,sata=off,smm=off", "-accel", "tcg"]);
+        // With fast string instructions, the counted clock would charge for each byte copied.
+        qemu.args(["-cpu", "max,-erms,-fsrm", "-smp", &self.cpus.to_string()]);
+        qemu.args(["-m", &self.memory_mib.to_string()]);
+        if self.counted_clock {
+            qemu.args(["-icount", "shift=0,sleep=off", "-rtc", "clock=vm"]);
+        }
+        qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
+        qemu.args(["-serial", "stdio", "-append", BOOT_ARGS]).arg("-kernel").arg(kernel);
+        qemu.args(["-initrd", &format!("/proc/self/fd/{}", initrd.as_raw_fd())]);
+
+        qemu.args(["-chardev", &format!("socket,id=port,fd={}", port.as_raw_fd())]);
+        qemu.args(["-device", "virtio-serial-pci,max_ports=2"]);
+        qemu.args(["-device", "virtserialport,chardev=port"]);
+        let drive =
+            "if=virtio,format=raw,cache=unsafe,discard=unmap,werror=report,file.locking=off";
+        qemu.args(["-drive", &format!("{drive},file=/proc/self/fd/{}", scratch.as_raw_fd())]);
+        for (index, folder) in shares.iter().enumerate() {
+            qemu.arg("-virtfs").arg(virtfs(&format!("share{index}"), folder, ""));
+        }
+        if self.host_root {
+            qemu.arg("-virtfs").arg(virtfs("root", Path::new("/"), ",readonly=on"));
+        }
+        inherit(&mut qemu, vec![initrd.into(), scratch.into(), OwnedFd::from(port)]);
+        Ok(qemu)
+    }
+
+    /// The layout is described in `rootfs/emulated-host/init`.
+    fn initrd(&self, installation: &Installation, shares: &[PathBuf]) -> Result<File> {
+        let Installation { cache, .. } = installation;
+        let file = File::from(memfd_create("initrd", MemfdFlags::CLOEXEC)?);
+        let mut archive = Archive::new(BufWriter::new(file));
+        archive.file("/init", 0o755, INIT)?;
+        archive.folder("/", 0o755)?;
+        archive.folder("/tmp", 0o1777)?;
+        for folder in ["/dev", "/new", "/proc", "/run", "/sys", INSIDE.scratch] {
+            archive.folder(folder, 0o755)?;
+        }
+        archive.copy("/bin/busybox", &cache.busybox())?;
+        for applet in fs::read_to_string(cache.busybox().with_file_name("applets"))?.lines() {
+            archive.symlink(format!("/bin/{applet}"), "busybox")?;
+        }
+        for (index, module) in cache.stock_modules(&self.modules())?.iter().enumerate() {
+            archive.copy(format!("/modules/{index:02}.ko"), module)?;
+        }
+
+        for (index, folder) in shares.iter().enumerate() {
+            // The slash keeps the shell from trimming a name that ends in a newline.
+            let target = [folder.as_os_str().as_bytes(), b"/"].concat();
+            archive.file(format!("/shares/share{index}"), 0o644, &target)?;
+        }
+        if self.host_root {
+            archive.file("/shares/root", 0o644, b"/")?;
+        }
+
+        let ours: Result<Vec<_>> = PROGRAMS.iter().map(|name| installation.program(name)).collect();
+        for program in ours?.iter().chain(&self.programs) {
+            let name = program.file_name().context("a program's path has no file name")?;
+            archive.copy(Path::new(INSIDE.programs).join(name), program)?;
+        }
+        for artifact in Artifact::SANDBOX.into_iter().filter(|artifact| cache.has(*artifact)) {
+            archive.copy(Cache::at(INSIDE.cache).path(artifact), &cache.path(artifact))?;
+        }
+        for (source, name) in &self.files {
+            archive.copy(Path::new(INSIDE.files).join(name), source)?;
+        }
+        Ok(archive.finish()?.into_inner()?)
+    }
+
+    fn modules(&self) -> Vec<&'static str> {
+        let mut modules =
+            vec!["virtio_pci", "virtio_console", "virtio_blk", "crc32c_generic", "ext4", "kvm_amd"];
+        if self.host_root || !self.shares.is_empty() {
+            modules.extend(["9pnet_virtio", "9p"]);
+        }
+        if self.host_root {
+            modules.extend(["overlay", "tun", "veth"]);
+        }
+        modules
+    }
+}
+
+fn shared(folder: &Path) -> Result<PathBuf> {
+    fs::canonicalize(folder).with_context(|| format!("cannot share {}", folder.display()))
+}
+
+fn virtfs(tag: &str, folder: &Path, more: &str) -> OsString {
+    let options = format!("local,mount_tag={tag},security_model=none,multidevs=remap{more},path=");
+    let mut option = options.into_bytes();
+    for &byte in folder.as_os_str().as_bytes() {
+        // QEMU takes a doubled comma for a plain one.
+        option.extend(if byte == b',' { &b",,"[..] } else { std::slice::from_ref(&byte) });
+    }
+    OsString::from_vec(option)
+}

@@ -1,0 +1,156 @@
+//! Finds out whether this machine's KVM can boot Linux.
+//!
+//! Opening `/dev/kvm` proves little: a software back end answers every ioctl, and then fails
+//! seconds into a boot. So a tiny guest tries the instructions on which such back ends stop.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::time::timeout;
+
+use crate::Installation;
+use crate::installation::VMM;
+use crate::machine::Machine;
+use crate::run_dir::RunDir;
+
+const LIMIT: Duration = Duration::from_secs(20);
+
+/// What the guest writes to its serial port. No log line holds either byte.
+const BEGAN: u8 = 0x02;
+const PASSED: u8 = 0x06;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Kvm {
+    Works,
+    Unusable { reason: String, fix: &'static str },
+}
+
+/// An answer, which holds until the machine restarts.
+#[derive(Serialize, Deserialize)]
+struct Verdict {
+    boot_id: String,
+    boots_linux: bool,
+}
+
+pub async fn probe(installation: &Installation) -> Result<Kvm> {
+    const ENABLE: &str = "turn on virtualisation in the firmware, or nested virtualisation in a VM";
+    let unusable = |reason: &str, fix| Ok(Kvm::Unusable { reason: reason.to_owned(), fix });
+    // Permissions can change at any time, so they are never remembered.
+    if let Err(error) = File::options().read(true).write(true).open("/dev/kvm") {
+        return match error.kind() {
+            ErrorKind::NotFound => unusable("there is no /dev/kvm", ENABLE),
+            ErrorKind::PermissionDenied => unusable(
+                "this user may not open /dev/kvm",
+                "join the group that owns it, usually `sudo adduser $USER kvm`, and log in again",
+            ),
+            _ => unusable(&format!("/dev/kvm does not open: {error}"), ENABLE),
+        };
+    }
+
+    let record = installation.home.root().join("kvm.json");
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned();
+    let remembered = fs::read(&record)
+        .ok()
+        .and_then(|json| serde_json::from_slice::<Verdict>(&json).ok())
+        .filter(|verdict| verdict.boot_id == boot_id);
+    let boots_linux = match remembered {
+        Some(verdict) => verdict.boots_linux,
+        None => match run_guest(installation).await? {
+            Ok(boots_linux) => {
+                let verdict = serde_json::to_vec(&Verdict { boot_id, boots_linux })?;
+                installation.home.write(&record, &verdict)?;
+                boots_linux
+            }
+            Err(why) => return unusable(&format!("/dev/kvm runs no guest ({why})"), ENABLE),
+        },
+    };
+    if boots_linux {
+        return Ok(Kvm::Works);
+    }
+    unusable("/dev/kvm opens, but cannot run instructions that Linux needs", ENABLE)
+}
+
+/// Whether the guest passed or, if it never began, why not. That may be a passing trouble.
+async fn run_guest(installation: &Installation) -> Result<Result<bool, String>> {
+    let folder = RunDir::create(&installation.home)?;
+    let vm = json!({
+        "boot-source": { "kernel_image_path": "probe" },
+        "machine-config": { "vcpu_count": 1, "mem_size_mib": 16 },
+        "drives": [],
+    });
+    fs::write(folder.path().join("vm.json"), vm.to_string())?;
+    fs::write(folder.path().join("probe"), guest())?;
+
+    let mut command = Command::new(installation.program(VMM)?);
+    command.args(["--no-api", "--config-file", "vm.json"]).current_dir(folder.path());
+    let vmm = Machine::spawn("the VMM", command)?;
+    let ending = timeout(LIMIT, vmm.ending().wait()).await;
+    let console = vmm.console();
+    vmm.stop().await;
+
+    if console.contains(&BEGAN) {
+        return Ok(Ok(console.contains(&PASSED)));
+    }
+    let why = ending.map_or_else(|_| "it hangs".to_owned(), |why| why.to_string());
+    Ok(Err(why.lines().next().unwrap_or_default().to_owned()))
+}
+
+/// An ELF program for ring 0, all in one page at 1 MiB.
+fn guest() -> Vec<u8> {
+    const BASE: u64 = 0x10_0000;
+    const SIZE: u64 = 0x1000;
+    const ENTRY: u64 = 0x100;
+    const HANDLER: u64 = 0x180;
+    const IDT_POINTER: u64 = 0x200;
+    const IDT: u64 = 0x300;
+
+    #[rustfmt::skip]
+    let entry = [
+        0x66, 0xba, 0xf8, 0x03,                         // mov dx, 0x3f8
+        0xb0, BEGAN, 0xee,                              // mov al, BEGAN; out dx, al
+        0x0f, 0x20, 0xe0,                               // mov rax, cr4
+        0x0d, 0x00, 0x02, 0x04, 0x00,                   // or eax, OSFXSR | OSXSAVE
+        0x0f, 0x22, 0xe0,                               // mov cr4, rax
+        0xb8, 0x01, 0x00, 0x00, 0x00, 0x31, 0xd2,       // mov eax, 1; xor edx, edx
+        0x0f, 0xae, 0x24, 0x25, 0x00, 0x04, 0x10, 0x00, // xsave [BASE + 0x400]
+        0x0f, 0xae, 0x2c, 0x25, 0x00, 0x04, 0x10, 0x00, // xrstor [BASE + 0x400]
+        0x0f, 0x01, 0x1c, 0x25, 0x00, 0x02, 0x10, 0x00, // lidt [BASE + IDT_POINTER]
+        0xcc,                                           // int3
+        0x0f, 0x0b,                                     // ud2
+    ];
+    #[rustfmt::skip]
+    let handler = [
+        0x66, 0xba, 0xf8, 0x03,                         // mov dx, 0x3f8
+        0xb0, PASSED, 0xee,                             // mov al, PASSED; out dx, al
+        0xb0, 0xfe, 0xe6, 0x64,                         // mov al, 0xfe; out 0x64, al (reset)
+        0xf4,                                           // hlt
+    ];
+    // A present interrupt gate into code segment 0x10.
+    let gate = HANDLER | 0x10 << 16 | 0x8e00 << 32 | (BASE >> 16) << 48;
+
+    let words =
+        |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
+    let parts = [
+        (0x00, b"\x7fELF\x02\x01\x01".to_vec()),
+        // An executable for x86-64, its entry, and its one program header of 56 bytes at 0x40.
+        (0x10, words(&[2 | 62 << 16 | 1 << 32, BASE + ENTRY, 0x40, 0, 64 << 32 | 56 << 48, 1])),
+        // Load the whole file at BASE.
+        (0x40, words(&[1 | 7 << 32, 0, BASE, BASE, SIZE, SIZE, SIZE])),
+        (ENTRY, entry.to_vec()),
+        (HANDLER, handler.to_vec()),
+        (IDT_POINTER, words(&[(4 * 16 - 1) | (BASE + IDT) << 16])),
+        (IDT + 3 * 16, words(&[gate])),
+        (SIZE, Vec::new()),
+    ];
+    let mut image = Vec::new();
+    for (offset, bytes) in parts {
+        image.resize(usize::try_from(offset).expect("offsets are within a page"), 0);
+        image.extend(bytes);
+    }
+    image
+}

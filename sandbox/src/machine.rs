@@ -1,0 +1,203 @@
+//! A process that runs a guest, our VMM or the emulator, and what it said before it ended.
+
+use std::io;
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, anyhow};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::sync::{oneshot, watch};
+use tokio::time::timeout;
+
+use crate::child::die_with_parent;
+use crate::text::{last_lines, quote};
+
+/// A kernel panic's reason comes before its stack trace and registers.
+const CONSOLE_LINES: usize = 40;
+
+/// How long after a connection breaks its machine may take to exit.
+const DYING: Duration = Duration::from_secs(3);
+
+/// Dropping it kills the process.
+pub struct Machine {
+    pid: Option<u32>,
+    kill: oneshot::Sender<()>,
+    console: Tail,
+    ending: Ending,
+}
+
+impl Machine {
+    /// Runs `command`, whose standard output is the guest's console. `name` is for messages.
+    pub fn spawn(name: &'static str, mut command: Command) -> Result<Self> {
+        die_with_parent(&mut command);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let program = command.get_program().to_owned();
+        let mut child = tokio::process::Command::from(command)
+            .kill_on_drop(true)
+            .spawn()
+            .with_context(|| format!("cannot run {}", program.display()))?;
+
+        let (kill, killed) = oneshot::channel();
+        let (announce, ending) = Ending::channel();
+        let console = Tail::default();
+        let machine = Self { pid: child.id(), kill, console: console.clone(), ending };
+        tokio::spawn(async move {
+            let errors = Tail::default();
+            let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+            let wait = async {
+                tokio::select! {
+                    status = child.wait() => status,
+                    _ = killed => child.kill().await.and(child.wait().await),
+                }
+            };
+            let (status, ..) = tokio::join!(wait, console.fill(stdout), errors.fill(stderr));
+            announce.send_replace(Some(describe(name, status, &errors, &console)));
+        });
+        Ok(machine)
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        self.pid
+    }
+
+    pub fn ending(&self) -> Ending {
+        self.ending.clone()
+    }
+
+    /// The last of the console's output, as the guest wrote it.
+    pub fn console(&self) -> Vec<u8> {
+        self.console.bytes()
+    }
+
+    /// Waits for `step`, which the guest must complete within `limit` and before it ends.
+    pub async fn expect<T>(
+        &self,
+        what: &str,
+        limit: Duration,
+        step: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        tokio::select! {
+            biased;
+            outcome = timeout(limit, step) => match outcome {
+                Ok(Ok(value)) => Ok(value),
+                Ok(Err(error)) => Err(self.ending.explain(error).await),
+                Err(_) => {
+                    let console = quote_console(&self.console);
+                    Err(anyhow!("{what} took more than {} s{console}", limit.as_secs()))
+                }
+            },
+            reason = self.ending.wait() => Err(reason),
+        }
+    }
+
+    /// Kills the process, and waits until it has gone.
+    pub async fn stop(self) {
+        drop(self.kill);
+        self.ending.wait().await;
+    }
+}
+
+/// News of why the far end of a connection has gone.
+#[derive(Clone)]
+pub struct Ending(watch::Receiver<Option<String>>);
+
+impl Ending {
+    pub fn channel() -> (watch::Sender<Option<String>>, Self) {
+        let (sender, receiver) = watch::channel(None);
+        (sender, Self(receiver))
+    }
+
+    pub async fn wait(&self) -> Error {
+        let mut news = self.0.clone();
+        let reason = news.wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone());
+        Error::msg(reason.unwrap_or_else(|| "the guest has stopped".to_owned()))
+    }
+
+    /// Replaces a broken connection's error with its cause, if that is the machine's end.
+    pub async fn explain(&self, error: Error) -> Error {
+        if !error.is::<io::Error>() {
+            return error;
+        }
+        let lost = |_| error.context("lost the connection to the guest");
+        timeout(DYING, self.wait()).await.unwrap_or_else(lost)
+    }
+}
+
+fn describe(name: &str, status: io::Result<ExitStatus>, errors: &Tail, console: &Tail) -> String {
+    let errors = last_lines(&errors.bytes(), 5).join("; ");
+    let summary = match status {
+        Ok(status) if status.success() => "the guest powered off or rebooted".to_owned(),
+        Ok(status) if status.code().is_some() && !errors.is_empty() => errors,
+        Ok(status) => format!("{name} ended ({status}) {errors}").trim_end().to_owned(),
+        Err(error) => format!("cannot wait for {name}: {error}"),
+    };
+    summary + &quote_console(console)
+}
+
+fn quote_console(console: &Tail) -> String {
+    quote("The console's last lines", &last_lines(&console.bytes(), CONSOLE_LINES))
+}
+
+/// The last few kilobytes of a stream.
+#[derive(Clone, Default)]
+pub struct Tail(Arc<Mutex<Vec<u8>>>);
+
+impl Tail {
+    const KEPT: usize = 8192;
+
+    pub fn push(&self, bytes: &[u8]) {
+        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        kept.extend_from_slice(bytes);
+        let excess = kept.len().saturating_sub(Self::KEPT);
+        kept.drain(..excess);
+    }
+
+    pub fn bytes(&self) -> Vec<u8> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    async fn fill(&self, stream: Option<impl AsyncRead + Unpin>) {
+        let Some(mut stream) = stream else { return };
+        let mut buffer = [0; 1024];
+        while let Ok(len @ 1..) = stream.read(&mut buffer).await {
+            self.push(&buffer[..len]);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+    use std::path::Path;
+
+    use super::*;
+
+    fn shell(script: &str) -> Machine {
+        let mut command = Command::new("sh");
+        command.args(["-c", script]);
+        Machine::spawn("the shell", command).unwrap()
+    }
+
+    #[tokio::test]
+    async fn an_early_end_is_explained_with_a_clean_bounded_console() {
+        let machine = shell(r"seq 100000; printf '\033[2Jlast\n'; echo broken >&2; exit 1");
+        let step = pending::<Result<()>>();
+        let error = machine.expect("boot", Duration::MAX, step).await.unwrap_err().to_string();
+        assert!(error.starts_with("broken\nThe console's last lines:\n"), "{error}");
+        assert!(error.ends_with("\n  100000\n  last"), "{error}");
+        assert_eq!(machine.console().len(), Tail::KEPT);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stuck_machine_is_given_up_on_and_can_be_stopped() {
+        let machine = shell("exec sleep 600");
+        let step = pending::<Result<()>>();
+        let error = machine.expect("boot", Duration::from_secs(9), step).await.unwrap_err();
+        assert_eq!(error.to_string(), "boot took more than 9 s");
+
+        let process = format!("/proc/{}", machine.pid().unwrap());
+        machine.stop().await;
+        assert!(!Path::new(&process).exists());
+    }
+}

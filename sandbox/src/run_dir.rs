@@ -1,0 +1,117 @@
+//! A folder that lasts as long as its owner, however the owner ends.
+//!
+//! The owner holds a lock on the folder. The kernel releases it when the owner dies, and any
+//! later command then removes the folder.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::Home;
+
+#[derive(Debug)]
+pub struct RunDir {
+    path: PathBuf,
+    lock: File,
+}
+
+impl RunDir {
+    pub fn create(home: &Home) -> io::Result<Self> {
+        loop {
+            let path =
+                tempfile::Builder::new().prefix("").rand_bytes(12).tempdir_in(home.runs())?;
+            let path = path.keep();
+            // Until it is locked, another command's sweep may take the folder for abandoned.
+            let lock = match File::open(&path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                opened => opened?,
+            };
+            lock.lock()?;
+            if lock.metadata()?.nlink() > 0 && path.exists() {
+                return Ok(Self { path, lock });
+            }
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A path to `name` that fits a socket address, however long the folder's own path is.
+    pub fn short_path(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.lock.as_raw_fd()).into()
+    }
+}
+
+impl Drop for RunDir {
+    fn drop(&mut self) {
+        // What cannot be removed now is left to the next sweep.
+        let _ = fs::remove_dir_all(&self.path);
+    }
+}
+
+/// Removes every run folder whose owner has gone.
+pub fn sweep(home: &Home) -> io::Result<()> {
+    for entry in fs::read_dir(home.runs())? {
+        let path = entry?.path();
+        if let Ok(lock) = File::open(&path)
+            && lock.try_lock().is_ok()
+        {
+            drop(RunDir { path, lock });
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::{UnixListener, UnixStream};
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn a_sweep_takes_the_abandoned_and_leaves_the_living() {
+        let scratch = tempfile::tempdir().unwrap();
+        let home = Home::open(scratch.path()).unwrap();
+        let living = RunDir::create(&home).unwrap();
+        let abandoned = home.runs().join("abandoned");
+        fs::create_dir_all(abandoned.join("deep")).unwrap();
+
+        sweep(&home).unwrap();
+        assert!(living.path().exists());
+        assert!(!abandoned.exists());
+
+        drop(living);
+        assert_eq!(fs::read_dir(home.runs()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn a_folder_survives_sweeps_that_race_its_creation() {
+        let scratch = tempfile::tempdir().unwrap();
+        let home = Home::open(scratch.path()).unwrap();
+        thread::scope(|scope| {
+            let creator = scope.spawn(|| {
+                for _ in 0..2000 {
+                    let folder = RunDir::create(&home).unwrap();
+                    fs::write(folder.path().join("file"), "").unwrap();
+                }
+            });
+            while !creator.is_finished() {
+                sweep(&home).unwrap();
+            }
+        });
+    }
+
+    #[test]
+    fn sockets_work_under_a_long_path() {
+        let scratch = tempfile::tempdir().unwrap();
+        let home = Home::open(&scratch.path().join("x".repeat(200))).unwrap();
+        let folder = RunDir::create(&home).unwrap();
+        let _listener = UnixListener::bind(folder.short_path("socket")).unwrap();
+        UnixStream::connect(folder.short_path("socket")).unwrap();
+        assert!(folder.path().join("socket").exists());
+    }
+}

@@ -1,0 +1,199 @@
+//! The things that `setup` builds, and how.
+
+use std::ffi::OsString;
+use std::fmt::{self, Display};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result};
+use include_dir::Dir;
+
+use super::packages::{Tool, stock_kernel_package};
+use super::progress::Step;
+use super::recipe::{self, digest_file, digest_recipe, digest_text};
+use super::{Sources, remove_all, script};
+use crate::disk;
+
+/// About how many lines a whole build of the guest kernel prints.
+const KERNEL_BUILD_LINES: u64 = 1450;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Artifact {
+    Kernel,
+    MinimalTemplate,
+    BlankDisk,
+    /// Debian's own kernel, which the emulated host runs.
+    StockKernel,
+}
+
+impl Display for Artifact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Kernel => "the guest kernel",
+            Self::MinimalTemplate => "the minimal template",
+            Self::BlankDisk => "the blank disk",
+            Self::StockKernel => "the emulated host's kernel",
+        })
+    }
+}
+
+/// What an artifact is made from, besides its recipe.
+pub(super) struct Source {
+    /// A path or a package's name.
+    location: OsString,
+    pub digest: String,
+}
+
+impl Source {
+    fn file(path: PathBuf) -> Result<Self> {
+        Ok(Self { digest: digest_file(&path)?, location: path.into() })
+    }
+
+    fn named(name: String) -> Self {
+        Self { digest: digest_text(&name), location: name.into() }
+    }
+}
+
+impl Artifact {
+    /// What every sandbox needs.
+    pub const SANDBOX: [Self; 3] = [Self::MinimalTemplate, Self::BlankDisk, Self::Kernel];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kernel => "kernel",
+            Self::MinimalTemplate => "minimal",
+            Self::BlankDisk => "blank-disk",
+            Self::StockKernel => "stock-kernel",
+        }
+    }
+
+    pub(crate) fn file(self) -> &'static str {
+        match self {
+            Self::Kernel | Self::StockKernel => "vmlinux",
+            Self::MinimalTemplate => "image.erofs",
+            Self::BlankDisk => "disk.packed",
+        }
+    }
+
+    /// What building it takes.
+    pub fn tools(self, sources: &Sources) -> Vec<Tool> {
+        let (tools, source) = match self {
+            Self::Kernel => {
+                (Tool::KERNEL_BUILD, sources.kernel.is_none().then_some(Tool::KernelSource))
+            }
+            Self::MinimalTemplate => (Tool::TEMPLATE_BUILD, None),
+            Self::BlankDisk => (Tool::DISK_BUILD, None),
+            Self::StockKernel => {
+                (Tool::PACKAGE_UNPACK, sources.host_kernel.is_none().then_some(Tool::PackageLists))
+            }
+        };
+        tools.iter().copied().chain(source).collect()
+    }
+
+    pub(crate) fn recipe_digest(self) -> &'static str {
+        static DIGESTS: [OnceLock<String>; 4] = [const { OnceLock::new() }; 4];
+        DIGESTS[self as usize].get_or_init(|| digest_recipe(self.recipe()))
+    }
+
+    fn recipe(self) -> &'static Dir<'static> {
+        match self {
+            Self::Kernel => &recipe::KERNEL,
+            Self::MinimalTemplate => &recipe::MINIMAL,
+            Self::BlankDisk => &recipe::BLANK_DISK,
+            Self::StockKernel => &recipe::STOCK_KERNEL,
+        }
+    }
+
+    pub(super) fn source(self, sources: &Sources) -> Result<Source> {
+        match (self, sources) {
+            (Self::Kernel, Sources { kernel: Some(path), .. })
+            | (Self::StockKernel, Sources { host_kernel: Some(path), .. }) => {
+                Source::file(path.clone())
+            }
+            (Self::Kernel, _) => Source::file(Tool::KernelSource.require()?),
+            (Self::StockKernel, _) => stock_kernel_package()
+                .map(Source::named)
+                .context("apt knows of no Linux 6.12 package; give one with --host-kernel-package"),
+            (Self::MinimalTemplate, _) => Source::file(Tool::StaticBusybox.require()?),
+            (Self::BlankDisk, _) => Ok(Source::named(String::new())),
+        }
+    }
+
+    pub(super) fn make(self, job: &Job, source: &Source) -> Result<()> {
+        self.recipe().extract(&job.recipe)?;
+        let mut script = Command::new("bash");
+        script.arg(job.recipe.join("build.sh"));
+        match self {
+            Self::Kernel => return make_kernel(job, source, script),
+            Self::MinimalTemplate => script.arg(&source.location),
+            Self::StockKernel => script.arg(&source.location).arg(Tool::StaticBusybox.require()?),
+            Self::BlankDisk => &mut script,
+        };
+        job.run(script.arg(&job.out), Step::start(format!("Building {self}"), None))?;
+        if self == Self::BlankDisk {
+            let image = job.out.join("disk.ext4");
+            fs::write(job.out.join(self.file()), disk::pack(&image)?)?;
+            fs::remove_file(image)?;
+        }
+        Ok(())
+    }
+}
+
+/// Keeps one source tree and one build tree, so that a change of config is quick to build.
+fn make_kernel(job: &Job, source: &Source, mut script: Command) -> Result<()> {
+    let work = job.folder.join("work");
+    let (tree, objects, stamp) = (work.join("source"), work.join("build"), work.join("made-from"));
+    // A patch cannot be taken back out of the tree, so other patches need a fresh one.
+    let patches = recipe::KERNEL.get_dir("patches").map(digest_recipe).unwrap_or_default();
+    let made_from = format!("{}-{patches}", source.digest);
+
+    if fs::read_to_string(&stamp).ok().as_ref() != Some(&made_from) {
+        // Unpacked aside first, so that a bad tarball costs nothing.
+        let unpacked = job.temporary.join("source");
+        fs::create_dir(&unpacked)?;
+        let mut tar = Command::new("tar");
+        tar.args(["--extract", "--no-same-owner", "--strip-components=1", "--force-local"]);
+        tar.arg("--file").arg(&source.location).current_dir(&unpacked);
+        job.run(&mut tar, Step::start("Unpacking the kernel's source".to_owned(), None))?;
+        anyhow::ensure!(
+            unpacked.join("Kbuild").exists(),
+            "{} does not hold Linux's source in one top folder",
+            source.location.display()
+        );
+        let _ = fs::remove_file(&stamp);
+        remove_all(&work)?;
+        fs::create_dir(&work)?;
+        fs::rename(unpacked, &tree)?;
+        fs::write(&stamp, made_from)?;
+    }
+
+    let lines = (!objects.join("vmlinux").exists()).then_some(KERNEL_BUILD_LINES);
+    let step = Step::start(format!("Building {}", Artifact::Kernel), lines);
+    job.run(script.arg(tree).arg(&objects), step)?;
+    fs::copy(objects.join("vmlinux"), job.out.join(Artifact::Kernel.file()))?;
+    Ok(())
+}
+
+/// The places that one build works in.
+pub(super) struct Job<'a> {
+    folder: &'a Path,
+    lock: &'a File,
+    recipe: PathBuf,
+    temporary: PathBuf,
+    pub out: PathBuf,
+}
+
+impl<'a> Job<'a> {
+    pub fn prepare(folder: &'a Path, partial: &Path, lock: &'a File) -> Result<Self> {
+        let [recipe, temporary, out] = ["recipe", "tmp", "out"].map(|name| partial.join(name));
+        [&recipe, &temporary, &out].into_iter().try_for_each(fs::create_dir_all)?;
+        Ok(Self { folder, lock, recipe, temporary, out })
+    }
+
+    fn run(&self, command: &mut Command, step: Step) -> Result<()> {
+        command.env("TMPDIR", &self.temporary);
+        script::run(command, self.lock, &self.folder.join("build.log"), step)
+    }
+}

@@ -1,0 +1,113 @@
+//! Builds what the cache lacks.
+
+mod artifact;
+mod packages;
+mod progress;
+mod recipe;
+mod script;
+
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{io, path};
+
+use anyhow::{Context, Result};
+
+pub use self::artifact::Artifact;
+use self::artifact::{Job, Source};
+pub use self::packages::{Packages, Tool, is_static};
+use self::progress::Step;
+use self::recipe::digest_file;
+use crate::Cache;
+
+/// Sources to use in place of Debian's packages.
+#[derive(Clone, Debug, Default)]
+pub struct Sources {
+    /// A tarball of Linux 6.12.
+    pub kernel: Option<PathBuf>,
+    /// A Debian `linux-image` package, for the emulated host.
+    pub host_kernel: Option<PathBuf>,
+}
+
+impl Sources {
+    /// Fails now for a file that a build would fail on later.
+    pub fn checked(mut self) -> Result<Self> {
+        for path in [&mut self.kernel, &mut self.host_kernel].into_iter().flatten() {
+            File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            *path = path::absolute(&path)?;
+        }
+        Ok(self)
+    }
+}
+
+/// Whether the artifact is built, and still as its build left it.
+pub fn is_intact(cache: &Cache, artifact: Artifact) -> bool {
+    is_whole(&cache.entry(artifact), artifact)
+}
+
+/// Whether the artifact is intact and made from the source on offer, if one is.
+pub fn is_current(cache: &Cache, artifact: Artifact, sources: &Sources) -> bool {
+    let same_source = |source: Source| {
+        fs::read_link(cache.entry(artifact)).is_ok_and(|link| link == build_name(artifact, &source))
+    };
+    is_intact(cache, artifact) && artifact.source(sources).map_or(true, same_source)
+}
+
+/// Builds the artifact, showing progress on standard error, and makes it the one in use.
+///
+/// Builds of one artifact take turns, and one that is cut short leaves nothing half made in use.
+pub fn build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()> {
+    try_build(cache, artifact, sources).with_context(|| format!("cannot build {artifact}"))
+}
+
+fn try_build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()> {
+    let source = artifact.source(sources)?;
+    let folder = cache.folder(artifact);
+    let lock =
+        fs::create_dir_all(&folder).and_then(|()| File::open(&folder)).with_context(|| {
+            format!("cannot use {} (BELLGLASS_CACHE names another folder)", folder.display())
+        })?;
+    if lock.try_lock().is_err() {
+        let waiting = Step::start(format!("Waiting for another build of {artifact}"), None);
+        lock.lock()?;
+        waiting.finish();
+    }
+
+    let name = build_name(artifact, &source);
+    let (finished, partial) = (folder.join(&name), folder.join("partial"));
+    remove_all(&partial)?;
+    let job = Job::prepare(&folder, &partial, &lock)?;
+    if !is_whole(&finished, artifact) {
+        let built = artifact.make(&job, &source).and_then(|()| seal(&job.out, artifact));
+        if let Err(error) = built {
+            remove_all(&partial)?;
+            return Err(error);
+        }
+        remove_all(&finished)?;
+        fs::rename(&job.out, &finished)?;
+    }
+    symlink(&name, partial.join("link"))?;
+    fs::rename(partial.join("link"), cache.entry(artifact))?;
+    Ok(remove_all(&partial)?)
+}
+
+fn build_name(artifact: Artifact, source: &Source) -> PathBuf {
+    format!("{}-{}", artifact.recipe_digest(), source.digest).into()
+}
+
+/// Records the main file's digest. With it a build that a power cut tore is found, and redone.
+fn seal(build: &Path, artifact: Artifact) -> Result<()> {
+    Ok(fs::write(build.join("digest"), digest_file(&build.join(artifact.file()))?)?)
+}
+
+fn is_whole(build: &Path, artifact: Artifact) -> bool {
+    let recorded = fs::read_to_string(build.join("digest")).ok();
+    recorded.is_some() && recorded == digest_file(&build.join(artifact.file())).ok()
+}
+
+fn remove_all(folder: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,187 @@
+//! What builds need from the system, and the Debian packages that provide it.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::geteuid;
+
+/// Tools are looked for by their files, so that those of any distribution will do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tool {
+    Program {
+        name: &'static str,
+        package: &'static str,
+    },
+    ElfHeaders,
+    KernelSource,
+    StaticBusybox,
+    /// Lists recent enough for apt to download Debian's kernel.
+    PackageLists,
+}
+
+const fn program(name: &'static str, package: &'static str) -> Tool {
+    Tool::Program { name, package }
+}
+
+impl Tool {
+    pub const QEMU: Self = program("qemu-system-x86_64", "qemu-system-x86");
+    const BINUTILS: Self = program("objcopy", "binutils");
+    const XZ: Self = program("xz", "xz-utils");
+
+    pub(super) const KERNEL_BUILD: &[Self] = &[
+        program("bc", "bc"),
+        program("bison", "bison"),
+        program("flex", "flex"),
+        program("gcc", "gcc"),
+        program("make", "make"),
+        program("patch", "patch"),
+        program("perl", "perl"),
+        Self::BINUTILS,
+        Self::XZ,
+        Self::ElfHeaders,
+    ];
+    pub(super) const TEMPLATE_BUILD: &[Self] =
+        &[program("mkfs.erofs", "erofs-utils"), Self::StaticBusybox];
+    pub(super) const DISK_BUILD: &[Self] = &[program("mke2fs", "e2fsprogs")];
+    pub(super) const PACKAGE_UNPACK: &[Self] =
+        &[program("zstd", "zstd"), Self::BINUTILS, Self::XZ, Self::StaticBusybox];
+
+    pub fn find(self) -> Option<PathBuf> {
+        let file = |path: &str| Some(PathBuf::from(path)).filter(|path| path.exists());
+        match self {
+            Self::Program { name, .. } => programs_named(name).next(),
+            Self::ElfHeaders => file("/usr/include/gelf.h"),
+            Self::KernelSource => file("/usr/src/linux-source-6.12.tar.xz"),
+            Self::StaticBusybox => programs_named("busybox").find(|path| is_static(path)),
+            Self::PackageLists => stock_kernel_package().map(PathBuf::from),
+        }
+    }
+
+    pub fn require(self) -> Result<PathBuf> {
+        self.find().with_context(|| Packages::lacking([self]).advice())
+    }
+
+    fn package(self) -> Option<&'static str> {
+        match self {
+            Self::Program { package, .. } => Some(package),
+            Self::ElfHeaders => Some("libelf-dev"),
+            Self::KernelSource => Some("linux-source-6.12"),
+            Self::StaticBusybox => Some("busybox-static"),
+            Self::PackageLists => None,
+        }
+    }
+}
+
+/// What must be installed before some builds can go ahead.
+#[derive(Debug)]
+pub struct Packages {
+    lacking: Vec<Tool>,
+}
+
+impl Packages {
+    pub fn lacking(tools: impl IntoIterator<Item = Tool>) -> Self {
+        Self { lacking: tools.into_iter().filter(|tool| tool.find().is_none()).collect() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.lacking.is_empty()
+    }
+
+    pub fn can_install() -> bool {
+        programs_named("apt-get").next().is_some()
+    }
+
+    /// The command line that [`Packages::install`] amounts to.
+    pub fn command_line(&self) -> String {
+        let sudo = if geteuid().is_root() { "" } else { "sudo " };
+        let lines =
+            self.apt_calls().into_iter().map(|call| format!("{sudo}apt-get {}", call.join(" ")));
+        lines.collect::<Vec<_>>().join(" && ")
+    }
+
+    /// What is missing and what to do about it, as one sentence.
+    pub fn advice(&self) -> String {
+        if Self::can_install() {
+            let line = self.command_line();
+            return format!(
+                "system packages are missing: run `bellglass setup`, which offers to run `{line}`"
+            );
+        }
+        let remedies = self.lacking.iter().map(|tool| match (tool, tool.package()) {
+            (Tool::KernelSource, _) => "a Linux 6.12 tarball, by --kernel-source".to_owned(),
+            (_, Some(package)) => format!("what Debian calls {package}"),
+            (_, None) => "Debian's linux-image 6.12 package, by --host-kernel-package".to_owned(),
+        });
+        let remedies = Vec::from_iter(remedies.collect::<BTreeSet<_>>()).join("; ");
+        format!("this system has no apt-get, so `bellglass setup` must be given: {remedies}")
+    }
+
+    pub fn install(&self) -> Result<()> {
+        for call in self.apt_calls() {
+            let mut command = Command::new(if geteuid().is_root() { "env" } else { "sudo" });
+            command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-y"]).args(&call);
+            // Standard output belongs to the command that `bellglass` is asked to run.
+            command.stdin(Stdio::null()).stdout(io::stderr().as_fd().try_clone_to_owned()?);
+            let as_root = || format!("have an administrator run `{}`", self.command_line());
+            let status = command.status().with_context(|| format!("no sudo: {}", as_root()))?;
+            // One unreachable repository fails an update, and may not be one that matters.
+            ensure!(
+                status.success() || (call == ["update"] && status.code() == Some(100)),
+                "apt-get failed ({status}): {}",
+                as_root()
+            );
+        }
+        Ok(())
+    }
+
+    fn apt_calls(&self) -> Vec<Vec<&'static str>> {
+        let packages: BTreeSet<_> = self.lacking.iter().filter_map(|tool| tool.package()).collect();
+        let mut calls = vec![vec!["update"]];
+        if !packages.is_empty() {
+            calls
+                .push(["install", "--no-install-recommends"].into_iter().chain(packages).collect());
+        }
+        calls
+    }
+}
+
+/// The name of the newest Linux 6.12 image that apt can download.
+pub(super) fn stock_kernel_package() -> Option<String> {
+    // 6.12 is an extra series in Debian 12, and the default one in Debian 13.
+    let mut query = Command::new("apt-cache");
+    query.args(["depends", "linux-image-6.12-amd64", "linux-image-amd64"]).env("LC_ALL", "C");
+    let answer = String::from_utf8(query.output().ok()?.stdout).ok()?;
+    answer.split_whitespace().find(|word| word.starts_with("linux-image-6.12.")).map(str::to_owned)
+}
+
+/// `PATH`, and the folders of administrators' tools that an ordinary user's leaves out.
+pub(super) fn search_path() -> OsString {
+    let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
+    path.push(":/usr/sbin:/sbin");
+    path
+}
+
+fn programs_named(name: &str) -> impl Iterator<Item = PathBuf> {
+    let folders: Vec<_> = env::split_paths(&search_path()).collect();
+    let candidates = folders.into_iter().map(move |folder| folder.join(name));
+    candidates.filter(|path| path.is_absolute() && path.is_file())
+}
+
+/// Whether this is a 64-bit ELF program that asks for no dynamic loader.
+pub fn is_static(program: &Path) -> bool {
+    const PT_INTERP: [u8; 4] = 3u32.to_le_bytes();
+    const PROGRAM_HEADER: usize = 56;
+    let check = |elf: Vec<u8>| {
+        elf.strip_prefix(b"\x7fELF\x02")?;
+        let table = usize::from_le_bytes(*elf.get(0x20..)?.first_chunk()?);
+        let count = u16::from_le_bytes(*elf.get(0x38..)?.first_chunk()?);
+        let mut headers = elf.get(table..)?.chunks(PROGRAM_HEADER).take(count.into());
+        Some(headers.all(|header| !header.starts_with(&PT_INTERP)))
+    };
+    fs::read(program).ok().and_then(check).unwrap_or(false)
+}

@@ -1,0 +1,58 @@
+//! Makes a guest's words safe to show.
+
+/// The most characters kept of a line.
+const LINE: usize = 300;
+
+/// One line, of bounded length, with nothing in it that a terminal would act on.
+pub fn printable(line: &str) -> String {
+    let mut characters = line.chars();
+    let mut safe = String::new();
+    while let Some(character) = characters.next() {
+        match character {
+            // Any other sequence is harmless once it has lost its escape.
+            '\x1b' if characters.as_str().starts_with('[') => {
+                characters.by_ref().skip(1).find(|end| ('@'..='~').contains(end));
+            }
+            '\t' | '\n' => safe.push(' '),
+            // These reorder the text around them.
+            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {}
+            _ if character.is_control() => {}
+            _ => safe.push(character),
+        }
+    }
+    if let Some((end, _)) = safe.char_indices().nth(LINE) {
+        safe.replace_range(end.., "…");
+    }
+    safe
+}
+
+/// The last `count` lines that say something, each made [`printable`].
+pub fn last_lines(bytes: &[u8], count: usize) -> Vec<String> {
+    let text = String::from_utf8_lossy(bytes);
+    let lines = text.lines().rev().map(printable).filter(|line| !line.trim().is_empty());
+    let mut lines: Vec<_> = lines.take(count).collect();
+    lines.reverse();
+    lines
+}
+
+/// `lines` under a heading, to end an error message with; nothing if there are none.
+pub fn quote(heading: &str, lines: &[String]) -> String {
+    if lines.is_empty() { String::new() } else { format!("\n{heading}:\n  {}", lines.join("\n  ")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_reaches_the_terminal_but_text() {
+        assert_eq!(printable("\x1b[1;31mred\x1b[0m\r"), "red");
+        assert_eq!(printable("a\x1b]52;c;eA==\x07b\u{9b}2J\u{202e}é\x1b["), "a]52;c;eA==b2Jé");
+        assert_eq!(printable(&"é".repeat(9999)).chars().count(), LINE + 1);
+    }
+
+    #[test]
+    fn the_last_lines_skip_blanks_and_survive_bad_bytes() {
+        assert_eq!(last_lines(b"one\r\ntwo\r\n\r\nthr\xffee\r\n", 2), ["two", "thr\u{fffd}ee"]);
+    }
+}
