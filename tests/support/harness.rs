@@ -1,0 +1,115 @@
+//! Runs each test in a process of its own, with its own folders and a time limit.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::Duration;
+use std::{env, io};
+
+use bellglass_sandbox::child::die_with_parent;
+use libtest_mimic::{Arguments, Failed, Trial};
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use super::{BELLGLASS, exits_within, program};
+
+/// Names the one test that this process is to run.
+const CHOSEN: &str = "BELLGLASS_TEST";
+
+pub struct Test {
+    pub path: &'static str,
+    pub limit: Duration,
+    pub body: fn(),
+}
+
+inventory::collect!(Test);
+
+/// Makes tests of functions, plain or `async`: `tests![quick, slow => 300]`. A test has 120 s
+/// unless it is given another limit. One that is left out of the list is reported as dead code.
+macro_rules! tests {
+    ($($name:ident $(=> $seconds:literal)?),* $(,)?) => {$(
+        inventory::submit!($crate::support::harness::Test {
+            path: concat!(module_path!(), "::", stringify!($name)),
+            limit: std::time::Duration::from_secs([$($seconds,)? 120][0]),
+            body: || $crate::support::harness::Finish::finish($name()),
+        });
+    )*};
+}
+
+/// What a test function returns. `Kind` only keeps the two implementations apart.
+pub trait Finish<Kind> {
+    fn finish(self);
+}
+
+impl Finish<()> for () {
+    fn finish(self) {}
+}
+
+impl<F: Future<Output = ()>> Finish<fn()> for F {
+    fn finish(self) {
+        super::block_on(self);
+    }
+}
+
+impl Test {
+    fn name(&self) -> &'static str {
+        self.path.split_once("::").map_or(self.path, |(_target, name)| name)
+    }
+}
+
+/// A test target's `main`. If there are tests to run, it is up to `launch` to run them.
+pub fn main(launch: impl FnOnce(&dyn Fn() -> ExitCode) -> ExitCode) -> ExitCode {
+    if let Ok(chosen) = env::var(CHOSEN) {
+        let test = inventory::iter::<Test>().find(|test| test.name() == chosen);
+        (test.expect("no such test").body)();
+        return ExitCode::SUCCESS;
+    }
+    let arguments = Arguments::from_args();
+    let trials = || {
+        let capture = !arguments.nocapture;
+        let trial = |test: &'static Test| Trial::test(test.name(), move || isolate(test, capture));
+        let mut trials: Vec<_> = inventory::iter::<Test>().map(trial).collect();
+        trials.sort_by(|a, b| a.name().cmp(b.name()));
+        trials
+    };
+    let run = || libtest_mimic::run(&arguments, trials()).exit_code();
+    if arguments.list || trials().iter().all(|trial| arguments.is_filtered_out(trial)) {
+        return run();
+    }
+    launch(&run)
+}
+
+/// Builds whatever the tests need that is not in the cache. It installs nothing.
+pub fn set_up() {
+    let home = tempfile::tempdir().unwrap();
+    let mut setup = Command::new(program(BELLGLASS));
+    setup.args(["--host", "emulated", "setup"]).env("BELLGLASS_HOME", home.path());
+    assert!(setup.stdin(Stdio::null()).status().unwrap().success(), "tests/run installs packages");
+}
+
+fn isolate(test: &Test, capture: bool) -> Result<(), Failed> {
+    let folder = tempfile::Builder::new().prefix("bg").tempdir()?;
+    // Some tests go on as an ordinary user.
+    fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
+    let log = folder.path().join("test.log");
+
+    let mut command = Command::new(env::current_exe()?);
+    command.env(CHOSEN, test.name()).env_remove("BELLGLASS_HOST").stdin(Stdio::null());
+    command.env("TMPDIR", folder.path()).env("BELLGLASS_HOME", folder.path().join("home"));
+    if capture {
+        let log = File::create(&log)?;
+        command.stdout(log.try_clone()?).stderr(log);
+    }
+    die_with_parent(&mut command);
+    let mut child = command.spawn()?;
+
+    let in_time = exits_within(child.id(), test.limit);
+    // Until the child is reaped, its group's id cannot pass to anyone else.
+    kill_process_group(Pid::from_child(&child), Signal::KILL).map_err(io::Error::from)?;
+    let status = child.wait()?;
+    if in_time && status.success() {
+        return Ok(());
+    }
+    let verdict = if in_time { status.to_string() } else { format!("no end in {:?}", test.limit) };
+    let output = fs::read(log).unwrap_or_default();
+    Err(format!("{}\n{verdict}", String::from_utf8_lossy(&output)).into())
+}
