@@ -10,6 +10,7 @@
 mod support;
 
 mod host;
+mod jailer;
 
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStringExt;
