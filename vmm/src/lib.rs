@@ -1,7 +1,139 @@
-//! The bellglass virtual machine monitor.
+//! A minimal KVM monitor with Firecracker's API. One process runs one guest.
+//!
+//! Dependencies point one way: `api`, `control`, `vm`, `blueprint`, then `virtio`, `x86` and
+//! `serial`, then `bus`, `memory` and `poll`. docs/architecture.md has the reasons.
 
-use std::process::ExitCode;
+mod api;
+mod blueprint;
+mod bus;
+mod cli;
+mod cmdline;
+mod config;
+mod control;
+mod http;
+mod limiter;
+mod listener;
+mod memory;
+mod mmds;
+mod poll;
+mod process;
+mod report;
+mod serial;
+#[cfg(test)]
+mod testing;
+mod virtio;
+mod vm;
+mod x86;
 
-pub fn main() -> ExitCode {
-    ExitCode::FAILURE
+use std::error::Error;
+use std::io::Write;
+
+use crate::api::Api;
+use crate::bus::Halt;
+use crate::cli::{Arguments, Command};
+use crate::control::{Control, Options, Request, Setting};
+use crate::listener::Listener;
+use crate::process::clock::StartTime;
+use crate::process::exit::{self, Code};
+use crate::report::COUNTERS;
+
+pub fn main() -> ! {
+    let result = match cli::parse(std::env::args_os()) {
+        Err(error) => Err((Code::BadArguments, error.into())),
+        Ok(Command::Print(text)) => std::io::stdout()
+            .write_all(text.as_bytes())
+            .map_err(|error| (Code::Failure, error.into())),
+        Ok(Command::Run(arguments)) => {
+            match arguments.level.clone().map(TryInto::try_into).transpose() {
+                Ok(level) => run(*arguments, level).map_err(|error| (Code::Failure, error)),
+                Err(error) => Err((Code::BadConfiguration, format!("--level: {error}").into())),
+            }
+        }
+    };
+    exit::now(result.map_or_else(
+        |(code, error)| {
+            exit::explain(error);
+            code
+        },
+        |()| Code::Success,
+    ))
+}
+
+fn run(arguments: Arguments, level: Option<config::Level>) -> Result<(), Box<dyn Error>> {
+    process::startup::prepare();
+    process::signals::install()?;
+    report::logger::start(&arguments.id, process::startup::utc_offset());
+    if arguments.seccomp {
+        process::threads::enable_filters();
+    }
+
+    let Arguments { id, boot_timer, metadata_limit, .. } = &arguments;
+    let mut control = Control::new(Options {
+        id: id.clone(),
+        boot_timer: *boot_timer,
+        metadata_limit: *metadata_limit,
+    })?;
+    for request in initial_requests(&arguments, level)? {
+        control.handle(request)?;
+    }
+    let api = match &arguments.api_socket {
+        Some(path) => {
+            Some(Api::spawn(Listener::bind(path)?, arguments.body_limit, control.mailbox())?)
+        }
+        None => None,
+    };
+    record_startup_time(&arguments);
+    if let Some(path) = &arguments.config_file {
+        control
+            .start_from(path)
+            .inspect_err(|_| _ = arguments.api_socket.map(std::fs::remove_file))?;
+    }
+
+    let ending = control.run();
+    if let Some(api) = api {
+        api.finish();
+    }
+    match ending?? {
+        Halt::Reboot => log::debug!("the guest rebooted"),
+        Halt::PowerOff => log::debug!("the guest powered off"),
+        Halt::Panic => return Err("the guest kernel panicked; its console says why".into()),
+    }
+    Ok(())
+}
+
+/// The flags that are only another way to make an API request.
+fn initial_requests(
+    arguments: &Arguments,
+    level: Option<config::Level>,
+) -> Result<Vec<Request>, config::FileError> {
+    let mut requests = vec![Request::Configure(Setting::Logger(config::Logger {
+        log_path: arguments.log_path.clone(),
+        level,
+        show_level: Some(arguments.show_level),
+        show_log_origin: Some(arguments.show_log_origin),
+        module: arguments.module.clone(),
+    }))];
+    if let Some(metrics_path) = arguments.metrics_path.clone() {
+        requests.push(Request::Configure(Setting::Metrics(config::Metrics {
+            metrics_path,
+            ..Default::default()
+        })));
+    }
+    if let Some(path) = &arguments.metadata {
+        requests.push(Request::PutMetadata(config::read_json(path)?));
+    }
+    Ok(requests)
+}
+
+fn record_startup_time(arguments: &Arguments) {
+    let (now, gauges) = (StartTime::now(), &COUNTERS.api_server);
+    if let Some(start) = arguments.start_time_us {
+        gauges.process_startup_time_us.set(now.wall.saturating_sub(start));
+    }
+    if let Some(start) = arguments.start_time_cpu_us {
+        let parent = arguments.parent_cpu_time_us.unwrap_or(0);
+        gauges
+            .process_startup_time_cpu_us
+            .set(now.cpu.saturating_sub(start).saturating_add(parent));
+    }
 }

@@ -1,0 +1,141 @@
+//! The API's connections. None can hold up another, and none is ever closed for being idle.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Instant;
+
+use serde_json::json;
+
+use crate::http::{self, Parsed, Request, Response, Status};
+use crate::listener::Listener;
+use crate::poll::Poller;
+
+const MOST_CLIENTS: usize = 10;
+/// Steps that one client may take before the others have their turn.
+const TURN: usize = 16;
+
+type Handler<'a> = &'a mut dyn FnMut(&Request) -> Response;
+
+pub struct Server {
+    listener: Listener,
+    poller: Poller,
+    body_limit: usize,
+    clients: Vec<Client>,
+    has_more_work: bool,
+}
+
+impl Server {
+    pub fn new(listener: Listener, body_limit: usize) -> io::Result<Self> {
+        let poller = Poller::new()?;
+        poller.watch_input(&listener, 0)?;
+        Ok(Self { listener, poller, body_limit, clients: Vec::new(), has_more_work: false })
+    }
+
+    /// With so few sockets it is simplest not to ask which one is ready.
+    pub fn wait(&self) -> io::Result<()> {
+        self.poller.wait(self.has_more_work.then(Instant::now), drop)
+    }
+
+    pub fn serve(&mut self, handler: Handler) {
+        // Clients that have left make room first.
+        self.serve_clients(handler);
+        while let Some(mut stream) = self.listener.accept() {
+            if self.clients.len() < MOST_CLIENTS && self.poller.watch_stream(&stream, 0).is_ok() {
+                self.clients.push(Client::new(stream));
+            } else {
+                let problem = format!("too many connections; the limit is {MOST_CLIENTS}");
+                let _ = stream.write(&failure(Status::Unavailable, &problem));
+            }
+        }
+    }
+
+    fn serve_clients(&mut self, handler: Handler) {
+        self.has_more_work = false;
+        self.clients.retain_mut(|client| {
+            match (0..TURN).try_for_each(|_| client.step(self.body_limit, handler)) {
+                Ok(()) => {
+                    self.has_more_work = true;
+                    true
+                }
+                Err(error) => error.kind() == ErrorKind::WouldBlock,
+            }
+        });
+    }
+}
+
+struct Client {
+    stream: UnixStream,
+    input: Vec<u8>,
+    /// No request is read until the response before it has gone.
+    output: Vec<u8>,
+    sent_continue: bool,
+    /// The rest of an oversized request, which is read and thrown away.
+    excess: usize,
+    closing: bool,
+}
+
+impl Client {
+    fn new(stream: UnixStream) -> Self {
+        Self {
+            stream,
+            input: Vec::new(),
+            output: Vec::new(),
+            sent_continue: false,
+            excess: 0,
+            closing: false,
+        }
+    }
+
+    /// Makes some progress. Any error but `WouldBlock` ends the connection.
+    fn step(&mut self, body_limit: usize, handler: Handler) -> io::Result<()> {
+        if !self.output.is_empty() {
+            return self.write();
+        }
+        if self.closing {
+            return Err(ErrorKind::ConnectionAborted.into());
+        }
+        let skipped = self.excess.min(self.input.len());
+        self.input.drain(..skipped);
+        self.excess -= skipped;
+
+        match http::parse(&self.input, body_limit) {
+            Ok(Parsed::Whole { request, len }) => {
+                (self.closing, self.sent_continue) = (request.is_last, false);
+                self.output = handler(&request).into_bytes(self.closing);
+                self.input.drain(..len);
+            }
+            Ok(Parsed::Partial { awaits_continue: true }) if !self.sent_continue => {
+                self.sent_continue = true;
+                self.output = http::CONTINUE.into();
+            }
+            Ok(Parsed::Partial { .. }) => return self.read(),
+            Err(error) => {
+                log::error!("refused a request: {error}");
+                self.excess = error.bytes_to_skip().unwrap_or(self.input.len());
+                let body = json!({"error": error.to_string()});
+                self.output = Response::json(Status::BadRequest, &body).into_bytes(false);
+            }
+        }
+        // At once, since the main thread waits for this turn to end before it exits.
+        self.write()
+    }
+
+    fn read(&mut self) -> io::Result<()> {
+        let mut chunk = [0; 16 << 10];
+        match self.stream.read(&mut chunk)? {
+            0 => return Err(ErrorKind::UnexpectedEof.into()),
+            len => self.input.extend(&chunk[..len]),
+        }
+        Ok(())
+    }
+
+    fn write(&mut self) -> io::Result<()> {
+        let len = self.stream.write(&self.output)?;
+        self.output.drain(..len);
+        Ok(())
+    }
+}
+
+fn failure(status: Status, problem: &str) -> Vec<u8> {
+    Response::json(status, &json!({"error": problem})).into_bytes(true)
+}

@@ -1,0 +1,239 @@
+//! The virtio devices.
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Invalid, ensure, keywords, or_default};
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RateLimiter {
+    pub bandwidth: Option<TokenBucket>,
+    pub ops: Option<TokenBucket>,
+}
+
+impl RateLimiter {
+    /// The limits after a PATCH: an absent bucket stays, and an empty one goes.
+    pub fn patched(current: Option<Self>, patch: Option<Self>) -> Option<Self> {
+        let (current, patch) = (current.unwrap_or_default(), patch.unwrap_or_default());
+        let bandwidth = patch.bandwidth.or(current.bandwidth).filter(TokenBucket::limits);
+        let ops = patch.ops.or(current.ops).filter(TokenBucket::limits);
+        (bandwidth.is_some() || ops.is_some()).then_some(Self { bandwidth, ops })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TokenBucket {
+    pub size: u64,
+    pub one_time_burst: Option<u64>,
+    /// In milliseconds.
+    pub refill_time: u64,
+}
+
+impl TokenBucket {
+    pub fn limits(&self) -> bool {
+        self.size > 0 && self.refill_time > 0
+    }
+}
+
+keywords! {
+    #[derive(Default)]
+    CacheType { #[default] Unsafe = "Unsafe", Writeback = "Writeback" }
+}
+
+keywords! {
+    #[derive(Default)]
+    IoEngine { #[default] Sync = "Sync", Async = "Async" }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Drive {
+    pub drive_id: String,
+    pub partuuid: Option<String>,
+    pub is_root_device: bool,
+    #[serde(default, deserialize_with = "or_default")]
+    pub cache_type: CacheType,
+    #[serde(default, deserialize_with = "or_default")]
+    pub is_read_only: bool,
+    #[serde(default, deserialize_with = "or_default")]
+    pub path_on_host: PathBuf,
+    pub rate_limiter: Option<RateLimiter>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub io_engine: IoEngine,
+    #[serde(default, deserialize_with = "or_default")]
+    pub discard: bool,
+    pub socket: Option<PathBuf>,
+}
+
+impl Drive {
+    pub fn check(&self) -> Result<(), Invalid> {
+        let id = &self.drive_id;
+        ensure!(self.socket.is_none(), "drive {id:?}: vhost-user (socket) is unsupported");
+        ensure!(!self.path_on_host.as_os_str().is_empty(), "drive {id:?} needs a path_on_host");
+        ensure!(
+            !(self.discard && self.is_read_only),
+            "drive {id:?} is read-only, so it cannot have discard"
+        );
+        // It becomes part of the kernel's command line.
+        ensure!(
+            self.partuuid.iter().flat_map(|uuid| uuid.bytes()).all(|byte| byte.is_ascii_graphic()),
+            "drive {id:?}: a partuuid has no spaces or special characters"
+        );
+        Ok(())
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DrivePatch {
+    pub drive_id: String,
+    pub path_on_host: Option<PathBuf>,
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Nic {
+    pub iface_id: String,
+    pub host_dev_name: Option<String>,
+    /// In place of a TAP device: a Unix socket to listen on for a user-space network stack.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uds_path: Option<PathBuf>,
+    pub guest_mac: Option<Mac>,
+    pub mtu: Option<u16>,
+    pub rx_rate_limiter: Option<RateLimiter>,
+    pub tx_rate_limiter: Option<RateLimiter>,
+}
+
+impl Nic {
+    pub fn check(&self) -> Result<(), Invalid> {
+        let id = &self.iface_id;
+        ensure!(
+            self.host_dev_name.is_some() != self.uds_path.is_some(),
+            "interface {id:?} needs exactly one of host_dev_name and uds_path"
+        );
+        ensure!(self.mtu.is_none_or(|mtu| mtu >= 68), "interface {id:?}: mtu must be at least 68");
+        Ok(())
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NicPatch {
+    pub iface_id: String,
+    pub rx_rate_limiter: Option<RateLimiter>,
+    pub tx_rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Mac(pub [u8; 6]);
+
+impl TryFrom<String> for Mac {
+    type Error = Invalid;
+
+    fn try_from(text: String) -> Result<Self, Invalid> {
+        let octet = |part: &str| {
+            let is_hex = part.len() == 2 && part.bytes().all(|byte| byte.is_ascii_hexdigit());
+            u8::from_str_radix(part, 16).ok().filter(|_| is_hex)
+        };
+        let octets: Option<Vec<u8>> = text.split(':').map(octet).collect();
+        (octets.and_then(|octets| octets.try_into().ok()).map(Self))
+            .ok_or_else(|| Invalid(format!("{text:?} is not a MAC address like 06:00:00:00:00:01")))
+    }
+}
+
+impl From<Mac> for String {
+    fn from(mac: Mac) -> Self {
+        mac.0.map(|octet| format!("{octet:02x}")).join(":")
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Vsock {
+    /// Deprecated, and means nothing: there is only one device.
+    #[serde(skip_serializing)]
+    pub vsock_id: Option<String>,
+    pub guest_cid: u32,
+    pub uds_path: PathBuf,
+}
+
+impl Vsock {
+    pub fn check(&self) -> Result<(), Invalid> {
+        let cid = self.guest_cid;
+        ensure!(cid >= 3, "guest_cid is {cid}, but 0 to 2 are reserved; use 3 or more");
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entropy {
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Balloon {
+    pub amount_mib: u32,
+    pub deflate_on_oom: bool,
+    #[serde(default, deserialize_with = "or_default")]
+    pub stats_polling_interval_s: u16,
+    #[serde(default, deserialize_with = "or_default")]
+    pub free_page_hinting: bool,
+    #[serde(default, deserialize_with = "or_default")]
+    pub free_page_reporting: bool,
+}
+
+impl Balloon {
+    pub fn check(&self, machine: &super::Machine) -> Result<(), Invalid> {
+        let (amount, memory) = (self.amount_mib, machine.mem_size_mib);
+        ensure!(
+            u64::from(amount) <= memory,
+            "the balloon's amount_mib is {amount}, but the guest has only {memory} MiB"
+        );
+        ensure!(
+            !self.free_page_hinting,
+            "free_page_hinting is unsupported; free_page_reporting also returns free memory"
+        );
+        Ok(())
+    }
+}
+
+keywords! {
+    #[derive(Default)]
+    MmdsVersion { #[default] V1 = "V1", V2 = "V2" }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mmds {
+    #[serde(default, deserialize_with = "or_default")]
+    pub version: MmdsVersion,
+    pub network_interfaces: Vec<String>,
+    pub ipv4_address: Option<Ipv4Addr>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub imds_compat: bool,
+}
+
+impl Mmds {
+    pub fn address(&self) -> Ipv4Addr {
+        self.ipv4_address.unwrap_or(Ipv4Addr::new(169, 254, 169, 254))
+    }
+
+    pub fn check(&self) -> Result<(), Invalid> {
+        ensure!(!self.network_interfaces.is_empty(), "network_interfaces must name an interface");
+        let address = self.address();
+        // RFC 3927 reserves the first and last 256 addresses.
+        ensure!(
+            matches!(address.octets(), [169, 254, 1..=254, _]),
+            "ipv4_address is {address}, but must be from 169.254.1.0 to 169.254.254.255"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,162 @@
+//! Answers a guest's HTTP requests, in the manner of EC2's instance metadata service.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::Store;
+use crate::bus::lock;
+use crate::config::{self, MmdsVersion};
+use crate::http::{Request, Response, Status};
+use crate::report::COUNTERS;
+
+const TOKEN_PATH: &str = "/latest/api/token";
+const TOKEN_HEADERS: [&str; 2] = ["X-metadata-token", "X-aws-ec2-metadata-token"];
+const LIFETIME_HEADERS: [&str; 2] =
+    ["X-metadata-token-ttl-seconds", "X-aws-ec2-metadata-token-ttl-seconds"];
+const LONGEST_LIFETIME: u64 = 21_600;
+
+pub struct Service {
+    pub config: config::Mmds,
+    pub store: Arc<Mutex<Store>>,
+}
+
+impl Service {
+    pub(super) fn answer(&self, request: &Request, now: Instant) -> Response {
+        // A JSON pointer. Doubled and trailing slashes mean nothing.
+        let parts = request.path.split('/').filter(|part| !part.is_empty());
+        let pointer: String = parts.flat_map(|part| ["/", part]).collect();
+        match request.method {
+            "GET" => self.look_up(request, &pointer, now),
+            "PUT" => self.open_session(request, &pointer, now),
+            _ => Response::text(Status::MethodNotAllowed, "Only GET and PUT are allowed.")
+                .with("Allow", "GET, PUT"),
+        }
+    }
+
+    fn look_up(&self, request: &Request, pointer: &str, now: Instant) -> Response {
+        let mut store = lock(&self.store);
+        let problem = match TOKEN_HEADERS.iter().find_map(|name| request.header(name)) {
+            None => Some((&COUNTERS.mmds.rx_no_token, "Send a token in X-metadata-token.")),
+            Some(token) if store.accepts_token(token, now) => None,
+            Some(_) => {
+                Some((&COUNTERS.mmds.rx_invalid_token, "The token is unknown or has expired."))
+            }
+        };
+        if let Some((counter, message)) = problem {
+            counter.increment();
+            if self.config.version == MmdsVersion::V2 {
+                return Response::text(Status::Unauthorized, message);
+            }
+        }
+
+        let wants_json =
+            request.header("accept").is_some_and(|types| types.starts_with("application/json"));
+        match store.document().and_then(|document| document.pointer(pointer)) {
+            None => not_found(),
+            Some(value) if wants_json && !self.config.imds_compat => {
+                Response::json(Status::Ok, value)
+            }
+            Some(Value::String(text)) => Response::text(Status::Ok, text),
+            Some(Value::Object(members)) => {
+                let entry = |(name, value): (_, &Value)| {
+                    format!("{name}{}", if value.is_object() { "/" } else { "" })
+                };
+                Response::text(Status::Ok, members.iter().map(entry).collect::<Vec<_>>().join("\n"))
+            }
+            Some(_) => {
+                Response::text(Status::NotImplemented, "Only strings and objects have a text form.")
+            }
+        }
+    }
+
+    fn open_session(&self, request: &Request, pointer: &str, now: Instant) -> Response {
+        // A proxy inside the guest must not be able to fetch a token for its client.
+        if request.header("x-forwarded-for").is_some() {
+            return Response::text(Status::BadRequest, "X-Forwarded-For is not allowed.");
+        }
+        if pointer != TOKEN_PATH {
+            return not_found();
+        }
+        let lifetime = LIFETIME_HEADERS
+            .iter()
+            .find_map(|name| Some((name, request.header(name)?.parse().ok()?)));
+        let Some((header, seconds @ 1..=LONGEST_LIFETIME)) = lifetime else {
+            let fix =
+                format!("Send {} with a number from 1 to {LONGEST_LIFETIME}.", LIFETIME_HEADERS[0]);
+            return Response::text(Status::BadRequest, fix);
+        };
+        match lock(&self.store).issue_token(Duration::from_secs(seconds), now) {
+            // AWS's SDKs read the lifetime back.
+            Ok(token) => Response::text(Status::Ok, token).with(header, seconds),
+            Err(_) => Response::text(Status::Unavailable, "The host has no random numbers."),
+        }
+    }
+}
+
+fn not_found() -> Response {
+    Response::text(Status::NotFound, "There is no such metadata.")
+}
+
+#[cfg(test)]
+pub mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::http::{self, Parsed};
+
+    pub fn service(version: &str, imds_compat: bool) -> Service {
+        let mut store = Store::new(1 << 20);
+        let document =
+            json!({"latest": {"id": "i-1", "more": {"count": 2}, "long": "x".repeat(100_000)}});
+        store.replace(document).unwrap();
+        let config = json!({
+            "version": version, "network_interfaces": ["eth0"], "ipv4_address": "169.254.77.1",
+            "imds_compat": imds_compat,
+        });
+        Service { config: serde_json::from_value(config).unwrap(), store: Arc::new(store.into()) }
+    }
+
+    fn ask(service: &Service, line: &str, header: &str, now: Instant) -> (Status, String) {
+        let bytes = format!("{line} HTTP/1.1\r\nHost: x\r\n{header}\r\n\r\n");
+        let Ok(Parsed::Whole { request, .. }) = http::parse(bytes.as_bytes(), 0) else { panic!() };
+        let response = service.answer(&request, now);
+        (response.status, response.body)
+    }
+
+    #[test]
+    fn nodes_come_as_text_or_json() {
+        let (v1, now, json) = (service("V1", false), Instant::now(), "Accept: application/json");
+        assert_eq!(ask(&v1, "GET //latest/", "", now), (Status::Ok, "id\nlong\nmore/".into()));
+        assert_eq!(
+            ask(&v1, "GET /latest/id", "X-metadata-token: wrong", now),
+            (Status::Ok, "i-1".into())
+        );
+        assert_eq!(ask(&v1, "GET /latest/more", json, now), (Status::Ok, r#"{"count":2}"#.into()));
+        assert_eq!(ask(&service("V1", true), "GET /latest/id", json, now).1, "i-1");
+        assert_eq!(ask(&v1, "GET /latest/more/count", "", now).0, Status::NotImplemented);
+        assert_eq!(ask(&v1, "GET /earliest", "", now).0, Status::NotFound);
+        assert_eq!(ask(&v1, "PATCH /latest", "", now).0, Status::MethodNotAllowed);
+    }
+
+    #[test]
+    fn version_two_needs_a_live_token() {
+        let (v2, now) = (service("V2", false), Instant::now());
+        let put = |header: &str| ask(&v2, "PUT /latest/api/token", header, now);
+        for (lifetime_header, token_header) in LIFETIME_HEADERS.iter().zip(TOKEN_HEADERS) {
+            let token = format!("{token_header}: {}", put(&format!("{lifetime_header}: 60")).1);
+            let get =
+                |after| ask(&v2, "GET /latest/id", &token, now + Duration::from_secs(after)).0;
+            assert_eq!([get(59), get(60)], [Status::Ok, Status::Unauthorized]);
+        }
+        assert_eq!(ask(&v2, "GET /latest/id", "", now).0, Status::Unauthorized);
+        for bad in ["0", "21601", "soon", "60\r\nX-Forwarded-For: x"] {
+            assert_eq!(
+                put(&format!("X-metadata-token-ttl-seconds: {bad}")).0,
+                Status::BadRequest,
+                "{bad}"
+            );
+        }
+    }
+}

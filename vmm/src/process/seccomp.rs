@@ -1,0 +1,141 @@
+//! The system calls that each kind of thread may make. Any other ends the process with code 148.
+
+use std::collections::BTreeMap;
+
+use libc::*;
+use seccompiler::SeccompCmpArgLen::Dword;
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
+};
+
+use super::threads::Role;
+
+const KVM_IRQ_LINE: u64 = 0x4008_ae61;
+const KVM_CREATE_PIT2: u64 = 0x4040_ae77;
+const KVM_RUN: u64 = 0xae80;
+const KVM_GET_PIT2: u64 = 0x8070_ae9f;
+const KVM_SET_PIT2: u64 = 0x4070_aea0;
+const KVM_KVMCLOCK_CTRL: u64 = 0xaead;
+
+enum Allow {
+    Any(c_long),
+    /// Only if the argument at this index has one of these values.
+    With(c_long, u8, &'static [u64]),
+    /// Only if the argument at this index has none of these bits.
+    Without(c_long, u8, c_int),
+}
+use Allow::{Any, With, Without};
+
+const EVERY_THREAD: &[Allow] = &[
+    // Locks, channels and time.
+    Any(SYS_futex),
+    Any(SYS_sched_yield),
+    Any(SYS_clock_gettime),
+    Any(SYS_restart_syscall),
+    // The allocator. Nothing new may become executable.
+    Any(SYS_brk),
+    Without(SYS_mmap, 2, PROT_EXEC),
+    Any(SYS_mremap),
+    Any(SYS_munmap),
+    With(SYS_madvise, 2, &[MADV_DONTNEED as u64]),
+    // Bells, logs and metrics.
+    Any(SYS_write),
+    Any(SYS_ppoll),
+    // Dropping a descriptor, which a debug build checks first.
+    Any(SYS_close),
+    With(SYS_fcntl, 1, &[F_GETFD as u64]),
+    // Any thread may take a fatal signal, give the terminal back and end the process.
+    Any(SYS_rt_sigaction),
+    Any(SYS_rt_sigprocmask),
+    Any(SYS_rt_sigreturn),
+    Any(SYS_sigaltstack),
+    Any(SYS_getpid),
+    Any(SYS_gettid),
+    With(SYS_ioctl, 1, &[TCSETS, TCSETS2]),
+    Any(SYS_exit),
+    Any(SYS_exit_group),
+];
+
+const MAIN: &[Allow] = &[
+    Any(SYS_epoll_pwait),
+    Any(SYS_epoll_ctl),
+    With(SYS_ioctl, 1, &[KVM_IRQ_LINE]),
+    // Devices' data.
+    Any(SYS_read),
+    Any(SYS_preadv2),
+    Any(SYS_pwritev2),
+    Any(SYS_getrandom),
+    // Unix sockets, for vsock and the socket NIC.
+    With(SYS_socket, 0, &[AF_UNIX as u64]),
+    Any(SYS_connect),
+    Any(SYS_accept4),
+    Any(SYS_recvfrom),
+    Any(SYS_sendto),
+    Any(SYS_writev),
+    Any(SYS_shutdown),
+    // Replacing a drive.
+    Without(SYS_openat, 2, O_CREAT | O_TRUNC),
+    Any(SYS_statx),
+    Any(SYS_newfstatat),
+    Any(SYS_fstatfs),
+    Any(SYS_lseek),
+];
+
+const API: &[Allow] = &[
+    Any(SYS_epoll_pwait),
+    Any(SYS_epoll_ctl),
+    Any(SYS_accept4),
+    Any(SYS_recvfrom),
+    Any(SYS_sendto),
+];
+
+const VCPU: &[Allow] = &[
+    With(SYS_ioctl, 1, &[KVM_RUN, KVM_IRQ_LINE, KVM_KVMCLOCK_CTRL]),
+    With(SYS_ioctl, 1, &[KVM_CREATE_PIT2, KVM_GET_PIT2, KVM_SET_PIT2]),
+    // A driver's features take effect on the thread that wrote them.
+    With(SYS_ioctl, 1, &[TUNSETOFFLOAD]),
+];
+
+const DISK: &[Allow] =
+    &[Any(SYS_preadv2), Any(SYS_pwritev2), Any(SYS_fdatasync), Any(SYS_fallocate)];
+
+pub fn install(role: Role) -> Result<(), seccompiler::Error> {
+    seccompiler::apply_filter(&compile(role)?)
+}
+
+fn compile(role: Role) -> Result<BpfProgram, seccompiler::Error> {
+    let own = match role {
+        Role::Main => MAIN,
+        Role::Api => API,
+        Role::Vcpu => VCPU,
+        Role::Disk => DISK,
+    };
+    // Signals go to our own threads only: to pause a vCPU, or to die of SIGTERM.
+    let mut rules = BTreeMap::from([(SYS_tgkill, vec![rule(0, Eq, std::process::id().into())?])]);
+    for allow in EVERY_THREAD.iter().chain(own) {
+        match *allow {
+            Any(call) => _ = rules.insert(call, Vec::new()),
+            With(call, index, values) => {
+                for &value in values {
+                    rules.entry(call).or_default().push(rule(index, Eq, value)?);
+                }
+            }
+            Without(call, index, bits) => {
+                let clear = rule(index, MaskedEq(bits.cast_unsigned().into()), 0)?;
+                rules.entry(call).or_default().push(clear);
+            }
+        }
+    }
+    let filter =
+        SeccompFilter::new(rules, SeccompAction::Trap, SeccompAction::Allow, TargetArch::x86_64)?;
+    Ok(filter.try_into()?)
+}
+
+fn rule(
+    index: u8,
+    test: seccompiler::SeccompCmpOp,
+    value: u64,
+) -> Result<SeccompRule, seccompiler::Error> {
+    Ok(SeccompRule::new(vec![SeccompCondition::new(index, Dword, test, value)?])?)
+}

@@ -1,0 +1,259 @@
+//! The counters, under the names that Firecracker's clients parse.
+//!
+//! Strict parsers want every name, so those that count a failure which cannot happen here, or a
+//! feature that is refused, are present and stay zero.
+
+use std::fmt::Write;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+pub static COUNTERS: Counters = Counters::new();
+
+pub trait Metric {
+    /// Appends the value as JSON, adds it to `total`, and starts a new period.
+    fn drain(&self, json: &mut String, total: Option<&Self>);
+}
+
+/// The number of events since the last line.
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    pub fn increment(&self) {
+        self.add(1);
+    }
+
+    pub fn add(&self, count: usize) {
+        self.0.fetch_add(count as u64, Relaxed);
+    }
+
+    #[cfg(test)]
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+impl Metric for Counter {
+    fn drain(&self, json: &mut String, total: Option<&Self>) {
+        let count = self.0.swap(0, Relaxed);
+        if let Some(total) = total {
+            total.0.fetch_add(count, Relaxed);
+        }
+        let _ = write!(json, "{count}");
+    }
+}
+
+/// The last value set.
+pub struct Gauge(AtomicU64);
+
+impl Gauge {
+    const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
+    pub fn set_micros(&self, duration: Duration) {
+        self.set(micros(duration));
+    }
+}
+
+impl Metric for Gauge {
+    fn drain(&self, json: &mut String, _: Option<&Self>) {
+        let _ = write!(json, "{}", self.0.load(Relaxed));
+    }
+}
+
+/// The shortest, longest and summed durations since the last line.
+pub struct Timing {
+    /// Stored inverted, so that zero means "none yet" and the counters need no initial data.
+    shortest: AtomicU64,
+    longest: AtomicU64,
+    sum: AtomicU64,
+}
+
+impl Timing {
+    const fn new() -> Self {
+        Self { shortest: AtomicU64::new(0), longest: AtomicU64::new(0), sum: AtomicU64::new(0) }
+    }
+
+    pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
+        let start = Instant::now();
+        let result = work();
+        let elapsed = micros(start.elapsed());
+        self.merge(!elapsed, elapsed, elapsed);
+        result
+    }
+
+    fn merge(&self, inverted_shortest: u64, longest: u64, sum: u64) {
+        self.shortest.fetch_max(inverted_shortest, Relaxed);
+        self.longest.fetch_max(longest, Relaxed);
+        self.sum.fetch_add(sum, Relaxed);
+    }
+}
+
+impl Metric for Timing {
+    fn drain(&self, json: &mut String, total: Option<&Self>) {
+        let [inverted, max, sum] =
+            [&self.shortest, &self.longest, &self.sum].map(|value| value.swap(0, Relaxed));
+        if let Some(total) = total {
+            total.merge(inverted, max, sum);
+        }
+        let min = (!inverted).min(max);
+        let _ = write!(json, "{{\"min_us\":{min},\"max_us\":{max},\"sum_us\":{sum}}}");
+    }
+}
+
+fn micros(duration: Duration) -> u64 {
+    u64::try_from(duration.as_micros()).unwrap_or(u64::MAX)
+}
+
+/// Declares JSON objects. A member without a type is a [`Counter`].
+macro_rules! groups {
+    (@type) => { Counter };
+    (@type $type:ty) => { $type };
+    ($($group:ident { $($member:ident $(: $type:ty)?),+ $(,)? })+) => {$(
+        pub struct $group {
+            $(pub $member: groups!(@type $($type)?)),+
+        }
+
+        impl $group {
+            pub const fn new() -> Self {
+                Self { $($member: <groups!(@type $($type)?)>::new()),+ }
+            }
+
+            pub(super) fn drain_members(&self, json: &mut String, total: Option<&Self>) {
+                $(
+                    json.push_str(concat!("\"", stringify!($member), "\":"));
+                    self.$member.drain(json, total.map(|total| &total.$member));
+                    json.push(',');
+                )+
+                json.pop();
+            }
+        }
+
+        impl Metric for $group {
+            fn drain(&self, json: &mut String, total: Option<&Self>) {
+                json.push('{');
+                self.drain_members(json, total);
+                json.push('}');
+            }
+        }
+    )+};
+}
+
+groups! {
+    Counters {
+        api_server: ApiServer, balloon: Balloon, block: BlockCounters,
+        deprecated_api: DeprecatedApi, get_api_requests: GetRequests, i8042: I8042,
+        latencies_us: Latencies, logger: Logger, mmds: Mmds, net: NetCounters,
+        patch_api_requests: PatchRequests, put_api_requests: PutRequests, seccomp: Seccomp,
+        vcpu: Vcpu, vmm: Vmm, uart: Uart, signals: Signals, vsock: Vsock, entropy: Entropy,
+    }
+    ApiServer { process_startup_time_us: Gauge, process_startup_time_cpu_us: Gauge }
+    Balloon {
+        activate_fails, inflate_count, stats_updates_count, stats_update_fails, deflate_count,
+        event_fails, free_page_report_count, free_page_report_freed, free_page_report_fails,
+    }
+    BlockCounters {
+        activate_fails, cfg_fails, no_avail_buffer, event_fails, execute_fails, invalid_reqs_count,
+        flush_count, queue_event_count, rate_limiter_event_count, update_count, update_fails,
+        read_bytes, write_bytes, read_count, write_count, read_agg: Timing, write_agg: Timing,
+        rate_limiter_throttled_events, io_engine_throttled_events, remaining_reqs_count,
+    }
+    DeprecatedApi { deprecated_http_api_calls }
+    GetRequests { instance_info_count, machine_cfg_count, mmds_count, vmm_version_count }
+    PatchRequests {
+        drive_count, drive_fails, network_count, network_fails, machine_cfg_count,
+        machine_cfg_fails, mmds_count, mmds_fails,
+    }
+    PutRequests {
+        actions_count, actions_fails, boot_source_count, boot_source_fails, drive_count,
+        drive_fails, logger_count, logger_fails, machine_cfg_count, machine_cfg_fails,
+        cpu_cfg_count, cpu_cfg_fails, metrics_count, metrics_fails, network_count, network_fails,
+        mmds_count, mmds_fails, vsock_count, vsock_fails, serial_count, serial_fails,
+    }
+    I8042 { error_count, missed_read_count, missed_write_count, read_count, write_count, reset_count }
+    Uart {
+        error_count, flush_count, missed_read_count, missed_write_count, read_count, write_count,
+        rate_limiter_dropped_bytes,
+    }
+    Latencies {
+        full_create_snapshot: Gauge, diff_create_snapshot: Gauge, load_snapshot: Gauge,
+        pause_vm: Gauge, resume_vm: Gauge, vmm_full_create_snapshot: Gauge,
+        vmm_diff_create_snapshot: Gauge, vmm_load_snapshot: Gauge, vmm_pause_vm: Gauge,
+        vmm_resume_vm: Gauge,
+    }
+    Logger { missed_metrics_count, metrics_fails, missed_log_count, rate_limited_log_count }
+    Mmds {
+        rx_accepted, rx_accepted_err, rx_accepted_unusual, rx_bad_eth, rx_invalid_token,
+        rx_no_token, rx_count, tx_bytes, tx_count, tx_errors, tx_frames, connections_created,
+        connections_destroyed,
+    }
+    NetCounters {
+        activate_fails, cfg_fails, mac_address_updates, no_rx_avail_buffer, no_tx_avail_buffer,
+        event_fails, rx_queue_event_count, rx_event_rate_limiter_count, rx_rate_limiter_throttled,
+        rx_tap_event_count, rx_bytes_count, rx_packets_count, rx_fails, rx_count, tap_read_fails,
+        tap_write_fails, tap_write_agg: Timing, tx_bytes_count, tx_malformed_frames, tx_fails,
+        tx_count, tx_packets_count, tx_queue_event_count, tx_rate_limiter_event_count,
+        tx_rate_limiter_throttled, tx_spoofed_mac_count, tx_remaining_reqs_count,
+    }
+    Seccomp { num_faults: Gauge }
+    Vcpu {
+        exit_io_in, exit_io_out, exit_mmio_read, exit_mmio_write, failures,
+        exit_io_in_agg: Timing, exit_io_out_agg: Timing, exit_mmio_read_agg: Timing,
+        exit_mmio_write_agg: Timing,
+    }
+    Vmm { panic_count: Gauge }
+    Signals {
+        sigbus: Gauge, sigsegv: Gauge, sigxfsz: Gauge, sigxcpu: Gauge, sigpipe, sighup: Gauge,
+        sigill: Gauge,
+    }
+    Vsock {
+        activate_fails, cfg_fails, rx_queue_event_fails, tx_queue_event_fails,
+        ev_queue_event_fails, muxer_event_fails, conn_event_fails, rx_queue_event_count,
+        tx_queue_event_count, rx_bytes_count, tx_bytes_count, rx_packets_count, tx_packets_count,
+        conns_added, conns_killed, conns_removed, killq_resync, tx_flush_fails, tx_write_fails,
+        rx_read_fails,
+    }
+    Entropy {
+        activate_fails, entropy_event_fails, entropy_event_count, entropy_bytes, host_rng_fails,
+        entropy_rate_limiter_throttled, rate_limiter_event_count,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn drained(counters: &BlockCounters, total: Option<&BlockCounters>) -> Value {
+        let mut json = String::new();
+        counters.drain(&mut json, total);
+        serde_json::from_str(&json).unwrap()
+    }
+
+    #[test]
+    fn lines_hold_changes_and_totals_hold_sums() {
+        let [first, second, total] = [const { BlockCounters::new() }; 3];
+        first.read_bytes.add(512);
+        first.read_agg.merge(!7, 7, 7);
+        second.read_bytes.add(1024);
+        second.read_agg.merge(!3, 5, 8);
+        assert_eq!(drained(&first, Some(&total))["read_bytes"], 512);
+        assert_eq!(drained(&second, Some(&total))["read_bytes"], 1024);
+
+        let sum = drained(&total, None);
+        assert_eq!(sum["read_bytes"], 1536);
+        assert_eq!(sum["read_agg"], serde_json::json!({"min_us": 3, "max_us": 7, "sum_us": 15}));
+        let next = drained(&first, None);
+        assert_eq!((&next["read_bytes"], &next["read_agg"]["min_us"]), (&0.into(), &0.into()));
+    }
+}

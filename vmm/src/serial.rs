@@ -1,0 +1,181 @@
+//! The 16550 serial port: output to a sink that may stall, input from standard input.
+
+use std::convert::Infallible;
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::stdio::stdin;
+use vm_superio::Trigger;
+use vm_superio::serial::SerialEvents;
+
+use crate::bus::{Halt, Line, Registers, lock};
+use crate::config::{RateLimiter, TokenBucket};
+use crate::limiter::Limiter;
+use crate::poll::{self, Bell, Event, Poller, Served};
+use crate::process::terminal;
+use crate::report::{COUNTERS, Sink};
+
+/// How long a guest is held up for a slow reader before its output starts to be dropped.
+const PATIENCE: Duration = Duration::from_millis(100);
+const FIFO_LEN: usize = 64;
+
+pub struct Serial {
+    uart: Mutex<vm_superio::Serial<Interrupt, Drained, Output>>,
+    reads_stdin: bool,
+}
+
+impl Serial {
+    pub fn new(
+        sink: Arc<Sink>,
+        limit: Option<TokenBucket>,
+        line: Arc<dyn Line>,
+        poller: &Poller,
+    ) -> io::Result<Self> {
+        // Files and /dev/null cannot be watched, and are no console.
+        let reads_stdin = sink.is_stdout()
+            && !terminal::is_someone_elses()
+            && poller.watch_input(stdin(), 0).is_ok();
+        let limiter =
+            Limiter::new(Some(&RateLimiter { bandwidth: limit, ops: None }), Instant::now());
+        let output = Output { sink, limiter, stalled: false };
+        let drained = Drained(reads_stdin.then(|| Bell::watched_by(poller, 1)).transpose()?);
+        let uart = Mutex::new(vm_superio::Serial::with_events(Interrupt(line), drained, output));
+        Ok(Self { uart, reads_stdin })
+    }
+
+    pub fn reads_stdin(&self) -> bool {
+        self.reads_stdin
+    }
+}
+
+impl Registers for Serial {
+    fn read(&self, offset: u64, data: &mut [u8]) {
+        match (u8::try_from(offset), data) {
+            (Ok(register), [byte]) => *byte = lock(&self.uart).read(register),
+            _ => COUNTERS.uart.missed_read_count.increment(),
+        }
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Option<Halt> {
+        match (u8::try_from(offset), data) {
+            // Neither the interrupt nor the output can fail.
+            (Ok(register), &[byte]) => _ = lock(&self.uart).write(register, byte),
+            _ => COUNTERS.uart.missed_write_count.increment(),
+        }
+        None
+    }
+}
+
+impl Served for Serial {
+    fn notice(&self, _: Event) {}
+
+    /// Reads only what fits in the FIFO. The rest waits in the pipe or terminal.
+    fn serve(&self, _: Instant) -> Option<Instant> {
+        let mut uart = lock(&self.uart);
+        let mut input = [0; FIFO_LEN];
+        let room = &mut input[..uart.fifo_capacity().min(FIFO_LEN)];
+        if !room.is_empty()
+            && poll::is_ready(stdin(), PollFlags::IN, Duration::ZERO)
+            && let Ok(len) = rustix::io::read(stdin(), &mut *room)
+        {
+            let _ = uart.enqueue_raw_bytes(&room[..len]);
+        }
+        None
+    }
+}
+
+struct Interrupt(Arc<dyn Line>);
+
+impl Trigger for Interrupt {
+    type E = Infallible;
+
+    fn trigger(&self) -> Result<(), Infallible> {
+        self.0.pulse();
+        Ok(())
+    }
+}
+
+/// Asks for more input when the guest has read all that there was.
+struct Drained(Option<Arc<Bell>>);
+
+impl SerialEvents for Drained {
+    fn buffer_read(&self) {
+        COUNTERS.uart.read_count.increment();
+    }
+
+    fn out_byte(&self) {}
+
+    fn tx_lost_byte(&self) {}
+
+    fn in_buffer_empty(&self) {
+        if let Some(bell) = &self.0 {
+            bell.ring();
+        }
+    }
+}
+
+/// Buffers nothing: a byte goes out or is counted as dropped.
+struct Output {
+    sink: Arc<Sink>,
+    limiter: Limiter,
+    stalled: bool,
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.limiter.blocked_until(Instant::now()).is_some() {
+            COUNTERS.uart.rate_limiter_dropped_bytes.add(bytes.len());
+            return Ok(bytes.len());
+        }
+        self.limiter.charge(bytes.len());
+        let written = self.sink.write(bytes, if self.stalled { Duration::ZERO } else { PATIENCE });
+        self.stalled = written == 0;
+        COUNTERS.uart.write_count.add(written);
+        COUNTERS.uart.missed_write_count.add(bytes.len() - written);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::{CWD, Mode, mkfifoat};
+
+    use super::*;
+    use crate::testing::CountingLine;
+
+    fn print(path: &std::path::Path, limit: Option<TokenBucket>, count: usize) -> Serial {
+        let sink = Arc::new(Sink::open(path).unwrap());
+        let line = Arc::new(CountingLine::default());
+        let serial = Serial::new(sink, limit, line, &Poller::new().unwrap()).unwrap();
+        for _ in 0..count {
+            serial.write(0, b"x");
+        }
+        serial
+    }
+
+    #[test]
+    fn a_flood_with_a_stalled_reader_is_dropped_and_counted() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("fifo");
+        mkfifoat(CWD, &path, Mode::from(0o600)).unwrap();
+        let _serial = print(&path, None, 100_000);
+        let kept = rustix::io::ioctl_fionread(std::fs::File::open(&path).unwrap()).unwrap();
+        assert!(kept > 0);
+        assert_eq!(COUNTERS.uart.missed_write_count.get(), 100_000 - kept);
+    }
+
+    #[test]
+    fn output_past_the_rate_limit_is_dropped() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let hundred_a_week =
+            TokenBucket { size: 100, one_time_burst: None, refill_time: 604_800_000 };
+        print(file.path(), Some(hundred_a_week), 500);
+        assert_eq!(std::fs::read(&file).unwrap().len(), 100);
+    }
+}

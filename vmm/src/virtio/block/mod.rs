@@ -1,0 +1,146 @@
+//! virtio-block (virtio 1.2, section 5.2) on a raw image or a block device.
+//!
+//! Requests that memory can answer are finished on the spot. The rest go to worker threads, so a
+//! slow disk holds up nothing but itself.
+
+mod disk;
+mod request;
+#[cfg(test)]
+mod tests;
+mod workers;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use virtio_bindings::virtio_blk::*;
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+
+pub use self::disk::Disk;
+use self::request::{MAX_DISCARD_RANGES, Request};
+use self::workers::Workers;
+use super::queue::MAX_SIZE;
+use super::{Device, Fault, MISSING_QUEUE, Queue, Tally, bit};
+use crate::config::{self, CacheType, IoEngine};
+use crate::limiter::Limiter;
+use crate::poll::Poller;
+use crate::report::BlockCounters;
+
+const SECTOR: u64 = 512;
+/// The threads behind `io_engine: Async`, and so the requests that reach the host at once.
+const ASYNC_WORKERS: usize = 4;
+
+pub struct Block {
+    disk: Arc<Disk>,
+    features: u64,
+    serial: Arc<str>,
+    limiter: Limiter,
+    workers: Workers,
+    counters: Arc<BlockCounters>,
+}
+
+impl Block {
+    pub fn new(config: &config::Drive, disk: Arc<Disk>, poller: &Poller) -> io::Result<Self> {
+        let optional = [
+            (VIRTIO_BLK_F_RO, config.is_read_only),
+            (VIRTIO_BLK_F_FLUSH, config.cache_type == CacheType::Writeback),
+            (VIRTIO_BLK_F_DISCARD, config.discard),
+        ];
+        let offered = optional.iter().filter(|(_, offered)| *offered);
+        let threads = match config.io_engine {
+            IoEngine::Sync => 1,
+            IoEngine::Async => ASYNC_WORKERS,
+        };
+        let counters = Arc::new(BlockCounters::new());
+        Ok(Self {
+            disk,
+            features: offered.fold(bit(VIRTIO_BLK_F_SEG_MAX), |all, (one, _)| all | bit(*one)),
+            serial: config.drive_id.as_str().into(),
+            limiter: Limiter::new(config.rate_limiter.as_ref(), Instant::now()),
+            workers: Workers::new(threads, &counters, poller)?,
+            counters,
+        })
+    }
+
+    /// Requests in flight finish on the disk that they were checked against.
+    pub fn replace_disk(&mut self, disk: Arc<Disk>) {
+        self.disk = disk;
+        self.counters.update_count.increment();
+    }
+
+    pub fn update_limits(&mut self, limits: Option<&config::RateLimiter>) {
+        self.limiter.update(limits, Instant::now());
+    }
+
+    pub fn counters(&self) -> Arc<BlockCounters> {
+        self.counters.clone()
+    }
+}
+
+impl Device for Block {
+    const ID: u32 = VIRTIO_ID_BLOCK;
+    const NAME: &str = "block";
+
+    fn queue_count(&self) -> usize {
+        1
+    }
+
+    fn features(&self) -> u64 {
+        self.features
+    }
+
+    fn config(&self) -> Vec<u8> {
+        let mut config = vec![0; 48];
+        config[..8].copy_from_slice(&(self.disk.size() / SECTOR).to_le_bytes());
+        // A chain also needs a header and a status.
+        let max_segments = u32::from(MAX_SIZE) - 2;
+        let (max_discard_sectors, discard_alignment) = (u32::MAX, 8);
+        for (offset, value) in [
+            (12, max_segments),
+            (36, max_discard_sectors),
+            (40, MAX_DISCARD_RANGES),
+            (44, discard_alignment),
+        ] {
+            config[offset..offset + 4].copy_from_slice(&value.to_le_bytes());
+        }
+        config
+    }
+
+    fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault> {
+        let [queue] = queues else { return Err(MISSING_QUEUE) };
+        while let Some(done) = self.workers.collect() {
+            queue.complete(done.head, done.written)?;
+        }
+        while !queue.is_empty()? {
+            // Only a driver that offers one chain twice gets this far ahead.
+            if self.workers.in_flight() >= MAX_SIZE.into() {
+                self.counters.io_engine_throttled_events.increment();
+                break;
+            }
+            if let Some(until) = self.limiter.blocked_until(now) {
+                self.counters.rate_limiter_throttled_events.increment();
+                return Ok(Some(until));
+            }
+            let Some(chain) = queue.pop()? else { break };
+            let mut request = Request::parse(chain, &self.disk, self.features, &self.serial)?;
+            self.limiter.charge(request.bytes());
+            match request.try_without_waiting(&self.counters) {
+                Some(done) => queue.complete(done.head, done.written)?,
+                None => self.workers.submit(request),
+            }
+        }
+        Ok(None)
+    }
+
+    fn reset(&mut self) {
+        self.workers.drain();
+    }
+
+    fn tally(&self) -> Tally<'_> {
+        Tally {
+            kicks: Some(&self.counters.queue_event_count),
+            failed_activations: &self.counters.activate_fails,
+            faults: &self.counters.event_fails,
+        }
+    }
+}

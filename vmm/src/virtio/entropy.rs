@@ -1,0 +1,108 @@
+//! virtio-rng (virtio 1.2, section 5.4), fed by the host's kernel.
+
+use std::time::Instant;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
+
+use super::{Device, Fault, MISSING_QUEUE, Queue, Tally};
+use crate::config;
+use crate::limiter::Limiter;
+use crate::report::COUNTERS;
+
+/// A device may fill less than it is offered, and a guest must not choose how much work it does.
+const LARGEST_ANSWER: usize = 4096;
+
+pub struct Entropy {
+    limiter: Limiter,
+}
+
+impl Entropy {
+    pub fn new(config: &config::Entropy) -> Self {
+        Self { limiter: Limiter::new(config.rate_limiter.as_ref(), Instant::now()) }
+    }
+}
+
+impl Device for Entropy {
+    const ID: u32 = VIRTIO_ID_RNG;
+    const NAME: &str = "rng";
+
+    fn queue_count(&self) -> usize {
+        1
+    }
+
+    fn features(&self) -> u64 {
+        0
+    }
+
+    fn config(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault> {
+        let [queue] = queues else { return Err(MISSING_QUEUE) };
+        let counters = &COUNTERS.entropy;
+        let mut random = [0; LARGEST_ANSWER];
+        while !queue.is_empty()? {
+            if let Some(until) = self.limiter.blocked_until(now) {
+                counters.entropy_rate_limiter_throttled.increment();
+                return Ok(Some(until));
+            }
+            let Some(mut chain) = queue.pop()? else { break };
+            let wanted = &mut random[..chain.writable.len().min(LARGEST_ANSWER)];
+            let len = getrandom(wanted, GetRandomFlags::empty()).unwrap_or_else(|_| {
+                counters.host_rng_fails.increment();
+                0
+            });
+            chain.writable.write(&random[..len])?;
+            self.limiter.charge(len);
+            counters.entropy_bytes.add(len);
+            queue.complete(chain.head, len)?;
+        }
+        Ok(None)
+    }
+
+    fn reset(&mut self) {}
+
+    fn tally(&self) -> Tally<'_> {
+        Tally {
+            kicks: Some(&COUNTERS.entropy.entropy_event_count),
+            failed_activations: &COUNTERS.entropy.activate_fails,
+            faults: &COUNTERS.entropy.entropy_event_fails,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::config::{RateLimiter, TokenBucket};
+    use crate::virtio::testing::Driver;
+
+    #[test]
+    fn answers_differ_and_have_a_bounded_size() {
+        let mut guest = Driver::attach(|_, _| Entropy::new(&config::Entropy::default()));
+        let [first, second, huge, empty] =
+            [64, 64, 1 << 20, 0].map(|len| guest.request(0, &[], &[len]));
+        assert_eq!(
+            [first.len(), second.len(), huge.len(), empty.len()],
+            [64, 64, LARGEST_ANSWER, 0]
+        );
+        assert_ne!(first, second);
+    }
+
+    #[test]
+    fn a_limited_guest_waits_for_the_bucket() {
+        let ops = Some(TokenBucket { size: 1, one_time_burst: None, refill_time: 60_000 });
+        let config = config::Entropy { rate_limiter: Some(RateLimiter { bandwidth: None, ops }) };
+        let mut guest = Driver::attach(|_, _| Entropy::new(&config));
+        guest.request(0, &[], &[8]);
+        guest.offer(0, &[], &[8]);
+        guest.advance(Duration::from_secs(50));
+        assert_eq!(guest.collect(0), None);
+        guest.advance(Duration::from_secs(11));
+        assert_eq!(guest.collect(0).map(|bytes| bytes.len()), Some(8));
+    }
+}

@@ -1,0 +1,299 @@
+//! The virtio-mmio transport (virtio 1.2, section 4.2): registers, negotiation and queues.
+
+use std::io;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use virtio_bindings::virtio_config::*;
+use virtio_bindings::virtio_mmio::*;
+use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+use virtio_queue::QueueState;
+
+use super::queue::MAX_SIZE;
+use super::{Device, Fault, Queue, bit};
+use crate::bus::{Halt, Line, Registers, lock};
+use crate::memory::{Memory, to_usize};
+use crate::poll::{Bell, Event, Poller, Served};
+use crate::report::logger::throttled;
+
+/// The register whose writes are best wired straight to [`Mmio::kick`].
+pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
+
+const CONFIG_OFFSET: u64 = VIRTIO_MMIO_CONFIG as u64;
+const KICK_TOKEN: u32 = u32::MAX;
+const COMMON_FEATURES: u64 =
+    bit(VIRTIO_F_VERSION_1) | bit(VIRTIO_RING_F_EVENT_IDX) | bit(VIRTIO_RING_F_INDIRECT_DESC);
+
+const KNOWS_DRIVER: u32 = VIRTIO_CONFIG_S_ACKNOWLEDGE | VIRTIO_CONFIG_S_DRIVER;
+const NEGOTIATED: u32 = KNOWS_DRIVER | VIRTIO_CONFIG_S_FEATURES_OK;
+const LIVE: u32 = NEGOTIATED | VIRTIO_CONFIG_S_DRIVER_OK;
+
+pub struct Mmio<D> {
+    /// Outside the lock, so that the guest's interrupt handler never waits for I/O.
+    pending: AtomicU32,
+    line: Arc<dyn Line>,
+    /// One for all queues: looking at an idle queue is cheaper than registering a bell for it.
+    kick: Arc<Bell>,
+    memory: Memory,
+    inner: Mutex<Inner<D>>,
+}
+
+struct Inner<D> {
+    device: D,
+    setup: Setup,
+    /// Built from `setup` when the driver is ready. No register reaches them afterwards.
+    queues: Vec<Queue>,
+}
+
+/// What the driver has written since the last reset.
+#[derive(Default)]
+struct Setup {
+    status: u32,
+    device_features_page: u32,
+    driver_features_page: u32,
+    driver_features: u64,
+    selected_queue: u32,
+    queues: Vec<QueueState>,
+    config_generation: u32,
+}
+
+impl Setup {
+    fn new(queue_count: usize) -> Self {
+        let queue = QueueState { max_size: MAX_SIZE, size: MAX_SIZE, ..QueueState::default() };
+        Self { queues: vec![queue; queue_count], ..Self::default() }
+    }
+
+    fn selected(&mut self) -> Option<&mut QueueState> {
+        self.queues.get_mut(to_usize(self.selected_queue.into()))
+    }
+}
+
+impl<D: Device> Mmio<D> {
+    pub fn new(
+        device: D,
+        memory: Memory,
+        line: Arc<dyn Line>,
+        poller: &Poller,
+    ) -> io::Result<Self> {
+        let setup = Setup::new(device.queue_count());
+        let inner = Mutex::new(Inner { device, setup, queues: Vec::new() });
+        let kick = Bell::watched_by(poller, KICK_TOKEN)?;
+        Ok(Self { pending: AtomicU32::new(0), line, kick, memory, inner })
+    }
+
+    pub fn kick(&self) -> &Bell {
+        &self.kick
+    }
+
+    pub fn peek<T>(&self, look: impl FnOnce(&D) -> T) -> T {
+        look(&lock(&self.inner).device)
+    }
+
+    /// Lets the host change the device. The driver is told if its configuration is now different.
+    pub fn update<T>(&self, change: impl FnOnce(&mut D) -> T) -> T {
+        let mut inner = lock(&self.inner);
+        let before = inner.device.config();
+        let result = change(&mut inner.device);
+        if inner.device.config() != before {
+            inner.setup.config_generation = inner.setup.config_generation.wrapping_add(1);
+            if inner.setup.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
+                self.interrupt(VIRTIO_MMIO_INT_CONFIG);
+            }
+        }
+        self.kick.ring();
+        result
+    }
+
+    fn interrupt(&self, cause: u32) {
+        self.pending.fetch_or(cause, Ordering::SeqCst);
+        self.line.pulse();
+    }
+
+    fn fail(&self, setup: &mut Setup, fault: Fault) {
+        throttled!("virtio-{} stops until its driver resets it: {fault}", D::NAME);
+        setup.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
+        self.interrupt(VIRTIO_MMIO_INT_CONFIG);
+    }
+
+    fn read_register(&self, register: u32) -> u32 {
+        if register == VIRTIO_MMIO_INTERRUPT_STATUS {
+            return self.pending.load(Ordering::SeqCst);
+        }
+        let Inner { device, setup, .. } = &mut *lock(&self.inner);
+        match register {
+            VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
+            VIRTIO_MMIO_VERSION => 2,
+            VIRTIO_MMIO_DEVICE_ID => D::ID,
+            VIRTIO_MMIO_DEVICE_FEATURES => {
+                half(device.features() | COMMON_FEATURES, setup.device_features_page)
+            }
+            VIRTIO_MMIO_QUEUE_NUM_MAX => setup.selected().map_or(0, |queue| queue.max_size.into()),
+            VIRTIO_MMIO_QUEUE_READY => setup.selected().is_some_and(|queue| queue.ready).into(),
+            VIRTIO_MMIO_STATUS => setup.status,
+            VIRTIO_MMIO_CONFIG_GENERATION => setup.config_generation,
+            // All ones says that there is no shared memory region.
+            VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
+            _ => 0,
+        }
+    }
+
+    fn write_register(&self, register: u32, value: u32) {
+        match register {
+            VIRTIO_MMIO_INTERRUPT_ACK => _ = self.pending.fetch_and(!value, Ordering::SeqCst),
+            VIRTIO_MMIO_QUEUE_NOTIFY => self.kick.ring(),
+            VIRTIO_MMIO_STATUS => self.set_status(&mut lock(&self.inner), value),
+            _ => write_setup(&mut lock(&self.inner).setup, register, value),
+        }
+    }
+
+    /// Follows the one legal path through initialisation (section 3.1.1) and ignores other steps.
+    fn set_status(&self, inner: &mut Inner<D>, status: u32) {
+        let Inner { device, setup, queues } = inner;
+        match (setup.status, status) {
+            (_, 0) => {
+                device.reset();
+                queues.clear();
+                *setup = Setup::new(device.queue_count());
+                self.pending.store(0, Ordering::SeqCst);
+            }
+            _ if status & VIRTIO_CONFIG_S_FAILED != 0 => setup.status |= VIRTIO_CONFIG_S_FAILED,
+            (0, VIRTIO_CONFIG_S_ACKNOWLEDGE) | (0 | VIRTIO_CONFIG_S_ACKNOWLEDGE, KNOWS_DRIVER) => {
+                setup.status = status;
+            }
+            (KNOWS_DRIVER, NEGOTIATED) => {
+                let unknown = setup.driver_features & !(device.features() | COMMON_FEATURES);
+                if unknown == 0 && setup.driver_features & bit(VIRTIO_F_VERSION_1) != 0 {
+                    setup.status = status;
+                }
+            }
+            (NEGOTIATED, LIVE) => {
+                setup.status = status;
+                match self.activate(device, setup) {
+                    Ok(live) => *queues = live,
+                    Err(fault) => {
+                        device.tally().failed_activations.increment();
+                        self.fail(setup, fault);
+                    }
+                }
+                self.kick.ring();
+            }
+            (old, new) if old == new => {}
+            (old, new) => throttled!("virtio-{} ignores status {new:#x} after {old:#x}", D::NAME),
+        }
+    }
+
+    fn activate(&self, device: &mut D, setup: &Setup) -> Result<Vec<Queue>, Fault> {
+        let event_idx_enabled = setup.driver_features & bit(VIRTIO_RING_F_EVENT_IDX) != 0;
+        let queues = (setup.queues.iter())
+            .take_while(|state| state.ready)
+            .map(|state| {
+                Queue::new(QueueState { event_idx_enabled, ..*state }, self.memory.clone())
+            })
+            .collect::<Result<_, _>>()?;
+        device.activate(setup.driver_features)?;
+        Ok(queues)
+    }
+}
+
+/// Features can change only before negotiation ends, and queues only between then and going live.
+fn write_setup(setup: &mut Setup, register: u32, value: u32) {
+    let status = setup.status;
+    match register {
+        VIRTIO_MMIO_DEVICE_FEATURES_SEL => setup.device_features_page = value,
+        VIRTIO_MMIO_DRIVER_FEATURES_SEL => setup.driver_features_page = value,
+        VIRTIO_MMIO_QUEUE_SEL => setup.selected_queue = value,
+        VIRTIO_MMIO_DRIVER_FEATURES if status == KNOWS_DRIVER => {
+            set_half(&mut setup.driver_features, setup.driver_features_page, value);
+        }
+        _ => {
+            let Some(queue) = setup.selected() else { return };
+            match register {
+                // A driver retires a queue at any time, and checks that this reads back.
+                VIRTIO_MMIO_QUEUE_READY if value == 0 => queue.ready = false,
+                _ if status != NEGOTIATED => {}
+                VIRTIO_MMIO_QUEUE_READY => queue.ready = true,
+                VIRTIO_MMIO_QUEUE_NUM => queue.size = u16::try_from(value).unwrap_or(0),
+                VIRTIO_MMIO_QUEUE_DESC_LOW => set_half(&mut queue.desc_table, 0, value),
+                VIRTIO_MMIO_QUEUE_DESC_HIGH => set_half(&mut queue.desc_table, 1, value),
+                VIRTIO_MMIO_QUEUE_AVAIL_LOW => set_half(&mut queue.avail_ring, 0, value),
+                VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_half(&mut queue.avail_ring, 1, value),
+                VIRTIO_MMIO_QUEUE_USED_LOW => set_half(&mut queue.used_ring, 0, value),
+                VIRTIO_MMIO_QUEUE_USED_HIGH => set_half(&mut queue.used_ring, 1, value),
+                _ => {}
+            }
+        }
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "that is the purpose")]
+fn half(whole: u64, index: u32) -> u32 {
+    if index < 2 { (whole >> (32 * index)) as u32 } else { 0 }
+}
+
+fn set_half(whole: &mut u64, index: u32, value: u32) {
+    if index < 2 {
+        let shift = 32 * index;
+        *whole = *whole & !(0xffff_ffff << shift) | u64::from(value) << shift;
+    }
+}
+
+impl<D: Device> Registers for Mmio<D> {
+    fn read(&self, offset: u64, data: &mut [u8]) {
+        if let Some(offset) = offset.checked_sub(CONFIG_OFFSET) {
+            let config = lock(&self.inner).device.config();
+            let field = config.iter().skip(to_usize(offset));
+            data.iter_mut().zip(field).for_each(|(to, from)| *to = *from);
+        } else if let Ok(data) = <&mut [u8; 4]>::try_from(data) {
+            *data = self.read_register(half(offset, 0)).to_le_bytes();
+        }
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Option<Halt> {
+        if let Some(offset) = offset.checked_sub(CONFIG_OFFSET) {
+            lock(&self.inner).device.write_config(offset, data);
+        } else if let Ok(data) = data.try_into() {
+            self.write_register(half(offset, 0), u32::from_le_bytes(data));
+        }
+        None
+    }
+}
+
+impl<D: Device> Served for Mmio<D> {
+    fn notice(&self, event: Event) {
+        let device = &mut lock(&self.inner).device;
+        if event.token != KICK_TOKEN {
+            device.notice(event);
+        } else if let Some(kicks) = device.tally().kicks {
+            kicks.increment();
+        }
+    }
+
+    fn serve(&self, now: Instant) -> Option<Instant> {
+        let Inner { device, setup, queues } = &mut *lock(&self.inner);
+        if setup.status != LIVE {
+            return None;
+        }
+        let result = device.serve(queues, now);
+        let (mut completed, mut cut_short) = (false, false);
+        for queue in queues {
+            completed |= queue.wants_interrupt();
+            cut_short |= queue.renew_budget();
+        }
+        if completed {
+            self.interrupt(VIRTIO_MMIO_INT_VRING);
+        }
+        match result {
+            Ok(_) if cut_short => Some(now),
+            Ok(deadline) => deadline,
+            Err(fault) => {
+                device.tally().faults.increment();
+                self.fail(setup, fault);
+                None
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

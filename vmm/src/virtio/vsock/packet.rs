@@ -1,0 +1,88 @@
+//! The header of a vsock packet (virtio 1.2, section 5.10.6).
+
+use crate::virtio::{Buffers, Fault};
+
+pub const HEADER_LEN: usize = 44;
+pub const HOST_CID: u64 = 2;
+pub const STREAM: u16 = 1;
+
+pub const REQUEST: u16 = 1;
+pub const RESPONSE: u16 = 2;
+pub const RESET: u16 = 3;
+pub const SHUTDOWN: u16 = 4;
+pub const DATA: u16 = 5;
+pub const CREDIT_UPDATE: u16 = 6;
+pub const CREDIT_REQUEST: u16 = 7;
+
+/// Flags of `SHUTDOWN`, from the side of its sender.
+pub const WONT_RECEIVE: u32 = 1;
+pub const WONT_SEND: u32 = 2;
+pub const CLOSED: u32 = WONT_RECEIVE | WONT_SEND;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    pub src_cid: u64,
+    pub dst_cid: u64,
+    pub src_port: u32,
+    pub dst_port: u32,
+    pub len: u32,
+    pub kind: u16,
+    pub op: u16,
+    pub flags: u32,
+    /// The sender's receive buffer.
+    pub buf_alloc: u32,
+    /// The bytes that have ever left that buffer, modulo 2^32.
+    pub fwd_cnt: u32,
+}
+
+impl Header {
+    pub fn read(from: &mut Buffers) -> Result<Self, Fault> {
+        from.read_array().map(|bytes| Self::from_bytes(&bytes))
+    }
+
+    pub fn from_bytes(bytes: &[u8; HEADER_LEN]) -> Self {
+        fn field<const N: usize>(bytes: &[u8; HEADER_LEN], offset: usize) -> [u8; N] {
+            std::array::from_fn(|index| bytes[offset + index])
+        }
+        Self {
+            src_cid: u64::from_le_bytes(field(bytes, 0)),
+            dst_cid: u64::from_le_bytes(field(bytes, 8)),
+            src_port: u32::from_le_bytes(field(bytes, 16)),
+            dst_port: u32::from_le_bytes(field(bytes, 20)),
+            len: u32::from_le_bytes(field(bytes, 24)),
+            kind: u16::from_le_bytes(field(bytes, 28)),
+            op: u16::from_le_bytes(field(bytes, 30)),
+            flags: u32::from_le_bytes(field(bytes, 32)),
+            buf_alloc: u32::from_le_bytes(field(bytes, 36)),
+            fwd_cnt: u32::from_le_bytes(field(bytes, 40)),
+        }
+    }
+
+    pub fn to_bytes(self) -> [u8; HEADER_LEN] {
+        let mut bytes = [0; HEADER_LEN];
+        bytes[0..8].copy_from_slice(&self.src_cid.to_le_bytes());
+        bytes[8..16].copy_from_slice(&self.dst_cid.to_le_bytes());
+        bytes[16..20].copy_from_slice(&self.src_port.to_le_bytes());
+        bytes[20..24].copy_from_slice(&self.dst_port.to_le_bytes());
+        bytes[24..28].copy_from_slice(&self.len.to_le_bytes());
+        bytes[28..30].copy_from_slice(&self.kind.to_le_bytes());
+        bytes[30..32].copy_from_slice(&self.op.to_le_bytes());
+        bytes[32..36].copy_from_slice(&self.flags.to_le_bytes());
+        bytes[36..40].copy_from_slice(&self.buf_alloc.to_le_bytes());
+        bytes[40..44].copy_from_slice(&self.fwd_cnt.to_le_bytes());
+        bytes
+    }
+
+    /// The packet that tells this one's sender that there is no such connection.
+    pub fn refusal(self) -> Self {
+        Self {
+            src_cid: self.dst_cid,
+            dst_cid: self.src_cid,
+            src_port: self.dst_port,
+            dst_port: self.src_port,
+            kind: self.kind,
+            op: RESET,
+            ..Self::default()
+        }
+    }
+}

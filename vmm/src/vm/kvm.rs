@@ -1,0 +1,83 @@
+//! The VM as KVM holds it: memory slots, the interrupt controller and doorbells.
+
+#![allow(unsafe_code, reason = "hands guest RAM to KVM")]
+
+use std::os::fd::{AsFd, FromRawFd, IntoRawFd};
+use std::sync::Arc;
+
+use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
+use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vmm_sys_util::eventfd::EventFd;
+
+use super::{Error, failed_to};
+use crate::bus::Line;
+use crate::memory::Memory;
+use crate::poll::Bell;
+use crate::x86::layout;
+
+pub fn open() -> Result<Kvm, Error> {
+    Kvm::new().map_err(|error| Error::OpenKvm {
+        error,
+        fix: match error.errno() {
+            libc::EACCES => "add this user to the group that owns it, usually kvm",
+            _ => "enable virtualisation on this host and load its KVM module",
+        },
+    })
+}
+
+/// Memory comes first: changing a slot waits out the SRCU grace period that registering any
+/// device, the interrupt controller included, has started. That is milliseconds.
+pub fn create(kvm: &Kvm, memory: &Memory, log_dirty_pages: bool) -> Result<Arc<VmFd>, Error> {
+    let vm = loop {
+        match kvm.create_vm() {
+            // A signal, or only a busy host, interrupts it.
+            Err(error) if error.errno() == libc::EINTR => {}
+            result => break result.map_err(failed_to("create a VM"))?,
+        }
+    };
+    for (slot, region) in (0..).zip(memory.iter()) {
+        let slot = kvm_userspace_memory_region {
+            slot,
+            flags: if log_dirty_pages { KVM_MEM_LOG_DIRTY_PAGES } else { 0 },
+            guest_phys_addr: region.start_addr().0,
+            memory_size: region.len(),
+            userspace_addr: region.as_ptr() as u64,
+        };
+        // SAFETY: `slot` spans exactly one mapping, and mappings never overlap. KVM touches them
+        // only once a vCPU has run, and `Vm::start` leaks a reference to `memory` before that.
+        unsafe { vm.set_user_memory_region(slot) }
+            .map_err(failed_to("give the guest its memory"))?;
+    }
+    vm.set_tss_address(layout::KVM_TSS).map_err(failed_to("place the task segment"))?;
+    vm.create_irq_chip().map_err(failed_to("create the interrupt controller"))?;
+    Ok(Arc::new(vm))
+}
+
+/// Has KVM ring `bell` for any write to `address`, without leaving the kernel.
+pub fn wire_doorbell(vm: &VmFd, address: u64, bell: &Bell) -> Result<(), Error> {
+    let copy = bell.as_fd().try_clone_to_owned().map_err(failed_to("copy a descriptor"))?;
+    // SAFETY: `copy` is an open eventfd, and its ownership moves.
+    let event = unsafe { EventFd::from_raw_fd(copy.into_raw_fd()) };
+    vm.register_ioevent(&event, &IoEventAddress::Mmio(address), NoDatamatch)
+        .map_err(failed_to("register a queue's doorbell"))
+}
+
+pub fn line(vm: &Arc<VmFd>, irq: u8) -> Arc<dyn Line> {
+    Arc::new(Pin { vm: vm.clone(), irq: irq.into() })
+}
+
+/// Set directly rather than through an irqfd, which hands I/O APIC interrupts to a kernel worker:
+/// a context switch for each, and one that may still be under way when the VM is paused.
+struct Pin {
+    vm: Arc<VmFd>,
+    irq: u32,
+}
+
+impl Line for Pin {
+    fn pulse(&self) {
+        for level in [true, false] {
+            self.vm.set_irq_line(self.irq, level).expect("the interrupt controller exists");
+        }
+    }
+}

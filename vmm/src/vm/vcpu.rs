@@ -1,0 +1,177 @@
+//! The thread behind each vCPU.
+
+#![allow(unsafe_code, reason = "a signal handler reaches the vCPU's shared page")]
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread::JoinHandle;
+
+use kvm_ioctls::{VcpuExit, VcpuFd};
+use vmm_sys_util::signal::{Killable, SIGRTMIN};
+
+use crate::bus::{Bus, Halt};
+use crate::process::signals;
+use crate::process::threads::{self, Role};
+use crate::report::COUNTERS;
+
+/// Why a guest stopped for good.
+pub type Ending = Result<Halt, Failure>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("KVM cannot run the guest: {0}")]
+    Run(kvm_ioctls::Error),
+    #[error(
+        "KVM could not carry out the guest's instruction (KVM_EXIT_INTERNAL_ERROR); either the \
+         guest ran wild, or this host's KVM lacks hardware virtualisation"
+    )]
+    Internal,
+    #[error("the CPU refused to enter the guest, for hardware reason {0:#x}")]
+    Entry(u64),
+    #[error("KVM stopped the guest for an unexpected reason: {0}")]
+    Unexpected(String),
+}
+
+/// What all of a guest's vCPUs share.
+pub struct Board {
+    pub ports: Bus,
+    pub mmio: Bus,
+    pub on_end: Box<dyn Fn(Ending) + Send + Sync>,
+}
+
+enum Command {
+    Run,
+    /// The sender is dropped once the vCPU stands still.
+    Pause(Sender<()>),
+}
+
+/// Dropping this ends a thread that is paused.
+pub struct Vcpu {
+    commands: Sender<Command>,
+    thread: JoinHandle<()>,
+}
+
+impl Vcpu {
+    /// The vCPU starts paused.
+    pub fn spawn(id: u8, fd: VcpuFd, board: Arc<Board>) -> io::Result<Self> {
+        signals::handle(SIGRTMIN(), on_kick)?;
+        let (commands, inbox) = channel();
+        let name = format!("fc_vcpu {id}");
+        let thread =
+            threads::spawn(name, Role::Vcpu, move || obey(Kickable::new(fd), &inbox, &board))?;
+        Ok(Self { commands, thread })
+    }
+
+    pub fn resume(&self) {
+        // If the thread is gone, the guest has ended and the process is about to.
+        let _ = self.commands.send(Command::Run);
+    }
+}
+
+/// Returns when none of `vcpus` is in the guest or in a device.
+pub fn pause(vcpus: &[Vcpu]) {
+    let (token, all_dropped) = channel();
+    for vcpu in vcpus {
+        if vcpu.commands.send(Command::Pause(token.clone())).is_ok() {
+            let _ = vcpu.thread.kill(SIGRTMIN());
+        }
+    }
+    drop(token);
+    let _ = all_dropped.recv();
+}
+
+fn obey(mut vcpu: Kickable, inbox: &Receiver<Command>, board: &Board) {
+    let mut running = false;
+    loop {
+        let command = if running { inbox.try_recv().ok() } else { inbox.recv().ok() };
+        match command {
+            Some(Command::Run) => running = true,
+            Some(Command::Pause(_token)) => {
+                // Keeps the guest's watchdogs quiet about the gap. Fails if it has no kvmclock.
+                let _ = vcpu.0.kvmclock_ctrl();
+                running = false;
+            }
+            None if !running => return,
+            None => {
+                if let Some(ending) = run(&mut vcpu.0, board) {
+                    COUNTERS.vcpu.failures.add(ending.is_err().into());
+                    return (board.on_end)(ending);
+                }
+            }
+        }
+    }
+}
+
+/// Runs the guest until it ends or is kicked. KVM finishes an interrupted I/O instruction before
+/// it honours a kick, so a vCPU that returns `None` is between two instructions.
+fn run(vcpu: &mut VcpuFd, board: &Board) -> Option<Ending> {
+    let counters = &COUNTERS.vcpu;
+    loop {
+        let halt = match vcpu.run() {
+            Ok(VcpuExit::IoIn(port, data)) => {
+                counters.exit_io_in.increment();
+                counters.exit_io_in_agg.time(|| board.ports.read(port.into(), data));
+                None
+            }
+            Ok(VcpuExit::IoOut(port, data)) => {
+                counters.exit_io_out.increment();
+                counters.exit_io_out_agg.time(|| board.ports.write(port.into(), data))
+            }
+            Ok(VcpuExit::MmioRead(address, data)) => {
+                counters.exit_mmio_read.increment();
+                counters.exit_mmio_read_agg.time(|| board.mmio.read(address, data));
+                None
+            }
+            Ok(VcpuExit::MmioWrite(address, data)) => {
+                counters.exit_mmio_write.increment();
+                counters.exit_mmio_write_agg.time(|| board.mmio.write(address, data))
+            }
+            // A triple fault, which is how `reboot=t` reboots.
+            Ok(VcpuExit::Shutdown) => Some(Halt::Reboot),
+            Ok(VcpuExit::InternalError) => return Some(Err(Failure::Internal)),
+            Ok(VcpuExit::FailEntry(reason, _)) => return Some(Err(Failure::Entry(reason))),
+            Ok(other) => return Some(Err(Failure::Unexpected(format!("{other:?}")))),
+            // A secondary CPU has just been woken by the first.
+            Err(error) if error.errno() == libc::EAGAIN => None,
+            Err(error) if error.errno() == libc::EINTR => {
+                vcpu.set_kvm_immediate_exit(0);
+                return None;
+            }
+            Err(error) => return Some(Err(Failure::Run(error))),
+        };
+        if let Some(halt) = halt {
+            return Some(Ok(halt));
+        }
+    }
+}
+
+thread_local! {
+    static IMMEDIATE_EXIT: Cell<*mut u8> = const { Cell::new(std::ptr::null_mut()) };
+}
+
+/// A vCPU that a signal to this thread stops, even one that arrives just before `KVM_RUN`.
+struct Kickable(VcpuFd);
+
+impl Kickable {
+    fn new(mut fd: VcpuFd) -> Self {
+        IMMEDIATE_EXIT.set(&raw mut fd.get_kvm_run().immediate_exit);
+        Self(fd)
+    }
+}
+
+impl Drop for Kickable {
+    fn drop(&mut self) {
+        IMMEDIATE_EXIT.set(std::ptr::null_mut());
+    }
+}
+
+extern "C" fn on_kick(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
+    let flag = IMMEDIATE_EXIT.get();
+    if !flag.is_null() {
+        // SAFETY: `Kickable` clears the pointer before its vCPU's page is unmapped, on this thread.
+        unsafe { flag.write_volatile(1) };
+    }
+}

@@ -1,0 +1,94 @@
+//! The model of CPU that a guest gets, and how a new vCPU is made into one.
+
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry};
+use kvm_ioctls::{Kvm, VcpuFd};
+
+use super::cpuid::{Table, Topology};
+use super::templates;
+use crate::config::{CpuConfig, Invalid, Machine, MsrModifier};
+
+/// Registers that firmware would have set: fast string copies, and write-back memory.
+const MISC_ENABLE: (u32, u64) = (0x1a0, 1);
+const MTRR_DEFAULT_TYPE: (u32, u64) = (0x2ff, 1 << 11 | 6);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("KVM cannot {0}: {1}")]
+    Kvm(&'static str, kvm_ioctls::Error),
+    #[error(transparent)]
+    Template(#[from] Invalid),
+    #[error(
+        "KVM refuses MSR {0:#x}; if a CPU template changes it, this host cannot run that template"
+    )]
+    Msr(u32),
+}
+
+pub struct Model {
+    cpuid: Table,
+    msrs: Vec<MsrModifier>,
+    topology: Topology,
+}
+
+impl Model {
+    /// The host's CPU, changed by `custom` or else by the template that `machine` names.
+    pub fn new(kvm: &Kvm, machine: &Machine, custom: Option<&CpuConfig>) -> Result<Self, Error> {
+        let supported = (kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES))
+            .map_err(|error| Error::Kvm("list the CPU's features", error))?;
+        let mut cpuid = Table(supported.as_slice().to_vec());
+        let template = match custom {
+            Some(custom) => custom.clone(),
+            None => templates::named(machine.cpu_template, &cpuid)?,
+        };
+        for capability in template.kvm_capabilities.iter().filter(|capability| capability.required)
+        {
+            let number = capability.number;
+            if kvm.check_extension_raw(number.into()) <= 0 {
+                let lacks = format!(
+                    "the CPU template requires KVM capability {number}, which this host lacks"
+                );
+                return Err(Invalid(lacks).into());
+            }
+        }
+        for modifier in &template.cpuid_modifiers {
+            cpuid.modify(modifier)?;
+        }
+        let vcpus = u32::from(machine.vcpu_count);
+        let threads_per_core = if machine.smt { vcpus.min(2) } else { 1 };
+        Ok(Self {
+            cpuid,
+            msrs: template.msr_modifiers,
+            topology: Topology { vcpus, threads_per_core },
+        })
+    }
+
+    pub fn apply(&self, vcpu: &VcpuFd, id: u8) -> Result<(), Error> {
+        let cpuid = CpuId::from_entries(&self.cpuid.for_vcpu(id.into(), self.topology))
+            .map_err(|_| Invalid("the host has too many CPUID leaves".into()))?;
+        vcpu.set_cpuid2(&cpuid).map_err(|error| Error::Kvm("set the CPUID", error))?;
+
+        for MsrModifier { addr, bitmap } in &self.msrs {
+            write_msr(vcpu, (addr.0, bitmap.apply(read_msr(vcpu, addr.0)?)))?;
+        }
+        write_msr(vcpu, MISC_ENABLE)?;
+        write_msr(vcpu, MTRR_DEFAULT_TYPE)
+    }
+}
+
+fn one_msr(index: u32, data: u64) -> Msrs {
+    Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }]).expect("one fits")
+}
+
+fn read_msr(vcpu: &VcpuFd, index: u32) -> Result<u64, Error> {
+    let mut msrs = one_msr(index, 0);
+    match vcpu.get_msrs(&mut msrs).map_err(|error| Error::Kvm("read an MSR", error))? {
+        0 => Err(Error::Msr(index)),
+        _ => Ok(msrs.as_slice()[0].data),
+    }
+}
+
+fn write_msr(vcpu: &VcpuFd, (index, data): (u32, u64)) -> Result<(), Error> {
+    match vcpu.set_msrs(&one_msr(index, data)).map_err(|error| Error::Kvm("write an MSR", error))? {
+        0 => Err(Error::Msr(index)),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,17 @@
+//! Everything particular to x86-64: the address map, booting, the CPU model and legacy devices.
+
+mod acpi;
+pub mod beacons;
+mod boot;
+pub mod cpu;
+mod cpuid;
+mod entry;
+pub mod i8042;
+pub mod kernel;
+pub mod layout;
+mod mptable;
+pub mod pit;
+
+mod templates;
+
+pub use boot::{BootError, Platform, prepare_boot};

@@ -1,0 +1,59 @@
+//! The 8254 interval timer, created only if a guest programs it.
+//!
+//! KVM's PIT costs a kernel thread and milliseconds to create and destroy, and Linux with kvmclock
+//! and a TSC-deadline timer never uses it. Other guests hang without one. So these ports stand in
+//! for it until the first real command, and KVM's own device takes them over from then on.
+
+use std::sync::{Arc, Once};
+
+use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config};
+use kvm_ioctls::VmFd;
+
+use crate::bus::{Halt, Registers};
+
+const COMMAND_OFFSET: u64 = 3;
+/// Channel 0 to one-shot mode, which is how Linux silences a PIT that it does not want.
+const STOP: u8 = 0x30;
+
+pub struct LazyPit {
+    vm: Arc<VmFd>,
+    created: Once,
+}
+
+impl LazyPit {
+    pub fn new(vm: Arc<VmFd>) -> Self {
+        Self { vm, created: Once::new() }
+    }
+
+    /// Creates the timer as if it had received `command`.
+    fn create(&self, command: u8) -> Result<(), kvm_ioctls::Error> {
+        self.vm
+            .create_pit2(kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() })?;
+        let mut state = self.vm.get_pit2()?;
+        let (channel, access, mode) = (command >> 6, command >> 4 & 3, command >> 1 & 7);
+        // The other commands latch a count, and a new timer has none to offer.
+        let Some(channel) = state.channels.get_mut(usize::from(channel)).filter(|_| access != 0)
+        else {
+            return Ok(());
+        };
+        (channel.rw_mode, channel.read_state, channel.write_state) = (access, access, access);
+        (channel.mode, channel.bcd) = (if mode > 5 { mode - 4 } else { mode }, command & 1);
+        // Port 0x61 has so far ignored the guest's attempt to let channel 2 count.
+        channel.gate = 1;
+        self.vm.set_pit2(&state)
+    }
+}
+
+impl Registers for LazyPit {
+    fn write(&self, offset: u64, data: &[u8]) -> Option<Halt> {
+        if let (COMMAND_OFFSET, &[command]) = (offset, data)
+            && command != STOP
+        {
+            self.created.call_once(|| match self.create(command) {
+                Ok(()) => log::debug!("the guest uses the PIT"),
+                Err(error) => log::error!("the guest needs a PIT, but KVM gives none: {error}"),
+            });
+        }
+        None
+    }
+}
