@@ -79,7 +79,7 @@ mod tests {
 
     use super::*;
     use crate::config::{RateLimiter, TokenBucket};
-    use crate::virtio::testing::Driver;
+    use crate::virtio::testing::{Driver, hostile};
 
     #[test]
     fn answers_differ_and_have_a_bounded_size() {
@@ -91,6 +91,12 @@ mod tests {
             [64, 64, LARGEST_ANSWER, 0]
         );
         assert_ne!(first, second);
+    }
+
+    #[test]
+    fn hostile_rings_are_survived() {
+        let guest = Driver::attach(|_, _| Entropy::new(&config::Entropy::default()));
+        hostile::withstand(guest, |guest| assert_eq!(guest.request(0, &[], &[8]).len(), 8));
     }
 
     #[test]

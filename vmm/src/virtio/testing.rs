@@ -1,1 +1,398 @@
+//! A guest's driver, played over plain memory and the MMIO registers.
+//!
+//! It is as lazy as the specification allows. It kicks only when the device asks for that, looks
+//! at a used ring only after an interrupt, and serves the device only after an event or at its
+//! deadline. So a lost wake-up hangs a test as it would hang a guest.
 
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_NEEDS_RESET;
+use virtio_bindings::virtio_mmio::*;
+use vm_memory::{Bytes, GuestAddress};
+
+use super::queue::MAX_SIZE;
+use super::{Device, Mmio};
+use crate::bus::Registers;
+use crate::config::HugePages;
+use crate::memory::{self, MIB, Memory, to_usize};
+use crate::poll::{Poller, Served};
+use crate::testing::CountingLine;
+
+/// Two regions with a hole between them, like a large guest's.
+pub const RAM: [Range<u64>; 2] = [0..32 * MIB, 64 * MIB..65 * MIB];
+/// The driver takes its buffers from here, round and round.
+const HEAP: Range<u64> = MIB..30 * MIB;
+
+pub const NEXT: u16 = 1;
+pub const WRITE: u16 = 2;
+pub const INDIRECT: u16 = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Descriptor {
+    pub address: u64,
+    pub len: u32,
+    pub flags: u16,
+    pub next: u16,
+}
+
+impl Descriptor {
+    pub fn bytes(self) -> Vec<u8> {
+        let Self { address, len, flags, next } = self;
+        [&address.to_le_bytes()[..], &len.to_le_bytes(), &flags.to_le_bytes(), &next.to_le_bytes()]
+            .concat()
+    }
+}
+
+/// A chain that has come back.
+#[derive(Debug)]
+pub struct Used {
+    pub written: usize,
+    /// All of its writable buffers, written or not.
+    pub bytes: Vec<u8>,
+}
+
+struct Ring {
+    table: u64,
+    available: u64,
+    used: u64,
+    next_available: u16,
+    next_used: u16,
+    free: Vec<u16>,
+    lent: BTreeMap<u16, Vec<(u16, Descriptor)>>,
+    returned: VecDeque<Used>,
+}
+
+pub struct Driver<D> {
+    pub device: Mmio<D>,
+    pub memory: Memory,
+    /// The configuration change interrupts so far.
+    pub config_changes: usize,
+    line: Arc<CountingLine>,
+    poller: Poller,
+    rings: Vec<Ring>,
+    heap: u64,
+    /// How far the device's clock is ahead of the real one.
+    skew: Duration,
+    deadline: Option<Instant>,
+}
+
+impl<D: Device> Driver<D> {
+    /// A device that no driver has touched.
+    pub fn plug(make: impl FnOnce(Memory, &Poller) -> D) -> Self {
+        let memory = memory::allocate(&RAM, HugePages::None).unwrap();
+        let (line, poller) = (Arc::new(CountingLine::default()), Poller::new().unwrap());
+        let device = make(memory.clone(), &poller);
+        Self {
+            device: Mmio::new(device, memory.clone(), line.clone(), &poller).unwrap(),
+            memory,
+            config_changes: 0,
+            line,
+            poller,
+            rings: Vec::new(),
+            heap: HEAP.start,
+            skew: Duration::ZERO,
+            deadline: None,
+        }
+    }
+
+    /// A live device, with every feature accepted.
+    pub fn attach(make: impl FnOnce(Memory, &Poller) -> D) -> Self {
+        let mut driver = Self::plug(make);
+        driver.initialise(0);
+        driver
+    }
+
+    pub fn initialise(&mut self, declined_features: u64) {
+        self.negotiate(self.offered_features() & !declined_features);
+        self.set_up_queues();
+        self.write(VIRTIO_MMIO_STATUS, 15);
+        self.settle();
+    }
+
+    pub fn offered_features(&self) -> u64 {
+        let page = |index: u32| {
+            self.write(VIRTIO_MMIO_DEVICE_FEATURES_SEL, index);
+            u64::from(self.read(VIRTIO_MMIO_DEVICE_FEATURES)) << (32 * index)
+        };
+        page(0) | page(1)
+    }
+
+    pub fn negotiate(&self, features: u64) {
+        for status in [0, 1, 3] {
+            self.write(VIRTIO_MMIO_STATUS, status);
+        }
+        for page in 0..2 {
+            self.write(VIRTIO_MMIO_DRIVER_FEATURES_SEL, page);
+            self.write(
+                VIRTIO_MMIO_DRIVER_FEATURES,
+                (features >> (32 * page) & 0xffff_ffff).try_into().unwrap(),
+            );
+        }
+        self.write(VIRTIO_MMIO_STATUS, 11);
+    }
+
+    pub fn set_up_queues(&mut self) {
+        self.rings.clear();
+        for index in 0.. {
+            self.write(VIRTIO_MMIO_QUEUE_SEL, index);
+            if self.read(VIRTIO_MMIO_QUEUE_NUM_MAX) == 0 {
+                break;
+            }
+            let [table, available, used] = [1, 2, 3].map(|page| (4 * index + page) * 4096);
+            self.put(table.into(), &[0; 3 * 4096]);
+            self.write(VIRTIO_MMIO_QUEUE_NUM, MAX_SIZE.into());
+            self.write(VIRTIO_MMIO_QUEUE_DESC_LOW, table);
+            self.write(VIRTIO_MMIO_QUEUE_AVAIL_LOW, available);
+            self.write(VIRTIO_MMIO_QUEUE_USED_LOW, used);
+            self.write(VIRTIO_MMIO_QUEUE_READY, 1);
+            self.rings.push(Ring {
+                table: table.into(),
+                available: available.into(),
+                used: used.into(),
+                next_available: 0,
+                next_used: 0,
+                free: (0..MAX_SIZE).collect(),
+                lent: BTreeMap::new(),
+                returned: VecDeque::new(),
+            });
+        }
+    }
+
+    pub fn read(&self, register: u32) -> u32 {
+        let mut value = [0; 4];
+        self.device.read(register.into(), &mut value);
+        u32::from_le_bytes(value)
+    }
+
+    pub fn write(&self, register: u32, value: u32) {
+        self.device.write(register.into(), &value.to_le_bytes());
+    }
+
+    pub fn config(&self, offset: u32) -> u32 {
+        self.read(VIRTIO_MMIO_CONFIG + offset)
+    }
+
+    pub fn needs_reset(&self) -> bool {
+        self.read(VIRTIO_MMIO_STATUS) & VIRTIO_CONFIG_S_NEEDS_RESET != 0
+    }
+
+    pub fn put(&self, address: u64, bytes: &[u8]) {
+        self.memory.write_slice(bytes, GuestAddress(address)).unwrap();
+    }
+
+    pub fn get(&self, address: u64, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.memory.read_slice(&mut bytes, GuestAddress(address)).unwrap();
+        bytes
+    }
+
+    fn word(&self, address: u64) -> u16 {
+        self.memory.read_obj(GuestAddress(address)).unwrap()
+    }
+
+    /// Places `bytes` in guest memory, apart from other buffers and off any alignment.
+    pub fn buffer(&mut self, bytes: &[u8], flags: u16) -> Descriptor {
+        let len = bytes.len() as u64;
+        let address = if self.heap + len > HEAP.end { HEAP.start } else { self.heap };
+        self.heap = address + len + 3;
+        self.put(address, bytes);
+        Descriptor { address, len: len.try_into().unwrap(), flags, next: 0 }
+    }
+
+    /// Offers a chain of these buffers to read, then buffers of these sizes to write.
+    pub fn offer(&mut self, queue: usize, readable: &[&[u8]], writable: &[usize]) {
+        let mut chain: Vec<_> = readable.iter().map(|bytes| self.buffer(bytes, 0)).collect();
+        chain.extend(writable.iter().map(|&len| self.buffer(&vec![0xee; len], WRITE)));
+        self.offer_descriptors(queue, chain);
+    }
+
+    /// Links the descriptors and offers them, whatever they point at.
+    pub fn offer_descriptors(&mut self, queue: usize, chain: Vec<Descriptor>) {
+        let free = &mut self.rings[queue].free;
+        let indices = free.split_off(free.len() - chain.len());
+        for (position, mut descriptor) in chain.iter().copied().enumerate() {
+            if let Some(&next) = indices.get(position + 1) {
+                (descriptor.next, descriptor.flags) = (next, descriptor.flags | NEXT);
+            }
+            self.set_descriptor(queue, indices[position], descriptor);
+        }
+        self.rings[queue].lent.insert(indices[0], indices.iter().copied().zip(chain).collect());
+        self.publish(queue, indices[0], 1);
+    }
+
+    pub fn set_descriptor(&self, queue: usize, index: u16, descriptor: Descriptor) {
+        self.put(self.rings[queue].table + 16 * u64::from(index), &descriptor.bytes());
+    }
+
+    /// The chains that have been offered and not yet collected.
+    pub fn outstanding(&self, queue: usize) -> usize {
+        self.rings[queue].lent.len() + self.rings[queue].returned.len()
+    }
+
+    pub fn available_index_address(&self, queue: usize) -> u64 {
+        self.rings[queue].available + 2
+    }
+
+    /// Puts `head` in the available ring and moves its index on by `step`.
+    pub fn publish(&mut self, queue: usize, head: u16, step: u16) {
+        let Ring { available, used, next_available: old, .. } = self.rings[queue];
+        let new = old.wrapping_add(step);
+        self.rings[queue].next_available = new;
+        self.put(available + 4 + 2 * u64::from(old % MAX_SIZE), &head.to_le_bytes());
+        self.put(available + 2, &new.to_le_bytes());
+        let awaited = self.word(used + 4 + 8 * u64::from(MAX_SIZE));
+        if awaited.wrapping_sub(old) < step {
+            self.write(VIRTIO_MMIO_QUEUE_NOTIFY, queue.try_into().unwrap());
+        }
+    }
+
+    /// One turn of the event loop. Returns whether the device had anything to do.
+    pub fn turn(&mut self, patience: Duration) -> bool {
+        let is_due =
+            |driver: &Self| driver.deadline.is_some_and(|due| due <= Instant::now() + driver.skew);
+        let mut woken = is_due(self);
+        let until = Instant::now() + if woken { Duration::ZERO } else { patience };
+        let noticed = self.poller.wait(Some(until), |event| {
+            self.device.notice(event);
+            woken = true;
+        });
+        noticed.unwrap();
+        woken |= is_due(self);
+        if woken {
+            self.deadline = self.device.serve(Instant::now() + self.skew);
+        }
+        if self.line.take() > 0 {
+            self.handle_interrupt();
+        }
+        woken
+    }
+
+    /// Runs the device until it is idle. One that spins fails the test.
+    pub fn settle(&mut self) {
+        assert!((0..10_000).any(|_| !self.turn(Duration::ZERO)), "the device never rests");
+    }
+
+    pub fn advance(&mut self, time: Duration) {
+        self.settle();
+        self.skew += time;
+        self.settle();
+    }
+
+    fn handle_interrupt(&mut self) {
+        let causes = self.read(VIRTIO_MMIO_INTERRUPT_STATUS);
+        self.write(VIRTIO_MMIO_INTERRUPT_ACK, causes);
+        self.config_changes += usize::from(causes & VIRTIO_MMIO_INT_CONFIG != 0);
+        for queue in (0..self.rings.len()).filter(|_| causes & VIRTIO_MMIO_INT_VRING != 0) {
+            let Ring { available, used, .. } = self.rings[queue];
+            while self.rings[queue].next_used != self.word(used + 2) {
+                let slot = used + 4 + 8 * u64::from(self.rings[queue].next_used % MAX_SIZE);
+                let [head, written]: [u32; 2] = self.memory.read_obj(GuestAddress(slot)).unwrap();
+                let chain =
+                    self.rings[queue].lent.remove(&head.try_into().unwrap()).unwrap_or_default();
+                let writable = chain.iter().filter(|(_, descriptor)| descriptor.flags & WRITE != 0);
+                let bytes = writable
+                    .flat_map(|(_, at)| self.get(at.address, to_usize(at.len.into())))
+                    .collect();
+                let ring = &mut self.rings[queue];
+                ring.free.extend(chain.iter().map(|(index, _)| index));
+                ring.returned.push_back(Used { written: to_usize(written.into()), bytes });
+                ring.next_used = ring.next_used.wrapping_add(1);
+            }
+            self.put(
+                available + 4 + 2 * u64::from(MAX_SIZE),
+                &self.rings[queue].next_used.to_le_bytes(),
+            );
+        }
+    }
+
+    /// What the device wrote in the next chain that it has finished without any waiting.
+    pub fn collect(&mut self, queue: usize) -> Option<Vec<u8>> {
+        self.settle();
+        self.rings[queue].returned.pop_front().map(|used| used.bytes[..used.written].to_vec())
+    }
+
+    /// Waits for the next chain, which another thread may still be working on.
+    pub fn await_used(&mut self, queue: usize) -> Used {
+        loop {
+            if let Some(used) = self.rings[queue].returned.pop_front() {
+                return used;
+            }
+            assert!(!self.needs_reset(), "the device has failed");
+            assert!(self.turn(Duration::from_secs(30)), "the device does not answer");
+        }
+    }
+
+    pub fn request(&mut self, queue: usize, readable: &[&[u8]], writable: &[usize]) -> Vec<u8> {
+        self.offer(queue, readable, writable);
+        let used = self.await_used(queue);
+        used.bytes[..used.written].to_vec()
+    }
+}
+
+/// What every device must withstand, whatever its requests mean.
+pub mod hostile {
+    use proptest::prelude::*;
+    use proptest::test_runner::TestRunner;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    /// Mostly sound, so that the device's own code is reached, and otherwise close to an edge.
+    fn descriptor() -> impl Strategy<Value = Descriptor> {
+        let edges = prop::sample::select(vec![0, RAM[0].end, RAM[1].start, RAM[1].end, 1 << 63]);
+        let address = prop_oneof![
+            12 => HEAP.start..HEAP.start + 512,
+            1 => (edges, -64i64..64).prop_map(|(edge, by)| edge.wrapping_add_signed(by)),
+        ];
+        let len = prop_oneof![12 => 0u32..128, 3 => 0u32..100_000, 1 => any::<u32>()];
+        let flags = prop_oneof![12 => 0u16..4, 1 => any::<u16>()];
+        let next = prop_oneof![12 => 0u16..8, 1 => any::<u16>()];
+        (address, len, flags, next).prop_map(|(address, len, flags, next)| Descriptor {
+            address,
+            len,
+            flags,
+            next,
+        })
+    }
+
+    /// Feeds a device arbitrary rings. It may fail, but must come to rest, write nowhere that it
+    /// was not asked to, and after a reset pass `works`.
+    pub fn withstand<D: Device>(driver: Driver<D>, works: impl Fn(&mut Driver<D>)) {
+        const CANARY: u64 = HEAP.end + MIB;
+        let small = prop_oneof![3 => Just(0u8), 2 => 0u8..12, 1 => any::<u8>()];
+        let case = (
+            prop::collection::vec(descriptor(), 8),
+            prop::collection::vec(small, 768),
+            prop::collection::vec(
+                (0usize..4, 0u16..9, prop_oneof![20 => Just(1), 1 => any::<u16>()]),
+                1..6,
+            ),
+        );
+        driver.put(CANARY, b"untouched");
+        let driver = std::cell::RefCell::new(driver);
+        let outcome = TestRunner::new(seeded(300)).run(&case, |(descriptors, contents, offers)| {
+            let guest = &mut *driver.borrow_mut();
+            guest.initialise(0);
+            guest.put(HEAP.start, &contents);
+            for (queue, head, step) in offers {
+                let queue = queue % guest.rings.len();
+                (0..)
+                    .zip(&descriptors)
+                    .for_each(|(index, one)| guest.set_descriptor(queue, index, *one));
+                guest.publish(queue, head, step);
+                // The rings themselves may have been overwritten, so they are not read back.
+                assert!((0..100).any(|_| {
+                    guest.device.serve(Instant::now()).is_none_or(|due| due > Instant::now())
+                }));
+            }
+            guest.initialise(0);
+            prop_assert_eq!(guest.get(CANARY, 9), b"untouched");
+            works(guest);
+            Ok(())
+        });
+        outcome.unwrap();
+    }
+}

@@ -1,1 +1,378 @@
+use std::io::{ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::time::Duration;
 
+use proptest::prelude::*;
+use tempfile::TempDir;
+
+use super::connection::WINDOW;
+use super::packet::*;
+use super::switchboard::{CONNECT_TIMEOUT, MAX_CONNECTIONS};
+use super::*;
+use crate::testing::{pattern, seeded};
+use crate::virtio::testing::{Driver, hostile};
+
+const CID: u32 = 7;
+const RX: usize = 0;
+const TX: usize = 1;
+
+struct Guest {
+    driver: Driver<Vsock>,
+    folder: TempDir,
+}
+
+/// The guest's end of a connection, as the header that it would send next.
+type Socket = Header;
+
+fn socket(src_port: u32, dst_port: u32) -> Socket {
+    let (src_cid, dst_cid) = (CID.into(), HOST_CID);
+    Header {
+        src_cid,
+        dst_cid,
+        src_port,
+        dst_port,
+        kind: STREAM,
+        buf_alloc: WINDOW,
+        ..Header::default()
+    }
+}
+
+impl Guest {
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let listener = Arc::new(Listener::bind(&folder.path().join("v")).unwrap());
+        Self {
+            driver: Driver::attach(|_, poller| Vsock::new(CID, listener, poller).unwrap()),
+            folder,
+        }
+    }
+
+    fn path(&self, suffix: &str) -> PathBuf {
+        self.folder.path().join(format!("v{suffix}"))
+    }
+
+    fn send(&mut self, socket: Socket, op: u16, payload: &[u8]) {
+        let header = Header { op, len: payload.len().try_into().unwrap(), ..socket };
+        let (first, second) = payload.split_at(payload.len() / 2);
+        self.driver.request(TX, &[&header.to_bytes(), first, second], &[]);
+    }
+
+    fn shut_down(&mut self, socket: Socket, flags: u32) {
+        self.send(Header { flags, ..socket }, SHUTDOWN, &[]);
+    }
+
+    /// Keeps one buffer on offer, so that the device is short of them most of the time.
+    fn receive(&mut self) -> Option<(Header, Vec<u8>)> {
+        if self.driver.outstanding(RX) == 0 {
+            self.driver.offer(RX, &[], &[HEADER_LEN - 4, 4100]);
+        }
+        let packet = self.driver.collect(RX)?;
+        let (header, payload) = packet.split_first_chunk().unwrap();
+        let header = Header::from_bytes(header);
+        assert_eq!((header.dst_cid, header.len as usize), (CID.into(), payload.len()));
+        Some((header, payload.into()))
+    }
+
+    /// The operation and flags of every packet that is waiting.
+    fn news(&mut self) -> Vec<(u16, u32)> {
+        std::iter::from_fn(|| self.receive()).map(|(header, _)| (header.op, header.flags)).collect()
+    }
+
+    fn call(&self, greeting: &[u8]) -> UnixStream {
+        let mut host = UnixStream::connect(self.path("")).unwrap();
+        host.write_all(greeting).unwrap();
+        host.set_nonblocking(true).unwrap();
+        host
+    }
+
+    /// Accepts the connection that the host is asking for.
+    fn accept(&mut self, host: &mut UnixStream) -> Socket {
+        let (request, _) = self.receive().unwrap();
+        assert_eq!((request.op, request.src_cid), (REQUEST, HOST_CID));
+        let socket = socket(request.dst_port, request.src_port);
+        self.send(socket, RESPONSE, &[]);
+        assert_eq!(drain(host), (format!("OK {}\n", request.src_port).into_bytes(), false));
+        socket
+    }
+
+    fn connected(&mut self) -> (Socket, UnixStream) {
+        let mut host = self.call(b"CONNECT 52\n");
+        (self.accept(&mut host), host)
+    }
+}
+
+/// What can be read now, and whether the end came after it.
+fn drain(host: &mut UnixStream) -> (Vec<u8>, bool) {
+    let mut bytes = Vec::new();
+    let ended =
+        !host.read_to_end(&mut bytes).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+    (bytes, ended)
+}
+
+#[test]
+fn the_greeting_may_come_in_pieces_and_what_follows_it_is_data() {
+    let mut guest = Guest::new();
+    let mut host = guest.call(b"conn");
+    assert_eq!(guest.news(), []);
+    host.write_all(b"ect 52\r\nearly").unwrap();
+    let socket = guest.accept(&mut host);
+    assert_eq!((socket.src_port, socket.dst_port), (52, 1 << 30));
+    assert_eq!(guest.receive().unwrap().1, b"early");
+    assert_eq!(guest.connected().0.dst_port, (1 << 30) + 1);
+}
+
+#[test]
+fn a_bad_greeting_is_hung_up_on() {
+    let mut guest = Guest::new();
+    for greeting in
+        [&b"GET / HTTP/1.1\n"[..], b"CONNECT\n", b"CONNECT 4294967296\n", b"\xff 1\n", &[b' '; 32]]
+    {
+        let mut host = guest.call(greeting);
+        assert_eq!((guest.news(), drain(&mut host)), (vec![], (vec![], true)));
+    }
+    let mut unfinished = guest.call(b"CONNECT 1");
+    unfinished.shutdown(Shutdown::Write).unwrap();
+    assert_eq!((guest.news(), drain(&mut unfinished)), (vec![], (vec![], true)));
+}
+
+#[test]
+fn a_client_that_is_refused_or_ignored_sees_the_socket_close() {
+    let mut guest = Guest::new();
+    let (mut refused, mut ignored) = (guest.call(b"CONNECT 1\n"), guest.call(b"CONNECT 2\n"));
+    let (request, _) = guest.receive().unwrap();
+    guest.send(request.refusal(), RESET, &[]);
+    assert_eq!((drain(&mut refused), drain(&mut ignored)), ((vec![], true), (vec![], false)));
+
+    let (late, _) = guest.receive().unwrap();
+    guest.driver.advance(CONNECT_TIMEOUT);
+    assert_eq!(drain(&mut ignored), (vec![], true));
+    guest.send(late.refusal(), RESPONSE, &[]);
+    assert_eq!(guest.news(), [(RESET, 0)]);
+}
+
+#[test]
+fn the_guest_reaches_the_socket_named_after_the_port_and_no_other() {
+    let mut guest = Guest::new();
+    let listener = UnixListener::bind(guest.path("_9")).unwrap();
+    let right = socket(100, 9);
+    for wrong in [socket(100, 8), Header { dst_cid: 5, ..right }, Header { kind: 2, ..right }] {
+        guest.send(wrong, REQUEST, &[]);
+        assert_eq!(guest.news(), [(RESET, 0)]);
+    }
+    guest.send(Header { src_cid: 8, ..right }, REQUEST, &[]);
+    guest.send(right, RESET, &[]);
+    assert_eq!(guest.news(), []);
+
+    guest.send(right, REQUEST, &[]);
+    assert_eq!(guest.news(), [(RESPONSE, 0)]);
+    guest.send(right, DATA, b"hello");
+    guest.shut_down(right, CLOSED);
+    assert_eq!(guest.news(), [(RESET, 0)]);
+    assert_eq!(drain(&mut listener.accept().unwrap().0), (b"hello".into(), true));
+}
+
+#[test]
+fn the_host_may_finish_sending_and_still_receive() {
+    let mut guest = Guest::new();
+    let (socket, mut host) = guest.connected();
+    host.write_all(b"question").unwrap();
+    host.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(guest.news(), [(DATA, 0), (SHUTDOWN, WONT_SEND)]);
+    guest.send(socket, DATA, b"answer");
+    assert_eq!(drain(&mut host), (b"answer".into(), false));
+    drop(host);
+    assert_eq!(guest.news(), [(SHUTDOWN, CLOSED)]);
+}
+
+#[test]
+fn the_guest_may_finish_sending_and_still_receive() {
+    let mut guest = Guest::new();
+    let (socket, mut host) = guest.connected();
+    guest.send(socket, DATA, b"question");
+    guest.shut_down(socket, WONT_SEND);
+    assert_eq!(drain(&mut host), (b"question".into(), true));
+    host.write_all(b"answer").unwrap();
+    assert_eq!(guest.receive().unwrap().1, b"answer");
+    drop(host);
+    assert_eq!(guest.news(), [(SHUTDOWN, CLOSED)]);
+}
+
+#[test]
+fn a_guest_that_stops_receiving_breaks_the_hosts_pipe() {
+    let mut guest = Guest::new();
+    let (socket, mut host) = guest.connected();
+    guest.shut_down(socket, WONT_RECEIVE);
+    assert_eq!(host.write(b"x").unwrap_err().kind(), ErrorKind::BrokenPipe);
+    guest.send(socket, DATA, b"still");
+    assert_eq!(drain(&mut host), (b"still".into(), false));
+}
+
+#[test]
+fn what_the_host_wrote_before_closing_arrives_even_if_the_guest_talks_on() {
+    let mut guest = Guest::new();
+    let (socket, mut host) = guest.connected();
+    guest.send(socket, DATA, b"never read");
+    host.write_all(&pattern(50_000)).unwrap();
+    drop(host);
+    guest.send(socket, DATA, b"too late");
+    let packets: Vec<_> = std::iter::from_fn(|| guest.receive()).collect();
+    assert_eq!(
+        packets.iter().flat_map(|(_, payload)| payload.clone()).collect::<Vec<_>>(),
+        pattern(50_000)
+    );
+    assert_eq!(
+        packets.last().map(|(header, _)| (header.op, header.flags)),
+        Some((SHUTDOWN, CLOSED))
+    );
+}
+
+#[test]
+fn a_guest_that_ignores_its_credit_is_cut_off_and_loses_nothing_that_was_accepted() {
+    let mut guest = Guest::new();
+    let (socket, mut host) = guest.connected();
+    let bytes = pattern(4 << 20);
+    let accepted = bytes.chunks(65_536).position(|chunk| {
+        guest.send(socket, DATA, chunk);
+        guest.news().contains(&(RESET, 0))
+    });
+    let accepted = 65_536 * accepted.unwrap();
+    assert!(accepted >= WINDOW as usize);
+
+    let mut received = Vec::new();
+    for _ in 0..100 {
+        received.extend(drain(&mut host).0);
+        guest.driver.settle();
+    }
+    assert!(drain(&mut host).1);
+    assert!(received == bytes[..accepted]);
+}
+
+#[test]
+fn a_stalled_connection_does_not_hold_up_another() {
+    let mut guest = Guest::new();
+    let (stalled, mut first) = guest.connected();
+    let (_, mut second) = guest.connected();
+    guest.send(Header { buf_alloc: 10, ..stalled }, CREDIT_UPDATE, &[]);
+    first.write_all(&[1; 100]).unwrap();
+    assert_eq!(guest.receive().unwrap().1, [1; 10]);
+    second.write_all(b"through").unwrap();
+    assert_eq!(guest.receive().unwrap().1, b"through");
+    assert_eq!(guest.news(), []);
+    guest.send(Header { buf_alloc: 10, fwd_cnt: 4, ..stalled }, CREDIT_REQUEST, &[]);
+    assert_eq!(guest.receive().unwrap().1, [1; 4]);
+}
+
+#[test]
+fn connections_and_refusals_are_bounded() {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, raised).unwrap();
+
+    let mut guest = Guest::new();
+    let listener = UnixListener::bind(guest.path("_9")).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let mut hosts = Vec::new();
+    for port in 0..4000 {
+        guest.send(socket(port, 9), REQUEST, &[]);
+        hosts.extend(listener.accept().ok().filter(|_| (port as usize) < MAX_CONNECTIONS));
+    }
+    let news = guest.news();
+    assert_eq!(news.iter().filter(|(op, _)| *op == RESPONSE).count(), MAX_CONNECTIONS);
+    assert_eq!(news.iter().filter(|(op, _)| *op == RESET).count(), 1024);
+
+    hosts.clear();
+    assert_eq!(guest.news().len(), MAX_CONNECTIONS);
+    guest.connected();
+}
+
+#[test]
+fn a_reset_closes_every_connection_and_a_false_length_forces_one() {
+    let mut guest = Guest::new();
+    let (socket, mut host) = guest.connected();
+    guest.driver.offer(TX, &[&Header { op: DATA, len: 5, ..socket }.to_bytes(), b"four"], &[]);
+    guest.driver.settle();
+    assert!(guest.driver.needs_reset());
+    guest.driver.initialise(0);
+    assert_eq!(drain(&mut host), (vec![], true));
+    guest.connected();
+}
+
+#[test]
+fn hostile_rings_are_survived() {
+    let Guest { driver, folder: _folder } = Guest::new();
+    hostile::withstand(driver, |driver| {
+        driver.request(TX, &[&Header { op: REQUEST, ..socket(1, 1) }.to_bytes()], &[]);
+        assert_eq!(driver.request(RX, &[], &[100])[30..32], RESET.to_le_bytes());
+    });
+}
+
+proptest! {
+    #![proptest_config(seeded(24))]
+
+    /// Both sides stall and resume at random, so that every buffer on the way fills and drains.
+    #[test]
+    fn streams_arrive_whole_under_back_pressure(
+        guest_window in 1000u32..300_000,
+        steps in prop::collection::vec((0..4, 1usize..65_536, 1..12), 1..60),
+    ) {
+        const TOTAL: usize = 1 << 20;
+        let bytes = pattern(TOTAL);
+        let mut guest = Guest::new();
+        let (mut socket, mut host) = guest.connected();
+        socket.buf_alloc = guest_window;
+        guest.send(socket, CREDIT_UPDATE, &[]);
+        let (mut guest_sent, mut host_sent, mut host_forwarded) = (0, 0, 0);
+        let (mut at_guest, mut at_host) = (Vec::new(), Vec::new());
+
+        let finishing = (0..4).map(|actor| (actor, 65_536, 1)).cycle().take(8000);
+        for (actor, size, repeats) in steps.into_iter().chain(finishing) {
+            for _ in 0..repeats {
+                match actor {
+                    0 => {
+                        let credit = WINDOW.min(guest_window) as usize - (guest_sent - host_forwarded);
+                        let len = size.min(credit).min(TOTAL - guest_sent);
+                        guest.send(socket, DATA, &bytes[guest_sent..][..len]);
+                        guest_sent += len;
+                    }
+                    1 => host_sent += host.write(&bytes[host_sent..TOTAL.min(host_sent + size)]).unwrap_or(0),
+                    2 => at_host.extend(drain(&mut host).0),
+                    _ => {
+                        while let Some((header, payload)) = guest.receive() {
+                            at_guest.extend(payload);
+                            host_forwarded = header.fwd_cnt as usize;
+                            prop_assert!(at_guest.len() <= (socket.fwd_cnt + guest_window) as usize);
+                        }
+                        socket.fwd_cnt = at_guest.len().try_into().unwrap();
+                        guest.send(socket, CREDIT_UPDATE, &[]);
+                    }
+                }
+            }
+            if at_guest.len() == TOTAL && at_host.len() == TOTAL {
+                break;
+            }
+        }
+        prop_assert!(at_guest == bytes && at_host == bytes, "{} {}", at_guest.len(), at_host.len());
+    }
+
+    #[test]
+    fn no_sequence_of_packets_harms_another_connection(
+        packets in prop::collection::vec(
+            (0u32..3, 0u16..9, 0u32..5, any::<u32>(), any::<u32>(), 0usize..100), 1..200,
+        ),
+    ) {
+        let mut guest = Guest::new();
+        let _listener = UnixListener::bind(guest.path("_9")).unwrap();
+        let (bystander, mut host) = guest.connected();
+        for (port, op, flags, buf_alloc, fwd_cnt, len) in packets {
+            guest.send(Header { flags, buf_alloc, fwd_cnt, ..socket(port, 9) }, op, &pattern(len));
+            if len % 3 == 0 {
+                guest.news();
+            }
+        }
+        guest.send(bystander, DATA, b"fine");
+        guest.driver.advance(Duration::from_secs(60));
+        prop_assert_eq!(drain(&mut host), (b"fine".to_vec(), false));
+    }
+}
