@@ -14,6 +14,8 @@ use anyhow::{Context, Result};
 use crate::home::locate;
 use crate::setup::Artifact;
 
+pub(crate) const DIGEST: &str = "digest";
+
 /// The cache folder, `BELLGLASS_CACHE`. Using it never writes to it.
 #[derive(Clone, Debug)]
 pub struct Cache {
@@ -49,6 +51,11 @@ impl Cache {
             format!("{artifact} is not at {} (`bellglass setup` builds it)", path.display())
         })?;
         Ok(path)
+    }
+
+    /// What another cache needs in order to have the artifact: its main file, and that file's digest.
+    pub fn files(&self, artifact: Artifact) -> [PathBuf; 2] {
+        [self.path(artifact), self.entry(artifact).join(DIGEST)]
     }
 
     /// Debian's kernel as it ships.

@@ -1,9 +1,9 @@
 //! Where bellglass keeps its files.
 
 use std::env;
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, Permissions};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -44,7 +44,7 @@ impl Home {
     }
 
     pub(crate) fn initrds(&self) -> PathBuf {
-        self.root.join("initrd")
+        self.root.join("agent-initrds")
     }
 
     /// Writes a file so that a reader sees all of it or none.
@@ -53,6 +53,8 @@ impl Home {
         let staging = run_dir::RunDir::create(self)?;
         let mut file = NamedTempFile::new_in(staging.path())?;
         file.write_all(contents)?;
+        // The folder keeps others out. A jailed VMM is shown the file itself, as another user.
+        file.as_file().set_permissions(Permissions::from_mode(0o644))?;
         file.as_file().sync_data()?;
         file.persist(path)?;
         Ok(())
@@ -94,8 +96,6 @@ pub(crate) fn locate(variable: &str, xdg: &str, under_home: &str) -> Result<Path
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::PermissionsExt;
-
     use super::*;
 
     #[test]

@@ -9,10 +9,11 @@ use crate::{Cache, Home};
 
 pub const CLI: &str = "bellglass";
 pub const VMM: &str = "bellglass-vmm";
+pub const JAILER: &str = "bellglass-jailer";
 pub const AGENT: &str = "bellglass-agent";
 
 /// Every program that running a sandbox takes.
-pub const PROGRAMS: &[&str] = &[CLI, VMM, AGENT];
+pub const PROGRAMS: &[&str] = &[CLI, VMM, JAILER, AGENT];
 
 #[derive(Clone, Debug)]
 pub struct Installation {

@@ -14,6 +14,7 @@ mod home;
 pub mod host;
 mod initrd;
 pub mod installation;
+mod jail;
 mod machine;
 mod run_dir;
 mod sandbox;

@@ -11,6 +11,9 @@ use std::path::{Path, PathBuf};
 
 use crate::Home;
 
+/// `BELLGLASS_HOME` may name a folder whose `run` holds other things, which a sweep must spare.
+const PREFIX: &str = "bellglass.";
+
 #[derive(Debug)]
 pub struct RunDir {
     path: PathBuf,
@@ -20,9 +23,7 @@ pub struct RunDir {
 impl RunDir {
     pub fn create(home: &Home) -> io::Result<Self> {
         loop {
-            let path =
-                tempfile::Builder::new().prefix("").rand_bytes(12).tempdir_in(home.runs())?;
-            let path = path.keep();
+            let path = tempfile::Builder::new().prefix(PREFIX).tempdir_in(home.runs())?.keep();
             // Until it is locked, another command's sweep may take the folder for abandoned.
             let lock = match File::open(&path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
@@ -40,8 +41,8 @@ impl RunDir {
     }
 
     /// A path to `name` that fits a socket address, however long the folder's own path is.
-    pub fn short_path(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.lock.as_raw_fd()).into()
+    pub fn short_path(&self, name: impl AsRef<Path>) -> PathBuf {
+        descriptor_path(&self.lock).join(name)
     }
 }
 
@@ -52,11 +53,18 @@ impl Drop for RunDir {
     }
 }
 
+/// A path to what this process has open as `fd`.
+pub fn descriptor_path(fd: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
+}
+
 /// Removes every run folder whose owner has gone.
 pub fn sweep(home: &Home) -> io::Result<()> {
     for entry in fs::read_dir(home.runs())? {
-        let path = entry?.path();
-        if let Ok(lock) = File::open(&path)
+        let entry = entry?;
+        let path = entry.path();
+        if entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes())
+            && let Ok(lock) = File::open(&path)
             && lock.try_lock().is_ok()
         {
             drop(RunDir { path, lock });
@@ -73,19 +81,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_sweep_takes_the_abandoned_and_leaves_the_living() {
+    fn a_sweep_takes_only_what_we_abandoned() {
         let scratch = tempfile::tempdir().unwrap();
         let home = Home::open(scratch.path()).unwrap();
         let living = RunDir::create(&home).unwrap();
-        let abandoned = home.runs().join("abandoned");
+        let abandoned = home.runs().join("bellglass.killed");
+        let foreign = home.runs().join("bellglass-notes");
+        fs::create_dir(&foreign).unwrap();
         fs::create_dir_all(abandoned.join("deep")).unwrap();
 
         sweep(&home).unwrap();
-        assert!(living.path().exists());
+        assert!(living.path().exists() && foreign.exists());
         assert!(!abandoned.exists());
 
         drop(living);
-        assert_eq!(fs::read_dir(home.runs()).unwrap().count(), 0);
+        assert_eq!(fs::read_dir(home.runs()).unwrap().count(), 1);
     }
 
     #[test]

@@ -1,20 +1,20 @@
 //! One microVM with an agent in it.
 
-use std::fs::{self, File};
-use std::process::Command;
+use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bellglass_protocol::{AGENT_PORT, Exec, GREETING_PORT, Ready};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 
 use crate::execution::{Connection, Execution};
 use crate::initrd::agent_initrd;
-use crate::installation::VMM;
+use crate::jail::Jail;
 use crate::machine::{Ending, Machine};
-use crate::run_dir::RunDir;
+use crate::run_dir::descriptor_path;
 use crate::setup::Artifact;
 use crate::{Installation, disk};
 
@@ -39,11 +39,13 @@ pub struct SandboxConfig {
     pub template: Template,
     pub cpus: u8,
     pub memory_mib: u32,
+    /// Without the jailer, a guest that subverts the VMM gains all of this user's rights.
+    pub jailed: bool,
 }
 
 impl Default for SandboxConfig {
     fn default() -> Self {
-        Self { template: Template::Minimal, cpus: 1, memory_mib: 128 }
+        Self { template: Template::Minimal, cpus: 1, memory_mib: 128, jailed: true }
     }
 }
 
@@ -51,29 +53,33 @@ impl Default for SandboxConfig {
 pub struct Sandbox {
     vmm: Machine,
     ready: Ready,
-    folder: RunDir,
+    vsock: OwnedFd,
+    _jail: Jail,
 }
 
 impl Sandbox {
     /// Boots a guest on this machine's KVM, and returns once it takes commands.
     pub async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
-        let Installation { cache, home, .. } = installation;
-        let folder = RunDir::create(home).context("cannot make the sandbox's folder")?;
-        disk::format(cache, &File::create_new(folder.path().join("disk"))?)?;
+        let Installation { cache, .. } = installation;
         let template = match config.template {
             Template::Minimal => Artifact::MinimalTemplate,
         };
+        let mut jail = Jail::create(installation, config.jailed)?;
+        jail.show(cache.require(Artifact::Kernel)?, "vmlinux");
+        jail.show(agent_initrd(installation)?, "initrd");
+        jail.show(cache.require(template)?, "template");
+        disk::format(cache, &jail.create_file("disk")?)?;
         let vm = json!({
             "boot-source": {
-                "kernel_image_path": cache.require(Artifact::Kernel)?,
-                "initrd_path": agent_initrd(installation)?,
+                "kernel_image_path": "vmlinux",
+                "initrd_path": "initrd",
                 "boot_args": BOOT_ARGS,
             },
             "machine-config": { "vcpu_count": config.cpus, "mem_size_mib": config.memory_mib },
             "drives": [
                 {
                     "drive_id": "template",
-                    "path_on_host": cache.require(template)?,
+                    "path_on_host": "template",
                     "is_root_device": false,
                     "is_read_only": true,
                 },
@@ -86,17 +92,21 @@ impl Sandbox {
             ],
             "vsock": { "guest_cid": 3, "uds_path": VSOCK },
         });
-        fs::write(folder.path().join("vm.json"), vm.to_string())?;
+        jail.create_file("vm.json")?.write_all(vm.to_string().as_bytes())?;
 
-        let greetings = UnixListener::bind(folder.short_path(&format!("{VSOCK}_{GREETING_PORT}")))
+        let greetings = jail
+            .listen(&format!("{VSOCK}_{GREETING_PORT}"))
             .context("cannot listen for the guest")?;
-        let mut command = Command::new(installation.program(VMM)?);
-        command.args(["--no-api", "--config-file", "vm.json"]).current_dir(folder.path());
+        let mut command = jail.command(installation)?;
+        command.args(["--no-api", "--config-file", "vm.json"]);
         let vmm = Machine::spawn("the VMM", command)?;
 
-        let greeting = async { Connection::new(greetings.accept().await?.0).greeting().await };
+        let greeting = async {
+            let ready = Connection::new(greetings.accept().await?.0).greeting().await?;
+            Ok((ready, jail.pin_socket(VSOCK)?))
+        };
         match vmm.expect("the guest's boot", BOOT_LIMIT, greeting).await {
-            Ok(ready) => Ok(Self { vmm, ready, folder }),
+            Ok((ready, vsock)) => Ok(Self { vmm, ready, vsock, _jail: jail }),
             Err(error) => {
                 vmm.stop().await;
                 Err(error.context("the sandbox did not start"))
@@ -129,7 +139,7 @@ impl Sandbox {
     /// A new connection to the agent.
     pub(crate) async fn connect(&self) -> Result<UnixStream> {
         let handshake = async {
-            let mut stream = UnixStream::connect(self.folder.short_path(VSOCK)).await?;
+            let mut stream = UnixStream::connect(descriptor_path(&self.vsock)).await?;
             stream.write_all(format!("CONNECT {AGENT_PORT}\n").as_bytes()).await?;
             // Only the VMM's line is ours to read. What follows it comes from the guest.
             let mut answer = Vec::new();

@@ -8,10 +8,10 @@ use serde::Serialize;
 
 use super::HostChoice;
 use super::setup::needed;
-use crate::Installation;
 use crate::host::{Kvm, probe};
 use crate::installation::PROGRAMS;
 use crate::setup::{Artifact, Tool, is_intact, is_static};
+use crate::{Installation, jail};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -81,6 +81,10 @@ async fn examine(installation: &Installation, choice: HostChoice) -> Report {
         let qemu = Tool::QEMU.find().map(|path| path.display().to_string());
         let missing = ("qemu-system-x86_64 is not installed".to_owned(), SETUP);
         checks.push(Check::new("qemu", qemu.ok_or(missing)));
+    } else {
+        let fix = "mend that, or pass --no-jail to `run` and lose a layer of defence";
+        let jail = jail::check(installation).map(str::to_owned);
+        checks.push(Check::new("jail", jail.map_err(|error| (format!("{error:#}"), fix))));
     }
     checks.extend(needed(emulated).into_iter().map(|artifact| built(installation, artifact)));
 

@@ -7,21 +7,22 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::thread::available_parallelism;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use bellglass_protocol::Exec;
+use anyhow::{Error, Result, anyhow};
+use bellglass_protocol::{Exec, Failure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
 
 use super::relay::relay;
-use super::setup::build_missing;
+use super::setup::{build_missing, needed};
 use super::signals::Signals;
 use super::{Host, HostChoice, stdio, terminal};
 use crate::execution::Execution;
 use crate::host::{EmulatedHost, Emulator, tunnel};
 use crate::installation::CLI;
-use crate::{Installation, Sandbox, SandboxConfig, Template};
+use crate::setup::is_intact;
+use crate::{Installation, Sandbox, SandboxConfig, Template, jail};
 
-/// Less cannot hold the guest kernel, the agent and a shell.
+/// The guest kernel and the agent take about 32 MiB of it.
 const MIN_MEMORY_MIB: u32 = 48;
 const MAX_MEMORY_MIB: u32 = 1 << 20;
 
@@ -71,23 +72,28 @@ pub struct Shape {
     #[arg(long, value_name = "MiB", default_value_t = SandboxConfig::default().memory_mib)]
     #[arg(value_parser = parse_memory)]
     memory: u32,
+    /// Run the VMM without the jailer, where the host forbids it. That gives up a layer of defence
+    #[arg(long)]
+    no_jail: bool,
 }
 
 impl Shape {
     fn config(&self) -> SandboxConfig {
-        SandboxConfig { template: self.template, cpus: self.cpus, memory_mib: self.memory }
+        let Self { template, cpus, memory, no_jail } = *self;
+        SandboxConfig { template, cpus, memory_mib: memory, jailed: !no_jail }
     }
 
     fn tunnel_command(&self) -> Exec {
-        let Self { template, cpus, memory } = self;
+        let Self { template, cpus, memory, no_jail } = self;
         let template = template.to_possible_value().expect("every template has a name");
-        Exec::new([
+        let words = [
             CLI.to_owned(),
             "tunnel".to_owned(),
             format!("--template={}", template.get_name()),
             format!("--cpus={cpus}"),
             format!("--memory={memory}"),
-        ])
+        ];
+        Exec::new(words.into_iter().chain(no_jail.then(|| "--no-jail".to_owned())))
     }
 }
 
@@ -105,13 +111,17 @@ pub async fn run(
 ) -> Result<u8> {
     // Until signals are taken over below, they end this process and its children with it.
     let host = choice.resolve(installation).await?;
-    build_missing(installation, matches!(host, Host::Emulated { .. }))?;
+    let emulated = matches!(host, Host::Emulated { .. });
+    build_missing(installation, emulated)?;
 
     let mut signals = Signals::take_over()?;
     let mut machines = Machines::default();
     let status = async {
         let execution = tokio::select! {
-            started = start(installation, host, &arguments, &mut machines) => started?,
+            started = start(installation, host, &arguments, &mut machines) => {
+                let jailed_here = !emulated && !arguments.shape.no_jail;
+                started.map_err(|error| diagnose(installation, emulated, jailed_here, error))?
+            }
             signal = signals.next_fatal() => return Ok(signal.status()),
         };
         relay(execution, &mut signals, arguments.tty).await
@@ -151,6 +161,26 @@ async fn start(
     let (emulator, far_end) = emulated.run(installation, shape.tunnel_command()).await?;
     machines.emulator = Some(emulator);
     tunnel::exec(far_end, arguments.exec()).await
+}
+
+/// Looks for a cause of a failed start that the user can mend. It is too slow to do beforehand.
+fn diagnose(installation: &Installation, emulated: bool, jailed_here: bool, error: Error) -> Error {
+    let Installation { cache, .. } = installation;
+    if error.is::<Failure>() {
+        return error;
+    }
+    if let Some(artifact) = needed(emulated).into_iter().find(|built| !is_intact(cache, *built)) {
+        let path = cache.path(artifact);
+        return error
+            .context(format!("{} is damaged (`bellglass setup` mends it)", path.display()));
+    }
+    match jailed_here.then(|| jail::check(installation)) {
+        Some(Err(refusal)) => anyhow!(
+            "this host does not let the VMM be jailed: {refusal:#}\n\
+             Mend that, or pass --no-jail to run with one layer of defence fewer."
+        ),
+        _ => error,
+    }
 }
 
 pub async fn tunnel(installation: &Installation, shape: Shape) -> Result<u8> {

@@ -11,6 +11,8 @@ use std::{io, thread};
 use bellglass_protocol::{MAX_CHUNK, Stream};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, read, write};
+use rustix::process::getpgrp;
+use rustix::termios::tcgetpgrp;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 /// Bytes to write, with the room that they take up until they are written.
@@ -26,6 +28,7 @@ pub fn reader() -> mpsc::Receiver<io::Result<Vec<u8>>> {
     thread::spawn(move || {
         let (stdin, mut buffer) = (io::stdin(), vec![0; MAX_CHUNK]);
         loop {
+            wait_for_foreground();
             let chunk = match patiently(stdin.as_fd(), PollFlags::IN, |fd| read(fd, &mut buffer)) {
                 // A terminal that has hung up, and the write-only input that nohup gives.
                 Ok(0) | Err(Errno::IO | Errno::BADF) => return,
@@ -65,6 +68,14 @@ pub fn report(message: Arguments) {
     let (done, written) = std::sync::mpsc::channel();
     thread::spawn(move || done.send(write_all(Stream::Stderr, line.as_bytes())));
     let _ = written.recv_timeout(Duration::from_secs(2));
+}
+
+/// Reading a terminal from the background would stop this process, time limit and all, for the
+/// sake of a command that may want no input.
+fn wait_for_foreground() {
+    while tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp()) {
+        thread::sleep(Duration::from_millis(100));
+    }
 }
 
 fn write_all(stream: Stream, mut bytes: &[u8]) -> io::Result<()> {

@@ -198,7 +198,10 @@ impl EmulatedHost {
             archive.copy(Path::new(INSIDE.programs).join(name), program)?;
         }
         for artifact in Artifact::SANDBOX.into_iter().filter(|artifact| cache.has(*artifact)) {
-            archive.copy(Cache::at(INSIDE.cache).path(artifact), &cache.path(artifact))?;
+            let inside = Cache::at(INSIDE.cache).files(artifact);
+            for (path, source) in inside.iter().zip(cache.files(artifact)) {
+                archive.copy(path, &source)?;
+            }
         }
         for (source, name) in &self.files {
             archive.copy(Path::new(INSIDE.files).join(name), source)?;

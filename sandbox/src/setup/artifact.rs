@@ -17,7 +17,7 @@ use super::{Sources, remove_all, script};
 use crate::disk;
 
 /// About how many lines a whole build of the guest kernel prints.
-const KERNEL_BUILD_LINES: u64 = 1450;
+const KERNEL_BUILD_LINES: u64 = 1750;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Artifact {

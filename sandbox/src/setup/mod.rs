@@ -6,8 +6,8 @@ mod progress;
 mod recipe;
 mod script;
 
-use std::fs::{self, File};
-use std::os::unix::fs::symlink;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{io, path};
 
@@ -18,7 +18,7 @@ use self::artifact::{Job, Source};
 pub use self::packages::{Packages, Tool, is_static};
 use self::progress::Step;
 use self::recipe::digest_file;
-use crate::Cache;
+use crate::cache::{Cache, DIGEST};
 
 /// Sources to use in place of Debian's packages.
 #[derive(Clone, Debug, Default)]
@@ -97,11 +97,14 @@ fn build_name(artifact: Artifact, source: &Source) -> PathBuf {
 
 /// Records the main file's digest. With it a build that a power cut tore is found, and redone.
 fn seal(build: &Path, artifact: Artifact) -> Result<()> {
-    Ok(fs::write(build.join("digest"), digest_file(&build.join(artifact.file()))?)?)
+    let file = build.join(artifact.file());
+    // A jailed VMM reads it as another user, whatever our umask is.
+    fs::set_permissions(&file, Permissions::from_mode(0o644))?;
+    Ok(fs::write(build.join(DIGEST), digest_file(&file)?)?)
 }
 
 fn is_whole(build: &Path, artifact: Artifact) -> bool {
-    let recorded = fs::read_to_string(build.join("digest")).ok();
+    let recorded = fs::read_to_string(build.join(DIGEST)).ok();
     recorded.is_some() && recorded == digest_file(&build.join(artifact.file())).ok()
 }
 
