@@ -11,8 +11,12 @@ mod support;
 
 mod agent;
 mod bench;
+mod cli;
 mod host;
 mod jailer;
+#[path = "../shared/run.rs"]
+mod run;
+mod sandbox;
 
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStringExt;
@@ -24,6 +28,9 @@ use std::{env, fs};
 use bellglass_sandbox::host::{EmulatedHost, INSIDE, Kvm, probe};
 use bellglass_sandbox::protocol::{Exec, Exit, Stream};
 use bellglass_sandbox::{Cache, Home, Installation, Progress};
+
+/// Where the tests of `run` have it run.
+const HOST: &str = "native";
 
 /// For all the tests together, on the emulated host.
 const LIMIT: Duration = Duration::from_secs(40 * 60);

@@ -6,6 +6,8 @@
 
 #[macro_use]
 pub mod harness;
+pub mod cli;
+pub mod terminal;
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
