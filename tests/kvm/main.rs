@@ -17,6 +17,7 @@ mod jailer;
 #[path = "../shared/run.rs"]
 mod run;
 mod sandbox;
+mod vmm;
 
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStringExt;
