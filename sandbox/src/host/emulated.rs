@@ -17,6 +17,7 @@ use anyhow::{Context, Result, ensure};
 use bellglass_protocol::Exec;
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::tsc;
 use crate::child::inherit;
 use crate::cpio::Archive;
 use crate::execution::{Connection, Execution};
@@ -145,7 +146,9 @@ impl EmulatedHost {
             qemu.args(["-icount", "shift=0,sleep=off", "-rtc", "clock=vm"]);
         }
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
-        qemu.args(["-serial", "stdio", "-append", BOOT_ARGS]).arg("-kernel").arg(kernel);
+        let tsc_khz = if self.counted_clock { 1_000_000 } else { tsc::khz() };
+        qemu.args(["-serial", "stdio"]).arg("-kernel").arg(kernel);
+        qemu.args(["-append", &format!("{BOOT_ARGS} tsc_early_khz={tsc_khz}")]);
         qemu.args(["-initrd", &format!("/proc/self/fd/{}", initrd.as_raw_fd())]);
 
         qemu.args(["-chardev", &format!("socket,id=port,fd={}", port.as_raw_fd())]);

@@ -2,6 +2,7 @@
 
 mod emulated;
 mod probe;
+mod tsc;
 pub(crate) mod tunnel;
 
 pub use self::emulated::{EmulatedHost, Emulator, INSIDE};
