@@ -17,8 +17,9 @@ use crate::sample::Sample;
 /// For the emulated host's own kernel and files.
 const EMULATED_HOST_MIB: u32 = 1024;
 
-/// Longer than a run in which every step takes all the time that it may.
-const LIMIT_PER_RUN: Duration = Duration::from_secs(360);
+/// Ends an emulated host that hangs. A run there takes a few seconds.
+const LIMIT: Duration = Duration::from_secs(180);
+const LIMIT_PER_RUN: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -100,7 +101,7 @@ impl Placement {
                 ("BELLGLASS_HOME".into(), "/dev/shm/home".into()),
                 ("TMPDIR".into(), "/dev/shm".into()),
             ],
-            time_limit: Some(LIMIT_PER_RUN * (plan.runs + 1)),
+            time_limit: Some(LIMIT + LIMIT_PER_RUN * plan.runs),
             ..Exec::new(argv)
         };
         let (emulator, execution) = host.run(installation, exec).await?;
