@@ -25,7 +25,8 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 if [[ $package != /* ]]; then
-  (cd "$work" && apt-get download "$package")
+  (cd "$work" && apt-get download "$package") ||
+    { echo "apt's lists may be out of date: run apt-get update as root" >&2; exit 1; }
   package=$(find "$work" -name '*.deb')
 fi
 echo "Unpacking $package"
