@@ -110,13 +110,6 @@ fn describe_devices(
 ) -> Result<u64, BootError> {
     put(memory, layout::MP_TABLE, &mptable::build(platform.vcpus));
 
-    // A kernel that read both lists would warn of every device's twin.
-    if !cmdline.has("acpi=force") {
-        for Slot { registers, irq } in platform.slots {
-            cmdline.push(format!("virtio_mmio.device=4K@{:#x}:{irq}", registers.start));
-        }
-    }
-
     let pic_only = cmdline.has("noapic");
     if pic_only && platform.slots.iter().any(|slot| !layout::PIC_IRQS.contains(&slot.irq)) {
         return Err(BootError::TooManyForPic(
@@ -124,7 +117,15 @@ fn describe_devices(
         ));
     }
     // Hardware-reduced ACPI denies that there is a PIC, which would leave no interrupts at all.
-    if pic_only || cmdline.has("acpi=off") {
+    let has_acpi = !pic_only && !cmdline.has("acpi=off");
+
+    // A kernel that read both lists would warn of every device's twin.
+    if !(has_acpi && cmdline.has("acpi=force")) {
+        for Slot { registers, irq } in platform.slots {
+            cmdline.push(format!("virtio_mmio.device=4K@{:#x}:{irq}", registers.start));
+        }
+    }
+    if !has_acpi {
         return Ok(0);
     }
     put(memory, layout::ACPI_TABLES, &acpi::build(platform.vcpus, platform.slots));
@@ -222,8 +223,9 @@ mod tests {
         let device = "virtio_mmio.device=4K@0xc0001000:5";
         assert_eq!(discovery("quiet -- acpi=off"), (format!("quiet {device} -- acpi=off"), true));
         assert_eq!(discovery("acpi=force"), ("acpi=force".into(), true));
-        assert_eq!(discovery("acpi=off"), (format!("acpi=off {device}"), false));
-        assert_eq!(discovery("noapic"), (format!("noapic {device}"), false));
+        for args in ["acpi=off", "noapic", "acpi=force acpi=off", "acpi=force noapic"] {
+            assert_eq!(discovery(args), (format!("{args} {device}"), false));
+        }
     }
 
     #[test]
