@@ -14,7 +14,7 @@ umask 022
 
 modules=(
   kvm-amd virtio_pci virtio_console virtio_blk crc32c_generic ext4 # the emulated host
-  9pnet_virtio 9p overlay tun veth                                 # its shares, and network tests
+  9pnet_virtio 9p overlay tun veth loop                            # its shares, and tests of devices
   virtio_mmio virtio_net virtio-rng vmw_vsock_virtio_transport erofs # tests that boot it as a guest
 )
 

@@ -65,7 +65,7 @@ pub struct EmulatedHost {
     pub files: Vec<(PathBuf, PathBuf)>,
     /// Folders to share, writable, each at its own path.
     pub shares: Vec<PathBuf>,
-    /// Shows this machine's whole root, with writes thrown away, and adds TAP and veth devices.
+    /// Shows this machine's whole root, with writes thrown away, and adds TAP, veth and loop.
     /// That is for our own tests: the emulator is no security boundary.
     pub host_root: bool,
 }
@@ -219,7 +219,7 @@ impl EmulatedHost {
             modules.extend(["9pnet_virtio", "9p"]);
         }
         if self.host_root {
-            modules.extend(["overlay", "tun", "veth"]);
+            modules.extend(["overlay", "tun", "veth", "loop"]);
         }
         modules
     }
