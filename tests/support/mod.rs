@@ -7,6 +7,7 @@
 #[macro_use]
 pub mod harness;
 pub mod cli;
+pub mod emulated;
 pub mod terminal;
 
 use std::fs::{self, File, Permissions};
