@@ -1,6 +1,7 @@
 //! The machine that a guest finds: CPUs, memory, interrupts and timers.
 
 use super::kit::*;
+use crate::support;
 
 tests![
     thirty_two_vcpus_each_run_a_program => 300,
@@ -9,6 +10,7 @@ tests![
     a_full_machine_is_found_through_acpi,
     a_full_machine_is_found_with_acpi_off,
     a_full_machine_is_found_with_noapic,
+    only_a_guest_without_other_timers_gets_a_pit,
 ];
 
 const CPUS: &str = "/sys/devices/system/cpu";
@@ -82,4 +84,17 @@ fn a_full_machine_is_found_with_acpi_off() {
 fn a_full_machine_is_found_with_noapic() {
     let (_vmm, guest) = boot_full_machine("noapic", 11);
     assert_eq!(guest.sh(CONTROLLERS), "XT-PIC");
+}
+
+/// Looking for its root is the last thing that a kernel does, and it needs timers to get there.
+fn only_a_guest_without_other_timers_gets_a_pit() {
+    for (args, needs_pit) in [
+        ("", false),
+        ("acpi=off lapic=notscdeadline", true),
+        ("acpi=off no-kvmclock lapic=notscdeadline", true),
+    ] {
+        let vmm = Vmm::boot(&Config::bare(&support::kernel()).boot_args(args));
+        vmm.await_console("Unable to mount root fs");
+        assert_eq!(vmm.log().contains("the guest uses the PIT"), needs_pit, "{args}");
+    }
 }

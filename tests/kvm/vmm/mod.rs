@@ -1,10 +1,25 @@
 //! The VMM with real guests and real clients.
 
+mod bad_requests;
+mod balloon;
 mod block;
 mod boot;
+mod confinement;
 mod console;
+mod cpu_template;
 mod ending;
+mod entropy;
+mod huge_pages;
+mod idle;
 mod kit;
 mod machine;
+mod mmds;
+mod pause;
 mod refusal;
+mod replays;
+mod reports;
+mod signals;
+mod socket_nic;
+mod stuck_disk;
+mod tap;
 mod vsock;

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use crate::support;
 
-/// `quiet`, because an emulated serial port is slow.
-pub const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1";
+/// An emulated serial port is slow, and `acpi=force` saves a warning for each device.
+pub const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 acpi=force";
 
 /// The vsock device's socket, in the VMM's folder.
 pub const VSOCK: &str = "vsock";

@@ -11,7 +11,13 @@ mod api;
 mod config;
 mod data;
 mod guest;
+mod host;
+mod jail;
+pub mod network;
 mod process;
+mod tap;
+mod threads;
+mod tiny;
 
 pub use serde_json::{Value, json};
 
@@ -19,16 +25,11 @@ pub use self::api::{Api, Response};
 pub use self::config::{BOOT_ARGS, Config, VSOCK};
 pub use self::data::{MIB, digest, file_of, noise};
 pub use self::guest::{Guest, Job, Outcome};
+pub use self::host::{Undo, enter_namespaces, host_sh};
+pub use self::jail::{Jail, installed_as};
 pub use self::process::{API_SOCKET, VMM, Vmm};
-
-/// Runs a BusyBox script on the host, which must succeed, and returns its output.
-#[track_caller]
-pub fn host_sh(script: &str) -> String {
-    let mut shell = std::process::Command::new(crate::support::busybox());
-    let output = shell.args(["sh", "-ec", script]).output().unwrap();
-    assert!(output.status.success(), "{script}: {output:?}");
-    String::from_utf8(output.stdout).unwrap().trim_end().to_owned()
-}
+pub use self::threads::{Thread, status_field};
+pub use self::tiny::tiny_kernel;
 
 /// `assert!(text.contains(part))`, showing both.
 #[track_caller]

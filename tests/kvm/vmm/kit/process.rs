@@ -2,14 +2,15 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{ChildStdin, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use serde_json::Value;
 
-use super::{Api, Config, Guest, VSOCK};
+use super::{Api, Config, Guest, Thread, VSOCK};
 use crate::support::{self, eventually, exits_within};
 
 pub const VMM: &str = "bellglass-vmm";
@@ -17,7 +18,9 @@ pub const API_SOCKET: &str = "api";
 
 /// Dropping it kills the process, and shows what it printed if the test is failing.
 pub struct Vmm {
-    child: Child,
+    /// Until it is reaped.
+    pid: Option<Pid>,
+    stdin: ChildStdin,
     folder: PathBuf,
 }
 
@@ -41,14 +44,22 @@ impl Vmm {
     }
 
     /// Runs, in `folder`, any command that is or becomes a VMM.
+    #[expect(clippy::zombie_processes, reason = "it is reaped by its id")]
     pub fn spawn(mut command: Command, folder: PathBuf) -> Self {
         let file = |name| File::create(folder.join(name)).unwrap();
         command.stdin(Stdio::piped()).stdout(file("stdout")).stderr(file("stderr"));
-        Self { child: command.current_dir(&folder).spawn().unwrap(), folder }
+        let mut child = command.current_dir(&folder).spawn().unwrap();
+        Self { pid: Some(Pid::from_child(&child)), stdin: child.stdin.take().unwrap(), folder }
+    }
+
+    /// Waits for a jailer that forks to exit, and takes the orphan that it leaves for the VMM.
+    pub fn follow(&mut self, pid_file: &str) {
+        self.exits_with(0);
+        self.pid = Pid::from_raw(self.read(pid_file).parse().unwrap());
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        self.pid.expect("the VMM has been reaped").as_raw_pid().cast_unsigned()
     }
 
     /// Where the VMM finds the relative path `name`.
@@ -67,6 +78,24 @@ impl Vmm {
     /// Waits for the agent of a [`Config::with_agent`].
     pub fn guest(&self) -> Guest {
         Guest::once_ready(self.path(VSOCK), || self.assert_alive())
+    }
+
+    /// Waits for a VM that was given a config file.
+    pub fn await_running(&self) {
+        assert_eq!(self.api().get("/")["state"], "Running");
+    }
+
+    pub fn threads(&self) -> Vec<Thread> {
+        Thread::all_of(self.pid())
+    }
+
+    /// What each of its descriptors leads to, sorted.
+    pub fn descriptors(&self) -> Vec<String> {
+        let links = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap();
+        let targets = links.filter_map(|link| fs::read_link(link.unwrap().path()).ok());
+        let mut targets = Vec::from_iter(targets.map(|path| path.display().to_string()));
+        targets.sort();
+        targets
     }
 
     pub fn console(&self) -> String {
@@ -101,16 +130,16 @@ impl Vmm {
     }
 
     pub fn type_in(&mut self, text: &str) {
-        self.child.stdin.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
+        self.stdin.write_all(text.as_bytes()).unwrap();
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        kill_process(self.pid.unwrap(), signal).unwrap();
     }
 
     pub fn wait(&mut self) -> ExitStatus {
         assert!(exits_within(self.pid(), Duration::from_secs(100)), "the VMM does not end");
-        self.child.wait().unwrap()
+        reap(self.pid.take().unwrap())
     }
 
     /// Waits for the process to exit with this code.
@@ -135,14 +164,20 @@ impl Vmm {
 
 impl Drop for Vmm {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let status = self.child.wait();
+        // First, since a VMM whose disk is stuck is slow to die.
         if std::thread::panicking() {
-            eprintln!("--- the VMM: {status:?}");
             // A FIFO in a file's place would never end.
             for name in ["stdout", "stderr", "log"].into_iter().filter(|n| self.path(n).is_file()) {
                 eprintln!("--- its {name}:\n{}", self.read(name));
             }
         }
+        if let Some(pid) = self.pid {
+            kill_process(pid, Signal::KILL).unwrap();
+            reap(pid);
+        }
     }
+}
+
+fn reap(pid: Pid) -> ExitStatus {
+    ExitStatus::from_raw(waitpid(Some(pid), WaitOptions::empty()).unwrap().unwrap().1.as_raw())
 }
