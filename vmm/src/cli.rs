@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::config::{Invalid, ensure};
 use crate::control::API_LEVEL;
+use crate::snapshot;
 
 const DEFAULT_SOCKET: &str = "/run/firecracker.socket";
 const DEFAULT_ID: &str = "anonymous-instance";
@@ -15,8 +16,9 @@ const DEFAULT_BODY_LIMIT: usize = 51_200;
 /// Each flag's name, the name of its value if it takes one, and its help.
 const FLAGS: &[(&str, &str, &str)] = &[
     ("api-sock", "PATH", "where to listen for API clients [/run/firecracker.socket]"),
-    ("no-api", "", "serve no API; needs --config-file"),
+    ("no-api", "", "serve no API; needs --config-file or --load-snapshot"),
     ("config-file", "PATH", "a JSON description of the VM, which starts at once"),
+    ("load-snapshot", "PATH", "a JSON body for PUT /snapshot/load, which is carried out at once"),
     ("id", "ID", "the VM's name: up to 64 letters, digits and hyphens [anonymous-instance]"),
     ("metadata", "PATH", "a JSON file for the metadata service"),
     ("log-path", "PATH", "a file or FIFO for the log [standard output]"),
@@ -32,6 +34,8 @@ const FLAGS: &[(&str, &str, &str)] = &[
     ("start-time-us", "TIME", "from the jailer: its start on the monotonic clock"),
     ("start-time-cpu-us", "TIME", "from the jailer: its start on the CPU clock"),
     ("parent-cpu-time-us", "TIME", "from the jailer: the CPU time that it used"),
+    ("describe-snapshot", "PATH", "print the format version of a state file"),
+    ("snapshot-version", "", "print the format version that this build writes"),
     ("version", "", "print the version"),
     ("help", "", "print this help"),
 ];
@@ -42,12 +46,11 @@ const UNSUPPORTED: &[(&str, &str)] = &[
         "seccomp-filter",
         "a filter written for another program would not fit; the built-in ones apply without it",
     ),
-    ("snapshot-version", "this build has no snapshots"),
-    ("describe-snapshot", "this build has no snapshots"),
 ];
 
 pub enum Command {
     Print(String),
+    DescribeSnapshot(PathBuf),
     Run(Box<Arguments>),
 }
 
@@ -55,6 +58,7 @@ pub enum Command {
 pub struct Arguments {
     pub api_socket: Option<PathBuf>,
     pub config_file: Option<PathBuf>,
+    pub load_snapshot: Option<PathBuf>,
     pub id: String,
     pub metadata: Option<PathBuf>,
     pub log_path: Option<PathBuf>,
@@ -80,15 +84,26 @@ pub fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Command, Inval
         return Ok(Command::Print(help()));
     }
     if given.flag("version") {
-        let name = program.file_name().unwrap_or_default().to_string_lossy();
-        let alias = name.contains("firecracker").then(|| format!("Firecracker v{API_LEVEL}\n"));
-        let own = concat!("bellglass-vmm ", env!("CARGO_PKG_VERSION"), "\n");
-        return Ok(Command::Print(alias.unwrap_or_default() + own));
+        return Ok(Command::Print(version(&program, "Firecracker", "bellglass-vmm")));
+    }
+    if given.flag("snapshot-version") {
+        return Ok(Command::Print(snapshot::version_text(snapshot::VERSION) + "\n"));
+    }
+    if let Some(path) = given.path("describe-snapshot") {
+        return Ok(Command::DescribeSnapshot(path));
     }
 
     let (no_api, socket, config_file) =
         (given.flag("no-api"), given.path("api-sock"), given.path("config-file"));
-    ensure!(!no_api || config_file.is_some(), "--no-api needs --config-file");
+    let load_snapshot = given.path("load-snapshot");
+    ensure!(
+        !no_api || config_file.is_some() || load_snapshot.is_some(),
+        "--no-api needs --config-file or --load-snapshot"
+    );
+    ensure!(
+        config_file.is_none() || load_snapshot.is_none(),
+        "--config-file and --load-snapshot exclude each other"
+    );
     let id = given.text("id").unwrap_or_else(|| DEFAULT_ID.into());
     ensure!(
         (1..=64).contains(&id.len())
@@ -99,6 +114,7 @@ pub fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Command, Inval
     Ok(Command::Run(Box::new(Arguments {
         api_socket: (!no_api).then(|| socket.unwrap_or_else(|| DEFAULT_SOCKET.into())),
         config_file,
+        load_snapshot,
         id,
         metadata: given.path("metadata"),
         log_path: given.path("log-path"),
@@ -115,6 +131,13 @@ pub fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Command, Inval
         start_time_cpu_us: given.number("start-time-cpu-us")?,
         parent_cpu_time_us: given.number("parent-cpu-time-us")?,
     })))
+}
+
+/// Under the name of one of Firecracker's programs, the first line is what its clients parse.
+pub fn version(program: &Path, alias: &str, own_name: &str) -> String {
+    let name = program.file_name().unwrap_or_default().to_string_lossy();
+    let first = name.contains(&alias.to_lowercase()).then(|| format!("{alias} v{API_LEVEL}\n"));
+    format!("{}{own_name} {}\n", first.unwrap_or_default(), env!("CARGO_PKG_VERSION"))
 }
 
 struct Given(BTreeMap<&'static str, OsString>);
@@ -197,11 +220,12 @@ mod tests {
     fn every_flag_has_an_effect() {
         let described = |line: String| match parsed(&line).unwrap() {
             Command::Print(text) => text,
+            Command::DescribeSnapshot(path) => format!("{path:?}"),
             Command::Run(arguments) => format!("{arguments:?}"),
         };
-        for (name, value, _) in FLAGS.iter().filter(|(name, ..)| *name != "config-file") {
+        for (name, value, _) in FLAGS {
             let flag = if value.is_empty() { format!("--{name}") } else { format!("--{name} 7") };
-            let base = "vmm --config-file f";
+            let base = if *name == "no-api" { "vmm --config-file f" } else { "vmm" };
             assert_ne!(described(format!("{base} {flag}")), described(base.into()), "{flag}");
         }
     }

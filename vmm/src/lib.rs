@@ -17,8 +17,11 @@ mod memory;
 mod mmds;
 mod poll;
 mod process;
+mod raw;
 mod report;
 mod serial;
+mod snapshot;
+mod sparse;
 #[cfg(test)]
 mod testing;
 mod virtio;
@@ -27,6 +30,7 @@ mod x86;
 
 use std::error::Error;
 use std::io::Write;
+use std::path::Path;
 
 use crate::api::Api;
 use crate::bus::Halt;
@@ -36,13 +40,15 @@ use crate::listener::Listener;
 use crate::process::clock::StartTime;
 use crate::process::exit::{self, Code};
 use crate::report::COUNTERS;
+pub use crate::snapshot::editor::main as snapshot_editor;
 
 pub fn main() -> ! {
     let result = match cli::parse(std::env::args_os()) {
         Err(error) => Err((Code::BadArguments, error.into())),
-        Ok(Command::Print(text)) => std::io::stdout()
-            .write_all(text.as_bytes())
-            .map_err(|error| (Code::Failure, error.into())),
+        Ok(Command::Print(text)) => print(&text).map_err(|error| (Code::Failure, error)),
+        Ok(Command::DescribeSnapshot(path)) => {
+            describe(&path).map_err(|error| (Code::Failure, error))
+        }
         Ok(Command::Run(arguments)) => {
             match arguments.level.clone().map(TryInto::try_into).transpose() {
                 Ok(level) => run(*arguments, level).map_err(|error| (Code::Failure, error)),
@@ -57,6 +63,14 @@ pub fn main() -> ! {
         },
         |()| Code::Success,
     ))
+}
+
+fn print(text: &str) -> Result<(), Box<dyn Error>> {
+    Ok(std::io::stdout().write_all(text.as_bytes())?)
+}
+
+fn describe(state_file: &Path) -> Result<(), Box<dyn Error>> {
+    print(&(snapshot::version_text(snapshot::read_records(state_file)?[0].version) + "\n"))
 }
 
 fn run(arguments: Arguments, level: Option<config::Level>) -> Result<(), Box<dyn Error>> {
@@ -83,20 +97,31 @@ fn run(arguments: Arguments, level: Option<config::Level>) -> Result<(), Box<dyn
         None => None,
     };
     record_startup_time(&arguments);
-    if let Some(path) = &arguments.config_file {
-        control
-            .start_from(path)
-            .inspect_err(|_| _ = arguments.api_socket.map(std::fs::remove_file))?;
-    }
+    start_as_told(&mut control, &arguments)
+        .inspect_err(|_| _ = arguments.api_socket.as_ref().map(std::fs::remove_file))?;
 
     let ending = control.run();
     if let Some(api) = api {
         api.finish();
     }
-    match ending?? {
+    match ending? {
         Halt::Reboot => log::debug!("the guest rebooted"),
         Halt::PowerOff => log::debug!("the guest powered off"),
         Halt::Panic => return Err("the guest kernel panicked; its console says why".into()),
+    }
+    Ok(())
+}
+
+fn start_as_told(control: &mut Control, arguments: &Arguments) -> Result<(), Box<dyn Error>> {
+    if let Some(path) = &arguments.config_file {
+        control.start_from(path)?;
+    }
+    if let Some(path) = &arguments.load_snapshot {
+        let request: config::SnapshotLoad = config::read_json(path)?;
+        if !request.resume_vm && arguments.api_socket.is_none() {
+            return Err("with --no-api nothing could resume the VM; set resume_vm".into());
+        }
+        control.handle(Request::LoadSnapshot(request))?;
     }
     Ok(())
 }

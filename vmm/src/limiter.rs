@@ -5,6 +5,8 @@
 
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use crate::config;
 
 /// Limits bytes and operations, each on its own.
@@ -13,6 +15,10 @@ pub struct Limiter {
     bytes: Option<Bucket>,
     operations: Option<Bucket>,
 }
+
+/// What is left in each bucket and of its burst, so that a restore refills neither.
+#[derive(Serialize, Deserialize)]
+pub struct State([Option<(i64, u64)>; 2]);
 
 impl Limiter {
     pub fn new(config: Option<&config::RateLimiter>, now: Instant) -> Self {
@@ -36,6 +42,21 @@ impl Limiter {
     pub fn blocked_until(&mut self, now: Instant) -> Option<Instant> {
         let buckets = [&mut self.bytes, &mut self.operations];
         buckets.into_iter().flatten().filter_map(|bucket| bucket.empty_until(now)).max()
+    }
+
+    pub fn save(&self) -> State {
+        let left = |bucket: &Bucket| {
+            (i64::try_from(bucket.level / bucket.period).unwrap_or(i64::MAX), bucket.burst)
+        };
+        State([&self.bytes, &self.operations].map(|bucket| bucket.as_ref().map(left)))
+    }
+
+    pub fn restore(&mut self, state: &State) {
+        for (bucket, left) in [&mut self.bytes, &mut self.operations].into_iter().zip(state.0) {
+            if let Some((bucket, (tokens, burst))) = bucket.as_mut().zip(left) {
+                (bucket.level, bucket.burst) = (i128::from(tokens) * bucket.period, burst);
+            }
+        }
     }
 
     /// Pays for one operation.

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::stdio::stdin;
+use serde::{Deserialize, Serialize};
 use vm_superio::Trigger;
-use vm_superio::serial::SerialEvents;
+use vm_superio::serial::{SerialEvents, SerialState};
 
 use crate::bus::{Halt, Line, Registers, lock};
 use crate::config::{RateLimiter, TokenBucket};
@@ -26,12 +27,31 @@ pub struct Serial {
     reads_stdin: bool,
 }
 
+#[derive(Default, Serialize, Deserialize)]
+pub struct State(#[serde(with = "Mirror")] SerialState);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState", deny_unknown_fields)]
+struct Mirror {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
 impl Serial {
     pub fn new(
         sink: Arc<Sink>,
         limit: Option<TokenBucket>,
         line: Arc<dyn Line>,
         poller: &Poller,
+        state: State,
     ) -> io::Result<Self> {
         // Files and /dev/null cannot be watched, and are no console.
         let reads_stdin = sink.is_stdout()
@@ -41,8 +61,13 @@ impl Serial {
             Limiter::new(Some(&RateLimiter { bandwidth: limit, ops: None }), Instant::now());
         let output = Output { sink, limiter, stalled: false };
         let drained = Drained(reads_stdin.then(|| Bell::watched_by(poller, 1)).transpose()?);
-        let uart = Mutex::new(vm_superio::Serial::with_events(Interrupt(line), drained, output));
+        let uart = vm_superio::Serial::from_state(&state.0, Interrupt(line), drained, output);
+        let uart = Mutex::new(uart.map_err(|error| io::Error::other(error.to_string()))?);
         Ok(Self { uart, reads_stdin })
+    }
+
+    pub fn save(&self) -> State {
+        State(lock(&self.uart).state())
     }
 
     pub fn reads_stdin(&self) -> bool {
@@ -152,7 +177,8 @@ mod tests {
     fn print(path: &std::path::Path, limit: Option<TokenBucket>, count: usize) -> Serial {
         let sink = Arc::new(Sink::open(path).unwrap());
         let line = Arc::new(CountingLine::default());
-        let serial = Serial::new(sink, limit, line, &Poller::new().unwrap()).unwrap();
+        let serial =
+            Serial::new(sink, limit, line, &Poller::new().unwrap(), State::default()).unwrap();
         for _ in 0..count {
             serial.write(0, b"x");
         }

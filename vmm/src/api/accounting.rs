@@ -1,6 +1,6 @@
 //! What the metrics say of API requests.
 
-use crate::config::{MachinePatch, MmdsVersion};
+use crate::config::{MachinePatch, MmdsVersion, SnapshotType};
 use crate::control::{Operation, Request, Setting};
 use crate::report::{COUNTERS, Gauge};
 
@@ -13,6 +13,7 @@ pub fn is_deprecated(request: &Request) -> bool {
             cpu_template.is_some()
         }
         Request::Configure(Setting::Mmds(mmds)) => mmds.version == MmdsVersion::V1,
+        Request::LoadSnapshot(load) => load.mem_file_path.is_some() || load.enable_diff_snapshots,
         _ => false,
     }
 }
@@ -22,6 +23,11 @@ pub fn latency_gauge(request: &Request) -> Option<&'static Gauge> {
     match request {
         Request::Operate(Operation::Pause) => Some(&latencies.pause_vm),
         Request::Operate(Operation::Resume) => Some(&latencies.resume_vm),
+        Request::Operate(Operation::CreateSnapshot(create)) => Some(match create.snapshot_type {
+            SnapshotType::Full => &latencies.full_create_snapshot,
+            SnapshotType::Diff => &latencies.diff_create_snapshot,
+        }),
+        Request::LoadSnapshot(_) => Some(&latencies.load_snapshot),
         _ => None,
     }
 }

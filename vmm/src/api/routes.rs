@@ -76,6 +76,8 @@ pub fn parse(method: &str, path: &[&str], body: &[u8]) -> Result<Request, Invali
             Configure(Setting::Nic(identified(body, id, |nic: &config::Nic| &nic.iface_id)?))
         }
         ("PUT", ["serial"]) => Configure(Setting::Serial(json(body)?)),
+        ("PUT", ["snapshot", "create"]) => Operate(Operation::CreateSnapshot(json(body)?)),
+        ("PUT", ["snapshot", "load"]) => Request::LoadSnapshot(json(body)?),
         ("PUT", ["vsock"]) => Configure(Setting::Vsock(json(body)?)),
 
         ("PATCH", ["balloon"]) => {
@@ -112,7 +114,6 @@ pub fn parse(method: &str, path: &[&str], body: &[u8]) -> Result<Request, Invali
 /// Firecracker's routes that are left out on purpose.
 fn unsupported(method: &str, path: &[&str]) -> Option<&'static str> {
     match (method, path) {
-        (_, ["snapshot", ..]) => Some("taking or loading a snapshot"),
         (_, ["pmem", ..]) => Some("pmem"),
         (_, ["hotplug", ..]) => Some("memory hotplug"),
         (_, ["balloon", "hinting", ..]) => Some("free page hinting"),

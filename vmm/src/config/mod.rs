@@ -7,12 +7,14 @@ mod devices;
 mod file;
 mod machine;
 mod outputs;
+mod snapshot;
 
 pub use cpu::*;
 pub use devices::*;
 pub use file::*;
 pub use machine::*;
 pub use outputs::*;
+pub use snapshot::*;
 
 /// A value that is well formed but not allowed. The text names the field and the fix.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

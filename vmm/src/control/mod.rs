@@ -3,6 +3,7 @@
 mod config_file;
 mod operations;
 mod request;
+mod snapshots;
 
 use std::io;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -13,7 +14,7 @@ use serde_json::{Value, json};
 
 pub use self::request::{Error, Operation, Query, Reply, Request, Setting};
 use crate::blueprint::{Blueprint, cannot_open};
-use crate::bus::lock;
+use crate::bus::{Halt, lock};
 use crate::config::ensure;
 use crate::mmds::Store;
 use crate::poll::{Bell, Poller};
@@ -65,6 +66,8 @@ pub struct Control {
     id: String,
     boot_timer: bool,
     phase: Phase,
+    /// Whether anything is configured that a snapshot would override.
+    has_boot_settings: bool,
     blueprint: Blueprint,
     metadata: Arc<Mutex<Store>>,
     mailbox: Mailbox,
@@ -81,6 +84,7 @@ impl Control {
             id: options.id,
             boot_timer: options.boot_timer,
             phase: Phase::Configuring,
+            has_boot_settings: false,
             blueprint: Blueprint::default(),
             metadata: Arc::new(Mutex::new(Store::new(options.metadata_limit))),
             mailbox: Mailbox { messages, bell: Bell::watched_by(&idle, 0)? },
@@ -94,7 +98,7 @@ impl Control {
     }
 
     /// Works until the guest ends. Calls that come later are told so.
-    pub fn run(mut self) -> io::Result<Ending> {
+    pub fn run(mut self) -> Result<Halt, Box<dyn std::error::Error>> {
         let mut next_metrics = Instant::now() + metrics::PERIOD;
         loop {
             match &mut self.phase {
@@ -105,11 +109,22 @@ impl Control {
             }
             while let Ok(message) = self.inbox.try_recv() {
                 match message {
-                    Message::Request(request, reply) => _ = reply.send(self.handle(*request)),
+                    Message::Request(request, reply) => {
+                        let outcome = self.handle(*request);
+                        let fatal = outcome
+                            .as_ref()
+                            .err()
+                            .filter(|error| matches!(error, Error::Load(_)))
+                            .map(Error::to_string);
+                        let _ = reply.send(outcome);
+                        if let Some(cause) = fatal {
+                            return Err(cause.into());
+                        }
+                    }
                     Message::Ended(ending) => {
                         // Other vCPUs may still run, and exiting stops them soonest.
                         std::mem::forget(self.phase);
-                        return Ok(ending);
+                        return Ok(ending?);
                     }
                 }
             }
@@ -124,9 +139,12 @@ impl Control {
     pub fn handle(&mut self, request: Request) -> Reply {
         let started = !matches!(self.phase, Phase::Configuring);
         match request {
-            Request::Configure(_) | Request::Start if started => return Err(Error::AlreadyStarted),
+            Request::Configure(_) | Request::Start | Request::LoadSnapshot(_) if started => {
+                return Err(Error::AlreadyStarted);
+            }
             Request::Configure(setting) => self.configure(setting)?,
             Request::Start => self.start()?,
+            Request::LoadSnapshot(request) => self.load_snapshot(&request)?,
             Request::Operate(operation) => return self.operate(operation),
             Request::Query(query) => return self.answer(&query).map(Some),
             Request::PutMetadata(document) => lock(&self.metadata).replace(document)?,
@@ -137,6 +155,8 @@ impl Control {
 
     fn configure(&mut self, setting: Setting) -> Result<(), Error> {
         let blueprint = &mut self.blueprint;
+        let is_output =
+            matches!(setting, Setting::Logger(_) | Setting::Metrics(_) | Setting::Serial(_));
         match setting {
             Setting::Logger(config) => {
                 let path = config.log_path.clone().unwrap_or_default();
@@ -161,17 +181,20 @@ impl Control {
             Setting::Balloon(config) => blueprint.set_balloon(config)?,
             Setting::Mmds(config) => blueprint.set_mmds(config, self.metadata.clone())?,
         }
+        self.has_boot_settings |= !is_output;
         Ok(())
     }
 
-    fn start(&mut self) -> Result<(), Error> {
+    fn supervisor(&self) -> Supervisor<'_> {
         let mailbox = self.mailbox();
-        let supervisor = Supervisor {
-            bell: &self.mailbox.bell,
-            on_end: Box::new(move |ending| mailbox.post(Message::Ended(ending))),
-            boot_timer: self.boot_timer,
-        };
-        self.phase = Phase::Running(Vm::start(&self.blueprint, supervisor)?);
+        let on_end = Box::new(move |ending| mailbox.post(Message::Ended(ending)));
+        Supervisor { bell: &self.mailbox.bell, on_end }
+    }
+
+    fn start(&mut self) -> Result<(), Error> {
+        let mut vm = Vm::boot(&self.blueprint, self.supervisor(), self.boot_timer)?;
+        vm.resume();
+        self.phase = Phase::Running(vm);
         log::debug!("the guest is running");
         // The first line carries the start-up times.
         metrics::flush();

@@ -19,6 +19,7 @@ impl Control {
         match operation {
             Operation::Pause => self.set_running(false),
             Operation::Resume => self.set_running(true),
+            Operation::CreateSnapshot(request) => self.create_snapshot(&request)?,
             Operation::CtrlAltDel => devices.keyboard.press_ctrl_alt_del()?,
             Operation::FlushMetrics => {
                 ensure!(
@@ -64,7 +65,7 @@ impl Control {
         Ok(None)
     }
 
-    fn set_running(&mut self, run: bool) {
+    pub(super) fn set_running(&mut self, run: bool) {
         let (start, latencies) = (Instant::now(), &COUNTERS.latencies_us);
         self.phase = match (std::mem::replace(&mut self.phase, Phase::Configuring), run) {
             (Phase::Running(vm), false) => {
@@ -72,7 +73,7 @@ impl Control {
                 latencies.vmm_pause_vm.set_micros(start.elapsed());
                 Phase::Paused(vm)
             }
-            (Phase::Paused(vm), true) => {
+            (Phase::Paused(mut vm), true) => {
                 vm.resume();
                 latencies.vmm_resume_vm.set_micros(start.elapsed());
                 Phase::Running(vm)

@@ -1,10 +1,13 @@
 //! What can be asked of the VMM, sorted by the phase in which it is legal.
 
+use std::io;
+use std::path::PathBuf;
+
 use serde_json::Value;
 
 use crate::config::{self, Invalid};
 use crate::x86::i8042::NotListening;
-use crate::{blueprint, mmds, vm};
+use crate::{blueprint, mmds, snapshot, vm};
 
 #[derive(Debug)]
 pub enum Request {
@@ -12,6 +15,8 @@ pub enum Request {
     Configure(Setting),
     /// Before the VM starts.
     Start,
+    /// In place of configuring and starting.
+    LoadSnapshot(config::SnapshotLoad),
     /// While it is running or paused.
     Operate(Operation),
     /// At any time.
@@ -43,6 +48,7 @@ pub enum Setting {
 pub enum Operation {
     Pause,
     Resume,
+    CreateSnapshot(config::SnapshotCreate),
     CtrlAltDel,
     FlushMetrics,
     PatchDrive(config::DrivePatch),
@@ -81,7 +87,14 @@ pub enum Error {
     #[error(transparent)]
     Blueprint(#[from] blueprint::Error),
     #[error(transparent)]
-    Start(#[from] vm::Error),
+    Vm(#[from] vm::Error),
+    #[error(transparent)]
+    Snapshot(#[from] snapshot::Error),
+    /// This one ends the process, as clients expect.
+    #[error("cannot load the snapshot: {0}")]
+    Load(Box<Error>),
+    #[error("cannot hand the guest's memory to the page fault handler at {0:?}: {1}")]
+    Handler(PathBuf, io::Error),
     #[error(transparent)]
     Metadata(#[from] mmds::Error),
     #[error(transparent)]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use kvm_bindings::*;
 use libc::*;
 use seccompiler::SeccompCmpArgLen::Dword;
 use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
@@ -11,12 +12,33 @@ use seccompiler::{
 
 use super::threads::Role;
 
-const KVM_IRQ_LINE: u64 = 0x4008_ae61;
-const KVM_CREATE_PIT2: u64 = 0x4040_ae77;
-const KVM_RUN: u64 = 0xae80;
-const KVM_GET_PIT2: u64 = 0x8070_ae9f;
-const KVM_SET_PIT2: u64 = 0x4070_aea0;
-const KVM_KVMCLOCK_CTRL: u64 = 0xaead;
+/// KVM's request numbers, which hold a direction and the size of their argument.
+const fn kvm<T>(direction: u64, number: u64) -> u64 {
+    direction << 30 | (size_of::<T>() as u64) << 16 | 0xae << 8 | number
+}
+const TAKES: u64 = 1;
+const GIVES: u64 = 2;
+
+const KVM_GET_DIRTY_LOG: u64 = kvm::<kvm_dirty_log>(TAKES, 0x42);
+const KVM_IRQ_LINE: u64 = kvm::<kvm_irq_level>(TAKES, 0x61);
+const KVM_GET_IRQCHIP: u64 = kvm::<kvm_irqchip>(TAKES | GIVES, 0x62);
+const KVM_CREATE_PIT2: u64 = kvm::<kvm_pit_config>(TAKES, 0x77);
+const KVM_GET_CLOCK: u64 = kvm::<kvm_clock_data>(GIVES, 0x7c);
+const KVM_RUN: u64 = kvm::<()>(0, 0x80);
+const KVM_GET_REGS: u64 = kvm::<kvm_regs>(GIVES, 0x81);
+const KVM_GET_SREGS: u64 = kvm::<kvm_sregs>(GIVES, 0x83);
+const KVM_GET_MSRS: u64 = kvm::<kvm_msrs>(TAKES | GIVES, 0x88);
+const KVM_GET_LAPIC: u64 = kvm::<kvm_lapic_state>(GIVES, 0x8e);
+const KVM_GET_CPUID2: u64 = kvm::<kvm_cpuid2>(TAKES | GIVES, 0x91);
+const KVM_GET_MP_STATE: u64 = kvm::<kvm_mp_state>(GIVES, 0x98);
+const KVM_GET_PIT2: u64 = kvm::<kvm_pit_state2>(GIVES, 0x9f);
+const KVM_GET_VCPU_EVENTS: u64 = kvm::<kvm_vcpu_events>(GIVES, 0x9f);
+const KVM_SET_PIT2: u64 = kvm::<kvm_pit_state2>(TAKES, 0xa0);
+const KVM_GET_DEBUGREGS: u64 = kvm::<kvm_debugregs>(GIVES, 0xa1);
+const KVM_GET_TSC_KHZ: u64 = kvm::<()>(0, 0xa3);
+const KVM_GET_XSAVE: u64 = kvm::<kvm_xsave>(GIVES, 0xa4);
+const KVM_GET_XCRS: u64 = kvm::<kvm_xcrs>(GIVES, 0xa6);
+const KVM_KVMCLOCK_CTRL: u64 = kvm::<()>(0, 0xad);
 
 enum Allow {
     Any(c_long),
@@ -75,11 +97,23 @@ const MAIN: &[Allow] = &[
     Any(SYS_writev),
     Any(SYS_shutdown),
     // Replacing a drive.
-    Without(SYS_openat, 2, O_CREAT | O_TRUNC),
+    Any(SYS_openat),
     Any(SYS_statx),
     Any(SYS_newfstatat),
     Any(SYS_fstatfs),
     Any(SYS_lseek),
+    // Snapshots.
+    With(SYS_ioctl, 1, &[KVM_GET_DIRTY_LOG, KVM_GET_IRQCHIP, KVM_GET_CLOCK, KVM_GET_PIT2]),
+    Any(SYS_mincore),
+    Any(SYS_sysinfo),
+    Any(SYS_readlink),
+    Any(SYS_pread64),
+    Any(SYS_pwrite64),
+    Any(SYS_ftruncate),
+    Any(SYS_fsync),
+    Any(SYS_fdatasync),
+    Any(SYS_rename),
+    Any(SYS_unlink),
 ];
 
 const API: &[Allow] = &[
@@ -93,6 +127,14 @@ const API: &[Allow] = &[
 const VCPU: &[Allow] = &[
     With(SYS_ioctl, 1, &[KVM_RUN, KVM_IRQ_LINE, KVM_KVMCLOCK_CTRL]),
     With(SYS_ioctl, 1, &[KVM_CREATE_PIT2, KVM_GET_PIT2, KVM_SET_PIT2]),
+    // Snapshots.
+    With(
+        SYS_ioctl,
+        1,
+        &[KVM_GET_REGS, KVM_GET_SREGS, KVM_GET_XSAVE, KVM_GET_XCRS, KVM_GET_DEBUGREGS],
+    ),
+    With(SYS_ioctl, 1, &[KVM_GET_MSRS, KVM_GET_CPUID2, KVM_GET_TSC_KHZ]),
+    With(SYS_ioctl, 1, &[KVM_GET_LAPIC, KVM_GET_MP_STATE, KVM_GET_VCPU_EVENTS]),
     // A driver's features take effect on the thread that wrote them.
     With(SYS_ioctl, 1, &[TUNSETOFFLOAD]),
 ];

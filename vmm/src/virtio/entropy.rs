@@ -6,8 +6,8 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::{Device, Fault, MISSING_QUEUE, Queue, Tally};
-use crate::config;
-use crate::limiter::Limiter;
+use crate::config::{self, Invalid};
+use crate::limiter::{self, Limiter};
 use crate::report::COUNTERS;
 
 /// A device may fill less than it is offered, and a guest must not choose how much work it does.
@@ -26,6 +26,7 @@ impl Entropy {
 impl Device for Entropy {
     const ID: u32 = VIRTIO_ID_RNG;
     const NAME: &str = "rng";
+    type State = limiter::State;
 
     fn queue_count(&self) -> usize {
         1
@@ -63,6 +64,15 @@ impl Device for Entropy {
     }
 
     fn reset(&mut self) {}
+
+    fn save(&self) -> Self::State {
+        self.limiter.save()
+    }
+
+    fn restore(&mut self, state: Self::State) -> Result<(), Invalid> {
+        self.limiter.restore(&state);
+        Ok(())
+    }
 
     fn tally(&self) -> Tally<'_> {
         Tally {
@@ -106,6 +116,8 @@ mod tests {
         let mut guest = Driver::attach(|_, _| Entropy::new(&config));
         guest.request(0, &[], &[8]);
         guest.offer(0, &[], &[8]);
+        // A restore is no way to refill it.
+        guest.migrate(|_, _| Entropy::new(&config));
         guest.advance(Duration::from_secs(50));
         assert_eq!(guest.collect(0), None);
         guest.advance(Duration::from_secs(11));

@@ -15,9 +15,12 @@ pub mod vsock;
 use std::time::Instant;
 
 pub use buffers::Buffers;
-pub use mmio::{Mmio, NOTIFY_OFFSET};
+pub use mmio::{Mmio, NOTIFY_OFFSET, Saved};
 pub use queue::{Chain, Queue};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+use crate::config::Invalid;
 use crate::poll::Event;
 use crate::report::Counter;
 
@@ -30,6 +33,8 @@ pub struct Fault(pub &'static str);
 pub trait Device: Send + 'static {
     const ID: u32;
     const NAME: &str;
+    /// What a snapshot needs beyond the configuration and the queues.
+    type State: Serialize + DeserializeOwned;
 
     fn queue_count(&self) -> usize;
     /// The device-specific feature bits on offer.
@@ -47,6 +52,14 @@ pub trait Device: Send + 'static {
     fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault>;
     /// Forgets the driver. Afterwards the device must not touch any buffer that it was given.
     fn reset(&mut self);
+    /// Waits for the requests that it has taken and not yet answered, and answers them.
+    fn finish(&mut self, _queues: &mut [Queue]) -> Result<(), Fault> {
+        Ok(())
+    }
+    /// Leaves the device as it is: the guest that was saved may run on.
+    fn save(&self) -> Self::State;
+    /// Called on a device that has just been made from the saved configuration.
+    fn restore(&mut self, state: Self::State) -> Result<(), Invalid>;
     /// Where the transport counts what it sees.
     fn tally(&self) -> Tally<'_>;
 }

@@ -43,6 +43,10 @@ impl Queue {
         Ok(Self { announced: ring.next_used(), ring, memory, budget: MAX_SIZE, cut_short: false })
     }
 
+    pub(super) fn state(&self) -> QueueState {
+        self.ring.state()
+    }
+
     pub fn size(&self) -> usize {
         self.ring.size().into()
     }
@@ -92,6 +96,20 @@ impl Queue {
             return Ok(false);
         }
         Ok(!self.ring.enable_notification(&*self.memory).map_err(|_| BAD_RING)?)
+    }
+
+    /// The number of chains on offer. The driver is asked to kick when it adds another.
+    pub fn count_offered(&mut self) -> Result<usize, Fault> {
+        let next = self.ring.next_avail();
+        let offered = |queue: &Self| {
+            queue.ring.avail_idx(&*queue.memory, Ordering::Acquire).map_err(|_| BAD_RING)
+        };
+        self.ring.set_next_avail(offered(self)?.0);
+        let asked = self.ring.enable_notification(&*self.memory);
+        self.ring.set_next_avail(next);
+        // One that was added meanwhile came without a kick.
+        self.cut_short |= asked.map_err(|_| BAD_RING)?;
+        Ok(offered(self)?.0.wrapping_sub(next).into())
     }
 
     /// Puts back the last `count` chains, unused.

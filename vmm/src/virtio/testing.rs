@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde_json::Value;
 use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_NEEDS_RESET;
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress};
@@ -16,7 +17,8 @@ use vm_memory::{Bytes, GuestAddress};
 use super::queue::MAX_SIZE;
 use super::{Device, Mmio};
 use crate::bus::Registers;
-use crate::config::HugePages;
+
+use crate::config::Invalid;
 use crate::memory::{self, MIB, Memory, to_usize};
 use crate::poll::{Poller, Served};
 use crate::testing::CountingLine;
@@ -82,7 +84,7 @@ pub struct Driver<D> {
 impl<D: Device> Driver<D> {
     /// A device that no driver has touched.
     pub fn plug(make: impl FnOnce(Memory, &Poller) -> D) -> Self {
-        let memory = memory::allocate(&RAM, HugePages::None).unwrap();
+        let memory = memory::for_tests(&RAM);
         let (line, poller) = (Arc::new(CountingLine::default()), Poller::new().unwrap());
         let device = make(memory.clone(), &poller);
         Self {
@@ -110,6 +112,25 @@ impl<D: Device> Driver<D> {
         self.set_up_queues();
         self.write(VIRTIO_MMIO_STATUS, 15);
         self.settle();
+    }
+
+    /// Moves the guest onto a new device through a snapshot, after `edit` has seen its JSON.
+    pub fn try_migrate(
+        &mut self,
+        make: impl FnOnce(Memory, &Poller) -> D,
+        edit: impl FnOnce(&mut Value),
+    ) -> Result<(), Invalid> {
+        let mut saved = serde_json::to_value(self.device.save()).unwrap();
+        edit(&mut saved);
+        (self.poller, self.deadline) = (Poller::new().unwrap(), None);
+        let device = make(self.memory.clone(), &self.poller);
+        self.device =
+            Mmio::new(device, self.memory.clone(), self.line.clone(), &self.poller).unwrap();
+        self.device.restore(serde_json::from_value(saved).unwrap())
+    }
+
+    pub fn migrate(&mut self, make: impl FnOnce(Memory, &Poller) -> D) {
+        self.try_migrate(make, |_| {}).unwrap();
     }
 
     pub fn offered_features(&self) -> u64 {

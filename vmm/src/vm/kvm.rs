@@ -45,7 +45,7 @@ pub fn create(kvm: &Kvm, memory: &Memory, log_dirty_pages: bool) -> Result<Arc<V
             userspace_addr: region.as_ptr() as u64,
         };
         // SAFETY: `slot` spans exactly one mapping, and mappings never overlap. KVM touches them
-        // only once a vCPU has run, and `Vm::start` leaks a reference to `memory` before that.
+        // only once a vCPU has run, and `Vm::assemble` leaks a reference to `memory` before that.
         unsafe { vm.set_user_memory_region(slot) }
             .map_err(failed_to("give the guest its memory"))?;
     }

@@ -1,23 +1,32 @@
 //! A running guest: its vCPUs, its devices, and the loop that serves them.
 
+mod boot;
 mod devices;
 mod kvm;
+mod snapshot;
 mod vcpu;
 
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+
 pub use self::devices::Devices;
-use self::devices::Wiring;
+use self::devices::{DeviceStates, Wiring};
+pub use self::snapshot::State;
 pub use self::vcpu::Ending;
 use self::vcpu::{Board, Vcpu};
 use crate::blueprint::Blueprint;
-use crate::memory::{self, MIB};
+use crate::config::Invalid;
+use crate::memory::{self, Backing, Memory};
 use crate::poll::{self, Bell, Poller, Served};
 use crate::process::clock::StartTime;
 use crate::process::{terminal, threads};
-use crate::x86::{self, Platform, cpu, layout};
+use crate::x86::features::Features;
+use crate::x86::identity::Id;
+use crate::x86::layout::{self, Slot};
+use crate::x86::{self, cpu};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,6 +38,10 @@ pub enum Error {
     TooManyDevices(usize),
     #[error("cannot {0}: {1}")]
     Host(&'static str, io::Error),
+    #[error("the guest has ended")]
+    Ended,
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
     #[error(transparent)]
     Memory(#[from] memory::Error),
     #[error(transparent)]
@@ -42,6 +55,12 @@ fn failed_to<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Erro
 }
 
 pub struct Vm {
+    fd: Arc<VmFd>,
+    memory: Memory,
+    backing: Backing,
+    features: Features,
+    /// The stamp of the last snapshot, until the guest runs again.
+    stamp: Option<Id>,
     vcpus: Vec<Vcpu>,
     pub devices: Devices,
     poller: Poller,
@@ -54,64 +73,77 @@ pub struct Supervisor<'a> {
     /// Ends [`Vm::turn`] when rung.
     pub bell: &'a Bell,
     pub on_end: Box<dyn Fn(Ending) + Send + Sync>,
-    pub boot_timer: bool,
+}
+
+/// A VM in KVM with blank vCPUs and no devices: where booting and restoring part ways.
+struct Machine {
+    fd: Arc<VmFd>,
+    vcpus: Vec<VcpuFd>,
+    memory: Memory,
+    backing: Backing,
+    features: Features,
+    saved_msrs: Vec<u32>,
+}
+
+impl Machine {
+    fn create(
+        kvm: &Kvm,
+        blueprint: &Blueprint,
+        memory: Memory,
+        backing: Backing,
+        features: Features,
+    ) -> Result<Self, Error> {
+        let fd = kvm::create(kvm, &memory, blueprint.machine.track_dirty_pages)?;
+        let vcpus = (0..blueprint.machine.vcpu_count).map(|id| fd.create_vcpu(id.into()));
+        let vcpus = vcpus.collect::<Result<_, _>>().map_err(failed_to("create a vCPU"))?;
+        Ok(Self { fd, vcpus, memory, backing, features, saved_msrs: x86::state::msr_list(kvm)? })
+    }
+}
+
+fn slots_for(blueprint: &Blueprint) -> Result<Vec<Slot>, Error> {
+    let slots: Vec<_> = layout::virtio_slots().take(blueprint.device_count()).collect();
+    if slots.len() < blueprint.device_count() {
+        Err(Error::TooManyDevices(slots.len()))
+    } else {
+        Ok(slots)
+    }
 }
 
 impl Vm {
-    /// Builds the machine and lets it run. After an error, the blueprint can be used again.
-    pub fn start(blueprint: &Blueprint, supervisor: Supervisor) -> Result<Self, Error> {
-        let boot_timer = supervisor.boot_timer.then(StartTime::now);
-        let boot = blueprint.boot.as_ref().ok_or(Error::NoKernel)?;
-        let machine = &blueprint.machine;
-        let memory_size = machine.mem_size_mib * MIB;
-        let memory = memory::allocate(&layout::ram(memory_size), machine.huge_pages)?;
-
-        let slots: Vec<_> = layout::virtio_slots().take(blueprint.device_count()).collect();
-        if slots.len() < blueprint.device_count() {
-            return Err(Error::TooManyDevices(slots.len()));
-        }
-        let platform = Platform { memory_size, vcpus: machine.vcpu_count, slots: &slots };
-        let cmdline = blueprint.with_root_device(boot.cmdline.clone());
-        let entry =
-            x86::prepare_boot(&memory, &platform, &boot.kernel, boot.initrd.as_ref(), cmdline)?;
-
-        let kvm = kvm::open()?;
-        let model = cpu::Model::new(&kvm, machine, blueprint.cpu.as_ref())?;
-        let fd = kvm::create(&kvm, &memory, machine.track_dirty_pages)?;
-        let mut vcpu_fds = Vec::new();
-        for id in 0..machine.vcpu_count {
-            let vcpu = fd.create_vcpu(id.into()).map_err(failed_to("create a vCPU"))?;
-            model.apply(&vcpu, id)?;
-            vcpu_fds.push(vcpu);
-        }
-        entry.set_registers(&vcpu_fds[0]).map_err(failed_to("set the boot registers"))?;
-
+    /// Adds the devices and the threads, and puts every thread behind its filter.
+    fn assemble(
+        machine: Machine,
+        blueprint: &Blueprint,
+        supervisor: Supervisor,
+        boot_timer: Option<StartTime>,
+        saved: Option<DeviceStates>,
+    ) -> Result<Self, Error> {
+        let Machine { fd, vcpus, memory, backing, features, saved_msrs } = machine;
         let poller = Poller::new().map_err(failed_to("create an epoll set"))?;
         (poller.for_owner(u32::MAX).watch_input(supervisor.bell, 0))
             .map_err(failed_to("watch a bell"))?;
-        let mut wiring = Wiring::new(&fd, &memory, &poller, slots);
-        let devices = Devices::attach(blueprint, boot_timer, &mut wiring)?;
+        let mut wiring = Wiring::new(&fd, &memory, &poller, slots_for(blueprint)?);
+        let devices = Devices::attach(blueprint, boot_timer, saved, &mut wiring)?;
         let Wiring { ports, mmio, served, .. } = wiring;
 
-        let board = Arc::new(Board { ports, mmio, on_end: supervisor.on_end });
-        let vcpus = ((0..).zip(vcpu_fds).map(|(id, fd)| Vcpu::spawn(id, fd, board.clone())))
+        let board = Arc::new(Board { ports, mmio, saved_msrs, on_end: supervisor.on_end });
+        let vcpus = ((0..).zip(vcpus).map(|(id, fd)| Vcpu::spawn(id, fd, board.clone())))
             .collect::<Result<_, _>>()
             .map_err(failed_to("start a vCPU thread"))?;
 
         // Nothing fails from here on. The memory must now stay for as long as any vCPU can run.
-        std::mem::forget(memory);
+        std::mem::forget(memory.clone());
         devices.publish_counters();
         if devices.serial.reads_stdin() {
             terminal::take_over();
         }
         threads::confine_all();
         let served = served.into_iter().map(|device| (device, None)).collect();
-        let vm = Self { vcpus, devices, poller, served };
-        vm.resume();
-        Ok(vm)
+        Ok(Self { fd, memory, backing, features, stamp: None, vcpus, devices, poller, served })
     }
 
-    pub fn resume(&self) {
+    pub fn resume(&mut self) {
+        self.stamp = None;
         self.vcpus.iter().for_each(Vcpu::resume);
     }
 

@@ -16,6 +16,8 @@ use crate::bus::{Bus, Halt};
 use crate::process::signals;
 use crate::process::threads::{self, Role};
 use crate::report::COUNTERS;
+use crate::x86::cpu;
+use crate::x86::state::VcpuState;
 
 /// Why a guest stopped for good.
 pub type Ending = Result<Halt, Failure>;
@@ -39,6 +41,7 @@ pub enum Failure {
 pub struct Board {
     pub ports: Bus,
     pub mmio: Bus,
+    pub saved_msrs: Vec<u32>,
     pub on_end: Box<dyn Fn(Ending) + Send + Sync>,
 }
 
@@ -46,6 +49,7 @@ enum Command {
     Run,
     /// The sender is dropped once the vCPU stands still.
     Pause(Sender<()>),
+    Save(Sender<Result<VcpuState, cpu::Error>>),
 }
 
 /// Dropping this ends a thread that is paused.
@@ -83,6 +87,16 @@ pub fn pause(vcpus: &[Vcpu]) {
     let _ = all_dropped.recv();
 }
 
+/// The states of paused vCPUs, or `None` if one has ended.
+pub fn save(vcpus: &[Vcpu]) -> Option<Result<Vec<VcpuState>, cpu::Error>> {
+    let ask = |vcpu: &Vcpu| {
+        let (reply, answer) = channel();
+        vcpu.commands.send(Command::Save(reply)).ok()?;
+        answer.recv().ok()
+    };
+    vcpus.iter().map(ask).collect()
+}
+
 fn obey(mut vcpu: Kickable, inbox: &Receiver<Command>, board: &Board) {
     let mut running = false;
     loop {
@@ -93,6 +107,9 @@ fn obey(mut vcpu: Kickable, inbox: &Receiver<Command>, board: &Board) {
                 // Keeps the guest's watchdogs quiet about the gap. Fails if it has no kvmclock.
                 let _ = vcpu.0.kvmclock_ctrl();
                 running = false;
+            }
+            Some(Command::Save(reply)) => {
+                _ = reply.send(VcpuState::save(&vcpu.0, &board.saved_msrs))
             }
             None if !running => return,
             None => {

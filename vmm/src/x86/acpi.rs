@@ -66,7 +66,6 @@ fn madt(vcpus: u8) -> MADT {
 }
 
 fn dsdt(slots: &[Slot]) -> Sdt {
-    let irq = |line: u8| Interrupt::new(true, true, false, false, line.into());
     let ports = |start: u64, count| {
         let start = u16::try_from(start).expect("a port");
         IO::new(start, start, 1, count)
@@ -91,11 +90,36 @@ fn dsdt(slots: &[Slot]) -> Sdt {
         let window = aml::Memory32Fixed::new(true, start, end - start);
         device(&format!("V{index:03}"), &"LNRO0005", vec![&window, &irq(*line)]);
     }
+    generation_id(&mut body);
     Name::new("_S5_".into(), &aml::Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut body);
 
     let mut table = Sdt::new(*b"DSDT", 36, 6, OEM, PRODUCT, 1);
     table.append_slice(&body);
     table
+}
+
+/// VMGenID, and the event device whose interrupt says that it has changed.
+fn generation_id(body: &mut Vec<u8>) {
+    const CHANGED: u8 = 0x80;
+    let path = || aml::Path::new("\\_SB_.VGEN");
+    let id = Name::new("_HID".into(), &"VMGENCTR");
+    let compatible = Name::new("_CID".into(), &"VM_Gen_Counter");
+    let address =
+        Name::new("ADDR".into(), &aml::Package::new(vec![&layout::GENERATION_ID, &aml::ZERO]));
+    Device::new(path(), vec![&id, &compatible, &address]).to_aml_bytes(body);
+
+    let id = Name::new("_HID".into(), &"ACPI0013");
+    let resources =
+        Name::new("_CRS".into(), &ResourceTemplate::new(vec![&irq(layout::GENERATION_IRQ)]));
+    let target = path();
+    let notify = aml::Notify::new(&target, &CHANGED);
+    let on_event = aml::Method::new("_EVT".into(), 1, true, vec![&notify]);
+    Device::new("_SB_.GED_".into(), vec![&id, &resources, &on_event]).to_aml_bytes(body);
+}
+
+/// Edge-triggered and active high.
+fn irq(line: u8) -> Interrupt {
+    Interrupt::new(true, true, false, false, line.into())
 }
 
 fn bytes(table: &dyn Aml) -> Vec<u8> {

@@ -197,11 +197,11 @@ pub(super) fn put(memory: &Memory, address: u64, bytes: &[u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::HugePages;
+
     use crate::x86::kernel::tests::{elf, file};
 
     fn boot(mib: u64, devices: usize, initrd: &[u8], args: &str) -> Result<Memory, BootError> {
-        let memory = crate::memory::allocate(&layout::ram(mib * MIB), HugePages::None).unwrap();
+        let memory = crate::memory::for_tests(&layout::ram(mib * MIB));
         let slots: Vec<_> = layout::virtio_slots().take(devices).collect();
         let platform = Platform { memory_size: mib * MIB, vcpus: 32, slots: &slots };
         let cmdline = Cmdline::parse(args).unwrap();

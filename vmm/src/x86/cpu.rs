@@ -4,6 +4,7 @@ use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry};
 use kvm_ioctls::{Kvm, VcpuFd};
 
 use super::cpuid::{Table, Topology};
+use super::features::Features;
 use super::templates;
 use crate::config::{CpuConfig, Invalid, Machine, MsrModifier};
 
@@ -17,13 +18,12 @@ pub enum Error {
     Kvm(&'static str, kvm_ioctls::Error),
     #[error(transparent)]
     Template(#[from] Invalid),
-    #[error(
-        "KVM refuses MSR {0:#x}; if a CPU template changes it, this host cannot run that template"
-    )]
+    #[error("KVM refuses MSR {0:#x}; the CPU template or the snapshot needs a host that has it")]
     Msr(u32),
 }
 
 pub struct Model {
+    pub features: Features,
     cpuid: Table,
     msrs: Vec<MsrModifier>,
     topology: Topology,
@@ -32,9 +32,8 @@ pub struct Model {
 impl Model {
     /// The host's CPU, changed by `custom` or else by the template that `machine` names.
     pub fn new(kvm: &Kvm, machine: &Machine, custom: Option<&CpuConfig>) -> Result<Self, Error> {
-        let supported = (kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES))
-            .map_err(|error| Error::Kvm("list the CPU's features", error))?;
-        let mut cpuid = Table(supported.as_slice().to_vec());
+        let host = host_table(kvm)?;
+        let mut cpuid = host.clone();
         let template = match custom {
             Some(custom) => custom.clone(),
             None => templates::named(machine.cpu_template, &cpuid)?,
@@ -54,11 +53,9 @@ impl Model {
         }
         let vcpus = u32::from(machine.vcpu_count);
         let threads_per_core = if machine.smt { vcpus.min(2) } else { 1 };
-        Ok(Self {
-            cpuid,
-            msrs: template.msr_modifiers,
-            topology: Topology { vcpus, threads_per_core },
-        })
+        let topology = Topology { vcpus, threads_per_core };
+        let features = Features::used(&Table(cpuid.for_vcpu(0, topology)), &host);
+        Ok(Self { features, cpuid, msrs: template.msr_modifiers, topology })
     }
 
     pub fn apply(&self, vcpu: &VcpuFd, id: u8) -> Result<(), Error> {
@@ -74,11 +71,22 @@ impl Model {
     }
 }
 
+pub fn check_host(kvm: &Kvm, features: &Features) -> Result<(), Error> {
+    Ok(features.check(&host_table(kvm)?)?)
+}
+
+fn host_table(kvm: &Kvm) -> Result<Table, Error> {
+    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES);
+    Ok(Table(
+        supported.map_err(|error| Error::Kvm("list the CPU's features", error))?.as_slice().into(),
+    ))
+}
+
 fn one_msr(index: u32, data: u64) -> Msrs {
     Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }]).expect("one fits")
 }
 
-fn read_msr(vcpu: &VcpuFd, index: u32) -> Result<u64, Error> {
+pub(super) fn read_msr(vcpu: &VcpuFd, index: u32) -> Result<u64, Error> {
     let mut msrs = one_msr(index, 0);
     match vcpu.get_msrs(&mut msrs).map_err(|error| Error::Kvm("read an MSR", error))? {
         0 => Err(Error::Msr(index)),

@@ -36,18 +36,22 @@ pub struct Topology {
 pub struct Table(pub Vec<kvm_cpuid_entry2>);
 
 impl Table {
-    fn leaf(&self, leaf: u32) -> kvm_cpuid_entry2 {
-        self.0.iter().find(|entry| entry.function == leaf).copied().unwrap_or_default()
+    /// Zero if there is no such leaf.
+    pub fn get(&self, leaf: u32, subleaf: u32, register: Register) -> u32 {
+        let entry = self.0.iter().find(|entry| (entry.function, entry.index) == (leaf, subleaf));
+        *register_of(&mut entry.copied().unwrap_or_default(), register)
     }
 
     pub fn vendor(&self) -> Vendor {
-        let is_intel = self.leaf(0).ebx == u32::from_le_bytes(*b"Genu");
+        let is_intel = self.get(0, 0, Register::Ebx) == u32::from_le_bytes(*b"Genu");
         if is_intel { Vendor::Intel } else { Vendor::Amd }
     }
 
     /// The family, model and stepping.
     pub fn signature(&self) -> (u32, u32, u32) {
-        let field = |shift: u32, width: u32| self.leaf(FEATURES).eax >> shift & ((1 << width) - 1);
+        let field = |shift: u32, width: u32| {
+            self.get(FEATURES, 0, Register::Eax) >> shift & ((1 << width) - 1)
+        };
         (field(8, 4) + field(20, 8), field(16, 4) << 4 | field(4, 4), field(0, 4))
     }
 
@@ -63,12 +67,7 @@ impl Table {
             })?;
         entry.flags = modifier.flags;
         for change in &modifier.modifiers {
-            let register = match change.register {
-                Register::Eax => &mut entry.eax,
-                Register::Ebx => &mut entry.ebx,
-                Register::Ecx => &mut entry.ecx,
-                Register::Edx => &mut entry.edx,
-            };
+            let register = register_of(entry, change.register);
             let changed = change.bitmap.apply((*register).into());
             *register = u32::try_from(changed).expect("the bitmap's width was checked");
         }
@@ -92,6 +91,15 @@ impl Table {
             }
         }
         entries
+    }
+}
+
+fn register_of(entry: &mut kvm_cpuid_entry2, register: Register) -> &mut u32 {
+    match register {
+        Register::Eax => &mut entry.eax,
+        Register::Ebx => &mut entry.ebx,
+        Register::Ecx => &mut entry.ecx,
+        Register::Edx => &mut entry.edx,
     }
 }
 

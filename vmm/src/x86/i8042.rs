@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
+
 use crate::bus::{Halt, Line, Registers, lock};
 use crate::report::COUNTERS;
 
@@ -40,7 +42,9 @@ pub struct I8042 {
     line: Arc<dyn Line>,
 }
 
-struct State {
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct State {
     control: u8,
     /// A command whose argument is the next data byte.
     pending: Option<u8>,
@@ -51,6 +55,14 @@ impl I8042 {
     pub fn new(line: Arc<dyn Line>) -> Self {
         let control = CONTROL_INTERRUPTS | CONTROL_TESTED;
         Self { state: Mutex::new(State { control, pending: None, output: VecDeque::new() }), line }
+    }
+
+    pub fn save(&self) -> State {
+        lock(&self.state).clone()
+    }
+
+    pub fn restore(&self, state: State) {
+        *lock(&self.state) = state;
     }
 
     pub fn press_ctrl_alt_del(&self) -> Result<(), NotListening> {

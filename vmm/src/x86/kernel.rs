@@ -156,7 +156,7 @@ pub mod tests {
     use vm_memory::Bytes;
 
     use super::*;
-    use crate::config::HugePages;
+
     use crate::memory::{self, MIB};
     use crate::testing::seeded;
     use crate::x86::layout;
@@ -213,7 +213,7 @@ pub mod tests {
         let file = file(bytes);
         let image = Image::inspect(&file)?;
         let size = image.end.min(HOLE.start).next_multiple_of(MIB) + MIB;
-        let memory = memory::allocate(&layout::ram(size), HugePages::None).unwrap();
+        let memory = memory::for_tests(&layout::ram(size));
         let (entry, _) = image.load(&memory)?;
         Ok(memory.read_obj(GuestAddress(entry)).unwrap())
     }

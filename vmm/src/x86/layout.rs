@@ -20,6 +20,10 @@ pub const CMDLINE_CAPACITY: usize = 2048;
 pub const FIRMWARE: Range<u64> = 0x9_fc00..MIB;
 pub const MP_TABLE: u64 = FIRMWARE.start;
 pub const ACPI_TABLES: u64 = 0xe_0000;
+/// Each on a page of its own.
+pub const GENERATION_ID: u64 = 0xd_0000;
+pub const SNAPSHOT_STAMP: u64 = 0xd_1000;
+pub const BASE_MARK: u64 = 0xd_2000;
 
 /// Kernels load at or above this.
 pub const HIGH_MEMORY: u64 = MIB;
@@ -39,6 +43,7 @@ pub const PANIC_PORT: u16 = 0x505;
 pub const SLEEP_PORT: u16 = 0x600;
 
 pub const KEYBOARD_IRQ: u8 = 1;
+pub const GENERATION_IRQ: u8 = 3;
 pub const SERIAL_IRQ: u8 = 4;
 pub const VIRTIO_IRQS: Range<u8> = 5..24;
 /// Without the I/O APIC only these lines arrive.

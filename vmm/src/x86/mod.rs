@@ -6,11 +6,14 @@ mod boot;
 pub mod cpu;
 mod cpuid;
 mod entry;
+pub mod features;
 pub mod i8042;
+pub mod identity;
 pub mod kernel;
 pub mod layout;
 mod mptable;
 pub mod pit;
+pub mod state;
 
 mod templates;
 

@@ -4,12 +4,13 @@
 //! and a TSC-deadline timer never uses it. Other guests hang without one. So these ports stand in
 //! for it until the first real command, and KVM's own device takes them over from then on.
 
-use std::sync::{Arc, Once};
+use std::sync::{Arc, OnceLock};
 
-use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config};
+use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config, kvm_pit_state2};
 use kvm_ioctls::VmFd;
 
 use crate::bus::{Halt, Registers};
+use crate::raw::Raw;
 
 const COMMAND_OFFSET: u64 = 3;
 /// Channel 0 to one-shot mode, which is how Linux silences a PIT that it does not want.
@@ -17,18 +18,33 @@ const STOP: u8 = 0x30;
 
 pub struct LazyPit {
     vm: Arc<VmFd>,
-    created: Once,
+    /// Whether the attempt worked.
+    created: OnceLock<bool>,
 }
 
 impl LazyPit {
     pub fn new(vm: Arc<VmFd>) -> Self {
-        Self { vm, created: Once::new() }
+        Self { vm, created: OnceLock::new() }
+    }
+
+    pub fn save(&self) -> Result<Option<Raw<kvm_pit_state2>>, kvm_ioctls::Error> {
+        (self.created.get() == Some(&true)).then(|| self.vm.get_pit2().map(Raw)).transpose()
+    }
+
+    pub fn restore(&self, state: Option<Raw<kvm_pit_state2>>) -> Result<(), kvm_ioctls::Error> {
+        let Some(Raw(state)) = state else { return Ok(()) };
+        self.create()?;
+        self.created.get_or_init(|| true);
+        self.vm.set_pit2(&state)
+    }
+
+    fn create(&self) -> Result<(), kvm_ioctls::Error> {
+        self.vm.create_pit2(kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() })
     }
 
     /// Creates the timer as if it had received `command`.
-    fn create(&self, command: u8) -> Result<(), kvm_ioctls::Error> {
-        self.vm
-            .create_pit2(kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() })?;
+    fn start(&self, command: u8) -> Result<(), kvm_ioctls::Error> {
+        self.create()?;
         let mut state = self.vm.get_pit2()?;
         let (channel, access, mode) = (command >> 6, command >> 4 & 3, command >> 1 & 7);
         // The other commands latch a count, and a new timer has none to offer.
@@ -49,9 +65,13 @@ impl Registers for LazyPit {
         if let (COMMAND_OFFSET, &[command]) = (offset, data)
             && command != STOP
         {
-            self.created.call_once(|| match self.create(command) {
-                Ok(()) => log::debug!("the guest uses the PIT"),
-                Err(error) => log::error!("the guest needs a PIT, but KVM gives none: {error}"),
+            self.created.get_or_init(|| {
+                log::debug!("the guest uses the PIT");
+                self.start(command)
+                    .inspect_err(|error| {
+                        log::error!("the guest needs a PIT, but KVM gives none: {error}")
+                    })
+                    .is_ok()
             });
         }
         None

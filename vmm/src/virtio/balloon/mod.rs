@@ -7,12 +7,13 @@ mod tests;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
 use self::statistics::Statistics;
 use super::{Device, Fault, MISSING_QUEUE, Queue, Tally, bit};
-use crate::config;
-use crate::memory::{Memory, PAGE, advise};
+use crate::config::{self, Invalid};
+use crate::memory::{self, Memory, PAGE};
 use crate::report::COUNTERS;
 use crate::report::logger::throttled;
 
@@ -35,6 +36,14 @@ pub struct Balloon {
     statistics: Statistics,
     /// The chain to give back when new statistics are wanted, and when it arrived.
     held: Option<(u16, Instant)>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct State {
+    actual_pages: u32,
+    statistics: Statistics,
+    held: Option<u16>,
 }
 
 impl Balloon {
@@ -111,7 +120,7 @@ impl Balloon {
     }
 
     fn release(&self, range: Range<u64>) -> bool {
-        let result = advise::release(&self.memory, range.clone());
+        let result = memory::release(&self.memory, range.clone());
         result
             .inspect_err(|error| throttled!("cannot release guest memory {range:#x?}: {error}"))
             .is_ok()
@@ -142,6 +151,7 @@ impl Balloon {
 impl Device for Balloon {
     const ID: u32 = VIRTIO_ID_BALLOON;
     const NAME: &str = "balloon";
+    type State = State;
 
     fn queue_count(&self) -> usize {
         2 + (self.offered & (STATISTICS | PAGE_REPORTING)).count_ones() as usize
@@ -189,6 +199,17 @@ impl Device for Balloon {
 
     fn reset(&mut self) {
         (self.held, self.actual_pages) = (None, 0);
+    }
+
+    fn save(&self) -> State {
+        let held = self.held.map(|(head, _)| head);
+        State { actual_pages: self.actual_pages, statistics: self.statistics.clone(), held }
+    }
+
+    fn restore(&mut self, State { actual_pages, statistics, held }: State) -> Result<(), Invalid> {
+        (self.actual_pages, self.statistics) = (actual_pages, statistics);
+        self.held = held.map(|head| (head, Instant::now()));
+        Ok(())
     }
 
     fn tally(&self) -> Tally<'_> {

@@ -1,5 +1,9 @@
 //! The memory figures that a guest reports.
 
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
 use crate::virtio::Buffers;
 
 /// In the order of their tags.
@@ -24,20 +28,22 @@ const NAMES: [&str; 16] = [
 /// Leaves room for tags that later kernels add.
 const MAX_ENTRIES: usize = 256;
 
-#[derive(Default)]
-pub struct Statistics([Option<u64>; NAMES.len()]);
+/// By tag.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Statistics(BTreeMap<u16, u64>);
 
 impl Statistics {
     pub fn update(&mut self, mut entries: Buffers) {
         for _ in 0..MAX_ENTRIES {
             let Ok([low, high, value @ ..]) = entries.read_array::<10>() else { break };
-            if let Some(slot) = self.0.get_mut(usize::from(u16::from_le_bytes([low, high]))) {
-                *slot = Some(u64::from_le_bytes(value));
+            let tag = u16::from_le_bytes([low, high]);
+            if usize::from(tag) < NAMES.len() {
+                self.0.insert(tag, u64::from_le_bytes(value));
             }
         }
     }
 
     pub fn known(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        NAMES.into_iter().zip(self.0).filter_map(|(name, value)| Some((name, value?)))
+        (0..).zip(NAMES).filter_map(|(tag, name)| Some((name, *self.0.get(&tag)?)))
     }
 }

@@ -87,6 +87,18 @@ fn statistics_are_asked_for_once_in_each_interval() {
 }
 
 #[test]
+fn a_restored_balloon_keeps_its_size_and_goes_on_asking_for_statistics() {
+    let mut guest = attach(&full_featured());
+    guest.write(VIRTIO_MMIO_CONFIG + 4, 512);
+    guest.offer(2, &[&[4, 0, 7, 0, 0, 0, 0, 0, 0, 0]], &[]);
+    guest.settle();
+    guest.migrate(|memory, _| Balloon::new(&full_featured(), memory));
+    assert_eq!((report(&guest)["actual_pages"], report(&guest)["free_memory"]), (512, 7));
+    guest.advance(Duration::from_secs(61));
+    assert!(guest.collect(2).is_some());
+}
+
+#[test]
 fn only_whole_reported_pages_are_released() {
     for (statistics, queue) in [(0, 2), (60, 3)] {
         let mut guest =

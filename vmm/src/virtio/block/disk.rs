@@ -67,7 +67,7 @@ impl Disk {
         exhaust(data, end, |data, offset| data.drain_to(self.file.as_fd(), Position::At(offset)))
     }
 
-    pub(super) fn flush(&self) -> io::Result<()> {
+    pub fn flush(&self) -> io::Result<()> {
         self.file.sync_data()
     }
 

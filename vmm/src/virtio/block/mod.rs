@@ -13,6 +13,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
@@ -21,8 +22,8 @@ use self::request::{MAX_DISCARD_RANGES, Request};
 use self::workers::Workers;
 use super::queue::MAX_SIZE;
 use super::{Device, Fault, MISSING_QUEUE, Queue, Tally, bit};
-use crate::config::{self, CacheType, IoEngine};
-use crate::limiter::Limiter;
+use crate::config::{self, CacheType, Invalid, IoEngine, ensure};
+use crate::limiter::{self, Limiter};
 use crate::poll::Poller;
 use crate::report::BlockCounters;
 
@@ -37,6 +38,13 @@ pub struct Block {
     limiter: Limiter,
     workers: Workers,
     counters: Arc<BlockCounters>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct State {
+    size: u64,
+    limiter: limiter::State,
 }
 
 impl Block {
@@ -80,6 +88,7 @@ impl Block {
 impl Device for Block {
     const ID: u32 = VIRTIO_ID_BLOCK;
     const NAME: &str = "block";
+    type State = State;
 
     fn queue_count(&self) -> usize {
         1
@@ -134,6 +143,26 @@ impl Device for Block {
 
     fn reset(&mut self) {
         self.workers.drain();
+    }
+
+    fn finish(&mut self, queues: &mut [Queue]) -> Result<(), Fault> {
+        let [queue] = queues else { return Err(MISSING_QUEUE) };
+        queue.complete_together(self.workers.drain().iter().map(|done| (done.head, done.written)))
+    }
+
+    fn save(&self) -> State {
+        State { size: self.disk.size(), limiter: self.limiter.save() }
+    }
+
+    /// A disk that has grown is announced like one that was replaced.
+    fn restore(&mut self, State { size, limiter }: State) -> Result<(), Invalid> {
+        let (id, now) = (&self.serial, self.disk.size());
+        ensure!(
+            now >= size,
+            "drive {id:?} had {size} bytes when it was saved, but has only {now} now"
+        );
+        self.limiter.restore(&limiter);
+        Ok(())
     }
 
     fn tally(&self) -> Tally<'_> {

@@ -6,11 +6,12 @@ use std::time::Duration;
 use proptest::prelude::*;
 use tempfile::NamedTempFile;
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_STATUS;
+use vm_memory::GuestMemoryBackend;
 
 use super::*;
 use crate::config::{Drive, RateLimiter, TokenBucket};
 use crate::testing::{pattern, seeded};
-use crate::virtio::testing::{Driver, WRITE, hostile};
+use crate::virtio::testing::{Descriptor, Driver, RAM, WRITE, hostile};
 
 const OK: u8 = 0;
 const IO_ERROR: u8 = 1;
@@ -191,6 +192,51 @@ fn after_a_reset_no_request_in_flight_touches_guest_memory() {
     guest.initialise(0);
     assert_eq!(guest.collect(0), None);
     assert_eq!(guest.read_at(0, 512), Ok(vec![1; 512]));
+}
+
+#[test]
+fn a_snapshot_answers_each_request_once_and_takes_a_disk_no_smaller() {
+    let (config, file) = (full_featured(), image(ON_DISK, &[0; 80 * 512]));
+    let reopen = |_, poller: &Poller| {
+        Block::new(&config, Disk::open(file.path(), false).unwrap().into(), poller).unwrap()
+    };
+    let mut guest = attach(file.path(), &config);
+    for (sector, bytes) in (0..).zip(pattern(80 * 512).chunks(512)) {
+        guest.offer(0, &[&header(VIRTIO_BLK_T_OUT, sector), bytes], &[1]);
+        if sector == 60 {
+            guest.turn(Duration::ZERO);
+        }
+    }
+    guest.migrate(reopen);
+    (0..80).for_each(|_| assert_eq!(guest.await_used(0).bytes, [OK]));
+    assert_eq!((guest.collect(0), fs::read(&file).unwrap()), (None, pattern(80 * 512)));
+
+    file.as_file().set_len(90 * 512).unwrap();
+    guest.migrate(reopen);
+    guest.settle();
+    assert_eq!((guest.config(0), guest.config_changes), (90, 1));
+    file.as_file().set_len(512).unwrap();
+    assert!(guest.try_migrate(reopen, |_| {}).unwrap_err().0.contains("has only 512 now"));
+}
+
+#[test]
+fn what_the_device_writes_is_marked_for_the_next_diff() {
+    for folder in [IN_MEMORY, ON_DISK] {
+        let file = image(folder, &[1; 8192]);
+        let mut guest = attach(file.path(), &Drive::default());
+        let request = guest.buffer(&header(VIRTIO_BLK_T_IN, 0), 0);
+        let data = Descriptor { address: RAM[1].start + 4095, len: 8192, flags: WRITE, next: 0 };
+        guest.offer_descriptors(
+            0,
+            vec![request, data, Descriptor { address: RAM[1].start + 5 * 4096, len: 1, ..data }],
+        );
+        guest.await_used(0);
+        let changed = crate::memory::pages::bitmap(guest.memory.iter().last().unwrap()).unwrap();
+        assert_eq!(
+            Vec::from_iter((0..changed.len()).filter(|&page| changed.is_bit_set(page))),
+            [0, 1, 2, 5]
+        );
+    }
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! The virtio-mmio transport (virtio 1.2, section 4.2): registers, negotiation and queues.
 
+mod saved;
+
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
@@ -10,6 +12,7 @@ use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::QueueState;
 
+pub use self::saved::Saved;
 use super::queue::MAX_SIZE;
 use super::{Device, Fault, Queue, bit};
 use crate::bus::{Halt, Line, Registers, lock};
@@ -95,14 +98,18 @@ impl<D: Device> Mmio<D> {
         let mut inner = lock(&self.inner);
         let before = inner.device.config();
         let result = change(&mut inner.device);
+        self.announce_config(&mut inner, &before);
+        self.kick.ring();
+        result
+    }
+
+    fn announce_config(&self, inner: &mut Inner<D>, before: &[u8]) {
         if inner.device.config() != before {
             inner.setup.config_generation = inner.setup.config_generation.wrapping_add(1);
             if inner.setup.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
                 self.interrupt(VIRTIO_MMIO_INT_CONFIG);
             }
         }
-        self.kick.ring();
-        result
     }
 
     fn interrupt(&self, cause: u32) {
@@ -162,14 +169,14 @@ impl<D: Device> Mmio<D> {
                 setup.status = status;
             }
             (KNOWS_DRIVER, NEGOTIATED) => {
-                let unknown = setup.driver_features & !(device.features() | COMMON_FEATURES);
-                if unknown == 0 && setup.driver_features & bit(VIRTIO_F_VERSION_1) != 0 {
+                if accepts(device, setup.driver_features) {
                     setup.status = status;
                 }
             }
             (NEGOTIATED, LIVE) => {
                 setup.status = status;
-                match self.activate(device, setup) {
+                let ready = setup.queues.iter().copied().take_while(|state| state.ready);
+                match self.activate(device, setup.driver_features, ready) {
                     Ok(live) => *queues = live,
                     Err(fault) => {
                         device.tally().failed_activations.increment();
@@ -183,17 +190,57 @@ impl<D: Device> Mmio<D> {
         }
     }
 
-    fn activate(&self, device: &mut D, setup: &Setup) -> Result<Vec<Queue>, Fault> {
-        let event_idx_enabled = setup.driver_features & bit(VIRTIO_RING_F_EVENT_IDX) != 0;
-        let queues = (setup.queues.iter())
-            .take_while(|state| state.ready)
-            .map(|state| {
-                Queue::new(QueueState { event_idx_enabled, ..*state }, self.memory.clone())
-            })
-            .collect::<Result<_, _>>()?;
-        device.activate(setup.driver_features)?;
+    fn activate(
+        &self,
+        device: &mut D,
+        features: u64,
+        queues: impl Iterator<Item = QueueState>,
+    ) -> Result<Vec<Queue>, Fault> {
+        if !accepts(device, features) {
+            return Err(Fault("the driver uses a feature that is not on offer"));
+        }
+        let event_idx_enabled = features & bit(VIRTIO_RING_F_EVENT_IDX) != 0;
+        let open =
+            |state| Queue::new(QueueState { event_idx_enabled, ..state }, self.memory.clone());
+        let queues = queues.map(open).collect::<Result<_, _>>()?;
+        device.activate(features)?;
         Ok(queues)
     }
+
+    /// Lends a live device its queues, and then tells the driver of the outcome.
+    fn work(
+        &self,
+        inner: &mut Inner<D>,
+        step: impl FnOnce(&mut D, &mut [Queue]) -> Result<Option<Instant>, Fault>,
+    ) -> Option<Instant> {
+        let Inner { device, setup, queues } = inner;
+        if setup.status != LIVE {
+            return None;
+        }
+        let result = step(device, queues);
+        let (mut completed, mut cut_short) = (false, false);
+        for queue in queues {
+            completed |= queue.wants_interrupt();
+            cut_short |= queue.renew_budget();
+        }
+        if completed {
+            self.interrupt(VIRTIO_MMIO_INT_VRING);
+        }
+        match result {
+            Ok(_) if cut_short => Some(Instant::now()),
+            Ok(deadline) => deadline,
+            Err(fault) => {
+                device.tally().faults.increment();
+                self.fail(setup, fault);
+                None
+            }
+        }
+    }
+}
+
+fn accepts(device: &impl Device, features: u64) -> bool {
+    features & !(device.features() | COMMON_FEATURES) == 0
+        && features & bit(VIRTIO_F_VERSION_1) != 0
 }
 
 /// Features can change only before negotiation ends, and queues only between then and going live.
@@ -270,28 +317,7 @@ impl<D: Device> Served for Mmio<D> {
     }
 
     fn serve(&self, now: Instant) -> Option<Instant> {
-        let Inner { device, setup, queues } = &mut *lock(&self.inner);
-        if setup.status != LIVE {
-            return None;
-        }
-        let result = device.serve(queues, now);
-        let (mut completed, mut cut_short) = (false, false);
-        for queue in queues {
-            completed |= queue.wants_interrupt();
-            cut_short |= queue.renew_budget();
-        }
-        if completed {
-            self.interrupt(VIRTIO_MMIO_INT_VRING);
-        }
-        match result {
-            Ok(_) if cut_short => Some(now),
-            Ok(deadline) => deadline,
-            Err(fault) => {
-                device.tally().faults.increment();
-                self.fail(setup, fault);
-                None
-            }
-        }
+        self.work(&mut lock(&self.inner), |device, queues| device.serve(queues, now))
     }
 }
 

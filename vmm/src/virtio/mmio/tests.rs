@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::*;
+use crate::config::Invalid;
 use crate::report::COUNTERS;
 use crate::testing::{pattern, seeded};
 use crate::virtio::testing::{Descriptor, Driver, INDIRECT, NEXT, RAM, WRITE, hostile};
@@ -20,6 +21,7 @@ struct Echo {
 impl Device for Echo {
     const ID: u32 = 99;
     const NAME: &str = "echo";
+    type State = ();
 
     fn queue_count(&self) -> usize {
         1
@@ -46,6 +48,12 @@ impl Device for Echo {
     }
 
     fn reset(&mut self) {}
+
+    fn save(&self) {}
+
+    fn restore(&mut self, (): ()) -> Result<(), Invalid> {
+        Ok(())
+    }
 
     fn tally(&self) -> Tally<'_> {
         let counter = &COUNTERS.entropy.activate_fails;
@@ -235,6 +243,42 @@ fn the_driver_hears_of_real_configuration_changes_only() {
         guest.settle();
         assert_eq!((guest.config(0), guest.config_changes), (value, changes as usize));
         assert_eq!(guest.read(VIRTIO_MMIO_CONFIG_GENERATION), changes);
+    }
+}
+
+#[test]
+fn a_snapshot_at_any_step_of_the_driver_changes_nothing() {
+    let steps: [fn(&mut Driver<Echo>); 6] = [
+        |guest| guest.negotiate(COMMON_FEATURES),
+        Driver::set_up_queues,
+        |guest| guest.write(VIRTIO_MMIO_STATUS, LIVE),
+        |guest| guest.offer(0, &[b"kicked"], &[6]),
+        |guest| _ = guest.device.serve(Instant::now()),
+        |guest| assert_eq!(guest.await_used(0).bytes, b"kicked"),
+    ];
+    for moment in 0..steps.len() {
+        let mut guest = Driver::plug(|_, _| Echo::default());
+        for (index, step) in steps.iter().enumerate() {
+            if index == moment {
+                guest.migrate(|_, _| Echo::default());
+            }
+            step(&mut guest);
+        }
+        assert_eq!((guest.collect(0), guest.config_changes), (None, 0));
+        assert_works(&mut guest);
+    }
+}
+
+#[test]
+fn a_saved_state_is_checked_like_a_drivers_writes() {
+    for (field, value) in [
+        ("/live_queues/0/size", serde_json::json!(512)),
+        ("/live_queues/0/addresses/2", (RAM[0].end - 4).into()),
+        ("/configured_queues", serde_json::json!([])),
+        ("/driver_features", u64::MAX.into()),
+    ] {
+        let edit = |saved: &mut serde_json::Value| *saved.pointer_mut(field).unwrap() = value;
+        assert!(echo().try_migrate(|_, _| Echo::default(), edit).is_err(), "{field}");
     }
 }
 

@@ -19,8 +19,8 @@ use self::link::Link;
 pub use self::link::Port;
 use super::queue::MAX_SIZE;
 use super::{Chain, Device, Fault, MISSING_QUEUE, Queue, Tally, bit};
-use crate::config::{self, Mac};
-use crate::limiter::Limiter;
+use crate::config::{self, Invalid, Mac};
+use crate::limiter::{self, Limiter};
 use crate::mmds;
 use crate::poll::{self, Event};
 use crate::report::NetCounters;
@@ -238,6 +238,8 @@ fn queue_frame(
 impl Device for Net {
     const ID: u32 = VIRTIO_ID_NET;
     const NAME: &str = "net";
+    /// Frames on their way are lost, as those in the TAP device are.
+    type State = [limiter::State; 2];
 
     fn queue_count(&self) -> usize {
         2
@@ -280,6 +282,16 @@ impl Device for Net {
     fn reset(&mut self) {
         // It may rely on offloads that the next driver does not accept.
         self.incoming.len = 0;
+    }
+
+    fn save(&self) -> Self::State {
+        [self.receive_limiter.save(), self.transmit_limiter.save()]
+    }
+
+    fn restore(&mut self, [receive, transmit]: Self::State) -> Result<(), Invalid> {
+        self.receive_limiter.restore(&receive);
+        self.transmit_limiter.restore(&transmit);
+        Ok(())
     }
 
     fn tally(&self) -> Tally<'_> {

@@ -6,6 +6,8 @@ use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
+use serde::{Deserialize, Serialize};
+
 use super::host;
 use super::packet::*;
 use crate::memory::to_usize;
@@ -18,7 +20,7 @@ use crate::virtio::buffers::Position;
 pub const WINDOW: u32 = 256 << 10;
 const LARGEST_PAYLOAD: u32 = 64 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ports {
     pub host: u32,
     pub guest: u32,

@@ -1,6 +1,7 @@
 //! virtio-vsock (virtio 1.2, section 5.10), joined to Unix sockets on the host.
 
 mod connection;
+mod farewell;
 mod host;
 mod packet;
 mod switchboard;
@@ -11,11 +12,15 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
+use self::connection::Ports;
+use self::farewell::Farewell;
 use self::packet::{HEADER_LEN, Header};
 use self::switchboard::Switchboard;
 use super::{Device, Fault, MISSING_QUEUE, Queue, Tally};
+use crate::config::Invalid;
 use crate::listener::Listener;
 use crate::memory::to_usize;
 use crate::poll::{Event, Poller};
@@ -24,11 +29,25 @@ use crate::report::COUNTERS;
 pub struct Vsock {
     guest_cid: u64,
     switchboard: Switchboard,
+    farewell: Farewell,
+}
+
+/// Connections are not saved, only their names: their host ends cannot follow.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct State {
+    next_host_port: u32,
+    lost: Vec<Ports>,
+    farewell: Farewell,
 }
 
 impl Vsock {
     pub fn new(guest_cid: u32, listener: Arc<Listener>, poller: &Poller) -> io::Result<Self> {
-        Ok(Self { guest_cid: guest_cid.into(), switchboard: Switchboard::new(listener, poller)? })
+        Ok(Self {
+            guest_cid: guest_cid.into(),
+            switchboard: Switchboard::new(listener, poller)?,
+            farewell: Farewell::Done,
+        })
     }
 
     fn take_from_guest(&mut self, queue: &mut Queue) -> Result<(), Fault> {
@@ -66,6 +85,7 @@ impl Vsock {
 impl Device for Vsock {
     const ID: u32 = VIRTIO_ID_VSOCK;
     const NAME: &str = "vsock";
+    type State = State;
 
     fn queue_count(&self) -> usize {
         3
@@ -84,15 +104,32 @@ impl Device for Vsock {
     }
 
     fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault> {
-        let [receive, transmit, _events] = queues else { return Err(MISSING_QUEUE) };
+        let [receive, transmit, events] = queues else { return Err(MISSING_QUEUE) };
         self.take_from_guest(transmit)?;
         let deadline = self.switchboard.answer_host(now);
-        self.give_to_guest(receive)?;
+        if self.farewell.advance(events)? {
+            self.give_to_guest(receive)?;
+        }
         Ok(deadline)
     }
 
     fn reset(&mut self) {
         self.switchboard.hang_up();
+        self.farewell = Farewell::Done;
+    }
+
+    fn save(&self) -> State {
+        let (next_host_port, lost) = self.switchboard.save();
+        State { next_host_port, lost, farewell: self.farewell }
+    }
+
+    /// The event fails the guest's open sockets, and a reset for each ends those still connecting.
+    /// A guest with neither is spared the round trip.
+    fn restore(&mut self, State { next_host_port, lost, farewell }: State) -> Result<(), Invalid> {
+        self.switchboard.restore(next_host_port, &lost);
+        self.farewell =
+            if farewell == Farewell::Done && !lost.is_empty() { Farewell::Owed } else { farewell };
+        Ok(())
     }
 
     fn tally(&self) -> Tally<'_> {

@@ -209,6 +209,24 @@ impl Switchboard {
         })
     }
 
+    /// The next host port, and every connection that the guest may believe in.
+    pub fn save(&self) -> (u32, Vec<Ports>) {
+        let refused =
+            self.refusals.iter().map(|reset| Ports { host: reset.src_port, guest: reset.dst_port });
+        (self.next_host_port, self.by_ports.keys().copied().chain(refused).collect())
+    }
+
+    /// Ports carry on from where they were, so that no old packet can reach a new connection.
+    pub fn restore(&mut self, next_host_port: u32, lost: &[Ports]) {
+        self.next_host_port = next_host_port.clamp(HOST_PORTS.start, HOST_PORTS.end - 1);
+        let reset = Header { src_cid: HOST_CID, kind: STREAM, op: RESET, ..Header::default() };
+        self.refusals.extend(lost.iter().map(|ports| Header {
+            src_port: ports.host,
+            dst_port: ports.guest,
+            ..reset
+        }));
+    }
+
     /// Ends every connection that the guest knows of.
     pub fn hang_up(&mut self) {
         while let Some((_, token)) = self.by_ports.pop_first() {

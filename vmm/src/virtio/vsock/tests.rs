@@ -17,6 +17,7 @@ use crate::virtio::testing::{Driver, hostile};
 const CID: u32 = 7;
 const RX: usize = 0;
 const TX: usize = 1;
+const EVENTS: usize = 2;
 
 struct Guest {
     driver: Driver<Vsock>,
@@ -47,6 +48,12 @@ impl Guest {
             driver: Driver::attach(|_, poller| Vsock::new(CID, listener, poller).unwrap()),
             folder,
         }
+    }
+
+    fn migrate(&mut self) {
+        std::fs::remove_file(self.path("")).unwrap();
+        let listener = Arc::new(Listener::bind(&self.path("")).unwrap());
+        self.driver.migrate(|_, poller| Vsock::new(CID, listener, poller).unwrap());
     }
 
     fn path(&self, suffix: &str) -> PathBuf {
@@ -297,6 +304,42 @@ fn a_reset_closes_every_connection_and_a_false_length_forces_one() {
     guest.driver.initialise(0);
     assert_eq!(drain(&mut host), (vec![], true));
     guest.connected();
+}
+
+#[test]
+fn a_restored_guest_hears_of_lost_connections_before_any_new_one() {
+    for snapshots_before_it_answers in 0..3 {
+        let mut guest = Guest::new();
+        (0..8).for_each(|_| guest.driver.offer(EVENTS, &[], &[4]));
+        let (old, _host) = guest.connected();
+        guest.migrate();
+        for _ in 0..snapshots_before_it_answers {
+            guest.driver.settle();
+            guest.migrate();
+        }
+        let mut host = guest.call(b"CONNECT 52\n");
+        assert_eq!(
+            [guest.driver.collect(EVENTS), guest.driver.collect(EVENTS)],
+            [Some(vec![0; 4]), None]
+        );
+        assert_eq!(guest.receive(), None);
+
+        guest.driver.offer(EVENTS, &[], &[4]);
+        let (reset, _) = guest.receive().unwrap();
+        assert_eq!((reset.op, reset.src_port, reset.dst_port), (RESET, old.dst_port, old.src_port));
+        assert_ne!(guest.accept(&mut host).dst_port, old.dst_port);
+    }
+}
+
+#[test]
+fn saving_disturbs_no_connection_and_an_idle_guest_is_told_nothing() {
+    let mut guest = Guest::new();
+    guest.driver.offer(EVENTS, &[], &[4]);
+    guest.migrate();
+    let (socket, mut host) = guest.connected();
+    guest.driver.device.save();
+    guest.send(socket, DATA, b"on");
+    assert_eq!((drain(&mut host), guest.driver.collect(EVENTS)), ((b"on".into(), false), None));
 }
 
 #[test]

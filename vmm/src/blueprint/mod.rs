@@ -3,12 +3,15 @@
 //! The API and the config file both go through these methods. Each either succeeds or changes
 //! nothing.
 
+mod saved;
+
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+pub use self::saved::Saved;
 use crate::cmdline::{self, Cmdline};
 use crate::config::{self, CpuTemplate, Invalid, VmConfig, ensure};
 use crate::listener::{self, Listener};
@@ -25,6 +28,8 @@ pub enum Error {
     Open { what: &'static str, path: PathBuf, cause: io::Error },
     #[error("interface {0:?}: {1}")]
     Port(String, io::Error),
+    #[error("cannot flush drive {0:?}: {1}")]
+    Flush(String, io::Error),
     #[error("vsock: {0}")]
     Vsock(#[from] listener::Error),
 }
@@ -201,6 +206,13 @@ impl Blueprint {
         let sink = config.serial_out_path.as_deref().map(open).transpose()?;
         self.console = (Arc::new(sink.unwrap_or(Sink::STDOUT)), config.rate_limiter);
         Ok(())
+    }
+
+    pub fn flush_drives(&self) -> Result<(), Error> {
+        let mut writable = self.drives.iter().filter(|(config, _)| !config.is_read_only);
+        writable.try_for_each(|(config, disk)| {
+            disk.flush().map_err(|cause| Error::Flush(config.drive_id.clone(), cause))
+        })
     }
 
     /// For a VM that will never start, so that the same configuration can be tried again.

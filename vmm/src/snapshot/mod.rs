@@ -1,0 +1,152 @@
+//! Snapshots as files: a state file in our own format, and a flat, sparse memory file.
+//!
+//! docs/snapshots.md describes both, and how the format may grow.
+
+pub mod editor;
+mod format;
+mod staged;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::format::{Record, VERSION, version_text};
+use self::staged::Staged;
+use crate::config::{self, SnapshotType};
+use crate::memory::MIB;
+use crate::raw::Raw;
+use crate::x86::identity::{Id, STAMP_OFFSET};
+use crate::{blueprint, sparse, vm};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {0:?}: {1}")]
+    Read(PathBuf, io::Error),
+    #[error("cannot write {0:?}: {1}")]
+    Write(PathBuf, io::Error),
+    #[error("cannot use the state file {0:?}: {1}")]
+    Format(PathBuf, format::Error),
+    #[error("the memory file {path:?} has {actual} bytes, but the guest has {expected}")]
+    MemorySize { path: PathBuf, actual: u64, expected: u64 },
+    #[error(
+        "the memory from {0:?} is not what this state file was saved with; use both files of one snapshot"
+    )]
+    Mismatch(PathBuf),
+    #[error("snapshot_path and mem_file_path are the same file")]
+    SameFile,
+}
+
+/// Everything about a guest but its memory and its disks.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct State {
+    /// Also found in the memory that goes with this state.
+    pub stamp: Raw<Id>,
+    pub config: blueprint::Saved,
+    pub vm: vm::State,
+}
+
+impl State {
+    pub fn memory_size(&self) -> u64 {
+        self.config.machine.mem_size_mib.saturating_mul(MIB)
+    }
+}
+
+/// The states in a file, the newest first. There are two if its writer died while replacing it.
+pub fn read_states(path: &Path) -> Result<Vec<State>, Error> {
+    let records = read_records(path)?;
+    records
+        .iter()
+        .map(Record::parse)
+        .collect::<Result<_, _>>()
+        .map_err(|error| Error::Format(path.into(), error))
+}
+
+pub fn read_records(path: &Path) -> Result<Vec<Record>, Error> {
+    let bytes =
+        open(path).and_then(format::read).map_err(|error| Error::Read(path.into(), error))?;
+    format::split(&bytes).map_err(|error| Error::Format(path.into(), error))
+}
+
+/// Opens a memory file, and picks the state that belongs to it.
+pub fn match_memory(mut states: Vec<State>, path: &Path) -> Result<(State, File), Error> {
+    let unreadable = |error| Error::Read(path.into(), error);
+    let file = open(path).map_err(unreadable)?;
+    let stamp = stamp_of(&file);
+    let state = states
+        .swap_remove(states.iter().position(|state| Some(state.stamp.0) == stamp).unwrap_or(0));
+    let (actual, expected) = (file.metadata().map_err(unreadable)?.len(), state.memory_size());
+    if actual != expected {
+        return Err(Error::MemorySize { path: path.into(), actual, expected });
+    }
+    if Some(state.stamp.0) != stamp {
+        return Err(Error::Mismatch(path.into()));
+    }
+    Ok((state, file))
+}
+
+fn stamp_of(memory: &File) -> Option<Id> {
+    let mut stamp = Id::default();
+    memory.read_exact_at(&mut stamp, STAMP_OFFSET).ok().map(|()| stamp)
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    // Without O_NONBLOCK, a FIFO would hang the call.
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+/// Saves a snapshot. Wherever this stops, the two paths hold all of the old one or all of the new.
+pub fn write(
+    request: &config::SnapshotCreate,
+    state: &State,
+    write_memory: impl FnOnce(&File) -> io::Result<()>,
+) -> Result<(), Error> {
+    stage(request, state, write_memory)?.into_iter().try_for_each(Staged::commit)
+}
+
+/// Writes every file under a temporary name, and returns them in the order of their renaming.
+///
+/// Two files cannot be replaced at once. So the first to go in is a state file that holds both the
+/// new state and the old, and a reader takes the one whose stamp is in the memory that it finds.
+fn stage(
+    request: &config::SnapshotCreate,
+    state: &State,
+    write_memory: impl FnOnce(&File) -> io::Result<()>,
+) -> Result<Vec<Staged>, Error> {
+    let (state_path, memory_path) = (&request.snapshot_path, &request.mem_file_path);
+    if staged::is_same_place(state_path, memory_path) {
+        return Err(Error::SameFile);
+    }
+    let durable = request.sync_snapshot_files.unwrap_or(true);
+    let old_memory = open(memory_path).ok();
+    let old_stamp = old_memory.as_ref().and_then(stamp_of);
+    let is_current =
+        |record: &Record| record.parse::<State>().is_ok_and(|old| Some(old.stamp.0) == old_stamp);
+    let old_record = read_records(state_path).unwrap_or_default().into_iter().find(is_current);
+
+    let size = state.memory_size();
+    let base = old_memory.filter(|old| {
+        request.snapshot_type == SnapshotType::Diff
+            && old.metadata().is_ok_and(|old| old.len() == size)
+    });
+    let memory = Staged::create(memory_path, "partial", durable, |file| {
+        file.set_len(size)?;
+        base.map_or(Ok(()), |base| sparse::overlay(&base, file))?;
+        write_memory(file)
+    })?;
+
+    let state_file = |suffix, records: &[&Record]| {
+        let write = |mut file: &File| {
+            records.iter().try_for_each(|record| file.write_all(&record.to_bytes()))
+        };
+        Staged::create(state_path, suffix, durable, write)
+    };
+    let record = Record::new(state);
+    let both = old_record.map(|old| state_file("both", &[&record, &old])).transpose()?;
+    Ok(both.into_iter().chain([memory, state_file("partial", &[&record])?]).collect())
+}

@@ -1,0 +1,38 @@
+//! Files with holes.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
+
+use crate::memory::{MIB, to_usize};
+
+/// The parts of `within` that are not holes.
+pub fn extents(file: &File, within: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+    let (mut extents, mut next) = (Vec::new(), within.start);
+    loop {
+        let start = match seek(file, SeekFrom::Data(next)) {
+            Ok(start) if start < within.end => start,
+            Ok(_) | Err(Errno::NXIO) => return Ok(extents),
+            Err(error) => return Err(error.into()),
+        };
+        next = seek(file, SeekFrom::Hole(start))?.min(within.end);
+        extents.push(start..next);
+    }
+}
+
+/// Copies all of `top` but its holes to the same places in `bottom`.
+pub fn overlay(top: &File, bottom: &File) -> io::Result<()> {
+    let mut buffer = vec![0; to_usize(MIB / 8)];
+    for extent in extents(top, 0..u64::MAX)? {
+        for offset in extent.clone().step_by(buffer.len()) {
+            let len = buffer.len().min(to_usize(extent.end - offset));
+            top.read_exact_at(&mut buffer[..len], offset)?;
+            bottom.write_all_at(&buffer[..len], offset)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! The transport's part of a snapshot.
+
+use std::sync::atomic::Ordering;
+
+use serde::{Deserialize, Serialize};
+use virtio_queue::QueueState;
+
+use super::{Inner, LIVE, Mmio, Setup};
+use crate::bus::lock;
+use crate::config::{Invalid, ensure};
+use crate::virtio::Device;
+use crate::virtio::queue::MAX_SIZE;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Saved<S> {
+    status: u32,
+    device_features_page: u32,
+    driver_features_page: u32,
+    driver_features: u64,
+    selected_queue: u32,
+    config_generation: u32,
+    pending_interrupts: u32,
+    /// As the registers hold them, and as they are in use.
+    configured_queues: Vec<SavedQueue>,
+    live_queues: Vec<SavedQueue>,
+    /// What the driver was last told, so that it can be told of any difference.
+    config: Vec<u8>,
+    device: S,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SavedQueue {
+    size: u16,
+    ready: bool,
+    /// The descriptor table, the available ring and the used ring.
+    addresses: [u64; 3],
+    next_available: u16,
+    next_used: u16,
+}
+
+impl From<QueueState> for SavedQueue {
+    fn from(state: QueueState) -> Self {
+        let QueueState { size, ready, next_avail: next_available, next_used, .. } = state;
+        let addresses = [state.desc_table, state.avail_ring, state.used_ring];
+        Self { size, ready, addresses, next_available, next_used }
+    }
+}
+
+impl From<SavedQueue> for QueueState {
+    fn from(saved: SavedQueue) -> Self {
+        let SavedQueue { size, ready, addresses, next_available: next_avail, next_used } = saved;
+        let [desc_table, avail_ring, used_ring] = addresses;
+        let (max_size, event_idx_enabled) = (MAX_SIZE, false);
+        Self {
+            max_size,
+            next_avail,
+            next_used,
+            event_idx_enabled,
+            size,
+            ready,
+            desc_table,
+            avail_ring,
+            used_ring,
+        }
+    }
+}
+
+impl<D: Device> Mmio<D> {
+    /// Waits for the requests in flight, so that all the device's work is in the rings or done.
+    pub fn save(&self) -> Saved<D::State> {
+        let inner = &mut *lock(&self.inner);
+        self.work(inner, |device, queues| device.finish(queues).map(|()| None));
+        let Inner { device, setup, queues } = inner;
+        // Taken apart, so that a new field cannot be forgotten here.
+        let Setup {
+            status,
+            device_features_page,
+            driver_features_page,
+            driver_features,
+            selected_queue,
+            queues: ref configured,
+            config_generation,
+        } = *setup;
+        Saved {
+            status,
+            device_features_page,
+            driver_features_page,
+            driver_features,
+            selected_queue,
+            config_generation,
+            pending_interrupts: self.pending.load(Ordering::SeqCst),
+            configured_queues: configured.iter().map(|state| (*state).into()).collect(),
+            live_queues: queues.iter().map(|queue| queue.state().into()).collect(),
+            config: device.config(),
+            device: device.save(),
+        }
+    }
+
+    /// For a device that no driver has touched. Everything is checked as if a driver had written it.
+    pub fn restore(&self, saved: Saved<D::State>) -> Result<(), Invalid> {
+        let inner = &mut *lock(&self.inner);
+        let count = inner.device.queue_count();
+        ensure!(
+            saved.configured_queues.len() == count && saved.live_queues.len() <= count,
+            "the snapshot's virtio-{} has the wrong number of queues",
+            D::NAME
+        );
+        inner.setup = Setup {
+            status: saved.status,
+            device_features_page: saved.device_features_page,
+            driver_features_page: saved.driver_features_page,
+            driver_features: saved.driver_features,
+            selected_queue: saved.selected_queue,
+            queues: saved.configured_queues.into_iter().map(Into::into).collect(),
+            config_generation: saved.config_generation,
+        };
+        self.pending.store(saved.pending_interrupts, Ordering::SeqCst);
+        inner.device.restore(saved.device)?;
+        if saved.status == LIVE {
+            let live = saved.live_queues.into_iter().map(Into::into);
+            let queues = self.activate(&mut inner.device, saved.driver_features, live);
+            inner.queues = queues
+                .map_err(|fault| Invalid(format!("the snapshot's virtio-{}: {fault}", D::NAME)))?;
+        }
+        self.announce_config(inner, &saved.config);
+        // A kick that had not been served yet is in no snapshot.
+        self.kick.ring();
+        Ok(())
+    }
+}

@@ -1,0 +1,188 @@
+//! What KVM holds of a guest, taken out and put back.
+
+#![allow(unsafe_code, reason = "KVM_SET_XSAVE reads a structure whose size can vary")]
+
+use std::time::SystemTime;
+
+use kvm_bindings::*;
+use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use serde::{Deserialize, Serialize};
+
+use super::cpu::{Error, read_msr};
+use crate::raw::Raw;
+
+const TSC: u32 = 0x10;
+const TSC_DEADLINE: u32 = 0x6e0;
+/// Hyper-V's registers, which KVM lists though no guest of ours has them.
+const HYPER_V: std::ops::Range<u32> = 0x4000_0000..0x4000_0200;
+/// The memory type registers, which KVM keeps but does not list.
+const MTRRS: [std::ops::RangeInclusive<u32>; 5] =
+    [0x200..=0x20f, 0x250..=0x250, 0x258..=0x259, 0x268..=0x26f, 0x2ff..=0x2ff];
+/// Hosts of one model differ by a little, which a guest's time keeping absorbs.
+const TSC_TOLERANCE_PPM: u64 = 250;
+
+fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
+    move |error| Error::Kvm(action, error)
+}
+
+/// The MSRs worth saving, in an order in which they can be restored.
+pub fn msr_list(kvm: &Kvm) -> Result<Vec<u32>, Error> {
+    let listed = kvm.get_msr_index_list().map_err(refused("list its MSRs"))?;
+    let mut list: Vec<_> =
+        listed.as_slice().iter().copied().filter(|index| !HYPER_V.contains(index)).collect();
+    list.extend(MTRRS.into_iter().flatten());
+    // A deadline means nothing until the clock that it is measured on has been set.
+    list.sort_by_key(|&index| index == TSC_DEADLINE);
+    Ok(list)
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct VcpuState {
+    cpuid: Vec<Raw<kvm_cpuid_entry2>>,
+    tsc_khz: u32,
+    mp_state: u32,
+    regs: Raw<kvm_regs>,
+    sregs: Raw<kvm_sregs>,
+    xsave: Box<Raw<kvm_xsave>>,
+    xcrs: Raw<kvm_xcrs>,
+    debug_regs: Raw<kvm_debugregs>,
+    lapic: Raw<kvm_lapic_state>,
+    msrs: Vec<(u32, u64)>,
+    events: Raw<kvm_vcpu_events>,
+}
+
+impl VcpuState {
+    pub fn save(vcpu: &VcpuFd, msr_list: &[u32]) -> Result<Self, Error> {
+        let read = refused;
+        // First, since asking lets a pending start-up signal change the registers.
+        let mp_state = vcpu.get_mp_state().map_err(read("read a vCPU's run state"))?.mp_state;
+        // Before the APIC: a timer that fires in between is then seen twice, not missed.
+        let msrs = read_msrs(vcpu, msr_list)?;
+        let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES).map_err(read("read the CPUID"))?;
+        Ok(Self {
+            cpuid: cpuid.as_slice().iter().copied().map(Raw).collect(),
+            tsc_khz: vcpu.get_tsc_khz().map_err(read("read the TSC's rate"))?,
+            mp_state,
+            regs: Raw(vcpu.get_regs().map_err(read("read the registers"))?),
+            sregs: Raw(vcpu.get_sregs().map_err(read("read the system registers"))?),
+            xsave: Raw(vcpu.get_xsave().map_err(read("read the vector registers"))?).into(),
+            xcrs: Raw(vcpu.get_xcrs().map_err(read("read XCR0"))?),
+            debug_regs: Raw(vcpu.get_debug_regs().map_err(read("read the debug registers"))?),
+            lapic: Raw(vcpu.get_lapic().map_err(read("read the local APIC"))?),
+            msrs,
+            events: Raw(vcpu.get_vcpu_events().map_err(read("read pending events"))?),
+        })
+    }
+
+    /// The order matters: the CPUID decides what the rest may hold, the system registers place the
+    /// APIC, the APIC arms the deadline MSR, and setting registers would drop pending events.
+    pub fn restore(&self, vcpu: &VcpuFd) -> Result<(), Error> {
+        let entries: Vec<_> = self.cpuid.iter().map(|entry| entry.0).collect();
+        let cpuid = CpuId::from_entries(&entries).map_err(|_| kvm_ioctls::Error::new(libc::E2BIG));
+        cpuid.and_then(|cpuid| vcpu.set_cpuid2(&cpuid)).map_err(refused("set the CPUID"))?;
+
+        let host_khz = vcpu.get_tsc_khz().map_err(refused("read the TSC's rate"))?;
+        if u64::from(host_khz.abs_diff(self.tsc_khz)) * 1_000_000
+            > u64::from(host_khz) * TSC_TOLERANCE_PPM
+        {
+            vcpu.set_tsc_khz(self.tsc_khz)
+                .map_err(refused("scale this host's TSC to the snapshot's rate"))?;
+        }
+        let mp_state = kvm_mp_state { mp_state: self.mp_state };
+        vcpu.set_regs(&self.regs.0).map_err(refused("set the registers"))?;
+        vcpu.set_sregs(&self.sregs.0).map_err(refused("set the system registers"))?;
+        vcpu.set_mp_state(mp_state).map_err(refused("set a vCPU's run state"))?;
+        // SAFETY: KVM reads more than this structure holds only after the process has asked for
+        // AMX with arch_prctl, which the VMM never does.
+        unsafe { vcpu.set_xsave(&self.xsave.0) }.map_err(refused("set the vector registers"))?;
+        vcpu.set_xcrs(&self.xcrs.0).map_err(refused("set XCR0"))?;
+        vcpu.set_debug_regs(&self.debug_regs.0).map_err(refused("set the debug registers"))?;
+        vcpu.set_lapic(&self.lapic.0).map_err(refused("set the local APIC"))?;
+        write_msrs(vcpu, &self.msrs)?;
+        vcpu.set_vcpu_events(&self.events.0).map_err(refused("set pending events"))
+    }
+}
+
+/// KVM takes a batch until the first MSR that it does not like. `skip` decides about that one.
+fn in_batches(
+    entries: &mut [kvm_msr_entry],
+    transfer: impl Fn(&mut Msrs) -> Result<usize, Error>,
+    mut skip: impl FnMut(&kvm_msr_entry) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut next = 0;
+    while next < entries.len() {
+        let end = entries.len().min(next + KVM_MAX_MSR_ENTRIES / 2);
+        let mut batch = Msrs::from_entries(&entries[next..end]).expect("within the limit");
+        let done = transfer(&mut batch)?;
+        entries[next..end].copy_from_slice(batch.as_slice());
+        next += done;
+        if next < end {
+            skip(&entries[next])?;
+            next += 1;
+        }
+    }
+    Ok(())
+}
+
+fn read_msrs(vcpu: &VcpuFd, list: &[u32]) -> Result<Vec<(u32, u64)>, Error> {
+    let mut entries: Vec<_> =
+        list.iter().map(|&index| kvm_msr_entry { index, ..Default::default() }).collect();
+    let mut absent = Vec::new();
+    let read = |batch: &mut Msrs| vcpu.get_msrs(batch).map_err(refused("read the MSRs"));
+    in_batches(&mut entries, read, |entry| {
+        absent.push(entry.index);
+        Ok(())
+    })?;
+    let tsc = entries.iter().find(|entry| entry.index == TSC).map_or(0, |entry| entry.data);
+    let present = entries.iter().filter(|entry| !absent.contains(&entry.index));
+    Ok(present
+        .map(|entry| match (entry.index, entry.data) {
+            // The timer has fired, and its interrupt may exist nowhere that can be saved.
+            (TSC_DEADLINE, 0) => (TSC_DEADLINE, tsc),
+            other => other,
+        })
+        .collect())
+}
+
+fn write_msrs(vcpu: &VcpuFd, saved: &[(u32, u64)]) -> Result<(), Error> {
+    let entry = |&(index, data): &_| kvm_msr_entry { index, data, ..Default::default() };
+    let write = |batch: &mut Msrs| vcpu.set_msrs(batch).map_err(refused("write the MSRs"));
+    in_batches(&mut saved.iter().map(entry).collect::<Vec<_>>(), write, |entry| {
+        // Nothing is lost if it holds that value anyway, or is absent here and was unused there.
+        let holds = read_msr(vcpu, entry.index).unwrap_or(0);
+        if holds == entry.data { Ok(()) } else { Err(Error::Msr(entry.index)) }
+    })
+}
+
+/// The interrupt controllers and the clock.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ChipState {
+    interrupt_controllers: [Raw<kvm_irqchip>; 3],
+    clock_ns: u64,
+    saved_at: SystemTime,
+}
+
+impl ChipState {
+    pub fn save(vm: &VmFd) -> Result<Self, Error> {
+        let ids = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
+        let mut chips = ids.map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
+        for chip in &mut chips {
+            vm.get_irqchip(chip).map_err(refused("read an interrupt controller"))?;
+        }
+        let clock_ns = vm.get_clock().map_err(refused("read the clock"))?.clock;
+        Ok(Self { interrupt_controllers: chips.map(Raw), clock_ns, saved_at: SystemTime::now() })
+    }
+
+    /// The clock carries on from where it was or, with `catch_up`, as if it had never stopped.
+    pub fn restore(&self, vm: &VmFd, catch_up: bool) -> Result<(), Error> {
+        for chip in &self.interrupt_controllers {
+            vm.set_irqchip(&chip.0).map_err(refused("set an interrupt controller"))?;
+        }
+        let gap = self.saved_at.elapsed().ok().filter(|_| catch_up).unwrap_or_default();
+        let clock = self.clock_ns.saturating_add(u64::try_from(gap.as_nanos()).unwrap_or(u64::MAX));
+        vm.set_clock(&kvm_clock_data { clock, ..Default::default() })
+            .map_err(refused("set the clock"))
+    }
+}
