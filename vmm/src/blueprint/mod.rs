@@ -63,7 +63,7 @@ pub struct Blueprint {
 impl Blueprint {
     pub fn set_machine(&mut self, machine: config::Machine) -> Result<(), Error> {
         machine.check()?;
-        check_balloon(self.balloon.as_ref(), &machine)?;
+        self.balloon.iter().try_for_each(|balloon| balloon.check(&machine))?;
         if !machine.cpu_template.is_none() && self.cpu.take().is_some() {
             log::warn!("cpu_template {:?} replaces the earlier cpu-config", machine.cpu_template);
         }
@@ -180,7 +180,7 @@ impl Blueprint {
     }
 
     pub fn set_balloon(&mut self, config: config::Balloon) -> Result<(), Error> {
-        check_balloon(Some(&config), &self.machine)?;
+        config.check(&self.machine)?;
         self.balloon = Some(config);
         Ok(())
     }
@@ -264,18 +264,6 @@ impl Blueprint {
             ..VmConfig::default()
         }
     }
-}
-
-fn check_balloon(
-    balloon: Option<&config::Balloon>,
-    machine: &config::Machine,
-) -> Result<(), Invalid> {
-    let Some(balloon) = balloon else { return Ok(()) };
-    ensure!(
-        machine.huge_pages != config::HugePages::Explicit,
-        "a balloon cannot release parts of 2M huge pages; drop one or the other"
-    );
-    balloon.check(machine)
 }
 
 fn open_disk(config: &config::Drive) -> Result<Arc<Disk>, Error> {

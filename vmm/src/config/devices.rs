@@ -64,7 +64,8 @@ pub struct Drive {
     pub rate_limiter: Option<RateLimiter>,
     #[serde(default, deserialize_with = "or_default")]
     pub io_engine: IoEngine,
-    #[serde(default, deserialize_with = "or_default")]
+    /// Left out when false, for clients that predate it.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
     pub discard: bool,
     pub socket: Option<PathBuf>,
 }

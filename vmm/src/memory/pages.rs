@@ -181,7 +181,7 @@ mod tests {
                 for (region, page, byte) in changes {
                     let start = RAM[region].start + page * PAGE;
                     match byte {
-                        3 if tracked => release(&memory, start..start + PAGE).unwrap(),
+                        3 if tracked => _ = release(&memory, start..start + PAGE).unwrap(),
                         _ => memory.write_slice(&[byte; 2], GuestAddress(start + PAGE - 1)).unwrap(),
                     }
                 }

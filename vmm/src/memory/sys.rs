@@ -12,7 +12,7 @@ use rustix::mm::{Advice, madvise};
 use vm_memory::bitmap::Bitmap;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
-use super::{Memory, PAGE, Region, to_usize};
+use super::{MIB, Memory, PAGE, Region, to_usize};
 
 const PAGE_LEN: usize = to_usize(PAGE);
 
@@ -21,15 +21,21 @@ pub fn prefer_huge_pages(region: &Region) -> io::Result<()> {
     Ok(unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxHugepage) }?)
 }
 
-/// Gives pages back to the host. When next touched they hold what they held at the start.
-pub fn release(memory: &Memory, range: Range<u64>) -> io::Result<()> {
+/// Gives the host back those of its pages that lie wholly in `range`, and returns their size.
+/// When next touched they hold what they held at the start.
+pub fn release(memory: &Memory, range: Range<u64>) -> io::Result<usize> {
+    let is_huge = memory.iter().any(|region| region.flags() & libc::MAP_HUGETLB != 0);
+    let page = if is_huge { 2 * MIB } else { PAGE };
+    let range = range.start.next_multiple_of(page)..range.end - range.end % page;
+    if range.is_empty() {
+        return Ok(0);
+    }
     let slice = (memory.get_slice(GuestAddress(range.start), to_usize(range.end - range.start)))
         .map_err(|_| io::ErrorKind::InvalidInput)?;
     slice.bitmap().mark_dirty(0, slice.len());
     // SAFETY: `get_slice` checked that the range lies inside one mapping.
-    Ok(unsafe {
-        madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), Advice::LinuxDontNeed)
-    }?)
+    unsafe { madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), Advice::LinuxDontNeed) }?;
+    Ok(slice.len())
 }
 
 /// For each page, whether it is in the host's memory.

@@ -155,6 +155,7 @@ groups! {
         latencies_us: Latencies, logger: Logger, mmds: Mmds, net: NetCounters,
         patch_api_requests: PatchRequests, put_api_requests: PutRequests, seccomp: Seccomp,
         vcpu: Vcpu, vmm: Vmm, uart: Uart, signals: Signals, vsock: Vsock, entropy: Entropy,
+        interrupts: Interrupts, pmem: Pmem, memory_hotplug: MemoryHotplug,
     }
     ApiServer { process_startup_time_us: Gauge, process_startup_time_cpu_us: Gauge }
     Balloon {
@@ -203,6 +204,17 @@ groups! {
         tap_write_fails, tap_write_agg: Timing, tx_bytes_count, tx_malformed_frames, tx_fails,
         tx_count, tx_packets_count, tx_queue_event_count, tx_rate_limiter_event_count,
         tx_rate_limiter_throttled, tx_spoofed_mac_count, tx_remaining_reqs_count,
+    }
+    Interrupts { triggers, config_updates }
+    Pmem {
+        activate_fails, cfg_fails, event_fails, queue_event_count, rate_limiter_throttled_events,
+        rate_limiter_event_count,
+    }
+    MemoryHotplug {
+        activate_fails, queue_event_fails, queue_event_count, plug_agg: Timing, plug_count,
+        plug_bytes, plug_fails, unplug_agg: Timing, unplug_count, unplug_bytes, unplug_fails,
+        unplug_discard_fails, unplug_all_agg: Timing, unplug_all_count, unplug_all_fails,
+        state_agg: Timing, state_count, state_fails,
     }
     Seccomp { num_faults: Gauge }
     Vcpu {

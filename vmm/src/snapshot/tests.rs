@@ -186,9 +186,9 @@ proptest! {
     }
 
     #[test]
-    fn any_flipped_bit_is_noticed(at in prop_oneof![0usize..32, 0..FIXTURES[0].len()], bit in 0..8) {
+    fn any_flipped_bit_is_noticed(at in prop_oneof![0usize..32, 0..FIXTURES[0].len()], bit in 0u8..8) {
         let mut bytes = FIXTURES[0].to_vec();
-        bytes[at] ^= 1 << bit;
+        bytes[at] ^= 1u8 << bit;
         prop_assert!(format::split(&bytes).is_err());
     }
 }

@@ -105,13 +105,10 @@ impl Balloon {
         let counters = &COUNTERS.balloon;
         while let Some(chain) = queue.pop()? {
             for range in chain.writable.ranges() {
-                // The rest of a partly reported page is still in use.
-                let pages = range.start.next_multiple_of(PAGE)..range.end - range.end % PAGE;
                 counters.free_page_report_count.increment();
-                if !pages.is_empty() && self.release(pages.clone()) {
-                    counters.free_page_report_freed.add(pages.count());
-                } else {
-                    counters.free_page_report_fails.increment();
+                match self.release(range) {
+                    Some(bytes) => counters.free_page_report_freed.add(bytes),
+                    None => counters.free_page_report_fails.increment(),
                 }
             }
             queue.complete(chain.head, 0)?;
@@ -119,11 +116,11 @@ impl Balloon {
         Ok(())
     }
 
-    fn release(&self, range: Range<u64>) -> bool {
+    fn release(&self, range: Range<u64>) -> Option<usize> {
         let result = memory::release(&self.memory, range.clone());
         result
             .inspect_err(|error| throttled!("cannot release guest memory {range:#x?}: {error}"))
-            .is_ok()
+            .ok()
     }
 
     /// The guest sends figures whenever it gets its buffer back.

@@ -18,6 +18,7 @@ use super::{Device, Fault, Queue, bit};
 use crate::bus::{Halt, Line, Registers, lock};
 use crate::memory::{Memory, to_usize};
 use crate::poll::{Bell, Event, Poller, Served};
+use crate::report::COUNTERS;
 use crate::report::logger::throttled;
 
 /// The register whose writes are best wired straight to [`Mmio::kick`].
@@ -114,6 +115,7 @@ impl<D: Device> Mmio<D> {
 
     fn interrupt(&self, cause: u32) {
         self.pending.fetch_or(cause, Ordering::SeqCst);
+        COUNTERS.interrupts.triggers.increment();
         self.line.pulse();
     }
 

@@ -5,7 +5,7 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::*;
 use crate::config::Invalid;
-use crate::report::COUNTERS;
+
 use crate::testing::{pattern, seeded};
 use crate::virtio::testing::{Descriptor, Driver, INDIRECT, NEXT, RAM, WRITE, hostile};
 use crate::virtio::{MISSING_QUEUE, Tally};
