@@ -6,6 +6,7 @@ mod block;
 mod boot;
 mod confinement;
 mod console;
+mod contract;
 mod cpu_template;
 mod ending;
 mod entropy;

@@ -1,0 +1,7 @@
+//! The API as a contract: with its OpenAPI description, and with Firecracker.
+
+mod corpus;
+mod differential;
+mod openapi;
+mod schema;
+mod session;
