@@ -1,11 +1,17 @@
 //! The serial port.
 
 use std::fs;
+use std::process::Command;
 
 use super::kit::*;
-use crate::support::eventually;
+use crate::support::terminal::Terminal;
+use crate::support::{self, eventually};
 
-tests![text_goes_both_ways_whole, output_can_go_to_a_file_of_its_own];
+tests![
+    text_goes_both_ways_whole,
+    output_can_go_to_a_file_of_its_own,
+    a_terminal_is_raw_only_while_the_guest_runs
+];
 
 fn text_goes_both_ways_whole() {
     let mut vmm = Vmm::boot(&Config::with_agent());
@@ -31,4 +37,24 @@ fn output_can_go_to_a_file_of_its_own() {
     let written = || fs::read_to_string(vmm.path("serial")).unwrap();
     eventually("the line", || written().ends_with("to the file\r\n").then_some(()));
     assert_eq!(vmm.console(), "");
+}
+
+fn a_terminal_is_raw_only_while_the_guest_runs() {
+    // Prints "?", waits for a Ctrl-C, and reboots:
+    //     mov dx, 0x3f8; mov al, '?'; out dx, al
+    //  1: in al, dx; cmp al, 3; jne 1b
+    //     mov al, 0xfe; out 0x64, al
+    let kernel = tiny_kernel(b"\x66\xba\xf8\x03\xb0?\xee\xec\x3c\x03\x75\xfb\xb0\xfe\xe6\x64");
+    let mut command = Command::new(support::program(VMM));
+    let config = file_of(Config::bare(&kernel).0.to_string().as_bytes());
+    command.args(["--no-api", "--config-file"]).arg(config);
+    let mut terminal = Terminal::open();
+    let cooked = terminal.settings();
+
+    let mut vmm = terminal.spawn(&command);
+    terminal.expect("?");
+    assert_ne!(terminal.settings(), cooked);
+    terminal.type_keys("\x03");
+    assert_eq!(vmm.wait().unwrap().code(), Some(0));
+    assert_eq!(terminal.settings(), cooked);
 }
