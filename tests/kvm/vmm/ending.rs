@@ -2,7 +2,13 @@
 
 use super::kit::*;
 
-tests![a_reboot_exits_0, a_triple_fault_exits_0, a_poweroff_exits_0, a_panic_exits_1_and_says_so];
+tests![
+    a_reboot_exits_0,
+    a_triple_fault_exits_0,
+    a_poweroff_exits_0,
+    a_panic_exits_1_and_says_so,
+    ctrl_alt_del_reboots
+];
 
 fn end_by(args: &str, script: &str) -> Vmm {
     let config = Config::with_agent().machine(json!({"vcpu_count": 2})).boot_args(args);
@@ -37,4 +43,17 @@ fn a_panic_exits_1_and_says_so() {
     vmm.exits_with(1);
     assert_eq!(vmm.stderr(), "bellglass-vmm: the guest kernel panicked; its console says why\n");
     assert_has(&vmm.console(), "Kernel panic - not syncing: sysrq triggered crash");
+}
+
+fn ctrl_alt_del_reboots() {
+    // Firecracker's own arguments for the keyboard, and none.
+    for args in ["i8042.noaux i8042.nomux i8042.dumbkbd", "acpi=off"] {
+        let mut vmm = Vmm::boot(&Config::with_agent().boot_args(args));
+        let guest = vmm.guest();
+        let has_keyboard = || guest.sh("cat /proc/bus/input/devices").contains("Handlers=");
+        crate::support::eventually("the keyboard", || has_keyboard().then_some(()));
+        vmm.api().act("SendCtrlAltDel");
+        vmm.exits_with(0);
+        assert_has(&vmm.log(), "the guest rebooted");
+    }
 }

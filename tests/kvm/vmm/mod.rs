@@ -10,6 +10,7 @@ mod contract;
 mod cpu_template;
 mod ending;
 mod entropy;
+mod fctools;
 mod huge_pages;
 mod idle;
 mod kit;
