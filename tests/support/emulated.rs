@@ -10,6 +10,7 @@ use std::{env, fs};
 use bellglass_sandbox::host::{EmulatedHost, INSIDE};
 use bellglass_sandbox::protocol::{Exec, Exit, Stream};
 use bellglass_sandbox::{Cache, Home, Installation, Progress};
+use kvm_ioctls::{Kvm, VcpuFd};
 
 use super::harness;
 
@@ -20,6 +21,7 @@ const LIMIT: Duration = Duration::from_secs(40 * 60);
 pub fn main(choose: impl FnOnce(&Installation) -> Option<EmulatedHost>) -> ExitCode {
     harness::main(|run_here| {
         if super::on_emulated_host() {
+            let _vcpu = keep_kvm_from_patching_itself();
             return run_here();
         }
         harness::set_up();
@@ -34,6 +36,20 @@ pub fn main(choose: impl FnOnce(&Installation) -> Option<EmulatedHost>) -> ExitC
             None => run_here(),
         }
     })
+}
+
+/// KVM rewrites its own code whenever the first vCPU with a disabled APIC comes or the last goes.
+/// QEMU 7.2 can let the other CPU run a stale copy of that code, and the emulated host then dies
+/// of "Oops: int3". So one such vCPU, which never runs, is there from start to end.
+fn keep_kvm_from_patching_itself() -> VcpuFd {
+    const APIC_ENABLED: u64 = 1 << 11;
+    let vm = Kvm::new().unwrap().create_vm().unwrap();
+    vm.create_irq_chip().unwrap();
+    let vcpu = vm.create_vcpu(0).unwrap();
+    let mut registers = vcpu.get_sregs().unwrap();
+    registers.apic_base &= !APIC_ENABLED;
+    vcpu.set_sregs(&registers).unwrap();
+    vcpu
 }
 
 async fn run_on(host: EmulatedHost, installation: &Installation) -> ExitCode {
