@@ -17,6 +17,7 @@ mod kit;
 mod machine;
 mod mmds;
 mod pause;
+mod programs;
 mod refusal;
 mod replays;
 mod reports;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::error::Category;
 
 use super::*;
 
@@ -75,8 +76,7 @@ impl VmConfig {
     }
 
     fn parse(text: &str) -> Result<(Self, Vec<String>), String> {
-        let keys: BTreeMap<String, IgnoredAny> =
-            serde_json::from_str(text).map_err(|error| error.to_string())?;
+        let keys: BTreeMap<String, IgnoredAny> = from_json(text)?;
         let unknown: Vec<_> = keys.into_keys().filter(|key| !SECTIONS.contains(&&**key)).collect();
         let letters = |key: &str| key.replace(['-', '_', ' '], "").to_lowercase();
         for key in &unknown {
@@ -85,7 +85,7 @@ impl VmConfig {
             }
         }
 
-        let config: Self = serde_json::from_str(text).map_err(|error| error.to_string())?;
+        let config: Self = from_json(text)?;
         if !config.pmem.is_empty() {
             return Err("pmem is unsupported; use drives".into());
         }
@@ -97,8 +97,14 @@ impl VmConfig {
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, FileError> {
-    serde_json::from_str(&read_text(path)?)
-        .map_err(|error| FileError::Content(path.into(), error.to_string()))
+    from_json(&read_text(path)?).map_err(|problem| FileError::Content(path.into(), problem))
+}
+
+fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    serde_json::from_str(text).map_err(|error| match error.classify() {
+        Category::Syntax => format!("{error}; the file must be plain JSON, without comments"),
+        _ => error.to_string(),
+    })
 }
 
 fn read_text(path: &Path) -> Result<String, FileError> {
@@ -171,6 +177,7 @@ mod tests {
             ("vcpu_count", "vcpus", "unknown field `vcpus`, expected one of `vcpu_count`"),
             ("256", "\"256\"", "expected u64 at line 3"),
             ("WRITEBACK", "None", "\"None\" is not one of Unsafe, Writeback"),
+            ("\"vsock\"", "// note", "plain JSON, without comments"),
             ("boot-source", "boot", "missing field `boot-source`"),
             ("\"comment\": 1", "\"pmem\": [{}]", "pmem is unsupported"),
             ("\"comment\": 1", "\"vsock\": null", "duplicate field `vsock`"),

@@ -28,7 +28,10 @@ impl Control {
                 );
             }
             Operation::PatchDrive(patch) => {
-                let disk = self.blueprint.patch_drive(&patch)?;
+                let disk = self
+                    .blueprint
+                    .patch_drive(&patch)
+                    .inspect_err(|_| COUNTERS.block.update_fails.increment())?;
                 named(&devices.drives, &patch.drive_id).update(|drive| {
                     disk.into_iter().for_each(|disk| drive.replace_disk(disk));
                     drive.update_limits(patch.rate_limiter.as_ref());

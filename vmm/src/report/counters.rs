@@ -1,7 +1,7 @@
 //! The counters, under the names that Firecracker's clients parse.
 //!
-//! Strict parsers want every name, so those that count a failure which cannot happen here, or a
-//! feature that is refused, are present and stay zero.
+//! Strict parsers want every name, so those that count something with no counterpart here are
+//! present and stay zero.
 
 use std::fmt::Write;
 use std::sync::atomic::AtomicU64;
