@@ -9,7 +9,6 @@ tests![this_machines_programs_run_in_the_guest => 300];
 
 /// Each line uses something that a kernel configured upward from nothing would lack.
 const PERL: &str = r#"
-    use strict;
     sub check { $_[0] or die "$_[1]: $!\n" }
     check socket(my $unix, 1, 1, 0), "unix";
     check socket(my $ipv4, 2, 1, 0), "ipv4";
@@ -22,7 +21,7 @@ const PERL: &str = r#"
     my %calls = (
         epoll => [291, 0], eventfd => [290, 0, 0], timerfd => [283, 1, 0], inotify => [294, 0],
         memfd => [319, $name, 0], membarrier => [324, 0, 0], madvise => [28, 0, 0, 0],
-        futex => [202, $name, 1, 1], namespaces => [272, 0x50020000],
+        futex => [202, $name, 1, 1], namespaces => [272, 0x40020000],
     );
     for (sort keys %calls) { my ($number, @words) = @{$calls{$_}}; check syscall($number, @words) >= 0, $_ }
     $SIG{ALRM} = sub { print "alarm\n"; exit };

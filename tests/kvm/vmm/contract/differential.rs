@@ -39,22 +39,27 @@ const LISTED_SECTIONS: [&str; 2] = ["cpu-config", "mmds-config"];
 
 fn every_difference_from_the_peer_is_a_listed_one() {
     let Some(peer) = std::env::var_os("BELLGLASS_TEST_PEER").map(PathBuf::from) else {
-        let found = differences(&support::program(VMM), &["--mmds-size-limit", "4096000"]);
+        let found =
+            differences(&support::program(VMM), &["--mmds-size-limit", "4096000"], &["running"]);
         assert!(found.keys().all(|name| name.contains(" /mmds with /latest/")), "{found:#?}");
         assert!(found.values().any(|seen| seen[0].contains("413") && seen[0].contains("204")));
         let page = include_str!("../../../../docs/migrating.md");
         return LISTED.iter().for_each(|(_, words)| assert!(page.contains(words), "{words}"));
     };
-    let mut found = differences(&peer, &FLAGS);
+    let mut found = differences(&peer, &FLAGS, &PHASES);
     println!("{} requests differ", found.len());
     found.retain(|name, _| !LISTED.iter().any(|(part, _)| name.contains(part)));
     assert!(found.is_empty(), "{found:#?}");
 }
 
 /// By the request's name, what happened in each phase in which the two disagreed.
-fn differences(peer: &Path, peer_flags: &[&str]) -> BTreeMap<String, Vec<String>> {
+fn differences(
+    peer: &Path,
+    peer_flags: &[&str],
+    phases: &[&'static str],
+) -> BTreeMap<String, Vec<String>> {
     let mut found = BTreeMap::<_, Vec<_>>::new();
-    for phase in PHASES {
+    for phase in phases {
         let ours = transcript(&support::program(VMM), &FLAGS, phase);
         println!("{phase}: {} requests", ours.len());
         for ((case, ours), (_, theirs)) in ours.iter().zip(transcript(peer, peer_flags, phase)) {

@@ -90,7 +90,7 @@ fn the_migration_page_lists_every_route_and_flag() {
         let help =
             std::process::Command::new(support::program(program)).arg("--help").output().unwrap();
         let help = String::from_utf8(help.stdout).unwrap();
-        let words = help.lines().filter_map(|line| line.split_whitespace().next());
+        let words = help.lines().filter_map(|line| line.trim().split([' ', ',']).next());
         let flags: Vec<_> = words.filter(|word| word.starts_with("--") && word.len() > 2).collect();
         assert!(flags.len() > 10, "{help}");
         for flag in flags {
