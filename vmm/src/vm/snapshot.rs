@@ -31,7 +31,7 @@ impl Vm {
         // First, since finishing their work makes devices write memory and raise interrupts.
         let devices = self.devices.save()?;
         let vcpus = vcpu::save(&self.vcpus).ok_or(Error::Ended)??;
-        let chips = ChipState::save(&self.fd)?;
+        let chips = ChipState::save(&self.fd, vcpus[0].moment())?;
 
         // Snapshots of one instant share a stamp, and so can be compared byte for byte.
         let stamp =
@@ -82,7 +82,7 @@ impl Vm {
         for (state, fd) in vcpus.iter().zip(&machine.vcpus) {
             state.restore(fd)?;
         }
-        chips.restore(&machine.fd, catch_up)?;
+        chips.restore(&machine.fd, vcpus[0].moment_on(&machine.vcpus[0]), catch_up)?;
 
         identity::renew_generation(&machine.memory).map_err(failed_to("make a generation id"))?;
         kvm::line(&machine.fd, layout::GENERATION_IRQ).pulse();

@@ -3,6 +3,7 @@
 mod acpi;
 pub mod beacons;
 mod boot;
+mod clocks;
 pub mod cpu;
 mod cpuid;
 mod entry;

@@ -8,10 +8,10 @@ use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
+use super::clocks::{self, Moment, TSC};
 use super::cpu::{Error, read_msr};
 use crate::raw::Raw;
 
-const TSC: u32 = 0x10;
 const TSC_DEADLINE: u32 = 0x6e0;
 /// Hyper-V's registers, which KVM lists though no guest of ours has them.
 const HYPER_V: std::ops::Range<u32> = 0x4000_0000..0x4000_0200;
@@ -21,7 +21,7 @@ const MTRRS: [std::ops::RangeInclusive<u32>; 5] =
 /// Hosts of one model differ by a little, which a guest's time keeping absorbs.
 const TSC_TOLERANCE_PPM: u64 = 250;
 
-fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
+pub(super) fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
     move |error| Error::Kvm(action, error)
 }
 
@@ -50,6 +50,9 @@ pub struct VcpuState {
     lapic: Raw<kvm_lapic_state>,
     msrs: Vec<(u32, u64)>,
     events: Raw<kvm_vcpu_events>,
+    /// When the TSC held its saved value. Only the process that saved it knows.
+    #[serde(skip)]
+    moment: Option<Moment>,
 }
 
 impl VcpuState {
@@ -60,9 +63,11 @@ impl VcpuState {
         // Before the APIC: a timer that fires in between is then seen twice, not missed.
         let msrs = read_msrs(vcpu, msr_list)?;
         let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES).map_err(read("read the CPUID"))?;
+        let tsc_khz = vcpu.get_tsc_khz().map_err(read("read the TSC's rate"))?;
         Ok(Self {
+            moment: Moment::when_tsc_was(vcpu, tsc_in(&msrs), tsc_khz),
             cpuid: cpuid.as_slice().iter().copied().map(Raw).collect(),
-            tsc_khz: vcpu.get_tsc_khz().map_err(read("read the TSC's rate"))?,
+            tsc_khz,
             mp_state,
             regs: Raw(vcpu.get_regs().map_err(read("read the registers"))?),
             sregs: Raw(vcpu.get_sregs().map_err(read("read the system registers"))?),
@@ -73,6 +78,15 @@ impl VcpuState {
             msrs,
             events: Raw(vcpu.get_vcpu_events().map_err(read("read pending events"))?),
         })
+    }
+
+    pub fn moment(&self) -> Option<Moment> {
+        self.moment
+    }
+
+    /// Like [`Self::moment`], on the clock of the host where `vcpu` has been restored from this.
+    pub fn moment_on(&self, vcpu: &VcpuFd) -> Option<Moment> {
+        Moment::when_tsc_was(vcpu, tsc_in(&self.msrs), self.tsc_khz)
     }
 
     /// The order matters: the CPUID decides what the rest may hold, the system registers place the
@@ -100,8 +114,15 @@ impl VcpuState {
         vcpu.set_debug_regs(&self.debug_regs.0).map_err(refused("set the debug registers"))?;
         vcpu.set_lapic(&self.lapic.0).map_err(refused("set the local APIC"))?;
         write_msrs(vcpu, &self.msrs)?;
+        // KVM's note of the pause, which quiets lockup detectors, is in nothing that can be saved.
+        // This fails if the guest has no kvmclock.
+        let _ = vcpu.kvmclock_ctrl();
         vcpu.set_vcpu_events(&self.events.0).map_err(refused("set pending events"))
     }
+}
+
+fn tsc_in(msrs: &[(u32, u64)]) -> u64 {
+    msrs.iter().find(|(index, _)| *index == TSC).map_or(0, |&(_, value)| value)
 }
 
 /// KVM takes a batch until the first MSR that it does not like. `skip` decides about that one.
@@ -165,24 +186,24 @@ pub struct ChipState {
 }
 
 impl ChipState {
-    pub fn save(vm: &VmFd) -> Result<Self, Error> {
+    /// The clock is saved as it was at `moment`.
+    pub fn save(vm: &VmFd, moment: Option<Moment>) -> Result<Self, Error> {
         let ids = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
         let mut chips = ids.map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
         for chip in &mut chips {
             vm.get_irqchip(chip).map_err(refused("read an interrupt controller"))?;
         }
-        let clock_ns = vm.get_clock().map_err(refused("read the clock"))?.clock;
+        let clock_ns = clocks::kvmclock_at(vm, moment.unwrap_or_else(Moment::now))?;
         Ok(Self { interrupt_controllers: chips.map(Raw), clock_ns, saved_at: SystemTime::now() })
     }
 
-    /// The clock carries on from where it was or, with `catch_up`, as if it had never stopped.
-    pub fn restore(&self, vm: &VmFd, catch_up: bool) -> Result<(), Error> {
+    /// The clock carries on from `moment` or, with `catch_up`, as if it had never stopped.
+    pub fn restore(&self, vm: &VmFd, moment: Option<Moment>, catch_up: bool) -> Result<(), Error> {
         for chip in &self.interrupt_controllers {
             vm.set_irqchip(&chip.0).map_err(refused("set an interrupt controller"))?;
         }
         let gap = self.saved_at.elapsed().ok().filter(|_| catch_up).unwrap_or_default();
         let clock = self.clock_ns.saturating_add(u64::try_from(gap.as_nanos()).unwrap_or(u64::MAX));
-        vm.set_clock(&kvm_clock_data { clock, ..Default::default() })
-            .map_err(refused("set the clock"))
+        clocks::set_kvmclock_at(vm, moment.unwrap_or_else(Moment::now), clock)
     }
 }

@@ -1,0 +1,74 @@
+//! Keeps kvmclock in step with the TSC through a snapshot.
+//!
+//! Linux checks one against the other, and gives up on the TSC for good if they part by half a
+//! millisecond. No call reads or sets both, so each is related to the host's clock instead.
+
+use std::time::{Duration, Instant};
+
+use kvm_bindings::kvm_clock_data;
+use kvm_ioctls::{VcpuFd, VmFd};
+
+use super::cpu::{Error, read_msr};
+use super::state::refused;
+
+pub const TSC: u32 = 0x10;
+const TOLERANCE: Duration = Duration::from_micros(80);
+/// An attempt misses the tolerance if the thread is interrupted.
+const ATTEMPTS: usize = 8;
+
+/// A time on this host at which the guest's clocks held their saved values.
+#[derive(Clone, Copy)]
+pub struct Moment(Instant);
+
+impl Moment {
+    pub fn now() -> Self {
+        Self(Instant::now())
+    }
+
+    /// There is none if the TSC has not counted on from `value`.
+    pub fn when_tsc_was(vcpu: &VcpuFd, value: u64, khz: u32) -> Option<Self> {
+        let (tsc, at) = timed(|| read_msr(vcpu, TSC)).ok()?;
+        let nanos = tsc.checked_sub(value)?.checked_mul(1_000_000)?.checked_div(khz.into())?;
+        at.checked_sub(Duration::from_nanos(nanos)).map(Self)
+    }
+
+    fn nanos_until(self, later: Instant) -> u64 {
+        u64::try_from((later - self.0).as_nanos()).unwrap_or(u64::MAX)
+    }
+}
+
+/// What kvmclock read at `moment`, in nanoseconds.
+pub fn kvmclock_at(vm: &VmFd, moment: Moment) -> Result<u64, Error> {
+    let (data, at) = timed(|| vm.get_clock()).map_err(refused("read the clock"))?;
+    Ok(data.clock.saturating_sub(moment.nanos_until(at)))
+}
+
+/// Sets kvmclock as if it had read `nanos` at `moment`.
+pub fn set_kvmclock_at(vm: &VmFd, moment: Moment, nanos: u64) -> Result<(), Error> {
+    for _ in 0..ATTEMPTS {
+        let clock = nanos.saturating_add(moment.nanos_until(Instant::now()));
+        vm.set_clock(&kvm_clock_data { clock, ..Default::default() })
+            .map_err(refused("set the clock"))?;
+        if Duration::from_nanos(kvmclock_at(vm, moment)?.abs_diff(nanos)) <= TOLERANCE {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// A reading and its time, from the first attempt that is quick enough, or else the quickest.
+fn timed<T, E>(read: impl Fn() -> Result<T, E>) -> Result<(T, Instant), E> {
+    let attempt = || {
+        let start = Instant::now();
+        read().map(|value| (start.elapsed(), start, value))
+    };
+    let mut best = attempt()?;
+    for _ in 1..ATTEMPTS {
+        if best.0 <= TOLERANCE {
+            break;
+        }
+        best = std::cmp::min_by_key(best, attempt()?, |(took, ..)| *took);
+    }
+    let (took, start, value) = best;
+    Ok((value, start + took / 2))
+}
