@@ -8,6 +8,7 @@ mod support;
 
 #[path = "../kvm/vmm/kit/mod.rs"]
 mod kit;
+mod old_snapshots;
 mod rate_limits;
 
 use std::process::ExitCode;

@@ -114,7 +114,7 @@ async fn drive(
     assert!(!on_host(&vsock).exists());
 }
 
-fn configuration(resources: &mut Resources, folder: PathBuf) -> VmConfigurationData {
+pub fn configuration(resources: &mut Resources, folder: PathBuf) -> VmConfigurationData {
     let mut resource = |path, kind| resources.create_resource(path, kind).unwrap();
     let [kernel_image, initrd, template] =
         [support::kernel(), support::initrd(), support::template()]

@@ -22,6 +22,7 @@ mod refusal;
 mod replays;
 mod reports;
 mod signals;
+mod snapshots;
 mod socket_nic;
 mod stuck_disk;
 mod tap;

@@ -1,0 +1,30 @@
+//! Snapshots of every format that has been released. They were taken on the emulated host's CPU.
+
+use std::fs;
+
+use crate::kit::*;
+
+tests![format_1_restores];
+
+fn format_1_restores() {
+    restore(
+        include_bytes!("../fixtures/snapshot-v1/state"),
+        include_bytes!("../fixtures/snapshot-v1/memory.gz"),
+    );
+}
+
+/// The guest is `tests/fixtures/guest.s`.
+fn restore(state: &[u8], packed_memory: &[u8]) {
+    let mut vmm = Vmm::launch(&[]);
+    let (packed, memory) = (file_of(packed_memory), vmm.path("memory"));
+    host_sh(&format!("gunzip <{} >{}", packed.display(), memory.display()));
+    let mut disk = b"hello\n".to_vec();
+    disk.resize(512, 0);
+    fs::write(vmm.path("disk"), disk).unwrap();
+
+    let load = json!({"snapshot_path": file_of(state), "mem_file_path": memory, "resume_vm": true});
+    vmm.api().put("/snapshot/load", load);
+    vmm.type_in("\n");
+    vmm.exits_with(0);
+    assert_eq!(vmm.console(), "hello\nkept");
+}

@@ -1,0 +1,47 @@
+//! Clocks and timers in a restored guest.
+
+use super::files::Snapshot;
+use super::guest_log::assert_reseeded_without_complaint;
+use crate::vmm::kit::*;
+
+tests![the_clock_skips_the_gap_only_on_request => 300, a_guest_that_uses_the_pit_keeps_ticking => 300];
+
+const DAY: u64 = 24 * 60 * 60;
+/// More than a test may take.
+const SLACK: u64 = 400;
+
+fn the_clock_skips_the_gap_only_on_request() {
+    let vmm = Vmm::boot(&Config::with_agent().boot_args("clocksource=kvm-clock"));
+    let saved_at = vmm.guest().number("dmesg -c >/dev/null; date +%s");
+    let day_old = Snapshot::of(&vmm).rewritten(1, |state| {
+        let seconds = &mut state["vm"]["chips"]["saved_at"]["secs_since_epoch"];
+        *seconds = json!(seconds.as_u64().unwrap() - DAY);
+    });
+    drop(vmm);
+
+    for (clock_realtime, gap) in [(false, 0), (true, DAY)] {
+        let vmm = day_old.restore_with(json!({"clock_realtime": clock_realtime}));
+        // Linux compares its clocks twice a second.
+        let passed = vmm.guest().number("sleep 1; date +%s") - saved_at;
+        assert!((gap..gap + SLACK).contains(&passed), "{passed} s, not {gap}");
+        // It may well remark on a day that only one of them has seen.
+        if !clock_realtime {
+            assert_reseeded_without_complaint(&vmm.guest());
+        }
+    }
+}
+
+fn a_guest_that_uses_the_pit_keeps_ticking() {
+    // Without the local APIC's timer, only the PIT can end a sleep.
+    let vmm = Vmm::boot(&Config::with_agent().boot_args("acpi=off no-kvmclock nolapic_timer"));
+    let ticks = "awk '$1 == \"0:\" {print $2}' /proc/interrupts";
+    vmm.guest();
+    assert_has(&vmm.log(), "the guest uses the PIT");
+    let snapshot = Snapshot::of(&vmm);
+    drop(vmm);
+
+    let vmm = snapshot.restore();
+    let guest = vmm.guest();
+    let before = guest.number(ticks);
+    assert!(guest.number(&format!("sleep 0.2; {ticks}")) > before);
+}

@@ -1,0 +1,60 @@
+//! Restores with files, devices and sockets of their own.
+
+use std::collections::HashSet;
+use std::fs;
+
+use super::files::{Snapshot, copy_sparse};
+use super::guest_log::assert_reseeded_without_complaint;
+use crate::support;
+use crate::vmm::kit::network::TAP;
+use crate::vmm::kit::*;
+
+tests![clones_share_nothing_that_they_write => 300, a_nic_moves_to_another_tap];
+
+fn clones_share_nothing_that_they_write() {
+    let (disk, vsock) = (file_of(&[0; 512]), support::scratch().join(VSOCK));
+    let config = Config::with_agent().drive("data", &disk, json!({}));
+    let private = config.0["drives"][1]["path_on_host"].as_str().unwrap().to_owned();
+    let parent = Vmm::boot(&config.set("vsock", json!({"uds_path": vsock})));
+    Guest::once_ready(vsock, || {}).sh("dmesg -c; echo parent >/run/names");
+    let snapshot = Snapshot::of(&parent);
+    let untouched = Snapshot::of(&parent);
+
+    let clones = ["first", "second", "third"].map(|name| {
+        let (data, root) = (file_of(&[0; 512]), support::scratch().join("private"));
+        copy_sparse(private.as_ref(), &root);
+        let vmm = snapshot.restore_with(json!({
+            "vsock_override": {"uds_path": VSOCK},
+            "drive_overrides": [
+                {"drive_id": "data", "path_on_host": data},
+                {"drive_id": "private", "path_on_host": root},
+            ],
+        }));
+        let guest = vmm.guest();
+        guest.sh(&format!("echo {name} | tee -a /run/names | dd of=/dev/vdc conv=fsync"));
+        (name, data, guest, vmm)
+    });
+
+    let mut random = HashSet::new();
+    for (name, data, guest, _) in &clones {
+        assert_eq!(guest.sh("cat /run/names"), format!("parent\n{name}"));
+        assert!(fs::read(data).unwrap().starts_with(name.as_bytes()));
+        assert_reseeded_without_complaint(guest);
+        assert!(random.insert(guest.sh("head -c 16 /dev/urandom | sha256sum")));
+    }
+    assert_eq!(fs::read(disk).unwrap(), [0; 512]);
+    snapshot.assert_same_memory(&untouched);
+}
+
+fn a_nic_moves_to_another_tap() {
+    network::set_up();
+    let vmm = Vmm::boot(&network::config(json!({})));
+    network::join(&vmm.guest());
+    let snapshot = Snapshot::of(&vmm);
+    drop(vmm);
+
+    host_sh(&format!("ip link set {TAP} down; ip link set {TAP} name moved; ip link set moved up"));
+    let overrides = json!([{"iface_id": "eth0", "host_dev_name": "moved"}]);
+    let vmm = snapshot.restore_with(json!({"network_overrides": overrides}));
+    network::exchange(&vmm.guest(), MIB / 4);
+}

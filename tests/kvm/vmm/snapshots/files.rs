@@ -1,0 +1,127 @@
+//! A snapshot's two files, and the requests that write and read them.
+
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{SeekFrom, seek};
+
+use crate::support;
+use crate::vmm::kit::*;
+
+pub struct Snapshot {
+    pub state: PathBuf,
+    pub memory: PathBuf,
+}
+
+impl Snapshot {
+    /// Paths at which there is nothing yet.
+    pub fn unwritten() -> Self {
+        Self::within(&support::scratch())
+    }
+
+    pub fn within(folder: &Path) -> Self {
+        Self { state: folder.join("state"), memory: folder.join("memory") }
+    }
+
+    /// Pauses the VM and takes a full snapshot.
+    pub fn of(vmm: &Vmm) -> Self {
+        Self::unwritten().take(vmm, "Full")
+    }
+
+    /// Leaves the VM paused.
+    #[track_caller]
+    pub fn take(self, vmm: &Vmm, kind: &str) -> Self {
+        let mut api = vmm.api();
+        api.pause();
+        api.put("/snapshot/create", self.create_request(kind));
+        self
+    }
+
+    pub fn create_request(&self, kind: &str) -> Value {
+        json!({"snapshot_path": self.state, "mem_file_path": self.memory, "snapshot_type": kind})
+    }
+
+    /// A request to load and resume, with `fields` added or replaced.
+    pub fn load_request(&self, fields: Value) -> Value {
+        let backend = json!({"backend_type": "File", "backend_path": self.memory});
+        let mut request =
+            json!({"snapshot_path": self.state, "mem_backend": backend, "resume_vm": true});
+        request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        request
+    }
+
+    #[track_caller]
+    pub fn restore(&self) -> Vmm {
+        self.restore_with(json!({}))
+    }
+
+    #[track_caller]
+    pub fn restore_with(&self, fields: Value) -> Vmm {
+        let vmm = Vmm::launch(&[]);
+        vmm.api().put("/snapshot/load", self.load_request(fields));
+        vmm
+    }
+
+    /// The same memory, with a state file that holds `bytes`.
+    pub fn with_state(&self, bytes: &[u8]) -> Self {
+        Self { state: file_of(bytes), memory: self.memory.clone() }
+    }
+
+    /// The same memory, with a well-formed state file of this version whose JSON has been edited.
+    pub fn rewritten(&self, version: u32, edit: impl FnOnce(&mut Value)) -> Self {
+        let old = fs::read(&self.state).unwrap();
+        let mut state = serde_json::from_slice(&old[16..old.len() - 4]).unwrap();
+        edit(&mut state);
+        let json = state.to_string().into_bytes();
+        let len = u32::try_from(json.len()).unwrap();
+        let mut new = [&old[..8], &version.to_le_bytes(), &len.to_le_bytes(), &json].concat();
+        new.extend(crc32fast::hash(&new).to_le_bytes());
+        self.with_state(&new)
+    }
+
+    /// How much of the memory file is not holes.
+    pub fn stored_bytes(&self) -> u64 {
+        extents(&File::open(&self.memory).unwrap()).map(|extent| extent.end - extent.start).sum()
+    }
+
+    /// Compares every byte, but reads nothing that is a hole in both files.
+    #[track_caller]
+    pub fn assert_same_memory(&self, other: &Self) {
+        let files = [self, other].map(|snapshot| File::open(&snapshot.memory).unwrap());
+        assert_eq!(files[0].metadata().unwrap().len(), files[1].metadata().unwrap().len());
+        let (mut ours, mut theirs) = (vec![0; MIB / 8], vec![0; MIB / 8]);
+        for extent in files.iter().flat_map(extents) {
+            for offset in extent.clone().step_by(ours.len()) {
+                let len = ours.len().min(usize::try_from(extent.end - offset).unwrap());
+                files[0].read_exact_at(&mut ours[..len], offset).unwrap();
+                files[1].read_exact_at(&mut theirs[..len], offset).unwrap();
+                assert!(ours[..len] == theirs[..len], "the {len} bytes at {offset:#x} differ");
+            }
+        }
+    }
+
+    pub fn remove(self) {
+        [self.state, self.memory].iter().for_each(|path| fs::remove_file(path).unwrap());
+    }
+}
+
+pub fn copy_sparse(from: &Path, to: &Path) {
+    let (from, to) = (File::open(from).unwrap(), File::create_new(to).unwrap());
+    to.set_len(from.metadata().unwrap().len()).unwrap();
+    for extent in extents(&from) {
+        let mut bytes = vec![0; usize::try_from(extent.end - extent.start).unwrap()];
+        from.read_exact_at(&mut bytes, extent.start).unwrap();
+        to.write_all_at(&bytes, extent.start).unwrap();
+    }
+}
+
+fn extents(file: &File) -> impl Iterator<Item = Range<u64>> {
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        let start = seek(file, SeekFrom::Data(end)).ok()?;
+        end = seek(file, SeekFrom::Hole(start)).unwrap();
+        Some(start..end)
+    })
+}
