@@ -6,6 +6,7 @@ mod cgroup;
 mod command;
 mod connection;
 mod input;
+mod refresh;
 mod server;
 mod session;
 mod setup;
@@ -71,14 +72,12 @@ fn serve_microvm(init_at: Duration) -> io::Result<()> {
             .context("cannot listen on vsock")?;
         Ok((Server::new(Some(Cgroups::open()?))?, listener))
     });
-    let host = VsockStream::connect_with_cid_port(VMADDR_CID_HOST, GREETING_PORT)
-        .and_then(|mut host| greet(&mut host, &prepared, init_at).map(|()| host))
-        .context("cannot greet the host");
+    let host = dial_and_greet(&prepared, init_at).context("cannot greet the host");
     match prepared {
         Ok((server, listener)) => {
             // A host that does not listen for the greeting can still dial.
             report(host.map(drop));
-            server.serve_all(listener)
+            server.serve_all(listener, init_at)
         }
         Err(error) => {
             let _ = host.and_then(|mut host| {
@@ -100,6 +99,11 @@ fn serve_port(mut port: File, init_at: Duration) -> io::Result<()> {
 fn serve_stdin() -> io::Result<()> {
     let socket: OwnedFd = io::stdin().as_fd().try_clone_to_owned()?;
     Server::new(None)?.serve_one(socket)
+}
+
+fn dial_and_greet<T>(setup: &io::Result<T>, init_at: Duration) -> io::Result<VsockStream> {
+    let mut host = VsockStream::connect_with_cid_port(VMADDR_CID_HOST, GREETING_PORT)?;
+    greet(&mut host, setup, init_at).map(|()| host)
 }
 
 fn greet<T>(host: &mut impl Write, setup: &io::Result<T>, init_at: Duration) -> io::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bellglass_protocol::{Control, Event, Exec, Failure, FailureKind, MAX_CHUNK, Request};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -14,7 +14,7 @@ use crate::cgroup::Cgroups;
 use crate::command::Command;
 use crate::connection::Connection;
 use crate::session::{Session, Wake};
-use crate::{Context, LAST_WORDS, sys};
+use crate::{Context, LAST_WORDS, dial_and_greet, refresh, sys};
 
 /// Well within the limit on open files, so that a request to kill one always gets through.
 const MAX_COMMANDS: usize = 1024;
@@ -22,6 +22,8 @@ const MAX_COMMANDS: usize = 1024;
 pub struct Server {
     sessions: Vec<Session>,
     listener: Option<VsockListener>,
+    /// When the agent started, if it is a microVM's.
+    init_at: Option<Duration>,
     dead_children: OwnedFd,
     /// Without them, a kill reaches only a command's process group.
     cgroups: Option<Cgroups>,
@@ -44,6 +46,7 @@ impl Server {
         Ok(Self {
             sessions: Vec::new(),
             listener: None,
+            init_at: None,
             dead_children: sys::watch_children().context("cannot watch for SIGCHLD")?,
             cgroups,
             last_id: 0,
@@ -53,9 +56,10 @@ impl Server {
     }
 
     /// Serves the host until it asks for a shutdown.
-    pub fn serve_all(mut self, listener: VsockListener) -> io::Result<()> {
+    pub fn serve_all(mut self, listener: VsockListener, init_at: Duration) -> io::Result<()> {
         listener.set_nonblocking(true)?;
         self.listener = Some(listener);
+        self.init_at = Some(init_at);
         self.run()
     }
 
@@ -81,6 +85,7 @@ impl Server {
             let now = Instant::now();
             self.commands().for_each(|command| command.enforce_deadline(now));
             self.sessions.iter_mut().for_each(Session::flush);
+            self.greet_if_due();
             self.sessions.retain(|it| it.connection.is_some() || it.command.is_some());
             if self.stop_at.is_some_and(|stop_at| stop_at <= now) {
                 break;
@@ -115,6 +120,15 @@ impl Server {
         Ok(ready.map(|(_, source)| source).collect())
     }
 
+    fn greet_if_due(&self) {
+        if let Some(init_at) = self.init_at
+            && self.sessions.iter().any(|it| it.greets_again && it.connection.is_none())
+        {
+            // In the guest that the snapshot was taken of, nobody is listening.
+            let _ = dial_and_greet(&Ok(()), init_at);
+        }
+    }
+
     fn accept(&mut self) {
         // On a kernel with vsock loopback, a workload could otherwise ask to run as root.
         if let Some(Ok((stream, peer))) = self.listener.as_ref().map(VsockListener::accept)
@@ -147,6 +161,17 @@ impl Server {
             Request::Signal { id, signal } => self.control(id, Control::Signal(signal)),
             Request::Kill { id } => self.control(id, Control::Kill),
             Request::Shutdown => Ok(self.shut_down()),
+            // Anywhere else, the clock and the name are those of somebody's own machine.
+            Request::Refresh(_) | Request::GreetAgain if self.init_at.is_none() => {
+                Err(Failure::new(FailureKind::BadRequest, "only a microVM's agent can do that"))
+            }
+            Request::Refresh(refresh) => refresh::apply(&refresh)
+                .map(|()| Event::Done)
+                .map_err(|error| Failure::new(FailureKind::System, error.to_string())),
+            Request::GreetAgain => {
+                self.sessions[index].greets_again = true;
+                Ok(Event::Done)
+            }
         };
         self.sessions[index].send(&answer.unwrap_or_else(Event::Failed));
         // These may have arrived together with the request.

@@ -20,11 +20,13 @@ pub enum Wake {
 pub struct Session {
     pub connection: Option<Connection>,
     pub command: Option<Command>,
+    /// The host wants a greeting when the connection ends.
+    pub greets_again: bool,
 }
 
 impl Session {
     pub fn new(connection: Connection) -> Self {
-        Self { connection: Some(connection), command: None }
+        Self { connection: Some(connection), command: None, greets_again: false }
     }
 
     pub fn interests<'a>(&'a self, mut watch: impl FnMut(BorrowedFd<'a>, PollFlags, Wake)) {

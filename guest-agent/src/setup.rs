@@ -12,6 +12,7 @@ use crate::{Context, cgroup, sys};
 
 const TEMPLATE_DISK: &str = "/dev/vda";
 const PRIVATE_DISK: &str = "/dev/vdb";
+/// Until the host gives the guest an identity.
 const HOSTNAME: &[u8] = b"sandbox";
 
 /// For the agent, which holds several for each command, and for the commands.
@@ -46,6 +47,7 @@ pub fn prepare_guest() -> io::Result<()> {
     for &(link, target) in LINKS {
         symlink(target, link).context(format_args!("cannot make {link}"))?;
     }
+    ensure_dir("/etc", 0o755)?;
     ensure_dir("/tmp", 0o1777)?;
     umask(Mode::from(0o022));
 

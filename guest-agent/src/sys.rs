@@ -1,5 +1,5 @@
 //! The system calls that rustix has no safe form of.
-#![allow(unsafe_code, reason = "fork, signal state and one ioctl have only C interfaces")]
+#![allow(unsafe_code, reason = "fork, signal state and a few ioctls have only C interfaces")]
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::{io, mem, ptr};
@@ -86,6 +86,23 @@ pub fn watch_children() -> io::Result<OwnedFd> {
 pub fn signal_group(group: Pid, signal: i32) -> io::Result<()> {
     // SAFETY: the call takes only integers.
     check(unsafe { libc::killpg(group.as_raw_pid(), signal) }).map(drop)
+}
+
+/// Credits `entropy` to the kernel's pool, and has its generator take a new key from that at once.
+pub fn reseed(random_device: BorrowedFd<'_>, entropy: [u8; 32]) -> io::Result<()> {
+    const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    #[repr(C)]
+    struct PoolInfo {
+        bits: libc::c_int,
+        len: libc::c_int,
+        bytes: [u8; 32],
+    }
+    let info = PoolInfo { bits: 256, len: 32, bytes: entropy };
+    // SAFETY: RNDADDENTROPY reads two integers and then `len` bytes, all of which are in `info`.
+    check(unsafe { libc::ioctl(random_device.as_raw_fd(), RNDADDENTROPY, &info) })?;
+    // SAFETY: RNDRESEEDCRNG ignores its argument.
+    check(unsafe { libc::ioctl(random_device.as_raw_fd(), RNDRESEEDCRNG, 0) }).map(drop)
 }
 
 pub fn bring_up_loopback() -> io::Result<()> {

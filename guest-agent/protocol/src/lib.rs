@@ -13,8 +13,8 @@ mod message;
 
 pub use frame::{Decoder, FrameError, MAX_BODY, VERSION, encode};
 pub use message::{
-    Control, Event, Exec, Exit, Failure, FailureKind, Greeting, Ready, Request, Stream,
-    TerminalSize,
+    Control, Event, Exec, Exit, Failure, FailureKind, Greeting, Identity, Ready, Refresh, Request,
+    Stream, TerminalSize,
 };
 
 /// The guest's vsock port on which the agent takes requests.

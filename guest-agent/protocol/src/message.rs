@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The one message that the agent sends unasked.
+/// The one message that the agent sends on a connection of its own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Greeting {
     Ready(Ready),
@@ -12,7 +12,8 @@ pub enum Greeting {
     Failed(String),
 }
 
-/// Two readings of the guest's monotonic clock. Their difference is the agent's share of the boot.
+/// Two readings of the guest's monotonic clock. In the first greeting, their difference is the
+/// agent's share of the boot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ready {
     pub init_at: Duration,
@@ -31,6 +32,29 @@ pub enum Request {
     Kill { id: u64 },
     /// Kills every command and flushes the disks, answers [`Event::Done`], and powers off.
     Shutdown,
+    /// Answered by [`Event::Done`].
+    Refresh(Refresh),
+    /// Answered by [`Event::Done`]. When this connection ends, the agent sends another
+    /// [`Greeting`]. A restore ends every connection, so a host that holds this one open during a
+    /// snapshot hears from each guest that is restored from it.
+    GreetAgain,
+}
+
+/// What a guest cannot know by itself, least of all one that was restored from a snapshot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refresh {
+    /// Mixed into the kernel's pool, from which its generator is then reseeded.
+    pub entropy: [u8; 32],
+    /// The time since the Unix epoch.
+    pub wall_clock: Duration,
+    /// Without one, the guest stays who it was.
+    pub identity: Option<Identity>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub hostname: String,
+    pub machine_id: u128,
 }
 
 /// A command to run. It outlives its connection.

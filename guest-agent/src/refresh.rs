@@ -1,0 +1,72 @@
+//! Gives the guest randomness of its own, the time, and a name.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+
+use bellglass_protocol::{Identity, Refresh};
+use rustix::system::sethostname;
+use rustix::time::{ClockId, Timespec, clock_settime};
+
+use crate::{Context, sys};
+
+/// Ends our line of `/etc/hosts`, so that a clone can tell it from the workload's.
+const HOSTS_MARK: &str = " # this sandbox\n";
+
+pub fn apply(Refresh { entropy, wall_clock, identity }: &Refresh) -> io::Result<()> {
+    // VMGenID has the kernel reseed too, but only when it gets round to the interrupt.
+    File::open("/dev/urandom")
+        .and_then(|device| sys::reseed(device.as_fd(), *entropy))
+        .context("cannot reseed the kernel's generator")?;
+    let now = Timespec::try_from(*wall_clock).map_err(io::Error::other)?;
+    clock_settime(ClockId::Realtime, now).context("cannot set the clock")?;
+    identity.as_ref().map_or(Ok(()), assume)
+}
+
+fn assume(Identity { hostname, machine_id }: &Identity) -> io::Result<()> {
+    sethostname(hostname.as_bytes()).context("cannot set the host name")?;
+    rewrite("/etc/machine-id", |_| format!("{machine_id:032x}\n").into())?;
+    rewrite("/etc/hostname", |_| format!("{hostname}\n").into())?;
+    rewrite("/etc/hosts", |hosts| with_own_name(hosts, hostname))
+}
+
+fn with_own_name(hosts: &[u8], hostname: &str) -> Vec<u8> {
+    let lines = hosts.split_inclusive(|&byte| byte == b'\n');
+    let mut hosts = Vec::from_iter(lines.filter(|line| !line.ends_with(HOSTS_MARK.as_bytes())));
+    if hosts.last().is_some_and(|line| !line.ends_with(b"\n")) {
+        hosts.push(b"\n");
+    }
+    [hosts.concat(), format!("127.0.1.1\t{hostname}{HOSTS_MARK}").into()].concat()
+}
+
+/// Writes in place. Truncating the file or renaming over it would make ext4 write to the disk.
+fn rewrite(path: &str, edit: impl FnOnce(&[u8]) -> Vec<u8>) -> io::Result<()> {
+    let rewrite = || {
+        let mut options = File::options();
+        options.read(true).write(true).create(true).truncate(false).mode(0o644);
+        // A workload may have put a pipe or a device here, and the agent must never block.
+        let mut file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+        if !file.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let mut old = Vec::new();
+        file.read_to_end(&mut old)?;
+        let new = edit(&old);
+        file.write_all_at(&new, 0)?;
+        if new.len() < old.len() { file.set_len(new.len() as u64) } else { Ok(()) }
+    };
+    rewrite().context(format_args!("cannot write {path}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_name_replaces_ours_and_spares_the_workloads() {
+        let first = with_own_name(b"127.0.1.1\ttheirs", "first");
+        let second = with_own_name(&[&first[..], b"::1 added\n"].concat(), "second");
+        assert_eq!(second, b"127.0.1.1\ttheirs\n::1 added\n127.0.1.1\tsecond # this sandbox\n");
+    }
+}
