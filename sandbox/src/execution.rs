@@ -222,6 +222,16 @@ impl Connection {
         }
     }
 
+    /// Makes a request whose only answer is that it has been carried out.
+    pub async fn ask(&mut self, request: &Request) -> Result<()> {
+        self.writer.write_all(&encode(request)?).await?;
+        match self.reader.next().await? {
+            Event::Done => Ok(()),
+            // Not a `Failure`, whose kind would pass for a command's.
+            event => bail!("{}", unexpected(event)),
+        }
+    }
+
     /// Waits for the agent to say that its guest is ready.
     pub async fn greeting(&mut self) -> Result<Ready> {
         match self.reader.next().await? {

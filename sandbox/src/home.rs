@@ -47,6 +47,10 @@ impl Home {
         self.root.join("agent-initrds")
     }
 
+    pub(crate) fn snapshots(&self) -> PathBuf {
+        self.root.join("snapshots")
+    }
+
     /// Writes a file so that a reader sees all of it or none.
     pub(crate) fn write(&self, path: &Path, contents: &[u8]) -> Result<()> {
         // A run folder is swept away if we are killed before the rename.
@@ -71,7 +75,7 @@ impl Home {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => return Err(error.into()),
         }
-        for folder in [self.runs(), self.initrds()] {
+        for folder in [self.runs(), self.initrds(), self.snapshots()] {
             DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         }
         if !stamp.exists() {

@@ -83,6 +83,11 @@ impl Jail {
         Ok(socket.into())
     }
 
+    /// The folder itself. Whatever is in it is the VMM's to forge.
+    pub fn open_root(&self) -> Result<File> {
+        Ok(File::open(self.path("."))?)
+    }
+
     /// The command that becomes the VMM. Its own arguments come next.
     pub fn command(&self, installation: &Installation) -> Result<Command> {
         let vmm = installation.program(VMM)?;

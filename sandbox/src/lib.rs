@@ -16,10 +16,14 @@ mod initrd;
 pub mod installation;
 mod jail;
 mod machine;
+pub mod refresh;
 mod run_dir;
 mod sandbox;
 pub mod setup;
+mod snapshot;
+pub mod sparse;
 mod text;
+pub mod vmm_api;
 
 pub use bellglass_protocol as protocol;
 
@@ -29,4 +33,4 @@ pub use self::execution::{Controls, Events, Execution, Output, Progress, Stdin};
 pub use self::home::Home;
 pub use self::initrd::agent_initrd;
 pub use self::installation::Installation;
-pub use self::sandbox::{BOOT_ARGS, Sandbox, SandboxConfig, Template};
+pub use self::sandbox::{BOOT_ARGS, NotPaused, Sandbox, SandboxConfig, Template};

@@ -1,22 +1,28 @@
 //! One microVM with an agent in it.
 
-use std::io::Write;
-use std::os::fd::OwnedFd;
-use std::time::Duration;
+mod launch;
 
-use anyhow::{Context, Result, ensure};
-use bellglass_protocol::{AGENT_PORT, Exec, GREETING_PORT, Ready};
-use serde_json::json;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+use std::{error, fmt};
+
+use anyhow::{Context, Error, Result, ensure};
+use bellglass_protocol::{AGENT_PORT, Exec, Exit, Ready, Request};
+use clap::ValueEnum;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
+use tokio::task::spawn_blocking;
 
+use self::launch::Boot;
+use crate::Installation;
 use crate::execution::{Connection, Execution};
-use crate::initrd::agent_initrd;
 use crate::jail::Jail;
 use crate::machine::{Ending, Machine};
-use crate::run_dir::descriptor_path;
-use crate::setup::Artifact;
-use crate::{Installation, disk};
+use crate::refresh::Persona;
+use crate::run_dir::{RunDir, descriptor_path};
+use crate::snapshot::{Recorder, Slot, Snapshot, paused};
 
 /// `acpi=force` also tells the VMM to leave devices off the command line.
 pub const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 acpi=force";
@@ -24,14 +30,21 @@ pub const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 acpi=force";
 /// Far above any real boot, since a busy emulated host takes seconds.
 const BOOT_LIMIT: Duration = Duration::from_secs(60);
 
-const VSOCK: &str = "vsock";
+/// For writing out all of a guest's memory and disk.
+const SNAPSHOT_LIMIT: Duration = Duration::from_secs(600);
 
 /// The read-only image that a sandbox's root starts as.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum Template {
     /// BusyBox
     #[default]
     Minimal,
+}
+
+impl fmt::Display for Template {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().expect("every template has a name").get_name())
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -39,13 +52,15 @@ pub struct SandboxConfig {
     pub template: Template,
     pub cpus: u8,
     pub memory_mib: u32,
+    /// Boots the guest instead of restoring the template's snapshot.
+    pub cold: bool,
     /// Without the jailer, a guest that subverts the VMM gains all of this user's rights.
     pub jailed: bool,
 }
 
 impl Default for SandboxConfig {
     fn default() -> Self {
-        Self { template: Template::Minimal, cpus: 1, memory_mib: 128, jailed: true }
+        Self { template: Template::Minimal, cpus: 1, memory_mib: 128, cold: false, jailed: true }
     }
 }
 
@@ -54,64 +69,120 @@ pub struct Sandbox {
     vmm: Machine,
     ready: Ready,
     vsock: OwnedFd,
+    /// Locked for a whole snapshot, so that no other resumes the guest in the middle of it.
+    recorder: Arc<Mutex<Recorder>>,
+    installation: Installation,
+    memory_mib: u32,
+    jailed: bool,
     _jail: Jail,
 }
 
+/// Why a sandbox could not be paused, and the sandbox, which is still running.
+pub struct NotPaused {
+    pub sandbox: Box<Sandbox>,
+    pub cause: Error,
+}
+
+impl fmt::Display for NotPaused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot pause the sandbox: {:#}", self.cause)
+    }
+}
+
+impl fmt::Debug for NotPaused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl error::Error for NotPaused {}
+
 impl Sandbox {
-    /// Boots a guest on this machine's KVM, and returns once it takes commands.
+    /// Starts a guest on this machine's KVM, and returns once it takes commands.
+    ///
+    /// Unless it is to start cold, the guest is a clone of the template's snapshot. If that is
+    /// missing, outdated or does not restore, it is made first.
     pub async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
-        let Installation { cache, .. } = installation;
-        let template = match config.template {
-            Template::Minimal => Artifact::MinimalTemplate,
-        };
-        let mut jail = Jail::create(installation, config.jailed)?;
-        jail.show(cache.require(Artifact::Kernel)?, "vmlinux");
-        jail.show(agent_initrd(installation)?, "initrd");
-        jail.show(cache.require(template)?, "template");
-        disk::format(cache, &jail.create_file("disk")?)?;
-        let vm = json!({
-            "boot-source": {
-                "kernel_image_path": "vmlinux",
-                "initrd_path": "initrd",
-                "boot_args": BOOT_ARGS,
-            },
-            "machine-config": { "vcpu_count": config.cpus, "mem_size_mib": config.memory_mib },
-            "drives": [
-                {
-                    "drive_id": "template",
-                    "path_on_host": "template",
-                    "is_root_device": false,
-                    "is_read_only": true,
-                },
-                {
-                    "drive_id": "disk",
-                    "path_on_host": "disk",
-                    "is_root_device": false,
-                    "discard": true,
-                },
-            ],
-            "vsock": { "guest_cid": 3, "uds_path": VSOCK },
-        });
-        jail.create_file("vm.json")?.write_all(vm.to_string().as_bytes())?;
-
-        let greetings = jail
-            .listen(&format!("{VSOCK}_{GREETING_PORT}"))
-            .context("cannot listen for the guest")?;
-        let mut command = jail.command(installation)?;
-        command.args(["--no-api", "--config-file", "vm.json"]);
-        let vmm = Machine::spawn("the VMM", command)?;
-
-        let greeting = async {
-            let ready = Connection::new(greetings.accept().await?.0).greeting().await?;
-            Ok((ready, jail.pin_socket(VSOCK)?))
-        };
-        match vmm.expect("the guest's boot", BOOT_LIMIT, greeting).await {
-            Ok((ready, vsock)) => Ok(Self { vmm, ready, vsock, _jail: jail }),
-            Err(error) => {
-                vmm.stop().await;
-                Err(error.context("the sandbox did not start"))
-            }
+        let boot = Boot::plan(installation, config)?;
+        if config.cold {
+            return boot.launch().await;
         }
+        let slot = Slot::find(&installation.home, config, &boot.fingerprint()?);
+        let restore = async |folder: &Path| {
+            let snapshot =
+                Snapshot { folder, image: boot.image.clone(), memory_mib: config.memory_mib };
+            launch::restore(installation, &snapshot, config.jailed, Persona::New).await
+        };
+
+        // If the snapshot is not to blame for a failure, the boot below meets the same cause.
+        let kept = slot.open();
+        if let Some(kept) = kept.as_ref().filter(|kept| kept.is_intact())
+            && let Ok(sandbox) = restore(slot.path()).await
+        {
+            // Otherwise its memory and its disk may have come from two snapshots.
+            if slot.holds(kept) {
+                return Ok(sandbox);
+            }
+            sandbox.stop().await;
+        }
+
+        let original = boot.launch().await?;
+        let taken = original.take_warm_snapshot().await;
+        original.stop().await;
+        let folder = taken.context("cannot take the template's snapshot (--cold needs none)")?;
+        let sandbox = restore(folder.path()).await?;
+        // Only now, so that nothing is kept that does not restore.
+        slot.fill(&folder, kept.as_ref()).context("cannot keep the template's snapshot")?;
+        Ok(sandbox)
+    }
+
+    /// Moves the sandbox into `folder`, which must not exist, and ends its VMM.
+    ///
+    /// Commands that are running lose their connections, and run on after [`Sandbox::resume`].
+    pub async fn pause(self, folder: &Path) -> Result<(), NotPaused> {
+        let (folder, memory_mib) = (folder.to_owned(), self.memory_mib);
+        match self.record(move |recorder| paused::write(recorder, &folder, memory_mib)).await {
+            Ok(()) => {
+                self.stop().await;
+                Ok(())
+            }
+            Err(cause) => Err(NotPaused { sandbox: Box::new(self), cause }),
+        }
+    }
+
+    /// Carries on from a folder that [`Sandbox::pause`] wrote, under the same identity.
+    ///
+    /// The folder is only read. It may then be deleted, but its files must not be written to.
+    pub async fn resume(installation: &Installation, folder: &Path, jailed: bool) -> Result<Self> {
+        let resume = async {
+            let folder = std::path::absolute(folder)?;
+            launch::restore(installation, &paused::read(&folder)?, jailed, Persona::Kept).await
+        };
+        resume.await.with_context(|| format!("cannot resume from {}", folder.display()))
+    }
+
+    /// Makes `count` copies of the sandbox as it is at one instant, each with its own identity.
+    ///
+    /// This one runs on with its connections, also after a failure, which leaves no child.
+    pub async fn fork(&self, count: usize) -> Result<Vec<Self>> {
+        let fork = async {
+            let folder = RunDir::create(&self.installation.home)?;
+            let folder = self.record(|recorder| {
+                recorder.copy_and_run_on(folder.path())?;
+                recorder.add_image(folder.path())?;
+                Ok(folder)
+            });
+            let folder = folder.await?;
+            let snapshot = Snapshot::with_own_image(folder.path(), self.memory_mib);
+            let mut children = Vec::new();
+            for _ in 0..count {
+                let child =
+                    launch::restore(&self.installation, &snapshot, self.jailed, Persona::New);
+                children.push(child.await?);
+            }
+            anyhow::Ok(children)
+        };
+        fork.await.context("cannot fork the sandbox")
     }
 
     /// Starts a command, beside any that are running already.
@@ -119,7 +190,7 @@ impl Sandbox {
         Execution::start(Connection::new(self.connect().await?), exec, self.ending()).await
     }
 
-    /// What the agent says of its boot.
+    /// What the agent said when it greeted us.
     pub fn ready(&self) -> Ready {
         self.ready
     }
@@ -134,6 +205,38 @@ impl Sandbox {
 
     pub(crate) fn ending(&self) -> Ending {
         self.vmm.ending()
+    }
+
+    /// Runs a command first, so that clones find in memory what running one takes.
+    async fn take_warm_snapshot(&self) -> Result<RunDir> {
+        let warm_up = Exec { time_limit: Some(BOOT_LIMIT), ..Exec::new(["sh", "-c", "echo"]) };
+        let exit = self.exec(warm_up).await?.output(b"").await?.exit;
+        ensure!(exit == Exit::Code(0), "the template's shell ended with {}", exit.status());
+        let folder = RunDir::create(&self.installation.home)?;
+        self.record(|recorder| {
+            recorder.copy_and_hold(folder.path(), || Slot::seal(folder.path()))?;
+            Ok(folder)
+        })
+        .await
+    }
+
+    /// Runs `job` on a thread, where it carries on if this is cancelled. So the guest is never
+    /// left paused halfway.
+    async fn record<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Recorder) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let _open_in_the_snapshot = self.ask(&Request::GreetAgain).await?;
+        let recorder = self.recorder.clone();
+        let job =
+            spawn_blocking(move || job(&recorder.lock().unwrap_or_else(PoisonError::into_inner)));
+        self.vmm.expect("the snapshot", SNAPSHOT_LIMIT, async { Ok(job.await?) }).await?
+    }
+
+    async fn ask(&self, request: &Request) -> Result<Connection> {
+        let mut connection = Connection::new(self.connect().await?);
+        self.vmm.expect("the agent's answer", BOOT_LIMIT, connection.ask(request)).await?;
+        Ok(connection)
     }
 
     /// A new connection to the agent.

@@ -81,7 +81,7 @@ async fn the_guest_is_an_ordinary_system() {
                     /dev/pts devpts\n/dev/shm tmpfs\n/run tmpfs\n";
     assert_eq!(mounts, expected);
     for (script, output) in [
-        ("hostname; umask; stat -c %a / /tmp", "sandbox\n0022\n755\n1777\n"),
+        ("hostname | cut -d - -f 1; umask; stat -c %a / /tmp", "sandbox\n0022\n755\n1777\n"),
         ("ping -c1 127.0.0.1 >/dev/null && echo up >/dev/stdout", "up\n"),
         ("echo new >/etc/file; mv /etc /moved; cat /moved/file", "new\n"),
         ("ls /proc/$$/fd; :", "0\n1\n2\n"),

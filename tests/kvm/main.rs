@@ -12,6 +12,7 @@ mod support;
 mod agent;
 mod bench;
 mod cli;
+mod clones;
 mod host;
 mod jailer;
 #[path = "../shared/run.rs"]

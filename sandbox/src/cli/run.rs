@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Error, Result, anyhow};
 use bellglass_protocol::{Exec, Failure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use clap::{ValueEnum, value_parser};
+use clap::value_parser;
 
 use super::relay::relay;
 use super::setup::{build_missing, needed};
@@ -38,9 +38,6 @@ pub struct Arguments {
     /// Kill the command and all that it started after this long, and exit with 124
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     timeout: Option<Duration>,
-    /// Boot the guest afresh, as every start does for now
-    #[arg(long)]
-    cold: bool,
     /// Set a variable; NAME alone passes on its value here. No others are passed
     #[arg(short, long, value_name = "NAME=VALUE")]
     #[arg(value_parser = OsStringValueParser::new().try_map(|text| parse_variable(&text)))]
@@ -72,6 +69,9 @@ pub struct Shape {
     #[arg(long, value_name = "MiB", default_value_t = SandboxConfig::default().memory_mib)]
     #[arg(value_parser = parse_memory)]
     memory: u32,
+    /// Boot the guest instead of restoring the template's snapshot, as the emulated host always does
+    #[arg(long)]
+    cold: bool,
     /// Run the VMM without the jailer, where the host forbids it. That gives up a layer of defence
     #[arg(long)]
     no_jail: bool,
@@ -79,19 +79,20 @@ pub struct Shape {
 
 impl Shape {
     fn config(&self) -> SandboxConfig {
-        let Self { template, cpus, memory, no_jail } = *self;
-        SandboxConfig { template, cpus, memory_mib: memory, jailed: !no_jail }
+        let Self { template, cpus, memory, cold, no_jail } = *self;
+        SandboxConfig { template, cpus, memory_mib: memory, cold, jailed: !no_jail }
     }
 
     fn tunnel_command(&self) -> Exec {
-        let Self { template, cpus, memory, no_jail } = self;
-        let template = template.to_possible_value().expect("every template has a name");
+        let Self { template, cpus, memory, no_jail, .. } = self;
         let words = [
             CLI.to_owned(),
             "tunnel".to_owned(),
-            format!("--template={}", template.get_name()),
+            format!("--template={template}"),
             format!("--cpus={cpus}"),
             format!("--memory={memory}"),
+            // The emulated host keeps nothing, so a snapshot would be taken to be used once.
+            "--cold".to_owned(),
         ];
         Exec::new(words.into_iter().chain(no_jail.then(|| "--no-jail".to_owned())))
     }

@@ -1,0 +1,37 @@
+//! What every guest is told before its first command: new entropy, the time, and who it is.
+
+use std::fs::File;
+use std::io::Read;
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Context, Result};
+use bellglass_protocol::{Identity, Refresh, Request};
+
+/// Whether a guest is a new sandbox, or an old one that carries on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Persona {
+    New,
+    Kept,
+}
+
+/// It holds the present time, so it must be sent at once.
+pub fn request(persona: Persona) -> Result<Request> {
+    let identity = match persona {
+        Persona::New => {
+            // Apart from the machine id, which unlike a host name is meant to stay private.
+            let hostname = format!("sandbox-{:016x}", u64::from_le_bytes(random()?));
+            Some(Identity { hostname, machine_id: u128::from_le_bytes(random()?) })
+        }
+        Persona::Kept => None,
+    };
+    let wall_clock = UNIX_EPOCH.elapsed().context("this machine's clock is before 1970")?;
+    Ok(Request::Refresh(Refresh { entropy: random()?, wall_clock, identity }))
+}
+
+fn random<const LEN: usize>() -> Result<[u8; LEN]> {
+    let mut bytes = [0; LEN];
+    File::open("/dev/urandom")
+        .and_then(|mut device| device.read_exact(&mut bytes))
+        .context("cannot read /dev/urandom")?;
+    Ok(bytes)
+}

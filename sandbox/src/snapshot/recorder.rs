@@ -1,0 +1,138 @@
+//! Gets a guest's memory and disk out of its jail. All of it blocks.
+//!
+//! Everything is copied, never moved: a subverted VMM could keep its own files open, and later
+//! write into the memory of every guest that had mapped them.
+
+use std::fs::{self, File, Permissions};
+use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, openat, unlinkat};
+
+use super::{DISK, IMAGE, MEMORY, STATE};
+use crate::run_dir::descriptor_path;
+use crate::{sparse, vmm_api};
+
+// A restored guest's jail already has files by the plain names.
+const NEW_STATE: &str = "new-state";
+const NEW_MEMORY: &str = "new-memory";
+
+/// Far more than the state of the largest guest.
+const MAX_STATE: u64 = 16 << 20;
+
+pub struct Recorder {
+    /// The VMM's API socket, pinned.
+    pub api: OwnedFd,
+    /// The jail's folder.
+    pub root: File,
+    pub image: File,
+    pub disk: File,
+    pub disk_len: u64,
+    pub memory_len: u64,
+}
+
+impl Recorder {
+    /// Fills `folder`, keeping the guest paused no longer than it must.
+    pub fn copy_and_run_on(&self, folder: &Path) -> Result<()> {
+        let frozen = self.freeze(folder);
+        let copied = frozen.and(self.resume()).and_then(|()| self.collect(folder));
+        self.tidy();
+        copied
+    }
+
+    /// Fills `folder` and calls `finish`. The guest runs again only if either fails.
+    pub fn copy_and_hold(&self, folder: &Path, finish: impl FnOnce() -> Result<()>) -> Result<()> {
+        let copied = self.freeze(folder).and_then(|()| self.collect(folder));
+        self.tidy();
+        copied.and_then(|()| finish()).map_err(|error| match self.resume() {
+            Ok(()) => error,
+            Err(stuck) => error.context(format!("{stuck:#}")),
+        })
+    }
+
+    /// Adds the image that the guest has open, which may be gone from where it was found.
+    pub fn add_image(&self, folder: &Path) -> Result<()> {
+        let (source, path) = (descriptor_path(&self.image), folder.join(IMAGE));
+        // Nothing ever writes to an image, so a link is as good as a copy.
+        linkat(CWD, source, CWD, &path, AtFlags::SYMLINK_FOLLOW)
+            .or_else(|_| copy(&self.image, self.image.metadata()?.len(), &path))
+    }
+
+    /// The disk comes last, since a snapshot first finishes the requests in flight.
+    fn freeze(&self, folder: &Path) -> Result<()> {
+        let api = descriptor_path(&self.api);
+        vmm_api::pause(&api)?;
+        vmm_api::create_snapshot(&api, NEW_STATE, NEW_MEMORY)?;
+        copy(&self.disk, self.disk_len, &folder.join(DISK))
+    }
+
+    fn resume(&self) -> Result<()> {
+        vmm_api::resume(&descriptor_path(&self.api))
+    }
+
+    fn collect(&self, folder: &Path) -> Result<()> {
+        let memory_len = self.memory_len..=self.memory_len;
+        copy_untrusted(&self.root, NEW_STATE, 1..=MAX_STATE, &folder.join(STATE))?;
+        copy_untrusted(&self.root, NEW_MEMORY, memory_len, &folder.join(MEMORY))
+    }
+
+    fn tidy(&self) {
+        for name in [NEW_STATE, NEW_MEMORY] {
+            // What is left goes with the jail.
+            let _ = unlinkat(&self.root, name, AtFlags::empty());
+        }
+    }
+}
+
+fn copy_untrusted(jail: &File, name: &str, lengths: RangeInclusive<u64>, to: &Path) -> Result<()> {
+    // Pinned before it is opened, because opening a pipe blocks and opening a device acts.
+    let pinned =
+        openat(jail, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+            .with_context(|| format!("the VMM left no {name}"))?;
+    let path = descriptor_path(&pinned);
+    let found = fs::metadata(&path).with_context(|| format!("cannot examine the VMM's {name}"))?;
+    ensure!(
+        found.is_file() && lengths.contains(&found.len()),
+        "the VMM's {name} is not a regular file of the right size"
+    );
+    copy(&File::open(path)?, found.len(), to)
+}
+
+fn copy(from: &File, len: u64, to: &Path) -> Result<()> {
+    let copy = || {
+        let file = File::create_new(to)?;
+        // The folder keeps others out. A jailed VMM is shown the file itself, as another user.
+        file.set_permissions(Permissions::from_mode(0o444))?;
+        sparse::copy(from, &file, len)
+    };
+    copy().with_context(|| format!("cannot write {}", to.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use rustix::fs::{FileType, mknodat};
+
+    use super::*;
+
+    #[test]
+    fn only_a_regular_file_of_the_right_size_leaves_a_jail() {
+        let folder = tempfile::tempdir().unwrap();
+        let (jail, path) = (File::open(&folder).unwrap(), |name| folder.path().join(name));
+        fs::write(path("good"), "1234").unwrap();
+        fs::write(path("long"), "1".repeat(999)).unwrap();
+        symlink(path("good"), path("link")).unwrap();
+        mknodat(&jail, "pipe", FileType::Fifo, Mode::RWXU, 0).unwrap();
+        for name in ["long", "link", "pipe", "missing"] {
+            let error = copy_untrusted(&jail, name, 0..=500, &path("copy")).unwrap_err();
+            assert!(error.to_string().contains(name) && !path("copy").exists(), "{error}");
+        }
+        copy_untrusted(&jail, "good", 0..=500, &path("copy")).unwrap();
+        fs::write(path("good"), "late").unwrap();
+        assert_eq!(fs::read(path("copy")).unwrap(), b"1234");
+    }
+}

@@ -1,0 +1,64 @@
+//! The few requests that a sandbox makes of its VMM's API. They block.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+
+use crate::text::printable;
+
+/// A snapshot of a large guest takes minutes on a slow disk.
+const LIMIT: Duration = Duration::from_secs(600);
+
+/// The most that is read of an answer, which a subverted VMM could make endless.
+const MAX_ANSWER: u64 = 16 << 10;
+
+pub fn pause(socket: &Path) -> Result<()> {
+    call(socket, "PATCH /vm", &json!({ "state": "Paused" })).context("cannot pause the VM")
+}
+
+pub fn resume(socket: &Path) -> Result<()> {
+    call(socket, "PATCH /vm", &json!({ "state": "Resumed" })).context("cannot resume the VM")
+}
+
+/// The paths are as the VMM sees them. The files are not synced.
+pub fn create_snapshot(socket: &Path, state: &str, memory: &str) -> Result<()> {
+    let body =
+        json!({ "snapshot_path": state, "mem_file_path": memory, "sync_snapshot_files": false });
+    call(socket, "PUT /snapshot/create", &body).context("the VMM took no snapshot")
+}
+
+/// The contents of the file that `--load-snapshot` names.
+pub fn load_request(state: &Path, memory: &Path) -> String {
+    json!({
+        "snapshot_path": state.to_string_lossy(),
+        "mem_backend": { "backend_type": "File", "backend_path": memory.to_string_lossy() },
+        "resume_vm": true,
+    })
+    .to_string()
+}
+
+fn call(socket: &Path, route: &str, body: &Value) -> Result<()> {
+    let mut stream = UnixStream::connect(socket)?;
+    stream.set_read_timeout(Some(LIMIT))?;
+    let body = body.to_string();
+    let request = format!("{route} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+    stream.write_all(request.as_bytes())?;
+
+    let mut answer = BufReader::new(stream.take(MAX_ANSWER));
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        if answer.read_line(&mut head)? == 0 {
+            bail!("the VMM did not answer");
+        }
+    }
+    if head.starts_with("HTTP/1.1 204") {
+        return Ok(());
+    }
+    let fault = serde_json::Deserializer::from_reader(answer).into_iter::<Value>().next();
+    let fault = fault.and_then(Result::ok).unwrap_or_default();
+    bail!("{}", printable(fault["fault_message"].as_str().unwrap_or(&head)))
+}

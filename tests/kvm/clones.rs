@@ -1,0 +1,260 @@
+//! Sandboxes that come from snapshots: a template's clones, paused sandboxes, and forks.
+
+use std::collections::HashSet;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use bellglass_sandbox::installation::{AGENT, PROGRAMS};
+use bellglass_sandbox::protocol::{Exec, Exit, Stream};
+use bellglass_sandbox::setup::Artifact;
+use bellglass_sandbox::{Installation, Progress, Sandbox, SandboxConfig};
+
+use crate::support::cli::{Outcome, assert_ends, assert_no_run_folder, bellglass};
+use crate::support::cli::{copy_of_cache, home};
+use crate::support::{self, installation};
+
+tests![
+    fifty_clones_are_distinct_and_leave_the_snapshot_alone => 600,
+    a_late_clone_has_the_right_time_and_no_jump_in_uptime => 300,
+    a_snapshot_is_remade_when_an_input_changes => 300,
+    a_damaged_snapshot_is_remade => 300,
+    run_restores_unless_it_is_told_to_boot => 300,
+    a_resumed_sandbox_carries_on => 300,
+    a_forks_children_start_alike_and_diverge => 300,
+];
+
+const IDENTITY: &str = "hostname; cat /etc/machine-id";
+
+/// Leaves a process that answers each line on `/run/ask` with a count that only its memory holds.
+const COUNTER: &str = "mkfifo /run/ask /run/answer; \
+    (n=0; while read _ </run/ask; do n=$((n + 1)); echo $n >/run/answer; done) >/dev/null 2>&1 &";
+const COUNT: &str = "echo >/run/ask; cat /run/answer";
+
+/// After this, what is read comes from the disk.
+const FORGET: &str = "sync; echo 3 >/proc/sys/vm/drop_caches";
+
+async fn start_from(installation: &Installation) -> Sandbox {
+    Sandbox::start(installation, &SandboxConfig::default()).await.unwrap()
+}
+
+async fn start() -> Sandbox {
+    start_from(&installation()).await
+}
+
+async fn shell(sandbox: &Sandbox, script: &str) -> String {
+    let execution = sandbox.exec(Exec::new(["sh", "-ec", script])).await.unwrap();
+    let output = execution.output(b"").await.unwrap();
+    assert_eq!(output.exit, Exit::Code(0), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn snapshots() -> Vec<PathBuf> {
+    fs::read_dir(home().join("snapshots")).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+#[track_caller]
+fn the_snapshot() -> PathBuf {
+    let [only] = snapshots().try_into().unwrap();
+    only
+}
+
+/// Differs between any two snapshots.
+fn state() -> Vec<u8> {
+    fs::read(the_snapshot().join("state")).unwrap()
+}
+
+fn open_to_damage(path: &Path) -> File {
+    fs::set_permissions(path, Permissions::from_mode(0o644)).unwrap();
+    File::options().write(true).open(path).unwrap()
+}
+
+async fn assert_right_time(sandbox: &Sandbox) {
+    let now = || UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let before = now();
+    let found = shell(sandbox, "date +%s").await.trim().parse().unwrap();
+    // The guest's clock is behind by as long as the request to set it was on its way.
+    assert!((before - 5..=now() + 1).contains(&found), "{found} at {before}");
+}
+
+async fn fifty_clones_are_distinct_and_leave_the_snapshot_alone() {
+    // Both find no snapshot, and make one.
+    let (first, second) = tokio::join!(start(), start());
+    tokio::join!(first.stop(), second.stop());
+    let contents = || {
+        let [state, memory] =
+            ["state", "memory"].map(|name| fs::read(the_snapshot().join(name)).unwrap());
+        let disk = fs::metadata(the_snapshot().join("disk")).unwrap();
+        (state, memory, disk.blocks(), disk.modified().unwrap())
+    };
+    let before = contents();
+
+    let survey = async || {
+        let clone = start().await;
+        let script = format!(
+            "od -An -tx8 -N16 /dev/urandom; {IDENTITY}; \
+             for file in /mark /run/mark; do test ! -e $file; echo >$file; done; sync"
+        );
+        let found = shell(&clone, &script).await;
+        clone.stop().await;
+        found
+    };
+    let mut seen = HashSet::new();
+    for _ in 0..25 {
+        let (first, second) = tokio::join!(survey(), survey());
+        seen.extend(first.lines().chain(second.lines()).map(str::to_owned));
+    }
+    assert_eq!(seen.len(), 3 * 50, "{seen:#?}");
+    assert!(contents() == before);
+    assert_no_run_folder(&home());
+}
+
+async fn a_late_clone_has_the_right_time_and_no_jump_in_uptime() {
+    const GAP: Duration = Duration::from_secs(20);
+    let uptime = async |sandbox| {
+        let seconds = shell(sandbox, "cut -d ' ' -f 1 /proc/uptime").await;
+        Duration::from_secs_f64(seconds.trim().parse().unwrap())
+    };
+    let began = Instant::now();
+    let early = start().await;
+    let making = began.elapsed();
+    tokio::time::sleep(GAP).await;
+
+    let began = Instant::now();
+    let late = start().await;
+    let (found, since) = (uptime(&late).await, began.elapsed());
+    assert!(found > late.ready().init_at && found < making + since, "{found:?} {making:?}");
+    assert!(uptime(&early).await > GAP);
+    assert_right_time(&late).await;
+    // Timers still fire.
+    shell(&late, "sleep 0.2").await;
+}
+
+async fn a_snapshot_is_remade_when_an_input_changes() {
+    let programs = support::scratch();
+    for name in PROGRAMS {
+        fs::copy(support::program(name), programs.join(name)).unwrap();
+    }
+    let ours = Installation { programs, cache: copy_of_cache(), ..installation() };
+    let oldest = start_from(&ours).await;
+    let mut states = HashSet::from([state()]);
+    start_from(&ours).await.stop().await;
+    assert!(states.contains(&state()));
+
+    let [kernel, image] =
+        [Artifact::Kernel, Artifact::MinimalTemplate].map(|it| ours.cache.path(it));
+    for input in [kernel, image, ours.programs.join(AGENT)] {
+        File::open(&input).unwrap().set_modified(SystemTime::now()).unwrap();
+        start_from(&ours).await.stop().await;
+        assert!(states.insert(state()), "{input:?}");
+    }
+    // Its snapshot has been collected under it.
+    assert_eq!(shell(&oldest, &format!("{FORGET}; echo alive")).await, "alive\n");
+
+    let other_shape = SandboxConfig { cpus: 2, ..SandboxConfig::default() };
+    assert_eq!(shell(&Sandbox::start(&ours, &other_shape).await.unwrap(), "nproc").await, "2\n");
+    assert_eq!(snapshots().len(), 2);
+}
+
+async fn a_damaged_snapshot_is_remade() {
+    start().await.stop().await;
+    // The state's damage leaves no trace but in its bytes, so it takes the VMM to find it.
+    for (name, stealthy) in [("memory", false), ("state", true)] {
+        let file = open_to_damage(&the_snapshot().join(name));
+        let made = file.metadata().unwrap().modified().unwrap();
+        file.write_all_at(&[0xff; 64], 1024).unwrap();
+        if stealthy {
+            file.set_modified(made).unwrap();
+        }
+        let damaged = state();
+        assert_eq!(shell(&start().await, "echo hi").await, "hi\n");
+        assert!(state() != damaged, "{name}");
+    }
+}
+
+fn run_restores_unless_it_is_told_to_boot() {
+    let run = |options: &[&str]| {
+        // The name must also be in its file, and resolve.
+        let script =
+            format!("{IDENTITY}; test $(cat /etc/hostname) = $(hostname); hostname -i >&2");
+        Outcome::of(bellglass(&["run"]).args(options).args(["sh", "-ec", &script])).success()
+    };
+    let cold = run(&["--cold"]);
+    assert!(snapshots().is_empty());
+    let (first, made) = (run(&[]), state());
+    let all = [cold, first, run(&[]), run(&["--no-jail"])].concat();
+    assert!(state() == made);
+    assert_eq!(all.lines().collect::<HashSet<_>>().len(), 8, "{all}");
+}
+
+async fn a_resumed_sandbox_carries_on() {
+    let (folder, cache) = (support::scratch().join("paused"), copy_of_cache());
+    let ours = Installation { cache, ..installation() };
+    let sandbox = start_from(&ours).await;
+    shell(&sandbox, &format!("echo synced >/a; sync; echo cached >/b; {COUNTER}")).await;
+    let (identity, vmm) = (shell(&sandbox, IDENTITY).await, sandbox.vmm_pid().unwrap());
+
+    let refused = sandbox.pause(&home()).await.unwrap_err();
+    assert!(refused.to_string().contains("exists already"), "{refused}");
+    // This name is found to be too long only once the guest has been paused and copied.
+    let failed = refused.sandbox.pause(&folder.with_file_name("x".repeat(300))).await.unwrap_err();
+    assert!(failed.to_string().contains("too long"), "{failed}");
+    assert_eq!(shell(&failed.sandbox, COUNT).await, "1\n");
+
+    failed.sandbox.pause(&folder).await.unwrap();
+    assert_ends(vmm);
+    assert_no_run_folder(&home());
+    assert_eq!(fs::read_dir(folder.parent().unwrap()).unwrap().count(), 1);
+    assert_eq!(fs::metadata(&folder).unwrap().mode() & 0o777, 0o700);
+    fs::remove_dir_all(ours.cache.root()).unwrap();
+    fs::remove_dir_all(the_snapshot()).unwrap();
+    tokio::time::sleep(Duration::from_secs(7)).await;
+
+    let resumed = Sandbox::resume(&ours, &folder, true).await.unwrap();
+    assert_right_time(&resumed).await;
+    assert_eq!(shell(&resumed, IDENTITY).await, identity);
+    let found = shell(&resumed, &format!("{COUNT}; {FORGET}; cat /a /b")).await;
+    assert_eq!(found, "2\nsynced\ncached\n");
+    resumed.stop().await;
+
+    let refusal =
+        async || format!("{:#}", Sandbox::resume(&ours, &folder, true).await.err().unwrap());
+    open_to_damage(&folder.join("memory")).set_len(4096).unwrap();
+    let error = refusal().await;
+    assert!(error.contains("memory"), "{error}");
+    fs::write(folder.join("sandbox.json"), r#"{"format": 2}"#).unwrap();
+    let error = refusal().await;
+    assert!(error.contains("has format 2"), "{error}");
+    assert_no_run_folder(&home());
+}
+
+async fn a_forks_children_start_alike_and_diverge() {
+    let parent = start().await;
+    shell(&parent, &format!("echo synced >/a; sync; echo cached >/b; {COUNTER}")).await;
+    assert_eq!(shell(&parent, COUNT).await, "1\n");
+    let mut stream = parent.exec(Exec::new(["cat"])).await.unwrap();
+    stream.stdin.write(b"before").await;
+    let echoed = stream.events.next().await.unwrap();
+    assert_eq!(echoed, Progress::Output(Stream::Stdout, b"before".into()));
+
+    let mut family = parent.fork(2).await.unwrap();
+    family.extend(family[0].fork(1).await.unwrap());
+    let rest = stream.output(b"after").await.unwrap();
+    assert_eq!((&rest.stdout[..], rest.exit), (&b"after"[..], Exit::Code(0)));
+
+    family.push(parent);
+    let mut seen = HashSet::new();
+    for (number, member) in family.iter().enumerate() {
+        let script = format!("{COUNT}; {FORGET}; cat /a /b; echo {number} >/a; sync");
+        assert_eq!(shell(member, &script).await, "2\nsynced\ncached\n");
+        let own = shell(member, &format!("od -An -tx8 -N16 /dev/urandom; {IDENTITY}")).await;
+        seen.extend(own.lines().map(str::to_owned));
+    }
+    assert_eq!(seen.len(), 3 * 4, "{seen:#?}");
+    for (number, member) in family.into_iter().enumerate() {
+        assert_eq!(shell(&member, &format!("{FORGET}; cat /a")).await, format!("{number}\n"));
+        member.stop().await;
+    }
+    assert_no_run_folder(&home());
+}
