@@ -4,10 +4,12 @@
 //! returns raw [`sample::Sample`]s. [`report`] is the only part that does arithmetic on them.
 
 mod boot;
+mod command;
 mod host;
 mod memory;
 mod plan;
 mod report;
+mod restore;
 mod sample;
 mod vm;
 
@@ -28,6 +30,8 @@ use crate::report::Report;
 enum Command {
     /// Time each phase from the VMM's start to the exit of a command in its guest
     Boot(Options),
+    /// The same from a warm snapshot, with the step that makes a clone distinct
+    Restore(Options),
     /// The part that runs on the emulated host: a plan in, samples out
     #[command(hide = true)]
     Sample { plan: String },
@@ -59,6 +63,7 @@ fn run(command: Command) -> Result<ExitCode> {
     let installation = Installation::from_env()?;
     match command {
         Command::Boot(options) => measure(&installation, Scenario::Boot, options),
+        Command::Restore(options) => measure(&installation, Scenario::Restore, options),
         Command::Sample { plan } => {
             let samples = serde_json::from_str::<Plan>(&plan)?.run(&installation)?;
             serde_json::to_writer(io::stdout(), &samples)?;

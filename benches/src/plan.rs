@@ -9,14 +9,15 @@ use bellglass_sandbox::setup::Artifact;
 use bellglass_sandbox::{Installation, SandboxConfig, agent_initrd};
 use serde::{Deserialize, Serialize};
 
-use crate::boot;
 use crate::sample::Sample;
 use crate::vm::Recipe;
+use crate::{boot, restore};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Scenario {
     Boot,
+    Restore,
 }
 
 #[derive(Clone, clap::Args, Serialize, Deserialize)]
@@ -47,10 +48,17 @@ impl Plan {
     /// Runs on this machine's KVM. A run that fails is a sample like any other.
     pub fn run(&self, installation: &Installation) -> Result<Vec<Sample>> {
         let recipe = self.guest.recipe(installation)?;
-        let measure = match self.scenario {
-            Scenario::Boot => boot::measure,
-        };
-        Ok((0..=self.runs).map(|run| Sample::take(run == 0, |it| measure(&recipe, it))).collect())
+        Ok(match self.scenario {
+            Scenario::Boot => self.repeat(|sample| boot::measure(&recipe, sample)),
+            Scenario::Restore => {
+                let original = restore::prepare(&recipe).context("cannot take a snapshot")?;
+                self.repeat(|sample| restore::measure(&recipe, &original, sample))
+            }
+        })
+    }
+
+    fn repeat(&self, measure: impl Fn(&mut Sample) -> Result<()>) -> Vec<Sample> {
+        (0..=self.runs).map(|run| Sample::take(run == 0, &measure)).collect()
     }
 }
 

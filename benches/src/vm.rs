@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Error, Result, bail, ensure};
 use bellglass_sandbox::child::die_with_parent;
 use bellglass_sandbox::protocol::{
-    AGENT_PORT, Decoder, GREETING_PORT, Greeting, Ready, Request, encode,
+    AGENT_PORT, Decoder, Event, GREETING_PORT, Greeting, Ready, Request, encode,
 };
 use bellglass_sandbox::{BOOT_ARGS, Installation, disk};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -33,17 +33,28 @@ pub struct Recipe<'a> {
 }
 
 impl Recipe<'_> {
-    /// Writes the VM's files, and only then starts the clock and the VMM.
-    pub fn start(&self) -> Result<Vm> {
+    pub fn boot(&self, flags: &[&str]) -> Result<Vm> {
+        let flags = [flags, &["--config-file"]].concat();
+        self.start(&flags, &self.config(), |disk| disk::format(&self.installation.cache, disk))
+    }
+
+    /// Writes the VM's files, and only then starts the clock and the VMM. The last of `flags` is
+    /// given the name of a file that holds `json`.
+    pub fn start(
+        &self,
+        flags: &[&str],
+        json: &str,
+        fill_disk: impl FnOnce(&File) -> Result<()>,
+    ) -> Result<Vm> {
         let folder = tempfile::tempdir()?;
         let create = |name| File::create_new(folder.path().join(name));
-        disk::format(&self.installation.cache, &create("disk")?)?;
-        create("vm.json")?.write_all(self.config().as_bytes())?;
+        fill_disk(&create("disk")?)?;
+        create("vm.json")?.write_all(json.as_bytes())?;
         let greetings = UnixListener::bind(folder.path().join(format!("vsock_{GREETING_PORT}")))?;
 
         let log = create("log")?;
         let mut vmm = Command::new(&self.vmm);
-        vmm.args(["--no-api", "--config-file", "vm.json"]).current_dir(folder.path());
+        vmm.args(flags).arg("vm.json").current_dir(folder.path());
         vmm.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         die_with_parent(&mut vmm);
         let started = Instant::now();
@@ -82,6 +93,11 @@ impl Vm {
         self.process.id()
     }
 
+    /// One of the files in the VMM's working directory.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
     pub fn await_ready(&mut self) -> Result<Ready> {
         let ended = pidfd_open(Pid::from_child(&self.process), PidfdFlags::empty())?;
         let mut either =
@@ -97,13 +113,22 @@ impl Vm {
     }
 
     pub fn request(&self, request: &Request) -> Result<Channel> {
-        let mut channel = Channel::new(UnixStream::connect(self.folder.path().join("vsock"))?)?;
+        let mut channel = Channel::new(UnixStream::connect(self.file("vsock"))?)?;
         channel.stream.get_mut().write_all(format!("CONNECT {AGENT_PORT}\n").as_bytes())?;
         let mut answer = String::new();
         channel.stream.read_line(&mut answer)?;
         ensure!(answer.starts_with("OK "), "the VMM refused a connection to the agent");
         channel.stream.get_mut().write_all(&encode(request)?)?;
         Ok(channel)
+    }
+
+    /// Makes a request whose only answer is that it has been carried out.
+    pub fn ask(&self, request: &Request) -> Result<Channel> {
+        let mut channel = self.request(request)?;
+        match channel.receive()? {
+            Event::Done => Ok(channel),
+            event => bail!("the agent answered {event:?}"),
+        }
     }
 
     /// Returns once the VMM has been reaped.
@@ -113,7 +138,7 @@ impl Vm {
 
     /// Adds what the VMM and the guest last printed.
     pub fn explain(&self, error: Error) -> Error {
-        let log = fs::read(self.folder.path().join("log")).unwrap_or_default();
+        let log = fs::read(self.file("log")).unwrap_or_default();
         let log = String::from_utf8_lossy(&log).replace(|c: char| c.is_control() && c != '\n', "");
         let lines: Vec<_> = log.lines().collect();
         let last = lines[lines.len().saturating_sub(10)..].iter();
