@@ -127,8 +127,12 @@ async fn a_late_clone_has_the_right_time_and_no_jump_in_uptime() {
     assert!(found > late.ready().init_at && found < making + since, "{found:?} {making:?}");
     assert!(uptime(&early).await > GAP);
     assert_right_time(&late).await;
-    // Timers still fire.
-    shell(&late, "sleep 0.2").await;
+    // Timers still fire, and the kernel has seen nothing odd since it booted.
+    let log = shell(&late, "sleep 0.2; dmesg | sed -n '/Run .init/,$p'").await;
+    assert!(
+        log.contains("Run /init") && !log.contains("lockup") && !log.contains("unstable"),
+        "{log}"
+    );
 }
 
 async fn a_snapshot_is_remade_when_an_input_changes() {
