@@ -18,6 +18,7 @@ const CHOSEN: &str = "BELLGLASS_TEST";
 pub struct Test {
     pub path: &'static str,
     pub limit: Duration,
+    pub on_request: bool,
     pub body: fn(),
 }
 
@@ -25,14 +26,18 @@ inventory::collect!(Test);
 
 /// Makes tests of functions, plain or `async`: `tests![quick, slow => 300]`. A test has 120 s
 /// unless it is given another limit. One that is left out of the list is reported as dead code.
+/// Those listed after `on request:` run only with `--ignored`.
 macro_rules! tests {
-    ($($name:ident $(=> $seconds:literal)?),* $(,)?) => {$(
+    (@ $on_request:literal $($name:ident $(=> $seconds:literal)?),* $(,)?) => {$(
         inventory::submit!($crate::support::harness::Test {
             path: concat!(module_path!(), "::", stringify!($name)),
             limit: std::time::Duration::from_secs([$($seconds,)? 120][0]),
+            on_request: $on_request,
             body: || $crate::support::harness::Finish::finish($name()),
         });
     )*};
+    (on request: $($list:tt)*) => { tests!(@ true $($list)*); };
+    ($($list:tt)*) => { tests!(@ false $($list)*); };
 }
 
 /// What a test function returns. `Kind` only keeps the two implementations apart.
@@ -66,7 +71,10 @@ pub fn main(launch: impl FnOnce(&dyn Fn() -> ExitCode) -> ExitCode) -> ExitCode 
     let arguments = Arguments::from_args();
     let trials = || {
         let capture = !arguments.nocapture;
-        let trial = |test: &'static Test| Trial::test(test.name(), move || isolate(test, capture));
+        let trial = |test: &'static Test| {
+            Trial::test(test.name(), move || isolate(test, capture))
+                .with_ignored_flag(test.on_request)
+        };
         let mut trials: Vec<_> = inventory::iter::<Test>().map(trial).collect();
         trials.sort_by(|a, b| a.name().cmp(b.name()));
         trials
