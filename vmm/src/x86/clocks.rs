@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 use kvm_bindings::kvm_clock_data;
 use kvm_ioctls::{VcpuFd, VmFd};
 
-use super::cpu::{Error, read_msr};
-use super::state::refused;
+use super::cpu::{Error, read_msr, refused};
 
 pub const TSC: u32 = 0x10;
 const TOLERANCE: Duration = Duration::from_micros(80);

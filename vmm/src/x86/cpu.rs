@@ -22,6 +22,10 @@ pub enum Error {
     Msr(u32),
 }
 
+pub(super) fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
+    move |error| Error::Kvm(action, error)
+}
+
 pub struct Model {
     pub features: Features,
     cpuid: Table,
@@ -61,7 +65,7 @@ impl Model {
     pub fn apply(&self, vcpu: &VcpuFd, id: u8) -> Result<(), Error> {
         let cpuid = CpuId::from_entries(&self.cpuid.for_vcpu(id.into(), self.topology))
             .map_err(|_| Invalid("the host has too many CPUID leaves".into()))?;
-        vcpu.set_cpuid2(&cpuid).map_err(|error| Error::Kvm("set the CPUID", error))?;
+        vcpu.set_cpuid2(&cpuid).map_err(refused("set the CPUID"))?;
 
         for MsrModifier { addr, bitmap } in &self.msrs {
             write_msr(vcpu, (addr.0, bitmap.apply(read_msr(vcpu, addr.0)?)))?;
@@ -77,9 +81,7 @@ pub fn check_host(kvm: &Kvm, features: &Features) -> Result<(), Error> {
 
 fn host_table(kvm: &Kvm) -> Result<Table, Error> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES);
-    Ok(Table(
-        supported.map_err(|error| Error::Kvm("list the CPU's features", error))?.as_slice().into(),
-    ))
+    Ok(Table(supported.map_err(refused("list the CPU's features"))?.as_slice().into()))
 }
 
 fn one_msr(index: u32, data: u64) -> Msrs {
@@ -88,14 +90,14 @@ fn one_msr(index: u32, data: u64) -> Msrs {
 
 pub(super) fn read_msr(vcpu: &VcpuFd, index: u32) -> Result<u64, Error> {
     let mut msrs = one_msr(index, 0);
-    match vcpu.get_msrs(&mut msrs).map_err(|error| Error::Kvm("read an MSR", error))? {
+    match vcpu.get_msrs(&mut msrs).map_err(refused("read an MSR"))? {
         0 => Err(Error::Msr(index)),
         _ => Ok(msrs.as_slice()[0].data),
     }
 }
 
 fn write_msr(vcpu: &VcpuFd, (index, data): (u32, u64)) -> Result<(), Error> {
-    match vcpu.set_msrs(&one_msr(index, data)).map_err(|error| Error::Kvm("write an MSR", error))? {
+    match vcpu.set_msrs(&one_msr(index, data)).map_err(refused("write an MSR"))? {
         0 => Err(Error::Msr(index)),
         _ => Ok(()),
     }

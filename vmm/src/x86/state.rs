@@ -9,7 +9,7 @@ use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
 use super::clocks::{self, Moment, TSC};
-use super::cpu::{Error, read_msr};
+use super::cpu::{Error, read_msr, refused};
 use crate::raw::Raw;
 
 const TSC_DEADLINE: u32 = 0x6e0;
@@ -20,10 +20,6 @@ const MTRRS: [std::ops::RangeInclusive<u32>; 5] =
     [0x200..=0x20f, 0x250..=0x250, 0x258..=0x259, 0x268..=0x26f, 0x2ff..=0x2ff];
 /// Hosts of one model differ by a little, which a guest's time keeping absorbs.
 const TSC_TOLERANCE_PPM: u64 = 250;
-
-pub(super) fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
-    move |error| Error::Kvm(action, error)
-}
 
 /// The MSRs worth saving, in an order in which they can be restored.
 pub fn msr_list(kvm: &Kvm) -> Result<Vec<u32>, Error> {
@@ -57,26 +53,25 @@ pub struct VcpuState {
 
 impl VcpuState {
     pub fn save(vcpu: &VcpuFd, msr_list: &[u32]) -> Result<Self, Error> {
-        let read = refused;
         // First, since asking lets a pending start-up signal change the registers.
-        let mp_state = vcpu.get_mp_state().map_err(read("read a vCPU's run state"))?.mp_state;
+        let mp_state = vcpu.get_mp_state().map_err(refused("read a vCPU's run state"))?.mp_state;
         // Before the APIC: a timer that fires in between is then seen twice, not missed.
         let msrs = read_msrs(vcpu, msr_list)?;
-        let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES).map_err(read("read the CPUID"))?;
-        let tsc_khz = vcpu.get_tsc_khz().map_err(read("read the TSC's rate"))?;
+        let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES).map_err(refused("read the CPUID"))?;
+        let tsc_khz = vcpu.get_tsc_khz().map_err(refused("read the TSC's rate"))?;
         Ok(Self {
             moment: Moment::when_tsc_was(vcpu, tsc_in(&msrs), tsc_khz),
             cpuid: cpuid.as_slice().iter().copied().map(Raw).collect(),
             tsc_khz,
             mp_state,
-            regs: Raw(vcpu.get_regs().map_err(read("read the registers"))?),
-            sregs: Raw(vcpu.get_sregs().map_err(read("read the system registers"))?),
-            xsave: Raw(vcpu.get_xsave().map_err(read("read the vector registers"))?).into(),
-            xcrs: Raw(vcpu.get_xcrs().map_err(read("read XCR0"))?),
-            debug_regs: Raw(vcpu.get_debug_regs().map_err(read("read the debug registers"))?),
-            lapic: Raw(vcpu.get_lapic().map_err(read("read the local APIC"))?),
+            regs: Raw(vcpu.get_regs().map_err(refused("read the registers"))?),
+            sregs: Raw(vcpu.get_sregs().map_err(refused("read the system registers"))?),
+            xsave: Raw(vcpu.get_xsave().map_err(refused("read the vector registers"))?).into(),
+            xcrs: Raw(vcpu.get_xcrs().map_err(refused("read XCR0"))?),
+            debug_regs: Raw(vcpu.get_debug_regs().map_err(refused("read the debug registers"))?),
+            lapic: Raw(vcpu.get_lapic().map_err(refused("read the local APIC"))?),
             msrs,
-            events: Raw(vcpu.get_vcpu_events().map_err(read("read pending events"))?),
+            events: Raw(vcpu.get_vcpu_events().map_err(refused("read pending events"))?),
         })
     }
 
