@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Takes what the emulated host and the tests need from a Debian kernel package. It needs no root.
+# Takes what the emulated host and the tests need from Debian's kernel packages. It needs no root.
 #
-#   build.sh PACKAGE BUSYBOX OUT
+#   build.sh BUSYBOX OUT PACKAGE...
 #
-# PACKAGE is the path of a .deb, or a name to download. OUT receives:
+# The packages are one kernel's image, headers and kbuild: each the path of a .deb, or a name to
+# download. OUT receives:
 #
 #   bzImage, vmlinux    the kernel as shipped, and uncompressed: unpacking is slow when emulated
-#   modules/NAME.ko     each module below, and those that it depends on
+#   modules/NAME.ko     each module below, those that it depends on, and our own
 #   modules/NAME.order  the files to load for NAME, in order; empty if it is built in
 #   busybox, applets    BusyBox and the names that it answers to
 set -euo pipefail
@@ -18,24 +19,26 @@ modules=(
   virtio_mmio virtio_net virtio-rng vmw_vsock_virtio_transport erofs # tests that boot it as a guest
 )
 
-package=$1
-busybox=$2
-out=$3
+busybox=$1
+out=$2
+shift 2
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-if [[ $package != /* ]]; then
-  (cd "$work" && apt-get download "$package") ||
-    { echo "apt's lists may be out of date: run apt-get update as root" >&2; exit 1; }
-  package=$(find "$work" -name '*.deb')
-fi
-echo "Unpacking $package"
-data=$(ar t "$package" | grep '^data\.tar')
-ar p "$package" "$data" >"$work/$data"
-tar -C "$work" -xf "$work/$data"
+for package in "$@"; do
+  if [[ $package != /* ]]; then
+    (cd "$work" && apt-get download "$package") ||
+      { echo "apt's lists may be out of date: run apt-get update as root" >&2; exit 1; }
+    package=$(find "$work" -name "${package}_*.deb")
+  fi
+  echo "Unpacking $package"
+  data=$(ar t "$package" | grep '^data\.tar')
+  ar p "$package" "$data" >"$work/$data"
+  tar -C "$work" -xf "$work/$data"
+done
 
 image=$(find "$work" -type f -name 'vmlinuz*' -print -quit)
-[ -n "$image" ] || { echo "the package holds no kernel: it must be a linux-image-*-amd64 one" >&2; exit 1; }
+[ -n "$image" ] || { echo "no package holds a kernel: add the linux-image-*-amd64 one" >&2; exit 1; }
 install -m 644 "$image" "$out/bzImage"
 
 # The boot header locates the compressed ELF, which four bytes of length follow.
@@ -69,6 +72,17 @@ for module in "${modules[@]}"; do
   echo "Extracting $module"
   unpack_module "$module" >"$out/modules/${module//-/_}.order"
 done
+
+echo "Building inject_once"
+headers=("$work"/usr/src/linux-headers-*-{amd64,common})
+if [ ! -d "${headers[0]}" ] || [ ! -d "${headers[1]}/scripts" ]; then
+  echo "the kernel's two linux-headers packages and its linux-kbuild are needed too" >&2
+  exit 1
+fi
+cp -r "$(dirname "$0")/inject-once" "$work"
+make -C "${headers[1]}" O="${headers[0]}" M="$work/inject-once" CC=gcc CONFIG_DEBUG_INFO_BTF_MODULES= modules
+objcopy --strip-debug "$work/inject-once/inject_once.ko" "$out/modules/inject_once.ko"
+printf '%s\n' "$(unpack_module kvm)" inject_once.ko >"$out/modules/inject_once.order"
 
 install -m 755 "$busybox" "$out/busybox"
 "$busybox" --list | grep -vx busybox >"$out/applets"

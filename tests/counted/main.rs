@@ -6,6 +6,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod emulator;
 #[path = "../kvm/vmm/kit/mod.rs"]
 mod kit;
 mod old_snapshots;

@@ -1,14 +1,11 @@
 //! Rate limits hold within 10%, as first set and as changed while the guest runs.
-//!
-//! These run only when asked for, because this clock now and then wedges a guest that takes many
-//! interrupts (docs/performance.md). The VMM's unit tests hold the same limits on a simulated clock.
 
 use std::io::{self, Write};
 use std::time::Instant;
 
 use crate::kit::*;
 
-tests![on request: on_a_drive, on_a_nic];
+tests![on_a_drive, on_a_nic];
 
 /// Each transfer is sized to take this long.
 const SECONDS: u32 = 2;

@@ -1,7 +1,7 @@
 //! Tests that boot real guests, as root on a KVM that works.
 //!
-//! They run here if this machine can offer that. If not, or if `BELLGLASS_HOST=emulated`, this
-//! program runs itself once on the emulated host, which then also sees this machine's files.
+//! They run here if this machine can offer that. If not, or if `BELLGLASS_HOST=emulated`, they
+//! run on the emulated host.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 #![allow(unexpected_cfgs, reason = "inventory names a system that this rustc does not know")]
 
@@ -36,6 +36,6 @@ fn main() -> ExitCode {
             && rustix::process::geteuid().is_root()
             && support::block_on(probe(installation)).unwrap() == Kvm::Works;
         // QEMU takes only what is touched, and some guests are given more than 4 GiB.
-        (!native).then(|| EmulatedHost { cpus: 2, memory_mib: 8192, ..EmulatedHost::default() })
+        (!native).then(|| EmulatedHost { memory_mib: 8192, ..EmulatedHost::default() })
     })
 }

@@ -17,8 +17,5 @@ mod usage;
 const HOST: &str = "emulated";
 
 fn main() -> std::process::ExitCode {
-    support::harness::main(|run_here| {
-        support::harness::set_up();
-        run_here()
-    })
+    support::harness::main(support::harness::here)
 }

@@ -169,6 +169,6 @@ fn bad_sources_are_refused() {
     let setup = |option, path| Outcome::of(&mut system.bellglass(&["setup", option, path]));
     setup("--kernel-source", "/no/such.tar").failure(125, &["/no/such.tar"]);
     setup("--kernel-source", "/etc/passwd").failure(125, &["cannot build the guest kernel"]);
-    setup("--host-kernel-package", "/etc/passwd").failure(125, &["the emulated host's kernel"]);
+    setup("--host-kernel-packages", "/etc/passwd").failure(125, &["the emulated host's kernel"]);
     assert!(system.is_ready());
 }

@@ -1,88 +1,120 @@
-//! Has a test program run itself on the emulated host, which then also sees this machine's files.
+//! Runs tests on emulated hosts, which then also see this machine's files.
+//!
+//! Such a host has one CPU, so each of the harness's threads keeps its own. There this program is a
+//! worker, which is sent a test's name and answers with the verdict, each as a line of JSON.
 
+use std::cell::RefCell;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs};
 
-use bellglass_sandbox::host::{EmulatedHost, INSIDE};
-use bellglass_sandbox::protocol::{Exec, Exit, Stream};
-use bellglass_sandbox::{Cache, Home, Installation, Progress};
-use kvm_ioctls::{Kvm, VcpuFd};
+use anyhow::{Context, Result, bail};
+use bellglass_sandbox::host::{EmulatedHost, Emulator, INSIDE};
+use bellglass_sandbox::protocol::{Exec, Stream};
+use bellglass_sandbox::{Cache, Execution, Home, Installation, Progress};
+use tokio::runtime::Runtime;
 
-use super::harness;
+use super::harness::{self, Test};
 
-/// For all the tests together.
-const LIMIT: Duration = Duration::from_secs(40 * 60);
+const AS_WORKER: &str = "--worker";
 
-/// A test target's `main`. The tests run on the machine that `choose` gives, or else here.
+/// How long past a test's own limit its host may take to answer.
+const GRACE: Duration = Duration::from_secs(60);
+
+/// A test target's `main`. The tests run on machines like the one that `choose` gives, or else here.
 pub fn main(choose: impl FnOnce(&Installation) -> Option<EmulatedHost>) -> ExitCode {
-    harness::main(|run_here| {
-        if super::on_emulated_host() {
-            let _vcpu = keep_kvm_from_patching_itself();
-            return run_here();
-        }
-        harness::set_up();
-        let home = tempfile::tempdir().unwrap();
+    if env::args().nth(1).as_deref() == Some(AS_WORKER) {
+        return work();
+    }
+    let home = tempfile::tempdir().unwrap();
+    harness::main(|| {
         let installation = Installation {
             programs: super::programs().to_owned(),
             cache: Cache::from_env().unwrap(),
             home: Home::open(home.path()).unwrap(),
         };
-        match choose(&installation) {
-            Some(host) => super::block_on(run_on(host, &installation)),
-            None => run_here(),
-        }
+        let Some(host) = choose(&installation) else { return harness::here() };
+        eprintln!("Running these tests on the emulated host");
+        Arc::new(move |test, capture| {
+            delegate(test, capture, || Worker::start(host.clone(), &installation))
+                .unwrap_or_else(|error| Err(format!("the emulated host failed: {error:#}")))
+        })
     })
 }
 
-/// KVM rewrites its own code whenever the first vCPU with a disabled APIC comes or the last goes.
-/// QEMU 7.2 can let the other CPU run a stale copy of that code, and the emulated host then dies
-/// of "Oops: int3". So one such vCPU, which never runs, is there from start to end.
-fn keep_kvm_from_patching_itself() -> VcpuFd {
-    const APIC_ENABLED: u64 = 1 << 11;
-    let vm = Kvm::new().unwrap().create_vm().unwrap();
-    vm.create_irq_chip().unwrap();
-    let vcpu = vm.create_vcpu(0).unwrap();
-    let mut registers = vcpu.get_sregs().unwrap();
-    registers.apic_base &= !APIC_ENABLED;
-    vcpu.set_sregs(&registers).unwrap();
-    vcpu
+type Verdict = Result<(), String>;
+
+fn work() -> ExitCode {
+    for line in io::stdin().lines() {
+        let (name, capture): (String, bool) = serde_json::from_str(&line.unwrap()).unwrap();
+        let verdict: Verdict = harness::here()(Test::named(&name), capture);
+        println!("{}", serde_json::json!(verdict));
+    }
+    ExitCode::SUCCESS
 }
 
-async fn run_on(host: EmulatedHost, installation: &Installation) -> ExitCode {
-    eprintln!("Running these tests on the emulated host");
-    let this = env::current_exe().unwrap();
-    let mut programs = files_under(&installation.programs, 0);
-    programs.retain(|path| path.extension().is_none() && is_named(path, "bellglass-"));
-    programs.push(this.clone());
-    let files = stock_kernel_files(&installation.cache);
-    let host = EmulatedHost { programs, files, host_root: true, ..host };
+/// A host that fails takes one test with it. The next test gets a new one.
+fn delegate(test: &Test, capture: bool, start: impl FnOnce() -> Result<Worker>) -> Result<Verdict> {
+    thread_local!(static IDLE: RefCell<Option<Worker>> = const { RefCell::new(None) });
+    let mut worker = IDLE.take().map_or_else(start, Ok)?;
+    let verdict = worker.run(test, capture)?;
+    IDLE.set(Some(worker));
+    Ok(verdict)
+}
 
-    let program = Path::new(INSIDE.programs).join(this.file_name().unwrap());
-    let argv = [program.into()].into_iter().chain(env::args_os().skip(1));
-    let mut exec = Exec::new(argv.map(OsStringExt::into_vec));
-    exec.time_limit = Some(LIMIT);
-    exec.dir = Some(env::current_dir().unwrap().into_os_string().into_vec());
-    exec.env = env::vars_os()
-        .map(|(name, value)| (name.into_vec(), value.into_vec()))
-        .filter(|(name, _)| name.starts_with(b"RUST_") || name.starts_with(b"BELLGLASS_TEST_"))
-        .chain([("TMPDIR".into(), INSIDE.scratch.into())])
-        .collect();
+struct Worker {
+    execution: Execution,
+    _emulator: Emulator,
+    runtime: Runtime,
+}
 
-    let (emulator, mut tests) = host.run(installation, exec).await.unwrap();
-    let exit = loop {
-        match tests.events.next().await.unwrap() {
-            Progress::Output(Stream::Stdout, bytes) => io::stdout().write_all(&bytes).unwrap(),
-            Progress::Output(Stream::Stderr, bytes) => io::stderr().write_all(&bytes).unwrap(),
-            Progress::Exited(exit) => break exit,
-        }
-    };
-    emulator.stop().await;
-    assert_ne!(exit, Exit::TimedOut, "the tests took more than {LIMIT:?}");
-    ExitCode::from(exit.status())
+impl Worker {
+    fn start(host: EmulatedHost, installation: &Installation) -> Result<Self> {
+        let this = env::current_exe()?;
+        let mut programs = files_under(&installation.programs, 0);
+        programs.retain(|path| path.extension().is_none() && is_named(path, "bellglass-"));
+        programs.push(this.clone());
+        let files = stock_kernel_files(&installation.cache);
+        let host = EmulatedHost { programs, files, host_root: true, ..host };
+
+        let program = Path::new(INSIDE.programs).join(this.file_name().unwrap());
+        let mut exec = Exec::new([program.into_os_string().into_vec(), AS_WORKER.into()]);
+        exec.dir = Some(env::current_dir()?.into_os_string().into_vec());
+        exec.env = env::vars_os()
+            .map(|(name, value)| (name.into_vec(), value.into_vec()))
+            .filter(|(name, _)| name.starts_with(b"RUST_") || name.starts_with(b"BELLGLASS_TEST_"))
+            .chain([("TMPDIR".into(), INSIDE.scratch.into())])
+            .collect();
+
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let (_emulator, execution) = runtime.block_on(host.run(installation, exec))?;
+        Ok(Self { execution, _emulator, runtime })
+    }
+
+    fn run(&mut self, test: &Test, capture: bool) -> Result<Verdict> {
+        let Execution { stdin, events, .. } = &mut self.execution;
+        let exchange = async {
+            stdin
+                .write(format!("{}\n", serde_json::json!([test.name(), capture])).as_bytes())
+                .await;
+            let mut answer = Vec::new();
+            while !answer.ends_with(b"\n") {
+                match events.next().await? {
+                    Progress::Output(Stream::Stdout, bytes) => answer.extend(bytes),
+                    Progress::Output(Stream::Stderr, bytes) => io::stderr().write_all(&bytes)?,
+                    Progress::Exited(exit) => bail!("its worker ended with {exit:?}"),
+                }
+            }
+            Ok(serde_json::from_slice(&answer)?)
+        };
+        let limit = test.limit + GRACE;
+        let limited = async { tokio::time::timeout(limit, exchange).await };
+        self.runtime.block_on(limited).with_context(|| format!("no answer in {limit:?}"))?
+    }
 }
 
 /// What tests need of Debian's kernel, under the names that it has in the cache.

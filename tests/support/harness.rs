@@ -1,13 +1,15 @@
 //! Runs each test in a process of its own, with its own folders and a time limit.
 
+use std::error::Error;
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, ExitCode, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{env, io};
 
 use bellglass_sandbox::child::die_with_parent;
-use libtest_mimic::{Arguments, Failed, Trial};
+use libtest_mimic::{Arguments, Trial};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::{BELLGLASS, exits_within, program};
@@ -56,45 +58,57 @@ impl<F: Future<Output = ()>> Finish<fn()> for F {
 }
 
 impl Test {
-    fn name(&self) -> &'static str {
+    pub fn named(name: &str) -> &'static Self {
+        inventory::iter::<Self>().find(|test| test.name() == name).expect("no such test")
+    }
+
+    pub fn name(&self) -> &'static str {
         self.path.split_once("::").map_or(self.path, |(_target, name)| name)
     }
 }
 
-/// A test target's `main`. If there are tests to run, it is up to `launch` to run them.
-pub fn main(launch: impl FnOnce(&dyn Fn() -> ExitCode) -> ExitCode) -> ExitCode {
+/// Runs one test, and says why it failed. Unless it is to `capture` the output, that is shown.
+pub type Runner = Arc<dyn Fn(&Test, bool) -> Result<(), String> + Send + Sync>;
+
+/// A test target's `main`. `prepare` is called only if there are tests to run.
+pub fn main(prepare: impl FnOnce() -> Runner) -> ExitCode {
     if let Ok(chosen) = env::var(CHOSEN) {
-        let test = inventory::iter::<Test>().find(|test| test.name() == chosen);
-        (test.expect("no such test").body)();
+        (Test::named(&chosen).body)();
         return ExitCode::SUCCESS;
     }
     let arguments = Arguments::from_args();
-    let trials = || {
+    let trials = |runner: Runner| {
         let capture = !arguments.nocapture;
         let trial = |test: &'static Test| {
-            Trial::test(test.name(), move || isolate(test, capture))
+            let runner = runner.clone();
+            Trial::test(test.name(), move || Ok(runner(test, capture)?))
                 .with_ignored_flag(test.on_request)
         };
         let mut trials: Vec<_> = inventory::iter::<Test>().map(trial).collect();
         trials.sort_by(|a, b| a.name().cmp(b.name()));
         trials
     };
-    let run = || libtest_mimic::run(&arguments, trials()).exit_code();
-    if arguments.list || trials().iter().all(|trial| arguments.is_filtered_out(trial)) {
-        return run();
+    let mut chosen = trials(here());
+    if !arguments.list && !chosen.iter().all(|trial| arguments.is_filtered_out(trial)) {
+        set_up();
+        chosen = trials(prepare());
     }
-    launch(&run)
+    libtest_mimic::run(&arguments, chosen).exit_code()
+}
+
+pub fn here() -> Runner {
+    Arc::new(|test, capture| isolate(test, capture).map_err(|error| error.to_string()))
 }
 
 /// Builds whatever the tests need that is not in the cache. It installs nothing.
-pub fn set_up() {
+fn set_up() {
     let home = tempfile::tempdir().unwrap();
     let mut setup = Command::new(program(BELLGLASS));
     setup.args(["--host", "emulated", "setup"]).env("BELLGLASS_HOME", home.path());
     assert!(setup.stdin(Stdio::null()).status().unwrap().success(), "tests/run installs packages");
 }
 
-fn isolate(test: &Test, capture: bool) -> Result<(), Failed> {
+fn isolate(test: &Test, capture: bool) -> Result<(), Box<dyn Error>> {
     let folder = tempfile::Builder::new().prefix("bg").tempdir()?;
     // Some tests go on as an ordinary user.
     fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
@@ -106,6 +120,8 @@ fn isolate(test: &Test, capture: bool) -> Result<(), Failed> {
     if capture {
         let log = File::create(&log)?;
         command.stdout(log.try_clone()?).stderr(log);
+    } else {
+        command.stdout(io::stderr());
     }
     die_with_parent(&mut command);
     let mut child = command.spawn()?;

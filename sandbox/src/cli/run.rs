@@ -2,9 +2,7 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::num::NonZero;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::thread::available_parallelism;
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
@@ -152,9 +150,7 @@ async fn start(
     stdio::report(format_args!(
         "using an emulated host, slow and no security boundary ({because})"
     ));
-    let cores = available_parallelism().map_or(1, NonZero::get);
     let emulated = EmulatedHost {
-        cpus: shape.cpus.min(cores.try_into().unwrap_or(u8::MAX)),
         // Its page tables and page descriptors grow with the guest.
         memory_mib: shape.memory + shape.memory / 16 + EMULATED_HOST_MIB,
         ..EmulatedHost::default()

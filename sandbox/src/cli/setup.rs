@@ -17,9 +17,10 @@ pub struct Arguments {
     /// Build the guest kernel from this Linux 6.12 tarball, not from Debian's source package
     #[arg(long, value_name = "TARBALL")]
     kernel_source: Option<PathBuf>,
-    /// Take the emulated host's kernel from this Debian linux-image package, and download none
-    #[arg(long, value_name = "DEB")]
-    host_kernel_package: Option<PathBuf>,
+    /// Take the emulated host's kernel from these Debian packages, and download none: its
+    /// linux-image, its two linux-headers and its linux-kbuild
+    #[arg(long, value_name = "DEB", num_args = 1..)]
+    host_kernel_packages: Vec<PathBuf>,
 }
 
 pub async fn setup(
@@ -27,10 +28,10 @@ pub async fn setup(
     choice: HostChoice,
     arguments: Arguments,
 ) -> Result<u8> {
-    let Arguments { yes, kernel_source, host_kernel_package } = arguments;
-    let sources = Sources { kernel: kernel_source, host_kernel: host_kernel_package }.checked()?;
+    let Arguments { yes, kernel_source, host_kernel_packages } = arguments;
+    let sources = Sources { kernel: kernel_source, host_kernel: host_kernel_packages }.checked()?;
     let host = choice.resolve(installation).await?;
-    let emulated = matches!(host, Host::Emulated { .. }) || sources.host_kernel.is_some();
+    let emulated = matches!(host, Host::Emulated { .. }) || !sources.host_kernel.is_empty();
 
     let cache = &installation.cache;
     let mut stale = needed(emulated);

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bellglass_protocol::Exec;
 use rustix::fs::{MemfdFlags, memfd_create};
 
@@ -55,9 +55,8 @@ pub const INSIDE: Inside = Inside {
 
 #[derive(Clone, Debug)]
 pub struct EmulatedHost {
-    pub cpus: u8,
     pub memory_mib: u32,
-    /// Advances every clock by 1 ns for each instruction, so that timings repeat. One CPU only.
+    /// Advances every clock by 1 ns for each instruction, so that timings repeat.
     pub counted_clock: bool,
     /// More static programs, to copy beside ours.
     pub programs: Vec<PathBuf>,
@@ -73,7 +72,6 @@ pub struct EmulatedHost {
 impl Default for EmulatedHost {
     fn default() -> Self {
         Self {
-            cpus: 1,
             memory_mib: 1024,
             counted_clock: false,
             programs: Vec::new(),
@@ -127,7 +125,6 @@ impl EmulatedHost {
     }
 
     fn qemu(&self, installation: &Installation, port: UnixStream) -> Result<Command> {
-        ensure!(!self.counted_clock || self.cpus == 1, "the counted clock needs exactly one CPU");
         let Installation { cache, home, .. } = installation;
         let kernel = cache.require(Artifact::StockKernel)?;
         let shares: Vec<_> =
@@ -140,7 +137,10 @@ impl EmulatedHost {
         let mut qemu = Command::new(Tool::QEMU.require()?);
         qemu.args(["-machine", "q35,sata=off,smm=off", "-accel", "tcg"]);
         // With fast string instructions, the counted clock would charge for each byte copied.
-        qemu.args(["-cpu", "max,-erms,-fsrm", "-smp", &self.cpus.to_string()]);
+        qemu.args(["-cpu", "max,-erms,-fsrm"]);
+        // In QEMU, a CPU that restores its FPU rewrites the first CPU's SVM flags with no lock. So a
+        // second CPU would now and then reset a guest or crash the host.
+        qemu.args(["-smp", "1"]);
         qemu.args(["-m", &self.memory_mib.to_string()]);
         if self.counted_clock {
             qemu.args(["-icount", "shift=0,sleep=off", "-rtc", "clock=vm"]);
@@ -215,6 +215,7 @@ impl EmulatedHost {
     fn modules(&self) -> Vec<&'static str> {
         let mut modules =
             vec!["virtio_pci", "virtio_console", "virtio_blk", "crc32c_generic", "ext4", "kvm_amd"];
+        modules.push("inject_once");
         if self.host_root || !self.shares.is_empty() {
             modules.extend(["9pnet_virtio", "9p"]);
         }

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 use include_dir::Dir;
 
-use super::packages::{Tool, stock_kernel_package};
+use super::packages::{Tool, stock_kernel_packages};
 use super::progress::Step;
 use super::recipe::{self, digest_file, digest_recipe, digest_text};
 use super::{Sources, remove_all, script};
@@ -41,18 +41,27 @@ impl Display for Artifact {
 
 /// What an artifact is made from, besides its recipe.
 pub(super) struct Source {
-    /// A path or a package's name.
-    location: OsString,
+    /// Paths, or packages' names.
+    locations: Vec<OsString>,
     pub digest: String,
 }
 
 impl Source {
     fn file(path: PathBuf) -> Result<Self> {
-        Ok(Self { digest: digest_file(&path)?, location: path.into() })
+        Ok(Self { digest: digest_file(&path)?, locations: vec![path.into()] })
     }
 
-    fn named(name: String) -> Self {
-        Self { digest: digest_text(&name), location: name.into() }
+    fn files(paths: &[PathBuf]) -> Result<Self> {
+        let digests: Result<String> = paths.iter().map(|path| digest_file(path)).collect();
+        Ok(Self {
+            digest: digest_text(&digests?),
+            locations: paths.iter().map(Into::into).collect(),
+        })
+    }
+
+    fn named(names: &[String]) -> Self {
+        let locations = names.iter().map(Into::into).collect();
+        Self { digest: digest_text(&names.join(" ")), locations }
     }
 }
 
@@ -85,9 +94,10 @@ impl Artifact {
             }
             Self::MinimalTemplate => (Tool::TEMPLATE_BUILD, None),
             Self::BlankDisk => (Tool::DISK_BUILD, None),
-            Self::StockKernel => {
-                (Tool::PACKAGE_UNPACK, sources.host_kernel.is_none().then_some(Tool::PackageLists))
-            }
+            Self::StockKernel => (
+                Tool::STOCK_KERNEL_BUILD,
+                sources.host_kernel.is_empty().then_some(Tool::PackageLists),
+            ),
         };
         tools.iter().copied().chain(source).collect()
     }
@@ -108,16 +118,16 @@ impl Artifact {
 
     pub(super) fn source(self, sources: &Sources) -> Result<Source> {
         match (self, sources) {
-            (Self::Kernel, Sources { kernel: Some(path), .. })
-            | (Self::StockKernel, Sources { host_kernel: Some(path), .. }) => {
-                Source::file(path.clone())
-            }
+            (Self::Kernel, Sources { kernel: Some(path), .. }) => Source::file(path.clone()),
             (Self::Kernel, _) => Source::file(Tool::KernelSource.require()?),
-            (Self::StockKernel, _) => stock_kernel_package()
-                .map(Source::named)
-                .context("apt knows of no Linux 6.12 package; give one with --host-kernel-package"),
+            (Self::StockKernel, Sources { host_kernel, .. }) if !host_kernel.is_empty() => {
+                Source::files(host_kernel)
+            }
+            (Self::StockKernel, _) => stock_kernel_packages()
+                .map(|names| Source::named(&names))
+                .context("apt knows of no Linux 6.12; give it with --host-kernel-packages"),
             (Self::MinimalTemplate, _) => Source::file(Tool::StaticBusybox.require()?),
-            (Self::BlankDisk, _) => Ok(Source::named(String::new())),
+            (Self::BlankDisk, _) => Ok(Source::named(&[])),
         }
     }
 
@@ -127,11 +137,12 @@ impl Artifact {
         script.arg(job.recipe.join("build.sh"));
         match self {
             Self::Kernel => return make_kernel(job, source, script),
-            Self::MinimalTemplate => script.arg(&source.location),
-            Self::StockKernel => script.arg(&source.location).arg(Tool::StaticBusybox.require()?),
-            Self::BlankDisk => &mut script,
+            Self::StockKernel => {
+                script.arg(Tool::StaticBusybox.require()?).arg(&job.out).args(&source.locations)
+            }
+            Self::MinimalTemplate | Self::BlankDisk => script.args(&source.locations).arg(&job.out),
         };
-        job.run(script.arg(&job.out), Step::start(format!("Building {self}"), None))?;
+        job.run(&mut script, Step::start(format!("Building {self}"), None))?;
         if self == Self::BlankDisk {
             let image = job.out.join("disk.ext4");
             fs::write(job.out.join(self.file()), disk::pack(&image)?)?;
@@ -155,12 +166,12 @@ fn make_kernel(job: &Job, source: &Source, mut script: Command) -> Result<()> {
         fs::create_dir(&unpacked)?;
         let mut tar = Command::new("tar");
         tar.args(["--extract", "--no-same-owner", "--strip-components=1", "--force-local"]);
-        tar.arg("--file").arg(&source.location).current_dir(&unpacked);
+        tar.arg("--file").arg(&source.locations[0]).current_dir(&unpacked);
         job.run(&mut tar, Step::start("Unpacking the kernel's source".to_owned(), None))?;
         anyhow::ensure!(
             unpacked.join("Kbuild").exists(),
             "{} does not hold Linux's source in one top folder",
-            source.location.display()
+            source.locations[0].display()
         );
         let _ = fs::remove_file(&stamp);
         remove_all(&work)?;

@@ -25,14 +25,14 @@ use crate::cache::{Cache, DIGEST};
 pub struct Sources {
     /// A tarball of Linux 6.12.
     pub kernel: Option<PathBuf>,
-    /// A Debian `linux-image` package, for the emulated host.
-    pub host_kernel: Option<PathBuf>,
+    /// Debian's packages of one kernel and its headers, for the emulated host.
+    pub host_kernel: Vec<PathBuf>,
 }
 
 impl Sources {
     /// Fails now for a file that a build would fail on later.
     pub fn checked(mut self) -> Result<Self> {
-        for path in [&mut self.kernel, &mut self.host_kernel].into_iter().flatten() {
+        for path in self.kernel.iter_mut().chain(&mut self.host_kernel) {
             File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
             *path = path::absolute(&path)?;
         }

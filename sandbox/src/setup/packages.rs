@@ -31,16 +31,18 @@ const fn program(name: &'static str, package: &'static str) -> Tool {
 impl Tool {
     pub const QEMU: Self = program("qemu-system-x86_64", "qemu-system-x86");
     const BINUTILS: Self = program("objcopy", "binutils");
+    const GCC: Self = program("gcc", "gcc");
+    const MAKE: Self = program("make", "make");
     const XZ: Self = program("xz", "xz-utils");
 
     pub(super) const KERNEL_BUILD: &[Self] = &[
         program("bc", "bc"),
         program("bison", "bison"),
         program("flex", "flex"),
-        program("gcc", "gcc"),
-        program("make", "make"),
         program("patch", "patch"),
         program("perl", "perl"),
+        Self::GCC,
+        Self::MAKE,
         Self::BINUTILS,
         Self::XZ,
         Self::ElfHeaders,
@@ -48,8 +50,15 @@ impl Tool {
     pub(super) const TEMPLATE_BUILD: &[Self] =
         &[program("mkfs.erofs", "erofs-utils"), Self::StaticBusybox];
     pub(super) const DISK_BUILD: &[Self] = &[program("mke2fs", "e2fsprogs")];
-    pub(super) const PACKAGE_UNPACK: &[Self] =
-        &[program("zstd", "zstd"), Self::BINUTILS, Self::XZ, Self::StaticBusybox];
+    pub(super) const STOCK_KERNEL_BUILD: &[Self] = &[
+        program("zstd", "zstd"),
+        Self::GCC,
+        Self::MAKE,
+        Self::BINUTILS,
+        Self::XZ,
+        Self::ElfHeaders,
+        Self::StaticBusybox,
+    ];
 
     pub fn find(self) -> Option<PathBuf> {
         let file = |path: &str| Some(PathBuf::from(path)).filter(|path| path.exists());
@@ -58,7 +67,7 @@ impl Tool {
             Self::ElfHeaders => file("/usr/include/gelf.h"),
             Self::KernelSource => file("/usr/src/linux-source-6.12.tar.xz"),
             Self::StaticBusybox => programs_named("busybox").find(|path| is_static(path)),
-            Self::PackageLists => stock_kernel_package().map(PathBuf::from),
+            Self::PackageLists => stock_kernel_packages().map(|[image, ..]| image.into()),
         }
     }
 
@@ -115,7 +124,7 @@ impl Packages {
         let remedies = self.lacking.iter().map(|tool| match (tool, tool.package()) {
             (Tool::KernelSource, _) => "a Linux 6.12 tarball, by --kernel-source".to_owned(),
             (_, Some(package)) => format!("what Debian calls {package}"),
-            (_, None) => "Debian's linux-image 6.12 package, by --host-kernel-package".to_owned(),
+            (_, None) => "Debian's Linux 6.12, by --host-kernel-packages".to_owned(),
         });
         let remedies = Vec::from_iter(remedies.collect::<BTreeSet<_>>()).join("; ");
         format!("this system has no apt-get, so `bellglass setup` must be given: {remedies}")
@@ -150,13 +159,21 @@ impl Packages {
     }
 }
 
-/// The name of the newest Linux 6.12 image that apt can download.
-pub(super) fn stock_kernel_package() -> Option<String> {
+/// The names of the newest Linux 6.12 image that apt can download, and of what builds its modules.
+pub(super) fn stock_kernel_packages() -> Option<[String; 4]> {
     // 6.12 is an extra series in Debian 12, and the default one in Debian 13.
     let mut query = Command::new("apt-cache");
     query.args(["depends", "linux-image-6.12-amd64", "linux-image-amd64"]).env("LC_ALL", "C");
     let answer = String::from_utf8(query.output().ok()?.stdout).ok()?;
-    answer.split_whitespace().find(|word| word.starts_with("linux-image-6.12.")).map(str::to_owned)
+    let mut releases =
+        answer.split_whitespace().filter_map(|word| word.strip_prefix("linux-image-"));
+    let release = releases.find(|release| release.starts_with("6.12."))?.strip_suffix("-amd64")?;
+    Some([
+        format!("linux-image-{release}-amd64"),
+        format!("linux-headers-{release}-amd64"),
+        format!("linux-headers-{release}-common"),
+        format!("linux-kbuild-{release}"),
+    ])
 }
 
 /// `PATH`, and the folders of administrators' tools that an ordinary user's leaves out.

@@ -15,7 +15,7 @@ tests![
 
 const CPUS: &str = "/sys/devices/system/cpu";
 
-/// Only three are started: the ticks and spinning of all 32 swamp an emulated host's two CPUs.
+/// Only three are started: the ticks and spinning of all 32 swamp an emulated host's CPU.
 fn a_guest_finds_thirty_two_vcpus_and_runs_a_program_on_the_last() {
     let config = Config::with_agent().boot_args("maxcpus=2");
     let vmm = Vmm::boot(&config.machine(json!({"vcpu_count": 32})));

@@ -29,7 +29,7 @@ pub use self::host::{Undo, enter_namespaces, host_sh};
 pub use self::jail::{Jail, installed_as};
 pub use self::process::{API_SOCKET, VMM, Vmm};
 pub use self::threads::{Thread, status_field};
-pub use self::tiny::tiny_kernel;
+pub use self::tiny::{TINY_KERNEL_ADDRESS, tiny_kernel};
 
 /// `assert!(text.contains(part))`, showing both.
 #[track_caller]

@@ -2,9 +2,12 @@
 
 use std::path::PathBuf;
 
+/// Where the code is loaded.
+pub const TINY_KERNEL_ADDRESS: u64 = 2 << 20;
+
 /// An ELF file whose PVH entry runs `code` in 32-bit mode without paging, then halts for good.
 pub fn tiny_kernel(code: &[u8]) -> PathBuf {
-    const ADDRESS: u64 = 2 << 20;
+    const ADDRESS: u64 = TINY_KERNEL_ADDRESS;
     const HALT_AGAIN: [u8; 3] = [0xf4, 0xeb, 0xfd];
     const NOTE_OFFSET: u64 = 64 + 2 * 56;
     let words = |words: &[u64]| Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));

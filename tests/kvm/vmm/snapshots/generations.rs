@@ -1,6 +1,4 @@
 //! One busy guest, saved, killed and restored again and again.
-//!
-//! It runs only when asked for, until the rare reset that docs/snapshots.md lists is understood.
 
 use std::io::{self, Read, Write};
 use std::net::TcpListener;
@@ -17,7 +15,7 @@ use super::workload::{self, ECHO_PORT};
 use crate::support::eventually;
 use crate::vmm::kit::*;
 
-tests![on request: a_busy_guest_loses_nothing => 1800];
+tests![a_busy_guest_loses_nothing => 1800];
 
 fn a_busy_guest_loses_nothing() {
     workload::run_if_in_guest();
