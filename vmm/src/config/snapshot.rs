@@ -61,6 +61,9 @@ pub struct SnapshotLoad {
     #[serde(default, deserialize_with = "or_default")]
     pub drive_overrides: Vec<DriveOverride>,
     pub vsock_override: Option<VsockOverride>,
+    /// Offsets and lengths in the memory file.
+    #[serde(default, deserialize_with = "or_default")]
+    pub prefault: Vec<(u64, u64)>,
 }
 
 impl SnapshotLoad {

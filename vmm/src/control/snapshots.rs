@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::{Control, Error, Phase};
 use crate::config::{BackendType, Invalid, SnapshotCreate, SnapshotLoad, SnapshotType, ensure};
-use crate::memory::{self, Backing, MIB, userfault};
+use crate::memory::{self, Backing, MIB, prefault, userfault};
 use crate::raw::Raw;
 use crate::report::COUNTERS;
 use crate::snapshot::{self, State};
@@ -84,6 +84,7 @@ impl Control {
             "the memory from {path:?} is a diff; merge it onto its base first"
         );
 
+        let prefault = prefault::locate(&memory, &request.prefault)?;
         self.blueprint.restore(state.config, &self.metadata)?;
         Ok(Vm::restore(
             &self.blueprint,
@@ -91,6 +92,7 @@ impl Control {
             (memory, backing),
             state.vm,
             request.clock_realtime,
+            &prefault,
         )?)
     }
 }

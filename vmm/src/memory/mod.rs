@@ -1,6 +1,7 @@
 //! The guest's RAM: how it is mapped, and which of its pages matter.
 
 pub mod pages;
+pub mod prefault;
 mod sys;
 pub mod userfault;
 
@@ -20,6 +21,7 @@ use crate::config::{HugePages, Machine};
 
 pub const PAGE: u64 = 4096;
 pub const MIB: u64 = 1 << 20;
+const HUGE_PAGE: u64 = 2 * MIB;
 
 /// Shared by everything that may touch it, so that it outlives all of them.
 pub type Memory = Arc<GuestMemoryMmap<Option<AtomicBitmap>>>;
@@ -82,7 +84,8 @@ pub fn allocate(
         let builder = MmapRegionBuilder::new_with_bitmap(len, bitmap)
             .with_mmap_prot(libc::PROT_READ | libc::PROT_WRITE);
         let builder = match backing {
-            Backing::File(file) => builder
+            Backing::File(file) => sys::map_aligned(builder, file, offset, len)
+                .map_err(|error| failed(error.to_string()))?
                 .with_mmap_flags(flags)
                 .with_file_offset(FileOffset::from_arc(file.clone(), offset)),
             Backing::Zeroes | Backing::Userfault => {
@@ -95,6 +98,11 @@ pub fn allocate(
     }
     for region in regions.iter().filter(|_| pages == HugePages::Transparent) {
         sys::prefer_huge_pages(region).map_err(|error| failed(error.to_string()))?;
+    }
+    // A kernel finds its boot tables there and loads higher up, so clearing all 2 MiB is a waste.
+    if let (Some(first), Backing::Zeroes, HugePages::None) = (regions.first(), backing, pages) {
+        // This fails only on a host that has no transparent huge pages.
+        let _ = sys::start_with_small_pages(first);
     }
     GuestMemoryMmap::from_regions(regions).map(Arc::new).map_err(|error| failed(error.to_string()))
 }

@@ -3,18 +3,56 @@
 //! Rust holds no references into guest RAM, only volatile views, so its contents may change at any
 //! time. What each call must ensure is that its range lies inside a mapping.
 
-#![allow(unsafe_code, reason = "madvise, mincore and memcmp on guest RAM")]
+#![allow(unsafe_code, reason = "mmap, madvise, mincore and memcmp on guest RAM")]
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::ptr::null_mut;
 
-use rustix::mm::{Advice, madvise};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
 use vm_memory::bitmap::Bitmap;
+use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
-use super::{MIB, Memory, PAGE, Region, to_usize};
+use super::{HUGE_PAGE, Memory, PAGE, Region, to_usize};
 
 const PAGE_LEN: usize = to_usize(PAGE);
+
+/// Has `builder` use a private mapping of `file` that starts on a huge page's boundary, as it must
+/// for the guest to get whole the huge pages that the host's cache holds. It is never unmapped.
+pub fn map_aligned<B: Bitmap>(
+    builder: MmapRegionBuilder<B>,
+    file: &File,
+    offset: u64,
+    len: usize,
+) -> io::Result<MmapRegionBuilder<B>> {
+    let (slack, flags) = (to_usize(HUGE_PAGE), MapFlags::PRIVATE | MapFlags::NORESERVE);
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the file replaces `len` bytes inside a reservation that was just made for it.
+    unsafe {
+        let reserved = mmap_anonymous(null_mut(), len + slack, ProtFlags::empty(), flags)?;
+        let start = reserved.map_addr(|address| address.next_multiple_of(slack));
+        let start = mmap(start, len, access, flags | MapFlags::FIXED, file, offset)?;
+        Ok(builder.with_raw_mmap_pointer(start.cast()))
+    }
+}
+
+/// For a region that has only a few pages in use at its start.
+pub fn start_with_small_pages(region: &Region) -> io::Result<()> {
+    let len = region.size().min(to_usize(HUGE_PAGE));
+    // SAFETY: the range is the start of the region's mapping.
+    Ok(unsafe { madvise(region.as_ptr().cast(), len, Advice::LinuxNoHugepage) }?)
+}
+
+/// Does what writing to each page of `range` would, but leaves its contents alone.
+pub fn make_writable(memory: &Memory, range: Range<u64>) -> io::Result<()> {
+    let slice = (memory.get_slice(GuestAddress(range.start), to_usize(range.end - range.start)))
+        .map_err(|_| io::ErrorKind::InvalidInput)?;
+    let start = slice.ptr_guard_mut().as_ptr().cast();
+    // SAFETY: `get_slice` checked that the range lies inside one mapping.
+    Ok(unsafe { madvise(start, slice.len(), Advice::LinuxPopulateWrite) }?)
+}
 
 pub fn prefer_huge_pages(region: &Region) -> io::Result<()> {
     // SAFETY: the range is exactly the region's mapping.
@@ -25,7 +63,7 @@ pub fn prefer_huge_pages(region: &Region) -> io::Result<()> {
 /// When next touched they hold what they held at the start.
 pub fn release(memory: &Memory, range: Range<u64>) -> io::Result<usize> {
     let is_huge = memory.iter().any(|region| region.flags() & libc::MAP_HUGETLB != 0);
-    let page = if is_huge { 2 * MIB } else { PAGE };
+    let page = if is_huge { HUGE_PAGE } else { PAGE };
     let range = range.start.next_multiple_of(page)..range.end - range.end % page;
     if range.is_empty() {
         return Ok(0);

@@ -1,5 +1,6 @@
 //! The VMM as a Unix process: its threads, their confinement, its signals and its end.
 
+mod bpf;
 pub mod clock;
 pub mod exit;
 mod seccomp;

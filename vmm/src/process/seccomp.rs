@@ -1,15 +1,10 @@
 //! The system calls that each kind of thread may make. Any other ends the process with code 148.
 
-use std::collections::BTreeMap;
-
 use kvm_bindings::*;
 use libc::*;
-use seccompiler::SeccompCmpArgLen::Dword;
-use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
-};
 
+use super::bpf::Allow::{self, Any, With, Without};
+use super::bpf::compile;
 use super::threads::Role;
 
 /// KVM's request numbers, which hold a direction and the size of their argument.
@@ -39,15 +34,6 @@ const KVM_GET_TSC_KHZ: u64 = kvm::<()>(0, 0xa3);
 const KVM_GET_XSAVE: u64 = kvm::<kvm_xsave>(GIVES, 0xa4);
 const KVM_GET_XCRS: u64 = kvm::<kvm_xcrs>(GIVES, 0xa6);
 const KVM_KVMCLOCK_CTRL: u64 = kvm::<()>(0, 0xad);
-
-enum Allow {
-    Any(c_long),
-    /// Only if the argument at this index has one of these values.
-    With(c_long, u8, &'static [u64]),
-    /// Only if the argument at this index has none of these bits.
-    Without(c_long, u8, c_int),
-}
-use Allow::{Any, With, Without};
 
 const EVERY_THREAD: &[Allow] = &[
     // Locks, channels and time.
@@ -143,10 +129,6 @@ const DISK: &[Allow] =
     &[Any(SYS_preadv2), Any(SYS_pwritev2), Any(SYS_fdatasync), Any(SYS_fallocate)];
 
 pub fn install(role: Role) -> Result<(), seccompiler::Error> {
-    seccompiler::apply_filter(&compile(role)?)
-}
-
-fn compile(role: Role) -> Result<BpfProgram, seccompiler::Error> {
     let own = match role {
         Role::Main => MAIN,
         Role::Api => API,
@@ -154,30 +136,7 @@ fn compile(role: Role) -> Result<BpfProgram, seccompiler::Error> {
         Role::Disk => DISK,
     };
     // Signals go to our own threads only: to pause a vCPU, or to die of SIGTERM.
-    let mut rules = BTreeMap::from([(SYS_tgkill, vec![rule(0, Eq, std::process::id().into())?])]);
-    for allow in EVERY_THREAD.iter().chain(own) {
-        match *allow {
-            Any(call) => _ = rules.insert(call, Vec::new()),
-            With(call, index, values) => {
-                for &value in values {
-                    rules.entry(call).or_default().push(rule(index, Eq, value)?);
-                }
-            }
-            Without(call, index, bits) => {
-                let clear = rule(index, MaskedEq(bits.cast_unsigned().into()), 0)?;
-                rules.entry(call).or_default().push(clear);
-            }
-        }
-    }
-    let filter =
-        SeccompFilter::new(rules, SeccompAction::Trap, SeccompAction::Allow, TargetArch::x86_64)?;
-    Ok(filter.try_into()?)
-}
-
-fn rule(
-    index: u8,
-    test: seccompiler::SeccompCmpOp,
-    value: u64,
-) -> Result<SeccompRule, seccompiler::Error> {
-    Ok(SeccompRule::new(vec![SeccompCondition::new(index, Dword, test, value)?])?)
+    let pid = [std::process::id().into()];
+    let rules = EVERY_THREAD.iter().chain(own).copied().chain([With(SYS_tgkill, 0, &pid)]);
+    seccompiler::apply_filter(&compile(rules))
 }

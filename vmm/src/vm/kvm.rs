@@ -2,13 +2,17 @@
 
 #![allow(unsafe_code, reason = "hands guest RAM to KVM")]
 
+use std::ops::Range;
 use std::os::fd::{AsFd, FromRawFd, IntoRawFd};
 use std::sync::Arc;
 
-use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, kvm_userspace_memory_region};
-use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
+use kvm_bindings::{
+    KVM_MEM_LOG_DIRTY_PAGES, KVMIO, kvm_pre_fault_memory, kvm_userspace_memory_region,
+};
+use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VcpuFd, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::eventfd::EventFd;
+use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr, ioctl_with_mut_ref};
 
 use super::{Error, failed_to};
 use crate::bus::Line;
@@ -44,7 +48,7 @@ pub fn create(kvm: &Kvm, memory: &Memory, log_dirty_pages: bool) -> Result<Arc<V
             memory_size: region.len(),
             userspace_addr: region.as_ptr() as u64,
         };
-        // SAFETY: `slot` spans exactly one mapping, and mappings never overlap. KVM touches them
+        // SAFETY: `slot` spans exactly one mapping, and mappings never overlap. KVM writes to them
         // only once a vCPU has run, and `Vm::assemble` leaks a reference to `memory` before that.
         unsafe { vm.set_user_memory_region(slot) }
             .map_err(failed_to("give the guest its memory"))?;
@@ -52,6 +56,22 @@ pub fn create(kvm: &Kvm, memory: &Memory, log_dirty_pages: bool) -> Result<Arc<V
     vm.set_tss_address(layout::KVM_TSS).map_err(failed_to("place the task segment"))?;
     vm.create_irq_chip().map_err(failed_to("create the interrupt controller"))?;
     Ok(Arc::new(vm))
+}
+
+/// Saves the guest an exit for each of these pages, if the host has Linux 6.11 and nested paging.
+/// If not, the guest maps them as it comes to them.
+pub fn map_ahead(vcpu: &VcpuFd, ranges: &[Range<u64>]) {
+    const SIZE: u32 = 64;
+    const _: () = assert!(SIZE as usize == size_of::<kvm_pre_fault_memory>());
+    let pre_fault_memory = ioctl_expr(_IOC_READ | _IOC_WRITE, KVMIO, 0xd5, SIZE);
+    for &Range { start, end } in ranges {
+        let mut range =
+            kvm_pre_fault_memory { gpa: start, size: end - start, ..Default::default() };
+        // SAFETY: the request's number holds the size of `range`, which is all that KVM touches.
+        if unsafe { ioctl_with_mut_ref(vcpu, pre_fault_memory, &mut range) } < 0 {
+            return log::debug!("KVM maps no pages ahead: {}", std::io::Error::last_os_error());
+        }
+    }
 }
 
 /// Has KVM ring `bell` for any write to `address`, without leaving the kernel.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use vm_memory::GuestMemoryBackend;
@@ -10,7 +11,7 @@ use super::devices::DeviceStates;
 use super::{Error, Machine, Supervisor, Vm, failed_to, kvm, vcpu};
 use crate::blueprint::Blueprint;
 use crate::config::{SnapshotType, ensure};
-use crate::memory::{Backing, Memory, pages};
+use crate::memory::{Backing, Memory, pages, prefault};
 use crate::x86::features::Features;
 use crate::x86::identity::{self, Id};
 use crate::x86::state::{ChipState, VcpuState};
@@ -69,12 +70,15 @@ impl Vm {
         (memory, backing): (Memory, Backing),
         state: State,
         catch_up: bool,
+        prefault: &[Range<u64>],
     ) -> Result<Self, Error> {
         let State { features, vcpus, chips, devices } = state;
         ensure!(
             vcpus.len() == usize::from(blueprint.machine.vcpu_count),
             "the snapshot's vCPUs do not match its configuration"
         );
+        // Before KVM is watching, which would make each copy dearer.
+        prefault::populate(&memory, prefault).map_err(failed_to("prefault memory"))?;
         let kvm = kvm::open()?;
         cpu::check_host(&kvm, &features)?;
         let machine = Machine::create(&kvm, blueprint, memory, backing, features)?;
@@ -82,6 +86,7 @@ impl Vm {
         for (state, fd) in vcpus.iter().zip(&machine.vcpus) {
             state.restore(fd)?;
         }
+        kvm::map_ahead(&machine.vcpus[0], prefault);
         chips.restore(&machine.fd, vcpus[0].moment_on(&machine.vcpus[0]), catch_up)?;
 
         identity::renew_generation(&machine.memory).map_err(failed_to("make a generation id"))?;

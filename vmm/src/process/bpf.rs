@@ -1,0 +1,160 @@
+//! Compiles a list of allowed system calls to a seccomp program.
+//!
+//! The program is a binary search. Installing one makes the kernel compile it and then run it for
+//! every call number, which for the usual chain of comparisons takes longer than creating the VM.
+
+use std::collections::BTreeMap;
+
+use libc::*;
+use seccompiler::sock_filter as Instruction;
+
+/// Only the lower 32 bits of an argument are looked at, as the kernel does with an `int`.
+#[derive(Clone, Copy, Debug)]
+pub enum Allow<'a> {
+    Any(c_long),
+    /// Only if the argument at this index has one of these values.
+    With(c_long, u8, &'a [u64]),
+    /// Only if the argument at this index has none of these bits.
+    Without(c_long, u8, c_int),
+}
+
+const X86_64: u32 = 0xc000_003e;
+
+// Offsets in `struct seccomp_data`.
+const NUMBER: u32 = 0;
+const ARCHITECTURE: u32 = 4;
+const ARGUMENTS: u32 = 16;
+
+/// A call is allowed if any of `rules` allows it. Others raise SIGSYS.
+pub fn compile<'a>(rules: impl IntoIterator<Item = Allow<'a>>) -> Vec<Instruction> {
+    let mut program = Backwards::default();
+    let [kill, trap, allow] = [SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP, SECCOMP_RET_ALLOW]
+        .map(|action| program.prepend(BPF_RET, action, 0, 0));
+
+    // Where to go for each call number, up to the next one that is listed.
+    let mut ranges = BTreeMap::from([(0, trap)]);
+    for rule in rules {
+        let (Allow::Any(call) | Allow::With(call, ..) | Allow::Without(call, ..)) = rule;
+        let call = u32::try_from(call).expect("a call's number");
+        let otherwise = ranges.get(&call).copied().unwrap_or(trap);
+        let check = match rule {
+            Allow::Any(_) => allow,
+            Allow::With(_, index, values) => {
+                values.iter().fold(otherwise, |otherwise, &value| {
+                    program.branch(BPF_JEQ, value.try_into().expect("32 bits"), allow, otherwise)
+                });
+                program.load(ARGUMENTS + 8 * u32::from(index))
+            }
+            Allow::Without(_, index, bits) => {
+                program.branch(BPF_JSET, bits.cast_unsigned(), otherwise, allow);
+                program.load(ARGUMENTS + 8 * u32::from(index))
+            }
+        };
+        ranges.insert(call, check);
+        ranges.entry(call + 1).or_insert(trap);
+    }
+    let mut ranges = Vec::from_iter(ranges);
+    ranges.dedup_by_key(|(_, target)| *target);
+
+    program.search(&ranges);
+    let number = program.load(NUMBER);
+    program.branch(BPF_JEQ, X86_64, number, kill);
+    program.load(ARCHITECTURE);
+    program.0.into_iter().rev().collect()
+}
+
+/// Jumps only go forwards, so a program written from its end always knows their targets.
+#[derive(Default)]
+struct Backwards(Vec<Instruction>);
+
+/// An instruction, counted from the end.
+type Label = usize;
+
+impl Backwards {
+    fn prepend(&mut self, code: u32, k: u32, jt: u8, jf: u8) -> Label {
+        self.0.push(Instruction { code: code.try_into().expect("an opcode"), jt, jf, k });
+        self.0.len() - 1
+    }
+
+    fn load(&mut self, offset: u32) -> Label {
+        self.prepend(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0)
+    }
+
+    fn branch(&mut self, test: u32, operand: u32, yes: Label, no: Label) -> Label {
+        let skip = |label| u8::try_from(self.0.len() - 1 - label).expect("the lists are short");
+        self.prepend(BPF_JMP | test, operand, skip(yes), skip(no))
+    }
+
+    fn search(&mut self, ranges: &[(u32, Label)]) -> Label {
+        let (lower @ [_, ..], upper) = ranges.split_at(ranges.len() / 2) else {
+            return ranges[0].1;
+        };
+        let (yes, no) = (self.search(upper), self.search(lower));
+        self.branch(BPF_JGE, upper[0].0, yes, no)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    fn run(program: &[Instruction], architecture: u32, call: u32, arguments: [u32; 3]) -> u32 {
+        let data = [call, architecture, 0, 0, arguments[0], !0, arguments[1], !0, arguments[2]];
+        let (mut next, mut value) = (0, 0);
+        loop {
+            let Instruction { code, jt, jf, k } = program[next];
+            let holds = match u32::from(code) {
+                BPF_RET => return k,
+                BPF_ABS => {
+                    value = data[k as usize / 4];
+                    true
+                }
+                code if code == BPF_JMP | BPF_JEQ => value == k,
+                code if code == BPF_JMP | BPF_JGE => value >= k,
+                code if code == BPF_JMP | BPF_JSET => value & k != 0,
+                code => panic!("opcode {code:#x}"),
+            };
+            next += 1 + usize::from(if holds { jt } else { jf });
+        }
+    }
+
+    fn allows(rule: &Allow, call: c_long, arguments: [u32; 3]) -> bool {
+        let argument = |index: u8| arguments[usize::from(index)];
+        match *rule {
+            Allow::Any(number) => number == call,
+            Allow::With(number, index, values) => {
+                number == call && values.contains(&argument(index).into())
+            }
+            Allow::Without(number, index, bits) => {
+                number == call && argument(index) & bits.cast_unsigned() == 0
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded(256))]
+
+        #[test]
+        fn a_program_allows_exactly_what_its_rules_do(
+            rules in prop::collection::vec((0u8..3, 0i64..24, 0u8..3, 0usize..4), 1..30),
+            arguments in [0u32..5, 0u32..5, 0u32..5],
+        ) {
+            let rules = Vec::from_iter(rules.into_iter().map(|(kind, call, index, n)| match kind {
+                0 => Allow::Any(call),
+                1 => Allow::With(call, index, &[3, 1, 4, 0][n..]),
+                _ => Allow::Without(call, index, 1 << n),
+            }));
+            let program = compile(rules.iter().copied());
+            // The x32 interface numbers its calls from 0x40000000.
+            for call in (0..26).chain(0x4000_0000..0x4000_001a).chain([u32::MAX]) {
+                let allowed = rules.iter().any(|rule| allows(rule, call.into(), arguments));
+                let expected = if allowed { SECCOMP_RET_ALLOW } else { SECCOMP_RET_TRAP };
+                prop_assert_eq!(run(&program, X86_64, call, arguments), expected);
+                prop_assert_eq!(run(&program, 3, call, arguments), SECCOMP_RET_KILL_PROCESS);
+            }
+        }
+    }
+}
