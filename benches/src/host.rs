@@ -1,27 +1,31 @@
-//! Where a plan runs, and on which clock.
+//! Where a plan runs, and on which clock: starts the worker there, and collects what it sends.
 
-use std::env;
-use std::path::Path;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::time::Duration;
+use std::{env, io, mem};
 
-use anyhow::{Result, bail, ensure};
-use bellglass_sandbox::Installation;
-use bellglass_sandbox::host::{EmulatedHost, INSIDE, Kvm, probe};
-use bellglass_sandbox::protocol::{Exec, Exit};
+use anyhow::{Context, Result, bail, ensure};
+use bellglass_sandbox::child::die_with_parent;
+use bellglass_sandbox::host::{EmulatedHost, Emulator, INSIDE, Kvm, probe};
+use bellglass_sandbox::protocol::{Exec, Exit, Stream};
+use bellglass_sandbox::{Execution, Installation, Progress};
 use clap::ValueEnum;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, Command};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
 
-use crate::plan::Plan;
-use crate::sample::Sample;
+use crate::plan::{Case, Plan, Scenario};
+use crate::worker::Message;
 
-/// For the emulated host's own kernel and files.
-const EMULATED_HOST_MIB: u32 = 1024;
+/// In real time. The worker's own limits are of no use when its clock has all but stopped.
+const SILENCE_LIMIT: Duration = Duration::from_secs(600);
 
-/// Ends an emulated host that hangs. A run there takes a few seconds.
-const LIMIT: Duration = Duration::from_secs(180);
-const LIMIT_PER_RUN: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Clock {
     /// Real time
@@ -30,10 +34,10 @@ pub enum Clock {
     Counted,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Host {
-    /// This machine's if it can boot Linux and the clock allows, or else an emulated one's
+    /// This machine's if the scenarios and the clock allow, or else an emulated one's
     Auto,
     /// This machine's
     Native,
@@ -41,22 +45,26 @@ pub enum Host {
     Emulated,
 }
 
-#[derive(Clone, Copy, clap::Args, Serialize)]
+#[derive(Clone, Copy, clap::Args)]
 pub struct Placement {
     /// What times are measured in
-    #[arg(long, value_enum, default_value_t = Clock::Wall)]
+    #[arg(long, value_enum, default_value_t = Clock::Wall, ignore_case = true)]
     pub clock: Clock,
     /// Whose KVM runs the guests
-    #[arg(long, value_enum, default_value_t = Host::Auto, env = "BELLGLASS_HOST")]
+    #[arg(long, value_enum, default_value_t = Host::Auto, ignore_case = true)]
+    #[arg(env = "BELLGLASS_HOST")]
     pub host: Host,
 }
 
 impl Placement {
     /// Settles [`Host::Auto`], and refuses what this machine cannot do.
-    pub async fn resolve(self, installation: &Installation) -> Result<Self> {
+    pub async fn resolve(self, installation: &Installation, plan: &Plan) -> Result<Self> {
+        let needs_no_boot = plan.cases.iter().all(|case| case.scenario == Scenario::Start);
+        let kvm_opens = || File::options().read(true).write(true).open("/dev/kvm").is_ok();
         let host = match (self.host, self.clock) {
             (Host::Native, Clock::Counted) => bail!("only the emulated host has a counted clock"),
             (Host::Emulated, _) | (_, Clock::Counted) => Host::Emulated,
+            _ if needs_no_boot && kvm_opens() => Host::Native,
             (asked, Clock::Wall) => match probe(installation).await? {
                 Kvm::Works => Host::Native,
                 Kvm::Unusable { .. } if asked == Host::Auto => Host::Emulated,
@@ -66,56 +74,155 @@ impl Placement {
         Ok(Self { host, ..self })
     }
 
-    pub async fn run(self, installation: &Installation, plan: &Plan) -> Result<Vec<Sample>> {
-        match self.host {
-            Host::Emulated => self.run_emulated(installation, plan.clone()).await,
-            _ => plan.run(installation),
-        }
-    }
-
-    /// Waiting for real I/O would make the counted clock jump. So every file is in memory, and no
-    /// sample is sent before the last is taken.
-    async fn run_emulated(
+    /// Carries the plan out. The worker stands still while `receive` runs.
+    pub async fn run(
         self,
         installation: &Installation,
-        mut plan: Plan,
-    ) -> Result<Vec<Sample>> {
+        plan: Plan,
+        receive: impl FnMut(Message) -> Result<()>,
+    ) -> Result<()> {
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut worker = None;
+        let work = async {
+            let started = match self.host {
+                Host::Emulated => Worker::emulated(installation, plan, self.clock).await?,
+                _ => Worker::native(plan)?,
+            };
+            worker.insert(started).collect(receive).await
+        };
+        let outcome = tokio::select! {
+            outcome = work => outcome,
+            _ = interrupt.recv() => Err(anyhow::anyhow!("interrupted")),
+            _ = terminate.recv() => Err(anyhow::anyhow!("terminated")),
+        };
+        match worker {
+            Some(Worker::Native { mut child, _scratch }) => _ = child.kill().await,
+            Some(Worker::Emulated { emulator, .. }) => emulator.stop().await,
+            None => {}
+        }
+        outcome
+    }
+}
+
+enum Worker {
+    Native { child: Child, _scratch: TempDir },
+    Emulated { emulator: Emulator, execution: Execution },
+}
+
+impl Worker {
+    fn native(mut plan: Plan) -> Result<Self> {
+        let scratch = tempfile::Builder::new()
+            .prefix("bellglass-bench.")
+            .tempdir_in(&plan.scratch)
+            .with_context(|| format!("cannot write in {}", plan.scratch.display()))?;
+        plan.scratch = scratch.path().to_owned();
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["worker", &serde_json::to_string(&plan)?]).env("BELLGLASS_HOME", home(&plan));
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
+        die_with_parent(command.as_std_mut());
+        Ok(Self::Native { child: command.spawn()?, _scratch: scratch })
+    }
+
+    async fn emulated(installation: &Installation, mut plan: Plan, clock: Clock) -> Result<Self> {
         let this = env::current_exe()?;
         let program = Path::new(INSIDE.programs).join(this.file_name().unwrap_or_default());
         let mut host = EmulatedHost {
-            memory_mib: plan.guest.memory_mib.saturating_add(EMULATED_HOST_MIB),
-            counted_clock: self.clock == Clock::Counted,
+            memory_mib: plan.cases.iter().map(|case| memory_for(&plan, case)).max().unwrap_or(0),
+            counted_clock: clock == Clock::Counted,
             programs: vec![this],
             ..EmulatedHost::default()
         };
-        for (name, path) in [("kernel", &mut plan.guest.kernel), ("vmm", &mut plan.guest.vmm)] {
-            if let Some(path) = path {
-                let outside = std::mem::replace(path, Path::new(INSIDE.files).join(name));
-                host.files.push((outside, name.into()));
-            }
+        if plan.has(Scenario::Network) {
+            plan.modules = installation.cache.stock_modules(&["tun"])?;
+        }
+        let vmms = plan.vmms.iter_mut().flat_map(|vmm| [&mut vmm.program, &mut vmm.kernel]);
+        for (index, path) in vmms.chain(&mut plan.modules).enumerate() {
+            let known = host.files.iter().find(|(outside, _)| outside == path);
+            let name = match known {
+                Some((_, name)) => name.clone(),
+                None => Path::new(&index.to_string()).join(path.file_name().unwrap_or_default()),
+            };
+            let is_new = known.is_none();
+            let outside = mem::replace(path, Path::new(INSIDE.files).join(&name));
+            host.files.extend(is_new.then_some((outside, name)));
         }
 
-        let argv = [&*program.to_string_lossy(), "sample", &serde_json::to_string(&plan)?];
+        // It has no time limit: the counted clock races ahead whenever the worker waits for us.
         let exec = Exec {
-            env: vec![
-                ("BELLGLASS_HOME".into(), "/dev/shm/home".into()),
-                ("TMPDIR".into(), "/dev/shm".into()),
-            ],
-            time_limit: Some(LIMIT + LIMIT_PER_RUN * plan.runs),
-            ..Exec::new(argv)
+            env: vec![("BELLGLASS_HOME".into(), home(&plan).to_string_lossy().as_bytes().into())],
+            ..Exec::new([&*program.to_string_lossy(), "worker", &serde_json::to_string(&plan)?])
         };
         let (emulator, execution) = host.run(installation, exec).await?;
-        let output = execution.output(&[]).await;
-        emulator.stop().await;
-
-        let output = output?;
-        let said = String::from_utf8_lossy(&output.stderr);
-        ensure!(
-            output.exit == Exit::Code(0),
-            "on the emulated host ({:?}): {}",
-            output.exit,
-            said.trim()
-        );
-        Ok(serde_json::from_slice(&output.stdout)?)
+        Ok(Self::Emulated { emulator, execution })
     }
+
+    async fn collect(&mut self, mut receive: impl FnMut(Message) -> Result<()>) -> Result<()> {
+        let mut line = Vec::new();
+        loop {
+            let read = timeout(SILENCE_LIMIT, self.read()).await;
+            let read = read.with_context(|| format!("no run ended in {SILENCE_LIMIT:?}"))?;
+            let Some(bytes) = read? else { return Ok(()) };
+            line.extend(bytes);
+            if line.ends_with(b"\n") {
+                receive(serde_json::from_slice(&mem::take(&mut line))?)?;
+                self.acknowledge().await?;
+            }
+        }
+    }
+
+    /// More of the worker's output, or nothing once it has ended well.
+    async fn read(&mut self) -> Result<Option<Vec<u8>>> {
+        match self {
+            Self::Native { child, .. } => {
+                let mut bytes = Vec::with_capacity(4096);
+                if child.stdout.as_mut().context("no pipe")?.read_buf(&mut bytes).await? > 0 {
+                    return Ok(Some(bytes));
+                }
+                let status = child.wait().await?;
+                ensure!(status.success(), "the measuring process failed ({status})");
+                Ok(None)
+            }
+            Self::Emulated { execution, .. } => {
+                let mut said = Vec::new();
+                loop {
+                    match execution.events.next().await? {
+                        Progress::Output(Stream::Stdout, bytes) => return Ok(Some(bytes)),
+                        Progress::Output(Stream::Stderr, bytes) => said.extend(bytes),
+                        Progress::Exited(Exit::Code(0)) => return Ok(None),
+                        Progress::Exited(exit) => {
+                            let said = String::from_utf8_lossy(&said);
+                            bail!("on the emulated host ({exit:?}): {}", said.trim());
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    async fn acknowledge(&mut self) -> io::Result<()> {
+        match self {
+            Self::Native { child: Child { stdin: Some(stdin), .. }, .. } => {
+                stdin.write_all(b"\n").await?;
+            }
+            Self::Native { .. } => {}
+            Self::Emulated { execution, .. } => execution.stdin.write(b"\n").await,
+        }
+        Ok(())
+    }
+}
+
+/// The user's own snapshots and state take no part.
+fn home(plan: &Plan) -> PathBuf {
+    plan.scratch.join("home")
+}
+
+/// The emulated host's size, in MiB. QEMU takes only what is touched.
+fn memory_for(plan: &Plan, case: &Case) -> u32 {
+    const FOR_ITSELF: u32 = 1024;
+    const FOR_A_CLONE: u32 = 16;
+    let clones = if case.scenario == Scenario::Density { plan.clones.into() } else { 0 };
+    // Each guest may have a memory file, and so may each VMM. A tmpfs holds half of all memory.
+    let guests = 2 * (u32::from(case.concurrency) + 1) * case.memory_mib;
+    FOR_ITSELF + guests + clones * FOR_A_CLONE
 }

@@ -1,88 +1,117 @@
 //! Measures bellglass, or any VMM with Firecracker's interface.
 //!
-//! A [`plan::Plan`] says what to run. [`host`] carries it out, here or on the emulated host, and
-//! returns raw [`sample::Sample`]s. [`report`] is the only part that does arithmetic on them.
+//! A [`plan::Plan`] says what to run. [`host`] starts a [`worker`] for it, here or on the emulated
+//! host, which runs each [`scenario`] and sends back raw [`record::Sample`]s. Some scenarios also
+//! run this program in their guest, as a [`workload`]. Only [`report`] does arithmetic on samples.
 
-mod boot;
-mod command;
+mod cli;
 mod host;
-mod memory;
+mod interface;
+mod manifest;
 mod plan;
+mod planner;
+mod progress;
+mod record;
 mod report;
-mod restore;
-mod sample;
-mod vm;
+mod scenario;
+mod worker;
+mod workload;
 
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use bellglass_sandbox::Installation;
-use clap::{Args, Parser};
+use clap::Parser;
 
-use crate::host::Placement;
-use crate::plan::{Guest, Plan, Scenario};
-use crate::report::Report;
-
-/// Measures microVMs. Exits with 1 if any run fails
-#[derive(Parser)]
-#[command(name = "bellglass-bench", version)]
-enum Command {
-    /// Time each phase from the VMM's start to the exit of a command in its guest
-    Boot(Options),
-    /// The same from a warm snapshot, with the step that makes a clone distinct
-    Restore(Options),
-    /// The part that runs on the emulated host: a plan in, samples out
-    #[command(hide = true)]
-    Sample { plan: String },
-}
-
-#[derive(Args)]
-struct Options {
-    #[command(flatten)]
-    guest: Guest,
-    #[command(flatten)]
-    placement: Placement,
-    /// How many runs to count, after one to warm up
-    #[arg(long, value_name = "N", default_value_t = 20)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000))]
-    runs: u32,
-    /// Print the summary and every sample as JSON
-    #[arg(long)]
-    json: bool,
-}
+use crate::cli::{Cli, Command, Options};
+use crate::plan::Scenario;
+use crate::progress::Progress;
+use crate::record::{Record, Results};
+use crate::report::{Comparison, Outputs, printable};
+use crate::worker::Message;
 
 pub fn main() -> ExitCode {
-    run(Command::parse()).unwrap_or_else(|error| {
-        eprintln!("bellglass-bench: {error:#}");
-        ExitCode::FAILURE
-    })
-}
-
-fn run(command: Command) -> Result<ExitCode> {
-    let installation = Installation::from_env()?;
-    match command {
-        Command::Boot(options) => measure(&installation, Scenario::Boot, options),
-        Command::Restore(options) => measure(&installation, Scenario::Restore, options),
-        Command::Sample { plan } => {
-            let samples = serde_json::from_str::<Plan>(&plan)?.run(&installation)?;
-            serde_json::to_writer(io::stdout(), &samples)?;
-            Ok(ExitCode::SUCCESS)
+    match run(Cli::parse()) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("bellglass-bench: {}", printable(&format!("{error:#}")));
+            ExitCode::from(2)
         }
     }
 }
 
-fn measure(installation: &Installation, scenario: Scenario, options: Options) -> Result<ExitCode> {
-    let Options { guest, placement, runs, json } = options;
-    let plan = Plan { scenario, guest, runs };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (placement, samples) = runtime.block_on(async {
-        let placement = placement.resolve(installation).await?;
-        anyhow::Ok((placement, placement.run(installation, &plan).await?))
-    })?;
+/// Whether all was well with what was measured.
+fn run(Cli { command, scenarios, options }: Cli) -> Result<bool> {
+    match command {
+        None => measure(&scenarios, &options),
+        Some(Command::All(options)) => measure(&[], &options),
+        Some(Command::Report { saved, outputs }) => {
+            let results = Results::load(&saved)?;
+            outputs.check(results.manifest.peer.is_some())?;
+            present(&results, &outputs)
+        }
+        Some(Command::Compare { before, after, threshold }) => {
+            let (before, after) = (Results::load(&before)?, Results::load(&after)?);
+            let comparison = Comparison::new(&before, &after, threshold)?;
+            print(&comparison.to_string())?;
+            Ok(comparison.passed())
+        }
+        Some(Command::Worker { plan }) => worker::run(&serde_json::from_str(&plan)?).map(|()| true),
+        Some(Command::Workload(options)) => workload::serve(&options).map(|()| true),
+    }
+}
 
-    let report = Report::new(plan, placement, samples);
-    let text = if json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
-    writeln!(io::stdout(), "{}", text.trim_end())?;
-    Ok(if report.failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+fn measure(scenarios: &[Scenario], options: &Options) -> Result<bool> {
+    options.outputs.check(options.peer.is_some())?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let results = runtime.block_on(collect(&Installation::from_env()?, scenarios, options))?;
+    present(&results, &options.outputs)
+}
+
+async fn collect(
+    installation: &Installation,
+    scenarios: &[Scenario],
+    options: &Options,
+) -> Result<Results> {
+    let (plan, notes) = planner::plan(installation, scenarios, options).await?;
+    let placement = options.placement.resolve(installation, &plan).await?;
+    let manifest = planner::manifest(installation, &plan, placement).await?;
+    let mut results = Results { notes, ..Results::new(manifest) };
+
+    let progress = Progress::start(plan.sample_count());
+    let receive = |message| {
+        match message {
+            Message::Begun(batch) => progress.begin(batch),
+            Message::Alive => progress.tick(),
+            Message::Record(record) => {
+                if matches!(*record, Record::Sample(_)) {
+                    progress.advance();
+                }
+                results.add(*record)?;
+            }
+        }
+        Ok(())
+    };
+    match placement.run(installation, plan, receive).await {
+        Err(error) if results.samples.is_empty() => return Err(error),
+        Err(error) => results.cut = Some(format!("{error:#}")),
+        Ok(()) => {}
+    }
+    Ok(results)
+}
+
+fn present(results: &Results, outputs: &Outputs) -> Result<bool> {
+    // Neither failure may cost the other its results.
+    let written = outputs.write(results);
+    print(&report::text(results)).and(written)?;
+    Ok(results.succeeded())
+}
+
+fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(printable(text).as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
 }

@@ -1,81 +1,179 @@
 //! What to measure, in a form that can travel to the emulated host.
 
-use std::fs;
+use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use bellglass_sandbox::installation::VMM;
-use bellglass_sandbox::setup::Artifact;
-use bellglass_sandbox::{Installation, SandboxConfig, agent_initrd};
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::sample::Sample;
-use crate::vm::Recipe;
-use crate::{boot, restore};
+/// Phases repeat closely, and each traced run is slow to read back.
+const MOST_TRACED_RUNS: u32 = 5;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Scenario {
+    /// From the VMM's start to a command's exit, by booting a kernel
     Boot,
+    /// The same from a snapshot
     Restore,
+    /// The whole of `bellglass run -- true`, jailed, from a snapshot
+    Run,
+    /// From the VMM's start to its answer to InstanceStart. The guest need not boot
+    Start,
+    /// A pause and a full snapshot of a guest that has just booted
+    Snapshot,
+    /// From SIGKILL to a reaped VMM
+    Teardown,
+    /// The host's memory for each of many live clones, and the last one's start beside the first's
+    Density,
+    /// 16 MiB each way, direct, in requests of 64 KiB
+    Block,
+    /// 8 MiB each way
+    Vsock,
+    /// 8 MiB each way, by TCP through a TAP device
+    Network,
+    /// Arithmetic in the guest, and its first touch of memory
+    Compute,
 }
 
-#[derive(Clone, clap::Args, Serialize, Deserialize)]
-pub struct Guest {
-    /// The number of vCPUs
-    #[arg(long, value_name = "N", default_value_t = SandboxConfig::default().cpus)]
-    pub cpus: u8,
-    /// The guest's memory
-    #[arg(long = "memory", value_name = "MiB", default_value_t = SandboxConfig::default().memory_mib)]
-    pub memory_mib: u32,
-    /// Another guest kernel, with virtio, vsock, EROFS, ext4, overlayfs and cgroups built in
-    #[arg(long, value_name = "PATH")]
-    pub kernel: Option<PathBuf>,
-    /// Another VMM that takes Firecracker's config file. The emulated host needs a static one
-    #[arg(long, value_name = "PATH")]
-    pub vmm: Option<PathBuf>,
+impl Scenario {
+    /// Whether it starts with a process whose phases a trace can tell apart.
+    pub fn has_phases(self) -> bool {
+        matches!(self, Self::Boot | Self::Restore | Self::Run | Self::Start)
+    }
+
+    pub fn description(self) -> String {
+        let help = self.to_possible_value().and_then(|value| value.get_help().cloned());
+        help.unwrap_or_default().to_string()
+    }
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Plan {
+impl fmt::Display for Scenario {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+/// One point of a sweep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Case {
     pub scenario: Scenario,
-    #[serde(flatten)]
-    pub guest: Guest,
+    pub cpus: u8,
+    pub memory_mib: u32,
+    pub concurrency: u8,
+}
+
+impl Case {
+    pub fn shape(&self) -> String {
+        let Self { cpus, memory_mib, concurrency, .. } = *self;
+        let plural = if cpus == 1 { "" } else { "s" };
+        let together =
+            if concurrency == 1 { String::new() } else { format!(", {concurrency} at once") };
+        format!("{cpus} vCPU{plural}, {memory_mib} MiB{together}")
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.scenario, self.shape())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Side {
+    Ours,
+    Peer,
+}
+
+impl Side {
+    pub const BOTH: [Self; 2] = [Self::Ours, Self::Peer];
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::Ours { "ours" } else { "peer" })
+    }
+}
+
+/// Why a run was made. Only [`Purpose::Measured`] runs give the figures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    WarmUp,
+    Measured,
+    Traced,
+    Initcalls,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Vmm {
+    pub side: Side,
+    pub program: PathBuf,
+    pub arguments: Vec<String>,
+    pub kernel: PathBuf,
+    /// Whether it is given `--load-snapshot`, which saves it a request.
+    pub loads_by_flag: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub cases: Vec<Case>,
+    pub vmms: Vec<Vmm>,
+    pub boot_args: String,
+    pub api_only: bool,
+    pub runs: Option<u32>,
+    pub warm_ups: u8,
+    pub clones: u16,
+    pub phases: bool,
+    /// A folder in memory, for all that is written.
+    pub scratch: PathBuf,
+    /// What the emulated host's kernel must load first.
+    pub modules: Vec<PathBuf>,
+}
+
+/// Runs of one case for one purpose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Batch {
+    pub case: Case,
+    pub purpose: Purpose,
     pub runs: u32,
 }
 
 impl Plan {
-    /// Runs on this machine's KVM. A run that fails is a sample like any other.
-    pub fn run(&self, installation: &Installation) -> Result<Vec<Sample>> {
-        let recipe = self.guest.recipe(installation)?;
-        Ok(match self.scenario {
-            Scenario::Boot => self.repeat(|sample| boot::measure(&recipe, sample)),
-            Scenario::Restore => {
-                let original = restore::prepare(&recipe).context("cannot take a snapshot")?;
-                self.repeat(|sample| restore::measure(&recipe, &original, sample))
+    /// In order. Tracing changes the host's kernel, so it starts when every figure has been taken.
+    pub fn batches(&self) -> Vec<Batch> {
+        let (mut figures, mut phases) = (Vec::new(), Vec::new());
+        for &case in &self.cases {
+            let batch = |purpose, runs| Batch { case, purpose, runs };
+            // A run of `density` is long, and warms up with single clones instead.
+            let dense = case.scenario == Scenario::Density;
+            let runs = self.runs.unwrap_or(if dense { 3 } else { 20 });
+            figures.extend(
+                (!dense && self.warm_ups > 0).then(|| batch(Purpose::WarmUp, self.warm_ups.into())),
+            );
+            figures.push(batch(Purpose::Measured, runs));
+            if self.phases && case.scenario.has_phases() && case.concurrency == 1 {
+                phases.push(batch(Purpose::Traced, runs.min(MOST_TRACED_RUNS)));
+                let boots = case.scenario == Scenario::Boot;
+                phases.extend(boots.then(|| batch(Purpose::Initcalls, 1)));
             }
-        })
+        }
+        [figures, phases].concat()
     }
 
-    fn repeat(&self, measure: impl Fn(&mut Sample) -> Result<()>) -> Vec<Sample> {
-        (0..=self.runs).map(|run| Sample::take(run == 0, &measure)).collect()
+    pub fn vmms_in(&self, case: Case) -> impl Iterator<Item = &Vmm> {
+        self.vmms.iter().filter(move |vmm| vmm.side == Side::Ours || case.scenario != Scenario::Run)
     }
-}
 
-impl Guest {
-    fn recipe<'a>(&self, installation: &'a Installation) -> Result<Recipe<'a>> {
-        let Installation { cache, .. } = installation;
-        let given = |path: &PathBuf| {
-            fs::canonicalize(path).with_context(|| format!("cannot read {}", path.display()))
+    pub fn sample_count(&self) -> u64 {
+        let count = |Batch { case, runs, .. }| {
+            u64::from(runs) * u64::from(case.concurrency) * self.vmms_in(case).count() as u64
         };
-        Ok(Recipe {
-            installation,
-            vmm: self.vmm.as_ref().map_or_else(|| installation.program(VMM), given)?,
-            kernel: self.kernel.as_ref().map_or_else(|| cache.require(Artifact::Kernel), given)?,
-            initrd: agent_initrd(installation)?,
-            template: cache.require(Artifact::MinimalTemplate)?,
-            cpus: self.cpus,
-            memory_mib: self.memory_mib,
-        })
+        self.batches().into_iter().map(count).sum()
+    }
+
+    pub fn has(&self, scenario: Scenario) -> bool {
+        self.cases.iter().any(|case| case.scenario == scenario)
     }
 }

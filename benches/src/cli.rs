@@ -1,0 +1,114 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use bellglass_sandbox::BOOT_ARGS;
+use clap::{Args, Parser, Subcommand, value_parser};
+
+use crate::host::Placement;
+use crate::plan::Scenario;
+use crate::report::Outputs;
+use crate::workload;
+
+/// Measures microVMs, alone or beside any VMM with Firecracker's interface
+///
+/// Exits with 1 if a run fails or `compare` finds a regression, and with 2 for any other trouble.
+#[derive(Parser)]
+#[command(name = "bellglass-bench", version, arg_required_else_help = true)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    /// What to measure
+    #[arg(value_name = "SCENARIO", required = true, ignore_case = true, value_delimiter = ',')]
+    pub scenarios: Vec<Scenario>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Measure every scenario that the options allow
+    All(Box<Options>),
+    /// Print a saved run again, or write it in other forms
+    Report {
+        /// A file that --jsonl wrote
+        saved: PathBuf,
+        #[command(flatten)]
+        outputs: Outputs,
+    },
+    /// Set two saved runs side by side, and fail if the second is worse
+    Compare {
+        before: PathBuf,
+        after: PathBuf,
+        /// The least change that counts
+        #[arg(long, value_name = "PERCENT", default_value_t = 3.0, value_parser = percentage)]
+        threshold: f64,
+    },
+    /// The part that runs where the guests do
+    #[command(hide = true)]
+    Worker { plan: String },
+    /// The part that runs in a guest
+    #[command(hide = true)]
+    Workload(workload::Options),
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// Another VMM, to take turns with ours. The emulated host needs a static one
+    #[arg(long, value_name = "PATH")]
+    pub peer: Option<PathBuf>,
+    /// One more argument for the peer, such as --no-seccomp. Repeatable
+    #[arg(long, value_name = "ARGUMENT", requires = "peer", allow_hyphen_values = true)]
+    pub peer_arg: Vec<String>,
+    /// A guest kernel for the peer alone
+    #[arg(long, value_name = "PATH", requires = "peer")]
+    pub peer_kernel: Option<PathBuf>,
+    /// A VMM to measure in place of ours
+    #[arg(long, value_name = "PATH")]
+    pub vmm: Option<PathBuf>,
+    /// Another guest kernel, with virtio, vsock, EROFS, ext4, overlayfs and cgroups built in
+    #[arg(long, value_name = "PATH")]
+    pub kernel: Option<PathBuf>,
+    /// The guest kernel's command line
+    #[arg(long, value_name = "TEXT", default_value = BOOT_ARGS)]
+    pub boot_args: String,
+    /// Set every VM up by API requests, not by the quickest route that its VMM offers
+    #[arg(long)]
+    pub api_only: bool,
+
+    /// The numbers of vCPUs to sweep, such as 1,2,4
+    #[arg(long, value_name = "N", default_value = "1", value_delimiter = ',')]
+    #[arg(value_parser = value_parser!(u8).range(1..=32))]
+    pub cpus: Vec<u8>,
+    /// The guest memory sizes to sweep
+    #[arg(long, value_name = "MiB", default_value = "128", value_delimiter = ',')]
+    #[arg(value_parser = value_parser!(u32).range(48..=1 << 20))]
+    pub memory: Vec<u32>,
+    /// The numbers of guests at once to sweep
+    #[arg(long, value_name = "N", default_value = "1", value_delimiter = ',')]
+    #[arg(value_parser = value_parser!(u8).range(1..=64))]
+    pub concurrency: Vec<u8>,
+    /// How many runs to count [default: 20, or 3 for density]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000))]
+    pub runs: Option<u32>,
+    /// How many runs come first, and are not counted
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub warm_ups: u8,
+    /// How many live clones `density` makes [default: 100]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(2..=1000))]
+    pub clones: Option<u16>,
+    /// Add runs that trace the VMM's phases and time the guest's initcalls
+    #[arg(long)]
+    pub phases: bool,
+
+    #[command(flatten)]
+    pub placement: Placement,
+    #[command(flatten)]
+    pub outputs: Outputs,
+}
+
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim_end_matches('%').parse().ok();
+    number.filter(|it| (0.0..=1000.0).contains(it)).ok_or("give a number from 0 to 1000")
+}

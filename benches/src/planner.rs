@@ -1,0 +1,220 @@
+//! Turns options into a plan and its manifest, and refuses those that would have no effect.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::{Duration, UNIX_EPOCH};
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use bellglass_sandbox::installation::{AGENT, CLI, JAILER, VMM};
+use bellglass_sandbox::setup::Artifact;
+use bellglass_sandbox::{BOOT_ARGS, Installation};
+use clap::ValueEnum;
+use tokio::process::Command;
+use tokio::time::timeout;
+
+use crate::cli::Options;
+use crate::host::{Host, Placement};
+use crate::manifest::{Ingredient, Manifest, machine_facts, timestamp};
+use crate::plan::{Case, Plan, Scenario, Side, Vmm};
+use crate::record::{FORMAT, Facts};
+
+const MAX_CASES: usize = 1000;
+
+/// The plan, and notes on what it leaves out. With no `scenarios`, it has all that it can.
+pub async fn plan(
+    installation: &Installation,
+    scenarios: &[Scenario],
+    options: &Options,
+) -> Result<(Plan, Vec<String>)> {
+    let mut notes = Vec::new();
+    let scenarios = choose(scenarios, options, &mut notes)?;
+    let cases = sweep(&scenarios, options)?;
+    if options.phases && cases.iter().any(|case| case.concurrency > 1) {
+        notes.push("Phases are absent for several guests at once: their traces would mix.".into());
+    }
+
+    let kernel = match &options.kernel {
+        Some(path) => file(path)?,
+        None => installation.cache.require(Artifact::Kernel)?,
+    };
+    let ours = options.vmm.as_deref().map_or_else(|| installation.program(VMM), file)?;
+    let mut vmms = vec![vmm(Side::Ours, ours, &[], kernel.clone(), options).await?];
+    if let Some(peer) = &options.peer {
+        let kernel = options.peer_kernel.as_deref().map_or(Ok(kernel), file)?;
+        vmms.push(vmm(Side::Peer, file(peer)?, &options.peer_arg, kernel, options).await?);
+    }
+    let plan = Plan {
+        cases,
+        vmms,
+        boot_args: options.boot_args.clone(),
+        api_only: options.api_only,
+        runs: options.runs,
+        warm_ups: options.warm_ups,
+        clones: options.clones.unwrap_or(100),
+        phases: options.phases,
+        scratch: "/dev/shm".into(),
+        modules: Vec::new(),
+    };
+    Ok((plan, notes))
+}
+
+fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Result<Vec<Scenario>> {
+    const AS_SHIPPED: &str = "`run` measures bellglass as it is installed, so it takes no --vmm, \
+        --kernel, --boot-args or --api-only";
+    let mut chosen = distinct(if asked.is_empty() { Scenario::value_variants() } else { asked });
+    let Options { vmm, kernel, boot_args, api_only, peer, .. } = options;
+    if vmm.is_some() || kernel.is_some() || boot_args != BOOT_ARGS || *api_only {
+        ensure!(!asked.contains(&Scenario::Run), AS_SHIPPED);
+        notes.extend(asked.is_empty().then(|| format!("{AS_SHIPPED}. It was left out.")));
+        chosen.retain(|scenario| *scenario != Scenario::Run);
+    }
+    if peer.is_some() && chosen.contains(&Scenario::Run) {
+        ensure!(chosen.len() > 1, "a peer has nothing like `bellglass run`; leave out --peer");
+        notes.push("The peer is absent from `run`: it has no such command.".into());
+    }
+    ensure!(
+        options.clones.is_none() || chosen.contains(&Scenario::Density),
+        "--clones is only for density"
+    );
+    ensure!(
+        !options.phases
+            || options.concurrency.contains(&1) && chosen.iter().any(|it| it.has_phases()),
+        "--phases needs boot, restore, run or start, with one guest at a time"
+    );
+    if chosen.contains(&Scenario::Density) && options.concurrency != [1] {
+        const ONE_BY_ONE: &str = "`density` starts its clones one at a time";
+        ensure!(chosen.len() > 1, "{ONE_BY_ONE}; leave out --concurrency");
+        notes.push(format!("{ONE_BY_ONE}, whatever --concurrency says."));
+    }
+    Ok(chosen)
+}
+
+fn sweep(scenarios: &[Scenario], options: &Options) -> Result<Vec<Case>> {
+    let mut cases = Vec::new();
+    for &scenario in scenarios {
+        let concurrency = if scenario == Scenario::Density { &[1] } else { &*options.concurrency };
+        for cpus in distinct(&options.cpus) {
+            for memory_mib in distinct(&options.memory) {
+                let case = |concurrency| Case { scenario, cpus, memory_mib, concurrency };
+                cases.extend(distinct(concurrency).into_iter().map(case));
+                ensure!(cases.len() <= MAX_CASES, "the sweep has more than {MAX_CASES} points");
+            }
+        }
+    }
+    Ok(cases)
+}
+
+/// Each value once, in the order in which they first come.
+pub fn distinct<'a, T: PartialEq + Copy + 'a>(values: impl IntoIterator<Item = &'a T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for value in values {
+        if !kept.contains(value) {
+            kept.push(*value);
+        }
+    }
+    kept
+}
+
+/// Links are kept, since a program may go by the name that it is called by.
+fn file(path: &Path) -> Result<PathBuf> {
+    let found = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(found.is_file(), "{} is not a file", path.display());
+    Ok(std::path::absolute(path)?)
+}
+
+async fn vmm(
+    side: Side,
+    program: PathBuf,
+    arguments: &[String],
+    kernel: PathBuf,
+    options: &Options,
+) -> Result<Vmm> {
+    let offered = ask(&program, "--help").await?.contains("--load-snapshot");
+    let loads_by_flag = offered && !options.api_only;
+    Ok(Vmm { side, program, arguments: arguments.to_vec(), kernel, loads_by_flag })
+}
+
+/// What a program prints when it is given just this flag.
+async fn ask(program: &Path, flag: &str) -> Result<String> {
+    let mut command = Command::new(program);
+    command.arg(flag).stdin(Stdio::null()).kill_on_drop(true);
+    let answer = async { anyhow::Ok(timeout(Duration::from_secs(20), command.output()).await??) };
+    let output =
+        answer.await.with_context(|| format!("cannot run {} {flag}", program.display()))?;
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+async fn version(program: &Path) -> Result<String> {
+    let answer = ask(program, "--version").await?;
+    let line = answer.lines().map(str::trim).find(|line| !line.is_empty());
+    Ok(line.map_or_else(|| program.display().to_string(), str::to_owned))
+}
+
+pub async fn manifest(
+    installation: &Installation,
+    plan: &Plan,
+    Placement { clock, host }: Placement,
+) -> Result<Manifest> {
+    let Installation { cache, .. } = installation;
+    let profile =
+        if cfg!(debug_assertions) { "debug, so not as fast as it ships" } else { "release" };
+    let mut settings = Facts::from([
+        ("bellglass-bench".into(), format!("{}, {profile}", env!("CARGO_PKG_VERSION"))),
+        ("guest command line".into(), plan.boot_args.clone()),
+        ("boots by".into(), if plan.api_only { "API requests" } else { "--config-file" }.into()),
+    ]);
+    if plan.has(Scenario::Density) {
+        settings.insert("clones".into(), plan.clones.to_string());
+    }
+
+    let (mut files, mut versions) = (Vec::<Ingredient>::new(), Vec::new());
+    for Vmm { side, program, arguments, kernel, loads_by_flag } in &plan.vmms {
+        files.push(Ingredient::hash(&format!("{side}: VMM"), program)?);
+        let role = format!("{side}: guest kernel");
+        files.push(match files.iter().find(|known| known.path == *kernel) {
+            Some(known) => Ingredient { role, ..known.clone() },
+            None => Ingredient::hash(&role, kernel)?,
+        });
+        versions.push(version(program).await?);
+        let route = if *loads_by_flag { "--load-snapshot" } else { "an API request" };
+        settings.insert(format!("{side}: restores by"), route.into());
+        if !arguments.is_empty() {
+            settings.insert(format!("{side}: arguments"), arguments.join(" "));
+        }
+    }
+    let mut shared = vec![
+        ("agent", installation.program(AGENT)?),
+        ("template", cache.require(Artifact::MinimalTemplate)?),
+        ("blank disk", cache.require(Artifact::BlankDisk)?),
+        ("harness and workload", env::current_exe()?),
+    ];
+    if plan.has(Scenario::Run) {
+        shared
+            .extend([(CLI, installation.program(CLI)?), ("jailer", installation.program(JAILER)?)]);
+    }
+    let mut outer_machine = Facts::new();
+    if host == Host::Emulated {
+        shared.push(("emulated host's kernel", cache.require(Artifact::StockKernel)?));
+        outer_machine = machine_facts();
+        let emulator = version("qemu-system-x86_64".as_ref()).await;
+        outer_machine.extend(emulator.ok().map(|version| ("emulator".into(), version)));
+    }
+    for (role, path) in shared {
+        files.push(Ingredient::hash(role, &path)?);
+    }
+
+    let mut versions = versions.into_iter();
+    Ok(Manifest {
+        format: FORMAT,
+        started: timestamp(UNIX_EPOCH.elapsed()?.as_secs()),
+        command: env::args_os().map(|word| word.to_string_lossy().into_owned()).collect(),
+        clock,
+        host,
+        ours: versions.next().unwrap_or_default(),
+        peer: versions.next(),
+        settings,
+        files,
+        outer_machine,
+    })
+}

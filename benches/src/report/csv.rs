@@ -1,0 +1,48 @@
+//! Every raw reading as CSV, one a row. A sample that failed before its first still has a row.
+
+use serde::Serialize;
+
+use super::printable;
+use crate::record::{FORMAT, Results, Sample};
+
+const HEAD: &str = "format,clock,host,scenario,cpus,memory_mib,concurrency,side,purpose,run,lane,\
+    reading,unit,value,error\n";
+
+pub fn csv(Results { manifest, samples, .. }: &Results) -> String {
+    let mut csv = HEAD.to_owned();
+    let (clock, host) = (word(manifest.clock), word(manifest.host));
+    for Sample { case, side, purpose, run, lane, readings, error } in samples {
+        let sample = format!(
+            "{FORMAT},{clock},{host},{},{},{},{},{side},{},{run},{lane}",
+            case.scenario,
+            case.cpus,
+            case.memory_mib,
+            case.concurrency,
+            word(purpose),
+        );
+        let error = cell(error.as_deref().unwrap_or_default());
+        for reading in readings {
+            let (name, unit) = (cell(&reading.name), word(reading.unit));
+            csv += &format!("{sample},{name},{unit},{},{error}\n", reading.value);
+        }
+        if readings.is_empty() {
+            csv += &format!("{sample},,,,{error}\n");
+        }
+    }
+    csv
+}
+
+/// A variant's name, as JSON Lines has it.
+fn word(variant: impl Serialize) -> String {
+    serde_json::to_value(variant).unwrap_or_default().as_str().unwrap_or_default().to_owned()
+}
+
+/// Text on one line, which a spreadsheet will not take for a formula.
+fn cell(text: &str) -> String {
+    let text = printable(text).replace('\n', " ");
+    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+    if text.contains([',', ';', '"']) {
+        return format!("\"{guard}{}\"", text.replace('"', "\"\""));
+    }
+    format!("{guard}{text}")
+}

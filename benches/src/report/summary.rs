@@ -1,0 +1,131 @@
+//! Samples, gathered into the rows that every report shows.
+
+use std::collections::BTreeMap;
+
+use super::statistics::{Ratio, Series};
+use crate::plan::{Case, Purpose, Scenario, Side};
+use crate::planner::distinct;
+use crate::record::{Results, Sample, Unit, name};
+
+/// The phases that a trace gives, which follow one another up to the guest's first instruction.
+pub const TRACED_PHASES: [&str; 6] =
+    [name::SPAWN, name::PREPARE, name::JAIL, name::OWN_WORK, name::LOAD, name::SET_UP];
+
+/// One reading of one case.
+pub struct Row<'a> {
+    pub name: &'a str,
+    pub unit: Unit,
+    sides: [Option<Series>; 2],
+}
+
+impl Row<'_> {
+    pub fn side(&self, side: Side) -> Option<&Series> {
+        self.sides[side as usize].as_ref()
+    }
+
+    pub fn sides(&self) -> impl Iterator<Item = (Side, &Series)> {
+        Side::BOTH.into_iter().filter_map(|side| Some((side, self.side(side)?)))
+    }
+
+    pub fn ratio(&self) -> Option<Ratio> {
+        self.side(Side::Ours)?.over(self.side(Side::Peer)?)
+    }
+}
+
+pub struct Section<'a> {
+    pub case: Case,
+    pub runs: usize,
+    pub figures: Vec<Row<'a>>,
+    pub phases: Vec<Row<'a>>,
+    pub initcalls: Vec<Row<'a>>,
+}
+
+impl Section<'_> {
+    /// The rows that say most about the scenario.
+    pub fn headlines(&self) -> impl Iterator<Item = &Row<'_>> {
+        let chosen: &[&str] = match self.case.scenario {
+            Scenario::Boot => &[name::INIT, name::AGENT_READY, name::FIRST_OUTPUT, name::RESIDENT],
+            Scenario::Restore => &[name::FIRST_OUTPUT],
+            Scenario::Start => &[name::STARTED],
+            Scenario::Snapshot => &[name::SNAPSHOT],
+            Scenario::Density => &[name::EACH_CLONE],
+            _ => &[],
+        };
+        self.figures.iter().filter(move |row| chosen.is_empty() || chosen.contains(&row.name))
+    }
+}
+
+/// One for each case, in the order measured. Warm-ups and failures are in none.
+pub fn sections(results: &Results) -> Vec<Section<'_>> {
+    let section = |case| {
+        let good = |purpose| -> Vec<_> {
+            let fits =
+                |it: &&Sample| it.case == case && it.purpose == purpose && it.error.is_none();
+            results.samples.iter().filter(fits).collect()
+        };
+        let measured = good(Purpose::Measured);
+        let mut phases = rows(&good(Purpose::Traced));
+        phases
+            .retain(|row| TRACED_PHASES.contains(&row.name) || row.name == name::FIRST_INSTRUCTION);
+        let runs = distinct(measured.iter().map(|sample| &sample.run)).len();
+        let initcalls = rows(&good(Purpose::Initcalls));
+        Section { case, runs, figures: rows(&measured), phases, initcalls }
+    };
+    distinct(results.samples.iter().map(|sample| &sample.case)).into_iter().map(section).collect()
+}
+
+fn rows<'a>(samples: &[&'a Sample]) -> Vec<Row<'a>> {
+    let mut order = Vec::new();
+    let mut values = BTreeMap::<_, [BTreeMap<u32, Vec<f64>>; 2]>::new();
+    for sample in samples {
+        for reading in &sample.readings {
+            let sides = values.entry(&reading.name).or_insert_with(|| {
+                order.push(reading);
+                Default::default()
+            });
+            sides[sample.side as usize].entry(sample.run).or_default().push(reading.value);
+        }
+    }
+    let row = |reading: &'a crate::record::Reading| {
+        let sides = values.remove(&reading.name).unwrap_or_default();
+        let sides = sides.map(|runs| Series::new(runs.into_values().collect()));
+        Row { name: &reading.name, unit: reading.unit, sides }
+    };
+    order.into_iter().map(row).collect()
+}
+
+/// Runs of one case and side that failed in the same way.
+pub struct Failure<'a> {
+    pub case: Case,
+    pub side: Side,
+    pub count: usize,
+    /// All that side's samples of the case, warm-ups included.
+    pub out_of: usize,
+    /// The first one's error, with what the VMM last printed.
+    pub error: &'a str,
+}
+
+pub fn failures(results: &Results) -> Vec<Failure<'_>> {
+    let mut failures = Vec::<Failure>::new();
+    for Sample { case, side, error, .. } in &results.samples {
+        let Some(error) = error else { continue };
+        let (case, side, cause) = (*case, *side, error.lines().next());
+        let same =
+            |it: &&mut Failure| (it.case, it.side, it.error.lines().next()) == (case, side, cause);
+        if let Some(failure) = failures.iter_mut().find(same) {
+            failure.count += 1;
+        } else {
+            let out_of =
+                results.samples.iter().filter(|it| (it.case, it.side) == (case, side)).count();
+            failures.push(Failure { case, side, count: 1, out_of, error });
+        }
+    }
+    failures
+}
+
+impl Failure<'_> {
+    pub fn heading(&self) -> String {
+        let Self { case, side, count, out_of, .. } = self;
+        format!("{count} of {out_of} samples failed ({side}, {case})")
+    }
+}

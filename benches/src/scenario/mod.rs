@@ -1,0 +1,39 @@
+//! What one run of each scenario does, and the readings that it takes.
+
+mod density;
+mod initcalls;
+mod lifecycle;
+mod tasks;
+
+use anyhow::Result;
+
+pub use self::initcalls::initcalls;
+use crate::plan::Scenario;
+use crate::worker::trial::Trial;
+use crate::worker::vm::Rig;
+
+pub fn measure(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    let measure = match rig.case.scenario {
+        Scenario::Boot => lifecycle::boot,
+        Scenario::Restore => lifecycle::restore,
+        Scenario::Run => lifecycle::run,
+        Scenario::Start => lifecycle::start,
+        Scenario::Snapshot => lifecycle::snapshot,
+        Scenario::Teardown => lifecycle::teardown,
+        Scenario::Density => density::measure,
+        Scenario::Block => tasks::block,
+        Scenario::Vsock => tasks::vsock,
+        Scenario::Network => tasks::network,
+        Scenario::Compute => tasks::compute,
+    };
+    measure(rig, trial)
+}
+
+/// Makes the snapshot that a scenario's runs start from.
+pub fn prepare(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    match rig.case.scenario {
+        Scenario::Restore => rig.new_snapshot(trial).map(|new| _ = rig.snapshot.set(new)),
+        Scenario::Run => lifecycle::run_true(rig, trial),
+        _ => Ok(()),
+    }
+}

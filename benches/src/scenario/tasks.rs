@@ -1,0 +1,155 @@
+//! The host's side of the [workload](crate::workload): transfers, and work in the guest.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::{env, io};
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use bellglass_sandbox::protocol::Event;
+use serde_json::{Value, json};
+
+use crate::worker::agent::Channel;
+use crate::worker::trial::Trial;
+use crate::worker::vm::{Rig, Route, Staged, Vm, drive};
+use crate::worker::{LIMIT, first_is_ready, network};
+use crate::workload::{Chunk, DISK_CHUNKS, DONE, STREAM_CHUNKS, Task, VSOCK_PORT};
+
+// The two drives that follow a sandbox's own, each with its name in the guest.
+const WORKLOAD: (&str, &str) = ("workload", "/dev/vdc");
+const DATA: (&str, &str) = ("data", "/dev/vdd");
+
+pub fn block(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    let staged = stage(rig, Some(("drives", drive(DATA.0, DATA.0, false))))?;
+    let (path, mut chunk) = (staged.file(DATA.0), Chunk::new());
+    chunk.give(File::create_new(&path)?, Task::ReadDisk, DISK_CHUNKS)?;
+    over_vsock(staged, &format!("--disk {}", DATA.1), trial, |guest, trial| {
+        trial.span("read 16 MiB", || carry_out(guest, Task::ReadDisk))?;
+        trial.span("write 16 MiB", || carry_out(guest, Task::WriteDisk))?;
+        chunk.take(File::open(path)?, Task::WriteDisk, DISK_CHUNKS).context("in the disk's file")
+    })
+}
+
+pub fn vsock(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    over_vsock(stage(rig, None)?, "", trial, each_way)
+}
+
+pub fn network(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    let nic = json!({ "iface_id": "eth0", "host_dev_name": network::tap(trial.lane), "guest_mac": "06:00:c0:00:02:02" });
+    let staged = stage(rig, Some(("network-interfaces", nic)))?;
+    let listener = TcpListener::bind((network::host_address(trial.lane), 0))?;
+    let accept = || {
+        let stream: TcpStream = listener.accept()?.0;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(LIMIT))?;
+        stream.set_write_timeout(Some(LIMIT)).map(|()| stream)
+    };
+    let flags = format!("--tcp {}", listener.local_addr()?);
+    Workload::start(staged, &flags, trial)?
+        .drive(listener.as_fd(), accept, |it| each_way(it, trial))
+}
+
+pub fn compute(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    over_vsock(stage(rig, None)?, "", trial, |guest, trial| {
+        trial.span("arithmetic", || carry_out(guest, Task::Arithmetic))?;
+        trial.span("first touch of 16 MiB", || carry_out(guest, Task::TouchMemory))
+    })
+}
+
+fn each_way(guest: &mut (impl Read + Write), trial: &mut Trial) -> Result<()> {
+    let mut chunk = Chunk::new();
+    trial.span("8 MiB from the guest", || {
+        guest.write_all(&[Task::Send as u8])?;
+        chunk.take(&mut *guest, Task::Send, STREAM_CHUNKS)
+    })?;
+    await_done(guest)?;
+    trial.span("8 MiB to the guest", || {
+        guest.write_all(&[Task::Receive as u8])?;
+        chunk.give(&mut *guest, Task::Receive, STREAM_CHUNKS)?;
+        await_done(guest)
+    })
+}
+
+fn carry_out(guest: &mut UnixStream, task: Task) -> Result<()> {
+    guest.write_all(&[task as u8])?;
+    await_done(guest)
+}
+
+fn await_done(guest: &mut impl Read) -> Result<()> {
+    let mut byte = [0];
+    guest.read_exact(&mut byte).context("the workload did not answer")?;
+    ensure!(byte == [DONE], "the workload sent more than it should");
+    Ok(())
+}
+
+/// A sandbox's guest, with this program on a drive, and perhaps one more device.
+fn stage(rig: &Rig, device: Option<(&str, Value)>) -> Result<Staged> {
+    let mut config = rig.config();
+    for (kind, device) in
+        [("drives", drive(WORKLOAD.0, WORKLOAD.0, true))].into_iter().chain(device)
+    {
+        config[kind].as_array_mut().context("no such devices")?.push(device);
+    }
+    let staged = rig.stage_boot(&config, Route::File)?;
+    let path = staged.file(WORKLOAD.0);
+    let len = fs::copy(env::current_exe()?, &path)?;
+    File::options().write(true).open(path)?.set_len(len.next_multiple_of(4096))?;
+    Ok(staged)
+}
+
+fn over_vsock(
+    staged: Staged,
+    flags: &str,
+    trial: &mut Trial,
+    tasks: impl FnOnce(&mut UnixStream, &mut Trial) -> Result<()>,
+) -> Result<()> {
+    let listener = staged.listen(VSOCK_PORT)?;
+    let accept = || {
+        let stream = listener.accept()?.0;
+        stream.set_read_timeout(Some(LIMIT))?;
+        stream.set_write_timeout(Some(LIMIT)).map(|()| stream)
+    };
+    Workload::start(staged, flags, trial)?.drive(listener.as_fd(), accept, |it| tasks(it, trial))
+}
+
+struct Workload {
+    command: Channel,
+    _vm: Vm,
+}
+
+impl Workload {
+    fn start(staged: Staged, flags: &str, trial: &mut Trial) -> Result<Self> {
+        let mut vm = staged.arm()?.start(trial)?;
+        vm.first_command(|_| {})?;
+        let (device, copy) = (WORKLOAD.1, "/run/bellglass-bench");
+        let install = format!("dd if={device} of={copy} bs=1M iflag=direct && chmod +x {copy}");
+        vm.exec(&install)?.finish(|| {})?;
+        let mut command = vm.exec(&format!("exec {copy} workload {flags}"))?;
+        match command.receive()? {
+            Event::Started { .. } => Ok(Self { command, _vm: vm }),
+            event => bail!("the workload did not start: {event:?}"),
+        }
+    }
+
+    fn drive<S: Read>(
+        mut self,
+        listener: BorrowedFd,
+        accept: impl FnOnce() -> io::Result<S>,
+        tasks: impl FnOnce(&mut S) -> Result<()>,
+    ) -> Result<()> {
+        let driven = || {
+            let dialled = first_is_ready(listener, self.command.as_fd(), "the workload's call")?;
+            ensure!(dialled, "the workload did not dial the host");
+            let mut guest = accept()?;
+            await_done(&mut guest)?;
+            tasks(&mut guest)
+        };
+        // With its connection closed the workload ends, and says why if it had already failed.
+        driven().map_err(|error: Error| match self.command.finish(|| {}) {
+            Ok(_) => error,
+            Err(cause) => cause.context(format!("{error:#}")),
+        })
+    }
+}

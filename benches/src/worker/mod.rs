@@ -1,0 +1,142 @@
+//! Carries a plan out on this machine's KVM, with blocking calls so that no scheduler blurs a time.
+//!
+//! It is a process of its own, and a small one, since every VMM is forked from it. Each message to
+//! its parent is acknowledged before it goes on, so none is under way while a run is being timed.
+
+pub mod agent;
+mod api;
+pub mod memory;
+pub mod network;
+mod phases;
+mod tracer;
+pub mod trial;
+pub mod vm;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result};
+use bellglass_sandbox::Installation;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fd::BorrowedFd;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+
+use self::tracer::Tracer;
+use self::trial::{Trial, abreast};
+use self::vm::Rig;
+use crate::manifest::machine_facts;
+use crate::plan::{Batch, Plan, Purpose, Scenario};
+use crate::record::{Record, Sample};
+use crate::scenario;
+
+/// For each step. A run that takes longer has failed.
+pub const LIMIT: Duration = Duration::from_secs(120);
+
+/// What a jailer allows. A VMM may size its table of descriptors by the limit that it inherits.
+const OPEN_FILES: u64 = 2048;
+
+#[derive(Serialize, Deserialize)]
+pub enum Message {
+    Begun(String),
+    /// A long run has got a step further.
+    Alive,
+    Record(Box<Record>),
+}
+
+pub fn send(message: &Message) -> Result<()> {
+    let line = serde_json::to_string(message)? + "\n";
+    io::stdout().write_all(line.as_bytes())?;
+    io::stdin().read_exact(&mut [0]).context("nobody is listening")
+}
+
+fn record(record: Record) -> Result<()> {
+    send(&Message::Record(Box::new(record)))
+}
+
+pub fn note(text: impl Into<String>) -> Result<()> {
+    record(Record::Note { text: text.into() })
+}
+
+pub fn run(plan: &Plan) -> Result<()> {
+    let installation = Installation::from_env()?;
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let current = Some(maximum.map_or(OPEN_FILES, |maximum| maximum.min(OPEN_FILES)));
+    setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
+    for module in &plan.modules {
+        rustix::system::finit_module(File::open(module)?, c"", 0)
+            .with_context(|| format!("cannot load {}", module.display()))?;
+    }
+    if plan.has(Scenario::Network) {
+        let lanes = plan.cases.iter().map(|case| case.concurrency).max().unwrap_or(1);
+        network::isolate(lanes).context("cannot make the TAP devices that `network` needs")?;
+    }
+    record(Record::Host { facts: machine_facts() })?;
+
+    for batches in plan.batches().chunk_by(|a, b| a.case == b.case) {
+        let case = batches[0].case;
+        let mut rigs = Vec::new();
+        for vmm in plan.vmms_in(case) {
+            let rig = Rig::new(&installation, plan, vmm, case)?;
+            let unprepared = abreast(1, |trial| scenario::prepare(&rig, trial)).remove(0).1;
+            rigs.push((rig, unprepared));
+        }
+        batches.iter().try_for_each(|batch| run_batch(&rigs, *batch))?;
+    }
+    Ok(())
+}
+
+/// Beside each rig is why it could not be prepared, which is then why each of its runs fails.
+fn run_batch(rigs: &[(Rig, Option<String>)], Batch { case, purpose, runs }: Batch) -> Result<()> {
+    let doing = match purpose {
+        Purpose::WarmUp => ", warming up",
+        Purpose::Measured => "",
+        Purpose::Traced => ", tracing",
+        Purpose::Initcalls => ", timing initcalls",
+    };
+    send(&Message::Begun(format!("{case}{doing}")))?;
+    let tracer = match (purpose == Purpose::Traced).then(Tracer::start).transpose() {
+        Ok(tracer) => tracer,
+        Err(error) => return note(format!("The VMM's phases are absent: {error:#}.")),
+    };
+    if tracer.is_some() && case.scenario != Scenario::Run {
+        note("Only `run` has a jail phase: the other scenarios start the VMM without a jailer.")?;
+    }
+
+    let mut turns: Vec<_> = rigs.iter().collect();
+    for run in 1..=runs {
+        for (rig, unprepared) in &turns {
+            let measure = |trial: &mut Trial| match (unprepared, &tracer) {
+                (Some(why), _) => Err(Error::msg(why.clone())),
+                (None, Some(tracer)) => traced(tracer, rig, trial),
+                _ if purpose == Purpose::Initcalls => scenario::initcalls(rig, trial),
+                _ => scenario::measure(rig, trial),
+            };
+            for (lane, (readings, error)) in (0..).zip(abreast(case.concurrency, measure)) {
+                let side = rig.vmm.side;
+                record(Record::Sample(Sample { case, side, purpose, run, lane, readings, error }))?;
+            }
+        }
+        // Each goes first in every other run.
+        turns.reverse();
+    }
+    Ok(())
+}
+
+fn traced(tracer: &Tracer, rig: &Rig, trial: &mut Trial) -> Result<()> {
+    let trace = tracer.record(|| scenario::measure(rig, trial))?;
+    match phases::find(&trace, trial.origin()) {
+        Ok(phases) => phases.into_iter().for_each(|(name, time)| trial.time(name, time)),
+        Err(why) => note(format!("The VMM's phases are absent from {}: {why}.", rig.case))?,
+    }
+    Ok(())
+}
+
+/// Waits until either has something to read, and says whether the first has.
+pub fn first_is_ready(first: BorrowedFd, second: BorrowedFd, awaited: &str) -> Result<bool> {
+    let mut both = [&first, &second].map(|it| PollFd::new(it, PollFlags::IN));
+    let ready = poll(&mut both, Some(&LIMIT.try_into()?))?;
+    anyhow::ensure!(ready > 0, "{awaited} did not come in {LIMIT:?}");
+    Ok(!both[0].revents().is_empty())
+}

@@ -1,0 +1,199 @@
+//! One guest's part in one run: its clock, its readings, and keeping in step with the others.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result};
+use bellglass_sandbox::child::die_with_parent;
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::record::{Reading, Unit};
+
+/// The kernel frees much of a dead VM later, which must not be charged to the next.
+const SETTLE: Duration = Duration::from_millis(50);
+
+/// The longest tick of a host's kernel. Waits there end on ticks, so runs start anywhere in one.
+const TICK_MICROS: u64 = 10_000;
+
+/// The clock that traces are stamped with too.
+pub fn now() -> Duration {
+    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+}
+
+/// Runs `measure` so many times at once. Gives each one's readings, and why it failed if it did.
+pub fn abreast(
+    lanes: u8,
+    measure: impl Fn(&mut Trial) -> Result<()> + Sync,
+) -> Vec<(Vec<Reading>, Option<String>)> {
+    let line = Line::new(lanes);
+    let run = |lane| {
+        let mut trial = Trial { lane, line: &line, origin: now(), readings: Vec::new(), log: None };
+        let error = measure(&mut trial).err().map(|error| trial.explain(&error));
+        (std::mem::take(&mut trial.readings), error)
+    };
+    thread::scope(|scope| {
+        let others: Vec<_> = (1..lanes).map(|lane| scope.spawn(move || run(lane))).collect();
+        let first = run(0);
+        let others = others.into_iter().map(|lane| lane.join().expect("a lane panicked"));
+        [first].into_iter().chain(others).collect()
+    })
+}
+
+pub struct Trial<'a> {
+    pub lane: u8,
+    line: &'a Line,
+    origin: Duration,
+    readings: Vec<Reading>,
+    /// All that the latest process printed.
+    log: Option<File>,
+}
+
+impl Trial<'_> {
+    /// Comes before each timed span: waits for a quiet host, and for the other lanes.
+    pub fn line_up(&self) {
+        thread::sleep(SETTLE + Duration::from_micros(fastrand::u64(..TICK_MICROS)));
+        self.line.wait();
+    }
+
+    /// Comes after each timed span, so that what one lane does next cannot slow the others'.
+    pub fn wait_for_others(&self) {
+        self.line.wait();
+    }
+
+    /// Times `work` as a span of its own.
+    pub fn span<T>(&mut self, name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.line_up();
+        let start = now();
+        let outcome = work()?;
+        self.time(name, now() - start);
+        self.wait_for_others();
+        Ok(outcome)
+    }
+
+    /// Starts a process. [`Self::age`] counts from just before it is forked.
+    pub fn spawn(&mut self, mut command: Command) -> Result<Child> {
+        let log = self.log.insert(memfd_create("log", MemfdFlags::CLOEXEC)?.into());
+        command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
+        die_with_parent(&mut command);
+        self.origin = now();
+        command.spawn().with_context(|| {
+            let program = command.get_program().display();
+            format!("cannot run {program} (the emulated host runs only static programs)")
+        })
+    }
+
+    pub fn origin(&self) -> Duration {
+        self.origin
+    }
+
+    pub fn age(&self) -> Duration {
+        now() - self.origin
+    }
+
+    /// Records the latest process's age.
+    pub fn mark(&mut self, name: &str) {
+        self.time(name, self.age());
+    }
+
+    pub fn time(&mut self, name: &str, time: Duration) {
+        self.record(name, Unit::Millisecond, time.as_nanos() as f64 / 1e6);
+    }
+
+    pub fn size(&mut self, name: &str, kib: f64) {
+        self.record(name, Unit::Mebibyte, kib / 1024.0);
+    }
+
+    fn record(&mut self, name: &str, unit: Unit, value: f64) {
+        self.readings.push(Reading { name: name.to_owned(), unit, value });
+    }
+
+    /// Adds what the VMM and the guest last printed.
+    fn explain(&self, error: &Error) -> String {
+        let mut tail = [0; 2048];
+        let read = |log: &File| {
+            let start = log.metadata()?.len().saturating_sub(tail.len() as u64);
+            log.read_at(&mut tail, start)
+        };
+        let len = self.log.as_ref().map_or(Ok(0), read).unwrap_or(0);
+        let tail = String::from_utf8_lossy(&tail[..len]);
+        let lines: Vec<_> = tail.lines().filter(|line| !line.trim().is_empty()).collect();
+        let last = lines[lines.len().saturating_sub(10)..].iter();
+        last.fold(format!("{error:#}"), |text, line| text + "\n  " + line)
+    }
+}
+
+impl Drop for Trial<'_> {
+    fn drop(&mut self) {
+        self.line.leave();
+    }
+}
+
+/// A barrier that a lane can leave, as it does when it fails.
+struct Line {
+    state: Mutex<LineState>,
+    opened: Condvar,
+}
+
+struct LineState {
+    lanes: u8,
+    waiting: u8,
+    openings: u64,
+}
+
+impl Line {
+    fn new(lanes: u8) -> Self {
+        let state = Mutex::new(LineState { lanes, waiting: 0, openings: 0 });
+        Self { state, opened: Condvar::new() }
+    }
+
+    fn wait(&self) {
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let openings = state.openings;
+        state.waiting += 1;
+        self.open_if_full(&mut state);
+        drop(self.opened.wait_while(state, |state| state.openings == openings));
+    }
+
+    fn leave(&self) {
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        state.lanes -= 1;
+        self.open_if_full(&mut state);
+    }
+
+    fn open_if_full(&self, state: &mut LineState) {
+        if state.waiting == state.lanes {
+            state.waiting = 0;
+            state.openings += 1;
+            self.opened.notify_all();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU8, Ordering};
+
+    use super::*;
+
+    #[test]
+    fn lanes_start_a_span_together_and_one_that_fails_holds_up_none() {
+        let arrived = AtomicU8::new(0);
+        let outcomes = abreast(4, |trial| {
+            trial.size("before", 1024.0);
+            anyhow::ensure!(trial.lane != 2, "lane 2 broke");
+            thread::sleep(Duration::from_millis(40) * trial.lane.into());
+            arrived.fetch_add(1, Ordering::SeqCst);
+            let seen = trial.span("span", || Ok(arrived.load(Ordering::SeqCst)))?;
+            anyhow::ensure!(seen == 3, "only {seen} had arrived");
+            Ok(())
+        });
+        let outcomes: Vec<_> =
+            outcomes.iter().map(|(all, error)| (all.len(), error.as_deref())).collect();
+        assert_eq!(outcomes, [(2, None), (2, None), (1, Some("lane 2 broke")), (2, None)]);
+    }
+}
