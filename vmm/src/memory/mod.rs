@@ -4,6 +4,7 @@ pub mod pages;
 pub mod prefault;
 mod sys;
 pub mod userfault;
+mod window;
 
 use std::fs::File;
 use std::ops::Range;
@@ -17,6 +18,7 @@ use vm_memory::{
 };
 
 pub use self::sys::release;
+pub use self::window::Window;
 use crate::config::{HugePages, Machine};
 
 pub const PAGE: u64 = 4096;
@@ -98,11 +100,6 @@ pub fn allocate(
     }
     for region in regions.iter().filter(|_| pages == HugePages::Transparent) {
         sys::prefer_huge_pages(region).map_err(|error| failed(error.to_string()))?;
-    }
-    // A kernel finds its boot tables there and loads higher up, so clearing all 2 MiB is a waste.
-    if let (Some(first), Backing::Zeroes, HugePages::None) = (regions.first(), backing, pages) {
-        // This fails only on a host that has no transparent huge pages.
-        let _ = sys::start_with_small_pages(first);
     }
     GuestMemoryMmap::from_regions(regions).map(Arc::new).map_err(|error| failed(error.to_string()))
 }

@@ -38,13 +38,6 @@ pub fn map_aligned<B: Bitmap>(
     }
 }
 
-/// For a region that has only a few pages in use at its start.
-pub fn start_with_small_pages(region: &Region) -> io::Result<()> {
-    let len = region.size().min(to_usize(HUGE_PAGE));
-    // SAFETY: the range is the start of the region's mapping.
-    Ok(unsafe { madvise(region.as_ptr().cast(), len, Advice::LinuxNoHugepage) }?)
-}
-
 /// Does what writing to each page of `range` would, but leaves its contents alone.
 pub fn make_writable(memory: &Memory, range: Range<u64>) -> io::Result<()> {
     let slice = (memory.get_slice(GuestAddress(range.start), to_usize(range.end - range.start)))

@@ -1,7 +1,7 @@
 //! Compiles a list of allowed system calls to a seccomp program.
 //!
-//! The program is a binary search. Installing one makes the kernel compile it and then run it for
-//! every call number, which for the usual chain of comparisons takes longer than creating the VM.
+//! The program is a short binary search. The kernel compiles each one that is installed, which for
+//! the usual chain of comparisons takes longer than creating the VM.
 
 use std::collections::BTreeMap;
 
@@ -60,6 +60,8 @@ pub fn compile<'a>(rules: impl IntoIterator<Item = Allow<'a>>) -> Vec<Instructio
     let number = program.load(NUMBER);
     program.branch(BPF_JEQ, X86_64, number, kill);
     program.load(ARCHITECTURE);
+    // Otherwise the kernel would run it for every call number, to cache what is quick to find anyway.
+    program.load(ARGUMENTS);
     program.0.into_iter().rev().collect()
 }
 

@@ -1,32 +1,28 @@
 //! The buffers of a descriptor chain, as one stream of bytes.
-
 #![allow(unsafe_code, reason = "vectored I/O straight into guest RAM")]
 
-use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use vm_memory::bitmap::Bitmap;
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
+use smallvec::SmallVec;
 
 use super::Fault;
-use crate::memory::{Memory, to_usize};
+use crate::memory::Window;
 
-const OUTSIDE: Fault = Fault("a buffer lies outside guest memory");
 const SHORT: Fault = Fault("a request is too short");
+
+/// The most that one system call takes.
+const MAX_VECTORS: usize = 1024;
 
 /// Ranges that are known to lie in guest RAM. Every operation consumes what it has moved, so
 /// partial progress can neither repeat nor skip a byte.
+#[derive(Default)]
 pub struct Buffers {
-    memory: Memory,
-    spans: VecDeque<Span>,
-    len: usize,
-}
-
-#[derive(Clone, Copy)]
-struct Span {
-    start: GuestAddress,
+    /// Most chains are this short, and need no allocation.
+    windows: SmallVec<[Window; 1]>,
+    /// Those before it are used up.
+    first: usize,
     len: usize,
 }
 
@@ -40,18 +36,16 @@ pub enum Position {
 }
 
 impl Buffers {
-    pub(super) fn new(memory: Memory) -> Self {
-        Self { memory, spans: VecDeque::new(), len: 0 }
+    #[inline]
+    pub(super) fn push(&mut self, window: Window) {
+        if window.len() > 0 {
+            self.len += window.len();
+            self.windows.push(window);
+        }
     }
 
-    pub(super) fn push(&mut self, start: GuestAddress, len: u32) -> Result<(), Fault> {
-        let len = to_usize(len.into());
-        if len > 0 {
-            self.memory.get_slice(start, len).map_err(|_| OUTSIDE)?;
-            self.spans.push_back(Span { start, len });
-            self.len += len;
-        }
-        Ok(())
+    pub fn append(&mut self, other: &Self) {
+        other.rest().iter().for_each(|window| self.push(window.clone()));
     }
 
     pub fn len(&self) -> usize {
@@ -64,40 +58,44 @@ impl Buffers {
 
     /// The guest addresses, for a device that wants the memory rather than its contents.
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.spans.iter().map(|span| span.start.0..span.start.0 + span.len as u64)
+        self.rest().iter().map(Window::addresses)
     }
 
     /// Drops all but the first `len` bytes.
     pub fn truncate(&mut self, len: usize) {
-        while let Some(last) = self.spans.back_mut().filter(|_| self.len > len) {
-            let excess = last.len.min(self.len - len);
-            last.len -= excess;
-            self.len -= excess;
-            if last.len == 0 {
-                self.spans.pop_back();
-            }
+        while self.len > len {
+            let mut last = self.windows.pop().expect("they hold `self.len` bytes");
+            self.len -= last.len();
+            last.truncate(len.saturating_sub(self.len));
+            self.push(last);
         }
     }
 
-    /// Moves the first `len` bytes into a stream of their own.
-    pub fn split_front(&mut self, len: usize) -> Result<Self, Fault> {
-        if len > self.len {
-            return Err(SHORT);
+    /// The first `len` bytes, or all if there are fewer, as a stream of their own.
+    #[inline]
+    pub fn clone_front(&self, len: usize) -> Self {
+        let mut front = Self::default();
+        for window in self.rest() {
+            if front.len == len {
+                break;
+            }
+            let mut piece = window.clone();
+            piece.truncate(len - front.len);
+            front.push(piece);
         }
-        let mut spans = VecDeque::new();
-        self.consume(len, |_, span, _| spans.push_back(span));
-        Ok(Self { memory: self.memory.clone(), spans, len })
+        front
+    }
+
+    /// Moves the first `len` bytes into a stream of their own.
+    #[inline]
+    pub fn split_front(&mut self, len: usize) -> Result<Self, Fault> {
+        let front = self.clone_front(len);
+        self.skip(len).map(|()| front)
     }
 
     /// Copies the next bytes out of the guest, once.
     pub fn read(&mut self, into: &mut [u8]) -> Result<(), Fault> {
-        if into.len() > self.len {
-            return Err(SHORT);
-        }
-        self.consume(into.len(), |memory, span, part| {
-            memory.read_slice(&mut into[part], span.start).expect("checked by `push`");
-        });
-        Ok(())
+        self.consume(into.len(), |window, part| window.read(&mut into[part]))
     }
 
     pub fn read_array<const N: usize>(&mut self) -> Result<[u8; N], Fault> {
@@ -106,30 +104,29 @@ impl Buffers {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Fault> {
-        if bytes.len() > self.len {
-            return Err(SHORT);
-        }
-        self.consume(bytes.len(), |memory, span, part| {
-            memory.write_slice(&bytes[part], span.start).expect("checked by `push`");
-        });
-        Ok(())
+        self.consume(bytes.len(), |window, part| window.write(&bytes[part]))
     }
 
-    /// One read from `fd` into the guest.
+    pub fn skip(&mut self, len: usize) -> Result<(), Fault> {
+        self.consume(len, |_, _| {})
+    }
+
+    /// One read from `fd` into the guest. A TAP device may report more than there was room for.
     pub fn fill_from(&mut self, fd: BorrowedFd, position: Position) -> io::Result<usize> {
-        let len = self.transfer(libc::preadv2, fd, position)?;
-        self.consume(len, |memory, span, _| {
-            let slice = memory.get_slice(span.start, span.len).expect("checked by `push`");
-            slice.bitmap().mark_dirty(0, span.len);
-        });
+        let len = self.transfer(libc::preadv2, fd, position)?.min(self.len);
+        self.consume(len, |window, part| window.note_written(0, part.len())).expect("it fits");
         Ok(len)
     }
 
     /// One write from the guest to `fd`.
     pub fn drain_to(&mut self, fd: BorrowedFd, position: Position) -> io::Result<usize> {
         let len = self.transfer(libc::pwritev2, fd, position)?;
-        self.consume(len, |_, _, _| {});
+        self.skip(len).expect("no more than was offered");
         Ok(len)
+    }
+
+    fn rest(&self) -> &[Window] {
+        &self.windows[self.first..]
     }
 
     fn transfer(
@@ -138,42 +135,38 @@ impl Buffers {
         fd: BorrowedFd,
         position: Position,
     ) -> io::Result<usize> {
-        let vectors: Vec<_> = (self.spans.iter())
-            .map(|span| libc::iovec {
-                iov_base: self
-                    .memory
-                    .get_host_address(span.start)
-                    .expect("checked by `push`")
-                    .cast(),
-                iov_len: span.len,
-            })
-            .collect();
-        let count = i32::try_from(vectors.len()).expect("bounded by the length of a chain");
+        let vectors: SmallVec<[_; 20]> =
+            self.rest().iter().take(MAX_VECTORS).map(Window::as_iovec).collect();
+        let count = i32::try_from(vectors.len()).expect("at most MAX_VECTORS");
         let (offset, flags) = match position {
             Position::Stream => (-1, 0),
             Position::At(offset) => (offset.cast_signed(), 0),
             Position::CachedAt(offset) => (offset.cast_signed(), libc::RWF_NOWAIT),
         };
-        // SAFETY: `call` is preadv2 or pwritev2. `push` checked that each span lies inside one
-        // mapping, spans only shrink, and `self.memory` keeps the mappings alive. Rust holds no
-        // reference into guest RAM, so the kernel may read or write it.
+        // SAFETY: `call` is preadv2 or pwritev2, and each vector is that of a window which `self`
+        // holds. Rust holds no reference into guest RAM, so the kernel may read or write it.
         let result = unsafe { call(fd.as_raw_fd(), vectors.as_ptr(), count, offset, flags) };
         usize::try_from(result).map_err(|_| io::Error::last_os_error())
     }
 
-    /// Removes the first `len` bytes, showing each piece and its place among them to `each`.
-    fn consume(&mut self, len: usize, mut each: impl FnMut(&Memory, Span, Range<usize>)) {
+    /// Removes the first `len` bytes. `each` is shown the windows that they start, and the place
+    /// among them of each window's share.
+    #[inline]
+    fn consume(
+        &mut self,
+        len: usize,
+        mut each: impl FnMut(&Window, Range<usize>),
+    ) -> Result<(), Fault> {
+        self.len = self.len.checked_sub(len).ok_or(SHORT)?;
         let mut done = 0;
-        while let Some(first) = self.spans.front_mut().filter(|_| done < len) {
-            let piece = Span { start: first.start, len: first.len.min(len - done) };
-            each(&self.memory, piece, done..done + piece.len);
-            first.start.0 += piece.len as u64;
-            first.len -= piece.len;
-            done += piece.len;
-            if first.len == 0 {
-                self.spans.pop_front();
-            }
+        while done < len {
+            let window = &mut self.windows[self.first];
+            let share = window.len().min(len - done);
+            each(window, done..done + share);
+            window.advance(share);
+            done += share;
+            self.first += usize::from(window.len() == 0);
         }
-        self.len -= done;
+        Ok(())
     }
 }

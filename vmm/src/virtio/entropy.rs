@@ -58,7 +58,7 @@ impl Device for Entropy {
             chain.writable.write(&random[..len])?;
             self.limiter.charge(len);
             counters.entropy_bytes.add(len);
-            queue.complete(chain.head, len)?;
+            queue.complete(chain.head, len);
         }
         Ok(None)
     }

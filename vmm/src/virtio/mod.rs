@@ -2,6 +2,7 @@
 //! descriptors, so a test can play the guest.
 
 pub mod balloon;
+mod batch;
 pub mod block;
 mod buffers;
 pub mod entropy;

@@ -1,20 +1,36 @@
-//! A live split virtqueue, with everything that the guest wrote checked on the way in.
+//! A live split virtqueue (virtio 1.2, section 2.7). All that the guest wrote is read once, and
+//! checked on the way in.
 
 use std::sync::atomic::{Ordering, fence};
 
-use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
-use virtio_queue::{QueueOwnedT, QueueState, QueueT};
-use vm_memory::{Bytes, GuestAddress};
+use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ring::*;
 
 use super::{Buffers, Fault};
-use crate::memory::Memory;
+use crate::memory::{Memory, Window, to_usize};
 
 pub const MAX_SIZE: u16 = 256;
 
 const BAD_RING: Fault = Fault("a ring lies outside guest memory");
-/// Both rings start with two bytes of flags and two of index.
-const INDEX: u64 = 2;
-const ENTRIES: u64 = 4;
+const OUTSIDE: Fault = Fault("a buffer lies outside guest memory");
+const BROKEN: Fault = Fault("a descriptor chain is broken, looped or too long");
+
+/// Both rings have two bytes of flags, two of index, their entries, and two of event index.
+const INDEX: usize = 2;
+const ENTRIES: usize = 4;
+const DESCRIPTOR_LEN: usize = 16;
+
+/// A queue as its registers describe it, and as a snapshot keeps it.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Layout {
+    pub size: u16,
+    pub ready: bool,
+    /// The descriptor table, the available ring and the used ring.
+    pub addresses: [u64; 3],
+    pub next_available: u16,
+    pub next_used: u16,
+}
 
 /// One request: what the device may read, then what it may write.
 pub struct Chain {
@@ -24,8 +40,12 @@ pub struct Chain {
 }
 
 pub struct Queue {
-    ring: virtio_queue::Queue,
+    layout: Layout,
+    has_event_index: bool,
     memory: Memory,
+    descriptors: Window,
+    available: Window,
+    used: Window,
     /// The used index when the need for an interrupt was last decided.
     announced: u16,
     /// Chains left in this turn. A busy driver cannot keep the event loop to itself.
@@ -34,21 +54,39 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(state: QueueState, memory: Memory) -> Result<Self, Fault> {
-        let ring = virtio_queue::Queue::try_from(state)
-            .map_err(|_| Fault("a queue has an invalid size or alignment"))?;
-        if !ring.is_valid(&*memory) {
-            return Err(BAD_RING);
+    pub(super) fn new(
+        layout: Layout,
+        has_event_index: bool,
+        memory: Memory,
+    ) -> Result<Self, Fault> {
+        let Layout { size, addresses: [descriptors, available, used], .. } = layout;
+        if !size.is_power_of_two()
+            || size > MAX_SIZE
+            || descriptors % 16 + available % 2 + used % 4 != 0
+        {
+            return Err(Fault("a queue has an invalid size or alignment"));
         }
-        Ok(Self { announced: ring.next_used(), ring, memory, budget: MAX_SIZE, cut_short: false })
+        let size = usize::from(size);
+        let window = |start, len| Window::new(&memory, start, len).ok_or(BAD_RING);
+        Ok(Self {
+            descriptors: window(descriptors, DESCRIPTOR_LEN * size)?,
+            available: window(available, ENTRIES + 2 * size + 2)?,
+            used: window(used, ENTRIES + 8 * size + 2)?,
+            layout,
+            has_event_index,
+            memory,
+            announced: layout.next_used,
+            budget: MAX_SIZE,
+            cut_short: false,
+        })
     }
 
-    pub(super) fn state(&self) -> QueueState {
-        self.ring.state()
+    pub(super) fn layout(&self) -> Layout {
+        self.layout
     }
 
     pub fn size(&self) -> usize {
-        self.ring.size().into()
+        self.layout.size.into()
     }
 
     /// The next request. After `None`, the device will be served again when there is one.
@@ -60,87 +98,108 @@ impl Queue {
             self.cut_short = true;
             return Ok(None);
         }
-        let descriptors = (self.ring.iter(&*self.memory).ok())
-            .and_then(|mut available| available.next())
-            .ok_or(Fault("the available index is out of step with the queue"))?;
+        let head = self.available.get(ENTRIES + 2 * self.slot(self.layout.next_available));
+        self.layout.next_available = self.layout.next_available.wrapping_add(1);
         self.budget -= 1;
 
-        let mut chain = Chain {
-            head: descriptors.head_index(),
-            readable: Buffers::new(self.memory.clone()),
-            writable: Buffers::new(self.memory.clone()),
-        };
-        // The iterator just stops at a loop, a bad index or a bad table.
-        let mut complete = false;
-        for descriptor in descriptors.take(MAX_SIZE.into()) {
-            if descriptor.is_write_only() {
-                chain.writable.push(descriptor.addr(), descriptor.len())?;
+        let mut chain = Chain { head, readable: Buffers::default(), writable: Buffers::default() };
+        self.follow(&mut chain).map(|()| Some(chain))
+    }
+
+    #[inline]
+    fn follow(&self, chain: &mut Chain) -> Result<(), Fault> {
+        let (mut indirect, mut index) = (None, chain.head);
+        // One more than the most buffers, for the descriptor that leads to an indirect table.
+        for _ in 0..=MAX_SIZE {
+            let table = indirect.as_ref().unwrap_or(&self.descriptors);
+            let Descriptor { address, len, flags, next } = Descriptor::read(table, index)?;
+            let window = Window::new(&self.memory, address, len);
+            if flags & VRING_DESC_F_INDIRECT != 0 {
+                if indirect.is_some() || !len.is_multiple_of(DESCRIPTOR_LEN) {
+                    return Err(BROKEN);
+                }
+                (indirect, index) = (Some(window.ok_or(BROKEN)?), 0);
+                continue;
+            }
+            let side = if flags & VRING_DESC_F_WRITE != 0 {
+                &mut chain.writable
             } else if chain.writable.is_empty() {
-                chain.readable.push(descriptor.addr(), descriptor.len())?;
+                &mut chain.readable
             } else {
                 return Err(Fault("a readable buffer follows a writable one"));
+            };
+            if len > 0 {
+                side.push(window.ok_or(OUTSIDE)?);
             }
-            complete = !descriptor.has_next();
+            if flags & VRING_DESC_F_NEXT == 0 {
+                let len = chain.readable.len() + chain.writable.len();
+                return u32::try_from(len).map(drop).map_err(|_| BROKEN);
+            }
+            index = next;
         }
-        if !complete {
-            return Err(Fault("a descriptor chain is broken, looped or too long"));
-        }
-        Ok(Some(chain))
+        Err(BROKEN)
+    }
+
+    fn slot(&self, index: u16) -> usize {
+        usize::from(index & (self.layout.size - 1))
+    }
+
+    #[inline]
+    fn offered(&self) -> Result<u16, Fault> {
+        let index = self.available.load(INDEX, Ordering::Acquire);
+        Some(index.wrapping_sub(self.layout.next_available))
+            .filter(|&count| count <= self.layout.size)
+            .ok_or(Fault("the available index is out of step with the queue"))
+    }
+
+    /// Asks the driver to kick when it has more than `count` on offer. One that it adds meanwhile
+    /// comes without a kick, so this returns the number as it is afterwards.
+    fn await_more_than(&self, count: u16) -> Result<u16, Fault> {
+        let (offset, value) = if self.has_event_index {
+            (ENTRIES + 8 * self.size(), self.layout.next_available.wrapping_add(count))
+        } else {
+            (0, 0)
+        };
+        self.used.store(offset, value, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        self.offered()
     }
 
     /// Whether the driver has nothing on offer. If so, it is asked to kick when it has.
+    #[inline]
     pub fn is_empty(&mut self) -> Result<bool, Fault> {
-        let offered =
-            self.ring.avail_idx(&*self.memory, Ordering::Acquire).map_err(|_| BAD_RING)?;
-        if offered.0 != self.ring.next_avail() {
-            return Ok(false);
-        }
-        Ok(!self.ring.enable_notification(&*self.memory).map_err(|_| BAD_RING)?)
+        Ok(self.offered()? == 0 && self.await_more_than(0)? == 0)
     }
 
     /// The number of chains on offer. The driver is asked to kick when it adds another.
     pub fn count_offered(&mut self) -> Result<usize, Fault> {
-        let next = self.ring.next_avail();
-        let offered = |queue: &Self| {
-            queue.ring.avail_idx(&*queue.memory, Ordering::Acquire).map_err(|_| BAD_RING)
-        };
-        self.ring.set_next_avail(offered(self)?.0);
-        let asked = self.ring.enable_notification(&*self.memory);
-        self.ring.set_next_avail(next);
-        // One that was added meanwhile came without a kick.
-        self.cut_short |= asked.map_err(|_| BAD_RING)?;
-        Ok(offered(self)?.0.wrapping_sub(next).into())
+        let before = self.offered()?;
+        let now = self.await_more_than(before)?;
+        self.cut_short |= now != before;
+        Ok(now.into())
     }
 
     /// Puts back the last `count` chains, unused.
     pub fn unpop(&mut self, count: usize) {
-        for _ in 0..count {
-            self.ring.go_to_previous_position();
-            self.budget += 1;
-        }
+        let count = u16::try_from(count).expect("at most a turn's budget");
+        self.layout.next_available = self.layout.next_available.wrapping_sub(count);
+        self.budget += count;
     }
 
     /// Returns a chain to the driver, with `written` bytes in it.
-    pub fn complete(&mut self, head: u16, written: usize) -> Result<(), Fault> {
-        self.complete_together([(head, written)])
+    pub fn complete(&mut self, head: u16, written: usize) {
+        self.complete_together([(head, written)]);
     }
 
     /// Returns chains so that a polling driver sees all of them or none, as a frame that spans
-    /// several needs. The queue crate publishes one at a time.
-    pub fn complete_together(
-        &mut self,
-        chains: impl IntoIterator<Item = (u16, usize)>,
-    ) -> Result<(), Fault> {
-        let used = self.ring.used_ring();
-        let mut next = self.ring.next_used();
+    /// several needs.
+    pub fn complete_together(&mut self, chains: impl IntoIterator<Item = (u16, usize)>) {
         for (head, written) in chains {
             let entry = [u32::from(head), u32::try_from(written).unwrap_or(u32::MAX)];
-            let slot = used + ENTRIES + 8 * u64::from(next % self.ring.size());
-            self.memory.write_obj(entry, GuestAddress(slot)).map_err(|_| BAD_RING)?;
-            next = next.wrapping_add(1);
+            self.used.set(ENTRIES + 8 * self.slot(self.layout.next_used), entry);
+            self.layout.next_used = self.layout.next_used.wrapping_add(1);
         }
-        self.ring.set_next_used(next);
-        self.memory.store(next, GuestAddress(used + INDEX), Ordering::Release).map_err(|_| BAD_RING)
+        self.used.store(INDEX, self.layout.next_used, Ordering::Release);
     }
 
     /// Starts a new turn, and says whether the last was cut short.
@@ -151,22 +210,39 @@ impl Queue {
 
     /// Whether the driver wants to be told of the chains completed since the last call.
     pub(super) fn wants_interrupt(&mut self) -> bool {
-        let new = self.ring.next_used();
+        let new = self.layout.next_used;
         let old = std::mem::replace(&mut self.announced, new);
         if old == new {
             return false;
         }
         // The used index must be visible before the driver's wishes are read.
         fence(Ordering::SeqCst);
-        let load = |offset| {
-            let address = GuestAddress(self.ring.avail_ring() + offset);
-            self.memory.load::<u16>(address, Ordering::Relaxed).expect("checked by `new`")
-        };
-        if self.ring.event_idx_enabled() {
-            let awaited = load(ENTRIES + 2 * u64::from(self.ring.size()));
-            awaited.wrapping_sub(old) < new.wrapping_sub(old)
+        let load = |offset| self.available.load(offset, Ordering::Relaxed);
+        if self.has_event_index {
+            load(ENTRIES + 2 * self.size()).wrapping_sub(old) < new.wrapping_sub(old)
         } else {
             u32::from(load(0)) & VRING_AVAIL_F_NO_INTERRUPT == 0
         }
+    }
+}
+
+struct Descriptor {
+    address: u64,
+    len: usize,
+    flags: u32,
+    next: u16,
+}
+
+impl Descriptor {
+    #[inline]
+    #[expect(clippy::cast_possible_truncation, reason = "three fields share a word")]
+    fn read(table: &Window, index: u16) -> Result<Self, Fault> {
+        let offset = DESCRIPTOR_LEN * usize::from(index);
+        if offset >= table.len() {
+            return Err(BROKEN);
+        }
+        let [address, rest] = table.get::<[u64; 2]>(offset);
+        let (len, flags, next) = (rest as u32, (rest >> 32) as u16, (rest >> 48) as u16);
+        Ok(Self { address, len: to_usize(len.into()), flags: flags.into(), next })
     }
 }

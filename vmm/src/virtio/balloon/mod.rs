@@ -96,7 +96,7 @@ impl Balloon {
                 self.release(run[0] * PAGE..(run[run.len() - 1] + 1) * PAGE);
             }
             COUNTERS.balloon.inflate_count.increment();
-            queue.complete(chain.head, 0)?;
+            queue.complete(chain.head, 0);
         }
         Ok(())
     }
@@ -111,7 +111,7 @@ impl Balloon {
                     None => counters.free_page_report_fails.increment(),
                 }
             }
-            queue.complete(chain.head, 0)?;
+            queue.complete(chain.head, 0);
         }
         Ok(())
     }
@@ -137,7 +137,7 @@ impl Balloon {
             self.held = Some((chain.head, now));
         }
         if let Some((head, _)) = self.held.take_if(|(_, since)| *since + self.interval <= now) {
-            queue.complete(head, 0)?;
+            queue.complete(head, 0);
             // Also asks for the kick that will announce the answer.
             return Ok((!queue.is_empty()?).then_some(now));
         }
@@ -182,7 +182,7 @@ impl Device for Balloon {
         while let Some(chain) = deflate.pop()? {
             // The pages come back by themselves when they are touched.
             COUNTERS.balloon.deflate_count.increment();
-            deflate.complete(chain.head, 0)?;
+            deflate.complete(chain.head, 0);
         }
         let mut deadline = None;
         if self.accepted & STATISTICS != 0 {

@@ -118,7 +118,7 @@ impl Device for Block {
     fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault> {
         let [queue] = queues else { return Err(MISSING_QUEUE) };
         while let Some(done) = self.workers.collect() {
-            queue.complete(done.head, done.written)?;
+            queue.complete(done.head, done.written);
         }
         while !queue.is_empty()? {
             // Only a driver that offers one chain twice gets this far ahead.
@@ -134,7 +134,7 @@ impl Device for Block {
             let mut request = Request::parse(chain, &self.disk, self.features, &self.serial)?;
             self.limiter.charge(request.bytes());
             match request.try_without_waiting(&self.counters) {
-                Some(done) => queue.complete(done.head, done.written)?,
+                Some(done) => queue.complete(done.head, done.written),
                 None => self.workers.submit(request),
             }
         }
@@ -147,7 +147,8 @@ impl Device for Block {
 
     fn finish(&mut self, queues: &mut [Queue]) -> Result<(), Fault> {
         let [queue] = queues else { return Err(MISSING_QUEUE) };
-        queue.complete_together(self.workers.drain().iter().map(|done| (done.head, done.written)))
+        queue.complete_together(self.workers.drain().iter().map(|done| (done.head, done.written)));
+        Ok(())
     }
 
     fn save(&self) -> State {

@@ -10,10 +10,9 @@ use std::time::Instant;
 use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
-use virtio_queue::QueueState;
 
 pub use self::saved::Saved;
-use super::queue::MAX_SIZE;
+use super::queue::{Layout, MAX_SIZE};
 use super::{Device, Fault, Queue, bit};
 use crate::bus::{Halt, Line, Registers, lock};
 use crate::memory::{Memory, to_usize};
@@ -58,17 +57,17 @@ struct Setup {
     driver_features_page: u32,
     driver_features: u64,
     selected_queue: u32,
-    queues: Vec<QueueState>,
+    queues: Vec<Layout>,
     config_generation: u32,
 }
 
 impl Setup {
     fn new(queue_count: usize) -> Self {
-        let queue = QueueState { max_size: MAX_SIZE, size: MAX_SIZE, ..QueueState::default() };
+        let queue = Layout { size: MAX_SIZE, ..Layout::default() };
         Self { queues: vec![queue; queue_count], ..Self::default() }
     }
 
-    fn selected(&mut self) -> Option<&mut QueueState> {
+    fn selected(&mut self) -> Option<&mut Layout> {
         self.queues.get_mut(to_usize(self.selected_queue.into()))
     }
 }
@@ -137,7 +136,7 @@ impl<D: Device> Mmio<D> {
             VIRTIO_MMIO_DEVICE_FEATURES => {
                 half(device.features() | COMMON_FEATURES, setup.device_features_page)
             }
-            VIRTIO_MMIO_QUEUE_NUM_MAX => setup.selected().map_or(0, |queue| queue.max_size.into()),
+            VIRTIO_MMIO_QUEUE_NUM_MAX => setup.selected().map_or(0, |_| MAX_SIZE.into()),
             VIRTIO_MMIO_QUEUE_READY => setup.selected().is_some_and(|queue| queue.ready).into(),
             VIRTIO_MMIO_STATUS => setup.status,
             VIRTIO_MMIO_CONFIG_GENERATION => setup.config_generation,
@@ -177,7 +176,7 @@ impl<D: Device> Mmio<D> {
             }
             (NEGOTIATED, LIVE) => {
                 setup.status = status;
-                let ready = setup.queues.iter().copied().take_while(|state| state.ready);
+                let ready = setup.queues.iter().copied().take_while(|layout| layout.ready);
                 match self.activate(device, setup.driver_features, ready) {
                     Ok(live) => *queues = live,
                     Err(fault) => {
@@ -196,14 +195,13 @@ impl<D: Device> Mmio<D> {
         &self,
         device: &mut D,
         features: u64,
-        queues: impl Iterator<Item = QueueState>,
+        queues: impl Iterator<Item = Layout>,
     ) -> Result<Vec<Queue>, Fault> {
         if !accepts(device, features) {
             return Err(Fault("the driver uses a feature that is not on offer"));
         }
-        let event_idx_enabled = features & bit(VIRTIO_RING_F_EVENT_IDX) != 0;
-        let open =
-            |state| Queue::new(QueueState { event_idx_enabled, ..state }, self.memory.clone());
+        let has_event_index = features & bit(VIRTIO_RING_F_EVENT_IDX) != 0;
+        let open = |layout| Queue::new(layout, has_event_index, self.memory.clone());
         let queues = queues.map(open).collect::<Result<_, _>>()?;
         device.activate(features)?;
         Ok(queues)
@@ -257,18 +255,19 @@ fn write_setup(setup: &mut Setup, register: u32, value: u32) {
         }
         _ => {
             let Some(queue) = setup.selected() else { return };
+            let [descriptors, available, used] = &mut queue.addresses;
             match register {
                 // A driver retires a queue at any time, and checks that this reads back.
                 VIRTIO_MMIO_QUEUE_READY if value == 0 => queue.ready = false,
                 _ if status != NEGOTIATED => {}
                 VIRTIO_MMIO_QUEUE_READY => queue.ready = true,
                 VIRTIO_MMIO_QUEUE_NUM => queue.size = u16::try_from(value).unwrap_or(0),
-                VIRTIO_MMIO_QUEUE_DESC_LOW => set_half(&mut queue.desc_table, 0, value),
-                VIRTIO_MMIO_QUEUE_DESC_HIGH => set_half(&mut queue.desc_table, 1, value),
-                VIRTIO_MMIO_QUEUE_AVAIL_LOW => set_half(&mut queue.avail_ring, 0, value),
-                VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_half(&mut queue.avail_ring, 1, value),
-                VIRTIO_MMIO_QUEUE_USED_LOW => set_half(&mut queue.used_ring, 0, value),
-                VIRTIO_MMIO_QUEUE_USED_HIGH => set_half(&mut queue.used_ring, 1, value),
+                VIRTIO_MMIO_QUEUE_DESC_LOW => set_half(descriptors, 0, value),
+                VIRTIO_MMIO_QUEUE_DESC_HIGH => set_half(descriptors, 1, value),
+                VIRTIO_MMIO_QUEUE_AVAIL_LOW => set_half(available, 0, value),
+                VIRTIO_MMIO_QUEUE_AVAIL_HIGH => set_half(available, 1, value),
+                VIRTIO_MMIO_QUEUE_USED_LOW => set_half(used, 0, value),
+                VIRTIO_MMIO_QUEUE_USED_HIGH => set_half(used, 1, value),
                 _ => {}
             }
         }

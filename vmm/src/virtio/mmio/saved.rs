@@ -3,13 +3,12 @@
 use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
-use virtio_queue::QueueState;
 
 use super::{Inner, LIVE, Mmio, Setup};
 use crate::bus::lock;
 use crate::config::{Invalid, ensure};
-use crate::virtio::Device;
-use crate::virtio::queue::MAX_SIZE;
+use crate::virtio::queue::Layout;
+use crate::virtio::{Device, Queue};
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -22,49 +21,11 @@ pub struct Saved<S> {
     config_generation: u32,
     pending_interrupts: u32,
     /// As the registers hold them, and as they are in use.
-    configured_queues: Vec<SavedQueue>,
-    live_queues: Vec<SavedQueue>,
+    configured_queues: Vec<Layout>,
+    live_queues: Vec<Layout>,
     /// What the driver was last told, so that it can be told of any difference.
     config: Vec<u8>,
     device: S,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct SavedQueue {
-    size: u16,
-    ready: bool,
-    /// The descriptor table, the available ring and the used ring.
-    addresses: [u64; 3],
-    next_available: u16,
-    next_used: u16,
-}
-
-impl From<QueueState> for SavedQueue {
-    fn from(state: QueueState) -> Self {
-        let QueueState { size, ready, next_avail: next_available, next_used, .. } = state;
-        let addresses = [state.desc_table, state.avail_ring, state.used_ring];
-        Self { size, ready, addresses, next_available, next_used }
-    }
-}
-
-impl From<SavedQueue> for QueueState {
-    fn from(saved: SavedQueue) -> Self {
-        let SavedQueue { size, ready, addresses, next_available: next_avail, next_used } = saved;
-        let [desc_table, avail_ring, used_ring] = addresses;
-        let (max_size, event_idx_enabled) = (MAX_SIZE, false);
-        Self {
-            max_size,
-            next_avail,
-            next_used,
-            event_idx_enabled,
-            size,
-            ready,
-            desc_table,
-            avail_ring,
-            used_ring,
-        }
-    }
 }
 
 impl<D: Device> Mmio<D> {
@@ -91,8 +52,8 @@ impl<D: Device> Mmio<D> {
             selected_queue,
             config_generation,
             pending_interrupts: self.pending.load(Ordering::SeqCst),
-            configured_queues: configured.iter().map(|state| (*state).into()).collect(),
-            live_queues: queues.iter().map(|queue| queue.state().into()).collect(),
+            configured_queues: configured.clone(),
+            live_queues: queues.iter().map(Queue::layout).collect(),
             config: device.config(),
             device: device.save(),
         }
@@ -113,13 +74,13 @@ impl<D: Device> Mmio<D> {
             driver_features_page: saved.driver_features_page,
             driver_features: saved.driver_features,
             selected_queue: saved.selected_queue,
-            queues: saved.configured_queues.into_iter().map(Into::into).collect(),
+            queues: saved.configured_queues,
             config_generation: saved.config_generation,
         };
         self.pending.store(saved.pending_interrupts, Ordering::SeqCst);
         inner.device.restore(saved.device)?;
         if saved.status == LIVE {
-            let live = saved.live_queues.into_iter().map(Into::into);
+            let live = saved.live_queues.into_iter();
             let queues = self.activate(&mut inner.device, saved.driver_features, live);
             inner.queues = queues
                 .map_err(|fault| Invalid(format!("the snapshot's virtio-{}: {fault}", D::NAME)))?;

@@ -41,7 +41,7 @@ impl Device for Echo {
             let mut bytes = vec![0; chain.readable.len().min(chain.writable.len()).min(4096)];
             chain.readable.read(&mut bytes)?;
             chain.writable.write(&bytes)?;
-            queue.complete(chain.head, bytes.len())?;
+            queue.complete(chain.head, bytes.len());
             self.after_each.iter().for_each(|act| act());
         }
         Ok(None)

@@ -1,6 +1,7 @@
 //! What a NIC is plugged into.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::socket::SocketLink;
@@ -20,6 +21,8 @@ pub trait Link: Send {
     fn receive(&mut self, space: &mut [u8]) -> io::Result<usize>;
     /// After `WouldBlock`, the same packet must be offered next.
     fn send(&mut self, packet: &[u8]) -> io::Result<()>;
+    /// A descriptor that takes or gives one whole packet in each call, and never holds one up.
+    fn packet_device(&self) -> Option<BorrowedFd<'_>>;
 }
 
 /// The host's end, opened when the NIC is configured so that a mistake is reported then.

@@ -5,6 +5,7 @@
 //! peer. While there is none, frames are lost as on an unplugged cable.
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -60,6 +61,10 @@ impl Link for SocketLink {
         } else if let Some(peer) = &mut self.peer {
             peer.readable |= event.readable();
         }
+    }
+
+    fn packet_device(&self) -> Option<BorrowedFd<'_>> {
+        None
     }
 
     fn may_have_input(&self) -> bool {

@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
@@ -107,6 +107,10 @@ impl Link for TapLink {
 
     fn notice(&mut self, event: Event) {
         self.readable |= event.readable();
+    }
+
+    fn packet_device(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.tap.0.as_fd())
     }
 
     fn may_have_input(&self) -> bool {

@@ -18,7 +18,7 @@ use crate::virtio::buffers::Position;
 
 /// The most that a guest may send ahead of the host's reading, and so the most that is buffered.
 pub const WINDOW: u32 = 256 << 10;
-const LARGEST_PAYLOAD: u32 = 64 << 10;
+pub const LARGEST_PAYLOAD: u32 = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ports {

@@ -25,7 +25,7 @@ impl Farewell {
             *self = Self::Awaited(events.count_offered()?);
             if let Some(mut chain) = events.pop()? {
                 chain.writable.write(&TRANSPORT_RESET.to_le_bytes())?;
-                events.complete(chain.head, size_of::<u32>())?;
+                events.complete(chain.head, size_of::<u32>());
             }
         }
         if let Self::Awaited(buffers) = *self

@@ -15,10 +15,11 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
-use self::connection::Ports;
+use self::connection::{LARGEST_PAYLOAD, Ports};
 use self::farewell::Farewell;
 use self::packet::{HEADER_LEN, Header};
 use self::switchboard::Switchboard;
+use super::batch::{Batch, Shape};
 use super::{Device, Fault, MISSING_QUEUE, Queue, Tally};
 use crate::config::Invalid;
 use crate::listener::Listener;
@@ -58,25 +59,33 @@ impl Vsock {
             if header.src_cid == self.guest_cid {
                 self.switchboard.route(&header, payload);
             }
-            queue.complete(chain.head, 0)?;
+            queue.complete(chain.head, 0);
         }
         Ok(())
     }
 
     fn give_to_guest(&mut self, queue: &mut Queue) -> Result<(), Fault> {
+        const SHAPE: Shape = Shape { header_len: HEADER_LEN, least_capacity: 1 };
+        // Linux offers 4 KiB at a time. Once a read has filled that, the next ones get more.
+        let mut wanted = 1;
         while self.switchboard.has_news() {
-            let Some(mut chain) = queue.pop()? else { break };
-            let mut header_room = chain.writable.split_front(HEADER_LEN)?;
-            if chain.writable.is_empty() {
-                return Err(Fault("a receive buffer has no room for a payload"));
+            let mut batch = Batch::gather(queue, SHAPE, wanted, queue.size())?;
+            let room = batch.room.len().min(to_usize(LARGEST_PAYLOAD.into()));
+            if room == 0 {
+                break;
             }
-            let Some(header) = self.switchboard.next_packet(&mut chain.writable) else {
-                queue.unpop(1);
+            let Some(header) = self.switchboard.next_packet(&mut batch.room) else {
+                batch.give_back(queue);
                 continue;
             };
-            header_room.write(&Header { dst_cid: self.guest_cid, ..header }.to_bytes())?;
-            COUNTERS.vsock.rx_packets_count.increment();
-            queue.complete(chain.head, HEADER_LEN + to_usize(header.len.into()))?;
+            let len = to_usize(header.len.into());
+            wanted = if len == room { to_usize(LARGEST_PAYLOAD.into()) } else { 1 };
+            batch.deliver(queue, len, |header_room, share| {
+                let len = u32::try_from(share).expect("a part of `header.len`");
+                let header = Header { dst_cid: self.guest_cid, len, ..header };
+                header_room.write(&header.to_bytes()).expect("sized to fit");
+                COUNTERS.vsock.rx_packets_count.increment();
+            });
         }
         Ok(())
     }

@@ -1,0 +1,123 @@
+//! A range of guest RAM that is looked up once and then used many times.
+//!
+//! Finding the region for each access costs a device more than all its other work.
+#![allow(unsafe_code, reason = "keeps a host address into guest RAM")]
+
+use std::ops::Range;
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::Ordering;
+
+use vm_memory::bitmap::Bitmap;
+use vm_memory::{
+    ByteValued, Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryRegion, VolatileMemory,
+    VolatileSlice,
+};
+
+use super::{Memory, pages, to_usize};
+
+/// Offsets are the caller's to get right: one that is outside the window panics.
+#[derive(Clone)]
+pub struct Window {
+    memory: Memory,
+    start: u64,
+    host_start: usize,
+    len: usize,
+    is_tracked: bool,
+}
+
+impl Window {
+    /// `None` unless all of it lies in one region.
+    #[inline]
+    pub fn new(memory: &Memory, start: u64, len: usize) -> Option<Self> {
+        for region in memory.iter() {
+            let offset = to_usize(start.wrapping_sub(region.start_addr().0));
+            if offset <= region.size() && len <= region.size() - offset {
+                let host_start = region.as_ptr().expose_provenance() + offset;
+                let is_tracked = pages::bitmap(region).is_some();
+                return Some(Self { memory: memory.clone(), start, host_start, len, is_tracked });
+            }
+        }
+        None
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn addresses(&self) -> Range<u64> {
+        self.start..self.start + self.len as u64
+    }
+
+    /// Drops the first `len` bytes.
+    #[inline]
+    pub fn advance(&mut self, len: usize) {
+        self.len = self.len.checked_sub(len).expect("inside the window");
+        self.start += len as u64;
+        self.host_start += len;
+    }
+
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    /// Valid for as long as `self` is. Whoever has the kernel write there calls `note_written`.
+    pub fn as_iovec(&self) -> libc::iovec {
+        libc::iovec { iov_base: with_exposed_provenance_mut(self.host_start), iov_len: self.len }
+    }
+
+    #[inline(always)]
+    fn slice(&self) -> VolatileSlice<'_> {
+        // SAFETY: `new` found the range inside one mapping, which `self.memory` keeps alive, and
+        // the range only shrinks. Rust holds no reference into guest RAM.
+        unsafe { VolatileSlice::new(with_exposed_provenance_mut(self.host_start), self.len) }
+    }
+
+    /// Fills `into` from the start of the window.
+    #[inline]
+    pub fn read(&self, into: &mut [u8]) {
+        assert_eq!(self.slice().copy_to(into), into.len());
+    }
+
+    #[inline]
+    pub fn write(&self, bytes: &[u8]) {
+        self.slice().copy_from(bytes);
+        self.note_written(0, bytes.len());
+    }
+
+    #[inline(always)]
+    pub fn get<T: ByteValued>(&self, offset: usize) -> T {
+        self.slice().get_ref(offset).expect("inside the window").load()
+    }
+
+    #[inline(always)]
+    pub fn set<T: ByteValued>(&self, offset: usize, value: T) {
+        self.slice().get_ref(offset).expect("inside the window").store(value);
+        self.note_written(offset, size_of::<T>());
+    }
+
+    #[inline(always)]
+    pub fn load(&self, offset: usize, order: Ordering) -> u16 {
+        self.slice().load(offset, order).expect("aligned, and inside the window")
+    }
+
+    #[inline(always)]
+    pub fn store(&self, offset: usize, value: u16, order: Ordering) {
+        self.slice().store(value, offset, order).expect("aligned, and inside the window");
+        self.note_written(offset, size_of::<u16>());
+    }
+
+    /// For the next diff snapshot.
+    #[inline(always)]
+    pub fn note_written(&self, offset: usize, len: usize) {
+        assert!(offset + len <= self.len);
+        if self.is_tracked && len > 0 {
+            self.mark_dirty(offset, len);
+        }
+    }
+
+    #[cold]
+    fn mark_dirty(&self, offset: usize, len: usize) {
+        let slice = self.memory.get_slice(GuestAddress(self.start + offset as u64), len);
+        slice.expect("checked by `new`").bitmap().mark_dirty(0, len);
+    }
+}

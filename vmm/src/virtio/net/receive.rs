@@ -1,0 +1,132 @@
+//! Frames for the guest.
+
+use std::io;
+use std::time::Instant;
+
+use super::{HEADER_LEN, LARGEST_PACKET, Net, SMALL_PACKET};
+use crate::report::logger::throttled;
+use crate::virtio::batch::{Batch, Shape};
+use crate::virtio::buffers::Position;
+use crate::virtio::queue::MAX_SIZE;
+use crate::virtio::{Buffers, Fault, Queue};
+
+/// Only a packet's first chain has a header, and the link supplies that.
+const SHAPE: Shape = Shape { header_len: 0, least_capacity: HEADER_LEN };
+
+/// How many small packets in a row end a run of large ones.
+const PATIENCE: u8 = 4;
+
+impl Net {
+    pub(super) fn receive(
+        &mut self,
+        queue: &mut Queue,
+        now: Instant,
+    ) -> Result<Option<Instant>, Fault> {
+        // Bounded here too, since a frame that is dropped uses none of the queue's budget.
+        for _ in 0..MAX_SIZE {
+            if self.incoming.len == 0 && !self.fetch_from_mmds(now) {
+                if !self.link.may_have_input() {
+                    return Ok(None);
+                }
+                if let Some(until) = self.receive_limiter.blocked_until(now) {
+                    self.counters.rx_rate_limiter_throttled.increment();
+                    return Ok(Some(until));
+                }
+                if self.expects_large > 0 && self.receive_in_place(queue)? {
+                    continue;
+                }
+                if !self.fetch_from_link() {
+                    return Ok(None);
+                }
+            }
+            if !self.deliver_incoming(queue)? {
+                self.counters.no_rx_avail_buffer.increment();
+                return Ok(None);
+            }
+            self.incoming.len = 0;
+        }
+        Ok(Some(now))
+    }
+
+    fn fetch_from_mmds(&mut self, now: Instant) -> bool {
+        let Some(frame) = self.mmds.as_mut().and_then(|mmds| mmds.next_frame(now)) else {
+            return false;
+        };
+        self.incoming.len = HEADER_LEN + frame.len();
+        self.incoming.space[..HEADER_LEN].fill(0);
+        self.incoming.space[HEADER_LEN..self.incoming.len].copy_from_slice(&frame);
+        true
+    }
+
+    fn fetch_from_link(&mut self) -> bool {
+        match self.link.receive(&mut self.incoming.space) {
+            Ok(len) => {
+                self.incoming.len = len;
+                self.note_arrival(len);
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) => {
+                throttled!("cannot read from a NIC's link: {error}");
+                self.counters.tap_read_fails.increment();
+            }
+        }
+        self.incoming.len > 0
+    }
+
+    /// Works only if the guest has room for the largest packet. Errors are left for the link to meet.
+    fn receive_in_place(&mut self, queue: &mut Queue) -> Result<bool, Fault> {
+        let Some(device) = self.link.packet_device() else { return Ok(false) };
+        let mut batch = Batch::gather(queue, SHAPE, LARGEST_PACKET, self.most_chains(queue))?;
+        if batch.room.len() >= LARGEST_PACKET {
+            let header = batch.room.clone_front(HEADER_LEN);
+            if let Ok(len @ 1..) = batch.room.fill_from(device, Position::Stream) {
+                self.note_arrival(len);
+                return self.deliver(queue, batch, header, len).map(|()| true);
+            }
+        }
+        batch.give_back(queue);
+        Ok(false)
+    }
+
+    fn note_arrival(&mut self, len: usize) {
+        self.receive_limiter.charge(len.saturating_sub(HEADER_LEN));
+        self.expects_large =
+            if len > SMALL_PACKET { PATIENCE } else { self.expects_large.saturating_sub(1) };
+    }
+
+    /// Returns false if the guest has too few buffers yet.
+    fn deliver_incoming(&mut self, queue: &mut Queue) -> Result<bool, Fault> {
+        let (len, most) = (self.incoming.len, self.most_chains(queue));
+        let mut batch = Batch::gather(queue, SHAPE, len, most)?;
+        if batch.room.len() < len {
+            let can_never_fit = batch.count() == most;
+            self.counters.rx_fails.add(can_never_fit.into());
+            batch.give_back(queue);
+            return Ok(can_never_fit);
+        }
+        let header = batch.room.clone_front(HEADER_LEN);
+        batch.room.write(self.incoming.bytes())?;
+        self.deliver(queue, batch, header, len).map(|()| true)
+    }
+
+    fn most_chains(&self, queue: &Queue) -> usize {
+        if self.merges_buffers { queue.size() } else { 1 }
+    }
+
+    fn deliver(
+        &self,
+        queue: &mut Queue,
+        batch: Batch,
+        mut header: Buffers,
+        len: usize,
+    ) -> Result<(), Fault> {
+        let count = u16::try_from(batch.count_for(len)).expect("at most the queue's size");
+        header.skip(HEADER_LEN - size_of_val(&count))?;
+        header.write(&count.to_le_bytes())?;
+        batch.deliver(queue, len, |_, _| {});
+        self.counters.rx_count.increment();
+        self.counters.rx_packets_count.increment();
+        self.counters.rx_bytes_count.add(len);
+        Ok(())
+    }
+}

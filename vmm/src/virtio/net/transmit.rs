@@ -1,0 +1,82 @@
+//! Frames from the guest.
+
+use std::io;
+use std::time::Instant;
+
+use super::{ETHERNET_HEADER_LEN, HEADER_LEN, LARGEST_PACKET, Net, SMALL_PACKET};
+use crate::report::NetCounters;
+use crate::virtio::buffers::Position;
+use crate::virtio::{Buffers, Fault, Queue};
+
+const HEADERS_LEN: usize = HEADER_LEN + ETHERNET_HEADER_LEN;
+
+impl Net {
+    pub(super) fn transmit(
+        &mut self,
+        queue: &mut Queue,
+        now: Instant,
+    ) -> Result<Option<Instant>, Fault> {
+        while self.send_outgoing() && !queue.is_empty()? {
+            if let Some(until) = self.transmit_limiter.blocked_until(now) {
+                self.counters.tx_rate_limiter_throttled.increment();
+                return Ok(Some(until));
+            }
+            let Some(chain) = queue.pop()? else { break };
+            self.take(chain.readable, now)?;
+            queue.complete(chain.head, 0);
+        }
+        Ok(None)
+    }
+
+    /// Sends a packet, or leaves it in `outgoing`.
+    fn take(&mut self, mut packet: Buffers, now: Instant) -> Result<(), Fault> {
+        let len = packet.len();
+        if !(HEADERS_LEN..=LARGEST_PACKET).contains(&len) {
+            self.counters.tx_malformed_frames.increment();
+            return Ok(());
+        }
+        // The metadata service must judge the very bytes that are sent, so it needs a copy.
+        let device =
+            self.link.packet_device().filter(|_| len > SMALL_PACKET && self.mmds.is_none());
+        if let Some(device) = device {
+            packet.clone_front(HEADERS_LEN).read(&mut self.outgoing.space[..HEADERS_LEN])?;
+            let sent =
+                self.counters.tap_write_agg.time(|| packet.drain_to(device, Position::Stream));
+            count(&self.counters, sent);
+        } else {
+            packet.read(&mut self.outgoing.space[..len])?;
+            let frame = &self.outgoing.space[HEADER_LEN..len];
+            if self.mmds.as_mut().is_some_and(|mmds| mmds.intercept(frame, now)) {
+                return Ok(());
+            }
+            self.outgoing.len = len;
+        }
+        self.transmit_limiter.charge(len - HEADER_LEN);
+        if self.mac.is_some_and(|mac| self.outgoing.space[HEADER_LEN..][6..12] != mac.0) {
+            self.counters.tx_spoofed_mac_count.increment();
+        }
+        Ok(())
+    }
+
+    /// Returns false if the link is full and the packet still waits.
+    fn send_outgoing(&mut self) -> bool {
+        let Self { link, outgoing, counters, .. } = self;
+        if outgoing.len == 0 {
+            return true;
+        }
+        match counters.tap_write_agg.time(|| link.send(outgoing.bytes())) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
+            sent => count(counters, sent.map(|()| outgoing.len)),
+        }
+        outgoing.len = 0;
+        true
+    }
+}
+
+fn count(counters: &NetCounters, sent: io::Result<usize>) {
+    // One that fails is lost, as on a cable that is unplugged.
+    let Ok(len) = sent else { return counters.tap_write_fails.increment() };
+    counters.tx_count.increment();
+    counters.tx_packets_count.increment();
+    counters.tx_bytes_count.add(len);
+}
