@@ -64,6 +64,9 @@ pub struct Options {
     /// A guest kernel for the peer alone
     #[arg(long, value_name = "PATH", requires = "peer")]
     pub peer_kernel: Option<PathBuf>,
+    /// A guest command line for the peer alone
+    #[arg(long, value_name = "TEXT", requires = "peer")]
+    pub peer_boot_args: Option<String>,
     /// A VMM to measure in place of ours
     #[arg(long, value_name = "PATH")]
     pub vmm: Option<PathBuf>,

@@ -133,6 +133,7 @@ impl Worker {
             programs: vec![this],
             ..EmulatedHost::default()
         };
+        plan.host_is_new = true;
         if plan.has(Scenario::Network) {
             plan.modules = installation.cache.stock_modules(&["tun"])?;
         }

@@ -112,6 +112,7 @@ pub struct Vmm {
     pub program: PathBuf,
     pub arguments: Vec<String>,
     pub kernel: PathBuf,
+    pub boot_args: String,
     /// Whether it is given `--load-snapshot`, which saves it a request.
     pub loads_by_flag: bool,
 }
@@ -120,7 +121,6 @@ pub struct Vmm {
 pub struct Plan {
     pub cases: Vec<Case>,
     pub vmms: Vec<Vmm>,
-    pub boot_args: String,
     pub api_only: bool,
     pub runs: Option<u32>,
     pub warm_ups: u8,
@@ -128,6 +128,8 @@ pub struct Plan {
     pub phases: bool,
     /// A folder in memory, for all that is written.
     pub scratch: PathBuf,
+    /// Whether the host has only just booted, and is still at work on that.
+    pub host_is_new: bool,
     /// What the emulated host's kernel must load first.
     pub modules: Vec<PathBuf>,
 }

@@ -38,22 +38,35 @@ pub async fn plan(
         Some(path) => file(path)?,
         None => installation.cache.require(Artifact::Kernel)?,
     };
-    let ours = options.vmm.as_deref().map_or_else(|| installation.program(VMM), file)?;
-    let mut vmms = vec![vmm(Side::Ours, ours, &[], kernel.clone(), options).await?];
-    if let Some(peer) = &options.peer {
-        let kernel = options.peer_kernel.as_deref().map_or(Ok(kernel), file)?;
-        vmms.push(vmm(Side::Peer, file(peer)?, &options.peer_arg, kernel, options).await?);
+    let program = options.vmm.as_deref().map_or_else(|| installation.program(VMM), file)?;
+    let mut vmms = vec![Vmm {
+        side: Side::Ours,
+        loads_by_flag: loads_by_flag(&program, options).await?,
+        program,
+        arguments: Vec::new(),
+        kernel: kernel.clone(),
+        boot_args: options.boot_args.clone(),
+    }];
+    if let Some(program) = options.peer.as_deref().map(file).transpose()? {
+        vmms.push(Vmm {
+            side: Side::Peer,
+            loads_by_flag: loads_by_flag(&program, options).await?,
+            program,
+            arguments: options.peer_arg.clone(),
+            kernel: options.peer_kernel.as_deref().map_or(Ok(kernel), file)?,
+            boot_args: options.peer_boot_args.as_ref().unwrap_or(&options.boot_args).clone(),
+        });
     }
     let plan = Plan {
         cases,
         vmms,
-        boot_args: options.boot_args.clone(),
         api_only: options.api_only,
         runs: options.runs,
         warm_ups: options.warm_ups,
         clones: options.clones.unwrap_or(100),
         phases: options.phases,
         scratch: "/dev/shm".into(),
+        host_is_new: false,
         modules: Vec::new(),
     };
     Ok((plan, notes))
@@ -123,16 +136,8 @@ fn file(path: &Path) -> Result<PathBuf> {
     Ok(std::path::absolute(path)?)
 }
 
-async fn vmm(
-    side: Side,
-    program: PathBuf,
-    arguments: &[String],
-    kernel: PathBuf,
-    options: &Options,
-) -> Result<Vmm> {
-    let offered = ask(&program, "--help").await?.contains("--load-snapshot");
-    let loads_by_flag = offered && !options.api_only;
-    Ok(Vmm { side, program, arguments: arguments.to_vec(), kernel, loads_by_flag })
+async fn loads_by_flag(program: &Path, options: &Options) -> Result<bool> {
+    Ok(!options.api_only && ask(program, "--help").await?.contains("--load-snapshot"))
 }
 
 /// What a program prints when it is given just this flag.
@@ -161,7 +166,6 @@ pub async fn manifest(
         if cfg!(debug_assertions) { "debug, so not as fast as it ships" } else { "release" };
     let mut settings = Facts::from([
         ("bellglass-bench".into(), format!("{}, {profile}", env!("CARGO_PKG_VERSION"))),
-        ("guest command line".into(), plan.boot_args.clone()),
         ("boots by".into(), if plan.api_only { "API requests" } else { "--config-file" }.into()),
     ]);
     if plan.has(Scenario::Density) {
@@ -169,7 +173,7 @@ pub async fn manifest(
     }
 
     let (mut files, mut versions) = (Vec::<Ingredient>::new(), Vec::new());
-    for Vmm { side, program, arguments, kernel, loads_by_flag } in &plan.vmms {
+    for Vmm { side, program, arguments, kernel, boot_args, loads_by_flag } in &plan.vmms {
         files.push(Ingredient::hash(&format!("{side}: VMM"), program)?);
         let role = format!("{side}: guest kernel");
         files.push(match files.iter().find(|known| known.path == *kernel) {
@@ -177,6 +181,7 @@ pub async fn manifest(
             None => Ingredient::hash(&role, kernel)?,
         });
         versions.push(version(program).await?);
+        settings.insert(format!("{side}: guest command line"), boot_args.clone());
         let route = if *loads_by_flag { "--load-snapshot" } else { "an API request" };
         settings.insert(format!("{side}: restores by"), route.into());
         if !arguments.is_empty() {

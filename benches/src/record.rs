@@ -37,7 +37,7 @@ pub mod name {
     pub const LOAD: &str = "load";
     pub const SET_UP: &str = "VM set-up";
     pub const FIRST_INSTRUCTION: &str = "first guest instruction";
-    pub const INIT_TRACED: &str = "init, by tracepoint";
+    pub const IN_A_PROGRAM: &str = "first exit from a guest program";
 }
 
 pub type Facts = BTreeMap<String, String>;

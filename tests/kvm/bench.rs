@@ -71,7 +71,7 @@ fn a_boot_and_a_jailed_run_have_their_phases_in_order() {
     run.assert_in_order(
         "boot",
         "traced",
-        "spawn|first guest instruction|init, by tracepoint|agent ready",
+        "spawn|first guest instruction|first exit from a guest program|agent ready",
     );
 
     let phases = run.values("run", "traced", "spawn|prepare|jail|VMM's own work|load|VM set-up");

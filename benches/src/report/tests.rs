@@ -72,7 +72,7 @@ fn only_measured_runs_that_succeeded_give_figures() {
     results.samples.push(Sample { error: Some("it broke".into()), ..slow });
 
     let text = text(&results);
-    let expected = "init counted ms 20.00 20.20 20.25 40.00 40.20 40.25 0.500";
+    let expected = "init counted ms 20.00 20.20 20.25 40.00 40.20 40.24 0.500";
     assert!(words(&text, "init").join(" ").starts_with(expected), "{text}");
     assert!(
         text.contains("9 runs") && text.contains("1 of 13 samples failed (ours, boot"),

@@ -34,8 +34,8 @@ pub fn measure(rig: &Rig, trial: &mut Trial) -> Result<()> {
         if number == 1 || number == count {
             trial.time(&format!("first output of clone {number}"), output);
         }
-        // The counted clock races ahead during a message, and every live guest's timers with it.
-        if number % 25 == 0 && number < count {
+        // Seldom, since the counted clock races ahead during a message, and the clones age.
+        if number % 200 == 0 && number < count {
             send(&Message::Alive)?;
         }
     }

@@ -14,7 +14,7 @@ const KEPT: usize = 15;
 pub fn initcalls(rig: &Rig, trial: &mut Trial) -> Result<()> {
     let mut config = rig.config();
     config["boot-source"]["boot_args"] =
-        format!("initcall_debug log_buf_len=512K {}", rig.plan.boot_args).into();
+        format!("initcall_debug log_buf_len=512K {}", rig.vmm.boot_args).into();
     let mut vm = rig.stage_boot(&config, Route::File)?.arm()?.start(trial)?;
     vm.first_command(|_| {})?;
     let log = vm.exec("dmesg -s 1048576")?.finish(|| {}).unwrap_or_default();

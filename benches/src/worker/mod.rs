@@ -14,6 +14,7 @@ pub mod vm;
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
@@ -71,6 +72,10 @@ pub fn run(plan: &Plan) -> Result<()> {
     if plan.has(Scenario::Network) {
         let lanes = plan.cases.iter().map(|case| case.concurrency).max().unwrap_or(1);
         network::isolate(lanes).context("cannot make the TAP devices that `network` needs")?;
+    }
+    if plan.host_is_new {
+        // Linux changes its clock source a second after it has booted.
+        thread::sleep(Duration::from_secs(2));
     }
     record(Record::Host { facts: machine_facts() })?;
 

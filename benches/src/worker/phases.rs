@@ -86,7 +86,7 @@ pub fn find(trace: &str, origin: Duration) -> Result<Vec<(&'static str, Duration
         (name::SET_UP, set_up),
         (name::FIRST_INSTRUCTION, entered - origin),
     ]);
-    phases.extend(first("kvm_exit").map(|at| (name::INIT_TRACED, at - origin)));
+    phases.extend(first("kvm_exit").map(|at| (name::IN_A_PROGRAM, at - origin)));
     Ok(phases)
 }
 
@@ -162,7 +162,7 @@ mod tests {
             (name::LOAD, 2000),
             (name::SET_UP, 2500),
             (name::FIRST_INSTRUCTION, 9000),
-            (name::INIT_TRACED, 30_000),
+            (name::IN_A_PROGRAM, 30_000),
         ];
         assert_eq!(micros, expected);
     }

@@ -70,7 +70,7 @@ impl<'a> Rig<'a> {
             "boot-source": {
                 "kernel_image_path": self.vmm.kernel,
                 "initrd_path": self.initrd,
-                "boot_args": self.plan.boot_args,
+                "boot_args": self.vmm.boot_args,
             },
             "drives": [drive("template", &self.template.to_string_lossy(), true), drive(DISK, DISK, false)],
             "network-interfaces": [],
