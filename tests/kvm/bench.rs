@@ -80,7 +80,8 @@ fn a_boot_and_a_jailed_run_have_their_phases_in_order() {
     assert!((phases.iter().sum::<f64>() - entered).abs() < 0.001, "{phases:?} {entered}");
 
     let initcalls = run.readings("boot", "initcalls");
-    assert!(initcalls.len() == 15 && run.text.contains(initcalls[0].0), "{}", run.text);
+    let slowest = initcalls.iter().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap().0;
+    assert!(initcalls.len() > 100 && run.text.contains(slowest), "{}", run.text);
 }
 
 fn a_peer_takes_turns_and_is_in_every_report() {

@@ -42,7 +42,7 @@ pub fn versus(manifest: &Manifest, sections: &[Section]) -> Option<String> {
             if !one_shape {
                 canvas.text(20.0, y + 29.0, Font::SMALL, &section.case.shape());
             }
-            let most = row.sides().map(|(_, series)| series.median()).fold(0.0, f64::max);
+            let most = row.largest_median();
             for ((side, series), y) in row.sides().zip([y + 13.0, y + 27.0]) {
                 let right = LEFT + LONGEST * series.median().max(0.0) / most;
                 canvas.bar(LEFT, right, y, 11.0, side);

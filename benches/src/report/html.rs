@@ -2,7 +2,7 @@
 
 use super::charts;
 use super::statistics::Series;
-use super::summary::{Row, Section, failures, sections};
+use super::summary::{Row, Section, failures, sections, sides_in};
 use super::svg::{colour, escape};
 use super::text::{figure, ratio_cells};
 use crate::manifest::{Ingredient, Manifest};
@@ -14,7 +14,7 @@ const STYLE: &str = include_str!("page.css");
 const METHOD: &str = "The VMMs take turns, on the same guest and files. Warm-ups and failed runs \
     are in the raw samples, but in no figure. Percentiles are interpolated, so a p99 of fewer than \
     100 runs says little more than the maximum. Intervals are from a bootstrap of whole runs, and \
-    need six of them. They show this session's scatter, not that between machines.";
+    need six of them. They show the scatter on this machine at this time, and no other.";
 
 pub fn html(results: &Results) -> String {
     let (manifest, sections) = (&results.manifest, sections(results));
@@ -138,27 +138,29 @@ fn one_case(manifest: &Manifest, index: usize, section: &Section) -> String {
 
 fn table(manifest: &Manifest, rows: &[Row]) -> String {
     let compared = rows.iter().any(|row| row.sides().count() == 2);
-    let mut head = vec!["", "", "", "p50", "95% interval", "p90", "p99", "min", "max"];
-    head.extend(["ours/peer", "95% interval"].into_iter().filter(|_| compared));
-    let mut html = format!("<table><tr>{}</tr>\n", line("th", head));
+    let head = ["", "", "p50", "95% interval", "p90", "p99", "min", "max"];
+    let head = line("th", head.into_iter().chain(compared.then_some("ours/peer")));
+    let mut html = format!("<table><tr>{head}</tr>\n");
     for row in rows {
+        let (name, unit) = (escape(row.name), muted(manifest.unit(row.unit)));
+        let [ratio, interval] = ratio_cells(row.ratio());
+        let ratio = [format!("<b>{ratio}</b>"), muted(&interval)];
+        let lines = row.sides().count();
+        let title =
+            if lines == 1 { vec![format!("{name} &ensp;{unit}")] } else { vec![name, unit] };
+
         for (place, (side, series)) in row.sides().enumerate() {
-            let first = |cell: String| if place == 0 { cell } else { String::new() };
             let interval =
                 series.median_interval().map(|it| format!("{:.2} to {:.2}", it.low, it.high));
             let mut cells = vec![
-                first(escape(row.name)),
-                first(muted(manifest.unit(row.unit))),
+                title[place].clone(),
                 key(side),
                 format!("<b>{:.2}</b>", series.median()),
                 muted(interval.as_deref().unwrap_or("-")),
             ];
             cells.extend([90, 99, 0, 100].map(|rank| figure(Some(series.percentile(rank)))));
-            if compared {
-                let [ratio, interval] = ratio_cells(row.ratio());
-                cells.extend([format!("<b>{ratio}</b>"), muted(&interval)].map(first));
-            }
-            let class = if place + 1 < row.sides().count() { r#" class="continued""# } else { "" };
+            cells.extend(compared.then(|| ratio[place].clone()));
+            let class = if place + 1 < lines { r#" class="continued""# } else { "" };
             html += &format!("<tr{class}>{}</tr>\n", line("td", cells));
         }
     }
@@ -170,8 +172,7 @@ fn muted(text: &str) -> String {
 }
 
 fn slowest_initcalls(manifest: &Manifest, rows: &[Row]) -> String {
-    let present = |side: &Side| rows.iter().any(|row| row.side(*side).is_some());
-    let sides: Vec<_> = Side::BOTH.into_iter().filter(present).collect();
+    let sides = sides_in(rows);
     let entry = |row: &Row| {
         let times = sides.iter().map(|side| figure(row.side(*side).map(Series::median)));
         format!("<tr><td><code>{}</code></td>{}</tr>\n", escape(row.name), line("td", times))

@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use super::statistics::{Ratio, Series};
 use crate::plan::{Case, Purpose, Scenario, Side};
 use crate::planner::distinct;
-use crate::record::{Results, Sample, Unit, name};
+use crate::record::{Reading, Results, Sample, Unit, name};
 
 /// The phases that a trace gives, which follow one another up to the guest's first instruction.
 pub const TRACED_PHASES: [&str; 6] =
     [name::SPAWN, name::PREPARE, name::JAIL, name::OWN_WORK, name::LOAD, name::SET_UP];
+
+const SLOWEST_INITCALLS: usize = 15;
 
 /// One reading of one case.
 pub struct Row<'a> {
@@ -25,6 +27,10 @@ impl Row<'_> {
 
     pub fn sides(&self) -> impl Iterator<Item = (Side, &Series)> {
         Side::BOTH.into_iter().filter_map(|side| Some((side, self.side(side)?)))
+    }
+
+    pub fn largest_median(&self) -> f64 {
+        self.sides().map(|(_, series)| series.median()).fold(0.0, f64::max)
     }
 
     pub fn ratio(&self) -> Option<Ratio> {
@@ -55,6 +61,11 @@ impl Section<'_> {
     }
 }
 
+/// The sides that any of these rows has.
+pub fn sides_in(rows: &[Row]) -> Vec<Side> {
+    Side::BOTH.into_iter().filter(|side| rows.iter().any(|row| row.side(*side).is_some())).collect()
+}
+
 /// One for each case, in the order measured. Warm-ups and failures are in none.
 pub fn sections(results: &Results) -> Vec<Section<'_>> {
     let section = |case| {
@@ -68,7 +79,9 @@ pub fn sections(results: &Results) -> Vec<Section<'_>> {
         phases
             .retain(|row| TRACED_PHASES.contains(&row.name) || row.name == name::FIRST_INSTRUCTION);
         let runs = distinct(measured.iter().map(|sample| &sample.run)).len();
-        let initcalls = rows(&good(Purpose::Initcalls));
+        let mut initcalls = rows(&good(Purpose::Initcalls));
+        initcalls.sort_by(|a, b| b.largest_median().total_cmp(&a.largest_median()));
+        initcalls.truncate(SLOWEST_INITCALLS);
         Section { case, runs, figures: rows(&measured), phases, initcalls }
     };
     distinct(results.samples.iter().map(|sample| &sample.case)).into_iter().map(section).collect()
@@ -86,7 +99,7 @@ fn rows<'a>(samples: &[&'a Sample]) -> Vec<Row<'a>> {
             sides[sample.side as usize].entry(sample.run).or_default().push(reading.value);
         }
     }
-    let row = |reading: &'a crate::record::Reading| {
+    let row = |reading: &'a Reading| {
         let sides = values.remove(&reading.name).unwrap_or_default();
         let sides = sides.map(|runs| Series::new(runs.into_values().collect()));
         Row { name: &reading.name, unit: reading.unit, sides }

@@ -1,9 +1,8 @@
 //! The report for a terminal.
 
 use super::statistics::{Interval, Ratio};
-use super::summary::{Row, Section, failures, sections};
+use super::summary::{Row, Section, failures, sections, sides_in};
 use crate::manifest::Manifest;
-use crate::plan::Side;
 use crate::record::Results;
 
 pub fn text(results: &Results) -> String {
@@ -35,8 +34,7 @@ pub fn text(results: &Results) -> String {
 }
 
 fn table(manifest: &Manifest, rows: &[Row], ranks: &[usize]) -> String {
-    let present = |side: &Side| rows.iter().any(|row| row.side(*side).is_some());
-    let sides: Vec<_> = Side::BOTH.into_iter().filter(present).collect();
+    let sides = sides_in(rows);
     let mut head = vec![String::new(), String::new()];
     for side in &sides {
         let title = |rank| if rank == 50 { format!("{side} p50") } else { format!("p{rank}") };

@@ -1,6 +1,5 @@
-//! The guest kernel's slowest initcalls, by its own clock, from a boot of their own.
+//! The guest kernel's initcalls, timed by its own clock, from a boot of their own.
 
-use std::cmp::Reverse;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,8 +7,6 @@ use anyhow::Result;
 use crate::worker::note;
 use crate::worker::trial::Trial;
 use crate::worker::vm::{Rig, Route};
-
-const KEPT: usize = 15;
 
 pub fn initcalls(rig: &Rig, trial: &mut Trial) -> Result<()> {
     let mut config = rig.config();
@@ -19,19 +16,12 @@ pub fn initcalls(rig: &Rig, trial: &mut Trial) -> Result<()> {
     vm.first_command(|_| {})?;
     let log = vm.exec("dmesg -s 1048576")?.finish(|| {}).unwrap_or_default();
     let log = String::from_utf8_lossy(&log);
-    let slowest = slowest(&log);
-    if slowest.is_empty() {
+    let calls: Vec<_> = log.lines().filter_map(parse).collect();
+    if calls.is_empty() {
         note("Initcalls are absent: the guest's log names none. It needs PRINTK and KALLSYMS.")?;
     }
-    slowest.into_iter().for_each(|(function, time)| trial.time(function, time));
+    calls.into_iter().for_each(|(function, time)| trial.time(function, time));
     Ok(())
-}
-
-fn slowest(log: &str) -> Vec<(&str, Duration)> {
-    let mut calls: Vec<_> = log.lines().filter_map(parse).collect();
-    calls.sort_by_key(|(_, time)| Reverse(*time));
-    calls.truncate(KEPT);
-    calls
 }
 
 fn parse(line: &str) -> Option<(&str, Duration)> {
@@ -45,12 +35,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_slowest_come_first_and_other_lines_are_passed_over() {
+    fn only_the_lines_that_end_an_initcall_are_read() {
         let log = "[    0.01] calling  quick+0x0/0x10 @ 1
 [    0.01] initcall quick+0x0/0x10 returned 0 after 7 usecs
 [    0.02] probe of serial8250 returned 0 after 900 usecs
 [    0.02] initcall slow+0x0/0x40 returned -19 after 2500 usecs";
         let micros = Duration::from_micros;
-        assert_eq!(slowest(log), [("slow", micros(2500)), ("quick", micros(7))]);
+        let calls: Vec<_> = log.lines().filter_map(parse).collect();
+        assert_eq!(calls, [("quick", micros(7)), ("slow", micros(2500))]);
     }
 }
