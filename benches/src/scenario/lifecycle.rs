@@ -8,12 +8,12 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use bellglass_sandbox::installation::CLI;
 
-use crate::plan::Scenario;
+use crate::plan::{Scenario, Side};
 use crate::record::name;
-use crate::worker::first_is_ready;
 use crate::worker::memory::resident_beside_guest_kib;
 use crate::worker::trial::{Trial, now};
 use crate::worker::vm::{MEMORY, Process, Rig, Route, Staged, Step};
+use crate::worker::{first_is_ready, note};
 
 pub fn boot(rig: &Rig, trial: &mut Trial) -> Result<()> {
     start_to_end(rig, rig.stage_boot(&rig.config(), Route::File)?, trial)
@@ -61,7 +61,23 @@ fn start_to_end(rig: &Rig, staged: Staged, trial: &mut Trial) -> Result<()> {
         trial.time("InstanceStart to init", init.saturating_sub(requests.last_sent));
     }
     trial.size(name::RESIDENT, resident? as f64);
-    Ok(())
+    note_console_output(rig, trial)
+}
+
+/// A line on a serial console takes hundreds of exits, and can pass for a slow VMM.
+fn note_console_output(rig: &Rig, trial: &Trial) -> Result<()> {
+    let printed = trial.printed();
+    let mut from_kernel =
+        printed.iter().filter_map(|line| line.strip_prefix("[ ")?.split_once("] "));
+    match from_kernel.next().filter(|_| trial.lane == 0) {
+        Some((_, line)) => note(format!(
+            "In `{}`, the times of {} include its guest's console output, such as {line:?}. \
+            Add loglevel=1 to the boot arguments to see what that costs.",
+            rig.case.scenario,
+            if rig.vmm.side == Side::Ours { "ours" } else { "the peer" },
+        )),
+        None => Ok(()),
+    }
 }
 
 pub fn run(rig: &Rig, trial: &mut Trial) -> Result<()> {

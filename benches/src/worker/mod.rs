@@ -69,10 +69,9 @@ pub fn run(plan: &Plan) -> Result<()> {
         rustix::system::finit_module(File::open(module)?, c"", 0)
             .with_context(|| format!("cannot load {}", module.display()))?;
     }
-    if plan.has(Scenario::Network) {
-        let lanes = plan.cases.iter().map(|case| case.concurrency).max().unwrap_or(1);
-        network::isolate(lanes).context("cannot make the TAP devices that `network` needs")?;
-    }
+    let networked = plan.cases.iter().filter(|case| case.scenario == Scenario::Network);
+    let isolated = networked.map(|case| case.concurrency).max().map(network::isolate);
+    let no_network = isolated.and_then(Result::err).map(|why| format!("no TAP device: {why:#}"));
     if plan.host_is_new {
         // Linux changes its clock source a second after it has booted.
         thread::sleep(Duration::from_secs(2));
@@ -84,7 +83,10 @@ pub fn run(plan: &Plan) -> Result<()> {
         let mut rigs = Vec::new();
         for vmm in plan.vmms_in(case) {
             let rig = Rig::new(&installation, plan, vmm, case)?;
-            let unprepared = abreast(1, |trial| scenario::prepare(&rig, trial)).remove(0).1;
+            let unprepared = match case.scenario {
+                Scenario::Network => no_network.clone(),
+                _ => abreast(1, |trial| scenario::prepare(&rig, trial)).remove(0).1,
+            };
             rigs.push((rig, unprepared));
         }
         batches.iter().try_for_each(|batch| run_batch(&rigs, *batch))?;

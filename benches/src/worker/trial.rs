@@ -112,16 +112,20 @@ impl Trial<'_> {
         self.readings.push(Reading { name: name.to_owned(), unit, value });
     }
 
-    /// Adds what the VMM and the guest last printed.
-    fn explain(&self, error: &Error) -> String {
-        let mut tail = [0; 2048];
+    /// The last lines that the latest process, and its guest, have printed.
+    pub fn printed(&self) -> Vec<String> {
+        let mut tail = [0; 4096];
         let read = |log: &File| {
             let start = log.metadata()?.len().saturating_sub(tail.len() as u64);
             log.read_at(&mut tail, start)
         };
         let len = self.log.as_ref().map_or(Ok(0), read).unwrap_or(0);
         let tail = String::from_utf8_lossy(&tail[..len]);
-        let lines: Vec<_> = tail.lines().filter(|line| !line.trim().is_empty()).collect();
+        tail.lines().filter(|line| !line.trim().is_empty()).map(str::to_owned).collect()
+    }
+
+    fn explain(&self, error: &Error) -> String {
+        let lines = self.printed();
         let last = lines[lines.len().saturating_sub(10)..].iter();
         last.fold(format!("{error:#}"), |text, line| text + "\n  " + line)
     }
