@@ -25,9 +25,16 @@ if [[ $series != 6.12.* ]]; then
   exit 1
 fi
 
-for change in "$recipe"/patches/*.patch; do
-  patch -d "$source" -p1 --reverse --dry-run --force --silent <"$change" >/dev/null ||
-    patch -d "$source" -p1 --forward --silent <"$change"
+apply() { patch -d "$source" -p1 --force --silent --fuzz=0 "${@:2}" <"$1"; }
+for change in "$recipe"/patches/*.patch "$recipe"/patches/speed/*.patch; do
+  if apply "$change" --dry-run --reverse >/dev/null; then
+    continue
+  elif [[ $change == */speed/* ]] && ! apply "$change" --dry-run >/dev/null; then
+    # A stable release may change these lines at any time, and must still give a kernel.
+    echo "Warning: ${change##*/} does not fit Linux $series, so guests will boot more slowly"
+  else
+    apply "$change"
+  fi
 done
 
 kmake -s tinyconfig >/dev/null

@@ -7,6 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+const HEADER_LEN: usize = 110;
+
 const FOLDER: u32 = 0o040_000;
 const FILE: u32 = 0o100_000;
 const SYMLINK: u32 = 0o120_000;
@@ -15,11 +17,17 @@ const SYMLINK: u32 = 0o120_000;
 pub struct Archive<W> {
     out: W,
     folders: HashSet<PathBuf>,
+    alignment: usize,
 }
 
 impl<W: Write> Archive<W> {
     pub fn new(out: W) -> Self {
-        Self { out, folders: HashSet::new() }
+        Self { out, folders: HashSet::new(), alignment: 4 }
+    }
+
+    /// An archive whose first file starts on a page boundary, where our kernel need not copy it.
+    pub fn with_first_file_in_place(out: W) -> Self {
+        Self { alignment: 4096, ..Self::new(out) }
     }
 
     pub fn folder(&mut self, path: impl AsRef<Path>, mode: u32) -> io::Result<()> {
@@ -62,13 +70,17 @@ impl<W: Write> Archive<W> {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         let name = path.strip_prefix("/").unwrap_or(path).as_os_str().as_bytes();
-        let name_len = name.len() as u64 + 1;
+        // A name may end in any number of NULs.
+        let name_len = match std::mem::replace(&mut self.alignment, 4) {
+            4 => name.len() + 1,
+            alignment => (HEADER_LEN + name.len() + 1).next_multiple_of(alignment) - HEADER_LEN,
+        };
         // Inode, mode, owner, group, links, time, length, four device numbers, name, checksum.
-        let fields = [0, mode.into(), 0, 0, 1, 0, len, 0, 0, 0, 0, name_len, 0];
+        let fields = [0, mode.into(), 0, 0, 1, 0, len, 0, 0, 0, 0, name_len as u64, 0];
         let mut header = b"070701".to_vec();
         header.extend(fields.iter().flat_map(|field| format!("{field:08x}").into_bytes()));
         header.extend(name);
-        header.resize((header.len() + 1).next_multiple_of(4), 0);
+        header.resize((HEADER_LEN + name_len).next_multiple_of(4), 0);
         self.out.write_all(&header)?;
 
         if io::copy(&mut contents.take(len), &mut self.out)? < len {

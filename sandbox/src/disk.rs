@@ -10,11 +10,9 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::{SeekFrom, seek};
-use rustix::io::Errno;
 
-use crate::Cache;
 use crate::setup::Artifact;
+use crate::{Cache, sparse};
 
 const MAGIC: &[u8; 8] = b"bgdisk1\n";
 const BLOCK: usize = 4096;
@@ -42,21 +40,20 @@ fn unpack(packed: &[u8], disk: &File) -> Result<()> {
 
 pub(crate) fn pack(image: &Path) -> Result<Vec<u8>> {
     let image = File::open(image)?;
-    let mut packed = [*MAGIC, image.metadata()?.len().to_le_bytes()].concat();
-    let mut offset = 0;
-    loop {
-        offset = match seek(&image, SeekFrom::Data(offset)) {
-            Err(Errno::NXIO) => return Ok(packed),
-            found => found? / BLOCK as u64 * BLOCK as u64,
-        };
-        let mut block = [0; BLOCK];
-        image.read_exact_at(&mut block, offset)?;
-        if block != [0; BLOCK] {
-            packed.extend(offset.to_le_bytes());
-            packed.extend(block);
+    let len = image.metadata()?.len();
+    let mut packed = [*MAGIC, len.to_le_bytes()].concat();
+    for extent in sparse::extents(&image, len) {
+        let extent = extent?;
+        for offset in (extent.start - extent.start % BLOCK as u64..extent.end).step_by(BLOCK) {
+            let mut block = [0; BLOCK];
+            image.read_exact_at(&mut block, offset)?;
+            if block != [0; BLOCK] {
+                packed.extend(offset.to_le_bytes());
+                packed.extend(block);
+            }
         }
-        offset += BLOCK as u64;
     }
+    Ok(packed)
 }
 
 #[cfg(test)]

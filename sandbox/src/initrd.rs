@@ -22,7 +22,7 @@ pub fn agent_initrd(installation: &Installation) -> Result<PathBuf> {
     let path = home.initrds().join(identity).with_added_extension("cpio");
     if !path.exists() {
         forget_oldest(home)?;
-        let mut archive = Archive::new(Vec::new());
+        let mut archive = Archive::with_first_file_in_place(Vec::new());
         archive.copy("/init", &agent)?;
         home.write(&path, &archive.finish()?)
             .with_context(|| format!("cannot write {}", path.display()))?;

@@ -24,6 +24,7 @@ mod snapshot;
 pub mod sparse;
 mod text;
 pub mod vmm_api;
+pub mod working_set;
 
 pub use bellglass_protocol as protocol;
 

@@ -24,8 +24,10 @@ use crate::refresh::Persona;
 use crate::run_dir::{RunDir, descriptor_path};
 use crate::snapshot::{Recorder, Slot, Snapshot, paused};
 
-/// `acpi=force` also tells the VMM to leave devices off the command line.
-pub const BOOT_ARGS: &str = "console=ttyS0 quiet reboot=k panic=-1 acpi=force";
+/// `acpi=force` also tells the VMM to leave devices off the command line. On a ramfs the agent is
+/// not copied out of its initrd, and a sandbox has no use for a keyboard.
+pub const BOOT_ARGS: &str =
+    "console=ttyS0 quiet reboot=k panic=-1 acpi=force rootfstype=ramfs i8042.nokbd i8042.noaux";
 
 /// Far above any real boot, since a busy emulated host takes seconds.
 const BOOT_LIMIT: Duration = Duration::from_secs(60);

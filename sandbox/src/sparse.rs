@@ -1,31 +1,41 @@
-//! Copies files that are mostly holes.
+//! Files that are mostly holes.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
+use std::ops::Range;
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
+
+/// The parts of the first `len` bytes that are not holes, in order. Moves the file's offset.
+pub fn extents(file: &File, len: u64) -> impl Iterator<Item = io::Result<Range<u64>>> {
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        let start = match seek(file, SeekFrom::Data(std::mem::replace(&mut end, len))) {
+            Ok(start) if start < len => start,
+            Ok(_) | Err(Errno::NXIO) => return None,
+            Err(error) => return Some(Err(error.into())),
+        };
+        // Whoever else has the file open may be punching holes, and must not hold us here.
+        let hole = seek(file, SeekFrom::Hole(start)).map(|hole| hole.clamp(start + 1, len));
+        Some(hole.inspect(|&hole| end = hole).map(|hole| start..hole).map_err(Into::into))
+    })
+}
 
 /// Makes the empty file `to` a copy of the first `len` bytes of `from`. Moves both their offsets.
 ///
 /// Holes cost nothing, and a file system that can share blocks between files does so.
 pub fn copy(from: &File, mut to: &File, len: u64) -> io::Result<()> {
     to.set_len(len)?;
-    let mut end = 0;
-    loop {
-        let start = match seek(from, SeekFrom::Data(end)) {
-            Ok(start) if start < len => start,
-            Ok(_) | Err(Errno::NXIO) => return Ok(()),
-            Err(error) => return Err(error.into()),
-        };
-        // Whoever else has the file open may be punching holes, and must not hold us here.
-        end = seek(from, SeekFrom::Hole(start))?.clamp(start + 1, len);
+    for extent in extents(from, len) {
+        let Range { start, end } = extent?;
         seek(from, SeekFrom::Start(start))?;
         seek(to, SeekFrom::Start(start))?;
         if io::copy(&mut from.take(end - start), &mut to)? < end - start {
             return Err(ErrorKind::UnexpectedEof.into());
         }
     }
+    Ok(())
 }
 
 #[cfg(test)]

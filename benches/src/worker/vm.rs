@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bellglass_sandbox::protocol::{Event, Exec, GREETING_PORT, Greeting, Ready, Request};
 use bellglass_sandbox::refresh::{self, Persona};
 use bellglass_sandbox::setup::Artifact;
+use bellglass_sandbox::working_set::WorkingSet;
 use bellglass_sandbox::{Installation, agent_initrd, disk, sparse};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde_json::{Value, json};
@@ -92,16 +93,23 @@ impl<'a> Rig<'a> {
     }
 
     /// The VMM serves the API either way, as a sandbox's does so that it can be paused.
-    pub fn stage_restore(&self, Snapshot(original): &Snapshot) -> Result<Staged> {
+    pub fn stage_restore(&self, snapshot: &Snapshot) -> Result<Staged> {
+        self.stage_load(snapshot, false)
+    }
+
+    fn stage_load(&self, snapshot: &Snapshot, track_dirty_pages: bool) -> Result<Staged> {
+        let Snapshot { original, working_set } = snapshot;
         let mut staged = self.stage()?;
         let disk = File::open(original.file(DISK))?;
         sparse::copy(&disk, &File::create_new(staged.file(DISK))?, disk.metadata()?.len())?;
-        let load = json!({
+        let mut load = json!({
             "snapshot_path": original.file(STATE),
             "mem_backend": { "backend_type": "File", "backend_path": original.file(MEMORY) },
             "resume_vm": true,
+            "track_dirty_pages": track_dirty_pages,
         });
         if self.vmm.loads_by_flag {
+            load["prefault"] = json!(working_set.written);
             staged.give_file(&["--api-sock", api::SOCKET, "--load-snapshot"], &load)?;
         } else {
             staged.give_calls(vec![Call::new("PUT /snapshot/load", &load)]);
@@ -124,11 +132,19 @@ impl<'a> Rig<'a> {
         Ok(vm)
     }
 
-    /// A snapshot as a sandbox's template has.
+    /// A snapshot as a sandbox's template has: rehearsed once, and cached in huge pages.
     pub fn new_snapshot(&self, trial: &mut Trial) -> Result<Snapshot> {
-        let taken =
-            self.boot(Route::FileAndApi, trial).and_then(|vm| vm.into_snapshot(|take| take()));
-        taken.context("cannot take a snapshot")
+        let mut prepare = || {
+            let mut snapshot = self.boot(Route::FileAndApi, trial)?.into_snapshot(|take| take())?;
+            let mut clone = self.stage_load(&snapshot, true)?.arm()?.start(trial)?;
+            clone.first_command(|_| {})?;
+            clone.save("Diff", |take| take())?;
+            let memory = File::open(snapshot.file(MEMORY))?;
+            snapshot.working_set = WorkingSet::learn(&memory, &File::open(clone.file(MEMORY))?)?;
+            snapshot.working_set.gather_huge_pages(&memory);
+            anyhow::Ok(snapshot)
+        };
+        prepare().context("cannot take a snapshot")
     }
 }
 
@@ -305,24 +321,35 @@ impl Vm {
         around: impl FnOnce(&mut dyn FnMut() -> Result<()>) -> Result<()>,
     ) -> Result<Snapshot> {
         let _open_in_the_snapshot = self.ask(&Request::GreetAgain)?;
+        self.save("Full", around)?;
+        Ok(Snapshot { original: self, working_set: WorkingSet::default() })
+    }
+
+    fn save(
+        &mut self,
+        kind: &str,
+        around: impl FnOnce(&mut dyn FnMut() -> Result<()>) -> Result<()>,
+    ) -> Result<()> {
         let mut api = self.api.take().map_or_else(|| Api::connect(&self.file(api::SOCKET)), Ok)?;
         let create =
-            json!({ "snapshot_type": "Full", "snapshot_path": STATE, "mem_file_path": MEMORY });
+            json!({ "snapshot_type": kind, "snapshot_path": STATE, "mem_file_path": MEMORY });
         let calls = [
             Call::new("PATCH /vm", &json!({ "state": "Paused" })),
             Call::new("PUT /snapshot/create", &create),
         ];
         around(&mut || calls.iter().try_for_each(|call| api.call(call)))?;
-        self.process.kill()?;
-        Ok(Snapshot(self))
+        self.process.kill()
     }
 }
 
 /// The folder of a VM that has ended with a snapshot.
-pub struct Snapshot(Vm);
+pub struct Snapshot {
+    original: Vm,
+    working_set: WorkingSet,
+}
 
 impl Snapshot {
     pub fn file(&self, name: &str) -> PathBuf {
-        self.0.file(name)
+        self.original.file(name)
     }
 }
