@@ -20,14 +20,14 @@ const HUGE_PAGE: u64 = 2 << 20;
 
 /// Past this, copying ahead would cost a clone that does something else more than it could gain.
 const MAX_WRITTEN: u64 = 16 << 20;
-/// The guest's kernel lies lowest in memory, and takes about half of these.
-const MAX_HUGE_PAGES: usize = 8;
+/// The guest's kernel lies lowest in memory, so it is always among these.
+const MAX_HUGE_PAGES: usize = 16;
 
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkingSet {
     /// Offsets and lengths in the memory file, as the VMM's `prefault` takes them.
     pub written: Vec<(u64, u64)>,
-    /// The offsets of huge pages that are mostly in use, and that the rehearsal left alone.
+    /// The offsets of huge pages that are at least half in use.
     shared: Vec<u64>,
 }
 
@@ -45,13 +45,8 @@ impl WorkingSet {
             }
             written.push((start, end - start));
         }
-        let is_written = |at: u64| {
-            written.iter().any(|&(start, len)| start < at + HUGE_PAGE && at < start + len)
-        };
-        let full = bytes_in_each_huge_page(memory, len)?
-            .into_iter()
-            .filter(|(_, bytes)| *bytes >= HUGE_PAGE / 4 * 3);
-        let offsets = full.map(|(at, _)| at).filter(|&at| !is_written(at));
+        let counts = bytes_in_each_huge_page(memory, len)?.into_iter();
+        let offsets = counts.filter(|(_, bytes)| *bytes >= HUGE_PAGE / 2).map(|(at, _)| at);
         Ok(Self { shared: offsets.take(MAX_HUGE_PAGES).collect(), written })
     }
 
@@ -114,20 +109,20 @@ mod tests {
     }
 
     #[test]
-    fn only_what_is_full_and_unwritten_is_shared() {
-        let memory = file_with(&[(MIB, 8 * MIB), (12 * MIB + PAGE, 2 * MIB - PAGE)]);
+    fn huge_pages_are_for_what_is_half_full() {
+        let memory = file_with(&[(MIB + PAGE, 4 * MIB), (12 * MIB, MIB / 2), (13 * MIB, MIB / 2)]);
         let written = [(5 * MIB, 2 * PAGE), (40 * MIB, PAGE)];
         let set = WorkingSet::learn(&memory, &file_with(&written)).unwrap();
         assert_eq!(
             set,
-            WorkingSet { written: written.into(), shared: vec![2 * MIB, 6 * MIB, 12 * MIB] }
+            WorkingSet { written: written.into(), shared: vec![2 * MIB, 4 * MIB, 12 * MIB] }
         );
     }
 
     #[test]
     fn both_lists_are_bounded() {
         let diff = file_with(&[(0, PAGE), (30 * MIB, MAX_WRITTEN)]);
-        let set = WorkingSet::learn(&file_with(&[(0, 30 * MIB)]), &diff).unwrap();
+        let set = WorkingSet::learn(&file_with(&[(0, 40 * MIB)]), &diff).unwrap();
         assert_eq!((set.written.len(), set.shared.len()), (1, MAX_HUGE_PAGES));
     }
 }

@@ -43,6 +43,7 @@ use crate::report::COUNTERS;
 pub use crate::snapshot::editor::main as snapshot_editor;
 
 pub fn main() -> ! {
+    process::startup::fill_standard_streams();
     let result = match cli::parse(std::env::args_os()) {
         Err(error) => Err((Code::BadArguments, error.into())),
         Ok(Command::Print(text)) => print(&text).map_err(|error| (Code::Failure, error)),
@@ -66,7 +67,8 @@ pub fn main() -> ! {
 }
 
 fn print(text: &str) -> Result<(), Box<dyn Error>> {
-    Ok(std::io::stdout().write_all(text.as_bytes())?)
+    let mut stdout = std::io::stdout();
+    Ok(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())?)
 }
 
 fn describe(state_file: &Path) -> Result<(), Box<dyn Error>> {

@@ -27,7 +27,7 @@ pub struct Window {
 
 impl Window {
     /// `None` unless all of it lies in one region.
-    #[inline]
+    #[inline(always)]
     pub fn new(memory: &Memory, start: u64, len: usize) -> Option<Self> {
         for region in memory.iter() {
             let offset = to_usize(start.wrapping_sub(region.start_addr().0));
@@ -49,11 +49,19 @@ impl Window {
     }
 
     /// Drops the first `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, len: usize) {
         self.len = self.len.checked_sub(len).expect("inside the window");
         self.start += len as u64;
         self.host_start += len;
+    }
+
+    /// Moves the first `len` bytes, or all if there are fewer, into a window of their own.
+    #[inline(always)]
+    pub fn split_front(&mut self, len: usize) -> Self {
+        let front = Self { len: self.len.min(len), memory: self.memory.clone(), ..*self };
+        self.advance(front.len);
+        front
     }
 
     pub fn truncate(&mut self, len: usize) {
@@ -73,12 +81,12 @@ impl Window {
     }
 
     /// Fills `into` from the start of the window.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, into: &mut [u8]) {
         assert_eq!(self.slice().copy_to(into), into.len());
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, bytes: &[u8]) {
         self.slice().copy_from(bytes);
         self.note_written(0, bytes.len());

@@ -57,7 +57,6 @@ const EVERY_THREAD: &[Allow] = &[
     Any(SYS_rt_sigaction),
     Any(SYS_rt_sigprocmask),
     Any(SYS_rt_sigreturn),
-    Any(SYS_sigaltstack),
     Any(SYS_getpid),
     Any(SYS_gettid),
     With(SYS_ioctl, 1, &[TCSETS, TCSETS2]),

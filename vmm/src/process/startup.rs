@@ -1,13 +1,29 @@
 //! What must be done while there is still one thread.
 
-#![allow(unsafe_code, reason = "two C library calls that have no safe wrapper")]
+#![allow(unsafe_code, reason = "C library calls that have no safe wrapper")]
 
+use std::fs::File;
 use std::mem::MaybeUninit;
+use std::os::fd::IntoRawFd;
 
 use rustix::process::{Resource, getrlimit};
 
 /// Enough for every vsock connection.
 const DESCRIPTORS: u64 = 2048;
+
+/// Otherwise a disk could be opened in the place of a closed one, and receive the console.
+pub fn fill_standard_streams() {
+    for stream in 0..=2 {
+        // SAFETY: F_GETFD takes any number, and changes nothing.
+        if unsafe { libc::fcntl(stream, libc::F_GETFD) } < 0 {
+            // A jail may have no /dev/null, but a folder is as good at taking nothing.
+            let filler = File::options().read(true).write(true).open("/dev/null");
+            let _kept = filler
+                .or_else(|_| File::open("/"))
+                .map_or_else(|_| std::process::abort(), File::into_raw_fd);
+        }
+    }
+}
 
 pub fn prepare() {
     // Growing the table later, when threads share it, waits out an RCU grace period each time.

@@ -36,16 +36,16 @@ pub enum Position {
 }
 
 impl Buffers {
-    #[inline]
+    pub(super) fn with_capacity(windows: usize) -> Self {
+        Self { windows: SmallVec::with_capacity(windows), ..Self::default() }
+    }
+
+    #[inline(always)]
     pub(super) fn push(&mut self, window: Window) {
         if window.len() > 0 {
             self.len += window.len();
             self.windows.push(window);
         }
-    }
-
-    pub fn append(&mut self, other: &Self) {
-        other.rest().iter().for_each(|window| self.push(window.clone()));
     }
 
     pub fn len(&self) -> usize {
@@ -72,7 +72,6 @@ impl Buffers {
     }
 
     /// The first `len` bytes, or all if there are fewer, as a stream of their own.
-    #[inline]
     pub fn clone_front(&self, len: usize) -> Self {
         let mut front = Self::default();
         for window in self.rest() {
@@ -87,7 +86,6 @@ impl Buffers {
     }
 
     /// Moves the first `len` bytes into a stream of their own.
-    #[inline]
     pub fn split_front(&mut self, len: usize) -> Result<Self, Fault> {
         let front = self.clone_front(len);
         self.skip(len).map(|()| front)
@@ -135,8 +133,7 @@ impl Buffers {
         fd: BorrowedFd,
         position: Position,
     ) -> io::Result<usize> {
-        let vectors: SmallVec<[_; 20]> =
-            self.rest().iter().take(MAX_VECTORS).map(Window::as_iovec).collect();
+        let vectors = Vec::from_iter(self.rest().iter().take(MAX_VECTORS).map(Window::as_iovec));
         let count = i32::try_from(vectors.len()).expect("at most MAX_VECTORS");
         let (offset, flags) = match position {
             Position::Stream => (-1, 0),
@@ -158,9 +155,9 @@ impl Buffers {
         mut each: impl FnMut(&Window, Range<usize>),
     ) -> Result<(), Fault> {
         self.len = self.len.checked_sub(len).ok_or(SHORT)?;
-        let mut done = 0;
+        let (windows, mut done) = (self.windows.as_mut_slice(), 0);
         while done < len {
-            let window = &mut self.windows[self.first];
+            let window = &mut windows[self.first];
             let share = window.len().min(len - done);
             each(window, done..done + share);
             window.advance(share);

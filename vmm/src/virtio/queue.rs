@@ -91,6 +91,19 @@ impl Queue {
 
     /// The next request. After `None`, the device will be served again when there is one.
     pub fn pop(&mut self) -> Result<Option<Chain>, Fault> {
+        let (mut readable, mut writable) = (Buffers::default(), Buffers::default());
+        let head = self.pop_with(|window, is_writable| {
+            if is_writable { &mut writable } else { &mut readable }.push(window);
+        })?;
+        Ok(head.map(|head| Chain { head, readable, writable }))
+    }
+
+    /// Like `pop`, but gives `take` each buffer and whether it is writable, and returns the head.
+    #[inline(always)]
+    pub(super) fn pop_with(
+        &mut self,
+        take: impl FnMut(Window, bool),
+    ) -> Result<Option<u16>, Fault> {
         if self.is_empty()? {
             return Ok(None);
         }
@@ -101,14 +114,12 @@ impl Queue {
         let head = self.available.get(ENTRIES + 2 * self.slot(self.layout.next_available));
         self.layout.next_available = self.layout.next_available.wrapping_add(1);
         self.budget -= 1;
-
-        let mut chain = Chain { head, readable: Buffers::default(), writable: Buffers::default() };
-        self.follow(&mut chain).map(|()| Some(chain))
+        self.follow(head, take).map(|()| Some(head))
     }
 
-    #[inline]
-    fn follow(&self, chain: &mut Chain) -> Result<(), Fault> {
-        let (mut indirect, mut index) = (None, chain.head);
+    #[inline(always)]
+    fn follow(&self, mut index: u16, mut take: impl FnMut(Window, bool)) -> Result<(), Fault> {
+        let (mut indirect, mut total, mut has_writable) = (None, 0, false);
         // One more than the most buffers, for the descriptor that leads to an indirect table.
         for _ in 0..=MAX_SIZE {
             let table = indirect.as_ref().unwrap_or(&self.descriptors);
@@ -121,19 +132,17 @@ impl Queue {
                 (indirect, index) = (Some(window.ok_or(BROKEN)?), 0);
                 continue;
             }
-            let side = if flags & VRING_DESC_F_WRITE != 0 {
-                &mut chain.writable
-            } else if chain.writable.is_empty() {
-                &mut chain.readable
-            } else {
+            let is_writable = flags & VRING_DESC_F_WRITE != 0;
+            if has_writable && !is_writable {
                 return Err(Fault("a readable buffer follows a writable one"));
-            };
+            }
             if len > 0 {
-                side.push(window.ok_or(OUTSIDE)?);
+                take(window.ok_or(OUTSIDE)?, is_writable);
+                has_writable = is_writable;
+                total += len;
             }
             if flags & VRING_DESC_F_NEXT == 0 {
-                let len = chain.readable.len() + chain.writable.len();
-                return u32::try_from(len).map(drop).map_err(|_| BROKEN);
+                return u32::try_from(total).map(drop).map_err(|_| BROKEN);
             }
             index = next;
         }
@@ -144,7 +153,7 @@ impl Queue {
         usize::from(index & (self.layout.size - 1))
     }
 
-    #[inline]
+    #[inline(always)]
     fn offered(&self) -> Result<u16, Fault> {
         let index = self.available.load(INDEX, Ordering::Acquire);
         Some(index.wrapping_sub(self.layout.next_available))
@@ -166,7 +175,7 @@ impl Queue {
     }
 
     /// Whether the driver has nothing on offer. If so, it is asked to kick when it has.
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&mut self) -> Result<bool, Fault> {
         Ok(self.offered()? == 0 && self.await_more_than(0)? == 0)
     }
@@ -234,7 +243,7 @@ struct Descriptor {
 }
 
 impl Descriptor {
-    #[inline]
+    #[inline(always)]
     #[expect(clippy::cast_possible_truncation, reason = "three fields share a word")]
     fn read(table: &Window, index: u16) -> Result<Self, Fault> {
         let offset = DESCRIPTOR_LEN * usize::from(index);

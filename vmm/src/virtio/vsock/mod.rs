@@ -76,6 +76,7 @@ impl Vsock {
             }
             let Some(header) = self.switchboard.next_packet(&mut batch.room) else {
                 batch.give_back(queue);
+                wanted = 1;
                 continue;
             };
             let len = to_usize(header.len.into());
