@@ -67,6 +67,9 @@ pub struct Options {
     /// A guest command line for the peer alone
     #[arg(long, value_name = "TEXT", requires = "peer")]
     pub peer_boot_args: Option<String>,
+    /// Cache the peer's snapshot in huge pages too, as a sandbox does its own
+    #[arg(long, requires = "peer")]
+    pub peer_huge_cache: bool,
     /// A VMM to measure in place of ours
     #[arg(long, value_name = "PATH")]
     pub vmm: Option<PathBuf>,

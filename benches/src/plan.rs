@@ -113,8 +113,10 @@ pub struct Vmm {
     pub arguments: Vec<String>,
     pub kernel: PathBuf,
     pub boot_args: String,
-    /// Whether it is given `--load-snapshot`, which saves it a request.
+    /// Whether it is given `--load-snapshot`, which saves it a request, and a working set.
     pub loads_by_flag: bool,
+    /// Whether its snapshots' memory is cached in huge pages.
+    pub huge_cache: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

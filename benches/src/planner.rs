@@ -39,18 +39,22 @@ pub async fn plan(
         None => installation.cache.require(Artifact::Kernel)?,
     };
     let program = options.vmm.as_deref().map_or_else(|| installation.program(VMM), file)?;
+    let is_ours = loads_by_flag(&program, options).await?;
     let mut vmms = vec![Vmm {
         side: Side::Ours,
-        loads_by_flag: loads_by_flag(&program, options).await?,
+        loads_by_flag: is_ours,
+        huge_cache: is_ours,
         program,
         arguments: Vec::new(),
         kernel: kernel.clone(),
         boot_args: options.boot_args.clone(),
     }];
     if let Some(program) = options.peer.as_deref().map(file).transpose()? {
+        let is_ours = loads_by_flag(&program, options).await?;
         vmms.push(Vmm {
             side: Side::Peer,
-            loads_by_flag: loads_by_flag(&program, options).await?,
+            loads_by_flag: is_ours,
+            huge_cache: is_ours || options.peer_huge_cache,
             program,
             arguments: options.peer_arg.clone(),
             kernel: options.peer_kernel.as_deref().map_or(Ok(kernel), file)?,
@@ -86,6 +90,12 @@ fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Res
         ensure!(chosen.len() > 1, "a peer has nothing like `bellglass run`; leave out --peer");
         notes.push("The peer is absent from `run`: it has no such command.".into());
     }
+    ensure!(
+        !options.peer_huge_cache
+            || chosen.contains(&Scenario::Restore)
+            || chosen.contains(&Scenario::Density),
+        "--peer-huge-cache is only for restore and density"
+    );
     ensure!(
         options.clones.is_none() || chosen.contains(&Scenario::Density),
         "--clones is only for density"
@@ -173,7 +183,8 @@ pub async fn manifest(
     }
 
     let (mut files, mut versions) = (Vec::<Ingredient>::new(), Vec::new());
-    for Vmm { side, program, arguments, kernel, boot_args, loads_by_flag } in &plan.vmms {
+    for Vmm { side, program, arguments, kernel, boot_args, loads_by_flag, huge_cache } in &plan.vmms
+    {
         files.push(Ingredient::hash(&format!("{side}: VMM"), program)?);
         let role = format!("{side}: guest kernel");
         files.push(match files.iter().find(|known| known.path == *kernel) {
@@ -182,7 +193,10 @@ pub async fn manifest(
         });
         versions.push(version(program).await?);
         settings.insert(format!("{side}: guest command line"), boot_args.clone());
-        let route = if *loads_by_flag { "--load-snapshot" } else { "an API request" };
+        let route =
+            if *loads_by_flag { "--load-snapshot, with prefault" } else { "an API request" };
+        let pages = if *huge_cache { "huge pages, if the host can" } else { "as written" };
+        settings.insert(format!("{side}: snapshot cached"), pages.into());
         settings.insert(format!("{side}: restores by"), route.into());
         if !arguments.is_empty() {
             settings.insert(format!("{side}: arguments"), arguments.join(" "));

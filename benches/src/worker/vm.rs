@@ -132,10 +132,13 @@ impl<'a> Rig<'a> {
         Ok(vm)
     }
 
-    /// A snapshot as a sandbox's template has: rehearsed once, and cached in huge pages.
+    /// A snapshot as a sandbox's template has, or as much of that as the VMM is to be given.
     pub fn new_snapshot(&self, trial: &mut Trial) -> Result<Snapshot> {
         let mut prepare = || {
             let mut snapshot = self.boot(Route::FileAndApi, trial)?.into_snapshot(|take| take())?;
+            if !self.vmm.huge_cache {
+                return Ok(snapshot);
+            }
             let mut clone = self.stage_load(&snapshot, true)?.arm()?.start(trial)?;
             clone.first_command(|_| {})?;
             clone.save("Diff", |take| take())?;
