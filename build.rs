@@ -1,4 +1,4 @@
-//! Links every binary statically.
+//! Links every binary statically, with its cold code apart.
 //!
 //! The agent runs in images that may have no C library, the VMM in an empty jail, and the rest on
 //! the emulated host. `-C target-feature=+crt-static` would do it, but a package cannot ask for
@@ -20,6 +20,9 @@ const ARCHIVES: &[(&str, &str)] = &[
 
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-changed=cold-code.ld");
+    let package = env::current_dir()?;
+    println!("cargo::rustc-link-arg-bins=-T{}/cold-code.ld", package.display());
     let features = env::var("CARGO_CFG_TARGET_FEATURE").unwrap_or_default();
     if features.split(',').any(|feature| feature == "crt-static") {
         return Ok(());

@@ -17,7 +17,7 @@ use vm_memory::{
     GuestRegionMmap,
 };
 
-pub use self::sys::release;
+pub use self::sys::{prefer_huge_pages, release};
 pub use self::window::Window;
 use crate::config::{HugePages, Machine};
 
@@ -98,10 +98,13 @@ pub fn allocate(
         regions.extend(Region::new(mapping, GuestAddress(range.start)));
         offset += len as u64;
     }
-    for region in regions.iter().filter(|_| pages == HugePages::Transparent) {
-        sys::prefer_huge_pages(region).map_err(|error| failed(error.to_string()))?;
+    let memory =
+        GuestMemoryMmap::from_regions(regions).map_err(|error| failed(error.to_string()))?;
+    let memory = Arc::new(memory);
+    for range in ranges.iter().filter(|_| pages == HugePages::Transparent) {
+        prefer_huge_pages(&memory, range.clone()).map_err(|error| failed(error.to_string()))?;
     }
-    GuestMemoryMmap::from_regions(regions).map(Arc::new).map_err(|error| failed(error.to_string()))
+    Ok(memory)
 }
 
 /// Each region with its place in a memory file, where they lie back to back.

@@ -13,7 +13,7 @@ use std::ptr::null_mut;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
 use vm_memory::bitmap::Bitmap;
 use vm_memory::mmap::MmapRegionBuilder;
-use vm_memory::{GuestAddress, GuestMemoryBackend};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use super::{HUGE_PAGE, Memory, PAGE, Region, to_usize};
 
@@ -40,16 +40,28 @@ pub fn map_aligned<B: Bitmap>(
 
 /// Does what writing to each page of `range` would, but leaves its contents alone.
 pub fn make_writable(memory: &Memory, range: Range<u64>) -> io::Result<()> {
-    let slice = (memory.get_slice(GuestAddress(range.start), to_usize(range.end - range.start)))
-        .map_err(|_| io::ErrorKind::InvalidInput)?;
-    let start = slice.ptr_guard_mut().as_ptr().cast();
-    // SAFETY: `get_slice` checked that the range lies inside one mapping.
-    Ok(unsafe { madvise(start, slice.len(), Advice::LinuxPopulateWrite) }?)
+    advise(memory, range, Advice::LinuxPopulateWrite)
 }
 
-pub fn prefer_huge_pages(region: &Region) -> io::Result<()> {
-    // SAFETY: the range is exactly the region's mapping.
-    Ok(unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxHugepage) }?)
+/// For advice that leaves the contents alone.
+fn advise(memory: &Memory, range: Range<u64>, advice: Advice) -> io::Result<()> {
+    let slice = (memory.get_slice(GuestAddress(range.start), to_usize(range.end - range.start)))
+        .map_err(|_| io::ErrorKind::InvalidInput)?;
+    // SAFETY: `get_slice` checked that the range lies inside one mapping.
+    Ok(unsafe { madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), advice) }?)
+}
+
+/// Asks for huge pages wherever one overlaps `range`, which is in the guest's addresses.
+pub fn prefer_huge_pages(memory: &Memory, range: Range<u64>) -> io::Result<()> {
+    for region in memory.iter() {
+        let base = region.start_addr().0;
+        let start = (range.start - range.start % HUGE_PAGE).max(base);
+        let end = range.end.next_multiple_of(HUGE_PAGE).min(base + region.len());
+        if start < end {
+            advise(memory, start..end, Advice::LinuxHugepage)?;
+        }
+    }
+    Ok(())
 }
 
 /// Gives the host back those of its pages that lie wholly in `range`, and returns their size.

@@ -114,6 +114,14 @@ fn micros(duration: Duration) -> u64 {
     u64::try_from(duration.as_micros()).unwrap_or(u64::MAX)
 }
 
+/// Inlined for each of the members, this would be the largest function in the program.
+#[inline(never)]
+fn drain_member<M: Metric>(json: &mut String, name: &str, member: &M, total: Option<&M>) {
+    let _ = write!(json, "\"{name}\":");
+    member.drain(json, total);
+    json.push(',');
+}
+
 /// Declares JSON objects. A member without a type is a [`Counter`].
 macro_rules! groups {
     (@type) => { Counter };
@@ -130,9 +138,8 @@ macro_rules! groups {
 
             pub(super) fn drain_members(&self, json: &mut String, total: Option<&Self>) {
                 $(
-                    json.push_str(concat!("\"", stringify!($member), "\":"));
-                    self.$member.drain(json, total.map(|total| &total.$member));
-                    json.push(',');
+                    let member_total = total.map(|total| &total.$member);
+                    drain_member(json, stringify!($member), &self.$member, member_total);
                 )+
                 json.pop();
             }

@@ -13,7 +13,7 @@ use super::kernel::{self, Image, Protocol};
 use super::layout::{self, Slot};
 use super::{acpi, mptable};
 use crate::cmdline::Cmdline;
-use crate::memory::{MIB, Memory, PAGE, to_usize};
+use crate::memory::{MIB, Memory, PAGE, prefer_huge_pages, to_usize};
 
 const E820_RAM: u32 = 1;
 const E820_RESERVED: u32 = 2;
@@ -59,6 +59,8 @@ pub fn prepare_boot(
     let image = Image::inspect(kernel)?;
     let initrd_len = initrd.map_or(Ok(0), |file| file.metadata().map(|data| data.len()));
     let initrd_range = place_initrd(image.end, initrd_len.map_err(BootError::Initrd)?, platform)?;
+    // These cost no memory here, and spare thousands of faults. A host may not have any to give.
+    let _ = prefer_huge_pages(memory, image.filled.clone());
     let (address, protocol) = image.load(memory)?;
     if let Some(mut file) = initrd {
         let Range { start, end } = initrd_range;

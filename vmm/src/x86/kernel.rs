@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use linux_loader::bootparam::{XLF_KERNEL_64, setup_header};
@@ -41,6 +42,8 @@ pub struct Image<'a> {
     file: &'a File,
     /// The first address above everything that the kernel occupies while it starts.
     pub end: u64,
+    /// What loading it writes to, with next to no gaps.
+    pub filled: Range<u64>,
     setup: Option<setup_header>,
 }
 
@@ -85,7 +88,7 @@ impl<'a> Image<'a> {
         if header.e_type != ET_EXEC {
             return Err(Error::NotAKernel("it has no fixed load address"));
         }
-        let mut end = 0;
+        let (mut end, mut filled) = (0, Range { start: u64::MAX, end: 0 });
         for index in 0..u64::from(header.e_phnum) {
             let offset = header.e_phoff.saturating_add(index * size_of::<Elf64_Phdr>() as u64);
             let segment: Elf64_Phdr = read(file, offset)?;
@@ -96,12 +99,14 @@ impl<'a> Image<'a> {
                 if segment.p_paddr < HIGH_MEMORY || end > HOLE.start {
                     return Err(Error::NotAKernel("it does not load between 1 MiB and 3 GiB"));
                 }
+                filled.start = filled.start.min(segment.p_paddr);
+                filled.end = filled.end.max(segment.p_paddr + segment.p_filesz);
             }
         }
         if end == 0 {
             return Err(Error::NotAKernel("it has nothing to load"));
         }
-        Ok(Self { file, end, setup: None })
+        Ok(Self { file, end, filled, setup: None })
     }
 
     fn inspect_bzimage(file: &'a File) -> Result<Self, Error> {
@@ -114,7 +119,8 @@ impl<'a> Image<'a> {
         // It unpacks itself at its preferred address.
         let unpacked_end =
             header.pref_address.max(HIGH_MEMORY).saturating_add(header.init_size.into());
-        Ok(Self { file, end: unpacked_end.max(HIGH_MEMORY + len), setup: Some(header) })
+        let filled = HIGH_MEMORY..HIGH_MEMORY + len;
+        Ok(Self { file, end: unpacked_end.max(filled.end), filled, setup: Some(header) })
     }
 
     /// Copies the kernel into `memory`, which reaches `self.end`, and returns its entry point.
