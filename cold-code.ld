@@ -7,8 +7,7 @@ SECTIONS {
     *libc.a:strtold*.o(.text) *libc.a:mul*.o(.text) *libc.a:div*.o(.text)
     *libc.a:gconv*.o(.text) *libc.a:*locale*.o(.text) *libc.a:*gettext.o(.text)
     *libc.a:loadmsgcat.o(.text) *libc.a:plural*.o(.text) *libc.a:w[fg]*ops.o(.text)
-    *libc.a:dl-load.o(.text) *libc.a:dl-reloc.o(.text) *libc.a:dl-lookup*.o(.text)
-    *libc.a:dl-open.o(.text) *libc.a:dl-close.o(.text) *libc.a:dl-deps.o(.text)
+    *libc.a:dl-close.o(.text) *libc.a:dl-deps.o(.text) *libc.a:dl-profile.o(.text)
     *libc.a:res*.o(.text) *libc.a:ifaddrs.o(.text) *libc.a:str*case*-*.o(.text .text.*)
 
     /* Backtraces, and the metadata service's TCP/IP stack. */

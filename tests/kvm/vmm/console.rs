@@ -10,6 +10,7 @@ use crate::support::{self, eventually};
 tests![
     text_goes_both_ways_whole,
     output_can_go_to_a_file_of_its_own,
+    no_disk_takes_the_place_of_a_closed_stream,
     a_terminal_is_raw_only_while_the_guest_runs
 ];
 
@@ -37,6 +38,20 @@ fn output_can_go_to_a_file_of_its_own() {
     let written = || fs::read_to_string(vmm.path("serial")).unwrap();
     eventually("the line", || written().ends_with("to the file\r\n").then_some(()));
     assert_eq!(vmm.console(), "");
+}
+
+fn no_disk_takes_the_place_of_a_closed_stream() {
+    let config = Config::bare(&tiny_kernel(&[])).drive("d", &file_of(&[0; 512]), json!({}));
+    let mut command = Command::new("sh");
+    command.args(["-c", "exec \"$@\" <&- >&- 2>&-", "sh"]).arg(support::program(VMM));
+    command.args(["--api-sock", API_SOCKET, "--config-file"]);
+    command.arg(file_of(config.0.to_string().as_bytes()));
+    let vmm = Vmm::spawn(command, support::scratch());
+    vmm.await_running();
+    for stream in 0..=2 {
+        let target = fs::read_link(format!("/proc/{}/fd/{stream}", vmm.pid())).unwrap();
+        assert_eq!(target.to_str(), Some("/dev/null"));
+    }
 }
 
 fn a_terminal_is_raw_only_while_the_guest_runs() {

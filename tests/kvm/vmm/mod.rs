@@ -11,6 +11,7 @@ mod cpu_template;
 mod ending;
 mod entropy;
 mod fctools;
+mod guest_kernel;
 mod huge_pages;
 mod idle;
 mod kit;

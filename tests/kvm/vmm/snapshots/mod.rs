@@ -11,5 +11,7 @@ mod generations;
 mod guest_log;
 mod interruptions;
 mod lazy;
+mod nics;
+mod prefault;
 mod refusals;
 mod workload;

@@ -76,6 +76,7 @@ fn a_host_that_lacks_something_is_refused() {
         assert_refused(&foreign, json!({}), cause);
     }
     for (fields, device) in [
+        (json!({"prefault": [[0, counter::MEMORY + 4096]]}), "prefault: [0, 8392704]"),
         (json!({"drive_overrides": [{"drive_id": "d", "path_on_host": "d"}]}), "drive \"d\""),
         (json!({"network_overrides": [{"iface_id": "n", "uds_path": "n"}]}), "interface \"n\""),
         (json!({"vsock_override": {"uds_path": "v"}}), "device \"vsock\""),

@@ -1,0 +1,35 @@
+//! Pages that a clone is given before it asks for them.
+
+use std::fs::{self, File};
+
+use bellglass_sandbox::working_set::WorkingSet;
+
+use super::counter;
+use super::files::Snapshot;
+use crate::vmm::kit::*;
+
+tests![a_rehearsal_finds_the_pages_and_a_clone_has_its_own_before_it_runs];
+
+fn a_rehearsal_finds_the_pages_and_a_clone_has_its_own_before_it_runs() {
+    let snapshot = Snapshot::of(&counter::boot());
+    let bytes = fs::read(&snapshot.memory).unwrap();
+    let mut rehearsal = snapshot.restore_with(json!({"track_dirty_pages": true}));
+    counter::advance(&mut rehearsal);
+    let diff = Snapshot::unwritten().take(&rehearsal, "Diff");
+    let [memory, diff] = [&snapshot, &diff].map(|it| File::open(&it.memory).unwrap());
+    let set = WorkingSet::learn(&memory, &diff).unwrap();
+    assert!(set.written.contains(&(4 << 20, 1 << 20)), "{set:?}");
+    set.gather_huge_pages(&memory);
+
+    let own_kib = |vmm: &Vmm| {
+        let status = fs::read_to_string(format!("/proc/{}/status", vmm.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<u64>().unwrap()
+    };
+    let plain = snapshot.restore_with(json!({"resume_vm": false}));
+    let mut clone = snapshot.restore_with(json!({"resume_vm": false, "prefault": set.written}));
+    assert!(own_kib(&clone) > own_kib(&plain) + 512);
+    clone.api().resume();
+    assert_eq!(counter::advance(&mut clone), 2);
+    assert!(fs::read(&snapshot.memory).unwrap() == bytes);
+}
