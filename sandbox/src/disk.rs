@@ -19,8 +19,12 @@ const BLOCK: usize = 4096;
 
 /// Makes the empty file `disk` a sparse, blank ext4 file system.
 pub fn format(cache: &Cache, disk: &File) -> Result<()> {
-    let path = cache.require(Artifact::BlankDisk)?;
-    let packed = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    format_from(&cache.require(Artifact::BlankDisk)?, disk)
+}
+
+/// The same, from any packed disk.
+pub(crate) fn format_from(path: &Path, disk: &File) -> Result<()> {
+    let packed = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     unpack(&packed, disk).context("cannot make a writable disk")
 }
 
