@@ -32,6 +32,8 @@ fn assume(Identity { hostname, machine_id }: &Identity) -> io::Result<()> {
 }
 
 fn with_own_name(hosts: &[u8], hostname: &str) -> Vec<u8> {
+    // Container engines supply this file, so their images leave it empty.
+    let hosts = if hosts.is_empty() { b"127.0.0.1\tlocalhost\n::1\tlocalhost\n" } else { hosts };
     let lines = hosts.split_inclusive(|&byte| byte == b'\n');
     let mut hosts = Vec::from_iter(lines.filter(|line| !line.ends_with(HOSTS_MARK.as_bytes())));
     if hosts.last().is_some_and(|line| !line.ends_with(b"\n")) {

@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit, umask};
 use crate::{Context, cgroup, sys};
 
 const TEMPLATE_DISK: &str = "/dev/vda";
-const PRIVATE_DISK: &str = "/dev/vdb";
+pub const PRIVATE_DISK: &str = "/dev/vdb";
 /// Until the host gives the guest an identity.
 const HOSTNAME: &[u8] = b"sandbox";
 
