@@ -66,6 +66,11 @@ impl Connection {
         }
     }
 
+    /// The stream, and what has been read from it but not yet decoded.
+    pub fn into_parts(self) -> (OwnedFd, Decoder) {
+        (self.stream, self.inbox)
+    }
+
     pub fn is_backed_up(&self) -> bool {
         !self.outbox.is_empty()
     }

@@ -1,15 +1,17 @@
 //! PID 1 of a bellglass guest: it sets the guest up, then runs commands for the host.
 //!
-//! There is one thread and one `poll` loop, in [`server`].
+//! There is one thread and one `poll` loop, in [`server`]. File operations fork, in [`files`].
 
 mod cgroup;
 mod command;
 mod connection;
+mod files;
 mod input;
 mod refresh;
 mod server;
 mod session;
 mod setup;
+mod shortage;
 mod spawn;
 mod stdio;
 mod sys;

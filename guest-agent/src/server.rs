@@ -4,9 +4,12 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use bellglass_protocol::{Control, Event, Exec, Failure, FailureKind, MAX_CHUNK, Request};
+use bellglass_protocol::{
+    Control, Event, Exec, Failure, FailureKind, FileRequest, MAX_CHUNK, Request,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
+use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{WaitOptions, wait};
 use vsock::{VMADDR_CID_HOST, VsockListener};
 
@@ -14,7 +17,9 @@ use crate::cgroup::Cgroups;
 use crate::command::Command;
 use crate::connection::Connection;
 use crate::session::{Session, Wake};
-use crate::{Context, LAST_WORDS, dial_and_greet, refresh, sys};
+use crate::shortage::Gauges;
+use crate::spawn::system_failure;
+use crate::{Context, LAST_WORDS, dial_and_greet, files, refresh, sys};
 
 /// Well within the limit on open files, so that a request to kill one always gets through.
 const MAX_COMMANDS: usize = 1024;
@@ -27,6 +32,8 @@ pub struct Server {
     dead_children: OwnedFd,
     /// Without them, a kill reaches only a command's process group.
     cgroups: Option<Cgroups>,
+    /// Only a microVM has them.
+    gauges: Option<Gauges>,
     last_id: u64,
     /// Set by a shutdown: when to stop waiting for the host to close its connections.
     stop_at: Option<Instant>,
@@ -49,6 +56,7 @@ impl Server {
             init_at: None,
             dead_children: sys::watch_children().context("cannot watch for SIGCHLD")?,
             cgroups,
+            gauges: None,
             last_id: 0,
             stop_at: None,
             buffer: vec![0; MAX_CHUNK],
@@ -60,6 +68,7 @@ impl Server {
         listener.set_nonblocking(true)?;
         self.listener = Some(listener);
         self.init_at = Some(init_at);
+        self.gauges = Some(Gauges::open());
         self.run()
     }
 
@@ -146,7 +155,10 @@ impl Server {
             let owns =
                 |it: &&mut Session| it.command.as_ref().is_some_and(|it| it.pid == Some(pid));
             if let Some(session) = self.sessions.iter_mut().find(owns) {
-                session.exited(status, &mut self.buffer);
+                let gauges = self.gauges.as_mut();
+                let shortages =
+                    gauges.map(|it| it.shortages(session.earlier_kills, &mut self.buffer));
+                session.exited(status, &shortages.unwrap_or_default(), &mut self.buffer);
             }
         }
         // The last process of a tree has no parent left but the agent, so its end is seen here.
@@ -161,13 +173,23 @@ impl Server {
             Request::Signal { id, signal } => self.control(id, Control::Signal(signal)),
             Request::Kill { id } => self.control(id, Control::Kill),
             Request::Shutdown => Ok(self.shut_down()),
+            Request::File(request) => match self.hand_over(index, &request) {
+                Ok(()) => return,
+                Err(error) => Err(system_failure(error)),
+            },
             // Anywhere else, the clock and the name are those of somebody's own machine.
-            Request::Refresh(_) | Request::GreetAgain if self.init_at.is_none() => {
+            Request::Refresh(_) | Request::GreetAgain | Request::UncoverRun
+                if self.init_at.is_none() =>
+            {
                 Err(Failure::new(FailureKind::BadRequest, "only a microVM's agent can do that"))
             }
             Request::Refresh(refresh) => refresh::apply(&refresh)
                 .map(|()| Event::Done)
                 .map_err(|error| Failure::new(FailureKind::System, error.to_string())),
+            Request::UncoverRun => unmount("/run", UnmountFlags::DETACH)
+                .context("cannot unmount /run")
+                .map(|()| Event::Done)
+                .map_err(system_failure),
             Request::GreetAgain => {
                 self.sessions[index].greets_again = true;
                 Ok(Event::Done)
@@ -184,9 +206,25 @@ impl Server {
             return Err(Failure::new(FailureKind::System, message));
         }
         self.last_id += 1;
+        if let Some(gauges) = &mut self.gauges {
+            self.sessions[index].earlier_kills = gauges.kills(&mut self.buffer);
+        }
         let (command, started) = Command::start(self.last_id, exec, self.cgroups.as_ref())?;
         self.sessions[index].command = Some(command);
         Ok(started)
+    }
+
+    /// Leaves the connection to a new process.
+    fn hand_over(&mut self, index: usize, request: &FileRequest) -> io::Result<()> {
+        let child = sys::fork_into(None).context("cannot fork")?;
+        let connection = self.sessions[index].connection.take();
+        if child.is_none() {
+            let Some((stream, inbox)) = connection.map(Connection::into_parts) else {
+                sys::exit_child()
+            };
+            files::serve(request, stream, inbox);
+        }
+        Ok(())
     }
 
     fn control(&mut self, id: u64, control: Control) -> Result<Event, Failure> {

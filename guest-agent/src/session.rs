@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use bellglass_protocol::{Event, Failure, FailureKind, FrameError, Request, Stream};
+use bellglass_protocol::{Event, Failure, FailureKind, FrameError, Request, Shortage, Stream};
 use rustix::event::PollFlags;
 use rustix::process::WaitStatus;
 
@@ -22,11 +22,13 @@ pub struct Session {
     pub command: Option<Command>,
     /// The host wants a greeting when the connection ends.
     pub greets_again: bool,
+    /// How many processes had been killed for want of memory when the command started.
+    pub earlier_kills: u64,
 }
 
 impl Session {
     pub fn new(connection: Connection) -> Self {
-        Self { connection: Some(connection), command: None, greets_again: false }
+        Self { connection: Some(connection), command: None, greets_again: false, earlier_kills: 0 }
     }
 
     pub fn interests<'a>(&'a self, mut watch: impl FnMut(BorrowedFd<'a>, PollFlags, Wake)) {
@@ -96,7 +98,7 @@ impl Session {
     /// Sends what the first process left in its pipes, then its status.
     ///
     /// Waiting for the pipes to close, or even to empty, would wait for its background children.
-    pub fn exited(&mut self, status: WaitStatus, buffer: &mut [u8]) {
+    pub fn exited(&mut self, status: WaitStatus, shortages: &[Shortage], buffer: &mut [u8]) {
         for stream in OUTPUTS {
             let mut unread = self.command.as_ref().map_or(0, |command| command.unread(stream));
             while unread > 0
@@ -105,6 +107,7 @@ impl Session {
                 unread = unread.saturating_sub(len as u64);
             }
         }
+        shortages.iter().for_each(|shortage| self.send(&Event::RanOut(*shortage)));
         if let Some(exit) = self.command.as_mut().map(|command| command.exited(status)) {
             self.send(&Event::Exited(exit));
         }

@@ -10,10 +10,7 @@ use std::process::Command;
 
 use bellglass_protocol::{Decoder, Exec, Failure, FailureKind, encode};
 use rustix::io::Errno;
-use rustix::process::{
-    Gid, Pid, Uid, WaitOptions, chdir, getuid, ioctl_tiocsctty, setsid, waitpid,
-};
-use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+use rustix::process::{Pid, Uid, WaitOptions, chdir, getuid, ioctl_tiocsctty, setsid, waitpid};
 
 use crate::cgroup::Cgroup;
 use crate::user::User;
@@ -115,12 +112,10 @@ fn become_user(user: &User, stdio: &[OwnedFd; 3]) -> Result<(), Errno> {
     for stream in stdio {
         rustix::fs::fchown(stream, Some(uid), None)?;
     }
-    set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
-    set_thread_gid(Gid::from_raw(user.gid))?;
-    set_thread_uid(uid)
+    user.assume()
 }
 
 /// A part of the request, cut so that a message that quotes it always fits a frame.
-fn excerpt(text: &[u8]) -> String {
+pub fn excerpt(text: &[u8]) -> String {
     String::from_utf8_lossy(&text[..text.len().min(4096)]).into_owned()
 }

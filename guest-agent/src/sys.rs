@@ -42,6 +42,19 @@ pub fn exit_child() -> ! {
     unsafe { libc::_exit(127) }
 }
 
+/// Closes every descriptor above 2 but `kept`, in a child that ends by [`exit_child`].
+pub fn close_all_but(kept: BorrowedFd<'_>) -> io::Result<()> {
+    let kept = kept.as_raw_fd().cast_unsigned();
+    for (first, last) in [(3, kept.saturating_sub(1)), (kept + 1, u32::MAX)] {
+        if first <= last {
+            // SAFETY: the owners of these descriptors are in frames that the child never returns
+            // to, so none is used or closed again.
+            check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })?;
+        }
+    }
+    Ok(())
+}
+
 /// Keeps from commands the descriptors and ignored signals that the agent was started with.
 pub fn forget_inheritance() -> io::Result<()> {
     // The agent itself needs SIGPIPE ignored. The standard library restores it on exec.

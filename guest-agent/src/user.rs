@@ -2,6 +2,10 @@
 
 use std::fs;
 
+use rustix::io::Errno;
+use rustix::process::{Gid, Uid};
+use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct User {
     pub name: Option<String>,
@@ -14,6 +18,13 @@ pub struct User {
 impl User {
     pub fn resolve(spec: &str) -> Result<Self, String> {
         Self::resolve_in(spec, &read_table("/etc/passwd"), &read_table("/etc/group"))
+    }
+
+    /// Gives this process the user's ids, for good.
+    pub fn assume(&self) -> Result<(), Errno> {
+        set_thread_groups(&self.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+        set_thread_gid(Gid::from_raw(self.gid))?;
+        set_thread_uid(Uid::from_raw(self.uid))
     }
 
     /// A number needs no entry. Naming a group leaves out the user's other groups, as in Docker.

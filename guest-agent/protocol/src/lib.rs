@@ -8,13 +8,15 @@
 //! Root in the guest can forge any message, so a host must distrust all that it decodes: text may
 //! hold terminal escapes, numbers may be out of range, and events may come in any order.
 
+mod files;
 mod frame;
 mod message;
 
+pub use files::{Attributes, Change, Entry, FileOperation, FileRequest, Kind, Piece};
 pub use frame::{Decoder, FrameError, MAX_BODY, VERSION, encode};
 pub use message::{
     Control, Event, Exec, Exit, Failure, FailureKind, Greeting, Identity, Ready, Refresh, Request,
-    Stream, TerminalSize,
+    Shortage, Stream, TerminalSize,
 };
 
 /// The guest's vsock port on which the agent takes requests.
@@ -23,7 +25,7 @@ pub const AGENT_PORT: u32 = 52;
 /// The host's vsock port, `<uds_path>_53`, to which the agent sends its [`Greeting`].
 pub const GREETING_PORT: u32 = 53;
 
-/// The most bytes that the agent puts in one [`Event::Stdout`] or [`Event::Stderr`].
+/// The most bytes that the agent puts in one [`Event::Stdout`], [`Event::Stderr`] or [`Piece::Data`].
 pub const MAX_CHUNK: usize = 64 * 1024;
 
 /// The most bytes of [`Control::Input`] that may await their [`Event::InputTaken`].

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Change, FileRequest, Piece};
+
 /// The one message that the agent sends on a connection of its own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Greeting {
@@ -38,6 +40,11 @@ pub enum Request {
     /// [`Greeting`]. A restore ends every connection, so a host that holds this one open during a
     /// snapshot hears from each guest that is restored from it.
     GreetAgain,
+    /// The host follows it with [`Piece`]s, if the operation takes any.
+    File(FileRequest),
+    /// Takes the tmpfs off `/run`, where an image may have folders that its programs expect.
+    /// Answered by [`Event::Done`].
+    UncoverRun,
 }
 
 /// What a guest cannot know by itself, least of all one that was restored from a snapshot.
@@ -126,6 +133,18 @@ pub enum Event {
     Exited(Exit),
     Done,
     Failed(Failure),
+    Piece(Piece),
+    Changed(Change),
+    /// Comes just before [`Event::Exited`].
+    RanOut(Shortage),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Shortage {
+    /// While the command ran, the kernel killed a process to free memory.
+    Memory,
+    /// The private disk was full when the command ended.
+    Disk,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -182,4 +201,11 @@ pub enum FailureKind {
     BadRequest,
     /// The guest ran out of something, or a system call failed.
     System,
+    NoSuchFile,
+    /// The name is taken, or the folder is not empty.
+    FileExists,
+    Denied,
+    /// A folder where a file is needed, or the like.
+    WrongFileType,
+    DiskFull,
 }

@@ -1,0 +1,78 @@
+//! Sends what the guest has changed in its template, from which the host makes a new one.
+//!
+//! The overlay's upper layer says which names to look at. What they hold is read from the overlay
+//! itself, which hides its own bookkeeping.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use bellglass_protocol::{Attributes, Entry, Kind, Piece};
+use bellglass_tree::{Packer, describe, names};
+use rustix::fs::{CWD, Mode, OFlags, fgetxattr, openat};
+use rustix::io::Errno;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, OpenTreeFlags, fsconfig_create, fsconfig_set_string,
+    fsmount, fsopen, open_tree,
+};
+
+use super::host::Host;
+use crate::Context;
+use crate::setup::PRIVATE_DISK;
+
+const WHITEOUT: Kind = Kind::CharDevice { major: 0, minor: 0 };
+
+pub fn send(host: &mut Host) -> io::Result<()> {
+    let upper = open_upper().context("cannot open the private disk")?;
+    // A copy of the root's mount has nothing mounted on it.
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let root = open_tree(CWD, "/", flags).context("cannot open the root")?;
+    let mut send = |piece| host.send_piece(piece);
+    let mut packer = Packer::exact(&mut send);
+    let sent =
+        packer.folder(root.as_fd(), b".", |packer, root| compare(packer, upper.as_fd(), root));
+    sent.context(packer.path().display())?;
+    packer.send(Piece::End)
+}
+
+/// The disk's own mount lies under the root, out of reach, so it gets a second one.
+fn open_upper() -> Result<OwnedFd, Errno> {
+    let ext4 = fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&ext4, "source", PRIVATE_DISK)?;
+    fsconfig_create(&ext4)?;
+    let disk = fsmount(&ext4, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+    open_folder(disk.as_fd(), b"upper")
+}
+
+fn compare(packer: &mut Packer, upper: BorrowedFd<'_>, merged: BorrowedFd<'_>) -> io::Result<()> {
+    for name in names(upper)? {
+        let name = name?;
+        let removed =
+            Entry { name: name.clone(), kind: Kind::Removed, attributes: Attributes::default() };
+        match describe(upper, &name)?.kind {
+            WHITEOUT => packer.send(Piece::Entry(removed.into()))?,
+            Kind::Folder => {
+                let folder = open_folder(upper, &name)?;
+                if replaces_the_templates(&folder) {
+                    packer.send(Piece::Entry(removed.into()))?;
+                    packer.whole(merged, &name)?;
+                } else {
+                    packer.folder(merged, &name, |packer, merged| {
+                        compare(packer, folder.as_fd(), merged)
+                    })?;
+                }
+            }
+            _ => packer.whole(merged, &name)?,
+        }
+    }
+    Ok(())
+}
+
+/// Whether the folder was made anew, or moved here from elsewhere in the template.
+fn replaces_the_templates(folder: &OwnedFd) -> bool {
+    let has = |mark: &str| fgetxattr(folder, mark, &mut [0u8; 0][..]).is_ok();
+    has("trusted.overlay.opaque") || has("trusted.overlay.redirect")
+}
+
+fn open_folder(parent: BorrowedFd<'_>, name: &[u8]) -> Result<OwnedFd, Errno> {
+    openat(parent, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+}

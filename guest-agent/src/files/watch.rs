@@ -1,0 +1,139 @@
+//! Reports changes under a path, through inotify.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use bellglass_protocol::{Change, Event};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::{Errno, retry_on_intr};
+
+use super::host::Host;
+use crate::Context;
+
+const WANTED: WatchFlags = WatchFlags::CREATE
+    .union(WatchFlags::MODIFY)
+    .union(WatchFlags::ATTRIB)
+    .union(WatchFlags::DELETE)
+    .union(WatchFlags::DELETE_SELF)
+    .union(WatchFlags::MOVE);
+
+struct Watcher<'a> {
+    inotify: &'a OwnedFd,
+    root: &'a Path,
+    recursive: bool,
+    /// Each watch's path, relative to the root.
+    paths: HashMap<i32, PathBuf>,
+    host: &'a mut Host,
+}
+
+/// Returns when the host closes the connection, or when nothing is left to watch.
+pub fn watch(root: &Path, recursive: bool, host: &mut Host) -> io::Result<()> {
+    let inotify = &inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    let paths = HashMap::from([(inotify::add_watch(inotify, root, WANTED)?, PathBuf::new())]);
+    let mut watcher = Watcher { inotify, root, recursive, paths, host };
+    if recursive {
+        watcher.add_below(Path::new(""), false)?;
+    }
+    watcher.report(Change::Watching)?;
+
+    let mut buffer = [MaybeUninit::uninit(); 16 << 10];
+    let mut events = inotify::Reader::new(inotify, &mut buffer);
+    while !watcher.paths.is_empty() {
+        match events.next() {
+            Ok(event) => watcher.take(&event)?,
+            Err(Errno::AGAIN) => {
+                watcher.host.flush()?;
+                let mut fds = [
+                    PollFd::new(&*watcher.host, PollFlags::IN),
+                    PollFd::new(inotify, PollFlags::IN),
+                ];
+                retry_on_intr(|| poll(&mut fds, None))?;
+                if !fds[0].revents().is_empty() {
+                    break;
+                }
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+impl Watcher<'_> {
+    fn take(&mut self, event: &inotify::Event<'_>) -> io::Result<()> {
+        let has = |flags| event.events().intersects(flags);
+        if has(ReadFlags::QUEUE_OVERFLOW) {
+            return self.report(Change::Lost);
+        }
+        if has(ReadFlags::IGNORED) {
+            self.paths.remove(&event.wd());
+        }
+        let Some(mut path) = self.paths.get(&event.wd()).cloned() else { return Ok(()) };
+        match event.file_name() {
+            Some(name) => path.push(OsStr::from_bytes(name.to_bytes())),
+            // A folder below the root is reported by its parent's watch.
+            None if path != Path::new("") => return Ok(()),
+            None => {}
+        }
+        let kinds: [(_, fn(_) -> _); 6] = [
+            (ReadFlags::CREATE, Change::Created),
+            (ReadFlags::MODIFY, Change::Written),
+            (ReadFlags::ATTRIB, Change::Attributes),
+            (ReadFlags::DELETE | ReadFlags::DELETE_SELF, Change::Removed),
+            (ReadFlags::MOVED_FROM, Change::MovedFrom),
+            (ReadFlags::MOVED_TO, Change::MovedTo),
+        ];
+        for (_, change) in kinds.into_iter().filter(|(flags, _)| has(*flags)) {
+            self.report(change(bytes(&path)))?;
+        }
+        if self.recursive && has(ReadFlags::ISDIR) {
+            if has(ReadFlags::MOVED_FROM) {
+                for (watch, _) in self.paths.extract_if(|_, watched| watched.starts_with(&path)) {
+                    let _ = inotify::remove_watch(self.inotify, watch);
+                }
+            } else if has(ReadFlags::CREATE | ReadFlags::MOVED_TO) {
+                self.add(&path, has(ReadFlags::CREATE))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, folder: &Path, is_new: bool) -> io::Result<()> {
+        let flags = WANTED | WatchFlags::DONT_FOLLOW | WatchFlags::ONLYDIR;
+        match inotify::add_watch(self.inotify, self.root.join(folder), flags) {
+            // It has gone again, or is not this user's to see.
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => Ok(()),
+            watch => {
+                self.paths.insert(watch.context("cannot watch another folder")?, folder.to_owned());
+                self.add_below(folder, is_new)
+            }
+        }
+    }
+
+    /// A new folder may have been filled before its watch began, so all in it counts as created.
+    fn add_below(&mut self, folder: &Path, is_new: bool) -> io::Result<()> {
+        for entry in fs::read_dir(self.root.join(folder)).into_iter().flatten().flatten() {
+            let path = folder.join(entry.file_name());
+            if is_new {
+                self.report(Change::Created(bytes(&path)))?;
+            }
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                self.add(&path, is_new)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn report(&mut self, change: Change) -> io::Result<()> {
+        self.host.send(&Event::Changed(change))
+    }
+}
+
+fn bytes(path: &Path) -> Vec<u8> {
+    path.as_os_str().as_bytes().to_vec()
+}

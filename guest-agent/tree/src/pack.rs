@@ -1,0 +1,225 @@
+//! Reads a tree. Links inside it are never followed, and sockets are left out.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use bellglass_protocol::{Attributes, Entry, Kind, MAX_CHUNK, Piece};
+use rustix::fs::{
+    AtFlags, CWD, Dir, FileType, Mode, OFlags, SeekFrom, Stat, fstat, lgetxattr, llistxattr, major,
+    minor, openat, readlinkat, seek, statat,
+};
+use rustix::io::Errno;
+
+use crate::{MAX_DEPTH, at};
+
+/// Opening must not block, even if a pipe has just taken a file's place.
+const READ: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::CLOEXEC);
+
+/// The most that Linux allows for one extended attribute, or for the list of their names.
+const MAX_XATTR: usize = 64 * 1024;
+
+/// After an error, [`Packer::path`] is where it arose.
+pub struct Packer<'a> {
+    send: &'a mut dyn FnMut(Piece) -> io::Result<()>,
+    wanted: &'a dyn Fn(&Path, bool) -> bool,
+    path: PathBuf,
+    depth: usize,
+    /// The first path of each file that has several, if the copy is to be exact.
+    linked: Option<HashMap<(u64, u64), PathBuf>>,
+}
+
+impl<'a> Packer<'a> {
+    /// Sends the whole tree at `path`, which may itself be a link to it. `wanted` is asked about
+    /// every path below that, and told whether it is a folder's.
+    pub fn pack(
+        path: &Path,
+        wanted: &'a dyn Fn(&Path, bool) -> bool,
+        send: &'a mut dyn FnMut(Piece) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut packer = Self { send, wanted, path: path.to_owned(), depth: 0, linked: None };
+        let packed = fs::canonicalize(path).and_then(|real| {
+            packer.path = real.clone();
+            let name = path.file_name().unwrap_or_default().as_bytes();
+            packer.visit(CWD, real.as_os_str().as_bytes(), name)
+        });
+        packed.map_err(|error| at(&packer.path, error))?;
+        packer.send(Piece::End)
+    }
+
+    /// Keeps hard links and extended attributes too. The caller chooses what to send.
+    pub fn exact(send: &'a mut dyn FnMut(Piece) -> io::Result<()>) -> Self {
+        Self {
+            send,
+            wanted: &|_, _| true,
+            path: "/".into(),
+            depth: 0,
+            linked: Some(HashMap::new()),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn send(&mut self, piece: Piece) -> io::Result<()> {
+        (self.send)(piece)
+    }
+
+    /// Sends what `parent` has under `name`, with all that is below it.
+    pub fn whole(&mut self, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
+        self.path.push(OsStr::from_bytes(name));
+        self.visit(parent, name, name)?;
+        self.path.pop();
+        Ok(())
+    }
+
+    /// Sends a folder, with whatever `fill` sends as its contents.
+    pub fn folder(
+        &mut self,
+        parent: BorrowedFd<'_>,
+        name: &[u8],
+        fill: impl FnOnce(&mut Self, BorrowedFd<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.path.push(OsStr::from_bytes(name));
+        let entry = self.with_xattrs(parent, name, describe(parent, name)?)?;
+        self.enter(parent, name, entry, fill)?;
+        self.path.pop();
+        Ok(())
+    }
+
+    fn visit(&mut self, parent: BorrowedFd<'_>, name: &[u8], sent_as: &[u8]) -> io::Result<()> {
+        let stat = match statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) {
+            // It has gone since its folder was listed.
+            Err(Errno::NOENT) if self.depth > 0 => return Ok(()),
+            stat => stat?,
+        };
+        let entry = Entry { name: sent_as.to_vec(), ..entry_of(parent, name, &stat)? };
+        let is_folder = entry.kind == Kind::Folder;
+        if self.depth > 0 && (entry.kind == Kind::Socket || !(self.wanted)(&self.path, is_folder)) {
+            return Ok(());
+        }
+        let mut entry = self.with_xattrs(parent, name, entry)?;
+        if is_folder {
+            return self.enter(parent, name, entry, |packer, folder| {
+                names(folder)?.try_for_each(|name| packer.whole(folder, &name?))
+            });
+        }
+        if let Some(linked) = self.linked.as_mut().filter(|_| stat.st_nlink > 1) {
+            let first = linked.entry((stat.st_dev, stat.st_ino)).or_insert(self.path.clone());
+            if *first != self.path {
+                entry.kind = Kind::HardLink { target: first.as_os_str().as_bytes().to_vec() };
+            }
+        }
+        let Kind::File { size } = entry.kind else { return self.send(Piece::Entry(entry.into())) };
+        let file = openat(parent, name, READ, Mode::empty())?;
+        if !FileType::from_raw_mode(fstat(&file)?.st_mode).is_file() {
+            return Err(io::Error::other("it was replaced while it was being copied"));
+        }
+        self.send(Piece::Entry(entry.into()))?;
+        self.data(&file.into(), size)
+    }
+
+    fn enter(
+        &mut self,
+        parent: BorrowedFd<'_>,
+        name: &[u8],
+        entry: Entry,
+        fill: impl FnOnce(&mut Self, BorrowedFd<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if self.depth == MAX_DEPTH {
+            return Err(io::Error::other(format!("the depth limit is {MAX_DEPTH} folders")));
+        }
+        let folder: OwnedFd = openat(parent, name, READ | OFlags::DIRECTORY, Mode::empty())?;
+        self.send(Piece::Entry(entry.into()))?;
+        self.depth += 1;
+        fill(self, folder.as_fd())?;
+        self.depth -= 1;
+        self.send(Piece::Leave)
+    }
+
+    fn data(&mut self, file: &File, size: u64) -> io::Result<()> {
+        const CHUNK: u64 = MAX_CHUNK as u64;
+        let mut offset = 0;
+        while offset < size {
+            // A small file is not worth the search for holes.
+            if size > CHUNK {
+                offset = match seek(file, SeekFrom::Data(offset)) {
+                    Ok(start) if start < size => start,
+                    Ok(_) | Err(Errno::NXIO) => break,
+                    Err(_) => offset,
+                };
+            }
+            let mut bytes =
+                vec![0; usize::try_from(size - offset).unwrap_or(MAX_CHUNK).min(MAX_CHUNK)];
+            let len = file.read_at(&mut bytes, offset)?;
+            if len == 0 {
+                return Err(io::Error::other("it shrank while it was being copied"));
+            }
+            bytes.truncate(len);
+            self.send(Piece::Data { offset, bytes })?;
+            offset += len as u64;
+        }
+        Ok(())
+    }
+
+    fn with_xattrs(
+        &self,
+        parent: BorrowedFd<'_>,
+        name: &[u8],
+        mut entry: Entry,
+    ) -> io::Result<Entry> {
+        if self.linked.is_none() {
+            return Ok(entry);
+        }
+        // Linux 6.12 cannot name them relative to a descriptor.
+        let path = [format!("/proc/self/fd/{}/", parent.as_raw_fd()).as_bytes(), name].concat();
+        let mut names = vec![0; llistxattr(&path, &mut [0u8; 0][..])?];
+        if !names.is_empty() {
+            let len = llistxattr(&path, &mut names[..])?;
+            let mut value = vec![0; MAX_XATTR];
+            for name in names[..len].split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+                let len = lgetxattr(&path, name, &mut value[..])?;
+                entry.attributes.xattrs.push((name.to_vec(), value[..len].to_vec()));
+            }
+        }
+        Ok(entry)
+    }
+}
+
+/// The names in a folder, in no order.
+pub fn names(folder: BorrowedFd<'_>) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>>> {
+    let names = Dir::read_from(folder)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
+    Ok(names.filter(|name| !matches!(name.as_deref(), Ok(b"." | b".."))))
+}
+
+/// What `parent` has under `name`, which is not followed if it is a link.
+pub fn describe(parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<Entry> {
+    entry_of(parent, name, &statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
+fn entry_of(parent: BorrowedFd<'_>, name: &[u8], stat: &Stat) -> io::Result<Entry> {
+    let (major, minor) = (major(stat.st_rdev), minor(stat.st_rdev));
+    let kind = match FileType::from_raw_mode(stat.st_mode) {
+        FileType::RegularFile => Kind::File { size: stat.st_size.cast_unsigned() },
+        FileType::Directory => Kind::Folder,
+        FileType::Symlink => Kind::Symlink { target: readlinkat(parent, name, [])?.into_bytes() },
+        FileType::Fifo => Kind::Fifo,
+        FileType::CharacterDevice => Kind::CharDevice { major, minor },
+        FileType::BlockDevice => Kind::BlockDevice { major, minor },
+        FileType::Socket | FileType::Unknown => Kind::Socket,
+    };
+    let attributes = Attributes {
+        mode: (stat.st_mode & 0o7777) as u16,
+        uid: stat.st_uid,
+        gid: stat.st_gid,
+        modified: (stat.st_mtime, stat.st_mtime_nsec.try_into().unwrap_or(0)),
+        xattrs: Vec::new(),
+    };
+    Ok(Entry { name: name.to_vec(), kind, attributes })
+}

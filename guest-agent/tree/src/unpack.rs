@@ -1,0 +1,159 @@
+//! Writes a tree of files, folders and symbolic links.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use bellglass_protocol::{Attributes, Entry, Kind, Piece};
+use rustix::fs::{
+    AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid, chownat, fchmod, fchown, futimens,
+    mkdirat, openat, symlinkat, unlinkat,
+};
+use rustix::io::Errno;
+
+use crate::{MAX_DEPTH, at, is_name};
+
+/// What to do about a name that is taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Existing {
+    /// No link is ever followed, so nothing outside the first folder can be reached.
+    Refuse,
+    /// A file is replaced. A folder, or a link to one, is added to and keeps its attributes.
+    Merge,
+}
+
+pub struct Unpacker {
+    base: OwnedFd,
+    existing: Existing,
+    owner: Option<(Uid, Gid)>,
+    /// The open folders, each with the attributes that it gets when it is left.
+    folders: Vec<(OwnedFd, Option<Attributes>)>,
+    file: Option<OpenFile>,
+    path: PathBuf,
+    began: bool,
+}
+
+struct OpenFile {
+    file: File,
+    size: u64,
+    written: u64,
+    attributes: Attributes,
+}
+
+impl Unpacker {
+    /// The tree's first entry is made in the folder `base`.
+    pub fn new(base: OwnedFd, existing: Existing, owner: Option<(u32, u32)>) -> Self {
+        let owner = owner.map(|(uid, gid)| (Uid::from_raw(uid), Gid::from_raw(gid)));
+        let (folders, path) = Default::default();
+        Self { base, existing, owner, folders, file: None, path, began: false }
+    }
+
+    /// For the rest of a tree whose first entry was a folder, which `folder` stands in for.
+    pub fn merging_into(folder: OwnedFd, owner: Option<(u32, u32)>) -> io::Result<Self> {
+        let folders = vec![(folder.try_clone()?, None)];
+        Ok(Self {
+            folders,
+            path: ".".into(),
+            began: true,
+            ..Self::new(folder, Existing::Merge, owner)
+        })
+    }
+
+    /// Pieces may be hostile. After [`Piece::End`] has been taken, the tree is whole.
+    pub fn push(&mut self, piece: Piece) -> io::Result<()> {
+        self.take(piece).map_err(|error| at(&self.path, error))
+    }
+
+    fn take(&mut self, piece: Piece) -> io::Result<()> {
+        let out_of_turn = || io::Error::other("a piece of the tree came out of turn");
+        if !matches!(piece, Piece::Data { .. }) {
+            self.close_file()?;
+        }
+        match piece {
+            Piece::Data { offset, bytes } => {
+                let open = self.file.as_mut().ok_or_else(out_of_turn)?;
+                let end = offset.saturating_add(bytes.len() as u64);
+                if bytes.is_empty() || offset < open.written || end > open.size {
+                    return Err(io::Error::other("its data does not fit its size"));
+                }
+                open.written = end;
+                open.file.write_all_at(&bytes, offset)
+            }
+            Piece::Entry(_) if self.began && self.folders.is_empty() => Err(out_of_turn()),
+            Piece::Entry(entry) => self.create(*entry),
+            Piece::Leave => {
+                let (folder, attributes) = self.folders.pop().ok_or_else(out_of_turn)?;
+                attributes.map_or(Ok(()), |attributes| self.finish(&folder, &attributes))
+            }
+            Piece::End if self.began && self.folders.is_empty() => Ok(()),
+            Piece::End => Err(out_of_turn()),
+        }
+    }
+
+    fn create(&mut self, Entry { name, kind, attributes }: Entry) -> io::Result<()> {
+        self.began = true;
+        self.path = self.path.iter().take(self.folders.len()).collect();
+        if !is_name(&name) {
+            return Err(io::Error::other(format!("{:?} is not a name", OsStr::from_bytes(&name))));
+        }
+        self.path.push(OsStr::from_bytes(&name));
+        let parent = self.folders.last().map_or(self.base.as_fd(), |(folder, _)| folder.as_fd());
+        let merge = self.existing == Existing::Merge;
+        if merge && kind != Kind::Folder {
+            // Whatever stays in the way is reported below.
+            let _ = unlinkat(parent, &name, AtFlags::empty());
+        }
+        match kind {
+            Kind::File { size } => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let file = openat(parent, &name, flags, Mode::RUSR | Mode::WUSR)?.into();
+                self.file = Some(OpenFile { file, size, written: 0, attributes });
+            }
+            Kind::Folder if self.folders.len() == MAX_DEPTH => {
+                return Err(io::Error::other(format!("the depth limit is {MAX_DEPTH} folders")));
+            }
+            Kind::Folder => {
+                let (attributes, follow) = match mkdirat(parent, &name, Mode::RWXU) {
+                    Err(Errno::EXIST) if merge => (None, OFlags::empty()),
+                    made => made.map(|()| (Some(attributes), OFlags::NOFOLLOW))?,
+                };
+                let flags = OFlags::DIRECTORY | OFlags::CLOEXEC | follow;
+                let folder = openat(parent, &name, flags, Mode::empty())?;
+                self.folders.push((folder, attributes));
+            }
+            Kind::Symlink { target } => {
+                symlinkat(target, parent, &name)?;
+                if let Some((uid, gid)) = self.owner {
+                    chownat(parent, &name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
+                }
+            }
+            _ => return Err(io::Error::other("only files, folders and symbolic links are copied")),
+        }
+        Ok(())
+    }
+
+    fn close_file(&mut self) -> io::Result<()> {
+        let Some(OpenFile { file, size, written, attributes }) = self.file.take() else {
+            return Ok(());
+        };
+        if written < size {
+            file.set_len(size)?;
+        }
+        self.finish(&file, &attributes)
+    }
+
+    fn finish(&self, file: impl AsFd, attributes: &Attributes) -> io::Result<()> {
+        // The owner comes first, because changing it clears the setuid bit.
+        if let Some((uid, gid)) = self.owner {
+            fchown(&file, Some(uid), Some(gid))?;
+        }
+        fchmod(&file, Mode::from_raw_mode(attributes.mode.into()))?;
+        let (tv_sec, nanoseconds) = attributes.modified;
+        let time = Timespec { tv_sec, tv_nsec: nanoseconds.min(999_999_999).into() };
+        Ok(futimens(&file, &Timestamps { last_access: time, last_modification: time })?)
+    }
+}
