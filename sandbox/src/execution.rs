@@ -7,15 +7,18 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use bellglass_protocol::{
     Control, Decoder, Event, Exec, Exit, Failure, Greeting, INPUT_WINDOW, MAX_CHUNK, Ready,
-    Request, Stream, encode,
+    Request, Shortage, Stream, encode,
 };
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::limits::Limit;
 use crate::machine::Ending;
+use crate::size::Size;
 use crate::text::printable;
 
 /// How long a guest may take to start a command.
@@ -23,6 +26,8 @@ const START_LIMIT: Duration = Duration::from_secs(120);
 
 /// How long past a time limit the guest may take to report it, before we stop listening.
 const TIME_LIMIT_GRACE: Duration = Duration::from_secs(2);
+
+const KILLED: Exit = Exit::Signal(9);
 
 /// The most that [`Execution::output`] collects.
 const OUTPUT_LIMIT: usize = 64 << 20;
@@ -57,12 +62,12 @@ impl Execution {
             writer.write_all(&request).await?;
             reader.next().await
         });
-        match answer.await {
-            Ok(Ok(Event::Started { .. })) => {}
+        let id = match answer.await {
+            Ok(Ok(Event::Started { id, .. })) => id,
             Ok(Ok(event)) => return Err(unexpected(event)),
             Ok(Err(error)) => return Err(ending.explain(error).await),
             Err(_) => bail!("the guest did not start the command in {} s", START_LIMIT.as_secs()),
-        }
+        };
 
         let window = Arc::new(Semaphore::new(INPUT_WINDOW));
         let (input, queued_input) = mpsc::channel(1);
@@ -72,8 +77,18 @@ impl Execution {
             .and_then(|limit| Instant::now().checked_add(limit.saturating_add(TIME_LIMIT_GRACE)));
         Ok(Self {
             stdin: Stdin { input, window: window.clone() },
-            controls: Controls(controls),
-            events: Events { reader, window, deadline, ending, sender },
+            controls: Controls(controls.clone()),
+            events: Events {
+                id,
+                reader,
+                window,
+                deadline,
+                ending,
+                sender,
+                controls: Controls(controls),
+                room: None,
+                reached: Vec::new(),
+            },
         })
     }
 
@@ -139,17 +154,35 @@ impl Controls {
 
 /// What a command does. Not reading them holds the command back.
 pub struct Events {
+    id: u64,
     reader: Reader,
     window: Arc<Semaphore>,
     deadline: Option<Instant>,
     ending: Ending,
     sender: JoinHandle<io::Result<()>>,
+    controls: Controls,
+    /// How much more output is allowed.
+    room: Option<u64>,
+    reached: Vec<Limit>,
 }
 
 impl Events {
     /// When the command counts as timed out, whatever the guest says or fails to say.
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
+    }
+
+    /// The limits that the command has reached. The guest says so of memory and of its disk.
+    pub fn limits_reached(&self) -> &[Limit] {
+        &self.reached
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub(crate) fn limit_output(&mut self, limit: Option<Size>) {
+        self.room = limit.map(|limit| limit.0);
     }
 
     /// Loses nothing if cancelled. [`Progress::Exited`] is the last.
@@ -160,10 +193,21 @@ impl Events {
                 Some(deadline) => timeout_at(deadline, self.reader.next()).await.ok(),
                 None => Some(self.reader.next().await),
             };
+            let has_flooded = self.reached.contains(&Limit::Output);
             match event.unwrap_or(Ok(Event::Exited(Exit::TimedOut))) {
-                Ok(Event::Stdout(bytes)) => return Ok(Progress::Output(Stream::Stdout, bytes)),
-                Ok(Event::Stderr(bytes)) => return Ok(Progress::Output(Stream::Stderr, bytes)),
-                Ok(Event::Exited(exit)) => return Ok(Progress::Exited(exit)),
+                Ok(Event::Stdout(_) | Event::Stderr(_)) if has_flooded => {}
+                Ok(Event::Stdout(bytes)) => return Ok(self.output(Stream::Stdout, bytes)),
+                Ok(Event::Stderr(bytes)) => return Ok(self.output(Stream::Stderr, bytes)),
+                // Even if it finished first, output that was cut must not pass for a success.
+                Ok(Event::Exited(_)) if has_flooded => return Ok(Progress::Exited(KILLED)),
+                Ok(Event::Exited(exit)) => {
+                    if exit == Exit::TimedOut {
+                        self.note(Limit::Time);
+                    }
+                    return Ok(Progress::Exited(exit));
+                }
+                Ok(Event::RanOut(Shortage::Memory)) => self.note(Limit::Memory),
+                Ok(Event::RanOut(Shortage::Disk)) => self.note(Limit::DiskSize),
                 Ok(Event::InputTaken(len)) => {
                     let outstanding = INPUT_WINDOW.saturating_sub(self.window.available_permits());
                     self.window.add_permits(outstanding.min(len as usize));
@@ -171,6 +215,27 @@ impl Events {
                 Ok(event) => return Err(unexpected(event)),
                 Err(error) => return Err(self.ending.explain(error).await),
             }
+        }
+    }
+
+    /// Cuts `bytes` at the output limit, and kills a command that goes past it.
+    fn output(&mut self, stream: Stream, mut bytes: Vec<u8>) -> Progress {
+        if let Some(room) = self.room {
+            self.room = room.checked_sub(bytes.len() as u64);
+            if self.room.is_none() {
+                bytes.truncate(room.try_into().unwrap_or(usize::MAX));
+                self.note(Limit::Output);
+                self.controls.send(Control::Kill);
+                let soon = Instant::now() + TIME_LIMIT_GRACE;
+                self.deadline = Some(self.deadline.map_or(soon, |deadline| deadline.min(soon)));
+            }
+        }
+        Progress::Output(stream, bytes)
+    }
+
+    fn note(&mut self, limit: Limit) {
+        if !self.reached.contains(&limit) {
+            self.reached.push(limit);
         }
     }
 }
@@ -199,7 +264,7 @@ async fn send(
     }
 }
 
-fn unexpected(event: Event) -> anyhow::Error {
+pub(crate) fn unexpected(event: Event) -> anyhow::Error {
     match event {
         Event::Failed(Failure { kind, message }) => Failure::new(kind, printable(&message)).into(),
         _ => anyhow::anyhow!("the guest's agent sent a message out of turn"),
@@ -222,9 +287,30 @@ impl Connection {
         }
     }
 
+    pub async fn send(&mut self, message: &impl Serialize) -> Result<()> {
+        self.send_frames(&encode(message)?).await
+    }
+
+    pub async fn send_frames(&mut self, frames: &[u8]) -> Result<()> {
+        Ok(self.writer.write_all(frames).await?)
+    }
+
+    /// Sends frames to which no answer is due yet. If one comes, it is the error.
+    pub async fn feed(&mut self, frames: &[u8]) -> Result<()> {
+        tokio::select! {
+            biased;
+            event = self.reader.next() => Err(unexpected(event?)),
+            sent = self.writer.write_all(frames) => Ok(sent?),
+        }
+    }
+
+    pub async fn receive(&mut self) -> Result<Event> {
+        self.reader.next().await
+    }
+
     /// Makes a request whose only answer is that it has been carried out.
     pub async fn ask(&mut self, request: &Request) -> Result<()> {
-        self.writer.write_all(&encode(request)?).await?;
+        self.send(request).await?;
         match self.reader.next().await? {
             Event::Done => Ok(()),
             // Not a `Failure`, whose kind would pass for a command's.

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::fs::{self, DirBuilder, Permissions};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
 
@@ -51,6 +51,28 @@ impl Home {
         self.root.join("snapshots")
     }
 
+    // These four are made by whoever first writes to them.
+    pub(crate) fn templates(&self) -> PathBuf {
+        self.root.join("templates")
+    }
+
+    pub(crate) fn generations(&self) -> PathBuf {
+        self.root.join("generations")
+    }
+
+    pub(crate) fn layers(&self) -> PathBuf {
+        self.root.join("layers")
+    }
+
+    pub(crate) fn blank_disks(&self) -> PathBuf {
+        self.root.join("blank-disks")
+    }
+
+    /// Makes one of the folders above, closed to other users.
+    pub(crate) fn make_folder(&self, folder: &Path) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)
+    }
+
     /// Writes a file so that a reader sees all of it or none.
     pub(crate) fn write(&self, path: &Path, contents: &[u8]) -> Result<()> {
         // A run folder is swept away if we are killed before the rename.
@@ -76,7 +98,7 @@ impl Home {
             Err(error) => return Err(error.into()),
         }
         for folder in [self.runs(), self.initrds(), self.snapshots()] {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+            self.make_folder(&folder)?;
         }
         if !stamp.exists() {
             self.write(&stamp, format!("{FORMAT}\n").as_bytes())?;

@@ -1,7 +1,9 @@
 //! Runs untrusted commands in bellglass microVMs.
 //!
-//! A [`Sandbox`] is one guest, made from an [`Installation`]. It runs any number of commands, each
-//! an [`Execution`]. The VMM is only ever executed, and driven as any other client would drive it.
+//! A [`Sandbox`] is one guest, made from an [`Installation`] and a [`Template`]. Its [`Guest`] runs
+//! commands, each an [`Execution`], and moves files.
+//!
+//! The VMM is only ever executed, and driven as any other client would drive it.
 //! Whatever comes from a guest is bounded, and is cleaned before it goes into a message.
 
 mod cache;
@@ -10,18 +12,24 @@ mod cli;
 pub mod cpio;
 pub mod disk;
 mod execution;
+pub mod guest;
 mod home;
 pub mod host;
+mod image;
 mod initrd;
 pub mod installation;
 mod jail;
+pub mod limits;
 mod machine;
+mod oci;
 pub mod refresh;
 mod run_dir;
 mod sandbox;
 pub mod setup;
+mod size;
 mod snapshot;
 pub mod sparse;
+pub mod template;
 mod text;
 pub mod vmm_api;
 pub mod working_set;
@@ -31,7 +39,17 @@ pub use bellglass_protocol as protocol;
 pub use self::cache::Cache;
 pub use self::cli::main;
 pub use self::execution::{Controls, Events, Execution, Output, Progress, Stdin};
+pub use self::guest::Guest;
 pub use self::home::Home;
 pub use self::initrd::agent_initrd;
 pub use self::installation::Installation;
-pub use self::sandbox::{BOOT_ARGS, NotPaused, Sandbox, SandboxConfig, Template};
+pub use self::sandbox::{BOOT_ARGS, NotPaused, Sandbox, SandboxConfig};
+pub use self::size::Size;
+pub use self::template::Template;
+
+/// Property tests try the same cases every time.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -28,7 +28,7 @@ pub fn request(persona: Persona) -> Result<Request> {
     Ok(Request::Refresh(Refresh { entropy: random()?, wall_clock, identity }))
 }
 
-fn random<const LEN: usize>() -> Result<[u8; LEN]> {
+pub(crate) fn random<const LEN: usize>() -> Result<[u8; LEN]> {
     let mut bytes = [0; LEN];
     File::open("/dev/urandom")
         .and_then(|mut device| device.read_exact(&mut bytes))

@@ -1,6 +1,7 @@
 //! One microVM with an agent in it.
 
 mod launch;
+mod meters;
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -9,20 +10,22 @@ use std::time::Duration;
 use std::{error, fmt};
 
 use anyhow::{Context, Error, Result, ensure};
-use bellglass_protocol::{AGENT_PORT, Exec, Exit, Ready, Request};
-use clap::ValueEnum;
+use bellglass_protocol::{AGENT_PORT, Exec, Ready, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
 
-use self::launch::Boot;
-use crate::Installation;
+pub(crate) use self::launch::Boot;
+use self::meters::Meters;
 use crate::execution::{Connection, Execution};
 use crate::jail::Jail;
-use crate::machine::{Ending, Machine};
+use crate::limits::{Limit, Limits};
+use crate::machine::Machine;
 use crate::refresh::Persona;
 use crate::run_dir::{RunDir, descriptor_path};
-use crate::snapshot::{Recorder, Slot, Snapshot, paused};
+use crate::snapshot::{Recorder, Slot, Snapshot, Traits, paused};
+use crate::template::Settings;
+use crate::{Guest, Installation, Template};
 
 /// `acpi=force` also tells the VMM to leave devices off the command line. On a ramfs the agent is
 /// not copied out of its initrd, and a sandbox has no use for a keyboard.
@@ -35,20 +38,6 @@ const BOOT_LIMIT: Duration = Duration::from_secs(60);
 /// For writing out all of a guest's memory and disk.
 const SNAPSHOT_LIMIT: Duration = Duration::from_secs(600);
 
-/// The read-only image that a sandbox's root starts as.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum Template {
-    /// BusyBox
-    #[default]
-    Minimal,
-}
-
-impl fmt::Display for Template {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.to_possible_value().expect("every template has a name").get_name())
-    }
-}
-
 #[derive(Clone, Debug)]
 pub struct SandboxConfig {
     pub template: Template,
@@ -58,11 +47,21 @@ pub struct SandboxConfig {
     pub cold: bool,
     /// Without the jailer, a guest that subverts the VMM gains all of this user's rights.
     pub jailed: bool,
+    pub limits: Limits,
+}
+
+impl SandboxConfig {
+    /// With the template's own CPUs, memory and disk.
+    pub fn of(template: Template) -> Self {
+        let Settings { cpus, memory_mib, disk_size, .. } = template.settings;
+        let limits = Limits { disk_size, ..Limits::default() };
+        Self { template, cpus, memory_mib, cold: false, jailed: true, limits }
+    }
 }
 
 impl Default for SandboxConfig {
     fn default() -> Self {
-        Self { template: Template::Minimal, cpus: 1, memory_mib: 128, cold: false, jailed: true }
+        Self::of(Template::default())
     }
 }
 
@@ -70,11 +69,13 @@ impl Default for SandboxConfig {
 pub struct Sandbox {
     vmm: Machine,
     ready: Ready,
-    vsock: OwnedFd,
+    vsock: Arc<OwnedFd>,
+    guest: Guest,
+    meters: Meters,
     /// Locked for a whole snapshot, so that no other resumes the guest in the middle of it.
     recorder: Arc<Mutex<Recorder>>,
     installation: Installation,
-    memory_mib: u32,
+    traits: Traits,
     jailed: bool,
     _jail: Jail,
 }
@@ -109,17 +110,12 @@ impl Sandbox {
         if config.cold {
             return boot.launch().await;
         }
-        let slot = Slot::find(&installation.home, config, &boot.fingerprint()?);
-        let restore = async |folder: &Path| {
-            let snapshot =
-                Snapshot { folder, image: boot.image.clone(), memory_mib: config.memory_mib };
-            launch::restore(installation, &snapshot, config.jailed, Persona::New).await
-        };
+        let slot = Slot::find(installation, config, "", &boot.fingerprint()?);
 
         // If the snapshot is not to blame for a failure, the boot below meets the same cause.
         let kept = slot.open();
         if let Some(kept) = kept.as_ref().filter(|kept| kept.is_intact())
-            && let Ok(sandbox) = restore(slot.path()).await
+            && let Ok(sandbox) = boot.restore(slot.path()).await
         {
             // Otherwise its memory and its disk may have come from two snapshots.
             if slot.holds(kept) {
@@ -128,11 +124,10 @@ impl Sandbox {
             sandbox.stop().await;
         }
 
-        let original = boot.launch().await?;
-        let taken = original.take_warm_snapshot().await;
-        original.stop().await;
-        let folder = taken.context("cannot take the template's snapshot (--cold needs none)")?;
-        let sandbox = restore(folder.path()).await?;
+        let folder = RunDir::create(&installation.home)?;
+        boot.take_snapshot(folder.path()).await?;
+        let folder = spawn_blocking(move || Slot::seal(folder.path()).map(|()| folder)).await??;
+        let sandbox = boot.restore(folder.path()).await?;
         // Only now, so that nothing is kept that does not restore.
         slot.fill(&folder, kept.as_ref()).context("cannot keep the template's snapshot")?;
         Ok(sandbox)
@@ -142,8 +137,8 @@ impl Sandbox {
     ///
     /// Commands that are running lose their connections, and run on after [`Sandbox::resume`].
     pub async fn pause(self, folder: &Path) -> Result<(), NotPaused> {
-        let (folder, memory_mib) = (folder.to_owned(), self.memory_mib);
-        match self.record(move |recorder| paused::write(recorder, &folder, memory_mib)).await {
+        let (folder, traits) = (folder.to_owned(), self.traits.clone());
+        match self.record(move |recorder| paused::write(recorder, &folder, traits)).await {
             Ok(()) => {
                 self.stop().await;
                 Ok(())
@@ -175,7 +170,7 @@ impl Sandbox {
                 Ok(folder)
             });
             let folder = folder.await?;
-            let snapshot = Snapshot::with_own_image(folder.path(), self.memory_mib);
+            let snapshot = Snapshot::with_own_image(folder.path(), self.traits.clone());
             let mut children = Vec::new();
             for _ in 0..count {
                 let child =
@@ -187,9 +182,20 @@ impl Sandbox {
         fork.await.context("cannot fork the sandbox")
     }
 
-    /// Starts a command, beside any that are running already.
+    /// Its commands and its files.
+    pub fn guest(&self) -> &Guest {
+        &self.guest
+    }
+
+    /// As [`Guest::exec`].
     pub async fn exec(&self, exec: Exec) -> Result<Execution> {
-        Execution::start(Connection::new(self.connect().await?), exec, self.ending()).await
+        self.guest.exec(exec).await
+    }
+
+    /// The limits that have slowed it down so far. Those that end a command are in its
+    /// [`Events`](crate::Events).
+    pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
+        self.vmm.expect("the VMM's answer", BOOT_LIMIT, self.meters.limits_reached()).await
     }
 
     /// What the agent said when it greeted us.
@@ -203,23 +209,6 @@ impl Sandbox {
 
     pub async fn stop(self) {
         self.vmm.stop().await;
-    }
-
-    pub(crate) fn ending(&self) -> Ending {
-        self.vmm.ending()
-    }
-
-    /// Runs a command first, so that clones find in memory what running one takes.
-    async fn take_warm_snapshot(&self) -> Result<RunDir> {
-        let warm_up = Exec { time_limit: Some(BOOT_LIMIT), ..Exec::new(["sh", "-c", "echo"]) };
-        let exit = self.exec(warm_up).await?.output(b"").await?.exit;
-        ensure!(exit == Exit::Code(0), "the template's shell ended with {}", exit.status());
-        let folder = RunDir::create(&self.installation.home)?;
-        self.record(|recorder| {
-            recorder.copy_and_hold(folder.path(), || Slot::seal(folder.path()))?;
-            Ok(folder)
-        })
-        .await
     }
 
     /// Runs `job` on a thread, where it carries on if this is cancelled. So the guest is never
@@ -243,17 +232,18 @@ impl Sandbox {
 
     /// A new connection to the agent.
     pub(crate) async fn connect(&self) -> Result<UnixStream> {
-        let handshake = async {
-            let mut stream = UnixStream::connect(descriptor_path(&self.vsock)).await?;
-            stream.write_all(format!("CONNECT {AGENT_PORT}\n").as_bytes()).await?;
-            // Only the VMM's line is ours to read. What follows it comes from the guest.
-            let mut answer = Vec::new();
-            while answer.last() != Some(&b'\n') && answer.len() < 32 {
-                answer.push(stream.read_u8().await?);
-            }
-            ensure!(answer.starts_with(b"OK "), "the VMM refused a connection to the agent");
-            Ok(stream)
-        };
-        self.vmm.expect("connecting to the agent", BOOT_LIMIT, handshake).await
+        self.vmm.expect("connecting to the agent", BOOT_LIMIT, dial(self.vsock.clone())).await
     }
+}
+
+async fn dial(vsock: Arc<OwnedFd>) -> Result<UnixStream> {
+    let mut stream = UnixStream::connect(descriptor_path(&vsock)).await?;
+    stream.write_all(format!("CONNECT {AGENT_PORT}\n").as_bytes()).await?;
+    // Only the VMM's line is ours to read. What follows it comes from the guest.
+    let mut answer = Vec::new();
+    while answer.last() != Some(&b'\n') && answer.len() < 32 {
+        answer.push(stream.read_u8().await?);
+    }
+    ensure!(answer.starts_with(b"OK "), "the VMM refused a connection to the agent");
+    Ok(stream)
 }

@@ -1,5 +1,8 @@
 //! Makes a guest's words safe to show.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
 /// The most characters kept of a line.
 const LINE: usize = 300;
 
@@ -24,6 +27,11 @@ pub fn printable(line: &str) -> String {
         safe.replace_range(end.., "…");
     }
     safe
+}
+
+/// A path of a guest's or an archive's, quoted and escaped.
+pub fn path_text(path: &[u8]) -> String {
+    printable(&format!("{:?}", OsStr::from_bytes(path)))
 }
 
 /// The last `count` lines that say something, each made [`printable`].

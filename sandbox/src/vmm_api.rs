@@ -31,6 +31,16 @@ pub fn create_snapshot(socket: &Path, state: &str, memory: &str) -> Result<()> {
     call(socket, "PUT /snapshot/create", &body).context("the VMM took no snapshot")
 }
 
+pub(crate) fn limit_drive(socket: &Path, id: &str, limiter: &Value) -> Result<()> {
+    let body = json!({ "drive_id": id, "rate_limiter": limiter });
+    call(socket, &format!("PATCH /drives/{id}"), &body).context("cannot limit the disk's rate")
+}
+
+pub(crate) fn flush_metrics(socket: &Path) -> Result<()> {
+    let body = json!({ "action_type": "FlushMetrics" });
+    call(socket, "PUT /actions", &body).context("cannot get the VMM's metrics")
+}
+
 /// The contents of the file that `--load-snapshot` names.
 pub fn load_request(state: &Path, memory: &Path) -> String {
     json!({

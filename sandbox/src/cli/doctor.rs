@@ -1,15 +1,15 @@
 //! `bellglass doctor`.
 
 use std::fmt::Write as _;
-use std::io::{self, Write as _};
 
 use anyhow::Result;
 use serde::Serialize;
 
-use super::HostChoice;
 use super::setup::needed;
+use super::{HostChoice, print};
 use crate::host::{Kvm, probe};
 use crate::installation::PROGRAMS;
+use crate::limits::{self, Limit};
 use crate::setup::{Artifact, Tool, is_intact, is_static};
 use crate::{Installation, jail};
 
@@ -29,6 +29,15 @@ struct Report {
     cache: String,
     kernel: Option<String>,
     checks: Vec<Check>,
+    limits: Vec<Enforcement>,
+}
+
+#[derive(Serialize)]
+struct Enforcement {
+    name: String,
+    enforced: bool,
+    /// How, or why not.
+    detail: String,
 }
 
 #[derive(Serialize)]
@@ -58,10 +67,7 @@ pub async fn doctor(
 ) -> Result<u8> {
     let report = examine(installation, choice).await;
     let text = if arguments.json { serde_json::to_string_pretty(&report)? } else { table(&report) };
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(u8::from(!report.ready)),
-    }
+    print(&text).map(|()| u8::from(!report.ready))
 }
 
 async fn examine(installation: &Installation, choice: HostChoice) -> Report {
@@ -96,7 +102,28 @@ async fn examine(installation: &Installation, choice: HostChoice) -> Report {
         cache: cache.root().display().to_string(),
         kernel: cache.has(kernel).then(|| cache.path(kernel).display().to_string()),
         checks,
+        limits: enforcements(emulated),
     }
+}
+
+fn enforcements(emulated: bool) -> Vec<Enforcement> {
+    // The emulated host has its own kernel, which has what it takes.
+    let cpu = if emulated { Ok(()) } else { limits::check_cpu_share() };
+    let disk = Tool::DISK_BUILD.iter().try_for_each(|tool| tool.require().map(drop));
+    let means = [
+        (Limit::CpuShare, cpu, "the VMM is stopped whenever it has overdrawn"),
+        (Limit::Memory, Ok(()), "it is the size of the VM"),
+        (Limit::DiskSize, disk, "it is the size of the drive"),
+        (Limit::DiskRate, Ok(()), "the VMM holds requests back"),
+        (Limit::Output, Ok(()), "bellglass counts it, and kills the command"),
+        (Limit::Time, Ok(()), "bellglass ends the sandbox if the guest does not"),
+    ];
+    let enforcement = |(limit, outcome, how): (Limit, Result<()>, &str)| Enforcement {
+        name: limit.to_string(),
+        enforced: outcome.is_ok(),
+        detail: outcome.map_or_else(|why| format!("{why:#}"), |()| how.to_owned()),
+    };
+    means.map(enforcement).into()
 }
 
 const SETUP: &str = "run `bellglass setup`";
@@ -135,6 +162,10 @@ fn table(report: &Report) -> String {
         if let Some(fix) = fix {
             let _ = writeln!(text, "{:20}fix: {fix}", "");
         }
+    }
+    text += "\nLimits:\n";
+    for Enforcement { name, enforced, detail } in &report.limits {
+        let _ = writeln!(text, "{:4}  {name:12}  {detail}", if *enforced { "ok" } else { "no" });
     }
     text + match (report.ready, report.host) {
         (false, _) => "\nNot ready to run sandboxes.",

@@ -1,13 +1,18 @@
 //! The `bellglass` command.
 
 mod doctor;
+mod launcher;
 mod relay;
 mod run;
 mod setup;
+mod shape;
 mod signals;
 mod stdio;
+mod template;
 mod terminal;
+mod transfers;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
@@ -15,7 +20,7 @@ use bellglass_protocol::Failure;
 use clap::{Parser, Subcommand, ValueEnum};
 
 use crate::Installation;
-use crate::host::{Kvm, probe};
+use crate::host::{Kvm, probe, remote};
 
 /// The status for bellglass's own failures, which a command is unlikely to exit with.
 const FAILED: u8 = 125;
@@ -34,14 +39,17 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Run one command in a fresh sandbox
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
+    /// Build, list and remove what sandboxes start from
+    #[command(subcommand)]
+    Template(template::Command),
     /// Get or build what is missing
     Setup(setup::Arguments),
     /// Show what this host can do, and the fix for each thing it can't
     Doctor(doctor::Arguments),
-    /// The part of `run` that runs on the emulated host
+    /// The part of a sandbox that runs on the emulated host
     #[command(hide = true)]
-    Tunnel(run::Shape),
+    Tunnel,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
@@ -91,12 +99,21 @@ pub fn main() -> ExitCode {
     }))
 }
 
+/// Prints a line. A reader that has gone is no error.
+fn print(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
 async fn dispatch(Arguments { host, command }: Arguments) -> Result<u8> {
     let installation = Installation::from_env()?;
     match command {
-        Command::Run(arguments) => run::run(&installation, host, arguments).await,
+        Command::Run(arguments) => run::run(&installation, host, *arguments).await,
+        Command::Template(command) => template::template(&installation, host, command).await,
         Command::Setup(arguments) => setup::setup(&installation, host, arguments).await,
         Command::Doctor(arguments) => doctor::doctor(&installation, host, arguments).await,
-        Command::Tunnel(shape) => run::tunnel(&installation, shape).await,
+        Command::Tunnel => Err(remote::serve(&installation).await?),
     }
 }

@@ -1,6 +1,6 @@
 //! Joins a command in a guest to this process's streams, terminal and signals.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::future::pending;
 use std::io::{self, ErrorKind};
@@ -17,6 +17,7 @@ use super::signals::Signals;
 use super::stdio::{self, Chunk};
 use super::terminal::{self, RawMode};
 use crate::execution::{Controls, Events, Execution, Progress, Stdin};
+use crate::limits::Limit;
 
 /// How much output may wait for a slow reader before the command is held back.
 const BACKLOG: usize = 4 * MAX_CHUNK;
@@ -34,8 +35,15 @@ const DOUBLE_INTERRUPT: Duration = Duration::from_secs(2);
 /// How long a command has to obey SIGTERM or SIGHUP.
 const TERMINATION_GRACE: Duration = Duration::from_secs(10);
 
-/// Returns the status to exit with.
-pub async fn relay(execution: Execution, signals: &mut Signals, tty: bool) -> Result<u8> {
+pub struct Ended {
+    /// The status to exit with.
+    pub status: u8,
+    pub limits_reached: Vec<Limit>,
+    /// A signal asks for the sandbox's end, at once.
+    pub abandoned: bool,
+}
+
+pub async fn relay(execution: Execution, signals: &mut Signals, tty: bool) -> Result<Ended> {
     let Execution { stdin, controls, events } = execution;
     let raw_mode = if tty { RawMode::enter().context("cannot set up the terminal")? } else { None };
     let deadline = events.deadline();
@@ -45,21 +53,23 @@ pub async fn relay(execution: Execution, signals: &mut Signals, tty: bool) -> Re
         backlog: Arc::new(Semaphore::new(BACKLOG)),
         signalled: Cell::new(false),
         exited: Cell::new(false),
+        limits_reached: RefCell::default(),
     };
     // The terminal may have changed size while the guest booted.
     relay.resize();
 
-    let exit = tokio::select! {
-        exit = relay.output(events) => exit?,
+    let (exit, abandoned) = tokio::select! {
+        exit = relay.output(events) => (exit?, false),
         error = input(stdin) => match error? {},
-        status = relay.signals(signals) => Exit::Code(status),
-        () = until(deadline) => Exit::TimedOut,
+        status = relay.signals(signals) => (Exit::Code(status), true),
+        () = until(deadline) => (Exit::TimedOut, false),
     };
     drop(raw_mode);
-    if exit == Exit::TimedOut {
-        stdio::report(format_args!("the command reached its time limit"));
+    let mut limits_reached = relay.limits_reached.take();
+    if exit == Exit::TimedOut && !limits_reached.contains(&Limit::Time) {
+        limits_reached.push(Limit::Time);
     }
-    Ok(exit.status())
+    Ok(Ended { status: exit.status(), limits_reached, abandoned })
 }
 
 struct Relay {
@@ -68,6 +78,7 @@ struct Relay {
     backlog: Arc<Semaphore>,
     signalled: Cell<bool>,
     exited: Cell<bool>,
+    limits_reached: RefCell<Vec<Limit>>,
 }
 
 impl Relay {
@@ -97,7 +108,10 @@ impl Relay {
     ) -> Result<Exit> {
         loop {
             match events.next().await? {
-                Progress::Exited(exit) => return Ok(exit),
+                Progress::Exited(exit) => {
+                    self.limits_reached.replace(events.limits_reached().to_vec());
+                    return Ok(exit);
+                }
                 Progress::Output(stream, bytes) => {
                     // Even an empty chunk costs memory, and a huge one must still fit.
                     let size = u32::try_from(bytes.len().clamp(64, BACKLOG))?;

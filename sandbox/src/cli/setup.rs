@@ -1,4 +1,4 @@
-//! `bellglass setup`, and the part of it that `run` does unasked.
+//! `bellglass setup`.
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
@@ -21,6 +21,9 @@ pub struct Arguments {
     /// linux-image, its two linux-headers and its linux-kbuild
     #[arg(long, value_name = "DEB", num_args = 1..)]
     host_kernel_packages: Vec<PathBuf>,
+    /// Also build this built-in template now, and not at its first use
+    #[arg(long, value_name = "NAME", value_parser = ["minimal", "base"])]
+    template: Option<String>,
 }
 
 pub async fn setup(
@@ -28,13 +31,18 @@ pub async fn setup(
     choice: HostChoice,
     arguments: Arguments,
 ) -> Result<u8> {
-    let Arguments { yes, kernel_source, host_kernel_packages } = arguments;
+    let Arguments { yes, kernel_source, host_kernel_packages, template } = arguments;
     let sources = Sources { kernel: kernel_source, host_kernel: host_kernel_packages }.checked()?;
     let host = choice.resolve(installation).await?;
     let emulated = matches!(host, Host::Emulated { .. }) || !sources.host_kernel.is_empty();
 
     let cache = &installation.cache;
     let mut stale = needed(emulated);
+    if template.as_deref() == Some(Artifact::BaseTemplate.name())
+        || cache.has(Artifact::BaseTemplate)
+    {
+        stale.push(Artifact::BaseTemplate);
+    }
     stale.retain(|artifact| !setup::is_current(cache, *artifact, &sources));
     let packages = lacking(&stale, &sources, emulated);
     if !packages.is_empty() {
@@ -49,16 +57,6 @@ pub async fn setup(
     }
     eprintln!("Ready. Try: bellglass run -- uname -a");
     Ok(0)
-}
-
-/// Builds what has never been built, as long as that needs nothing installed.
-pub fn build_missing(installation: &Installation, emulated: bool) -> Result<()> {
-    let (cache, sources) = (&installation.cache, Sources::default());
-    let mut missing = needed(emulated);
-    missing.retain(|artifact| !cache.has(*artifact));
-    let packages = lacking(&missing, &sources, emulated);
-    ensure!(packages.is_empty(), packages.advice());
-    missing.into_iter().try_for_each(|artifact| setup::build(cache, artifact, &sources))
 }
 
 /// The quick ones come first, so that their failures do too.

@@ -22,9 +22,10 @@ use crate::child::inherit;
 use crate::cpio::Archive;
 use crate::execution::{Connection, Execution};
 use crate::installation::PROGRAMS;
+use crate::limits::blank_disk;
 use crate::machine::Machine;
 use crate::setup::{Artifact, Tool};
-use crate::{Cache, Installation, disk};
+use crate::{Cache, Installation, Size, disk};
 
 const INIT: &[u8] = include_bytes!("../../../rootfs/emulated-host/init");
 
@@ -67,6 +68,16 @@ pub struct EmulatedHost {
     /// Shows this machine's whole root, with writes thrown away, and adds TAP, veth and loop.
     /// That is for our own tests: the emulator is no security boundary.
     pub host_root: bool,
+    /// The size of [`Inside::scratch`], in place of 8 GiB.
+    pub scratch_size: Option<Size>,
+    /// They appear as `/dev/vdb` and onwards.
+    pub drives: Vec<Drive>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Drive {
+    pub path: PathBuf,
+    pub writable: bool,
 }
 
 impl Default for EmulatedHost {
@@ -78,6 +89,8 @@ impl Default for EmulatedHost {
             files: Vec::new(),
             shares: Vec::new(),
             host_root: false,
+            scratch_size: None,
+            drives: Vec::new(),
         }
     }
 }
@@ -132,7 +145,7 @@ impl EmulatedHost {
         // Neither file has a name, so neither can be left behind.
         let initrd = self.initrd(installation, &shares).context("cannot pack the emulated host")?;
         let scratch = tempfile::tempfile_in(home.runs())?;
-        disk::format(cache, &scratch)?;
+        disk::format_from(&blank_disk::find(installation, self.scratch_size)?, &scratch)?;
 
         let mut qemu = Command::new(Tool::QEMU.require()?);
         qemu.args(["-machine", "q35,sata=off,smm=off", "-accel", "tcg"]);
@@ -157,13 +170,24 @@ impl EmulatedHost {
         let drive =
             "if=virtio,format=raw,cache=unsafe,discard=unmap,werror=report,file.locking=off";
         qemu.args(["-drive", &format!("{drive},file=/proc/self/fd/{}", scratch.as_raw_fd())]);
+        let mut descriptors = vec![initrd.into(), scratch.into(), OwnedFd::from(port)];
+        for Drive { path, writable } in &self.drives {
+            let file =
+                File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+            let (number, read_only) = (file.as_raw_fd(), if *writable { "off" } else { "on" });
+            qemu.args([
+                "-drive",
+                &format!("{drive},readonly={read_only},file=/proc/self/fd/{number}"),
+            ]);
+            descriptors.push(file.into());
+        }
         for (index, folder) in shares.iter().enumerate() {
             qemu.arg("-virtfs").arg(virtfs(&format!("share{index}"), folder, ""));
         }
         if self.host_root {
             qemu.arg("-virtfs").arg(virtfs("root", Path::new("/"), ",readonly=on"));
         }
-        inherit(&mut qemu, vec![initrd.into(), scratch.into(), OwnedFd::from(port)]);
+        inherit(&mut qemu, descriptors);
         Ok(qemu)
     }
 

@@ -2,8 +2,45 @@
 
 mod emulated;
 mod probe;
+pub(crate) mod remote;
 mod tsc;
-pub(crate) mod tunnel;
+mod tunnel;
 
-pub use self::emulated::{EmulatedHost, Emulator, INSIDE};
+use anyhow::Result;
+
+pub use self::emulated::{Drive, EmulatedHost, Emulator, INSIDE};
 pub use self::probe::{Kvm, probe};
+pub use self::remote::RemoteSandbox;
+use crate::Sandbox;
+use crate::guest::Guest;
+use crate::limits::Limit;
+
+/// A [`Sandbox`], here or on an emulated host of its own.
+pub enum Hosted {
+    Native(Box<Sandbox>),
+    Emulated(Box<RemoteSandbox>),
+}
+
+impl Hosted {
+    pub fn guest(&self) -> &Guest {
+        match self {
+            Self::Native(sandbox) => sandbox.guest(),
+            Self::Emulated(sandbox) => &sandbox.guest,
+        }
+    }
+
+    /// As [`Sandbox::limits_reached`].
+    pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
+        match self {
+            Self::Native(sandbox) => sandbox.limits_reached().await,
+            Self::Emulated(sandbox) => sandbox.limits_reached().await,
+        }
+    }
+
+    pub async fn stop(self) {
+        match self {
+            Self::Native(sandbox) => sandbox.stop().await,
+            Self::Emulated(sandbox) => sandbox.stop().await,
+        }
+    }
+}

@@ -6,24 +6,27 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use bellglass_protocol::GREETING_PORT;
+use bellglass_protocol::{Exec, Failure, GREETING_PORT, Request};
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
-use super::{BOOT_ARGS, BOOT_LIMIT, Sandbox, SandboxConfig, Template};
+use super::meters::Meters;
+use super::{BOOT_ARGS, BOOT_LIMIT, Sandbox, SandboxConfig, dial};
 use crate::execution::Connection;
 use crate::initrd::agent_initrd;
 use crate::installation::VMM;
 use crate::jail::Jail;
+use crate::limits::{Limits, blank_disk};
 use crate::machine::Machine;
 use crate::refresh::{self, Persona};
 use crate::setup::Artifact;
-use crate::snapshot::{DISK, IMAGE, MEMORY, Recorder, STATE, Snapshot, fingerprint};
-use crate::{Installation, disk, sparse, vmm_api};
+use crate::snapshot::{DISK, IMAGE, MEMORY, Recorder, STATE, Snapshot, Traits, fingerprint};
+use crate::{Guest, Installation, disk, sparse, vmm_api};
 
 // Snapshots name the disks and this socket, so every jail has them under the same names.
 const VSOCK: &str = "vsock";
 const API: &str = "api";
+const METRICS: &str = "metrics";
 
 /// All that a boot is made from.
 pub struct Boot<'a> {
@@ -31,21 +34,21 @@ pub struct Boot<'a> {
     config: &'a SandboxConfig,
     kernel: PathBuf,
     initrd: PathBuf,
-    pub image: PathBuf,
+    image: PathBuf,
+    /// The packed disk to start from, if it is not to be found in the installation.
+    pub blank_disk: Option<PathBuf>,
 }
 
 impl<'a> Boot<'a> {
     pub fn plan(installation: &'a Installation, config: &'a SandboxConfig) -> Result<Self> {
         let Installation { cache, .. } = installation;
-        let image = match config.template {
-            Template::Minimal => Artifact::MinimalTemplate,
-        };
         Ok(Self {
             installation,
             config,
             kernel: cache.require(Artifact::Kernel)?,
             initrd: agent_initrd(installation)?,
-            image: cache.require(image)?,
+            image: config.template.image(cache)?,
+            blank_disk: None,
         })
     }
 
@@ -56,16 +59,72 @@ impl<'a> Boot<'a> {
         fingerprint::of(&[&self.kernel, &self.initrd, &self.image, &blank_disk, &vmm], &self.vm())
     }
 
+    /// Boots a guest, and starts its template's service.
     pub async fn launch(&self) -> Result<Sandbox> {
+        self.launch_within(self.config.limits).await
+    }
+
+    /// Boots a guest only to fill `folder` with its snapshot.
+    pub async fn take_snapshot(&self, folder: &Path) -> Result<()> {
+        // A rate would be saved with the VM, and so bind every clone.
+        let limits =
+            Limits { disk_rate: None, disk_iops: None, output: None, ..self.config.limits };
+        let original = self.launch_within(limits).await?;
+        let folder = folder.to_owned();
+        let taken = async {
+            warm_up(&original).await?;
+            original.record(move |recorder| recorder.copy_and_hold(&folder, || Ok(()))).await
+        };
+        let taken = taken.await;
+        original.stop().await;
+        taken.context("cannot take the template's snapshot (--cold needs none)")
+    }
+
+    /// Starts a clone of what [`Boot::take_snapshot`] left in `folder`.
+    pub async fn restore(&self, folder: &Path) -> Result<Sandbox> {
+        let snapshot =
+            Snapshot { folder, image: self.image.clone(), traits: self.traits(self.config.limits) };
+        restore(self.installation, &snapshot, self.config.jailed, Persona::New).await
+    }
+
+    async fn launch_within(&self, limits: Limits) -> Result<Sandbox> {
         let Self { installation, config, .. } = *self;
+        let blank_disk = self
+            .blank_disk
+            .clone()
+            .map_or_else(|| blank_disk::find(installation, limits.disk_size), Ok)?;
         let mut jail = Jail::create(installation, config.jailed)?;
         jail.show(self.kernel.clone(), "vmlinux");
         jail.show(self.initrd.clone(), "initrd");
         let disk = jail.create_file(DISK)?;
-        disk::format(&installation.cache, &disk)?;
-        let SandboxConfig { memory_mib, jailed, .. } = *config;
-        let launch = Launch { installation, jail, jailed, image: &self.image, disk, memory_mib };
-        launch.run("the guest's boot", "--config-file", &self.vm(), Persona::New).await
+        disk::format_from(&blank_disk, &disk)?;
+        let (jailed, traits) = (config.jailed, self.traits(limits));
+        let launch = Launch { installation, jail, jailed, image: &self.image, disk, traits };
+        let sandbox =
+            launch.run("the guest's boot", "--config-file", &self.vm(), Persona::New).await?;
+
+        let settings = &config.template.settings;
+        let furnished = async {
+            if settings.own_run {
+                sandbox.ask(&Request::UncoverRun).await?;
+            }
+            let Some(service) = &settings.service else { return Ok(()) };
+            let mut guest = sandbox.guest.clone();
+            guest.output_limit = None;
+            service.start(&guest).await
+        };
+        match furnished.await {
+            Ok(()) => Ok(sandbox),
+            Err(error) => {
+                sandbox.stop().await;
+                Err(error)
+            }
+        }
+    }
+
+    fn traits(&self, limits: Limits) -> Traits {
+        let SandboxConfig { template, memory_mib, .. } = self.config;
+        Traits { memory_mib: *memory_mib, process: template.settings.process.clone(), limits }
     }
 
     fn vm(&self) -> String {
@@ -97,6 +156,15 @@ impl<'a> Boot<'a> {
     }
 }
 
+/// Runs a command, so that clones find in memory what running one takes. An image may have no shell.
+async fn warm_up(sandbox: &Sandbox) -> Result<()> {
+    let exec = Exec { time_limit: Some(BOOT_LIMIT), ..Exec::new(["sh", "-c", "echo"]) };
+    match sandbox.exec(exec).await {
+        Err(error) if error.is::<Failure>() => Ok(()),
+        execution => execution?.output(b"").await.map(drop),
+    }
+}
+
 /// Once this has returned, the snapshot's files may be renamed or deleted.
 pub async fn restore(
     installation: &Installation,
@@ -104,7 +172,7 @@ pub async fn restore(
     jailed: bool,
     persona: Persona,
 ) -> Result<Sandbox> {
-    let Snapshot { folder, ref image, memory_mib } = *snapshot;
+    let Snapshot { folder, image, traits } = snapshot;
     let mut jail = Jail::create(installation, jailed)?;
     jail.show(folder.join(STATE), STATE);
     jail.show(folder.join(MEMORY), MEMORY);
@@ -115,7 +183,7 @@ pub async fn restore(
     });
     let disk = copy.await?.context("cannot copy the snapshot's disk")?;
     let load = vmm_api::load_request(STATE.as_ref(), MEMORY.as_ref());
-    let launch = Launch { installation, jail, jailed, image, disk, memory_mib };
+    let launch = Launch { installation, jail, jailed, image, disk, traits: traits.clone() };
     launch.run("the guest's restore", "--load-snapshot", &load, persona).await
 }
 
@@ -125,13 +193,13 @@ struct Launch<'a> {
     jailed: bool,
     image: &'a Path,
     disk: File,
-    memory_mib: u32,
+    traits: Traits,
 }
 
 impl Launch<'_> {
     /// Gives `json` to the VMM under `flag`, and returns once the guest is fit to take commands.
     async fn run(self, what: &str, flag: &str, json: &str, persona: Persona) -> Result<Sandbox> {
-        let Self { installation, mut jail, jailed, image, disk, memory_mib } = self;
+        let Self { installation, mut jail, jailed, image, disk, traits } = self;
         jail.show(image.to_owned(), IMAGE);
         jail.create_file("vm.json")?.write_all(json.as_bytes())?;
         // These are taken before the VMM can change them.
@@ -144,28 +212,43 @@ impl Launch<'_> {
             .context("cannot listen for the guest")?;
         let mut command = jail.command(installation)?;
         command.args(["--api-sock", API, flag, "vm.json"]);
+        let mut metrics = None;
+        if traits.limits.limit_disk_rate() {
+            metrics = Some(jail.create_file(METRICS)?);
+            command.args(["--metrics-path", METRICS]);
+        }
         let vmm = Machine::spawn("the VMM", command)?;
 
         let greeting = async {
             let ready = Connection::new(greetings.accept().await?.0).greeting().await?;
-            Ok((ready, jail.pin_socket(VSOCK)?, jail.pin_socket(API)?))
+            let (vsock, api) = (Arc::new(jail.pin_socket(VSOCK)?), jail.pin_socket(API)?);
+            let meters = Meters::start(traits.limits, &vmm, &api, metrics).await?;
+            Ok((ready, vsock, api, meters))
         };
-        let (ready, vsock, api) = match vmm.expect(what, BOOT_LIMIT, greeting).await {
+        let (ready, vsock, api, meters) = match vmm.expect(what, BOOT_LIMIT, greeting).await {
             Ok(greeted) => greeted,
             Err(error) => {
                 vmm.stop().await;
                 return Err(error.context("the sandbox did not start"));
             }
         };
-        let memory_len = u64::from(memory_mib) << 20;
+        let memory_len = u64::from(traits.memory_mib) << 20;
         let recorder = Recorder { api, root, image, disk, disk_len, memory_len };
+        let socket = vsock.clone();
+        let guest = Guest::over(move || dial(socket.clone())).of_sandbox(
+            vmm.ending(),
+            traits.process.clone(),
+            &traits.limits,
+        );
         let sandbox = Sandbox {
             vmm,
             ready,
             vsock,
+            guest,
+            meters,
             recorder: Arc::new(Mutex::new(recorder)),
             installation: installation.clone(),
-            memory_mib,
+            traits,
             jailed,
             _jail: jail,
         };

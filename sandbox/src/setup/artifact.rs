@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fmt::{self, Display};
 use std::fs::{self, File};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -10,11 +11,13 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 use include_dir::Dir;
 
-use super::packages::{Tool, stock_kernel_packages};
+use super::packages::{Tool, search_path, stock_kernel_packages};
 use super::progress::Step;
 use super::recipe::{self, digest_file, digest_recipe, digest_text};
 use super::{Sources, remove_all, script};
-use crate::disk;
+use crate::image::{Builder, DEFAULT_MAX_SIZE};
+use crate::text::last_lines;
+use crate::{Size, disk};
 
 /// About how many lines a whole build of the guest kernel prints.
 const KERNEL_BUILD_LINES: u64 = 1750;
@@ -26,6 +29,7 @@ pub enum Artifact {
     BlankDisk,
     /// Debian's own kernel, which the emulated host runs.
     StockKernel,
+    BaseTemplate,
 }
 
 impl Display for Artifact {
@@ -33,6 +37,7 @@ impl Display for Artifact {
         f.write_str(match self {
             Self::Kernel => "the guest kernel",
             Self::MinimalTemplate => "the minimal template",
+            Self::BaseTemplate => "the base template",
             Self::BlankDisk => "the blank disk",
             Self::StockKernel => "the emulated host's kernel",
         })
@@ -73,6 +78,7 @@ impl Artifact {
         match self {
             Self::Kernel => "kernel",
             Self::MinimalTemplate => "minimal",
+            Self::BaseTemplate => "base",
             Self::BlankDisk => "blank-disk",
             Self::StockKernel => "stock-kernel",
         }
@@ -81,7 +87,7 @@ impl Artifact {
     pub(crate) fn file(self) -> &'static str {
         match self {
             Self::Kernel | Self::StockKernel => "vmlinux",
-            Self::MinimalTemplate => "image.erofs",
+            Self::MinimalTemplate | Self::BaseTemplate => "image.erofs",
             Self::BlankDisk => "disk.packed",
         }
     }
@@ -93,6 +99,7 @@ impl Artifact {
                 (Tool::KERNEL_BUILD, sources.kernel.is_none().then_some(Tool::KernelSource))
             }
             Self::MinimalTemplate => (Tool::TEMPLATE_BUILD, None),
+            Self::BaseTemplate => (Tool::BOOTSTRAP, Some(Tool::PackageLists)),
             Self::BlankDisk => (Tool::DISK_BUILD, None),
             Self::StockKernel => (
                 Tool::STOCK_KERNEL_BUILD,
@@ -103,7 +110,7 @@ impl Artifact {
     }
 
     pub(crate) fn recipe_digest(self) -> &'static str {
-        static DIGESTS: [OnceLock<String>; 4] = [const { OnceLock::new() }; 4];
+        static DIGESTS: [OnceLock<String>; 5] = [const { OnceLock::new() }; 5];
         DIGESTS[self as usize].get_or_init(|| digest_recipe(self.recipe()))
     }
 
@@ -111,6 +118,7 @@ impl Artifact {
         match self {
             Self::Kernel => &recipe::KERNEL,
             Self::MinimalTemplate => &recipe::MINIMAL,
+            Self::BaseTemplate => &recipe::BASE,
             Self::BlankDisk => &recipe::BLANK_DISK,
             Self::StockKernel => &recipe::STOCK_KERNEL,
         }
@@ -127,7 +135,7 @@ impl Artifact {
                 .map(|names| Source::named(&names))
                 .context("apt knows of no Linux 6.12; give it with --host-kernel-packages"),
             (Self::MinimalTemplate, _) => Source::file(Tool::StaticBusybox.require()?),
-            (Self::BlankDisk, _) => Ok(Source::named(&[])),
+            (Self::BlankDisk | Self::BaseTemplate, _) => Ok(Source::named(&[])),
         }
     }
 
@@ -140,7 +148,7 @@ impl Artifact {
             Self::StockKernel => {
                 script.arg(Tool::StaticBusybox.require()?).arg(&job.out).args(&source.locations)
             }
-            Self::MinimalTemplate | Self::BlankDisk => script.args(&source.locations).arg(&job.out),
+            _ => script.args(&source.locations).arg(&job.out),
         };
         job.run(&mut script, Step::start(format!("Building {self}"), None))?;
         if self == Self::BlankDisk {
@@ -148,8 +156,26 @@ impl Artifact {
             fs::write(job.out.join(self.file()), disk::pack(&image)?)?;
             fs::remove_file(image)?;
         }
+        if self == Self::BaseTemplate {
+            let archive = job.out.join("root.tar");
+            let mut builder = Builder::create(&job.out.join(self.file()), DEFAULT_MAX_SIZE)?;
+            builder.add_layer(BufReader::new(File::open(&archive)?))?;
+            builder.finish()?;
+            fs::remove_file(archive)?;
+        }
         Ok(())
     }
+}
+
+/// The packed form of a blank disk of another size, made in `folder`. It is too quick to show.
+pub fn blank_disk_of(size: Size, folder: &Path) -> Result<Vec<u8>> {
+    Tool::DISK_BUILD.iter().try_for_each(|tool| tool.require().map(drop))?;
+    Artifact::BlankDisk.recipe().extract(folder)?;
+    let mut script = Command::new("bash");
+    script.arg(folder.join("build.sh")).arg(folder).arg((size.0 / 4096 * 4096).to_string());
+    let output = script.env("PATH", search_path()).output().context("cannot run bash")?;
+    anyhow::ensure!(output.status.success(), last_lines(&output.stderr, 5).join("; "));
+    disk::pack(&folder.join("disk.ext4"))
 }
 
 /// Keeps one source tree and one build tree, so that a change of config is quick to build.

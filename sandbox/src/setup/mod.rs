@@ -2,7 +2,7 @@
 
 mod artifact;
 mod packages;
-mod progress;
+pub(crate) mod progress;
 mod recipe;
 mod script;
 
@@ -11,9 +11,10 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{io, path};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 pub use self::artifact::Artifact;
+pub(crate) use self::artifact::blank_disk_of;
 use self::artifact::{Job, Source};
 pub use self::packages::{Packages, Tool, is_static};
 use self::progress::Step;
@@ -58,6 +59,20 @@ pub fn is_current(cache: &Cache, artifact: Artifact, sources: &Sources) -> bool 
 /// Builds of one artifact take turns, and one that is cut short leaves nothing half made in use.
 pub fn build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()> {
     try_build(cache, artifact, sources).with_context(|| format!("cannot build {artifact}"))
+}
+
+/// Builds those that have never been built, as long as neither they nor `also` need a package.
+pub fn build_missing(
+    cache: &Cache,
+    artifacts: impl IntoIterator<Item = Artifact>,
+    also: Option<Tool>,
+) -> Result<()> {
+    let sources = Sources::default();
+    let missing = Vec::from_iter(artifacts.into_iter().filter(|artifact| !cache.has(*artifact)));
+    let packages =
+        Packages::lacking(missing.iter().flat_map(|artifact| artifact.tools(&sources)).chain(also));
+    ensure!(packages.is_empty(), packages.advice());
+    missing.into_iter().try_for_each(|artifact| build(cache, artifact, &sources))
 }
 
 fn try_build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()> {

@@ -49,7 +49,12 @@ impl Tool {
     ];
     pub(super) const TEMPLATE_BUILD: &[Self] =
         &[program("mkfs.erofs", "erofs-utils"), Self::StaticBusybox];
-    pub(super) const DISK_BUILD: &[Self] = &[program("mke2fs", "e2fsprogs")];
+    pub(super) const BOOTSTRAP: &[Self] = &[
+        program("mmdebstrap", "mmdebstrap"),
+        program("fakechroot", "fakechroot"),
+        program("fakeroot", "fakeroot"),
+    ];
+    pub(crate) const DISK_BUILD: &[Self] = &[program("mke2fs", "e2fsprogs")];
     pub(super) const STOCK_KERNEL_BUILD: &[Self] = &[
         program("zstd", "zstd"),
         Self::GCC,

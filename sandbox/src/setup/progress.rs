@@ -4,7 +4,19 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::Size;
 use crate::text::printable;
+
+/// A bar for `len` bytes, which goes when it is dropped.
+pub fn transfer_bar(title: String, len: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix} [{bar:20}] {bytes}/{total_bytes} {eta}");
+    let bar = ProgressBar::new(len)
+        .with_style(style.expect("the template is valid").progress_chars("=> "));
+    if bar.is_hidden() {
+        eprintln!("{title} ({})", Size(len));
+    }
+    bar.with_prefix(title).with_finish(ProgressFinish::AndClear)
+}
 
 pub struct Step {
     title: String,

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 
 pub static KERNEL: Dir = include_dir!("$CARGO_MANIFEST_DIR/../guest-kernel");
 pub static MINIMAL: Dir = include_dir!("$CARGO_MANIFEST_DIR/../rootfs/minimal");
+pub static BASE: Dir = include_dir!("$CARGO_MANIFEST_DIR/../rootfs/base");
 pub static BLANK_DISK: Dir = include_dir!("$CARGO_MANIFEST_DIR/../rootfs/blank-disk");
 pub static STOCK_KERNEL: Dir = include_dir!("$CARGO_MANIFEST_DIR/../rootfs/stock-kernel");
 

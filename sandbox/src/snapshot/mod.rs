@@ -12,8 +12,12 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use serde::{Deserialize, Serialize};
+
 pub use self::recorder::Recorder;
 pub use self::slot::Slot;
+use crate::limits::Limits;
+use crate::template::Process;
 
 // Each file has the same name in a snapshot's folder and in a jail.
 pub const STATE: &str = "state";
@@ -21,16 +25,29 @@ pub const MEMORY: &str = "memory";
 pub const DISK: &str = "disk";
 pub const IMAGE: &str = "template";
 
+/// In place of the others, in an emulated host's snapshot: a disk that holds them.
+pub const STORE: &str = "store";
+
 pub struct Snapshot<'a> {
     pub folder: &'a Path,
     /// The read-only disk that the guest has mounted.
     pub image: PathBuf,
+    pub traits: Traits,
+}
+
+/// What a sandbox passes on to its forks, and keeps through a pause.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Traits {
     pub memory_mib: u32,
+    #[serde(default)]
+    pub process: Process,
+    #[serde(default)]
+    pub limits: Limits,
 }
 
 impl<'a> Snapshot<'a> {
-    pub fn with_own_image(folder: &'a Path, memory_mib: u32) -> Self {
-        Self { folder, image: folder.join(IMAGE), memory_mib }
+    pub fn with_own_image(folder: &'a Path, traits: Traits) -> Self {
+        Self { folder, image: folder.join(IMAGE), traits }
     }
 }
 

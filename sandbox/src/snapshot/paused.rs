@@ -7,7 +7,7 @@ use std::path::{self, Path};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{DISK, IMAGE, MEMORY, Recorder, STATE, Snapshot, sync};
+use super::{DISK, IMAGE, MEMORY, Recorder, STATE, Snapshot, Traits, sync};
 
 const MANIFEST: &str = "sandbox.json";
 
@@ -17,7 +17,8 @@ const FORMAT: u32 = 1;
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     format: u32,
-    memory_mib: u32,
+    #[serde(flatten)]
+    traits: Traits,
 }
 
 /// What the manifest of any version holds.
@@ -27,7 +28,7 @@ struct Version {
 }
 
 /// `folder` appears whole or not at all. The guest stays paused if it does, and runs on if not.
-pub fn write(recorder: &Recorder, folder: &Path, memory_mib: u32) -> Result<()> {
+pub fn write(recorder: &Recorder, folder: &Path, traits: Traits) -> Result<()> {
     let folder = path::absolute(folder)?;
     let is_new = folder.symlink_metadata().is_err();
     let parent = (folder.parent().filter(|_| is_new))
@@ -40,7 +41,7 @@ pub fn write(recorder: &Recorder, folder: &Path, memory_mib: u32) -> Result<()> 
 
     let partial = staging.path();
     recorder.add_image(partial)?;
-    let manifest = serde_json::to_vec(&Manifest { format: FORMAT, memory_mib })?;
+    let manifest = serde_json::to_vec(&Manifest { format: FORMAT, traits })?;
     recorder.copy_and_hold(partial, || {
         fs::write(partial.join(MANIFEST), manifest)
             .and_then(|()| sync(partial))
@@ -58,9 +59,9 @@ pub fn read(folder: &Path) -> Result<Snapshot<'_>> {
     let damaged = || format!("its {MANIFEST} is damaged");
     let Version { format } = serde_json::from_slice(&json).with_context(damaged)?;
     ensure!(format == FORMAT, "it has format {format}, but this build reads format {FORMAT}");
-    let Manifest { memory_mib, .. } = serde_json::from_slice(&json).with_context(damaged)?;
+    let Manifest { traits, .. } = serde_json::from_slice(&json).with_context(damaged)?;
     for name in [STATE, MEMORY, DISK, IMAGE] {
         ensure!(folder.join(name).is_file(), "its {name} file is missing");
     }
-    Ok(Snapshot::with_own_image(folder, memory_mib))
+    Ok(Snapshot::with_own_image(folder, traits))
 }

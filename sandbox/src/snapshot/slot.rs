@@ -12,9 +12,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 
 use super::fingerprint::describe_files;
-use super::{DISK, MEMORY, STATE, sync};
+use super::{DISK, MEMORY, STATE, STORE, sync};
 use crate::run_dir::{RunDir, descriptor_path};
-use crate::{Home, SandboxConfig};
+use crate::{Home, Installation, SandboxConfig};
 
 /// Describes the other files as they were made, which shows a change without reading them.
 const SEAL: &str = "seal";
@@ -27,6 +27,7 @@ const IDLE_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 pub struct Slot<'a> {
     home: &'a Home,
+    folder: PathBuf,
     /// How the names of all snapshots of this template and shape begin.
     shape: String,
     path: PathBuf,
@@ -44,9 +45,23 @@ impl Kept {
 }
 
 impl<'a> Slot<'a> {
-    pub fn find(home: &'a Home, config: &SandboxConfig, fingerprint: &str) -> Self {
-        let shape = format!("{}-{}-{}.", config.template, config.cpus, config.memory_mib);
-        Self { home, path: home.snapshots().join(format!("{shape}{fingerprint}")), shape }
+    /// `host` tells apart the snapshots that only one kind of host can restore.
+    pub fn find(
+        installation: &'a Installation,
+        config: &SandboxConfig,
+        host: &str,
+        fingerprint: &str,
+    ) -> Self {
+        let SandboxConfig { template, cpus, memory_mib, limits, .. } = config;
+        let disk = limits.disk_size.map(|size| format!("-{}", size.0)).unwrap_or_default();
+        let shape = format!("{}-{cpus}-{memory_mib}{disk}{host}.", template.name());
+        let folder = template.snapshots(installation);
+        Self {
+            home: &installation.home,
+            path: folder.join(format!("{shape}{fingerprint}")),
+            folder,
+            shape,
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -86,7 +101,7 @@ impl<'a> Slot<'a> {
                 ) => {}
             renamed => renamed?,
         }
-        for entry in fs::read_dir(self.home.snapshots())? {
+        for entry in fs::read_dir(&self.folder)? {
             let path = entry?.path();
             if path != self.path && self.is_outdated(&path) {
                 self.discard(&path)?;
@@ -114,7 +129,8 @@ impl<'a> Slot<'a> {
 }
 
 fn describe(folder: &Path) -> io::Result<String> {
-    let files = describe_files(&[STATE, MEMORY, DISK].map(|name| folder.join(name)))?;
+    let files = describe_files(&[STATE, MEMORY, DISK].map(|name| folder.join(name)))
+        .or_else(|_| describe_files(&[folder.join(STORE)]))?;
     Ok(format!("format {FORMAT}\n{files}"))
 }
 
@@ -122,10 +138,15 @@ fn describe(folder: &Path) -> io::Result<String> {
 mod tests {
     use super::*;
 
-    fn fill<'a>(home: &'a Home, memory_mib: u32, fingerprint: &str, contents: &str) -> Slot<'a> {
+    fn fill<'a>(
+        ours: &'a Installation,
+        memory_mib: u32,
+        fingerprint: &str,
+        contents: &str,
+    ) -> Slot<'a> {
         let config = SandboxConfig { memory_mib, ..SandboxConfig::default() };
         let (slot, folder) =
-            (Slot::find(home, &config, fingerprint), RunDir::create(home).unwrap());
+            (Slot::find(ours, &config, "", fingerprint), RunDir::create(&ours.home).unwrap());
         for name in [STATE, MEMORY, DISK] {
             fs::write(folder.path().join(name), contents).unwrap();
         }
@@ -138,14 +159,15 @@ mod tests {
     fn the_first_of_two_is_kept_and_only_outdated_ones_are_collected() {
         let scratch = tempfile::tempdir().unwrap();
         let home = Home::open(scratch.path()).unwrap();
-        let [superseded, other, idle] = [128, 1280, 64].map(|mib| fill(&home, mib, "old", ""));
+        let ours = Installation { programs: "".into(), cache: crate::Cache::at(""), home };
+        let [superseded, other, idle] = [128, 1280, 64].map(|mib| fill(&ours, mib, "old", ""));
         idle.open().unwrap().0.set_modified(SystemTime::now() - 2 * IDLE_LIFE).unwrap();
 
-        fill(&home, 128, "new", "first");
-        let slot = fill(&home, 128, "new", "second");
+        fill(&ours, 128, "new", "first");
+        let slot = fill(&ours, 128, "new", "second");
         assert_eq!(fs::read(slot.path().join(DISK)).unwrap(), b"first");
         assert!(slot.open().unwrap().is_intact() && other.path().exists());
         assert!(!superseded.path().exists() && !idle.path().exists());
-        assert_eq!(fs::read_dir(home.runs()).unwrap().count(), 0);
+        assert_eq!(fs::read_dir(ours.home.runs()).unwrap().count(), 0);
     }
 }

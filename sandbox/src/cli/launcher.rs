@@ -1,0 +1,72 @@
+//! Starts sandboxes on the chosen host, and looks into it when one does not start.
+
+use std::cell::Cell;
+
+use anyhow::{Error, Result, anyhow};
+
+use super::setup::needed;
+use super::{Host, HostChoice, stdio};
+use crate::host::{Hosted, RemoteSandbox};
+use crate::setup::{self, Artifact, Tool, is_intact};
+use crate::{Installation, Sandbox, SandboxConfig, jail};
+
+pub struct Launcher<'a> {
+    installation: &'a Installation,
+    emulated: bool,
+    /// Why the host is emulated, until that has been said.
+    reason: Cell<Option<String>>,
+}
+
+impl<'a> Launcher<'a> {
+    /// Builds what has never been built, as long as that needs nothing installed.
+    pub async fn prepare(installation: &'a Installation, choice: HostChoice) -> Result<Self> {
+        let reason = match choice.resolve(installation).await? {
+            Host::Native => None,
+            Host::Emulated { because } => Some(because),
+        };
+        let emulated = reason.is_some();
+        setup::build_missing(
+            &installation.cache,
+            needed(emulated),
+            emulated.then_some(Tool::QEMU),
+        )?;
+        Ok(Self { installation, emulated, reason: Cell::new(reason) })
+    }
+
+    /// It takes the config, so that the template's generation is let go once the sandbox runs.
+    pub async fn start(&self, config: SandboxConfig) -> Result<Hosted> {
+        if let Some(reason) = self.reason.take() {
+            stdio::report(format_args!(
+                "using an emulated host, slow and no security boundary ({reason})"
+            ));
+        }
+        let started = if self.emulated {
+            Box::pin(RemoteSandbox::start(self.installation, &config))
+                .await
+                .map(|it| Hosted::Emulated(it.into()))
+        } else {
+            Sandbox::start(self.installation, &config).await.map(|it| Hosted::Native(it.into()))
+        };
+        started.map_err(|error| self.diagnose(&config, error))
+    }
+
+    /// Looks for a cause that the user can mend. It is too slow to do beforehand.
+    fn diagnose(&self, config: &SandboxConfig, error: Error) -> Error {
+        let cache = &self.installation.cache;
+        let is_damaged = |built: &Artifact| !is_intact(cache, *built);
+        if let Some(artifact) =
+            needed(self.emulated).into_iter().chain(config.template.artifact()).find(is_damaged)
+        {
+            let path = cache.path(artifact);
+            return error
+                .context(format!("{} is damaged (`bellglass setup` mends it)", path.display()));
+        }
+        match (config.jailed && !self.emulated).then(|| jail::check(self.installation)) {
+            Some(Err(refusal)) => anyhow!(
+                "this host does not let the VMM be jailed: {refusal:#}\n\
+                 Mend that, or pass --no-jail to run with one layer of defence fewer."
+            ),
+            _ => error,
+        }
+    }
+}

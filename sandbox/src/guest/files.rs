@@ -1,0 +1,178 @@
+//! Operations on a guest's files. What is long comes and goes in pieces, so memory stays flat.
+//!
+//! If the guest refuses one, the error is a [`Failure`](bellglass_protocol::Failure).
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bellglass_protocol::{
+    Change, Entry, Event, FileOperation, FileRequest, MAX_CHUNK, Piece, Request, encode,
+};
+use tokio::time::Instant;
+
+use super::{Guest, PATIENCE, within};
+use crate::execution::{Connection, unexpected};
+use crate::machine::Ending;
+use crate::text::path_text;
+
+/// A guest earns this much more of our patience with each entry, and with each byte. So one that
+/// trickles cannot hold a transfer open for longer than its size allows.
+const TIME_FOR_ENTRY: Duration = Duration::from_millis(200);
+const TIME_FOR_BYTE: Duration = Duration::from_micros(50);
+
+pub struct Files<'a> {
+    guest: &'a Guest,
+    user: Option<String>,
+}
+
+impl<'a> Files<'a> {
+    pub(super) fn new(guest: &'a Guest, user: Option<&str>) -> Self {
+        Self { guest, user: user.map(str::to_owned) }
+    }
+
+    /// A regular file's contents, from `offset` on.
+    pub async fn read(&self, path: &[u8], offset: u64) -> Result<Answers<Vec<u8>>> {
+        let data = |event| match event {
+            Event::Piece(Piece::Data { bytes, .. }) => Ok(bytes),
+            other => Err(other),
+        };
+        self.begin("read", path, FileOperation::Read { offset }, data).await
+    }
+
+    /// Empties or makes a file, and its missing parents.
+    pub async fn write(&self, path: &[u8]) -> Result<FileWriter> {
+        Ok(FileWriter {
+            answers: self.begin("write", path, FileOperation::Write, Err).await?,
+            offset: 0,
+        })
+    }
+
+    pub async fn list(&self, path: &[u8]) -> Result<Answers<Entry>> {
+        self.begin("list", path, FileOperation::List, entry).await
+    }
+
+    /// A link is described, not followed.
+    pub async fn stat(&self, path: &[u8]) -> Result<Entry> {
+        let mut answers = self.begin("examine", path, FileOperation::Stat, entry).await?;
+        answers.next().await?.context("the guest's agent described no file")
+    }
+
+    /// Makes its parents too. It is no error if the folder exists.
+    pub async fn make_folder(&self, path: &[u8]) -> Result<()> {
+        self.perform("make", path, FileOperation::MakeFolder { owner: None }).await
+    }
+
+    pub async fn rename(&self, path: &[u8], to: &[u8]) -> Result<()> {
+        self.perform("move", path, FileOperation::Move { to: self.guest.resolve(to) }).await
+    }
+
+    pub async fn remove(&self, path: &[u8], recursive: bool) -> Result<()> {
+        self.perform("remove", path, FileOperation::Remove { recursive }).await
+    }
+
+    /// Every change after this returns is reported, until the answers are dropped.
+    pub async fn watch(&self, path: &[u8], recursive: bool) -> Result<Answers<Change>> {
+        let change =
+            |event| if let Event::Changed(change) = event { Ok(change) } else { Err(event) };
+        let mut answers =
+            self.begin("watch", path, FileOperation::Watch { recursive }, change).await?;
+        answers.next().await?;
+        answers.patience = None;
+        Ok(answers)
+    }
+
+    pub(super) async fn perform(
+        &self,
+        verb: &str,
+        path: &[u8],
+        operation: FileOperation,
+    ) -> Result<()> {
+        self.begin::<()>(verb, path, operation, Err).await?.next().await.map(drop)
+    }
+
+    pub(super) async fn begin<T>(
+        &self,
+        verb: &str,
+        path: &[u8],
+        operation: FileOperation,
+        accept: fn(Event) -> Result<T, Event>,
+    ) -> Result<Answers<T>> {
+        let path = self.guest.resolve(path);
+        let what = format!("cannot {verb} the guest's {}", path_text(&path));
+        let request = Request::File(FileRequest { path, user: self.user.clone(), operation });
+        let mut connection = self.guest.connect().await?;
+        self.guest.in_time(connection.send(&request)).await?;
+        let ending = self.guest.ending.clone();
+        Ok(Answers { connection, ending, what, accept, patience: Some(PATIENCE), done: false })
+    }
+}
+
+fn entry(event: Event) -> Result<Entry, Event> {
+    if let Event::Piece(Piece::Entry(entry)) = event { Ok(*entry) } else { Err(event) }
+}
+
+/// What an operation gives, as the guest tells it. Dropping it ends the operation.
+pub struct Answers<T> {
+    connection: Connection,
+    ending: Ending,
+    what: String,
+    accept: fn(Event) -> Result<T, Event>,
+    patience: Option<Duration>,
+    done: bool,
+}
+
+impl<T> Answers<T> {
+    /// `None` after the last.
+    pub async fn next(&mut self) -> Result<Option<T>> {
+        if self.done {
+            return Ok(None);
+        }
+        let (asked, limit) = (Instant::now(), self.patience.unwrap_or(Duration::MAX));
+        let event = within(limit, &self.ending, self.connection.receive()).await;
+        let event = event.with_context(|| self.what.clone())?;
+        let earned = match &event {
+            Event::Piece(Piece::Data { bytes, .. }) => TIME_FOR_BYTE * u32::try_from(bytes.len())?,
+            _ => TIME_FOR_ENTRY,
+        };
+        self.patience =
+            self.patience.map(|left| (left.saturating_sub(asked.elapsed()) + earned).min(PATIENCE));
+        self.done = event == Event::Done;
+        if self.done {
+            return Ok(None);
+        }
+        (self.accept)(event).map(Some).map_err(|event| unexpected(event).context(self.what.clone()))
+    }
+
+    /// Sends frames, unless the guest has given up, in which case that is the error.
+    pub(super) async fn feed(&mut self, frames: &[u8]) -> Result<()> {
+        let fed = within(PATIENCE, &self.ending, self.connection.feed(frames)).await;
+        fed.with_context(|| self.what.clone())
+    }
+
+    /// Sends the last frames, and waits for the guest to have stored them all.
+    pub(super) async fn finish(mut self, frames: &[u8]) -> Result<()> {
+        within(PATIENCE, &self.ending, self.connection.send_frames(frames)).await?;
+        self.next().await.map(drop)
+    }
+}
+
+/// The file is whole only once [`FileWriter::finish`] has returned.
+pub struct FileWriter {
+    answers: Answers<()>,
+    offset: u64,
+}
+
+impl FileWriter {
+    pub async fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        for chunk in bytes.chunks(MAX_CHUNK) {
+            let piece = Piece::Data { offset: self.offset, bytes: chunk.to_vec() };
+            self.answers.feed(&encode(&piece)?).await?;
+            self.offset += chunk.len() as u64;
+        }
+        Ok(())
+    }
+
+    pub async fn finish(self) -> Result<()> {
+        self.answers.finish(&encode(&Piece::End)?).await
+    }
+}

@@ -1,0 +1,121 @@
+//! What can be asked of a sandbox's agent, however it is reached: commands, files and whole trees.
+
+mod export;
+mod files;
+mod transfer;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use bellglass_protocol::{Exec, Request};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::timeout;
+
+pub use self::export::{Destination, ExportLimits, Staged};
+pub use self::files::{Answers, FileWriter, Files};
+pub use self::transfer::Import;
+use crate::execution::{Connection, Execution};
+use crate::limits::Limits;
+use crate::machine::Ending;
+use crate::size::Size;
+use crate::template::Process;
+
+/// How long a guest may keep us waiting. Far above any real answer, even on an emulated host.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+type Dialling = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
+
+#[derive(Clone)]
+pub struct Guest {
+    dial: Arc<dyn Fn() -> Dialling + Send + Sync>,
+    pub(crate) ending: Ending,
+    /// What commands and file operations start from.
+    defaults: Process,
+    pub(crate) output_limit: Option<Size>,
+}
+
+impl Guest {
+    /// The agent at the far end of each stream that `dial` gives.
+    pub fn over<S, F>(dial: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        S: AsyncRead + AsyncWrite + Send + 'static,
+        F: Future<Output = Result<S>> + Send + 'static,
+    {
+        let dial = move || -> Dialling {
+            let stream = dial();
+            Box::pin(async { stream.await.map(Connection::new) })
+        };
+        let (ending, defaults) = (Ending::channel().1, Process::default());
+        Self { dial: Arc::new(dial), ending, defaults, output_limit: None }
+    }
+
+    pub(crate) fn of_sandbox(self, ending: Ending, defaults: Process, limits: &Limits) -> Self {
+        Self { ending, defaults, output_limit: limits.output, ..self }
+    }
+
+    /// Starts a command, beside any that are running already. Where `exec` is silent, it has the
+    /// template's variables, user and folder.
+    pub async fn exec(&self, mut exec: Exec) -> Result<Execution> {
+        let Process { env, user, .. } = &self.defaults;
+        exec.env.splice(
+            ..0,
+            env.iter().map(|(name, value)| (name.clone().into(), value.clone().into())),
+        );
+        exec.user = exec.user.or_else(|| user.clone());
+        exec.dir = Some(self.resolve(exec.dir.as_deref().unwrap_or_default()));
+        let mut execution =
+            Execution::start(self.connect().await?, exec, self.ending.clone()).await?;
+        execution.events.limit_output(self.output_limit);
+        Ok(execution)
+    }
+
+    /// Kills a command, or what it left running. It is no error if nothing of it is left.
+    pub(crate) async fn kill(&self, id: u64) -> Result<()> {
+        let mut connection = self.connect().await?;
+        self.in_time(async {
+            connection.send(&Request::Kill { id }).await?;
+            connection.receive().await.map(drop)
+        })
+        .await
+    }
+
+    /// File operations with the rights of `user`, or else of the template's.
+    pub fn files(&self, user: Option<&str>) -> Files<'_> {
+        Files::new(self, user.or(self.defaults.user.as_deref()))
+    }
+
+    /// A relative path starts at the template's folder.
+    fn resolve(&self, path: &[u8]) -> Vec<u8> {
+        let folder = self.defaults.workdir.as_deref().unwrap_or("/");
+        match path {
+            [] => folder.into(),
+            [b'/', ..] => path.to_vec(),
+            _ => [folder.trim_end_matches('/').as_bytes(), path].join(&b'/'),
+        }
+    }
+
+    pub(crate) async fn connect(&self) -> Result<Connection> {
+        self.in_time((self.dial)()).await
+    }
+
+    async fn in_time<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        within(PATIENCE, &self.ending, step).await
+    }
+}
+
+async fn within<T>(
+    limit: Duration,
+    ending: &Ending,
+    step: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    match timeout(limit, step).await {
+        Ok(Ok(value)) => Ok(value),
+        Ok(Err(error)) => Err(ending.explain(error).await),
+        Err(_) => Err(anyhow!("the guest's agent has stopped answering, or answers too slowly")),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,130 @@
+//! Whole trees, into a guest and out of it. The host's files are handled on a blocking thread.
+
+use std::path::{Path, PathBuf};
+use std::{io, mem};
+
+use anyhow::{Context, Result, ensure};
+use bellglass_protocol::{Event, FileOperation, MAX_CHUNK, Piece, encode};
+use bellglass_tree::Packer;
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+
+use super::export::{Destination, ExportLimits, Screen, Staged};
+use super::{Files, Guest};
+use crate::image::{Builder, Changes};
+use crate::text::printable;
+
+/// How many pieces, or batches of them, may wait between a thread and the connection.
+const QUEUE: usize = 16;
+
+type Filter = Box<dyn Fn(&Path, bool) -> bool + Send>;
+
+/// A file or a folder to copy into a guest. Links below it are copied, never followed.
+pub struct Import {
+    pub source: PathBuf,
+    /// A folder is merged with one that is here. A file goes inside one.
+    pub target: Vec<u8>,
+    /// `USER[:GROUP]`. Root by default.
+    pub owner: Option<String>,
+    /// In place of each entry's own.
+    pub mode: Option<u16>,
+    /// Is asked about each path below the source, and told whether it is a folder's.
+    pub filter: Option<Filter>,
+}
+
+impl Import {
+    pub fn new(source: impl Into<PathBuf>, target: impl Into<Vec<u8>>) -> Self {
+        Self { source: source.into(), target: target.into(), owner: None, mode: None, filter: None }
+    }
+}
+
+impl Guest {
+    pub async fn copy_in(&self, import: Import) -> Result<()> {
+        let Import { source, target, owner, mode, filter } = import;
+        let operation = FileOperation::Unpack { owner };
+        let mut answers = self.as_agent().begin::<()>("write", &target, operation, Err).await?;
+        let (sender, mut batches) = mpsc::channel(QUEUE);
+        let packing = spawn_blocking(move || {
+            let mut batch = Vec::new();
+            Packer::pack(&source, filter.as_deref().unwrap_or(&|_, _| true), &mut |mut piece| {
+                if let (Piece::Entry(entry), Some(mode)) = (&mut piece, mode) {
+                    entry.attributes.mode = mode;
+                }
+                batch.extend(encode(&piece).map_err(io::Error::other)?);
+                if batch.len() >= MAX_CHUNK || piece == Piece::End {
+                    let batch = (mem::take(&mut batch), piece == Piece::End);
+                    sender.blocking_send(batch).map_err(|_| io::ErrorKind::BrokenPipe)?;
+                }
+                Ok(())
+            })
+        });
+        while let Some((batch, is_last)) = batches.recv().await {
+            if is_last {
+                return answers.finish(&batch).await;
+            }
+            answers.feed(&batch).await?;
+        }
+        packing.await?.context("cannot read the input")
+    }
+
+    /// Makes a folder for `owner`, wherever it is. One that exists is left as it is.
+    pub async fn provide_folder(&self, path: &[u8], owner: Option<String>) -> Result<()> {
+        self.as_agent().perform("make", path, FileOperation::MakeFolder { owner }).await
+    }
+
+    /// Fetches a file or a folder. Nothing appears at `destination` until it is published.
+    pub async fn copy_out(
+        &self,
+        path: &[u8],
+        destination: Destination,
+        limits: ExportLimits,
+    ) -> Result<Staged> {
+        let screen = Screen::new(destination, limits)?;
+        Ok(self.receive_tree(path, FileOperation::Pack, screen, Screen::push).await?.finish())
+    }
+
+    /// Adds to `builder` all that the guest has changed in its template.
+    pub(crate) async fn add_changes(&self, builder: Builder) -> Result<Builder> {
+        let changes =
+            self.receive_tree(b"/", FileOperation::Changes, Changes::new(builder), Changes::push);
+        Ok(changes.await?.into_builder())
+    }
+
+    async fn receive_tree<S: Send + 'static>(
+        &self,
+        path: &[u8],
+        operation: FileOperation,
+        mut sink: S,
+        push: fn(&mut S, Piece) -> Result<()>,
+    ) -> Result<S> {
+        let piece = |event| if let Event::Piece(piece) = event { Ok(piece) } else { Err(event) };
+        let mut answers = self.as_agent().begin("copy", path, operation, piece).await?;
+        let (sender, mut pieces) = mpsc::channel(QUEUE);
+        let storing = spawn_blocking(move || {
+            while let Some(piece) = pieces.blocking_recv() {
+                push(&mut sink, piece)?;
+            }
+            anyhow::Ok(sink)
+        });
+        let received = async move {
+            while let Some(piece) = answers.next().await? {
+                let is_last = piece == Piece::End;
+                // If the thread has given up, it says why.
+                if sender.send(piece).await.is_err() || is_last {
+                    return Ok(true);
+                }
+            }
+            anyhow::Ok(false)
+        };
+        let received = received.await;
+        let sink =
+            storing.await?.map_err(|error| anyhow::Error::msg(printable(&format!("{error:#}"))))?;
+        ensure!(received?, "the guest's agent cut the copy short");
+        Ok(sink)
+    }
+
+    /// With the agent's own rights, which in a microVM are root's.
+    fn as_agent(&self) -> Files<'_> {
+        Files::new(self, None)
+    }
+}

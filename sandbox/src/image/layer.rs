@@ -1,0 +1,43 @@
+//! Applies an OCI layer: a tar archive in which special names hide what earlier layers hold.
+
+use std::io::Read;
+
+use anyhow::{Context, Result};
+use bellglass_protocol::Kind;
+
+use super::Builder;
+use super::tar::{Archive, Member};
+use crate::text::path_text;
+
+const WHITEOUT: &[u8] = b".wh.";
+const OPAQUE: &[u8] = b".wh..wh..opq";
+
+impl Builder {
+    /// `tar` is not compressed. What follows its end is left unread.
+    pub fn add_layer(&mut self, tar: impl Read) -> Result<()> {
+        self.tree.begin_layer();
+        let (mut archive, mut buffer) = (Archive::new(tar), vec![0; 256 << 10]);
+        while let Some(Member { path, kind, attributes }) = archive.next_member()? {
+            let path = path.strip_suffix(b"/").unwrap_or(&path);
+            let name_at = path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
+            let (folder, name) = path.split_at(name_at);
+            if name == OPAQUE {
+                self.tree.hide_contents(folder).with_context(|| path_text(path))?;
+            } else if let Some(hidden) = name.strip_prefix(WHITEOUT) {
+                anyhow::ensure!(
+                    bellglass_tree::is_name(hidden),
+                    "{} hides no name",
+                    path_text(path)
+                );
+                self.add(&[folder, hidden].concat(), Kind::Removed, attributes)?;
+            } else {
+                let (extent, mut offset) = (self.add(path, kind, attributes)?, 0);
+                while let len @ 1.. = archive.read(&mut buffer).with_context(|| path_text(path))? {
+                    self.write(extent, offset, &buffer[..len])?;
+                    offset += len as u64;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! What a sandbox may use. The host enforces all of it, and needs no root to.
+
+pub(crate) mod blank_disk;
+mod cpu;
+mod disk_rate;
+
+use std::fmt;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::cpu::Throttle;
+pub(crate) use self::disk_rate::DiskMeter;
+use crate::size::Size;
+
+/// The size of the private disk, unless [`Limits::disk_size`] gives another.
+pub const DEFAULT_DISK_SIZE: Size = Size(8 << 30);
+
+/// Those beside the guest's vCPUs and memory, and a command's time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    /// How many of the host's cores the VMM may keep busy, for its vCPUs and its devices together.
+    pub cpu_share: Option<f64>,
+    pub disk_size: Option<Size>,
+    /// Bytes read from and written to the private disk in a second.
+    pub disk_rate: Option<Size>,
+    /// Requests to the private disk in a second.
+    pub disk_iops: Option<u64>,
+    /// For each command's two output streams together.
+    pub output: Option<Size>,
+}
+
+impl Limits {
+    pub(crate) fn limit_disk_rate(&self) -> bool {
+        self.disk_rate.is_some() || self.disk_iops.is_some()
+    }
+
+    /// Whether any of them slows a sandbox down, which only its host can see.
+    pub(crate) fn can_slow(&self) -> bool {
+        self.cpu_share.is_some() || self.limit_disk_rate()
+    }
+}
+
+/// A limit that was reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Limit {
+    CpuShare,
+    Memory,
+    DiskSize,
+    DiskRate,
+    Output,
+    Time,
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::CpuShare => "CPU share",
+            Self::Memory => "memory",
+            Self::DiskSize => "disk size",
+            Self::DiskRate => "disk rate",
+            Self::Output => "output",
+            Self::Time => "time",
+        })
+    }
+}
+
+/// Tries on a process of our own what holding a VMM to its CPU share takes.
+pub(crate) fn check_cpu_share() -> Result<()> {
+    cpu::Target::open(std::process::id()).map(drop)
+}

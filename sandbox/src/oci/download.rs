@@ -1,0 +1,120 @@
+//! Brings an image's layers into the layer cache, `layers/HEX` in the state folder.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek, Write};
+use std::sync::{Mutex, PoisonError};
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{MultiProgress, ProgressBar};
+
+use super::digest::Digest;
+use super::manifest::{self, Descriptor, Part};
+use super::registry::{Registry, broken_off, with_retries};
+use super::{Blob, Image, Reference};
+use crate::run_dir::RunDir;
+use crate::setup::progress::transfer_bar;
+use crate::size::Size;
+use crate::{Home, image};
+
+const AT_ONCE: usize = 3;
+
+/// A layer that no pull has used for this long is removed by the next.
+const IDLE_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+pub fn pull(home: &Home, reference: &Reference, max_size: Size) -> Result<Image> {
+    let registry = Registry::new(reference);
+    let name = reference.digest.as_ref().map_or(reference.tag.clone(), Digest::to_string);
+    let json = registry.document(&format!("manifests/{name}"))?;
+    if let Some(digest) = &reference.digest {
+        digest.check(&Digest::of(&json)).context("its manifest")?;
+    }
+    let (config, layers) = manifest::resolve(manifest::parse(&json)?, |part, digest| match part {
+        Part::Manifest => registry.document(&format!("manifests/{digest}")),
+        Part::Config => registry.document(&format!("blobs/{digest}")),
+    })?;
+    let total = layers.iter().fold(0, |total, layer| layer.size.saturating_add(total));
+    ensure!(total <= max_size.0, image::too_large(max_size));
+
+    home.make_folder(&home.layers())?;
+    let (queue, bars) =
+        (Mutex::new((1..).zip(&layers).collect::<Vec<_>>().into_iter()), MultiProgress::new());
+    let queue = || queue.lock().unwrap_or_else(PoisonError::into_inner);
+    let work = || loop {
+        let Some((number, layer)) = queue().next() else { return Ok(()) };
+        let title = format!("layer {number} of {}", layers.len());
+        let bar = || bars.add(transfer_bar(format!("Downloading {title}"), layer.size));
+        if let Err(error) = fetch(home, &registry, layer, bar) {
+            *queue() = Vec::new().into_iter();
+            return Err(error.context(title));
+        }
+    };
+    thread::scope(|scope| {
+        let workers = [(); AT_ONCE].map(|()| scope.spawn(work));
+        workers
+            .into_iter()
+            .try_for_each(|worker| worker.join().ok().context("a download failed")?)
+    })?;
+    forget_idle(home);
+    let layers = layers.iter().map(|layer| Blob::whole(home.layers().join(layer.digest.hex())));
+    Ok(Image { config, layers: layers.collect::<Result<_, _>>()?, _scratch: None })
+}
+
+/// A layer enters the cache by a rename, once it matches its digest. It is checked at each use.
+fn fetch(
+    home: &Home,
+    registry: &Registry,
+    layer: &Descriptor,
+    bar: impl FnOnce() -> ProgressBar,
+) -> Result<()> {
+    let path = home.layers().join(layer.digest.hex());
+    if Blob::whole(path.clone()).is_ok_and(|blob| blob.verify(&layer.digest).is_ok()) {
+        return Ok(File::open(path)?.set_modified(SystemTime::now())?);
+    }
+    let (folder, bar) = (RunDir::create(home)?, bar());
+    let partial = folder.path().join("layer");
+    let mut file = File::create_new(&partial)?;
+    with_retries(|| resume(registry, layer, &mut file, &bar))?;
+    Blob::whole(partial.clone())?.verify(&layer.digest)?;
+    Ok(fs::rename(partial, path)?)
+}
+
+fn resume(
+    registry: &Registry,
+    layer: &Descriptor,
+    file: &mut File,
+    bar: &ProgressBar,
+) -> Result<()> {
+    let mut len = file.stream_position()?;
+    let response = registry.get(&format!("blobs/{}", layer.digest), len)?;
+    if response.status() != 206 {
+        len = 0;
+        file.rewind()?;
+        file.set_len(0)?;
+    }
+    let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 256 << 10]);
+    while let read @ 1.. = body.read(&mut buffer).map_err(broken_off)? {
+        len += read as u64;
+        ensure!(
+            len <= layer.size,
+            "it is longer than the {} bytes that its manifest gives",
+            layer.size
+        );
+        file.write_all(&buffer[..read]).context("cannot store it")?;
+        bar.set_position(len);
+    }
+    if len < layer.size { Err(broken_off("it is shorter than its manifest says")) } else { Ok(()) }
+}
+
+fn forget_idle(home: &Home) {
+    for entry in fs::read_dir(home.layers()).into_iter().flatten().flatten() {
+        let idle = entry.metadata().ok().and_then(|file| file.modified().ok()?.elapsed().ok());
+        // `BELLGLASS_HOME` may name a folder whose `layers` holds other things.
+        let is_ours = format!("sha256:{}", entry.file_name().display()).parse::<Digest>().is_ok();
+        if is_ours && idle > Some(IDLE_LIFE) {
+            // Another pull may have got there first.
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}

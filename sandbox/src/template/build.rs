@@ -1,0 +1,155 @@
+//! Makes a new generation of a template. Until its last step, nothing outside a run folder changes.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+use tokio::task::spawn_blocking;
+
+use super::dockerfile::Step;
+use super::store::{self, IMAGE};
+use super::{Dockerfile, Name, Origin, Service, Settings, Template, steps};
+use crate::host::Hosted;
+use crate::image::{Builder, DEFAULT_MAX_SIZE};
+use crate::oci::Reference;
+use crate::run_dir::RunDir;
+use crate::size::Size;
+use crate::{Installation, SandboxConfig};
+
+pub struct Build {
+    pub name: Name,
+    pub origin: Origin,
+    pub dockerfile: Option<Dockerfile>,
+    /// These four replace the origin's.
+    pub service: Option<Service>,
+    pub cpus: Option<u8>,
+    pub memory_mib: Option<u32>,
+    pub disk_size: Option<Size>,
+    /// The most that the image may unpack to. By default, that depends on its compressed size.
+    pub max_size: Option<Size>,
+    pub step_limit: Duration,
+}
+
+impl Build {
+    pub const STEP_LIMIT: Duration = Duration::from_secs(3600);
+
+    pub fn new(name: Name, origin: Origin) -> Self {
+        let (dockerfile, service, cpus, memory_mib, max_size, disk_size) = Default::default();
+        Self {
+            name,
+            origin,
+            dockerfile,
+            service,
+            cpus,
+            memory_mib,
+            max_size,
+            disk_size,
+            step_limit: Self::STEP_LIMIT,
+        }
+    }
+
+    /// Shows its progress on standard error. `start` is called only if there are steps to run, or
+    /// a service to snapshot.
+    pub async fn run(
+        self,
+        installation: &Installation,
+        start: impl AsyncFn(SandboxConfig) -> Result<Hosted>,
+    ) -> Result<()> {
+        let name = self.name.clone();
+        self.try_run(installation, start)
+            .await
+            .with_context(|| format!("cannot build the template {name}"))
+    }
+
+    async fn try_run(
+        self,
+        installation: &Installation,
+        start: impl AsyncFn(SandboxConfig) -> Result<Hosted>,
+    ) -> Result<()> {
+        store::refuse_built_in(&self.name)?;
+        let folder = RunDir::create(&installation.home)?;
+        let image = folder.path().join(IMAGE);
+
+        let (origin, ours, path, max_size) =
+            (self.origin.clone(), installation.clone(), image.clone(), self.max_size);
+        let (mut builder, mut settings) =
+            spawn_blocking(move || origin.load(&ours, &path, max_size)).await??;
+        settings.service = self.service.clone().or(settings.service);
+        settings.cpus = self.cpus.unwrap_or(settings.cpus);
+        settings.memory_mib = self.memory_mib.unwrap_or(settings.memory_mib);
+        settings.disk_size = self.disk_size.or(settings.disk_size);
+
+        let steps = self.dockerfile.as_ref().map(|file| file.plan(&mut settings)).transpose()?;
+        if let Some(steps) = steps.filter(|steps| !steps.is_empty()) {
+            builder = self.add_steps(builder, &image, &settings, steps, &start).await?;
+        }
+        settings.own_run = builder.has_contents(b"run");
+        spawn_blocking(|| builder.finish()).await??;
+
+        let draft = store::draft(&folder, &self.name, settings)?;
+        if draft.settings.service.is_some() {
+            eprintln!("Starting the service, and taking the snapshot");
+            start(SandboxConfig::of(draft.clone())).await?.stop().await;
+        }
+        let source = match &self.dockerfile {
+            Some(dockerfile) => format!("{} on {}", dockerfile.path().display(), self.origin),
+            None => self.origin.to_string(),
+        };
+        // An origin that is a template may itself be waiting to be collected.
+        drop(self);
+        store::publish(&installation.home, folder, draft, source)
+    }
+
+    /// Runs the steps in a guest whose template is the image so far, and begins the image again
+    /// with that and the guest's changes.
+    async fn add_steps(
+        &self,
+        builder: Builder,
+        image: &Path,
+        settings: &Settings,
+        steps: Vec<Step>,
+        start: impl AsyncFn(SandboxConfig) -> Result<Hosted>,
+    ) -> Result<Builder> {
+        let (image, before) = (image.to_owned(), image.with_file_name("before-steps"));
+        spawn_blocking(|| builder.finish()).await??;
+        fs::rename(&image, &before)?;
+
+        // Each step brings its own variables, user and folder. What it puts in `/run` is kept.
+        let Settings { cpus, memory_mib, disk_size, .. } = *settings;
+        let bare = Settings { own_run: true, cpus, memory_mib, disk_size, ..Settings::default() };
+        let template = Template::borrowed(self.name.clone(), before.clone(), bare);
+        let sandbox = start(SandboxConfig { cold: true, ..SandboxConfig::of(template) }).await?;
+
+        let max_size = self.max_size.unwrap_or(DEFAULT_MAX_SIZE);
+        let built = async {
+            steps::run(sandbox.guest(), steps, self.step_limit).await?;
+            let builder = spawn_blocking(move || {
+                let mut builder = Builder::create(&image, max_size)?;
+                builder.add_image(&before)?;
+                fs::remove_file(before)?;
+                anyhow::Ok(builder)
+            });
+            eprintln!("Collecting the changes");
+            sandbox.guest().add_changes(builder.await??).await
+        };
+        let built = built.await;
+        sandbox.stop().await;
+        built
+    }
+}
+
+/// The template that stands for an image. It is built the first time, and then kept as it is.
+pub async fn for_image(installation: &Installation, reference: Reference) -> Result<Template> {
+    let readable = reference.short_name().to_ascii_lowercase();
+    let digest = Sha256::digest(reference.to_string());
+    let name: Name =
+        format!("{:.64}-{digest:.16x}", readable.trim_start_matches(['_', '-'])).parse()?;
+    if let Some(template) = Template::find(&installation.home, &name)? {
+        return Ok(template);
+    }
+    let build = Build::new(name.clone(), Origin::Registry(reference));
+    build.try_run(installation, async |_| anyhow::bail!("an image alone needs no guest")).await?;
+    Template::open(&installation.home, &name)
+}

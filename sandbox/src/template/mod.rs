@@ -1,0 +1,162 @@
+//! What sandboxes start from: a read-only image, and how to run commands in it.
+
+mod build;
+mod context;
+mod dockerfile;
+mod name;
+mod origin;
+mod service;
+mod steps;
+mod store;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+pub use self::build::{Build, for_image};
+pub use self::dockerfile::Dockerfile;
+pub use self::name::Name;
+pub use self::origin::Origin;
+pub use self::service::{Service, parse_command};
+pub use self::store::{Summary, list, remove};
+use crate::setup::{self, Artifact};
+use crate::{Cache, Home, Installation, Size};
+
+/// What interpreters and compilers need to get anything done.
+const IMAGE_MEMORY_MIB: u32 = 512;
+
+/// One generation of a template. While any clone of this exists, it is not collected.
+#[derive(Clone, Debug)]
+pub struct Template {
+    name: Name,
+    image: Image,
+    pub settings: Settings,
+}
+
+#[derive(Clone, Debug)]
+enum Image {
+    BuiltIn(Artifact),
+    Generation {
+        folder: PathBuf,
+        _lock: Option<Arc<File>>,
+    },
+    /// A file or a device that is not ours to keep.
+    Borrowed(PathBuf),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub process: Process,
+    /// These two, joined, are the command when none is given.
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    pub service: Option<Service>,
+    /// Whether `/run` is the image's own, and not an empty tmpfs.
+    pub own_run: bool,
+    pub cpus: u8,
+    pub memory_mib: u32,
+    pub disk_size: Option<Size>,
+}
+
+/// What a command has unless it asks otherwise.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub env: Vec<(String, String)>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let (process, entrypoint, cmd) = Default::default();
+        Self {
+            process,
+            entrypoint,
+            cmd,
+            service: None,
+            own_run: false,
+            cpus: 1,
+            memory_mib: IMAGE_MEMORY_MIB,
+            disk_size: None,
+        }
+    }
+}
+
+/// `minimal`.
+impl Default for Template {
+    fn default() -> Self {
+        let settings = Settings { memory_mib: 128, ..Settings::default() };
+        Self::built_in(Artifact::MinimalTemplate, settings)
+    }
+}
+
+impl Template {
+    fn built_ins() -> [Self; 2] {
+        let process =
+            Process { env: vec![("LANG".into(), "C.UTF-8".into())], ..Process::default() };
+        let base = Settings { process, own_run: true, ..Settings::default() };
+        [Self::default(), Self::built_in(Artifact::BaseTemplate, base)]
+    }
+
+    fn built_in(artifact: Artifact, settings: Settings) -> Self {
+        Self { name: Name::of_built_in(artifact), image: Image::BuiltIn(artifact), settings }
+    }
+
+    pub(crate) fn borrowed(name: Name, image: PathBuf, settings: Settings) -> Self {
+        Self { name, image: Image::Borrowed(image), settings }
+    }
+
+    /// The template of that name, as it is now.
+    pub fn open(home: &Home, name: &Name) -> Result<Self> {
+        Self::find(home, name)?.with_context(|| {
+            format!(
+                "there is no template named {name}: `bellglass template ls` lists them, \
+                 and an image needs its tag, as in {name}:latest"
+            )
+        })
+    }
+
+    fn find(home: &Home, name: &Name) -> Result<Option<Self>> {
+        match Self::built_ins().into_iter().find(|built_in| built_in.name == *name) {
+            None => {
+                store::open(home, name).with_context(|| format!("cannot open the template {name}"))
+            }
+            built_in => Ok(built_in),
+        }
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    /// What `setup` builds for it, if it is built in.
+    pub fn artifact(&self) -> Option<Artifact> {
+        if let Image::BuiltIn(artifact) = self.image { Some(artifact) } else { None }
+    }
+
+    /// Builds it if it is built in and has never been, as long as that needs nothing installed.
+    pub fn prepare(&self, cache: &Cache) -> Result<()> {
+        setup::build_missing(cache, self.artifact(), None).with_context(|| {
+            format!("the {0} template is not built (`bellglass setup --template {0}`)", self.name)
+        })
+    }
+
+    pub(crate) fn image(&self, cache: &Cache) -> Result<PathBuf> {
+        match &self.image {
+            Image::BuiltIn(artifact) => cache.require(*artifact),
+            Image::Generation { folder, .. } => Ok(folder.join(store::IMAGE)),
+            Image::Borrowed(path) => Ok(path.clone()),
+        }
+    }
+
+    /// Where its snapshots are kept. A generation's go when it does.
+    pub(crate) fn snapshots(&self, Installation { home, .. }: &Installation) -> PathBuf {
+        match &self.image {
+            Image::Generation { folder, .. } => folder.join(store::SNAPSHOTS),
+            _ => home.snapshots(),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! What a template has running before its snapshot is taken, and so in every clone.
+
+use std::future::pending;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use bellglass_protocol::{Exec, Exit};
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+
+use crate::execution::{Execution, Progress};
+use crate::guest::Guest;
+use crate::machine::Tail;
+use crate::text::{last_lines, quote};
+
+const BETWEEN_CHECKS: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Service {
+    /// It may run for ever, or leave a daemon behind and succeed.
+    pub start: Vec<String>,
+    /// Is run again and again until it succeeds.
+    pub ready: Vec<String>,
+    pub limit: Duration,
+}
+
+/// A JSON array of strings is the program and its arguments. Anything else is for the shell.
+pub fn parse_command(text: &str) -> Vec<String> {
+    serde_json::from_str(text).unwrap_or_else(|_| ["/bin/sh", "-c", text].map(str::to_owned).into())
+}
+
+impl Service {
+    /// Returns once the service is ready. From then on its output is dropped.
+    pub(crate) async fn start(&self, guest: &Guest) -> Result<()> {
+        let (output, check_output) = (Tail::default(), Tail::default());
+        let start = guest.exec(Exec::new(self.start.clone())).await;
+        let start =
+            start.map_err(|error| anyhow::anyhow!("{error:#}")).context("the start command")?;
+        let watch = async {
+            match record(start, &output).await? {
+                Exit::Code(0) => pending().await,
+                exit => bail!("the start command ended with {}", exit.status()),
+            }
+        };
+        let check = async {
+            loop {
+                let check = guest.exec(Exec::new(self.ready.clone())).await;
+                let check = check
+                    .map_err(|error| anyhow::anyhow!("{error:#}"))
+                    .context("the ready check")?;
+                if record(check, &check_output).await? == Exit::Code(0) {
+                    return Ok(());
+                }
+                sleep(BETWEEN_CHECKS).await;
+            }
+        };
+        let ready = timeout(self.limit, async {
+            tokio::select! { failed = watch => failed, ready = check => ready }
+        });
+        let error = match ready.await {
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(error)) => format!("{error:#}"),
+            Err(_) => format!(
+                "the ready check did not pass in {} s (--ready-timeout)",
+                self.limit.as_secs_f64()
+            ),
+        };
+        bail!(
+            "{error}{}{}",
+            quote("The start command's last lines", &last_lines(&output.bytes(), 15)),
+            quote("The ready check's last lines", &last_lines(&check_output.bytes(), 3))
+        )
+    }
+}
+
+async fn record(Execution { stdin, mut events, .. }: Execution, tail: &Tail) -> Result<Exit> {
+    stdin.close().await;
+    loop {
+        match events.next().await? {
+            Progress::Output(_, bytes) => tail.push(&bytes),
+            Progress::Exited(exit) => return Ok(exit),
+        }
+    }
+}
