@@ -13,22 +13,35 @@ mod agent;
 mod bench;
 mod cli;
 mod clones;
+#[path = "../shared/files.rs"]
+mod files;
 mod host;
 mod jailer;
+mod limits;
 #[path = "../shared/run.rs"]
 mod run;
 mod sandbox;
+mod templates;
+mod transfers;
 mod vmm;
 
 use std::env;
 use std::process::ExitCode;
 
 use bellglass_sandbox::host::{EmulatedHost, Kvm, probe};
+use bellglass_sandbox::{Guest, Sandbox};
 
 use self::support::emulated;
 
 /// Where the tests of `run` have it run.
 const HOST: &str = "native";
+
+/// What the tests of files work on: a guest, and a new folder of its.
+async fn agent() -> (impl Sized, Guest, String) {
+    let sandbox = Sandbox::start(&support::installation(), &Default::default()).await.unwrap();
+    let guest = sandbox.guest().clone();
+    (sandbox, guest, "/work".to_owned())
+}
 
 fn main() -> ExitCode {
     emulated::main(|installation| {

@@ -1,5 +1,5 @@
 //! Tests that must run on this machine as it is: the choice of host, the way through the emulated
-//! host, and set-up.
+//! host, set-up, and all that needs no guest.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 #![allow(unexpected_cfgs, reason = "inventory names a system that this rustc does not know")]
 
@@ -7,11 +7,19 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[path = "../shared/files.rs"]
+mod files;
 mod hosts;
+mod images;
+mod native_agent;
+mod registries;
 #[path = "../shared/run.rs"]
 mod run;
 mod setup;
 mod usage;
+mod workloads;
+
+use self::native_agent::agent;
 
 /// Where the tests of `run` have it run.
 const HOST: &str = "emulated";

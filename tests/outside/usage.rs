@@ -19,7 +19,11 @@ tests![
 
 fn bad_options_are_refused_by_name() {
     let options = "--cpus=0 --cpus=33 --memory=1 --memory=1G --timeout=0 --timeout=-1 --timeout=nan \
-        --timeout=1e99 --template=ubuntu --env==x --env=NOT_SET_HERE --host=remote --no-such-option";
+        --timeout=1e99 --template=ubuntu --env==x --env=NOT_SET_HERE --host=remote \
+        --template=../x --template=A --disk=8 --disk=1M --cpu-share=0 --cpu-share=nan --disk-rate=1K \
+        --disk-iops=0 --max-output=0B --max-export-size=1M --input=/etc --input=/no/such:/in \
+        --output=/out --output=/out:/etc --output=/out:/no/such/out --output=/out:/dev/null \
+        --no-such-option";
     for option in options.split_whitespace() {
         let outcome = Outcome::of(&mut bellglass(&["run", option, "--", "true"]));
         outcome.failure(125, &[option.split('=').next().unwrap()]);

@@ -8,6 +8,7 @@
 pub mod harness;
 pub mod cli;
 pub mod emulated;
+pub mod images;
 pub mod terminal;
 
 use std::fs::{self, File, Permissions};

@@ -1,0 +1,128 @@
+//! Hostile commands, each of which meets its limit and harms no other sandbox.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use bellglass_sandbox::limits::{Limit, Limits};
+use bellglass_sandbox::protocol::{Exec, Exit};
+use bellglass_sandbox::{Progress, Sandbox, SandboxConfig, Size};
+
+use crate::support::cli::{Outcome, bellglass, doctor};
+use crate::support::{installation, scratch};
+
+tests![
+    each_attack_meets_its_limit_while_a_neighbour_answers => 600,
+    a_spin_loop_gets_its_share_and_no_more_even_after_a_pause => 300,
+    run_names_the_limits_that_were_reached => 300,
+];
+
+async fn start(limits: Limits) -> Sandbox {
+    let config = SandboxConfig { memory_mib: 48, cold: true, limits, ..SandboxConfig::default() };
+    Sandbox::start(&installation(), &config).await.unwrap()
+}
+
+async fn answers(sandbox: &Sandbox) -> bool {
+    let Ok(execution) = sandbox.exec(Exec::new(["echo", "here"])).await else { return false };
+    execution.output(b"").await.unwrap().stdout == b"here\n"
+}
+
+/// How the script ended, the limits that it reached, and how much it wrote.
+async fn attack(
+    hostile: &Sandbox,
+    neighbour: &Sandbox,
+    script: &str,
+    seconds: u64,
+) -> (Exit, Vec<Limit>, usize) {
+    let exec =
+        Exec { time_limit: Some(Duration::from_secs(seconds)), ..Exec::new(["sh", "-c", script]) };
+    let (mut events, mut written) = (hostile.exec(exec).await.unwrap().events, 0);
+    let ended = std::cell::Cell::new(false);
+    let attack = async {
+        loop {
+            match events.next().await.unwrap() {
+                Progress::Output(_, bytes) => written += bytes.len(),
+                Progress::Exited(exit) => break (ended.set(true), exit).1,
+            }
+        }
+    };
+    let ask = async {
+        while !ended.get() {
+            assert!(answers(neighbour).await, "{script}");
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    };
+    let ((), exit) = tokio::join!(biased; ask, attack);
+    (exit, events.limits_reached().to_vec(), written)
+}
+
+async fn each_attack_meets_its_limit_while_a_neighbour_answers() {
+    let limits = Limits {
+        disk_size: Some(Size(16 << 20)),
+        output: Some(Size(1 << 20)),
+        ..Limits::default()
+    };
+    let (hostile, neighbour) = (start(limits).await, start(Limits::default()).await);
+    let attack = |script, seconds| attack(&hostile, &neighbour, script, seconds);
+
+    assert_eq!(attack("head -c 1048576 /dev/zero", 200).await, (Exit::Code(0), vec![], 1 << 20));
+    assert_eq!(attack("yes", 200).await, (Exit::Signal(9), vec![Limit::Output], 1 << 20));
+    let hog = "exec dd if=/dev/zero of=/dev/null bs=40M";
+    assert_eq!(attack(hog, 200).await, (Exit::Signal(9), vec![Limit::Memory], 0));
+    assert_eq!(attack("while :; do :; done", 1).await, (Exit::TimedOut, vec![Limit::Time], 0));
+
+    let (exit, reached, _) = attack("dd if=/dev/zero of=/full bs=1M", 200).await;
+    assert_eq!((exit, reached), (Exit::Code(1), vec![Limit::DiskSize]));
+    // Guest root can write to the drive itself, but not past its end.
+    let size = "rm /full; test $(blockdev --getsize64 /dev/vdb) = 16777216";
+    assert_eq!(attack(size, 200).await, (Exit::Code(0), vec![], 0));
+
+    // Its processes fill the guest's memory, or its table of them, until its time is up.
+    let (_, reached, _) = attack("exec 2>&-; bomb() { bomb | bomb & }; bomb; read _", 8).await;
+    assert!(reached.contains(&Limit::Memory) || reached.contains(&Limit::Time), "{reached:?}");
+    while !answers(&hostile).await {}
+}
+
+fn cpu_seconds(sandbox: &Sandbox) -> f64 {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", sandbox.vmm_pid().unwrap())).unwrap();
+    let fields = stat.rsplit_once(") ").unwrap().1.split(' ');
+    fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
+}
+
+async fn a_spin_loop_gets_its_share_and_no_more_even_after_a_pause() {
+    let (paused, neighbour) = (scratch().join("paused"), start(Limits::default()).await);
+    start(Limits { cpu_share: Some(0.3), ..Limits::default() }).await.pause(&paused).await.unwrap();
+    let hostile = Sandbox::resume(&installation(), &paused, true).await.unwrap();
+
+    let (began, before) = (Instant::now(), cpu_seconds(&hostile));
+    let (exit, ..) = attack(&hostile, &neighbour, "while :; do :; done", 6).await;
+    let (used, elapsed) = (cpu_seconds(&hostile) - before, began.elapsed().as_secs_f64());
+    // A busy machine can only make it less. The slack is its savings, and its last burst.
+    assert!(exit == Exit::TimedOut && used < 0.3 * elapsed + 0.8, "{used} s in {elapsed} s");
+    assert_eq!(hostile.limits_reached().await.unwrap(), [Limit::CpuShare]);
+    assert_eq!(neighbour.limits_reached().await.unwrap(), []);
+}
+
+fn run_names_the_limits_that_were_reached() {
+    let run = |options: &str, script: &str| {
+        let mut command = bellglass(&["run", "--memory=48", "--disk=16M"]);
+        Outcome::of(command.args(options.split(' ')).args(["sh", "-c", script]))
+    };
+    let flood = run("--max-output=4B", "yes");
+    flood.failure(137, &["output limit", "--max-output"]);
+    assert_eq!(flood.stdout, "y\ny\n");
+    let hog = run("--disk-rate=1G", "dd if=/dev/zero of=/dev/null bs=40M; exit 5");
+    hog.failure(5, &["memory limit of 48 MiB", "--memory"]);
+
+    // The first write overdraws the bucket by two seconds, and the second must wait for it.
+    let began = Instant::now();
+    let slowed = run(
+        "--disk-rate=256K",
+        "dd if=/dev/zero of=/file bs=768K count=2 oflag=direct 2>/dev/null",
+    );
+    assert!(began.elapsed() > Duration::from_secs(2));
+    assert!(slowed.stderr.contains("disk rate limit") && slowed.status == Some(0), "{slowed:?}");
+
+    let limits = &doctor(&mut bellglass(&[]), "jail").0["limits"];
+    let enforced = limits.as_array().unwrap().iter().filter(|limit| limit["enforced"] == true);
+    assert_eq!(enforced.count(), 6, "{limits}");
+}

@@ -1,0 +1,118 @@
+//! Templates whose builds or whose images take a guest to judge.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::support::cli::{Outcome, Running, bellglass};
+use crate::support::images::{Layout, assert_refused, bash, build, generations, layer};
+use crate::support::{self, scratch};
+
+tests![
+    a_dockerfiles_steps_and_settings_reach_the_template => 300,
+    a_build_that_fails_says_where_and_changes_nothing => 300,
+    an_image_with_no_shell_and_no_users_runs_on_while_it_is_replaced => 300,
+];
+
+const DOCKERFILE: &str = r#"
+ARG PARENT
+FROM $PARENT
+ARG WORD
+ENV GREETING="hello $WORD"
+RUN mv /var/log /var/moved; rm /bin/vi; rm -r /usr/local; mkdir /usr/local /run/service; \
+    echo $WORD >/etc/word; ln /etc/word /etc/same; chmod 4711 /etc/word; mkfifo /pipe; \
+    sleep 999 &
+USER user
+WORKDIR /app
+COPY --chown=user . .
+COPY --chmod=500 src/tool /bin/
+RUN id -un >whoami; while pidof sleep >/dev/null; do :; done
+CMD ["sh", "src/tool"]
+"#;
+
+const TOOL: &str = r#"
+echo $GREETING ${WORD-unset} $(cat whoami) $PWD $(ls -A . src)
+stat -c '%n %a %U %h' . src/tool /bin/tool /etc/same /pipe
+ls -d /var/* /usr/local/* /bin/vi /run/* 2>/dev/null
+cat /tmp/mark
+"#;
+
+fn dockerfile(text: &str) -> (PathBuf, Command) {
+    let folder = scratch();
+    fs::write(folder.join("Dockerfile"), text).unwrap();
+    let mut command = build("app", &["--memory=64", "-f", "Dockerfile"]);
+    command.current_dir(&folder);
+    (folder, command)
+}
+
+fn a_dockerfiles_steps_and_settings_reach_the_template() {
+    let (folder, mut command) = dockerfile(DOCKERFILE);
+    bash(
+        &folder,
+        "mkdir src; touch src/a.log; printf 'Dockerfile\n.dockerignore\n**/*.log' >.dockerignore",
+    );
+    fs::write(folder.join("src/tool"), TOOL).unwrap();
+    bash(&folder, "chmod 644 src/tool");
+    command.args(["--build-arg", "PARENT=minimal", "--build-arg", "WORD=world"]);
+    command.args([
+        "--start",
+        "sleep 1; echo served >/tmp/mark; exec sleep 999",
+        "--ready",
+        r#"["test", "-s", "/tmp/mark"]"#,
+    ]);
+    Outcome::of(&mut command).success();
+
+    let expected = "hello world unset user /app .: src whoami src: tool\n\
+        . 755 user 3\nsrc/tool 644 user 1\n/bin/tool 500 root 1\n/etc/same 4711 root 2\n/pipe 644 root 1\n\
+        /run/service\n/var/moved\n/var/run\n/var/tmp\nserved\n";
+    for options in [&[][..], &["--cold"]] {
+        assert_eq!(
+            Outcome::of(bellglass(&["run", "--template=app"]).args(options)).success(),
+            expected
+        );
+    }
+}
+
+fn a_build_that_fails_says_where_and_changes_nothing() {
+    let (_, mut command) =
+        dockerfile("FROM minimal\n\nRUN printf 'last \\033[2Jwords'; exit 3\nRUN true");
+    let outcome =
+        assert_refused(&mut command, &["Dockerfile, line 3", "ended with 3", "last words"]);
+    assert!(!outcome.stderr.contains("Step 2"));
+    let (_, mut command) = dockerfile("FROM minimal\nRUN sleep 999");
+    assert_refused(command.arg("--step-timeout=0.2"), &["line 2", "time limit"]);
+
+    let service = |options: &[&str]| {
+        build("app", &[&["--from=minimal", "--memory=64", "--ready=false"], options].concat())
+    };
+    assert_refused(&mut service(&["--start=echo no port; exit 9"]), &["ended with 9", "no port"]);
+    assert_refused(
+        &mut service(&["--start=true", "--ready-timeout=0.5"]),
+        &["did not pass in 0.5 s"],
+    );
+}
+
+fn an_image_with_no_shell_and_no_users_runs_on_while_it_is_replaced() {
+    // BusyBox is whatever it is called.
+    let program = fs::read(support::busybox()).unwrap();
+    let make = |version: &str| {
+        let config = json!({ "config": { "User": "1234", "Entrypoint": ["/cat"], "Cmd": ["/first", "-", "/last"] } });
+        let files =
+            [("cat", &program[..]), ("first", version.as_bytes()), ("last", version.as_bytes())];
+        let layout = Layout::of(&[layer(&files)], config);
+        Outcome::of(&mut build("app", &["--memory=64", "--from", layout.path()])).success();
+    };
+    let run = || bellglass(&["run", "--template=app"]);
+    make("old\n");
+    let (old_generation, mut old) = (generations(), Running::start(&mut run()));
+    old.expect_line("old");
+
+    make("new\n");
+    assert!(generations().len() == 1 && generations() != old_generation);
+    assert_eq!(Outcome::of(&mut run()).success(), "new\nnew\n");
+    drop(old.child.stdin.take());
+    old.expect_line("old");
+    old.end().success();
+}

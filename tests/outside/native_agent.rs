@@ -1,0 +1,58 @@
+//! The agent as an ordinary process for each connection, which is quick enough for large files.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use bellglass_sandbox::Guest;
+use bellglass_sandbox::guest::{Destination, ExportLimits, Import};
+use bellglass_sandbox::installation::AGENT;
+use tokio::process::Command;
+
+use crate::support::{program, scratch};
+
+tests![memory_stays_flat_for_a_file_of_50_and_of_500_mib => 300];
+
+/// What the tests of files work on: a guest, and a new folder of its.
+pub async fn agent() -> (impl Sized, Guest, String) {
+    let guest = Guest::over(async || {
+        let (ours, theirs) = UnixStream::pair()?;
+        // It ends as soon as it has handed the request to a process of its own.
+        Command::new(program(AGENT)).arg("--serve-stdin").stdin(OwnedFd::from(theirs)).spawn()?;
+        ours.set_nonblocking(true)?;
+        Ok(tokio::net::UnixStream::from_std(ours)?)
+    });
+    ((), guest, scratch().join("work").to_str().unwrap().to_owned())
+}
+
+pub fn write_mib(path: &Path, count: u32) {
+    let (mut file, chunk) = (File::create(path).unwrap(), vec![7; 1 << 16]);
+    (0..count * 16).for_each(|_| file.write_all(&chunk).unwrap());
+}
+
+/// The most memory that a process has ever had resident.
+pub fn peak_kib(pid: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()
+}
+
+async fn memory_stays_flat_for_a_file_of_50_and_of_500_mib() {
+    let ((_agent, guest, root), ours) = (agent().await, scratch().join("file"));
+    let before = peak_kib(std::process::id()).unwrap();
+    for mib in [50, 500] {
+        write_mib(&ours, mib);
+        guest.copy_in(Import::new(&ours, root.clone())).await.unwrap();
+        fs::remove_file(&ours).unwrap();
+        let staged = guest.copy_out(
+            root.as_bytes(),
+            Destination::new(&ours).unwrap(),
+            ExportLimits::default(),
+        );
+        staged.await.unwrap().publish().unwrap();
+        assert_eq!(ours.metadata().unwrap().len(), u64::from(mib) << 20);
+        let growth = peak_kib(std::process::id()).unwrap() - before;
+        assert!(growth < 16 << 10, "{growth} KiB more for {mib} MiB");
+    }
+}

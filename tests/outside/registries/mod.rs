@@ -1,0 +1,179 @@
+//! Pulls from registries on loopback: a real one, and stand-ins for token services and for faults.
+
+mod mock;
+mod real;
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+use std::{env, thread};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use self::mock::{Mock, Reply, Request};
+use crate::support::cli::{Outcome, Running, assert_no_run_folder, home};
+use crate::support::images::{
+    Layout, assert_refused, build, digest, entries, generations, layer, listed,
+};
+use crate::support::{eventually, scratch};
+
+tests![
+    a_token_is_fetched_renewed_and_kept_from_other_hosts,
+    passing_faults_are_retried_and_a_download_resumes,
+    lasting_faults_are_named_and_change_nothing,
+    a_killed_build_leaves_the_old_template_and_nothing_else,
+];
+
+/// `user:sesame`.
+const LOGIN: &str = "dXNlcjpzZXNhbWU=";
+
+fn set_docker_config(config: Value) {
+    fs::write(env::temp_dir().join("config.json"), config.to_string()).unwrap();
+}
+
+fn the_layer() -> Vec<u8> {
+    layer(&[("file", &[1; 100_000])])
+}
+
+/// What a sound registry would answer.
+fn sound() -> impl Fn(&Request) -> Reply + Send + Sync {
+    let layout = Layout::of(&[the_layer()], json!({}));
+    move |request| {
+        let name = request.target.rsplit('/').next().unwrap();
+        let file = if name == "v1" { layout.0.join("index.json") } else { layout.blob(name) };
+        fs::read(file).map_or(Reply::new(404, ""), |body| Reply::new(200, body))
+    }
+}
+
+fn is_for_the_layer(request: &Request) -> bool {
+    request.target.ends_with(&digest(&the_layer()))
+}
+
+fn pull(registry: &Mock) -> std::process::Command {
+    build("app", &["--from", &format!("{}/team/app:v1", registry.address)])
+}
+
+fn a_token_is_fetched_renewed_and_kept_from_other_hosts() {
+    let (issued, store) = (AtomicUsize::new(0), Mock::serve(sound()));
+    let tokens = Mock::serve(move |request| {
+        let is_known = request.header("authorization") == Some(&format!("Basic {LOGIN}"))
+            || request.body.contains("refresh_token=identity");
+        let asked =
+            format!("{}{}", request.target, request.body).replace("%3A", ":").replace("%2F", "/");
+        assert!(asked.contains("service=mock&scope=repository:team/app:pull"), "{asked}");
+        let token = json!({ "access_token": issued.fetch_add(1, SeqCst).to_string() });
+        if is_known { Reply::new(200, token.to_string()) } else { Reply::new(401, "") }
+    });
+    let (spent, store_address) = (std::sync::Mutex::new(Vec::new()), store.address.clone());
+    let challenge = format!(r#"Bearer realm="http://{}/token",service="mock""#, tokens.address);
+    // Each token expires after one use.
+    let registry = Mock::serve(move |request| match request.header("authorization") {
+        Some(token)
+            if token.starts_with("Bearer ")
+                && !spent.lock().unwrap().contains(&token.to_owned()) =>
+        {
+            spent.lock().unwrap().push(token.to_owned());
+            Reply::new(307, "")
+                .with("Location", &format!("http://{store_address}{}", request.target))
+        }
+        _ => Reply::new(401, "").with("WWW-Authenticate", &challenge),
+    });
+    assert_refused(&mut pull(&registry), &["login failed", "config.json"]);
+
+    let helpers = scratch();
+    let answer = r#"{"Username": "user", "Secret": "sesame"}"#;
+    let script = format!(
+        "#!/bin/sh\nread -r server\n[ \"$1 $server\" = 'get {}' ] && echo '{answer}'\n",
+        registry.address
+    );
+    fs::write(helpers.join("docker-credential-test"), script).unwrap();
+    fs::set_permissions(helpers.join("docker-credential-test"), Permissions::from_mode(0o755))
+        .unwrap();
+    for config in [
+        json!({ "auths": { &registry.address: { "auth": LOGIN } } }),
+        json!({ "auths": { &registry.address: { "identitytoken": "identity" } } }),
+        json!({ "auths": { &registry.address: {} }, "credsStore": "test" }),
+    ] {
+        set_docker_config(config);
+        Outcome::of(pull(&registry).env("PATH", &helpers)).success();
+    }
+    let seen = store.requests();
+    assert!(seen.len() > 3 && seen.iter().all(|request| request.header("authorization").is_none()));
+}
+
+fn passing_faults_are_retried_and_a_download_resumes() {
+    let (sound, tries) = (sound(), AtomicUsize::new(0));
+    let registry = Mock::serve(move |request| {
+        if !is_for_the_layer(request) {
+            return sound(request);
+        }
+        match (tries.fetch_add(1, SeqCst), request.header("range")) {
+            (0, _) => Reply::new(429, "").with("Retry-After", "0"),
+            (1, None) => sound(request).cut_at(70_000),
+            // A server may also ignore the range.
+            (2, Some("bytes=70000-")) => sound(request).cut_at(30_000),
+            (3, Some("bytes=30000-")) => Reply::new(206, &the_layer()[30_000..]),
+            _ => Reply::new(400, ""),
+        }
+    });
+    let downloads =
+        || registry.requests().iter().filter(|request| is_for_the_layer(request)).count();
+    for _ in 0..2 {
+        Outcome::of(&mut pull(&registry)).success();
+        assert_eq!(downloads(), 4);
+    }
+    let [cached] = entries(&home().join("layers")).try_into().unwrap();
+    fs::write(cached, "decayed").unwrap();
+    Outcome::of(&mut pull(&Mock::serve(self::sound()))).success();
+}
+
+fn lasting_faults_are_named_and_change_nothing() {
+    let hostile = json!({ "errors": [{ "message": "\x1b[2Jbusy" }] }).to_string();
+    for (reply, words) in [
+        (Reply::new(200, vec![0; the_layer().len()]), "digest is wrong"),
+        (Reply::new(200, the_layer().repeat(2)), "longer than"),
+        (Reply::new(503, hostile).with("Retry-After", "0"), "503 Service Unavailable (busy)"),
+        (Reply::new(404, ""), "name and tag"),
+        (Reply::new(401, "").with("WWW-Authenticate", "Bearer"), "does not say where"),
+    ] {
+        let sound = sound();
+        let registry =
+            Mock::serve(
+                move |request| {
+                    if is_for_the_layer(request) { reply.clone() } else { sound(request) }
+                },
+            );
+        let outcome = assert_refused(&mut pull(&registry), &["layer 1 of 1", words]);
+        assert!(!outcome.stderr.contains('\x1b') && entries(&home().join("layers")).is_empty());
+        assert!(registry.requests().len() < 10);
+    }
+    let registry = Mock::serve(|_| Reply::new(200, r#"{"manifests": []}"#));
+    let pinned = format!("{}/app@{}", registry.address, digest(b"another"));
+    assert_refused(&mut build("app", &["--from", &pinned]), &["its manifest", "digest is wrong"]);
+    assert_refused(
+        &mut pull(&Mock::serve(|_| Reply::new(200, vec![b' '; 9 << 20]))),
+        &["limit of 8 MiB"],
+    );
+}
+
+fn a_killed_build_leaves_the_old_template_and_nothing_else() {
+    Outcome::of(&mut build("app", &["--from", "scratch"])).success();
+    let (before, sound) = (listed("app"), sound());
+    let registry = Mock::serve(move |request| {
+        if is_for_the_layer(request) {
+            thread::sleep(Duration::from_secs(600));
+        }
+        sound(request)
+    });
+    let running = Running::start(&mut pull(&registry));
+    eventually("the download", || registry.requests().iter().any(is_for_the_layer).then_some(()));
+    running.signal(Signal::KILL);
+    running.end();
+    assert!(!entries(&home().join("run")).is_empty());
+
+    assert_eq!((listed("app"), generations().len()), (before, 1));
+    assert!(entries(&home().join("layers")).is_empty());
+    assert_no_run_folder(&home());
+}

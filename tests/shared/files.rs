@@ -1,0 +1,174 @@
+//! File operations and copies of trees. The `kvm` target runs these in a guest, and the `outside`
+//! target against the agent as an ordinary process.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fmt::Debug;
+use std::fs::{self, File, Permissions};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use bellglass_sandbox::Guest;
+use bellglass_sandbox::guest::{Answers, Destination, ExportLimits, Import};
+use bellglass_sandbox::protocol::{Change, Failure, FailureKind, Kind};
+
+use crate::agent;
+use crate::support::scratch;
+
+tests![
+    each_operation_works_or_says_why_not,
+    a_watch_follows_new_and_moved_folders,
+    odd_names_holes_and_ten_thousand_files_make_the_round_trip => 600,
+];
+
+async fn all<T>(answers: anyhow::Result<Answers<T>>) -> anyhow::Result<Vec<T>> {
+    let (mut answers, mut all) = (answers?, Vec::new());
+    while let Some(answer) = answers.next().await? {
+        all.push(answer);
+    }
+    Ok(all)
+}
+
+async fn write(guest: &Guest, path: &[u8], contents: &[u8]) -> anyhow::Result<()> {
+    let mut writer = guest.files(None).write(path).await?;
+    writer.write(contents).await?;
+    writer.finish().await
+}
+
+#[track_caller]
+fn refusal<T: Debug>(outcome: anyhow::Result<T>) -> FailureKind {
+    outcome.unwrap_err().downcast::<Failure>().unwrap().kind
+}
+
+async fn each_operation_works_or_says_why_not() {
+    let (_agent, guest, root) = agent().await;
+    let (files, at) = (guest.files(None), |name: &str| format!("{root}/{name}").into_bytes());
+    let contents = Vec::from_iter((0..=250).cycle().take(700_000));
+    write(&guest, &at("new/file"), &[&contents[..], b"replaced"].concat()).await.unwrap();
+    write(&guest, &at("new/file"), &contents).await.unwrap();
+    files.rename(&at("new/file"), &at("a/moved")).await.unwrap();
+    assert!(all(files.read(&at("a/moved"), 5).await).await.unwrap().concat() == contents[5..]);
+    let stat = files.stat(&at("a/moved")).await.unwrap();
+    assert_eq!((&stat.name[..], &stat.kind), (&b"moved"[..], &Kind::File { size: 700_000 }));
+
+    for _ in 0..2 {
+        files.make_folder(&at("a/b/c")).await.unwrap();
+    }
+    let mut listed = all(files.list(&at("a")).await).await.unwrap();
+    listed.sort_by(|a, b| a.name.cmp(&b.name));
+    assert_eq!(
+        (&listed[0].name[..], &listed[0].kind, &listed[1..]),
+        (&b"b"[..], &Kind::Folder, &[stat][..])
+    );
+
+    assert_eq!(refusal(files.stat(&at("new/file")).await), FailureKind::NoSuchFile);
+    assert_eq!(refusal(files.rename(&at("none"), &at("x/y")).await), FailureKind::NoSuchFile);
+    assert_eq!(refusal(all(files.read(&at("a"), 0).await).await), FailureKind::WrongFileType);
+    assert_eq!(refusal(all(files.read(b"/dev/zero", 0).await).await), FailureKind::WrongFileType);
+    assert_eq!(refusal(all(files.list(&at("a/moved")).await).await), FailureKind::WrongFileType);
+    assert_eq!(refusal(write(&guest, &at("a"), &contents).await), FailureKind::WrongFileType);
+    assert_eq!(refusal(files.make_folder(&at("a/moved")).await), FailureKind::FileExists);
+    assert_eq!(refusal(files.remove(&at("a"), false).await), FailureKind::FileExists);
+
+    files.remove(&at("a"), true).await.unwrap();
+    files.remove(&at("new"), false).await.unwrap();
+    assert_eq!(all(files.list(&at("")).await).await.unwrap(), []);
+}
+
+async fn a_watch_follows_new_and_moved_folders() {
+    let (_agent, guest, root) = agent().await;
+    let (files, at) = (guest.files(None), |name: &str| format!("{root}/{name}").into_bytes());
+    files.make_folder(&at("old")).await.unwrap();
+    let mut deep = files.watch(&at(""), true).await.unwrap();
+    let shallow = files.watch(&at(""), false).await;
+    let mut expect = async |change| while deep.next().await.unwrap().unwrap() != change {};
+
+    write(&guest, &at("old/new/file"), b"").await.unwrap();
+    expect(Change::Created("old/new/file".into())).await;
+    files.rename(&at("old"), &at("moved")).await.unwrap();
+    expect(Change::MovedTo("moved".into())).await;
+    write(&guest, &at("moved/new/file"), b"x").await.unwrap();
+    expect(Change::Written("moved/new/file".into())).await;
+    files.remove(&at(""), true).await.unwrap();
+    expect(Change::Removed("moved/new".into())).await;
+
+    let mut shallow = shallow.unwrap();
+    for change in [Change::MovedFrom("old".into()), Change::MovedTo("moved".into())] {
+        assert_eq!(shallow.next().await.unwrap(), Some(change));
+    }
+}
+
+/// Each path's mode, its time unless it is a link, and its target or its first bytes.
+fn describe(root: &Path) -> BTreeMap<PathBuf, (u32, i64, u64, Vec<u8>)> {
+    let (mut all, mut pending) = (BTreeMap::new(), vec![root.to_owned()]);
+    while let Some(path) = pending.pop() {
+        let found = path.symlink_metadata().unwrap();
+        let (time, len, contents) = if found.is_symlink() {
+            (0, 0, path.read_link().unwrap().as_os_str().as_bytes().to_vec())
+        } else if found.is_dir() {
+            pending.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+            (found.mtime(), 0, Vec::new())
+        } else {
+            let mut start = vec![0; usize::try_from(found.len().min(1 << 20)).unwrap()];
+            File::open(&path).unwrap().read_exact_at(&mut start, 0).unwrap();
+            (found.mtime(), found.len(), start)
+        };
+        all.insert(
+            path.strip_prefix(root).unwrap().to_owned(),
+            (found.mode(), time, len, contents),
+        );
+    }
+    all
+}
+
+async fn odd_names_holes_and_ten_thousand_files_make_the_round_trip() {
+    const HOLES: u64 = 900 << 20;
+    rustix::process::umask(0o022.into());
+    // In memory, since a disk would be most of the time on the emulated host.
+    let memory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let (source, back) = (memory.path().join("source"), memory.path().join("back"));
+    for folder in 0..20 {
+        fs::create_dir_all(source.join(folder.to_string())).unwrap();
+        for file in 0..500 {
+            fs::write(source.join(format!("{folder}/{file}")), format!("{folder} {file}")).unwrap();
+        }
+    }
+    for name in
+        ["a b".as_bytes(), "é e\u{301}".as_bytes(), b"new\nline", b"\xff\xfe", b"-", &[b'x'; 255]]
+    {
+        let name = OsStr::from_bytes(name);
+        fs::create_dir(source.join(name)).unwrap();
+        fs::write(source.join(name).join(name), name.as_bytes()).unwrap();
+    }
+    fs::create_dir(source.join("empty folder")).unwrap();
+    File::create(source.join("empty"))
+        .unwrap()
+        .set_permissions(Permissions::from_mode(0o500))
+        .unwrap();
+    symlink("../empty", source.join("0/link")).unwrap();
+    let sparse = File::create(source.join("sparse")).unwrap();
+    sparse.set_len(HOLES).unwrap();
+    sparse.write_all_at(b"early", 70_000).unwrap();
+    sparse.write_all_at(b"late", HOLES / 2).unwrap();
+
+    let (_agent, guest, root) = agent().await;
+    let there = format!("{root}/deep/copy").into_bytes();
+    guest.copy_in(Import::new(&source, there.clone())).await.unwrap();
+    let copy_out =
+        |to: &Path, limits| guest.copy_out(&there, Destination::new(to).unwrap(), limits);
+    copy_out(&back, ExportLimits::default()).await.unwrap().publish().unwrap();
+
+    let (sent, returned) = (describe(&source), describe(&back));
+    assert!(sent.len() > 10_000 && sent.len() == returned.len());
+    assert_eq!(sent.iter().zip(&returned).find(|(a, b)| a != b), None);
+    let (sparse, mut late) = (File::open(back.join("sparse")).unwrap(), [0; 4]);
+    sparse.read_exact_at(&mut late, HOLES / 2).unwrap();
+    assert!(&late == b"late" && sparse.metadata().unwrap().blocks() * 512 < HOLES / 100);
+
+    let elsewhere = scratch();
+    let few = ExportLimits { entries: 50, ..ExportLimits::default() };
+    let error = copy_out(&elsewhere.join("out"), few).await.unwrap_err();
+    assert!(error.to_string().contains("entry limit of 50"), "{error:#}");
+    assert_eq!(elsewhere.read_dir().unwrap().count(), 0);
+}
