@@ -23,7 +23,10 @@ pub fn is_name(name: &[u8]) -> bool {
         && !name.contains(&0)
 }
 
-/// Adds the path to an error, and keeps its kind.
+/// Adds the path's end to an error, escaped, and keeps the error's kind.
 fn at(path: &Path, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("{path:?}: {error}"))
+    let path = format!("{path:?}");
+    let start = path.char_indices().nth_back(160).map_or(0, |(index, _)| index);
+    let cut = if start > 0 { "…" } else { "" };
+    io::Error::new(error.kind(), format!("{cut}{}: {error}", &path[start..]))
 }

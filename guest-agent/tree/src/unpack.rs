@@ -98,7 +98,7 @@ impl Unpacker {
         self.began = true;
         self.path = self.path.iter().take(self.folders.len()).collect();
         if !is_name(&name) {
-            return Err(io::Error::other(format!("{:?} is not a name", OsStr::from_bytes(&name))));
+            return Err(io::Error::other("it has an entry whose name is not a name"));
         }
         self.path.push(OsStr::from_bytes(&name));
         let parent = self.folders.last().map_or(self.base.as_fd(), |(folder, _)| folder.as_fd());

@@ -1,6 +1,5 @@
 //! Takes a tree from a guest, which may be hostile, and puts it on the host whole or not at all.
 
-use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
@@ -176,7 +175,7 @@ impl Screen {
             entry.name = STAGED.into();
             return Ok(());
         }
-        ensure!(is_name(&entry.name), "{:?} is not a name", OsStr::from_bytes(&entry.name));
+        ensure!(is_name(&entry.name), "{} is not a name", path_text(&entry.name));
         let folder = self.staged.folder.path().join(STAGED);
         fs::create_dir(&folder)?;
         self.unpacker = Unpacker::new(File::open(folder)?.into(), Existing::Refuse, None);

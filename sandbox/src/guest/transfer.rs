@@ -12,7 +12,6 @@ use tokio::task::spawn_blocking;
 use super::export::{Destination, ExportLimits, Screen, Staged};
 use super::{Files, Guest};
 use crate::image::{Builder, Changes};
-use crate::text::printable;
 
 /// How many pieces, or batches of them, may wait between a thread and the connection.
 const QUEUE: usize = 16;
@@ -117,8 +116,7 @@ impl Guest {
             anyhow::Ok(false)
         };
         let received = received.await;
-        let sink =
-            storing.await?.map_err(|error| anyhow::Error::msg(printable(&format!("{error:#}"))))?;
+        let sink = storing.await??;
         ensure!(received?, "the guest's agent cut the copy short");
         Ok(sink)
     }

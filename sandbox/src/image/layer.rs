@@ -22,6 +22,7 @@ impl Builder {
             let name_at = path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
             let (folder, name) = path.split_at(name_at);
             if name == OPAQUE {
+                self.charge(path.len())?;
                 self.tree.hide_contents(folder).with_context(|| path_text(path))?;
             } else if let Some(hidden) = name.strip_prefix(WHITEOUT) {
                 anyhow::ensure!(

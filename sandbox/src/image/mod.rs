@@ -31,6 +31,8 @@ const MAX_ENTRIES: usize = 2_000_000;
 
 /// Bounds the memory that names, links' targets and extended attributes take.
 const MAX_METADATA: usize = 256 << 20;
+/// About what keeping one more name costs, beside its bytes.
+const OVERHEAD: usize = 64;
 
 pub struct Builder {
     file: File,
@@ -84,14 +86,9 @@ impl Builder {
 
     fn try_add(&mut self, path: &[u8], kind: Kind, mut attributes: Attributes) -> Result<Extent> {
         erofs::fit(&mut attributes)?;
-        self.metadata += path.len();
-        self.metadata += attributes
-            .xattrs
-            .iter()
-            .map(|(name, value)| 64 + name.len() + value.len())
-            .sum::<usize>();
-        ensure!(self.tree.len() < MAX_ENTRIES, "an image may hold at most {MAX_ENTRIES} entries");
-        ensure!(self.metadata < MAX_METADATA, "the image's names and attributes are too many");
+        let xattrs =
+            attributes.xattrs.iter().map(|(name, value)| OVERHEAD + name.len() + value.len());
+        self.charge(path.len() + xattrs.sum::<usize>())?;
 
         let mut extent = Extent::default();
         let body = match kind {
@@ -112,6 +109,14 @@ impl Builder {
             special => erofs::special(&special)?,
         };
         self.tree.put(path, body, attributes).map(|()| extent)
+    }
+
+    /// Accounts for the memory of one more entry.
+    fn charge(&mut self, bytes: usize) -> Result<()> {
+        self.metadata += OVERHEAD + bytes;
+        ensure!(self.tree.len() < MAX_ENTRIES, "an image may hold at most {MAX_ENTRIES} entries");
+        ensure!(self.metadata < MAX_METADATA, "the image's names and attributes are over 256 MiB");
+        Ok(())
     }
 
     fn reserve(&mut self, size: u64) -> Result<u32> {
