@@ -11,6 +11,12 @@ use crate::support::scratch;
 
 tests![inputs_are_copies_and_outputs_come_whole_or_not_at_all => 300, operations_have_their_users_rights];
 
+tests![on request: ten_thousand_files_make_the_round_trip_through_a_guest => 1800];
+
+async fn ten_thousand_files_make_the_round_trip_through_a_guest() {
+    crate::files::round_trip(10_000).await;
+}
+
 fn inputs_are_copies_and_outputs_come_whole_or_not_at_all() {
     let folder = scratch();
     bash(

@@ -13,7 +13,7 @@ use tokio::process::Command;
 
 use crate::support::{program, scratch};
 
-tests![memory_stays_flat_for_a_file_of_50_and_of_500_mib => 300];
+tests![ten_thousand_files_make_the_round_trip => 300, memory_stays_flat_for_a_file_of_50_and_of_500_mib => 300];
 
 /// What the tests of files work on: a guest, and a new folder of its.
 pub async fn agent() -> (impl Sized, Guest, String) {
@@ -25,6 +25,10 @@ pub async fn agent() -> (impl Sized, Guest, String) {
         Ok(tokio::net::UnixStream::from_std(ours)?)
     });
     ((), guest, scratch().join("work").to_str().unwrap().to_owned())
+}
+
+async fn ten_thousand_files_make_the_round_trip() {
+    crate::files::round_trip(10_000).await;
 }
 
 pub fn write_mib(path: &Path, count: u32) {

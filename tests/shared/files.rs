@@ -19,7 +19,7 @@ use crate::support::scratch;
 tests![
     each_operation_works_or_says_why_not,
     a_watch_follows_new_and_moved_folders,
-    odd_names_holes_and_ten_thousand_files_make_the_round_trip => 600,
+    odd_names_holes_and_small_files_make_the_round_trip => 300,
 ];
 
 async fn all<T>(answers: anyhow::Result<Answers<T>>) -> anyhow::Result<Vec<T>> {
@@ -122,7 +122,12 @@ fn describe(root: &Path) -> BTreeMap<PathBuf, (u32, i64, u64, Vec<u8>)> {
     all
 }
 
-async fn odd_names_holes_and_ten_thousand_files_make_the_round_trip() {
+async fn odd_names_holes_and_small_files_make_the_round_trip() {
+    round_trip(100).await;
+}
+
+/// With `count` small files beside the odd ones.
+pub async fn round_trip(count: usize) {
     const HOLES: u64 = 900 << 20;
     rustix::process::umask(0o022.into());
     // In memory, since a disk would be most of the time on the emulated host.
@@ -130,7 +135,7 @@ async fn odd_names_holes_and_ten_thousand_files_make_the_round_trip() {
     let (source, back) = (memory.path().join("source"), memory.path().join("back"));
     for folder in 0..20 {
         fs::create_dir_all(source.join(folder.to_string())).unwrap();
-        for file in 0..500 {
+        for file in 0..count / 20 {
             fs::write(source.join(format!("{folder}/{file}")), format!("{folder} {file}")).unwrap();
         }
     }
@@ -160,7 +165,7 @@ async fn odd_names_holes_and_ten_thousand_files_make_the_round_trip() {
     copy_out(&back, ExportLimits::default()).await.unwrap().publish().unwrap();
 
     let (sent, returned) = (describe(&source), describe(&back));
-    assert!(sent.len() > 10_000 && sent.len() == returned.len());
+    assert!(sent.len() > count && sent.len() == returned.len());
     assert_eq!(sent.iter().zip(&returned).find(|(a, b)| a != b), None);
     let (sparse, mut late) = (File::open(back.join("sparse")).unwrap(), [0; 4]);
     sparse.read_exact_at(&mut late, HOLES / 2).unwrap();

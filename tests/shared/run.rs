@@ -12,6 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::support::cli::{
     Outcome, Running, assert_ends, assert_no_run_folder, bellglass, home, output_with_input,
 };
+use crate::support::images::entries;
 use crate::support::terminal::Terminal;
 use crate::support::{self, eventually};
 
@@ -38,7 +39,13 @@ tests![
     a_long_and_odd_home_works,
 ];
 
+/// Each test has a new home, where an emulated host would spend seconds on a snapshot to use once.
 fn run(options: &[&str], script: &str) -> Command {
+    let is_quicker = crate::HOST == "emulated" && !options.contains(&"--cold");
+    run_as_given(&[options, if is_quicker { &["--cold"] } else { &[] }].concat(), script)
+}
+
+fn run_as_given(options: &[&str], script: &str) -> Command {
     let mut command = bellglass(&["--host", crate::HOST, "run"]);
     command.args(options).args(["--", "sh", "-c", script]);
     command
@@ -91,9 +98,12 @@ fn options_shape_the_guest_and_arguments_stay_bytes() {
 
 fn a_second_run_sees_nothing_of_the_first() {
     let script = "ls /marker /tmp/marker /bin/vi 2>/dev/null; touch /marker /tmp/marker && rm /bin/vi && sync";
-    for _ in 0..2 {
-        assert_eq!(Outcome::of(&mut run(&[], script)).success(), "/bin/vi\n");
-    }
+    let snapshots = [(); 2].map(|()| {
+        assert_eq!(Outcome::of(&mut run_as_given(&[], script)).success(), "/bin/vi\n");
+        let [snapshot] = entries(&home().join("snapshots")).try_into().unwrap();
+        fs::read(snapshot.join("seal")).unwrap()
+    });
+    assert_eq!(snapshots[0], snapshots[1]);
 }
 
 fn an_unknown_command_is_127() {
@@ -246,6 +256,9 @@ fn a_background_job_is_not_stopped_for_input() {
 fn a_long_and_odd_home_works() {
     let name = [&b"a, b='\"\n\xff"[..], &[b'x'; 200]].concat();
     let home = support::scratch().join(OsStr::from_bytes(&name));
-    assert_eq!(Outcome::of(run(&[], "echo hi").env("BELLGLASS_HOME", &home)).success(), "hi\n");
+    assert_eq!(
+        Outcome::of(run_as_given(&[], "echo hi").env("BELLGLASS_HOME", &home)).success(),
+        "hi\n"
+    );
     assert_no_run_folder(&home);
 }
