@@ -143,15 +143,28 @@ impl<T> Answers<T> {
         (self.accept)(event).map(Some).map_err(|event| unexpected(event).context(self.what.clone()))
     }
 
+    /// Thousands of small files fit in the buffers on the way, and the guest is silent until it has
+    /// stored them all.
+    pub(super) fn allow_for(&mut self, entries: u32) {
+        self.patience = self.patience.map(|left| left + TIME_FOR_ENTRY * entries);
+    }
+
     /// Sends frames, unless the guest has given up, in which case that is the error.
     pub(super) async fn feed(&mut self, frames: &[u8]) -> Result<()> {
-        let fed = within(PATIENCE, &self.ending, self.connection.feed(frames)).await;
+        let fed =
+            within(self.patience.unwrap_or(PATIENCE), &self.ending, self.connection.feed(frames))
+                .await;
         fed.with_context(|| self.what.clone())
     }
 
     /// Sends the last frames, and waits for the guest to have stored them all.
     pub(super) async fn finish(mut self, frames: &[u8]) -> Result<()> {
-        within(PATIENCE, &self.ending, self.connection.send_frames(frames)).await?;
+        within(
+            self.patience.unwrap_or(PATIENCE),
+            &self.ending,
+            self.connection.send_frames(frames),
+        )
+        .await?;
         self.next().await.map(drop)
     }
 }

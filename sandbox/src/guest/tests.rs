@@ -158,6 +158,16 @@ async fn a_trickle_is_given_up_on() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_guest_gets_time_for_each_file_that_it_is_sent() {
+    let source = tempfile::tempdir().unwrap();
+    (0..1000).for_each(|name| fs::write(source.path().join(name.to_string()), "").unwrap());
+    let (silent, began) =
+        (guest_that_says(Vec::new(), Duration::ZERO), tokio::time::Instant::now());
+    assert!(silent.copy_in(Import::new(source.path(), "/")).await.is_err());
+    assert_eq!(began.elapsed().as_secs(), 120 + 1000 / 5);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_output_limit_holds_when_the_guest_ignores_the_kill() {
     for (limit, expected, reached) in
         [(5, "12345", &[Limit::Output][..]), (9, "123456789", &[Limit::Time])]

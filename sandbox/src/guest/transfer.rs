@@ -37,6 +37,14 @@ impl Import {
     }
 }
 
+/// Small files share packets.
+#[derive(Default)]
+struct Batch {
+    frames: Vec<u8>,
+    entries: u32,
+    is_last: bool,
+}
+
 impl Guest {
     pub async fn copy_in(&self, import: Import) -> Result<()> {
         let Import { source, target, owner, mode, filter } = import;
@@ -44,24 +52,28 @@ impl Guest {
         let mut answers = self.as_agent().begin::<()>("write", &target, operation, Err).await?;
         let (sender, mut batches) = mpsc::channel(QUEUE);
         let packing = spawn_blocking(move || {
-            let mut batch = Vec::new();
+            let mut batch = Batch::default();
             Packer::pack(&source, filter.as_deref().unwrap_or(&|_, _| true), &mut |mut piece| {
-                if let (Piece::Entry(entry), Some(mode)) = (&mut piece, mode) {
-                    entry.attributes.mode = mode;
+                if let Piece::Entry(entry) = &mut piece {
+                    entry.attributes.mode = mode.unwrap_or(entry.attributes.mode);
+                    batch.entries += 1;
                 }
-                batch.extend(encode(&piece).map_err(io::Error::other)?);
-                if batch.len() >= MAX_CHUNK || piece == Piece::End {
-                    let batch = (mem::take(&mut batch), piece == Piece::End);
-                    sender.blocking_send(batch).map_err(|_| io::ErrorKind::BrokenPipe)?;
+                batch.frames.extend(encode(&piece).map_err(io::Error::other)?);
+                batch.is_last = piece == Piece::End;
+                if batch.frames.len() >= MAX_CHUNK || batch.is_last {
+                    sender
+                        .blocking_send(mem::take(&mut batch))
+                        .map_err(|_| io::ErrorKind::BrokenPipe)?;
                 }
                 Ok(())
             })
         });
-        while let Some((batch, is_last)) = batches.recv().await {
+        while let Some(Batch { frames, entries, is_last }) = batches.recv().await {
+            answers.allow_for(entries);
             if is_last {
-                return answers.finish(&batch).await;
+                return answers.finish(&frames).await;
             }
-            answers.feed(&batch).await?;
+            answers.feed(&frames).await?;
         }
         packing.await?.context("cannot read the input")
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use bellglass_protocol::{Exec, Exit};
 use serde::{Deserialize, Serialize};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::execution::{Execution, Progress};
 use crate::guest::Guest;
@@ -44,6 +44,7 @@ impl Service {
         };
         let check = async {
             loop {
+                let began = Instant::now();
                 let check = guest.exec(Exec::new(self.ready.clone())).await;
                 let check = check
                     .map_err(|error| anyhow::anyhow!("{error:#}"))
@@ -51,7 +52,8 @@ impl Service {
                 if record(check, &check_output).await? == Exit::Code(0) {
                     return Ok(());
                 }
-                sleep(BETWEEN_CHECKS).await;
+                // A slow check must leave the service at least half of the CPU.
+                sleep(BETWEEN_CHECKS.max(began.elapsed())).await;
             }
         };
         let ready = timeout(self.limit, async {
