@@ -16,6 +16,10 @@ tests![
     run_names_the_limits_that_were_reached => 300,
 ];
 
+/// It asks for just under all the memory, since the kernel refuses a request for more outright.
+const HOG: &str =
+    "read -r _ kib _ </proc/meminfo; exec dd if=/dev/zero of=/dev/null bs=$((kib - 512))K";
+
 async fn start(limits: Limits) -> Sandbox {
     let config = SandboxConfig { memory_mib: 48, cold: true, limits, ..SandboxConfig::default() };
     Sandbox::start(&installation(), &config).await.unwrap()
@@ -66,8 +70,7 @@ async fn each_attack_meets_its_limit_while_a_neighbour_answers() {
 
     assert_eq!(attack("head -c 1048576 /dev/zero", 200).await, (Exit::Code(0), vec![], 1 << 20));
     assert_eq!(attack("yes", 200).await, (Exit::Signal(9), vec![Limit::Output], 1 << 20));
-    let hog = "exec dd if=/dev/zero of=/dev/null bs=40M";
-    assert_eq!(attack(hog, 200).await, (Exit::Signal(9), vec![Limit::Memory], 0));
+    assert_eq!(attack(HOG, 200).await, (Exit::Signal(9), vec![Limit::Memory], 0));
     assert_eq!(attack("while :; do :; done", 1).await, (Exit::TimedOut, vec![Limit::Time], 0));
 
     let (exit, reached, _) = attack("dd if=/dev/zero of=/full bs=1M", 200).await;
@@ -110,7 +113,7 @@ fn run_names_the_limits_that_were_reached() {
     let flood = run("--max-output=4B", "yes");
     flood.failure(137, &["output limit", "--max-output"]);
     assert_eq!(flood.stdout, "y\ny\n");
-    let hog = run("--disk-rate=1G", "dd if=/dev/zero of=/dev/null bs=40M; exit 5");
+    let hog = run("--disk-rate=1G", &format!("({HOG}); exit 5"));
     hog.failure(5, &["memory limit of 48 MiB", "--memory"]);
 
     // The first write overdraws the bucket by two seconds, and the second must wait for it.

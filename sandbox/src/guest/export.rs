@@ -120,7 +120,11 @@ impl Screen {
             Piece::Entry(entry) => {
                 let admitted = self.admit(entry);
                 admitted.with_context(|| {
-                    path_text(&[&self.folders[..], &[entry.name.clone()]].concat().join(&b'/'))
+                    path_text(
+                        &[&self.folders[..], std::slice::from_ref(&entry.name)]
+                            .concat()
+                            .join(&b'/'),
+                    )
                 })?;
                 if entry.kind == Kind::Folder {
                     self.folders.push(entry.name.clone());
