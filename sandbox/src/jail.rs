@@ -22,6 +22,8 @@ const IDS: u64 = 0x0f00_0000;
 
 const JAIL_ID: &str = "sandbox";
 
+const ANYONE_MAY_RUN: u32 = 0o005;
+
 pub struct Jail {
     folder: RunDir,
     /// The VMM's root, relative to `folder`.
@@ -99,7 +101,11 @@ impl Jail {
             Confinement::None => return self.unconfined(&vmm),
         };
         let mut jailer = Command::new(installation.program(JAILER)?);
-        jailer.args(identity).args(["--id", JAIL_ID, "--new-netns", "--exec-file"]).arg(vmm);
+        jailer.args(identity).args(["--id", JAIL_ID, "--new-netns", "--exec-file"]).arg(&vmm);
+        // A copy would take a fifth of the start, and clones share their guests' pages anyway.
+        if fs::metadata(&vmm)?.mode() & ANYONE_MAY_RUN == ANYONE_MAY_RUN {
+            jailer.arg("--bind-exec-file");
+        }
         jailer.arg("--chroot-base-dir").arg(self.folder.path());
         jailer.args(["--die-with-parent", &process::id().to_string()]);
         for (file, name) in &self.shown {

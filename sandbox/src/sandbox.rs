@@ -25,6 +25,7 @@ use crate::refresh::Persona;
 use crate::run_dir::{RunDir, descriptor_path};
 use crate::snapshot::{Recorder, Slot, Snapshot, Traits, paused};
 use crate::template::Settings;
+use crate::working_set::WorkingSet;
 use crate::{Guest, Installation, Template};
 
 /// `acpi=force` also tells the VMM to leave devices off the command line. On a ramfs the agent is
@@ -114,6 +115,10 @@ impl Sandbox {
 
         // If the snapshot is not to blame for a failure, the boot below meets the same cause.
         let kept = slot.open();
+        if kept.as_ref().is_some_and(|kept| kept.was_idle) {
+            let folder = slot.path().to_owned();
+            spawn_blocking(move || WorkingSet::warm(&folder)).await?;
+        }
         if let Some(kept) = kept.as_ref().filter(|kept| kept.is_intact())
             && let Ok(sandbox) = boot.restore(slot.path()).await
         {
@@ -126,7 +131,13 @@ impl Sandbox {
 
         let folder = RunDir::create(&installation.home)?;
         boot.take_snapshot(folder.path()).await?;
-        let folder = spawn_blocking(move || Slot::seal(folder.path()).map(|()| folder)).await??;
+        boot.rehearse(folder.path()).await?;
+        let folder = spawn_blocking(move || {
+            Slot::seal(folder.path())?;
+            WorkingSet::warm(folder.path());
+            anyhow::Ok(folder)
+        });
+        let folder = folder.await??;
         let sandbox = boot.restore(folder.path()).await?;
         // Only now, so that nothing is kept that does not restore.
         slot.fill(&folder, kept.as_ref()).context("cannot keep the template's snapshot")?;

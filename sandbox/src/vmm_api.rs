@@ -25,9 +25,13 @@ pub fn resume(socket: &Path) -> Result<()> {
 }
 
 /// The paths are as the VMM sees them. The files are not synced.
-pub fn create_snapshot(socket: &Path, state: &str, memory: &str) -> Result<()> {
-    let body =
-        json!({ "snapshot_path": state, "mem_file_path": memory, "sync_snapshot_files": false });
+pub fn create_snapshot(socket: &Path, kind: &str, state: &str, memory: &str) -> Result<()> {
+    let body = json!({
+        "snapshot_type": kind,
+        "snapshot_path": state,
+        "mem_file_path": memory,
+        "sync_snapshot_files": false,
+    });
     call(socket, "PUT /snapshot/create", &body).context("the VMM took no snapshot")
 }
 
@@ -42,13 +46,12 @@ pub(crate) fn flush_metrics(socket: &Path) -> Result<()> {
 }
 
 /// The contents of the file that `--load-snapshot` names.
-pub fn load_request(state: &Path, memory: &Path) -> String {
+pub fn load_request(state: &str, memory: &str) -> Value {
     json!({
-        "snapshot_path": state.to_string_lossy(),
-        "mem_backend": { "backend_type": "File", "backend_path": memory.to_string_lossy() },
+        "snapshot_path": state,
+        "mem_backend": { "backend_type": "File", "backend_path": memory },
         "resume_vm": true,
     })
-    .to_string()
 }
 
 fn call(socket: &Path, route: &str, body: &Value) -> Result<()> {

@@ -5,14 +5,16 @@
 #![allow(unsafe_code, reason = "the page cache takes advice only through a mapping")]
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
+use std::path::Path;
 use std::ptr::null_mut;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use serde::{Deserialize, Serialize};
 
+use crate::snapshot::{MEMORY, WORKING_SET};
 use crate::sparse;
 
 const PAGE: u64 = 4096;
@@ -48,6 +50,26 @@ impl WorkingSet {
         let counts = bytes_in_each_huge_page(memory, len)?.into_iter();
         let offsets = counts.filter(|(_, bytes)| *bytes >= HUGE_PAGE / 2).map(|(at, _)| at);
         Ok(Self { shared: offsets.take(MAX_HUGE_PAGES).collect(), written })
+    }
+
+    /// That of the snapshot in `folder`, which is empty if it has had no rehearsal.
+    pub(crate) fn of(folder: &Path) -> io::Result<Self> {
+        match fs::read(folder.join(WORKING_SET)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
+            json => Ok(serde_json::from_slice(&json?)?),
+        }
+    }
+
+    pub(crate) fn add_to(folder: &Path, diff: &File) -> io::Result<()> {
+        let set = Self::learn(&File::open(folder.join(MEMORY))?, diff)?;
+        fs::write(folder.join(WORKING_SET), serde_json::to_vec(&set)?)
+    }
+
+    /// [`Self::gather_huge_pages`] for the snapshot in `folder`. Its restore will meet any error.
+    pub(crate) fn warm(folder: &Path) {
+        if let (Ok(set), Ok(memory)) = (Self::of(folder), File::open(folder.join(MEMORY))) {
+            set.gather_huge_pages(&memory);
+        }
     }
 
     /// Asks the host to cache the shared parts of `memory` in huge pages, which lasts until it evicts

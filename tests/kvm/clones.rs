@@ -9,17 +9,20 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use bellglass_sandbox::installation::{AGENT, PROGRAMS};
 use bellglass_sandbox::protocol::{Exec, Exit, Stream};
 use bellglass_sandbox::setup::Artifact;
+use bellglass_sandbox::working_set::WorkingSet;
 use bellglass_sandbox::{Installation, Progress, Sandbox, SandboxConfig};
+use rustix::process::Signal;
 
-use crate::support::cli::{Outcome, assert_ends, assert_no_run_folder, bellglass};
+use crate::support::cli::{Outcome, Running, assert_ends, assert_no_run_folder, bellglass};
 use crate::support::cli::{copy_of_cache, home};
-use crate::support::{self, installation};
+use crate::support::{self, eventually, installation};
 
 tests![
     fifty_clones_are_distinct_and_leave_the_snapshot_alone => 600,
     a_late_clone_has_the_right_time_and_no_jump_in_uptime => 300,
     a_snapshot_is_remade_when_an_input_changes => 300,
     a_damaged_snapshot_is_remade => 300,
+    a_run_that_is_killed_while_saving_leaves_no_snapshot => 300,
     run_restores_unless_it_is_told_to_boot => 300,
     a_resumed_sandbox_carries_on => 300,
     a_forks_children_start_alike_and_diverge => 300,
@@ -175,6 +178,24 @@ async fn a_damaged_snapshot_is_remade() {
         assert_eq!(shell(&start().await, "echo hi").await, "hi\n");
         assert!(state() != damaged, "{name}");
     }
+}
+
+fn a_run_that_is_killed_while_saving_leaves_no_snapshot() {
+    let running = Running::start(&mut bellglass(&["run", "true"]));
+    // From the moment that this file appears, it is filled, rehearsed, sealed and tried.
+    eventually("the copy of the guest's memory", || {
+        let mut runs = fs::read_dir(home().join("run")).ok()?.flatten();
+        runs.any(|run| run.path().join("memory").exists()).then_some(())
+    });
+    running.signal(Signal::KILL);
+    assert_eq!(running.end().status, None);
+    assert!(snapshots().is_empty());
+
+    assert_eq!(Outcome::of(&mut bellglass(&["run", "echo", "hi"])).success(), "hi\n");
+    let working_set = fs::read(the_snapshot().join("working-set")).unwrap();
+    let working_set: WorkingSet = serde_json::from_slice(&working_set).unwrap();
+    assert!(working_set.written.len() > 10, "{working_set:?}");
+    assert_no_run_folder(&home());
 }
 
 fn run_restores_unless_it_is_told_to_boot() {

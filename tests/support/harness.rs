@@ -5,7 +5,7 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, io};
 
 use bellglass_sandbox::child::die_with_parent;
@@ -16,6 +16,8 @@ use super::{BELLGLASS, exits_within, program};
 
 /// Names the one test that this process is to run.
 const CHOSEN: &str = "BELLGLASS_TEST";
+
+const SLOW: Duration = Duration::from_secs(15);
 
 pub struct Test {
     pub path: &'static str,
@@ -81,8 +83,14 @@ pub fn main(prepare: impl FnOnce() -> Runner) -> ExitCode {
         let capture = !arguments.nocapture;
         let trial = |test: &'static Test| {
             let runner = runner.clone();
-            Trial::test(test.name(), move || Ok(runner(test, capture)?))
-                .with_ignored_flag(test.on_request)
+            let timed = move || {
+                let (start, verdict) = (Instant::now(), runner(test, capture));
+                if start.elapsed() > SLOW {
+                    eprintln!("slow: {} took {} s", test.name(), start.elapsed().as_secs());
+                }
+                Ok(verdict?)
+            };
+            Trial::test(test.name(), timed).with_ignored_flag(test.on_request)
         };
         let mut trials: Vec<_> = inventory::iter::<Test>().map(trial).collect();
         trials.sort_by(|a, b| a.name().cmp(b.name()));

@@ -99,7 +99,11 @@ pub async fn run(
         }
     }
     .await;
-    sandbox.stop().await;
+    match sandbox {
+        // The kernel takes longer to free a VM than we took to run it, and needs no one to wait.
+        Hosted::Native(sandbox) => drop(sandbox),
+        emulated => emulated.stop().await,
+    }
     status
 }
 

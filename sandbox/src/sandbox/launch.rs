@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use bellglass_protocol::{Exec, Failure, GREETING_PORT, Request};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
 use super::meters::Meters;
@@ -21,6 +21,7 @@ use crate::machine::Machine;
 use crate::refresh::{self, Persona};
 use crate::setup::Artifact;
 use crate::snapshot::{DISK, IMAGE, MEMORY, Recorder, STATE, Snapshot, Traits, fingerprint};
+use crate::working_set::WorkingSet;
 use crate::{Guest, Installation, disk, sparse, vmm_api};
 
 // Snapshots name the disks and this socket, so every jail has them under the same names.
@@ -66,10 +67,7 @@ impl<'a> Boot<'a> {
 
     /// Boots a guest only to fill `folder` with its snapshot.
     pub async fn take_snapshot(&self, folder: &Path) -> Result<()> {
-        // A rate would be saved with the VM, and so bind every clone.
-        let limits =
-            Limits { disk_rate: None, disk_iops: None, output: None, ..self.config.limits };
-        let original = self.launch_within(limits).await?;
+        let original = self.launch_within(self.unlimited_rates()).await?;
         let folder = folder.to_owned();
         let taken = async {
             warm_up(&original).await?;
@@ -85,6 +83,30 @@ impl<'a> Boot<'a> {
         let snapshot =
             Snapshot { folder, image: self.image.clone(), traits: self.traits(self.config.limits) };
         restore(self.installation, &snapshot, self.config.jailed, Persona::New).await
+    }
+
+    /// Tries a clone of the snapshot in `folder`, and adds to it what makes later ones quicker.
+    pub async fn rehearse(&self, folder: &Path) -> Result<()> {
+        let traits = self.traits(self.unlimited_rates());
+        let snapshot = Snapshot { folder, image: self.image.clone(), traits };
+        let tracking = ("track_dirty_pages", true.into());
+        let clone =
+            load(self.installation, &snapshot, self.config.jailed, Persona::New, tracking).await?;
+        let folder = folder.to_owned();
+        let rehearsed = async {
+            warm_up(&clone).await?;
+            clone
+                .record(move |recorder| Ok(WorkingSet::add_to(&folder, &recorder.changes()?)?))
+                .await
+        };
+        let rehearsed = rehearsed.await;
+        clone.stop().await;
+        rehearsed.context("cannot try the template's snapshot (--cold needs none)")
+    }
+
+    /// A rate would be saved with the VM, and so bind every clone.
+    fn unlimited_rates(&self) -> Limits {
+        Limits { disk_rate: None, disk_iops: None, output: None, ..self.config.limits }
     }
 
     async fn launch_within(&self, limits: Limits) -> Result<Sandbox> {
@@ -172,6 +194,18 @@ pub async fn restore(
     jailed: bool,
     persona: Persona,
 ) -> Result<Sandbox> {
+    let set = WorkingSet::of(snapshot.folder).context("cannot read the snapshot's working set")?;
+    load(installation, snapshot, jailed, persona, ("prefault", json!(set.written))).await
+}
+
+/// The last argument is one more field for the VMM's request.
+async fn load(
+    installation: &Installation,
+    snapshot: &Snapshot<'_>,
+    jailed: bool,
+    persona: Persona,
+    (field, value): (&str, Value),
+) -> Result<Sandbox> {
     let Snapshot { folder, image, traits } = snapshot;
     let mut jail = Jail::create(installation, jailed)?;
     jail.show(folder.join(STATE), STATE);
@@ -182,9 +216,10 @@ pub async fn restore(
         sparse::copy(&source, &disk, source.metadata()?.len()).map(|()| disk)
     });
     let disk = copy.await?.context("cannot copy the snapshot's disk")?;
-    let load = vmm_api::load_request(STATE.as_ref(), MEMORY.as_ref());
+    let mut request = vmm_api::load_request(STATE, MEMORY);
+    request[field] = value;
     let launch = Launch { installation, jail, jailed, image, disk, traits: traits.clone() };
-    launch.run("the guest's restore", "--load-snapshot", &load, persona).await
+    launch.run("the guest's restore", "--load-snapshot", &request.to_string(), persona).await
 }
 
 struct Launch<'a> {

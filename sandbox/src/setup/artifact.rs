@@ -6,14 +6,12 @@ use std::fs::{self, File};
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
-use include_dir::Dir;
 
 use super::packages::{Tool, search_path, stock_kernel_packages};
 use super::progress::Step;
-use super::recipe::{self, digest_file, digest_recipe, digest_text};
+use super::recipe::{self, Recipe, digest_file, digest_text};
 use super::{Sources, remove_all, script};
 use crate::image::{Builder, DEFAULT_MAX_SIZE};
 use crate::text::last_lines;
@@ -110,11 +108,10 @@ impl Artifact {
     }
 
     pub(crate) fn recipe_digest(self) -> &'static str {
-        static DIGESTS: [OnceLock<String>; 5] = [const { OnceLock::new() }; 5];
-        DIGESTS[self as usize].get_or_init(|| digest_recipe(self.recipe()))
+        self.recipe().digest
     }
 
-    fn recipe(self) -> &'static Dir<'static> {
+    fn recipe(self) -> &'static Recipe {
         match self {
             Self::Kernel => &recipe::KERNEL,
             Self::MinimalTemplate => &recipe::MINIMAL,
@@ -140,7 +137,7 @@ impl Artifact {
     }
 
     pub(super) fn make(self, job: &Job, source: &Source) -> Result<()> {
-        self.recipe().extract(&job.recipe)?;
+        self.recipe().files.extract(&job.recipe)?;
         let mut script = Command::new("bash");
         script.arg(job.recipe.join("build.sh"));
         match self {
@@ -170,7 +167,7 @@ impl Artifact {
 /// The packed form of a blank disk of another size, made in `folder`. It is too quick to show.
 pub fn blank_disk_of(size: Size, folder: &Path) -> Result<Vec<u8>> {
     Tool::DISK_BUILD.iter().try_for_each(|tool| tool.require().map(drop))?;
-    Artifact::BlankDisk.recipe().extract(folder)?;
+    Artifact::BlankDisk.recipe().files.extract(folder)?;
     let mut script = Command::new("bash");
     script.arg(folder.join("build.sh")).arg(folder).arg((size.0 / 4096 * 4096).to_string());
     let output = script.env("PATH", search_path()).output().context("cannot run bash")?;
@@ -183,8 +180,7 @@ fn make_kernel(job: &Job, source: &Source, mut script: Command) -> Result<()> {
     let work = job.folder.join("work");
     let (tree, objects, stamp) = (work.join("source"), work.join("build"), work.join("made-from"));
     // A patch cannot be taken back out of the tree, so other patches need a fresh one.
-    let patches = recipe::KERNEL.get_dir("patches").map(digest_recipe).unwrap_or_default();
-    let made_from = format!("{}-{patches}", source.digest);
+    let made_from = format!("{}-{}", source.digest, recipe::KERNEL_PATCHES_DIGEST);
 
     if fs::read_to_string(&stamp).ok().as_ref() != Some(&made_from) {
         // Unpacked aside first, so that a bad tarball costs nothing.

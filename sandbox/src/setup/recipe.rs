@@ -2,38 +2,40 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use include_dir::{Dir, DirEntry, include_dir};
+use include_dir::{Dir, include_dir};
 use sha2::{Digest, Sha256};
 
-pub static KERNEL: Dir = include_dir!("$CARGO_MANIFEST_DIR/../guest-kernel");
-pub static MINIMAL: Dir = include_dir!("$CARGO_MANIFEST_DIR/../rootfs/minimal");
-pub static BASE: Dir = include_dir!("$CARGO_MANIFEST_DIR/../rootfs/base");
-pub static BLANK_DISK: Dir = include_dir!("$CARGO_MANIFEST_DIR/../rootfs/blank-disk");
-pub static STOCK_KERNEL: Dir = include_dir!("$CARGO_MANIFEST_DIR/../rootfs/stock-kernel");
-
-/// Covers the name and contents of every file in the recipe.
-pub fn digest_recipe(recipe: &Dir) -> String {
-    fn absorb(hash: &mut Sha256, folder: &Dir) {
-        for entry in folder.entries() {
-            match entry {
-                DirEntry::Dir(folder) => absorb(hash, folder),
-                DirEntry::File(file) => {
-                    for part in [file.path().as_os_str().as_bytes(), file.contents()] {
-                        hash.update(part.len().to_le_bytes());
-                        hash.update(part);
-                    }
-                }
-            }
-        }
-    }
-    let mut hash = Sha256::new();
-    absorb(&mut hash, recipe);
-    shorten(hash)
+pub struct Recipe {
+    pub files: Dir<'static>,
+    /// Covers the name and contents of every file. `build.rs` works it out.
+    pub digest: &'static str,
 }
+
+pub static KERNEL: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../guest-kernel"),
+    digest: env!("DIGEST:guest-kernel"),
+};
+pub static MINIMAL: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../rootfs/minimal"),
+    digest: env!("DIGEST:rootfs/minimal"),
+};
+pub static BASE: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../rootfs/base"),
+    digest: env!("DIGEST:rootfs/base"),
+};
+pub static BLANK_DISK: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../rootfs/blank-disk"),
+    digest: env!("DIGEST:rootfs/blank-disk"),
+};
+pub static STOCK_KERNEL: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../rootfs/stock-kernel"),
+    digest: env!("DIGEST:rootfs/stock-kernel"),
+};
+
+pub const KERNEL_PATCHES_DIGEST: &str = env!("DIGEST:guest-kernel/patches");
 
 pub fn digest_file(path: &Path) -> Result<String> {
     let mut hash = Sha256::new();

@@ -25,6 +25,9 @@ pub const MEMORY: &str = "memory";
 pub const DISK: &str = "disk";
 pub const IMAGE: &str = "template";
 
+/// Only a template's snapshot has this, and never shows it to a VMM.
+pub const WORKING_SET: &str = "working-set";
+
 /// In place of the others, in an emulated host's snapshot: a disk that holds them.
 pub const STORE: &str = "store";
 

@@ -53,6 +53,14 @@ impl Recorder {
         })
     }
 
+    /// Pauses a guest that was restored with tracking, and gives the pages that it has written.
+    pub fn changes(&self) -> Result<File> {
+        let api = descriptor_path(&self.api);
+        vmm_api::pause(&api)?;
+        vmm_api::create_snapshot(&api, "Diff", NEW_STATE, NEW_MEMORY)?;
+        Ok(open_untrusted(&self.root, NEW_MEMORY, self.memory_len..=self.memory_len)?.0)
+    }
+
     /// Adds the image that the guest has open, which may be gone from where it was found.
     pub fn add_image(&self, folder: &Path) -> Result<()> {
         let (source, path) = (descriptor_path(&self.image), folder.join(IMAGE));
@@ -65,7 +73,7 @@ impl Recorder {
     fn freeze(&self, folder: &Path) -> Result<()> {
         let api = descriptor_path(&self.api);
         vmm_api::pause(&api)?;
-        vmm_api::create_snapshot(&api, NEW_STATE, NEW_MEMORY)?;
+        vmm_api::create_snapshot(&api, "Full", NEW_STATE, NEW_MEMORY)?;
         copy(&self.disk, self.disk_len, &folder.join(DISK))
     }
 
@@ -88,6 +96,11 @@ impl Recorder {
 }
 
 fn copy_untrusted(jail: &File, name: &str, lengths: RangeInclusive<u64>, to: &Path) -> Result<()> {
+    let (file, len) = open_untrusted(jail, name, lengths)?;
+    copy(&file, len, to)
+}
+
+fn open_untrusted(jail: &File, name: &str, lengths: RangeInclusive<u64>) -> Result<(File, u64)> {
     // Pinned before it is opened, because opening a pipe blocks and opening a device acts.
     let pinned =
         openat(jail, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
@@ -98,7 +111,7 @@ fn copy_untrusted(jail: &File, name: &str, lengths: RangeInclusive<u64>, to: &Pa
         found.is_file() && lengths.contains(&found.len()),
         "the VMM's {name} is not a regular file of the right size"
     );
-    copy(&File::open(path)?, found.len(), to)
+    Ok((File::open(path)?, found.len()))
 }
 
 fn copy(from: &File, len: u64, to: &Path) -> Result<()> {

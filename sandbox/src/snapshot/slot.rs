@@ -25,6 +25,9 @@ const FORMAT: u32 = 1;
 /// A snapshot that has not been used for this long is removed when another is made.
 const IDLE_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
+/// Less than a restart of the host takes.
+const CACHE_LIFE: Duration = Duration::from_secs(30);
+
 pub struct Slot<'a> {
     home: &'a Home,
     folder: PathBuf,
@@ -34,11 +37,15 @@ pub struct Slot<'a> {
 }
 
 /// The folder that a slot held when it was opened.
-pub struct Kept(File);
+pub struct Kept {
+    folder: File,
+    /// Whether the host may since have dropped it from its cache.
+    pub was_idle: bool,
+}
 
 impl Kept {
     pub fn is_intact(&self) -> bool {
-        let folder = descriptor_path(&self.0);
+        let folder = descriptor_path(&self.folder);
         let sealed = fs::read_to_string(folder.join(SEAL));
         matches!((sealed, describe(&folder)), (Ok(sealed), Ok(found)) if sealed == found)
     }
@@ -71,14 +78,15 @@ impl<'a> Slot<'a> {
     /// Counts as a use.
     pub fn open(&self) -> Option<Kept> {
         let folder = File::open(&self.path).ok()?;
+        let idle = folder.metadata().ok()?.modified().ok()?.elapsed();
         // At worst it is collected early, and made again.
         let _ = folder.set_modified(SystemTime::now());
-        Some(Kept(folder))
+        Some(Kept { folder, was_idle: idle.is_ok_and(|idle| idle > CACHE_LIFE) })
     }
 
     /// If so it has all along, since a folder that has left a slot never comes back.
     pub fn holds(&self, kept: &Kept) -> bool {
-        let (then, now) = (kept.0.metadata(), fs::metadata(&self.path));
+        let (then, now) = (kept.folder.metadata(), fs::metadata(&self.path));
         matches!((then, now), (Ok(then), Ok(now)) if then.ino() == now.ino())
     }
 
@@ -161,7 +169,7 @@ mod tests {
         let home = Home::open(scratch.path()).unwrap();
         let ours = Installation { programs: "".into(), cache: crate::Cache::at(""), home };
         let [superseded, other, idle] = [128, 1280, 64].map(|mib| fill(&ours, mib, "old", ""));
-        idle.open().unwrap().0.set_modified(SystemTime::now() - 2 * IDLE_LIFE).unwrap();
+        idle.open().unwrap().folder.set_modified(SystemTime::now() - 2 * IDLE_LIFE).unwrap();
 
         fill(&ours, 128, "new", "first");
         let slot = fill(&ours, 128, "new", "second");

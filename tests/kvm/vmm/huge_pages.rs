@@ -9,7 +9,7 @@ tests![
     explicit_pages_come_from_the_pool_or_not_at_all
 ];
 
-/// The lines of `smaps` that describe the mapping of this size.
+/// The lines of `smaps` that describe the first mapping of at least this size.
 fn mapping(vmm: &Vmm, mib: u64) -> impl Fn(&str) -> String + use<> {
     let smaps = fs::read_to_string(format!("/proc/{}/smaps", vmm.pid())).unwrap();
     let is_large =
@@ -22,7 +22,8 @@ fn only_transparent_asks_for_transparent_pages() {
     for (kind, asks) in [("None", false), ("Transparent", true)] {
         let vmm = Vmm::boot(&Config::with_agent().machine(json!({"huge_pages": kind})));
         vmm.guest();
-        let ram = mapping(&vmm, 128);
+        // Where the kernel lies, they are asked for either way.
+        let ram = mapping(&vmm, 64);
         assert_eq!(ram("VmFlags:").split(' ').any(|flag| flag == "hg"), asks);
         assert!(!asks || ram("AnonHugePages:") != "0 kB");
     }

@@ -37,9 +37,12 @@ impl Server {
     }
 
     pub fn serve(&mut self, handler: Handler) {
-        // Clients that have left make room first.
         self.serve_clients(handler);
         while let Some(mut stream) = self.listener.accept() {
+            if self.clients.len() == MOST_CLIENTS {
+                // One may have left since, but before this one came.
+                self.serve_clients(handler);
+            }
             if self.clients.len() < MOST_CLIENTS && self.poller.watch_stream(&stream, 0).is_ok() {
                 self.clients.push(Client::new(stream));
             } else {

@@ -53,7 +53,7 @@ fn advise(memory: &Memory, range: Range<u64>, advice: Advice) -> io::Result<()> 
 
 /// Asks for huge pages wherever one overlaps `range`, which is in the guest's addresses.
 pub fn prefer_huge_pages(memory: &Memory, range: Range<u64>) -> io::Result<()> {
-    for region in memory.iter() {
+    for region in memory.iter().filter(|region| region.flags() & libc::MAP_HUGETLB == 0) {
         let base = region.start_addr().0;
         let start = (range.start - range.start % HUGE_PAGE).max(base);
         let end = range.end.next_multiple_of(HUGE_PAGE).min(base + region.len());
