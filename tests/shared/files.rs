@@ -174,6 +174,6 @@ pub async fn round_trip(count: usize) {
     let elsewhere = scratch();
     let few = ExportLimits { entries: 50, ..ExportLimits::default() };
     let error = copy_out(&elsewhere.join("out"), few).await.unwrap_err();
-    assert!(error.to_string().contains("entry limit of 50"), "{error:#}");
+    assert!(format!("{error:#}").contains("entry limit of 50"), "{error:#}");
     assert_eq!(elsewhere.read_dir().unwrap().count(), 0);
 }
