@@ -21,7 +21,7 @@ tests![
     twenty_megabytes_of_input_hash_as_on_the_host => 300,
     binary_input_comes_back_as_output => 300,
     options_shape_the_guest_and_arguments_stay_bytes => 300,
-    a_second_run_sees_nothing_of_the_first,
+    a_second_run_sees_nothing_of_the_first => 300,
     an_unknown_command_is_127,
     a_reader_that_leaves_ends_the_writer,
     the_time_limit_ends_a_command_that_ignores_signals,
@@ -36,7 +36,7 @@ tests![
     a_terminal_makes_a_usable_shell,
     the_terminal_is_restored_when_the_machine_dies,
     a_background_job_is_not_stopped_for_input,
-    a_long_and_odd_home_works,
+    a_long_and_odd_home_works => 300,
 ];
 
 /// Each test has a new home, where an emulated host would spend seconds on a snapshot to use once.
