@@ -32,7 +32,8 @@ const SPRAWL: &str = "trap '' TERM HUP INT; setsid sleep 901 & (setsid sh -c 'sl
 const ALONE: &str = "cd /sys/fs/cgroup; until set -- command-*; [ $# = 1 ]; do sleep 0.05; done";
 
 async fn guest() -> Sandbox {
-    Sandbox::start(&support::installation(), &SandboxConfig::default()).await.unwrap()
+    let config = SandboxConfig { cold: true, ..SandboxConfig::default() };
+    Sandbox::start(&support::installation(), &config).await.unwrap()
 }
 
 fn sh(script: &str) -> Exec {

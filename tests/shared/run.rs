@@ -39,9 +39,9 @@ tests![
     a_long_and_odd_home_works => 300,
 ];
 
-/// Each test has a new home, where an emulated host would spend seconds on a snapshot to use once.
+/// Each test has a new home, where a snapshot would take seconds to make and be used once.
 fn run(options: &[&str], script: &str) -> Command {
-    let is_quicker = crate::HOST == "emulated" && !options.contains(&"--cold");
+    let is_quicker = !options.contains(&"--cold");
     run_as_given(&[options, if is_quicker { &["--cold"] } else { &[] }].concat(), script)
 }
 

@@ -30,8 +30,9 @@ pub fn main(choose: impl FnOnce(&Installation) -> Option<EmulatedHost>) -> ExitC
     if env::args().nth(1).as_deref() == Some(AS_WORKER) {
         return work();
     }
-    let home = tempfile::tempdir().unwrap();
+    let mut home = None;
     harness::main(|| {
+        let home = home.insert(tempfile::tempdir().unwrap());
         let installation = Installation {
             programs: super::programs().to_owned(),
             cache: Cache::from_env().unwrap(),

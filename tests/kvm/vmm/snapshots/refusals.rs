@@ -56,6 +56,11 @@ fn the_wrong_memory_is_refused() {
     let short = file_of(&fs::read(&first.memory).unwrap()[..counter::MEMORY - 4096]);
 
     assert_refused(&diff, json!({}), "is a diff; merge it");
+    assert_refused(
+        &first,
+        json!({"prefault": [[0, counter::MEMORY + 4096]]}),
+        "[0, 8392704] is not",
+    );
     for (memory, cause) in [
         (short, "has 8384512 bytes, but the guest has 8388608"),
         (second.memory, "not what this state file was saved with"),
@@ -76,7 +81,6 @@ fn a_host_that_lacks_something_is_refused() {
         assert_refused(&foreign, json!({}), cause);
     }
     for (fields, device) in [
-        (json!({"prefault": [[0, counter::MEMORY + 4096]]}), "prefault: [0, 8392704]"),
         (json!({"drive_overrides": [{"drive_id": "d", "path_on_host": "d"}]}), "drive \"d\""),
         (json!({"network_overrides": [{"iface_id": "n", "uds_path": "n"}]}), "interface \"n\""),
         (json!({"vsock_override": {"uds_path": "v"}}), "device \"vsock\""),
