@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{SeekFrom, seek};
+use bellglass_sandbox::sparse;
 
 use crate::support;
 use crate::vmm::kit::*;
@@ -109,19 +109,9 @@ impl Snapshot {
 
 pub fn copy_sparse(from: &Path, to: &Path) {
     let (from, to) = (File::open(from).unwrap(), File::create_new(to).unwrap());
-    to.set_len(from.metadata().unwrap().len()).unwrap();
-    for extent in extents(&from) {
-        let mut bytes = vec![0; usize::try_from(extent.end - extent.start).unwrap()];
-        from.read_exact_at(&mut bytes, extent.start).unwrap();
-        to.write_all_at(&bytes, extent.start).unwrap();
-    }
+    sparse::copy(&from, &to, from.metadata().unwrap().len()).unwrap();
 }
 
 fn extents(file: &File) -> impl Iterator<Item = Range<u64>> {
-    let mut end = 0;
-    std::iter::from_fn(move || {
-        let start = seek(file, SeekFrom::Data(end)).ok()?;
-        end = seek(file, SeekFrom::Hole(start)).unwrap();
-        Some(start..end)
-    })
+    sparse::extents(file, file.metadata().unwrap().len()).map(Result::unwrap)
 }

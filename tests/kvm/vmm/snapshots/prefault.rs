@@ -22,9 +22,7 @@ fn a_rehearsal_finds_the_pages_and_a_clone_has_its_own_before_it_runs() {
     set.gather_huge_pages(&memory);
 
     let own_kib = |vmm: &Vmm| {
-        let status = fs::read_to_string(format!("/proc/{}/status", vmm.pid())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-        line.trim_end_matches("kB").trim().parse::<u64>().unwrap()
+        status_field(vmm.pid(), "RssAnon").trim_end_matches(" kB").parse::<u64>().unwrap()
     };
     let plain = snapshot.restore_with(json!({"resume_vm": false}));
     let mut clone = snapshot.restore_with(json!({"resume_vm": false, "prefault": set.written}));
