@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use bellglass_audit::Store;
 use tempfile::NamedTempFile;
 
 use crate::run_dir;
@@ -66,6 +67,15 @@ impl Home {
 
     pub(crate) fn blank_disks(&self) -> PathBuf {
         self.root.join("blank-disks")
+    }
+
+    /// Every sandbox's audit log. Opening it ends those whose writers have died.
+    pub fn audit_logs(&self) -> Result<Store> {
+        Store::open(&self.root.join("audit"), &self.keys().join("audit.pem"))
+    }
+
+    pub(crate) fn keys(&self) -> PathBuf {
+        self.root.join("keys")
     }
 
     /// Makes one of the folders above, closed to other users.

@@ -34,6 +34,7 @@ mod text;
 pub mod vmm_api;
 pub mod working_set;
 
+pub use bellglass_audit as audit;
 pub use bellglass_protocol as protocol;
 
 pub use self::cache::Cache;

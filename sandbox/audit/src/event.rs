@@ -1,0 +1,368 @@
+//! All that a log can say. Within a format, types and fields are only ever added.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Observer, SandboxId, Text, Timestamp};
+
+/// A field that is `None` is `null`, or may be missing in a log from before it was added.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type")]
+pub enum Event {
+    /// Always the first. Without `keep_days`, the log is kept for ever.
+    #[serde(rename = "log.opened")]
+    LogOpened { format: u32, sandbox: SandboxId, key: String, keep_days: Option<u32> },
+    #[serde(rename = "log.checkpoint")]
+    Checkpoint,
+    /// The writer died. The records after `signed_through` were signed only now.
+    #[serde(rename = "log.recovered")]
+    Recovered { signed_through: u64, torn: Option<Text> },
+
+    #[serde(rename = "sandbox.created")]
+    Created {
+        birth: Birth,
+        /// The record in which the sandbox that this one was copied from says so.
+        ancestor: Option<Ancestor>,
+        template: String,
+        generation: Option<String>,
+        cpus: u8,
+        memory_mib: u32,
+        jailed: bool,
+        emulated: bool,
+        limits: Value,
+        policy: Value,
+    },
+    #[serde(rename = "sandbox.forked")]
+    Forked { children: Vec<SandboxId> },
+    /// Comes before the snapshot, which may yet fail.
+    #[serde(rename = "sandbox.pausing")]
+    Pausing,
+    #[serde(rename = "sandbox.paused")]
+    Paused,
+    #[serde(rename = "sandbox.resumed")]
+    Resumed { policy: Value },
+    #[serde(rename = "sandbox.limit")]
+    Limit { limit: String, command: Option<u64>, by_guest: bool },
+    /// Always the last.
+    #[serde(rename = "sandbox.ended")]
+    Ended { reason: EndReason, detail: Option<Text> },
+
+    /// Comes before the guest hears of it. `command` is the number of this record.
+    #[serde(rename = "command.requested")]
+    CommandRequested {
+        argv: Vec<Text>,
+        dir: Text,
+        user: Option<Text>,
+        /// Names only.
+        env: Vec<Text>,
+        terminal: bool,
+        time_limit_ms: Option<u64>,
+    },
+    #[serde(rename = "command.started")]
+    CommandStarted { command: u64, pid: u32 },
+    #[serde(rename = "command.output")]
+    Output { command: u64, stream: Stream, data: Text },
+    /// No more of this command's output is kept.
+    #[serde(rename = "command.output_capped")]
+    OutputCapped { command: u64 },
+    #[serde(rename = "command.signalled")]
+    Signalled { command: u64, signal: i32 },
+    /// Exactly one of `status`, `signal`, `timed_out` and `error` says how.
+    #[serde(rename = "command.ended")]
+    CommandEnded {
+        command: u64,
+        status: Option<u8>,
+        signal: Option<u8>,
+        timed_out: bool,
+        error: Option<Text>,
+        stdin_bytes: u64,
+        stdout_bytes: u64,
+        stderr_bytes: u64,
+    },
+
+    /// `program` numbers each `execve` in the guest, and `parent` is the program that the caller
+    /// was running, or was forked from. A command's first program has none.
+    #[serde(rename = "program.started")]
+    ProgramStarted {
+        at: Timestamp,
+        program: u64,
+        parent: Option<u64>,
+        pid: u32,
+        ppid: u32,
+        uid: u32,
+        euid: u32,
+        path: Text,
+        dir: Text,
+        argv: Vec<Text>,
+        argv_cut: bool,
+    },
+    /// Exactly one of `status`, `signal` and `replaced_by` says how.
+    #[serde(rename = "program.ended")]
+    ProgramEnded {
+        at: Timestamp,
+        program: u64,
+        status: Option<u8>,
+        signal: Option<u8>,
+        replaced_by: Option<u64>,
+        duration_us: Option<u64>,
+    },
+    /// A file as it was when a program closed it.
+    #[serde(rename = "file.accessed")]
+    FileAccessed {
+        at: Timestamp,
+        program: u64,
+        pid: u32,
+        access: Access,
+        path: Text,
+        size: u64,
+        sha256: Option<String>,
+        deleted: bool,
+    },
+    #[serde(rename = "guest.events_lost")]
+    EventsLost { count: u64 },
+
+    /// The host is about to work on the guest's files. `request` is the number of this record.
+    #[serde(rename = "files.requested")]
+    FilesRequested {
+        operation: String,
+        path: Text,
+        to: Option<Text>,
+        user: Option<Text>,
+        host_path: Option<Text>,
+    },
+    #[serde(rename = "transfer.file")]
+    FileTransferred {
+        request: u64,
+        direction: Direction,
+        path: Text,
+        size: u64,
+        sha256: Option<String>,
+    },
+    #[serde(rename = "transfer.ended")]
+    TransferEnded { request: u64, direction: Direction, files: u64, bytes: u64, complete: bool },
+
+    /// `denied` says why, here and below.
+    #[serde(rename = "net.lookup")]
+    Lookup {
+        name: Text,
+        record_type: String,
+        addresses: Vec<IpAddr>,
+        denied: Option<Text>,
+        error: Option<Text>,
+    },
+    /// Comes before the host dials. `connection` is the number of this record.
+    #[serde(rename = "net.dial")]
+    Dial { name: Option<Text>, addresses: Vec<IpAddr>, port: u16, proxied: bool },
+    /// A connection that has ended or was denied, or a packet of another protocol.
+    #[serde(rename = "net.connection")]
+    Connection {
+        connection: Option<u64>,
+        protocol: String,
+        name: Option<Text>,
+        address: Option<IpAddr>,
+        port: u16,
+        sent_bytes: u64,
+        received_bytes: u64,
+        duration_us: u64,
+        denied: Option<Text>,
+        error: Option<Text>,
+    },
+    /// Comes before the request is passed on, wherever the host can read requests.
+    #[serde(rename = "net.request")]
+    Request {
+        connection: u64,
+        host: Text,
+        port: u16,
+        method: Text,
+        path: Text,
+        denied: Option<Text>,
+    },
+
+    /// `grant` is the number of this record.
+    #[serde(rename = "secret.granted")]
+    SecretGranted { secret: String, command: u64, delivery: String, hosts: Vec<String> },
+    #[serde(rename = "secret.used")]
+    SecretUsed { secret: String, grant: u64, connection: u64, host: Text, header: String },
+    #[serde(rename = "secret.renewed")]
+    SecretRenewed { secret: String, grant: u64, new_value: bool },
+    /// With `leaked_to`, the placeholder was on its way there.
+    #[serde(rename = "secret.revoked")]
+    SecretRevoked { secret: String, grant: u64, reason: Text, leaked_to: Option<Text> },
+    /// The policy's command to revoke a minted value has run.
+    #[serde(rename = "secret.retired")]
+    SecretRetired { secret: String, grant: u64, error: Option<Text> },
+
+    #[serde(rename = "model.call")]
+    ModelCall {
+        connection: u64,
+        host: Text,
+        path: Text,
+        status: u16,
+        /// `openai` or `anthropic`, if the reply was in either's format.
+        format: Option<String>,
+        model: Option<Text>,
+        streamed: bool,
+        /// Whether the whole reply was seen and understood.
+        complete: bool,
+        input_tokens: Option<u64>,
+        output_tokens: Option<u64>,
+        cache_read_tokens: Option<u64>,
+        cache_write_tokens: Option<u64>,
+        tool_calls: Vec<ToolCall>,
+        duration_us: u64,
+    },
+
+    /// A type from a later release.
+    #[serde(other, skip_serializing)]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Birth {
+    Booted,
+    /// From its template's snapshot.
+    Restored,
+    Forked,
+    /// From a paused sandbox whose log could not be carried on.
+    Resumed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ancestor {
+    pub sandbox: SandboxId,
+    pub seq: u64,
+    pub hash: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EndReason {
+    /// Its owner had no more use for it.
+    Stopped,
+    /// A signal to its owner cut it short.
+    Interrupted,
+    /// It did not start.
+    Failed,
+    /// The guest powered off or crashed, or the VMM died.
+    GuestEnded,
+    /// A record could not be written.
+    LogFailed,
+    /// Its owner died, and a later command closed the log.
+    Abandoned,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// How the file had been opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    Read,
+    Write,
+    ReadWrite,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Direction {
+    In,
+    Out,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ToolCall {
+    pub name: Text,
+    /// As the model wrote them, unless they were too long.
+    pub arguments: Option<Text>,
+}
+
+impl Event {
+    pub fn observer(&self) -> Observer {
+        match self {
+            Self::CommandStarted { .. }
+            | Self::Output { .. }
+            | Self::CommandEnded { timed_out: false, error: None, .. }
+            | Self::ProgramStarted { .. }
+            | Self::ProgramEnded { .. }
+            | Self::FileAccessed { .. }
+            | Self::EventsLost { .. }
+            | Self::Limit { by_guest: true, .. } => Observer::Guest,
+            _ => Observer::Host,
+        }
+    }
+
+    /// Every field that could hold a secret. Output is left out: it is redacted as a stream.
+    pub(crate) fn texts(&mut self) -> Vec<&mut Text> {
+        fn all<'a>(texts: impl IntoIterator<Item = Option<&'a mut Text>>) -> Vec<&'a mut Text> {
+            texts.into_iter().flatten().collect()
+        }
+        match self {
+            Self::Ended { detail: text, .. }
+            | Self::CommandEnded { error: text, .. }
+            | Self::SecretRetired { error: text, .. } => all([text.as_mut()]),
+            Self::FileAccessed { path, .. } | Self::FileTransferred { path, .. } => vec![path],
+            Self::CommandRequested { argv, dir, user, env, .. } => {
+                argv.iter_mut().chain([dir]).chain(user).chain(env).collect()
+            }
+            Self::ProgramStarted { path, dir, argv, .. } => {
+                argv.iter_mut().chain([path, dir]).collect()
+            }
+            Self::FilesRequested { path, to, user, host_path, .. } => {
+                all([Some(path), to.as_mut(), user.as_mut(), host_path.as_mut()])
+            }
+            Self::Lookup { name, denied, error, .. } => {
+                all([Some(name), denied.as_mut(), error.as_mut()])
+            }
+            Self::Dial { name, .. } => all([name.as_mut()]),
+            Self::Connection { name, denied, error, .. } => {
+                all([name.as_mut(), denied.as_mut(), error.as_mut()])
+            }
+            Self::Request { host, method, path, denied, .. } => {
+                all([Some(host), Some(method), Some(path), denied.as_mut()])
+            }
+            Self::SecretUsed { host, .. } => vec![host],
+            Self::SecretRevoked { reason, leaked_to, .. } => {
+                all([Some(reason), leaked_to.as_mut()])
+            }
+            Self::ModelCall { host, path, model, tool_calls, .. } => {
+                let tools = tool_calls.iter_mut();
+                let tools = tools.flat_map(|call| [Some(&mut call.name), call.arguments.as_mut()]);
+                all([Some(host), Some(path), model.as_mut()].into_iter().chain(tools))
+            }
+            Self::LogOpened { .. }
+            | Self::Checkpoint
+            | Self::Recovered { .. }
+            | Self::Created { .. }
+            | Self::Forked { .. }
+            | Self::Pausing
+            | Self::Paused
+            | Self::Resumed { .. }
+            | Self::Limit { .. }
+            | Self::CommandStarted { .. }
+            | Self::Output { .. }
+            | Self::OutputCapped { .. }
+            | Self::Signalled { .. }
+            | Self::ProgramEnded { .. }
+            | Self::EventsLost { .. }
+            | Self::TransferEnded { .. }
+            | Self::SecretGranted { .. }
+            | Self::SecretRenewed { .. }
+            | Self::Unknown => Vec::new(),
+        }
+    }
+
+    /// These, and no others, carry a signature.
+    pub(crate) fn is_signed(&self) -> bool {
+        matches!(self, Self::Checkpoint | Self::Paused | Self::Ended { .. })
+    }
+}

@@ -1,0 +1,110 @@
+//! The Ed25519 key that signs logs. Both halves are stored as PEM, which OpenSSL reads.
+
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+use std::str::FromStr;
+use std::{fmt, io};
+
+use anyhow::{Context, Error, Result, anyhow};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use ring::rand::SystemRandom;
+use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+
+/// Comes before a record's hash in what is signed, so that a signature means nothing elsewhere.
+const PURPOSE: &str = "bellglass audit 1 ";
+
+// The DER that comes before the 32 bytes of a key, from RFC 8410.
+const PRIVATE_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+const PUBLIC_PREFIX: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
+
+pub struct SigningKey(Ed25519KeyPair);
+
+impl SigningKey {
+    /// Makes the file if there is none, for its owner's eyes only.
+    pub fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            let pem = match fs::read_to_string(path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    create(path)?;
+                    fs::read_to_string(path)?
+                }
+                read => read?,
+            };
+            let pair =
+                Ed25519KeyPair::from_pkcs8_maybe_unchecked(&decode(&pem).unwrap_or_default());
+            pair.map_err(|_| anyhow!("it is not an Ed25519 private key in PEM; restore it, or remove it to get a new one"))
+        };
+        open().map(Self).with_context(|| format!("cannot use the audit key {}", path.display()))
+    }
+
+    pub fn public(&self) -> PublicKey {
+        PublicKey(self.0.public_key().as_ref().try_into().expect("the key is Ed25519"))
+    }
+
+    pub(crate) fn sign(&self, hash: &str) -> String {
+        STANDARD.encode(self.0.sign(format!("{PURPOSE}{hash}").as_bytes()))
+    }
+}
+
+fn create(path: &Path) -> Result<()> {
+    let der = [PRIVATE_PREFIX, &random::<32>()?].concat();
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().context("it has no folder")?)?;
+    file.write_all(encode("PRIVATE KEY", &der).as_bytes())?;
+    file.as_file().sync_all()?;
+    match file.persist_noclobber(path) {
+        // Another process was first, and has perhaps already signed with its key.
+        Err(lost) if lost.error.kind() != ErrorKind::AlreadyExists => Err(lost.into()),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn random<const LEN: usize>() -> io::Result<[u8; LEN]> {
+    let mut bytes = [0; LEN];
+    ring::rand::SecureRandom::fill(&SystemRandom::new(), &mut bytes)
+        .map_err(|_| io::Error::other("the kernel gives no random bytes"))?;
+    Ok(bytes)
+}
+
+/// Is displayed in base64, as logs name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PublicKey([u8; 32]);
+
+impl PublicKey {
+    pub fn to_pem(self) -> String {
+        encode("PUBLIC KEY", &[PUBLIC_PREFIX, &self.0].concat())
+    }
+
+    pub(crate) fn has_signed(&self, hash: &str, signature: &[u8]) -> bool {
+        let (key, message) = (UnparsedPublicKey::new(&ED25519, self.0), format!("{PURPOSE}{hash}"));
+        STANDARD.decode(signature).is_ok_and(|it| key.verify(message.as_bytes(), &it).is_ok())
+    }
+}
+
+impl fmt::Display for PublicKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&STANDARD.encode(self.0))
+    }
+}
+
+/// Takes PEM, or the bare base64.
+impl FromStr for PublicKey {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let der = decode(text).unwrap_or_default();
+        let bytes = der.strip_prefix(PUBLIC_PREFIX).unwrap_or(&der);
+        let key = bytes.try_into().ok().map(Self);
+        key.context("it is not an Ed25519 public key, as `bellglass audit key` prints one")
+    }
+}
+
+fn encode(label: &str, der: &[u8]) -> String {
+    format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", STANDARD.encode(der))
+}
+
+fn decode(pem: &str) -> Option<Vec<u8>> {
+    let lines = pem.trim_start_matches('\u{feff}').lines().map(str::trim);
+    STANDARD.decode(String::from_iter(lines.filter(|line| !line.starts_with("-----")))).ok()
+}

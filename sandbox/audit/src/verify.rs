@@ -1,0 +1,191 @@
+//! Checks a log with nothing but the public key.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::io::BufRead;
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+use crate::reader::check_format;
+use crate::{Event, Position, PublicKey, Reader, Record, SandboxId, line};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "verdict", rename_all = "snake_case")]
+pub enum Verdict {
+    /// Every record is signed for, up to a signed end.
+    Intact,
+    /// `record` is the first that cannot be trusted.
+    Tampered { record: u64, problem: String },
+    /// What is there is in order, but the signed end is not.
+    Unfinished { paused: bool },
+    /// Likewise, and the last line stops short as a crash would leave it.
+    Torn { bytes: usize },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Report {
+    #[serde(flatten)]
+    pub verdict: Verdict,
+    pub sandbox: Option<SandboxId>,
+    /// How many records are in order, and the hash of the last of those.
+    pub records: u64,
+    pub last_hash: String,
+    /// The last record that a signature covers.
+    pub signed_through: u64,
+    /// Whether records that a crash had left unsigned were signed afterwards.
+    pub recovered: bool,
+    #[serde(skip)]
+    pub(crate) keep_days: Option<u32>,
+    #[serde(skip)]
+    pub(crate) last_pausing: Option<Position>,
+}
+
+/// All that is read of a record, so that one of a later release's types is checked like any other.
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    seq: u64,
+    #[serde(borrow, rename = "type")]
+    kind: Cow<'a, str>,
+}
+
+/// An error means that nothing was found out, as with the wrong key or a later format.
+pub fn verify(log: impl BufRead, key: &PublicKey) -> Result<Report> {
+    let mut report = Report {
+        verdict: Verdict::Unfinished { paused: false },
+        sandbox: None,
+        records: 0,
+        last_hash: String::new(),
+        signed_through: 0,
+        recovered: false,
+        keep_days: None,
+        last_pausing: None,
+    };
+    let mut reader = Reader::new(log);
+    while let Some(line) = reader.next_line()? {
+        report.verdict = report.admit(line, key)?;
+        if matches!(report.verdict, Verdict::Tampered { .. }) {
+            return Ok(report);
+        }
+    }
+    let (rest, next) = (reader.unfinished_line(), report.records + 1);
+    // After a power cut, blocks that were never written read as zeros.
+    let written = rest.split(|byte| *byte == 0).next().unwrap_or_default();
+    let could_begin =
+        written.iter().zip(format!("{{\"seq\":{next},").bytes()).all(|(a, b)| *a == b);
+    if !rest.trim_ascii().is_empty() {
+        report.verdict = match report.verdict {
+            Verdict::Unfinished { .. } if could_begin => Verdict::Torn { bytes: rest.len() },
+            _ => tampered(next, "was added: the last line is no record, nor the start of one"),
+        };
+    }
+    Ok(report)
+}
+
+fn tampered(record: u64, problem: impl Into<String>) -> Verdict {
+    Verdict::Tampered { record, problem: problem.into() }
+}
+
+impl Report {
+    /// What the verdict would be if this line were the last.
+    fn admit(&mut self, line: &[u8], key: &PublicKey) -> Result<Verdict> {
+        let expected = self.records + 1;
+        if self.verdict == Verdict::Intact {
+            return Ok(tampered(expected, "was added after the signed end"));
+        }
+        let (Some(parts), Ok(Envelope { seq, kind })) =
+            (line::split(line), serde_json::from_slice(line))
+        else {
+            return Ok(tampered(expected, "was changed or added: its line is not a record"));
+        };
+        if seq != expected {
+            return Ok(tampered(
+                expected,
+                match seq < expected {
+                    true => format!("is not in its place: an added or moved record {seq} is"),
+                    false => format!("was removed or moved: record {seq} is in its place"),
+                },
+            ));
+        }
+        let hash = line::chain(&self.last_hash, parts.body);
+        if hash.as_bytes() != parts.hash {
+            return Ok(tampered(seq, "was changed or added: it does not match its hash"));
+        }
+        if seq == 1 && !self.open(line, key)? {
+            return Ok(tampered(seq, "is not the opening of a log"));
+        }
+        let must_be_signed =
+            matches!(&*kind, "log.checkpoint" | "sandbox.paused" | "sandbox.ended");
+        match parts.signature {
+            Some(signature) if key.has_signed(&hash, signature) => self.signed_through = seq,
+            None if !must_be_signed => {}
+            _ => {
+                let problem = format!(
+                    "or one after it was forged: the signature of record {seq} does not hold"
+                );
+                return Ok(tampered(self.signed_through + 1, problem));
+            }
+        }
+        if kind == "sandbox.pausing" {
+            self.last_pausing = Some(Position { seq, hash: hash.clone() });
+        }
+        (self.records, self.last_hash) = (seq, hash);
+        self.recovered |= kind == "log.recovered";
+        Ok(match &*kind {
+            "sandbox.ended" => Verdict::Intact,
+            kind => Verdict::Unfinished { paused: kind == "sandbox.paused" },
+        })
+    }
+
+    fn open(&mut self, line: &[u8], key: &PublicKey) -> Result<bool> {
+        check_format(line)?;
+        let Ok(Record { event: Event::LogOpened { sandbox, key: named, keep_days, .. }, .. }) =
+            serde_json::from_slice(line)
+        else {
+            return Ok(false);
+        };
+        let Ok(named) = named.parse::<PublicKey>() else { return Ok(false) };
+        if named != *key {
+            bail!(
+                "record 1 names the key {named}, not {key}: the log is another host's, or forged"
+            );
+        }
+        (self.sandbox, self.keep_days) = (Some(sandbox), keep_days);
+        Ok(true)
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { records, signed_through, .. } = *self;
+        match &self.verdict {
+            Verdict::Tampered { record, problem } => {
+                return write!(f, "TAMPERED: record {record} {problem}");
+            }
+            Verdict::Intact => write!(f, "Intact: {records} records, up to a signed end.")?,
+            Verdict::Unfinished { paused: true } => write!(
+                f,
+                "UNFINISHED: the log stops at record {records}, a pause. \
+                 The sandbox is still paused, or the rest was cut off."
+            )?,
+            Verdict::Unfinished { paused: false } => write!(
+                f,
+                "UNFINISHED: the log stops after record {records}, without a signed end. \
+                 It was cut off, or its writer was killed or is still at work."
+            )?,
+            Verdict::Torn { bytes } => write!(
+                f,
+                "TORN: record {} stops after {bytes} bytes, as a crash would leave it. \
+                 The {records} before it show no tampering.",
+                records + 1
+            )?,
+        }
+        if signed_through < records {
+            write!(f, " No signature covers records {} to {records}.", signed_through + 1)?;
+        }
+        if self.recovered {
+            write!(f, " Its writer died, and its last records were signed afterwards.")?;
+        }
+        Ok(())
+    }
+}
