@@ -4,12 +4,13 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use bellglass_protocol::{Control, Event, Exec, Exit, Failure, FailureKind, Stream};
+use bellglass_protocol::{Control, Event, Exec, Exit, Failure, FailureKind, SecretValue, Stream};
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::process::{Pid, WaitStatus};
 
 use crate::cgroup::{Cgroup, Cgroups};
 use crate::input::Input;
+use crate::secrets::MountPoints;
 use crate::spawn::{spawn, system_failure};
 use crate::stdio::{self, Streams, Terminal};
 use crate::{Context, sys};
@@ -25,6 +26,7 @@ pub struct Command {
     outputs: [Option<OwnedFd>; 2],
     terminal: Option<Terminal>,
     cgroup: Option<Cgroup>,
+    secrets: Option<MountPoints>,
     timed_out: bool,
 }
 
@@ -33,13 +35,14 @@ impl Command {
     pub fn start(
         id: u64,
         exec: &Exec,
+        secrets: Option<(MountPoints, &[SecretValue])>,
         cgroups: Option<&Cgroups>,
     ) -> Result<(Self, Event), Failure> {
         let cgroup = cgroups.map(|all| all.create(id)).transpose().map_err(system_failure)?;
         let (Streams { stdin, stdout, stderr, terminal }, child_ends) = stdio::open(exec.terminal)
             .context("cannot open the command's streams")
             .map_err(system_failure)?;
-        let pid = spawn(exec, child_ends, cgroup.as_ref())?;
+        let pid = spawn(exec, secrets.as_ref(), child_ends, cgroup.as_ref())?;
         let command = Self {
             id,
             pid: Some(pid),
@@ -48,6 +51,7 @@ impl Command {
             outputs: [Some(stdout), stderr],
             terminal,
             cgroup,
+            secrets: secrets.map(|(mount_points, _)| mount_points),
             timed_out: false,
         };
         Ok((command, Event::Started { id, pid: pid.as_raw_pid().cast_unsigned() }))
@@ -128,6 +132,7 @@ impl Command {
     pub fn exited(&mut self, status: WaitStatus) -> Exit {
         self.pid = None;
         self.terminal = None;
+        self.secrets = None;
         self.input.close();
         let byte = |number: i32| number.to_le_bytes()[0];
         match status.terminating_signal() {

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bellglass_protocol::{Decoder, Event, encode};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::Shutdown;
 
@@ -43,7 +44,7 @@ impl Connection {
     /// would reset it, and could lose the last events.
     pub fn send(&mut self, event: &Event) {
         if !self.finished {
-            self.outbox.push_back(encode(event).expect("no event is larger than a chunk"));
+            self.outbox.push_back(encode(event).expect("no event is larger than a frame"));
             self.finished = matches!(event, Event::Exited(_) | Event::Done | Event::Failed(_));
         }
     }
@@ -69,6 +70,10 @@ impl Connection {
     /// The stream, and what has been read from it but not yet decoded.
     pub fn into_parts(self) -> (OwnedFd, Decoder) {
         (self.stream, self.inbox)
+    }
+
+    pub fn interest(&self) -> PollFlags {
+        if self.is_backed_up() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }
     }
 
     pub fn is_backed_up(&self) -> bool {

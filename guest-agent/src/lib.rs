@@ -7,7 +7,10 @@ mod command;
 mod connection;
 mod files;
 mod input;
+mod journal;
+mod network;
 mod refresh;
+mod secrets;
 mod server;
 mod session;
 mod setup;
@@ -16,6 +19,7 @@ mod spawn;
 mod stdio;
 mod sys;
 mod user;
+mod witness;
 
 use std::fmt::Display;
 use std::fs::File;

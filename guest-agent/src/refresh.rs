@@ -43,7 +43,7 @@ fn with_own_name(hosts: &[u8], hostname: &str) -> Vec<u8> {
 }
 
 /// Writes in place. Truncating the file or renaming over it would make ext4 write to the disk.
-fn rewrite(path: &str, edit: impl FnOnce(&[u8]) -> Vec<u8>) -> io::Result<()> {
+pub fn rewrite(path: &str, edit: impl FnOnce(&[u8]) -> Vec<u8>) -> io::Result<()> {
     let rewrite = || {
         let mut options = File::options();
         options.read(true).write(true).create(true).truncate(false).mode(0o644);

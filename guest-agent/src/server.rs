@@ -2,10 +2,12 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Weak;
 use std::time::{Duration, Instant};
 
 use bellglass_protocol::{
-    Control, Event, Exec, Failure, FailureKind, FileRequest, MAX_CHUNK, Request,
+    Control, Event, Exec, Failure, FailureKind, FileRequest, JournalRequest, MAX_CHUNK, Request,
+    SecretValue,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
@@ -16,10 +18,12 @@ use vsock::{VMADDR_CID_HOST, VsockListener};
 use crate::cgroup::Cgroups;
 use crate::command::Command;
 use crate::connection::Connection;
+use crate::journal::{self, Journal};
+use crate::secrets::{Folder, MountPoints};
 use crate::session::{Session, Wake};
 use crate::shortage::Gauges;
 use crate::spawn::system_failure;
-use crate::{Context, LAST_WORDS, dial_and_greet, files, refresh, sys};
+use crate::{Context, LAST_WORDS, dial_and_greet, files, network, refresh, sys};
 
 /// Well within the limit on open files, so that a request to kill one always gets through.
 const MAX_COMMANDS: usize = 1024;
@@ -34,6 +38,9 @@ pub struct Server {
     cgroups: Option<Cgroups>,
     /// Only a microVM has them.
     gauges: Option<Gauges>,
+    /// Once a host has asked for it.
+    journal: Option<Journal>,
+    secrets_folder: Weak<Folder>,
     last_id: u64,
     /// Set by a shutdown: when to stop waiting for the host to close its connections.
     stop_at: Option<Instant>,
@@ -44,6 +51,7 @@ pub struct Server {
 enum Source {
     Children,
     Listener,
+    Journal(journal::Wake),
     Session(usize, Wake),
 }
 
@@ -57,6 +65,8 @@ impl Server {
             dead_children: sys::watch_children().context("cannot watch for SIGCHLD")?,
             cgroups,
             gauges: None,
+            journal: None,
+            secrets_folder: Weak::new(),
             last_id: 0,
             stop_at: None,
             buffer: vec![0; MAX_CHUNK],
@@ -84,6 +94,9 @@ impl Server {
                 match source {
                     Source::Children => self.reap(),
                     Source::Listener => self.accept(),
+                    Source::Journal(wake) => {
+                        self.journal.iter_mut().for_each(|it| it.wake(wake, &mut self.buffer));
+                    }
                     Source::Session(index, wake) => {
                         if let Some(request) = self.sessions[index].wake(wake, &mut self.buffer) {
                             self.serve(index, request);
@@ -93,6 +106,7 @@ impl Server {
             }
             let now = Instant::now();
             self.commands().for_each(|command| command.enforce_deadline(now));
+            self.journal.iter_mut().for_each(|journal| journal.flush(now));
             self.sessions.iter_mut().for_each(Session::flush);
             self.greet_if_due();
             self.sessions.retain(|it| it.connection.is_some() || it.command.is_some());
@@ -107,8 +121,9 @@ impl Server {
     ///
     /// What to wait for is worked out afresh each time, so there is no registration to go stale.
     fn wait(&mut self) -> io::Result<Vec<Source>> {
-        let stop_at = self.stop_at;
-        let deadline = self.commands().filter_map(|command| command.deadline).chain(stop_at).min();
+        let others = [self.stop_at, self.journal.as_ref().and_then(|journal| journal.due)];
+        let deadline =
+            self.commands().map(|command| command.deadline).chain(others).flatten().min();
         let timeout = deadline
             .and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
 
@@ -120,6 +135,9 @@ impl Server {
         watch(self.dead_children.as_fd(), PollFlags::IN, Source::Children);
         if let Some(listener) = &self.listener {
             watch(listener.as_fd(), PollFlags::IN, Source::Listener);
+        }
+        if let Some(journal) = &self.journal {
+            journal.interests(|fd, flags, wake| watch(fd, flags, Source::Journal(wake)));
         }
         for (index, session) in self.sessions.iter().enumerate() {
             session.interests(|fd, flags, wake| watch(fd, flags, Source::Session(index, wake)));
@@ -158,7 +176,9 @@ impl Server {
                 let gauges = self.gauges.as_mut();
                 let shortages =
                     gauges.map(|it| it.shortages(session.earlier_kills, &mut self.buffer));
-                session.exited(status, &shortages.unwrap_or_default(), &mut self.buffer);
+                let mut notes = Vec::from_iter(self.journal.as_mut().and_then(Journal::hurry));
+                notes.extend(shortages.into_iter().flatten().map(Event::RanOut));
+                session.exited(status, &notes, &mut self.buffer);
             }
         }
         // The last process of a tree has no parent left but the agent, so its end is seen here.
@@ -168,8 +188,9 @@ impl Server {
     }
 
     fn serve(&mut self, index: usize, request: Request) {
+        let done = |result: io::Result<()>| result.map(|()| Event::Done).map_err(system_failure);
         let answer = match request {
-            Request::Exec(exec) => self.start(index, &exec),
+            Request::Exec(exec) => self.start(index, &exec, &[]),
             Request::Signal { id, signal } => self.control(id, Control::Signal(signal)),
             Request::Kill { id } => self.control(id, Control::Kill),
             Request::Shutdown => Ok(self.shut_down()),
@@ -177,19 +198,21 @@ impl Server {
                 Ok(()) => return,
                 Err(error) => Err(system_failure(error)),
             },
-            // Anywhere else, the clock and the name are those of somebody's own machine.
-            Request::Refresh(_) | Request::GreetAgain | Request::UncoverRun
-                if self.init_at.is_none() =>
-            {
+            // Anywhere else, the clock, the name and the mounts are those of somebody's own machine.
+            _ if self.init_at.is_none() => {
                 Err(Failure::new(FailureKind::BadRequest, "only a microVM's agent can do that"))
             }
-            Request::Refresh(refresh) => refresh::apply(&refresh)
-                .map(|()| Event::Done)
-                .map_err(|error| Failure::new(FailureKind::System, error.to_string())),
-            Request::UncoverRun => unmount("/run", UnmountFlags::DETACH)
-                .context("cannot unmount /run")
-                .map(|()| Event::Done)
-                .map_err(system_failure),
+            Request::ExecWithSecrets(exec, secrets) => self.start(index, &exec, &secrets),
+            Request::Journal(request) => match self.attach_journal(index, &request) {
+                Ok(()) => return,
+                Err(error) => Err(system_failure(error)),
+            },
+            Request::Refresh(refresh) => done(refresh::apply(&refresh)),
+            Request::JoinNetwork { address, gateway } => done(network::join(address, gateway)),
+            Request::Trust(authority) => done(network::trust(&authority)),
+            Request::UncoverRun => {
+                done(unmount("/run", UnmountFlags::DETACH).context("cannot unmount /run"))
+            }
             Request::GreetAgain => {
                 self.sessions[index].greets_again = true;
                 Ok(Event::Done)
@@ -200,7 +223,12 @@ impl Server {
         self.sessions[index].obey_controls();
     }
 
-    fn start(&mut self, index: usize, exec: &Exec) -> Result<Event, Failure> {
+    fn start(
+        &mut self,
+        index: usize,
+        exec: &Exec,
+        secrets: &[SecretValue],
+    ) -> Result<Event, Failure> {
         if self.commands().count() >= MAX_COMMANDS {
             let message = format!("the guest already runs its limit of {MAX_COMMANDS} commands");
             return Err(Failure::new(FailureKind::System, message));
@@ -209,9 +237,23 @@ impl Server {
         if let Some(gauges) = &mut self.gauges {
             self.sessions[index].earlier_kills = gauges.kills(&mut self.buffer);
         }
-        let (command, started) = Command::start(self.last_id, exec, self.cgroups.as_ref())?;
+        let mount_points = (!secrets.is_empty())
+            .then(|| MountPoints::make(self.last_id, &mut self.secrets_folder));
+        let secrets = mount_points.transpose().map_err(system_failure)?.map(|it| (it, secrets));
+        let (command, started) =
+            Command::start(self.last_id, exec, secrets, self.cgroups.as_ref())?;
         self.sessions[index].command = Some(command);
         Ok(started)
+    }
+
+    fn attach_journal(&mut self, index: usize, request: &JournalRequest) -> io::Result<()> {
+        let journal = self.journal.take().map_or_else(Journal::open, Ok)?;
+        let journal = self.journal.insert(journal);
+        journal.configure(request)?;
+        if let Some(connection) = self.sessions[index].connection.take() {
+            journal.attach(connection, request.since);
+        }
+        Ok(())
     }
 
     /// Leaves the connection to a new process.

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use bellglass_protocol::{Event, Failure, FailureKind, FrameError, Request, Shortage, Stream};
+use bellglass_protocol::{Event, Failure, FailureKind, FrameError, Request, Stream};
 use rustix::event::PollFlags;
 use rustix::process::WaitStatus;
 
@@ -34,8 +34,7 @@ impl Session {
     pub fn interests<'a>(&'a self, mut watch: impl FnMut(BorrowedFd<'a>, PollFlags, Wake)) {
         let backed_up = self.connection.as_ref().is_some_and(Connection::is_backed_up);
         if let Some(connection) = &self.connection {
-            let flags = if backed_up { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
-            watch(connection.as_fd(), flags, Wake::Connection);
+            watch(connection.as_fd(), connection.interest(), Wake::Connection);
         }
         let Some(command) = &self.command else { return };
         if let Some(sink) = command.input.blocked_on() {
@@ -95,10 +94,10 @@ impl Session {
         Some(chunk.len())
     }
 
-    /// Sends what the first process left in its pipes, then its status.
+    /// Sends what the first process left in its pipes, then `notes`, then its status.
     ///
     /// Waiting for the pipes to close, or even to empty, would wait for its background children.
-    pub fn exited(&mut self, status: WaitStatus, shortages: &[Shortage], buffer: &mut [u8]) {
+    pub fn exited(&mut self, status: WaitStatus, notes: &[Event], buffer: &mut [u8]) {
         for stream in OUTPUTS {
             let mut unread = self.command.as_ref().map_or(0, |command| command.unread(stream));
             while unread > 0
@@ -107,7 +106,7 @@ impl Session {
                 unread = unread.saturating_sub(len as u64);
             }
         }
-        shortages.iter().for_each(|shortage| self.send(&Event::RanOut(*shortage)));
+        notes.iter().for_each(|note| self.send(note));
         if let Some(exit) = self.command.as_mut().map(|command| command.exited(status)) {
             self.send(&Event::Exited(exit));
         }

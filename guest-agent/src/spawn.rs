@@ -8,28 +8,36 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use bellglass_protocol::{Decoder, Exec, Failure, FailureKind, encode};
+use bellglass_protocol::{Decoder, Exec, Failure, FailureKind, SecretValue, encode};
 use rustix::io::Errno;
 use rustix::process::{Pid, Uid, WaitOptions, chdir, getuid, ioctl_tiocsctty, setsid, waitpid};
 
 use crate::cgroup::Cgroup;
+use crate::secrets::MountPoints;
 use crate::user::User;
 use crate::{Context, sys};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+type Secrets<'a> = Option<&'a (MountPoints, &'a [SecretValue])>;
 
 pub fn system_failure(error: io::Error) -> Failure {
     Failure::new(FailureKind::System, error.to_string())
 }
 
 /// Returns once the program has been executed.
-pub fn spawn(exec: &Exec, stdio: [OwnedFd; 3], cgroup: Option<&Cgroup>) -> Result<Pid, Failure> {
+pub fn spawn(
+    exec: &Exec,
+    secrets: Secrets,
+    stdio: [OwnedFd; 3],
+    cgroup: Option<&Cgroup>,
+) -> Result<Pid, Failure> {
     // The child writes its failure here. A successful exec closes the pipe instead.
     let (mut reader, mut writer) =
         io::pipe().context("cannot make a pipe").map_err(system_failure)?;
     let forked = sys::fork_into(cgroup.map(AsFd::as_fd)).context("cannot fork");
     let Some(pid) = forked.map_err(system_failure)? else {
-        let Err(failure) = become_command(exec, stdio);
+        let Err(failure) = become_command(exec, secrets, stdio);
         let _ = writer.write_all(&encode(&failure).unwrap_or_default());
         sys::exit_child();
     };
@@ -46,11 +54,23 @@ pub fn spawn(exec: &Exec, stdio: [OwnedFd; 3], cgroup: Option<&Cgroup>) -> Resul
 }
 
 /// Runs in the child.
-fn become_command(exec: &Exec, stdio: [OwnedFd; 3]) -> Result<Infallible, Failure> {
+fn become_command(
+    exec: &Exec,
+    secrets: Secrets,
+    stdio: [OwnedFd; 3],
+) -> Result<Infallible, Failure> {
     let user =
         User::resolve(&exec.user.clone().unwrap_or_else(|| getuid().as_raw().to_string()))
             .map_err(|message| Failure::new(FailureKind::BadUser, excerpt(message.as_bytes())))?;
     let mut command = describe(exec, &user)?;
+    if let Some((mount_points, secrets)) = secrets {
+        mount_points
+            .fill(secrets, &user)
+            .context("cannot mount the secrets")
+            .map_err(system_failure)?;
+        let variables = secrets.iter().filter(|secret| secret.in_environment);
+        command.envs(variables.map(|secret| (&secret.name, OsStr::from_bytes(&secret.value))));
+    }
 
     start_session(exec, &stdio).context("cannot start a session").map_err(system_failure)?;
     if exec.user.is_some() {

@@ -1,6 +1,7 @@
 //! The system calls that rustix has no safe form of.
 #![allow(unsafe_code, reason = "fork, signal state and a few ioctls have only C interfaces")]
 
+use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::{io, mem, ptr};
 
@@ -118,13 +119,57 @@ pub fn reseed(random_device: BorrowedFd<'_>, entropy: [u8; 32]) -> io::Result<()
     check(unsafe { libc::ioctl(random_device.as_raw_fd(), RNDRESEEDCRNG, 0) }).map(drop)
 }
 
+pub fn leave_mount_namespace() -> io::Result<()> {
+    // SAFETY: only unsharing the table of descriptors is unsafe, and this flag leaves it alone.
+    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) }?)
+}
+
+const IFF_UP: i16 = 1;
+const IFF_NOARP: i16 = 0x80;
+
+type Setting = libc::__c_anonymous_ifr_ifru;
+
 pub fn bring_up_loopback() -> io::Result<()> {
-    const IFF_UP: i16 = 1;
+    set_up(b"lo", &[(libc::SIOCSIFFLAGS, Setting { ifru_flags: IFF_UP })]).map(drop)
+}
+
+/// Makes `eth0` a link with only `gateway` at its far end, and the way to everywhere.
+pub fn bring_up_link(address: Ipv4Addr, gateway: Ipv4Addr) -> io::Result<()> {
+    let socket = set_up(
+        b"eth0",
+        &[
+            (libc::SIOCSIFADDR, Setting { ifru_addr: socket_address(address) }),
+            (
+                libc::SIOCSIFNETMASK,
+                Setting { ifru_addr: socket_address([255, 255, 255, 252].into()) },
+            ),
+            (libc::SIOCSIFFLAGS, Setting { ifru_flags: IFF_UP | IFF_NOARP }),
+        ],
+    )?;
+    // SAFETY: the struct is integers and one pointer, which may be null.
+    let mut route: libc::rtentry = unsafe { mem::zeroed() };
+    [route.rt_dst, route.rt_genmask] = [socket_address(Ipv4Addr::UNSPECIFIED); 2];
+    (route.rt_gateway, route.rt_flags) =
+        (socket_address(gateway), libc::RTF_UP | libc::RTF_GATEWAY);
+    // SAFETY: SIOCADDRT reads one `rtentry`.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT, &route) }).map(drop)
+}
+
+fn set_up(interface: &[u8], settings: &[(libc::Ioctl, Setting)]) -> io::Result<OwnedFd> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let mut request = libc::ifreq {
-        ifr_name: b"lo\0\0\0\0\0\0\0\0\0\0\0\0\0\0".map(|byte| libc::c_char::from_ne_bytes([byte])),
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: IFF_UP },
-    };
-    // SAFETY: SIOCSIFFLAGS takes a pointer to one `ifreq`, of which it uses the name and flags.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &mut request) }).map(drop)
+    for &(request, ifr_ifru) in settings {
+        let mut setting = libc::ifreq { ifr_name: padded(interface), ifr_ifru };
+        // SAFETY: each of these requests takes a pointer to one `ifreq`, and follows none in it.
+        check(unsafe { libc::ioctl(socket.as_raw_fd(), request, &mut setting) })?;
+    }
+    Ok(socket)
+}
+
+fn socket_address(address: Ipv4Addr) -> libc::sockaddr {
+    let port_and_address = [&[0, 0], &address.octets()[..]].concat();
+    libc::sockaddr { sa_family: AddressFamily::INET.as_raw(), sa_data: padded(&port_and_address) }
+}
+
+fn padded<const LEN: usize>(bytes: &[u8]) -> [libc::c_char; LEN] {
+    std::array::from_fn(|index| bytes.get(index).map_or(0, |byte| byte.cast_signed()))
 }

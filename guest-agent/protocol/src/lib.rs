@@ -10,13 +10,15 @@
 
 mod files;
 mod frame;
+mod journal;
 mod message;
 
 pub use files::{Attributes, Change, Entry, FileOperation, FileRequest, Kind, Piece};
 pub use frame::{Decoder, FrameError, MAX_BODY, VERSION, encode};
+pub use journal::{Activity, Batch, Fate, JournalControl, JournalRequest};
 pub use message::{
     Control, Event, Exec, Exit, Failure, FailureKind, Greeting, Identity, Ready, Refresh, Request,
-    Shortage, Stream, TerminalSize,
+    SecretValue, Shortage, Stream, TerminalSize,
 };
 
 /// The guest's vsock port on which the agent takes requests.
@@ -33,3 +35,13 @@ pub const MAX_CHUNK: usize = 64 * 1024;
 /// The agent has room for all of them, so it never stops reading its connection, and a signal is
 /// never stuck behind input that the command does not read.
 pub const INPUT_WINDOW: usize = 256 * 1024;
+
+/// Where a command finds each [`SecretValue`], under its name.
+pub const SECRETS_FOLDER: &str = "/run/secrets";
+
+// What [`Request::Trust`] writes. They are under `/dev` to be in memory whatever the image is.
+pub const AUTHORITY_FILE: &str = "/dev/bellglass/authority.pem";
+/// The authority, and those that the image trusts.
+pub const BUNDLE_FILE: &str = "/dev/bellglass/bundle.pem";
+/// Points apt at the bundle.
+pub const APT_FILE: &str = "/dev/bellglass/apt.conf";

@@ -1,10 +1,12 @@
 //! The messages. A variant's position is its tag on the wire, so enums grow only at the end.
 
+use std::fmt;
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Change, FileRequest, Piece};
+use crate::{Batch, Change, FileRequest, JournalRequest, Piece};
 
 /// The one message that the agent sends on a connection of its own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +47,30 @@ pub enum Request {
     /// Takes the tmpfs off `/run`, where an image may have folders that its programs expect.
     /// Answered by [`Event::Done`].
     UncoverRun,
+    /// Answered by [`Event::JournalAt`], and then by an [`Event::Journal`] whenever there is news
+    /// and the last has been logged. It ends any earlier such connection.
+    Journal(JournalRequest),
+    /// Brings up `eth0`, with the gateway for its resolver. Answered by [`Event::Done`].
+    JoinNetwork { address: Ipv4Addr, gateway: Ipv4Addr },
+    /// Stores a certificate authority, in PEM. Answered by [`Event::Done`].
+    Trust(String),
+    /// [`Request::Exec`], with files that only this command sees, and only until it exits.
+    ExecWithSecrets(Exec, Vec<SecretValue>),
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SecretValue {
+    pub name: String,
+    #[serde(with = "serde_bytes")]
+    pub value: Vec<u8>,
+    /// As well as in its file.
+    pub in_environment: bool,
+}
+
+impl fmt::Debug for SecretValue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SecretValue").field("name", &self.name).finish_non_exhaustive()
+    }
 }
 
 /// What a guest cannot know by itself, least of all one that was restored from a snapshot.
@@ -137,6 +163,10 @@ pub enum Event {
     Changed(Change),
     /// Comes just before [`Event::Exited`].
     RanOut(Shortage),
+    Journal(Batch),
+    /// All that has happened so far is in the journal up to this position. While a host takes the
+    /// journal, this also comes before each [`Event::Exited`].
+    JournalAt(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,0 +1,87 @@
+//! The guest's account of its programs and files, for the audit log.
+//!
+//! It is one stream for the guest's whole life, in which a position counts the kernel's bytes. The
+//! agent sends one [`Batch`] at a time, and keeps it until the host has logged it. So a snapshot
+//! loses nothing, and a host that answers slowly slows the guest's programs down.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Exit;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JournalRequest {
+    /// A file is reported if it has more bytes than this.
+    pub report_above: u64,
+    /// And hashed unless it has more than this.
+    pub hash_up_to: u64,
+    /// How far an earlier host had logged. Without it, all that has happened so far is dropped.
+    pub since: Option<u64>,
+}
+
+/// What the host may send after [`Request::Journal`](crate::Request::Journal).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum JournalControl {
+    /// The last batch is in the log.
+    Logged,
+    /// Answered by [`Event::JournalAt`](crate::Event::JournalAt).
+    Hurry,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Batch {
+    /// The position at its end.
+    pub through: u64,
+    pub activities: Vec<Activity>,
+}
+
+/// `at` is nanoseconds since the Unix epoch. `program` numbers each `execve` since the boot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Activity {
+    Started {
+        at: u64,
+        program: u64,
+        /// What the caller was running or was forked from, unless that was the agent.
+        parent: Option<u64>,
+        pid: u32,
+        ppid: u32,
+        uid: u32,
+        euid: u32,
+        #[serde(with = "serde_bytes")]
+        path: Vec<u8>,
+        #[serde(with = "serde_bytes")]
+        dir: Vec<u8>,
+        /// Each with its NUL.
+        #[serde(with = "serde_bytes")]
+        argv: Vec<u8>,
+        argv_cut: bool,
+    },
+    /// A program that began before the journal has no duration.
+    Ended {
+        at: u64,
+        program: u64,
+        fate: Fate,
+        duration: Option<Duration>,
+    },
+    Closed {
+        at: u64,
+        program: u64,
+        pid: u32,
+        readable: bool,
+        writable: bool,
+        deleted: bool,
+        #[serde(with = "serde_bytes")]
+        path: Vec<u8>,
+        size: u64,
+        sha256: Option<[u8; 32]>,
+    },
+    Lost(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fate {
+    Exited(Exit),
+    /// Its process executed that program.
+    ReplacedBy(u64),
+}
