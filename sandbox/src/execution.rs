@@ -16,9 +16,9 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::Size;
 use crate::limits::Limit;
 use crate::machine::Ending;
-use crate::size::Size;
 use crate::text::printable;
 
 /// How long a guest may take to start a command.

@@ -26,7 +26,6 @@ pub mod refresh;
 mod run_dir;
 mod sandbox;
 pub mod setup;
-mod size;
 mod snapshot;
 pub mod sparse;
 pub mod template;
@@ -35,6 +34,8 @@ pub mod vmm_api;
 pub mod working_set;
 
 pub use bellglass_audit as audit;
+pub use bellglass_policy as policy;
+pub use bellglass_policy::{Policy, Size};
 pub use bellglass_protocol as protocol;
 
 pub use self::cache::Cache;
@@ -45,7 +46,7 @@ pub use self::home::Home;
 pub use self::initrd::agent_initrd;
 pub use self::installation::Installation;
 pub use self::sandbox::{BOOT_ARGS, NotPaused, Sandbox, SandboxConfig};
-pub use self::size::Size;
+
 pub use self::template::Template;
 
 /// Property tests try the same cases every time.

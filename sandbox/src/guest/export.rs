@@ -12,7 +12,7 @@ use bellglass_tree::{Existing, Unpacker, is_name};
 use rustix::fs::{Access, access};
 use tempfile::TempDir;
 
-use crate::size::Size;
+use crate::Size;
 use crate::text::path_text;
 
 /// The tree's name while it is staged.

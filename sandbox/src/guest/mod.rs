@@ -16,10 +16,10 @@ use tokio::time::timeout;
 pub use self::export::{Destination, ExportLimits, Staged};
 pub use self::files::{Answers, FileWriter, Files};
 pub use self::transfer::Import;
+use crate::Size;
 use crate::execution::{Connection, Execution};
 use crate::limits::Limits;
 use crate::machine::Ending;
-use crate::size::Size;
 use crate::template::Process;
 
 /// How long a guest may keep us waiting. Far above any real answer, even on an emulated host.

@@ -21,7 +21,7 @@ pub use self::changes::Changes;
 pub use self::compression::decompress;
 use self::erofs::BLOCK;
 use self::tree::{Body, Tree};
-use crate::size::Size;
+use crate::Size;
 use crate::text::path_text;
 
 /// The most that an image may ever hold, unless its builder allows more.

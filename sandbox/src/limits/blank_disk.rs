@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use crate::Installation;
+use crate::Size;
 use crate::run_dir::RunDir;
 use crate::setup::{self, Artifact};
-use crate::size::Size;
 
 /// The packed disk of that size, made on first use, or else the usual one.
 pub fn find(installation: &Installation, size: Option<Size>) -> Result<PathBuf> {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::cpu::Throttle;
 pub(crate) use self::disk_rate::DiskMeter;
-use crate::size::Size;
+use crate::Size;
 
 /// The size of the private disk, unless [`Limits::disk_size`] gives another.
 pub const DEFAULT_DISK_SIZE: Size = Size(8 << 30);

@@ -13,9 +13,9 @@ use super::digest::Digest;
 use super::manifest::{self, Descriptor, Part};
 use super::registry::{Registry, broken_off, with_retries};
 use super::{Blob, Image, Reference};
+use crate::Size;
 use crate::run_dir::RunDir;
 use crate::setup::progress::transfer_bar;
-use crate::size::Size;
 use crate::{Home, image};
 
 const AT_ONCE: usize = 3;

@@ -15,9 +15,9 @@ use super::digest::Digest;
 use super::manifest::{self, Config, Descriptor, Document, read_document};
 use super::{Blob, Image, Reference, plausible_size};
 use crate::Home;
+use crate::Size;
 use crate::image::{self, tar::Archive};
 use crate::run_dir::RunDir;
-use crate::size::Size;
 use crate::text::printable;
 
 const MAX_MEMBERS: usize = 10_000;

@@ -19,10 +19,10 @@ use self::manifest::Config;
 pub use self::manifest::RunConfig;
 pub use self::reference::Reference;
 use crate::Home;
+use crate::Size;
 use crate::image::{self, Builder, DEFAULT_MAX_SIZE};
 use crate::run_dir::RunDir;
 use crate::setup::progress::transfer_bar;
-use crate::size::Size;
 
 /// Real layers shrink to a third or a tenth. Only runs of one byte come near this.
 const MAX_RATIO: u64 = 200;

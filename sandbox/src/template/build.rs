@@ -11,11 +11,11 @@ use tokio::task::spawn_blocking;
 use super::dockerfile::Step;
 use super::store::{self, IMAGE};
 use super::{Dockerfile, Name, Origin, Service, Settings, Template, steps};
+use crate::Size;
 use crate::host::Hosted;
 use crate::image::{Builder, DEFAULT_MAX_SIZE};
 use crate::oci::Reference;
 use crate::run_dir::RunDir;
-use crate::size::Size;
 use crate::{Installation, SandboxConfig};
 
 pub struct Build {

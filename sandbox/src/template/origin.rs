@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::{Name, Process, Settings, Template};
+use crate::Size;
 use crate::image::{Builder, DEFAULT_MAX_SIZE};
 use crate::oci::{Image, Reference, RunConfig};
-use crate::size::Size;
 use crate::{Home, Installation};
 
 /// As skopeo and Podman name the kinds of file. Which kind it is shows in the file itself.

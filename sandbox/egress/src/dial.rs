@@ -1,0 +1,97 @@
+//! Makes the host's own connection, directly or through the operator's proxy.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bellglass_policy::{Host, Network, Proxy, Target};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::dns::upstream;
+
+const DIAL_LIMIT: Duration = Duration::from_secs(30);
+
+/// The next address is tried after this long, beside the ones before it.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+const LONGEST_PROXY_ANSWER: usize = 16 << 10;
+
+/// Asks the routing table, and sends nothing.
+pub fn is_own(address: IpAddr) -> bool {
+    let source = || {
+        let socket = UdpSocket::bind(upstream::any_port_for(address))?;
+        socket.connect((address, 9))?;
+        socket.local_addr()
+    };
+    source().is_ok_and(|source| source.ip() == address)
+}
+
+pub async fn directly(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let mut failure = io::Error::other("the name has no address");
+    let (mut untried, mut attempts) = (addresses.into_iter(), JoinSet::new());
+    loop {
+        if let Some(address) = untried.next() {
+            attempts.spawn(in_time(TcpStream::connect(address)));
+        }
+        tokio::select! {
+            attempt = attempts.join_next() => match attempt {
+                Some(Ok(Ok(stream))) => return stream.set_nodelay(true).map(|()| stream),
+                Some(Ok(Err(error))) => failure = error,
+                _ => return Err(failure),
+            },
+            () = sleep(HEAD_START), if untried.len() > 0 => {}
+        }
+    }
+}
+
+/// Without a target, the connection is to the proxy itself, which then takes whole URLs.
+pub async fn through(
+    network: &Network,
+    proxy: &Proxy,
+    target: Option<&Target>,
+) -> io::Result<TcpStream> {
+    let dial = async {
+        let addresses = match &proxy.target.host {
+            Host::Name(name) => upstream::resolve(network, name).await?,
+            Host::Address(address) => vec![*address],
+        };
+        let port = proxy.target.port;
+        let mut stream =
+            directly(addresses.into_iter().map(|it| (it, port).into()).collect()).await?;
+        if let Some(target) = target {
+            in_time(tunnel(&mut stream, proxy, target)).await?;
+        }
+        Ok(stream)
+    };
+    dial.await.map_err(|error: io::Error| io::Error::other(format!("the upstream proxy: {error}")))
+}
+
+pub fn authorization(proxy: &Proxy) -> Option<String> {
+    proxy.credentials.as_ref().map(|credentials| format!("Basic {}", STANDARD.encode(credentials)))
+}
+
+async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, target: &Target) -> io::Result<()> {
+    let proof = authorization(proxy).map(|it| format!("Proxy-Authorization: {it}\r\n"));
+    let request =
+        format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", proof.unwrap_or_default());
+    stream.write_all(request.as_bytes()).await?;
+    // A byte at a time, since what follows belongs to the guest.
+    let mut answer = Vec::new();
+    while !answer.ends_with(b"\r\n\r\n") && answer.len() < LONGEST_PROXY_ANSWER {
+        answer.push(stream.read_u8().await?);
+    }
+    match answer.strip_prefix(b"HTTP/1.").and_then(|rest| rest.get(2..5)) {
+        Some([b'2', ..]) if answer.ends_with(b"\r\n\r\n") => Ok(()),
+        Some(status) => Err(io::Error::other(format!("it answered {}", status.escape_ascii()))),
+        None => Err(io::Error::other("it does not speak HTTP")),
+    }
+}
+
+pub async fn in_time<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    timeout(DIAL_LIMIT, step).await.map_err(|_| io::ErrorKind::TimedOut)?
+}

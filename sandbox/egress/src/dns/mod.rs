@@ -1,0 +1,127 @@
+//! The guest's resolver. Only a name that the policy allows ever goes upstream, and only ever in a
+//! question of our own.
+
+pub mod message;
+mod names;
+pub mod upstream;
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use bellglass_audit::Event;
+use bellglass_policy::{Denial, Host, Name, Policy, Target};
+use tokio::io::AsyncWriteExt;
+
+use self::message::{A, Code, PTR, Query};
+pub use self::names::{Names, is_ours};
+use crate::dial::is_own;
+use crate::gate::{Gate, Stop};
+use crate::lock;
+use crate::stack::Stream;
+
+/// Where `target` would be dialled, or why not. It makes a lookup, but no connection.
+///
+/// There are no addresses if the name has none, or only the upstream proxy knows them.
+pub async fn addresses_of(
+    policy: &Policy,
+    target: &Target,
+) -> io::Result<Result<Vec<IpAddr>, Denial>> {
+    let addresses = match &target.host {
+        Host::Name(name) => resolve(policy, name).await?,
+        Host::Address(address) => vec![*address],
+    };
+    Ok(check_all(policy, &target.host, Some(target.port), &addresses).map(|()| addresses))
+}
+
+pub async fn resolve(policy: &Policy, name: &Name) -> io::Result<Vec<IpAddr>> {
+    if let Some(pins) = policy.pins.get(name) {
+        return Ok(pins.iter().map(|pin| pin.address).collect());
+    }
+    match upstream::resolve(&policy.network, name).await {
+        // Behind a proxy, a host often cannot resolve the internet's names.
+        Err(_) if may_be_proxied(policy, name) => Ok(Vec::new()),
+        resolved => resolved,
+    }
+}
+
+fn may_be_proxied(policy: &Policy, name: &Name) -> bool {
+    policy.proxy_for(&Target { host: Host::Name(name.clone()), port: 443 }).is_some()
+}
+
+/// One bad address spoils the answer. A pin is the operator's own word, and is not questioned.
+pub fn check_all(
+    policy: &Policy,
+    host: &Host,
+    port: Option<u16>,
+    addresses: &[IpAddr],
+) -> Result<(), Denial> {
+    if host.name().is_some_and(|name| policy.pins.contains_key(name)) {
+        return Ok(());
+    }
+    addresses.iter().try_for_each(|address| policy.check_address(host, port, *address, is_own))
+}
+
+/// `None` for what is no query, or cannot be put on record.
+pub async fn answer(gate: &Gate, message: &[u8]) -> Option<Vec<u8>> {
+    let Some(query) = Query::parse(message) else {
+        gate.refuse(
+            "dns",
+            None,
+            53,
+            Denial("the resolver takes only plain queries for one name".into()),
+        );
+        return None;
+    };
+    let mut addresses = Vec::new();
+    let outcome = look_up(gate, &query, &mut addresses).await;
+    let (denied, error) = Stop::fields(outcome.as_ref().err());
+    let (name, record_type) = (query.name.clone().into(), query.kind_name());
+    gate.log.write(Event::Lookup { name, record_type, addresses, denied, error }).ok()?;
+    Some(match outcome {
+        Ok((code, address)) => query.reply(code, address),
+        Err(Stop::Failed(_)) => query.reply(Code::Failure, None),
+        Err(Stop::Denied(denial)) => {
+            // Programs make these in passing, and do well without.
+            if query.kind != PTR {
+                gate.announce(&denial);
+            }
+            // On "refused", some C libraries would ask again for five seconds.
+            query.reply(Code::NoSuchName, None)
+        }
+    })
+}
+
+async fn look_up(
+    gate: &Gate,
+    query: &Query<'_>,
+    addresses: &mut Vec<IpAddr>,
+) -> Result<(Code, Option<Ipv4Addr>), Stop> {
+    gate.vault.watch(&query.name, None, "a DNS lookup")?;
+    if query.kind == PTR {
+        return Err(Stop::denied("reverse lookups are not answered"));
+    }
+    let name =
+        query.host_name().ok_or_else(|| Stop::denied("the lookup is not for a host's name"))?;
+    gate.policy.check_lookup(&name)?;
+    if query.kind != A {
+        return Ok((Code::Fine, None));
+    }
+    *addresses = resolve(&gate.policy, &name).await?;
+    check_all(&gate.policy, &Host::Name(name.clone()), None, addresses)?;
+    if addresses.is_empty() && !may_be_proxied(&gate.policy, &name) {
+        return Ok((Code::NoSuchName, None));
+    }
+    Ok((Code::Fine, Some(lock(&gate.names).bind(&name, addresses.clone()))))
+}
+
+pub async fn serve_stream(gate: Arc<Gate>, mut stream: Stream) {
+    while let Ok(query) = upstream::read_message(&mut stream).await
+        && let Some(reply) = answer(&gate, &query).await
+        && upstream::write_message(&mut stream, &reply).await.is_ok()
+    {
+        tokio::task::yield_now().await;
+        gate.log.pace().await;
+    }
+    let _ = stream.shutdown().await;
+}

@@ -1,0 +1,136 @@
+//! Resolves a name that the policy allows. The C library would also try it under the host's search
+//! domains, which are names that nobody checked.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+use std::{fs, io};
+
+use bellglass_policy::{Name, Network};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UdpSocket};
+use tokio::time::timeout;
+
+use super::message::{self, A, AAAA, Answer};
+
+/// Each server is given each of these in turn.
+const WAITS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(5)];
+
+const MAX_ADDRESSES: usize = 16;
+
+/// IPv4 comes first. A name that does not exist has none.
+pub async fn resolve(network: &Network, name: &Name) -> io::Result<Vec<IpAddr>> {
+    let mut servers = network.resolvers.clone();
+    if servers.is_empty() {
+        let listed = in_hosts_file(&fs::read_to_string("/etc/hosts").unwrap_or_default(), name);
+        if !listed.is_empty() {
+            return Ok(listed);
+        }
+        servers = name_servers(&fs::read_to_string("/etc/resolv.conf").unwrap_or_default());
+    }
+    let mut addresses = match tokio::join!(ask(&servers, name, A), ask(&servers, name, AAAA)) {
+        (Ok(v4), Ok(v6)) => [v4, v6].concat(),
+        (Ok(some), Err(_)) | (Err(_), Ok(some)) if !some.is_empty() => some,
+        (Err(error), _) | (_, Err(error)) => return Err(error),
+    };
+    addresses.truncate(MAX_ADDRESSES);
+    Ok(addresses)
+}
+
+async fn ask(servers: &[SocketAddr], name: &Name, kind: u16) -> io::Result<Vec<IpAddr>> {
+    let mut failure = "none is configured".to_owned();
+    let tries = WAITS.map(|wait| Vec::from_iter(servers.iter().map(|server| (wait, *server))));
+    for (wait, server) in tries.concat() {
+        let query = message::query(crate::random(), name, kind);
+        let exchange = async {
+            match over_udp(server, &query).await? {
+                Answer::Truncated => over_tcp(server, &query).await,
+                answer => Ok(answer),
+            }
+        };
+        failure = match timeout(wait, exchange).await {
+            Ok(Ok(Answer::Addresses(addresses))) => return Ok(addresses),
+            Ok(Ok(Answer::Failure(code))) => format!("it answered with code {code}"),
+            Ok(Ok(Answer::Truncated)) => "its answer is too long".to_owned(),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "it did not answer".to_owned(),
+        };
+    }
+    Err(io::Error::other(format!("the host's resolver failed: {failure}")))
+}
+
+async fn over_udp(server: SocketAddr, query: &[u8]) -> io::Result<Answer> {
+    let socket = UdpSocket::bind(any_port_for(server.ip())).await?;
+    socket.connect(server).await?;
+    socket.send(query).await?;
+    let mut reply = [0; 1500];
+    loop {
+        let len = socket.recv(&mut reply).await?;
+        if let Some(answer) = message::answer(query, &reply[..len]) {
+            return Ok(answer);
+        }
+    }
+}
+
+async fn over_tcp(server: SocketAddr, query: &[u8]) -> io::Result<Answer> {
+    let mut stream = TcpStream::connect(server).await?;
+    write_message(&mut stream, query).await?;
+    let reply = read_message(&mut stream).await?;
+    message::answer(query, &reply).ok_or_else(|| io::Error::other("its answer is malformed"))
+}
+
+pub async fn write_message(
+    stream: &mut (impl AsyncWriteExt + Unpin),
+    message: &[u8],
+) -> io::Result<()> {
+    let len = u16::try_from(message.len()).map_err(io::Error::other)?;
+    stream.write_all(&[&len.to_be_bytes(), message].concat()).await
+}
+
+pub async fn read_message(stream: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Vec<u8>> {
+    let mut message = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut message).await.map(|_| message)
+}
+
+pub fn any_port_for(peer: IpAddr) -> SocketAddr {
+    let any =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    SocketAddr::new(any, 0)
+}
+
+fn words(file: &str) -> impl Iterator<Item = std::str::SplitWhitespace<'_>> {
+    file.lines().map(|line| line.split(['#', ';']).next().unwrap_or_default().split_whitespace())
+}
+
+fn in_hosts_file(file: &str, name: &Name) -> Vec<IpAddr> {
+    let listed = words(file).filter_map(|mut words| {
+        let address: IpAddr = words.next()?.parse().ok()?;
+        words.any(|word| word.eq_ignore_ascii_case(name.as_str())).then_some(address)
+    });
+    let mut addresses = Vec::from_iter(listed.take(MAX_ADDRESSES));
+    addresses.sort_by_key(IpAddr::is_ipv6);
+    addresses
+}
+
+fn name_servers(file: &str) -> Vec<SocketAddr> {
+    let listed = words(file).filter_map(|mut words| {
+        words.next().filter(|word| *word == "nameserver")?;
+        Some(SocketAddr::new(words.next()?.parse().ok()?, 53))
+    });
+    listed.take(3).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_hosts_own_files_are_read_as_its_library_reads_them() {
+        let hosts =
+            "::1 a.test\r\n# 192.0.2.9 a.test\n192.0.2.1\tb.test A.test # c.test\nrubbish a.test";
+        let found = |name: &str| format!("{:?}", in_hosts_file(hosts, &name.parse().unwrap()));
+        assert_eq!((&*found("a.test"), &*found("c.test")), ("[192.0.2.1, ::1]", "[]"));
+        let conf =
+            "search example.com\n;nameserver 192.0.2.9\nnameserver 192.0.2.1 # ours\nnameserver";
+        assert_eq!(format!("{:?}", name_servers(conf)), "[192.0.2.1:53]");
+    }
+}

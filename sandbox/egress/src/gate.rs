@@ -1,0 +1,114 @@
+//! What all of one sandbox's flows share.
+
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use bellglass_audit::{Event, Log, Text};
+use bellglass_policy::{Denial, Policy};
+use tokio::sync::{Semaphore, broadcast};
+
+use crate::dns::Names;
+use crate::meter::Rate;
+use crate::tls::Inspector;
+use crate::{Options, Redactor, Vault, model};
+
+/// A listener that falls further behind misses some. The log has them all.
+const UNREAD_DENIALS: usize = 32;
+
+pub struct Gate {
+    pub policy: Arc<Policy>,
+    pub log: Log,
+    pub vault: Vault,
+    pub names: Mutex<Names>,
+    pub inspector: Option<Inspector>,
+    pub rate: Option<Arc<Rate>>,
+    pub model_budget: Arc<Semaphore>,
+    pub denials: broadcast::Sender<String>,
+}
+
+/// Why a flow goes no further.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stop {
+    Denied(Denial),
+    Failed(String),
+}
+
+impl Gate {
+    pub fn new(options: Options) -> Result<Self> {
+        let Options { policy, log, authority_key, bytes_per_second, bindings } = options;
+        let redactor = Redactor::new(&policy.redact)?;
+        let for_log = redactor.clone();
+        log.redact_with(Arc::new(move |text| for_log.redact(text)));
+        let inspector = || Inspector::new(&authority_key, &policy.network.ca_files);
+        Ok(Self {
+            vault: Vault::new(policy.clone(), log.clone(), redactor),
+            names: Mutex::new(Names::restore(bindings)),
+            inspector: policy.inspects().then(inspector).transpose()?,
+            rate: bytes_per_second.map(Rate::new).map(Arc::new),
+            model_budget: Arc::new(Semaphore::new(model::BUDGET)),
+            denials: broadcast::Sender::new(UNREAD_DENIALS),
+            policy,
+            log,
+        })
+    }
+
+    /// Tells whoever runs the guest, since a refused connection has no room for a reason.
+    pub fn announce(&self, denial: &Denial) {
+        let mut words = denial.0.clone().into_bytes();
+        self.vault.redactor().redact(&mut words);
+        let _ = self.denials.send(String::from_utf8_lossy(&words).into_owned());
+    }
+
+    /// For a packet that belongs to no connection.
+    pub fn refuse(&self, protocol: &str, address: Option<IpAddr>, port: u16, denial: Denial) {
+        self.announce(&denial);
+        let name = address.and_then(|address| crate::lock(&self.names).name_at(address));
+        // If it cannot be recorded, it is refused all the same.
+        let _ = self.log.write(Event::Connection {
+            connection: None,
+            protocol: protocol.to_owned(),
+            address: address.filter(|_| name.is_none()),
+            name: name.map(|name| name.as_str().into()),
+            port,
+            sent_bytes: 0,
+            received_bytes: 0,
+            duration_us: 0,
+            denied: Some(denial.0.into()),
+            error: None,
+        });
+    }
+}
+
+impl Stop {
+    /// As a record's `denied` and `error`.
+    pub fn fields(stop: Option<&Self>) -> (Option<Text>, Option<Text>) {
+        match stop {
+            Some(Self::Denied(denial)) => (Some(denial.0.as_str().into()), None),
+            Some(Self::Failed(error)) => (None, Some(error.as_str().into())),
+            None => (None, None),
+        }
+    }
+
+    pub fn denied(why: impl Into<String>) -> Self {
+        Self::Denied(Denial(why.into()))
+    }
+}
+
+impl From<Denial> for Stop {
+    fn from(denial: Denial) -> Self {
+        Self::Denied(denial)
+    }
+}
+
+impl From<std::io::Error> for Stop {
+    fn from(error: std::io::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<bellglass_audit::Refused> for Stop {
+    fn from(refusal: bellglass_audit::Refused) -> Self {
+        Self::Failed(refusal.to_string())
+    }
+}

@@ -1,0 +1,114 @@
+//! A sandbox's only way out. Every flow ends here, and is dialled anew if the policy allows it.
+//!
+//! ```text
+//! frames → stack → dns                    names, each bound to an address of our own
+//!                → connection → dial      the verdict, and the host's own socket
+//!                             → http      requests, secrets and model calls
+//! ```
+
+mod connection;
+mod dial;
+mod dns;
+mod gate;
+mod http;
+mod meter;
+mod model;
+mod redact;
+mod secrets;
+mod sniff;
+mod stack;
+mod tls;
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use bellglass_audit::Log;
+use bellglass_policy::{Name, Policy};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::broadcast;
+
+pub use self::dns::addresses_of;
+use self::gate::Gate;
+pub use self::redact::{Redacting, Redactor};
+pub use self::secrets::{Granted, Step, Value, Vault};
+
+// From the block for benchmarks, which no real host has. Each sandbox has the link to itself.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+pub const GUEST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
+
+/// The link has no offloads, and needs none with packets this large.
+pub const MTU: u16 = 65_520;
+
+/// The addresses that a guest has been given for names, oldest first.
+pub type Bindings = Vec<(Ipv4Addr, Name)>;
+
+pub struct Options {
+    pub policy: Arc<Policy>,
+    pub log: Log,
+    /// Where the key of the authority that guests trust is kept. It is made when first needed.
+    pub authority_key: PathBuf,
+    /// For both directions of all connections together.
+    pub bytes_per_second: Option<u64>,
+    /// What a guest that was copied from another still remembers.
+    pub bindings: Bindings,
+}
+
+#[derive(Clone)]
+pub struct Egress(Arc<Gate>);
+
+impl Egress {
+    /// From here on, the log is redacted.
+    pub fn new(options: Options) -> Result<Self> {
+        Gate::new(options).map(Arc::new).map(Self)
+    }
+
+    /// Serves the guest at the far end of `nic` until that closes or `stop` is ready. When this
+    /// returns, every connection has ended and is on record.
+    pub async fn serve(&self, nic: impl AsyncRead + AsyncWrite, stop: impl Future<Output = ()>) {
+        stack::serve(&self.0, nic, stop).await;
+    }
+
+    /// The certificate that the guest must trust, in PEM, if the policy has any TLS inspected.
+    pub fn authority(&self) -> Option<&str> {
+        self.0.inspector.as_ref().map(tls::Inspector::certificate)
+    }
+
+    pub fn vault(&self) -> &Vault {
+        &self.0.vault
+    }
+
+    /// Why things are denied from now on. The words are redacted, but may hold a guest's text.
+    pub fn denials(&self) -> broadcast::Receiver<String> {
+        self.0.denials.subscribe()
+    }
+
+    pub fn bindings(&self) -> Bindings {
+        lock(&self.0.names).bindings()
+    }
+
+    /// Whether the limit on its rate has held the guest back.
+    pub fn has_been_slowed(&self) -> bool {
+        self.0.rate.as_ref().is_some_and(|rate| rate.has_slowed_it())
+    }
+}
+
+/// Nothing here is left half-changed by a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn random<const LEN: usize>() -> [u8; LEN] {
+    use ring::rand::{SecureRandom, SystemRandom};
+    let mut bytes = [0; LEN];
+    SystemRandom::new().fill(&mut bytes).expect("Linux has had getrandom since 3.17");
+    bytes
+}
+
+fn micros(duration: std::time::Duration) -> u64 {
+    duration.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+#[cfg(test)]
+mod testing;

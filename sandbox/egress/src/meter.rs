@@ -1,0 +1,107 @@
+//! Counts the bytes of the host's connections, and holds them to the sandbox's rate.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use crate::lock;
+
+/// A sandbox may get this far ahead of its rate.
+const BURST: Duration = Duration::from_millis(100);
+
+pub struct Rate {
+    bytes_per_second: u64,
+    /// When all that has been moved will have been paid for.
+    paid_at: Mutex<Instant>,
+    has_slowed_it: AtomicBool,
+}
+
+impl Rate {
+    pub fn new(bytes_per_second: u64) -> Self {
+        Self { bytes_per_second, paid_at: Mutex::new(Instant::now()), has_slowed_it: false.into() }
+    }
+
+    pub fn has_slowed_it(&self) -> bool {
+        self.has_slowed_it.load(Ordering::Relaxed)
+    }
+
+    /// Pays afterwards: whoever moved these bytes moves no more until the returned timer is up.
+    fn charge(&self, bytes: usize) -> Option<Pin<Box<Sleep>>> {
+        let (mut paid_at, now) = (lock(&self.paid_at), Instant::now());
+        *paid_at = now.max(*paid_at)
+            + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        (*paid_at > now + BURST).then(|| {
+            self.has_slowed_it.store(true, Ordering::Relaxed);
+            Box::pin(sleep_until(*paid_at - BURST))
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Counts {
+    pub sent: AtomicU64,
+    pub received: AtomicU64,
+}
+
+pub struct Metered {
+    stream: TcpStream,
+    counts: Arc<Counts>,
+    rate: Option<Arc<Rate>>,
+    next_read: Option<Pin<Box<Sleep>>>,
+    next_write: Option<Pin<Box<Sleep>>>,
+}
+
+impl Metered {
+    pub fn new(stream: TcpStream, counts: Arc<Counts>, rate: Option<Arc<Rate>>) -> Self {
+        Self { stream, counts, rate, next_read: None, next_write: None }
+    }
+}
+
+fn wait(timer: &mut Option<Pin<Box<Sleep>>>, cx: &mut Context) -> Poll<()> {
+    timer.as_mut().map_or(Poll::Ready(()), |timer| timer.as_mut().poll(cx))
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        buf: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        ready!(wait(&mut self.next_read, cx));
+        let before = buf.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        let len = buf.filled().len() - before;
+        self.counts.received.fetch_add(len as u64, Ordering::Relaxed);
+        self.next_read = self.rate.as_ref().and_then(|rate| rate.charge(len));
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        ready!(wait(&mut self.next_write, cx));
+        let len = ready!(Pin::new(&mut self.stream).poll_write(cx, bytes))?;
+        self.counts.sent.fetch_add(len as u64, Ordering::Relaxed);
+        self.next_write = self.rate.as_ref().and_then(|rate| rate.charge(len));
+        Poll::Ready(Ok(len))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,118 @@
+//! Finds known values and the policy's patterns in a part of a stream, and says where one may have
+//! begun that the part does not finish.
+
+use std::ops::Range;
+
+use aho_corasick::AhoCorasick;
+use anyhow::Result;
+use bellglass_policy::Policy;
+use regex_automata::Anchored;
+use regex_automata::hybrid::LazyStateID;
+use regex_automata::hybrid::dfa::{Cache, DFA};
+use regex_automata::util::start;
+
+/// A pattern's match ends here at the latest, which bounds what is held back.
+const LONGEST_MATCH: usize = 4096;
+
+pub struct Literals {
+    automaton: AhoCorasick,
+    sorted: Vec<Vec<u8>>,
+    longest: usize,
+}
+
+impl Literals {
+    pub fn new(literals: impl Iterator<Item = Vec<u8>>) -> Self {
+        let mut sorted = Vec::from_iter(literals);
+        sorted.sort();
+        sorted.dedup();
+        let automaton = AhoCorasick::builder()
+            .kind(Some(aho_corasick::AhoCorasickKind::ContiguousNFA))
+            .build(&sorted);
+        let longest = sorted.iter().map(Vec::len).max().unwrap_or(0);
+        Self {
+            automaton: automaton.expect("values are limited in size and number"),
+            sorted,
+            longest,
+        }
+    }
+
+    pub fn matches(&self, text: &[u8]) -> impl Iterator<Item = Range<usize>> {
+        self.automaton.find_overlapping_iter(text).map(|found| found.range())
+    }
+
+    /// Where the longest end of `text` starts that is only the beginning of a literal.
+    pub fn unfinished(&self, text: &[u8]) -> usize {
+        let begins_one = |start: &usize| {
+            let end = &text[*start..];
+            let next = self.sorted.partition_point(|literal| &literal[..] <= end);
+            self.sorted.get(next).is_some_and(|literal| literal.starts_with(end))
+        };
+        (text.len().saturating_sub(self.longest)..text.len()).find(begins_one).unwrap_or(text.len())
+    }
+}
+
+pub struct Patterns {
+    dfa: DFA,
+    cache: Cache,
+}
+
+/// The automaton is set never to give up, and has no byte that it quits on.
+const NEVER_FAILS: &str = "the automaton cannot fail";
+
+impl Patterns {
+    pub fn new(patterns: &[String]) -> Result<Self> {
+        let dfa = Policy::compile_patterns(patterns)?;
+        Ok(Self { cache: dfa.create_cache(), dfa })
+    }
+
+    /// Adds the matches from `from` on to `found`, and returns where to go on once there is more.
+    pub fn search(
+        &mut self,
+        text: &[u8],
+        mut from: usize,
+        before: Option<u8>,
+        is_end: bool,
+        found: &mut Vec<Range<usize>>,
+    ) -> usize {
+        while from < text.len() {
+            let before = from.checked_sub(1).map_or(before, |last| Some(text[last]));
+            let Some(len) = self.longest_match(&text[from..], before, is_end) else { break };
+            found.extend((len > 0).then_some(from..from + len));
+            from += len.max(1);
+        }
+        from
+    }
+
+    /// 0 for no match, and `None` if it is too early to say.
+    fn longest_match(&mut self, text: &[u8], before: Option<u8>, is_end: bool) -> Option<usize> {
+        let Self { dfa, cache } = self;
+        let config = start::Config::new().anchored(Anchored::Yes).look_behind(before);
+        let (mut state, mut longest) = (dfa.start_state(cache, &config).expect(NEVER_FAILS), 0);
+        for (len, byte) in text.iter().enumerate() {
+            state = dfa.next_state(cache, state, *byte).expect(NEVER_FAILS);
+            // A match shows one byte late.
+            if state.is_match() {
+                longest = len;
+            }
+            if state.is_dead() || len == LONGEST_MATCH {
+                return Some(longest);
+            }
+        }
+        if !is_end {
+            return self.is_spent(state).then_some(longest);
+        }
+        let is_match = dfa.next_eoi_state(cache, state).expect(NEVER_FAILS).is_match();
+        Some(if is_match { text.len() } else { longest })
+    }
+
+    /// Whether nothing that could follow would make a longer match.
+    fn is_spent(&mut self, state: LazyStateID) -> bool {
+        let Self { dfa, cache } = self;
+        // Once the cache has been cleared, `state` means nothing.
+        let clearings = cache.clear_count();
+        (0..=u8::MAX).all(|byte| {
+            dfa.next_state(cache, state, byte).expect(NEVER_FAILS).is_dead()
+                && cache.clear_count() == clearings
+        }) && !dfa.next_eoi_state(cache, state).expect(NEVER_FAILS).is_match()
+    }
+}

@@ -1,0 +1,239 @@
+//! A sandbox's secrets. Values stay here unless the policy says that a program needs one itself.
+
+mod grant;
+mod source;
+
+use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use bellglass_audit::{Event, Log};
+use bellglass_policy::{Delivery, Denial, Policy, Secret, Target};
+use memchr::memmem;
+use tokio::task::JoinSet;
+use zeroize::Zeroizing;
+
+use self::grant::{Grant, PREFIX};
+pub use self::source::Value;
+use crate::{Redactor, lock};
+
+/// Longer than any form of a placeholder.
+const SEAM: usize = 128;
+
+#[derive(Clone)]
+pub struct Vault(Arc<Shared>);
+
+struct Shared {
+    policy: Arc<Policy>,
+    log: Log,
+    redactor: Redactor,
+    grants: Mutex<Vec<Arc<Grant>>>,
+    /// One for each grant.
+    tasks: Mutex<JoinSet<()>>,
+    has_given_value: AtomicBool,
+}
+
+/// What a step gets for a secret.
+#[derive(Debug)]
+pub enum Granted {
+    Placeholder(String),
+    Value { value: Value, in_environment: bool },
+}
+
+/// Dropping it revokes what the step was granted.
+#[derive(Default)]
+pub struct Step {
+    pub granted: Vec<(String, Granted)>,
+    grants: Vec<Arc<Grant>>,
+}
+
+impl Drop for Step {
+    fn drop(&mut self) {
+        self.grants.iter().for_each(|grant| grant.revoke("its step has ended", None));
+    }
+}
+
+impl Vault {
+    pub(crate) fn new(policy: Arc<Policy>, log: Log, redactor: Redactor) -> Self {
+        let (grants, tasks, has_given_value) = Default::default();
+        Self(Arc::new(Shared { policy, log, redactor, grants, tasks, has_given_value }))
+    }
+
+    pub fn redactor(&self) -> &Redactor {
+        &self.0.redactor
+    }
+
+    /// Whether the guest's memory may hold a real value.
+    pub fn has_given_value(&self) -> bool {
+        self.0.has_given_value.load(Ordering::Relaxed)
+    }
+
+    /// Fetches the named secrets' values. Only then is `record` called, which puts the step's
+    /// command on record and returns its number, so that a value among its arguments is redacted.
+    pub async fn grant(
+        &self,
+        names: &[String],
+        record: impl FnOnce() -> Result<u64>,
+    ) -> Result<Step> {
+        let mut secrets: Vec<_> =
+            names.iter().map(|name| self.0.policy.secret(name)).collect::<Result<_>>()?;
+        secrets.sort_by_key(|secret| &secret.name);
+        secrets.dedup();
+        let (mut fetched, mut step) = (Vec::new(), Step::default());
+        let granted = async {
+            for secret in secrets {
+                let value = source::fetch(secret).await;
+                let value =
+                    value.with_context(|| format!("cannot get the secret {}", secret.name))?;
+                self.0.redactor.learn(&value);
+                fetched.push((secret, value));
+            }
+            let command = record()?;
+            while let Some((secret, value)) = fetched.last() {
+                self.lend(secret, value, command, &mut step)?;
+                fetched.pop();
+            }
+            anyhow::Ok(())
+        };
+        let granted = granted.await;
+        for (secret, unused) in fetched {
+            // The first error is the one to report.
+            let _ = source::revoke(secret, &unused).await;
+        }
+        granted.map(|()| step)
+    }
+
+    /// Revokes every grant, and waits for the commands that revoke minted values.
+    pub async fn close(&self) {
+        let grants = std::mem::take(&mut *lock(&self.0.grants));
+        grants.iter().for_each(|grant| grant.revoke("its sandbox has stopped", None));
+        let mut tasks = std::mem::take(&mut *lock(&self.0.tasks));
+        while tasks.join_next().await.is_some() {}
+    }
+
+    fn lend(&self, secret: &Secret, value: &Value, command: u64, step: &mut Step) -> Result<()> {
+        let Shared { log, redactor, grants, tasks, has_given_value, .. } = &*self.0;
+        let id = log.write(Event::SecretGranted {
+            secret: secret.name.clone(),
+            command,
+            delivery: secret.delivery.name().to_owned(),
+            hosts: secret.hosts.iter().map(ToString::to_string).collect(),
+        })?;
+        let grant = Arc::new(Grant::new(id, secret.clone(), value.clone(), log.clone()));
+        let granted = grant.placeholder.clone().map_or_else(
+            || {
+                has_given_value.store(true, Ordering::Relaxed);
+                Granted::Value {
+                    value: value.clone(),
+                    in_environment: secret.delivery == Delivery::Variable,
+                }
+            },
+            Granted::Placeholder,
+        );
+        step.granted.push((secret.name.clone(), granted));
+        step.grants.push(grant.clone());
+
+        let (mut grants, mut tasks) = (lock(grants), lock(tasks));
+        grants.retain(|grant| !grant.is_revoked());
+        grants.push(grant.clone());
+        while tasks.try_join_next().is_some() {}
+        let (value, redactor) = (value.clone(), redactor.clone());
+        tasks.spawn(async move { grant.tend(value, &redactor).await });
+        Ok(())
+    }
+
+    /// Revokes each placeholder in `bytes`, unless they go over verified TLS to a host that it is
+    /// `bound` to.
+    pub(crate) fn watch(
+        &self,
+        bytes: &[u8],
+        bound: Option<&Target>,
+        to: impl Display,
+    ) -> Result<(), Denial> {
+        let mut leaked = Vec::new();
+        for grant in lock(&self.0.grants).iter().filter(|grant| !grant.is_revoked()) {
+            if !bound.is_some_and(|target| grant.is_bound_to(target)) && grant.is_in(bytes) {
+                grant
+                    .revoke("its placeholder was on its way to another host", Some(to.to_string()));
+                leaked.push(grant.secret.name.clone());
+            }
+        }
+        if leaked.is_empty() {
+            return Ok(());
+        }
+        Err(Denial(format!(
+            "the placeholder for {} was on its way to {to}, where it may not go, and is now revoked. \
+             It is only for HTTPS to its own hosts",
+            leaked.join(" and ")
+        )))
+    }
+
+    /// The same for a stream. `seam` carries the end of one part over to the next.
+    pub(crate) fn watch_stream(
+        &self,
+        seam: &mut Vec<u8>,
+        bytes: &[u8],
+        bound: Option<&Target>,
+        to: &Target,
+    ) -> Result<(), Denial> {
+        seam.extend(&bytes[..bytes.len().min(SEAM)]);
+        self.watch(seam, bound, to).and_then(|()| self.watch(bytes, bound, to))?;
+        if bytes.len() > SEAM {
+            *seam = bytes[bytes.len() - SEAM..].to_vec();
+        }
+        seam.drain(..seam.len().saturating_sub(SEAM));
+        Ok(())
+    }
+
+    /// `text` with values in place of its placeholders, if it has any and `header` may hold them.
+    pub(crate) fn fill(
+        &self,
+        text: &[u8],
+        target: &Target,
+        header: &str,
+        connection: u64,
+        uses: &mut Vec<Event>,
+    ) -> Result<Option<Zeroizing<Vec<u8>>>, Denial> {
+        let is_for = |secret: &Secret| {
+            secret.headers.iter().any(|it| it == header)
+                && secret.hosts.iter().any(|it| it.matches(target))
+        };
+        let mut places = memmem::find_iter(text, PREFIX).peekable();
+        if places.peek().is_none() || !self.0.policy.secrets.iter().any(is_for) {
+            return Ok(None);
+        }
+        let (grants, mut filled, mut done) = (lock(&self.0.grants), Zeroizing::new(Vec::new()), 0);
+        for (count, start) in places.enumerate() {
+            let live = grants.iter().filter(|grant| is_for(&grant.secret)).find_map(|grant| {
+                let placeholder = grant
+                    .placeholder
+                    .as_ref()
+                    .filter(|it| text[start..].starts_with(it.as_bytes()))?;
+                Some((grant, placeholder.len(), grant.value()?))
+            });
+            // Many in one header would only be a way to multiply its size.
+            let Some((grant, len, value)) = live.filter(|_| count < 4) else {
+                return Err(Denial(format!(
+                    "the placeholder in the {header} header is not valid: its step has ended, or it \
+                     was revoked. A new step that names the secret gets a new one"
+                )));
+            };
+            filled.extend(text[done..start].iter().chain(value.expose()));
+            done = start + len;
+            let (secret, host) = (grant.secret.name.clone(), target.host.to_string().into());
+            uses.push(Event::SecretUsed {
+                secret,
+                grant: grant.id,
+                connection,
+                host,
+                header: header.to_owned(),
+            });
+        }
+        filled.extend(&text[done..]);
+        Ok(Some(filled))
+    }
+}
+
+#[cfg(test)]
+mod tests;

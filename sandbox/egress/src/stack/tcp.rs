@@ -1,0 +1,253 @@
+//! Our end of the guest's TCP connections. smoltcp sees a SYN only once it has been decided on.
+
+use std::collections::HashMap;
+use std::io;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use smoltcp::iface::{Config, Interface, PollResult, SocketHandle, SocketSet};
+use smoltcp::socket::tcp::{RecvError, Socket, SocketBuffer, State};
+use smoltcp::time::Instant;
+use smoltcp::wire::{HardwareAddress, IpCidr};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::Notify;
+
+use super::packet::Flow;
+use super::wire::{Outbox, Wire};
+use crate::{GATEWAY, lock, random};
+
+/// Those that are being dialled, or are closing, count too.
+pub const MAX_CONNECTIONS: usize = 256;
+
+const FROM_GUEST: usize = 128 << 10;
+const TO_GUEST: usize = 256 << 10;
+
+/// How long a guest may ignore a connection that we have finished with.
+const LINGER: Duration = Duration::from_secs(60);
+
+pub struct Tcp {
+    core: Mutex<Core>,
+    /// There may be something to send.
+    pub news: Notify,
+}
+
+pub struct Core {
+    interface: Interface,
+    sockets: SocketSet<'static>,
+    flows: HashMap<Flow, Phase>,
+    pub outbox: Outbox,
+    born: tokio::time::Instant,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Undecided,
+    Open(SocketHandle),
+    Closing(SocketHandle),
+}
+
+/// What has become of a segment.
+pub enum Arrival {
+    Taken,
+    Asks(Syn),
+    OverLimit,
+}
+
+impl Tcp {
+    pub fn new() -> Arc<Self> {
+        let mut outbox = Outbox::default();
+        let mut config = Config::new(HardwareAddress::Ip);
+        config.random_seed = u64::from_le_bytes(random());
+        let mut interface =
+            Interface::new(config, &mut Wire::new(&mut outbox, None), Instant::ZERO);
+        interface.set_any_ip(true);
+        interface.update_ip_addrs(|all| all.extend([IpCidr::new(GATEWAY.into(), 30)]));
+        let (sockets, born) = (SocketSet::new(Vec::new()), tokio::time::Instant::now());
+        let core = Core { interface, sockets, flows: HashMap::new(), outbox, born };
+        Arc::new(Self { core: Mutex::new(core), news: Notify::new() })
+    }
+
+    pub fn core(&self) -> std::sync::MutexGuard<'_, Core> {
+        lock(&self.core)
+    }
+
+    pub fn receive(self: &Arc<Self>, flow: Flow, is_syn: bool, ip: &[u8]) -> Arrival {
+        let mut core = self.core();
+        let is_new = match core.flows.get(&flow) {
+            Some(Phase::Undecided) => return Arrival::Taken,
+            known => is_syn && known.is_none(),
+        };
+        if is_new && core.flows.len() < MAX_CONNECTIONS {
+            core.flows.insert(flow, Phase::Undecided);
+            return Arrival::Asks(Syn { tcp: self.clone(), flow, ip: ip.to_vec() });
+        }
+        // With no socket for it, the answer is a reset.
+        core.inject(ip);
+        if is_new { Arrival::OverLimit } else { Arrival::Taken }
+    }
+}
+
+impl Core {
+    /// Fills the outbox, and says how soon it must be called again.
+    pub fn advance(&mut self) -> Option<Duration> {
+        let now = self.now();
+        let Self { interface, sockets, flows, outbox, .. } = self;
+        for phase in flows.values() {
+            let (Phase::Open(handle) | Phase::Closing(handle)) = *phase else { continue };
+            let socket = sockets.get_mut::<Socket>(handle);
+            let is_unheard = matches!(phase, Phase::Closing(_)) && socket.send_queue() == 0;
+            // A reset during the handshake sets a socket listening again.
+            if socket.is_listening() || (is_unheard && socket.can_recv()) {
+                socket.abort();
+            }
+        }
+        while interface.poll_egress(now, &mut Wire::new(outbox, None), sockets) != PollResult::None
+        {
+        }
+        // Then a last reset or acknowledgement may still be waiting.
+        if outbox.is_full() {
+            return None;
+        }
+        flows.retain(|_, phase| match *phase {
+            Phase::Closing(handle) if !sockets.get::<Socket>(handle).is_open() => {
+                sockets.remove(handle);
+                false
+            }
+            _ => true,
+        });
+        interface.poll_delay(now, sockets).map(Into::into)
+    }
+
+    fn inject(&mut self, ip: &[u8]) {
+        let now = self.now();
+        let mut wire = Wire::new(&mut self.outbox, Some(ip));
+        self.interface.poll_ingress_single(now, &mut wire, &mut self.sockets);
+    }
+
+    fn now(&self) -> Instant {
+        Instant::ZERO + self.born.elapsed().into()
+    }
+}
+
+/// The guest's wish for a connection. Dropping it refuses that.
+pub struct Syn {
+    tcp: Arc<Tcp>,
+    pub flow: Flow,
+    ip: Vec<u8>,
+}
+
+impl Syn {
+    pub fn accept(self) -> Stream {
+        let buffer = |len| SocketBuffer::new(vec![0; len]);
+        let mut socket = Socket::new(buffer(FROM_GUEST), buffer(TO_GUEST));
+        socket.set_nagle_enabled(false);
+        socket.set_ack_delay(None);
+        socket.listen(self.flow.to).expect("the socket is new, and the port is not 0");
+        let mut core = self.tcp.core();
+        let handle = core.sockets.add(socket);
+        core.flows.insert(self.flow, Phase::Open(handle));
+        core.inject(&self.ip);
+        Stream { tcp: self.tcp.clone(), flow: self.flow, handle, is_shut: false }
+    }
+}
+
+impl Drop for Syn {
+    fn drop(&mut self) {
+        let mut core = self.tcp.core();
+        if matches!(core.flows.get(&self.flow), Some(Phase::Undecided)) {
+            core.flows.remove(&self.flow);
+            core.inject(&self.ip);
+        }
+        self.tcp.news.notify_one();
+    }
+}
+
+/// Dropping it without a shutdown resets it, so that what was cut short cannot pass for whole.
+pub struct Stream {
+    tcp: Arc<Tcp>,
+    flow: Flow,
+    handle: SocketHandle,
+    is_shut: bool,
+}
+
+impl Stream {
+    fn poll_socket<T>(&self, step: impl FnOnce(&mut Socket) -> Poll<T>) -> Poll<T> {
+        let outcome = step(self.tcp.core().sockets.get_mut(self.handle));
+        if outcome.is_ready() {
+            self.tcp.news.notify_one();
+        }
+        outcome
+    }
+}
+
+fn reset() -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionReset, "the guest reset the connection")
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context,
+        buf: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        self.poll_socket(|socket| {
+            let read = socket.recv(|bytes| {
+                let len = bytes.len().min(buf.remaining());
+                buf.put_slice(&bytes[..len]);
+                (len, len)
+            });
+            match read {
+                Ok(1..) | Err(RecvError::Finished) => return Poll::Ready(Ok(())),
+                Err(_) if socket.state() != State::SynReceived => return Poll::Ready(Err(reset())),
+                _ => socket.register_recv_waker(cx.waker()),
+            }
+            Poll::Pending
+        })
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_socket(|socket| {
+            match socket.send_slice(bytes) {
+                Ok(len) if len > 0 || bytes.is_empty() => return Poll::Ready(Ok(len)),
+                Err(_) if socket.state() != State::SynReceived => return Poll::Ready(Err(reset())),
+                _ => socket.register_send_waker(cx.waker()),
+            }
+            Poll::Pending
+        })
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.is_shut = true;
+        self.poll_socket(|socket| {
+            if socket.state() == State::SynReceived {
+                socket.register_send_waker(cx.waker());
+                return Poll::Pending;
+            }
+            socket.close();
+            Poll::Ready(Ok(()))
+        })
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let mut core = self.tcp.core();
+        let socket = core.sockets.get_mut::<Socket>(self.handle);
+        if !self.is_shut || socket.state() == State::SynReceived {
+            socket.abort();
+        }
+        // A guest that is still reading answers these, however slowly it reads.
+        socket.set_keep_alive(Some((LINGER / 4).into()));
+        socket.set_timeout(Some(LINGER.into()));
+        core.flows.insert(self.flow, Phase::Closing(self.handle));
+        self.tcp.news.notify_one();
+    }
+}

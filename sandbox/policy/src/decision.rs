@@ -1,0 +1,203 @@
+//! The policy's answers, in the order that a connection needs them: may this name be looked up,
+//! this target be dialled, at this address, and with this request?
+
+use std::fmt;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::address::{Special, classify, unwrapped};
+use crate::pattern::{ALL_PORTS, Pattern};
+use crate::policy::{Rule, WEB_PORTS};
+use crate::{Endpoint, Host, Name, Policy, Proxy, Target, path};
+
+/// Starts each denial that one more rule would lift.
+pub(crate) const NO_RULE: &str = "no rule allows";
+
+/// How many allowed hosts a denial offers instead.
+const ALTERNATIVES: usize = 6;
+
+/// Why not, in words for whoever is at work in the guest.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Denial(pub String);
+
+impl fmt::Display for Denial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Denial {}
+
+/// How an allowed connection is to be treated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Passage {
+    /// Of the first rule that allows it. `--allow` has none.
+    pub line: Option<usize>,
+    /// It must be HTTP or TLS.
+    pub web_only: bool,
+    /// Its TLS is ended at the proxy, so that each request can be read.
+    pub inspect: bool,
+    /// Only some requests are allowed.
+    pub picky: bool,
+    pub model_api: bool,
+    /// A secret is bound to it, which its replies must not give away.
+    pub has_secrets: bool,
+}
+
+impl Policy {
+    pub fn check_lookup(&self, name: &Name) -> Result<(), Denial> {
+        let host = Host::Name(name.clone());
+        let is_named = |endpoint: &Endpoint| endpoint.hosts.matches(&host);
+        if self.network.deny.iter().any(|it| is_named(it) && it.ports.contains(&ALL_PORTS)) {
+            return Err(on_deny_list(name));
+        }
+        let is_allowed = self.endpoints().any(is_named)
+            && self.narrowings.iter().all(|list| list.iter().any(is_named));
+        if is_allowed { Ok(()) } else { Err(self.no_rule(name)) }
+    }
+
+    pub fn check_target(&self, target: &Target) -> Result<Passage, Denial> {
+        if self.network.deny.iter().any(|endpoint| endpoint.matches(target)) {
+            return Err(on_deny_list(target));
+        }
+        let rules = Vec::from_iter(self.rules_for(target));
+        let first = rules.first().ok_or_else(|| self.no_rule(target))?;
+        let picky = rules.iter().all(|rule| rule.is_picky());
+        let has_secrets = self.secrets.iter().flat_map(|it| &it.hosts).any(|it| it.matches(target));
+        let inspect = picky || has_secrets || rules.iter().any(|rule| rule.inspect);
+        Ok(Passage {
+            line: first.line,
+            web_only: inspect
+                || WEB_PORTS.iter().any(|ports| ports.contains(&target.port))
+                || rules.iter().any(|rule| rule.web_only),
+            inspect,
+            picky,
+            model_api: rules.iter().any(|rule| rule.model_api),
+            has_secrets,
+        })
+    }
+
+    /// For each address that `host` stands for, unless it is pinned. At a lookup there is no port
+    /// yet. `is_own` tells the addresses of the machine that we run on.
+    pub fn check_address(
+        &self,
+        host: &Host,
+        port: Option<u16>,
+        address: IpAddr,
+        is_own: impl FnOnce(IpAddr) -> bool,
+    ) -> Result<(), Denial> {
+        let plain = unwrapped(address);
+        let subject = match host {
+            Host::Name(name) => format!("{name} resolves to {address}, which"),
+            Host::Address(_) => address.to_string(),
+        };
+        let has_port =
+            |endpoint: &Endpoint, port| endpoint.ports.iter().any(|it| it.contains(&port));
+        let is_denied = |endpoint: &Endpoint| {
+            endpoint.hosts.matches(&Host::Address(plain))
+                && port.map_or(endpoint.ports.contains(&ALL_PORTS), |port| has_port(endpoint, port))
+        };
+        if self.network.deny.iter().any(is_denied) {
+            return Err(on_deny_list(subject));
+        }
+
+        let own = || Special { range: plain.into(), what: "this host's own address" };
+        let Some(Special { range, what }) = classify(plain).or_else(|| is_own(plain).then(own))
+        else {
+            return Ok(());
+        };
+        // `0.0.0.0/0` means the internet, and lists nothing.
+        let lists = |block: &IpNet| block.contains(&plain) && range.contains(block);
+        let has_rule = |endpoint: &Endpoint| {
+            matches!(&endpoint.hosts, Pattern::Block(block) if lists(block))
+                && port.is_none_or(|port| has_port(endpoint, port))
+        };
+        if self.network.private.iter().any(lists) || self.endpoints().any(has_rule) {
+            return Ok(());
+        }
+        Err(Denial(format!(
+            "{subject} is {what}. Retrying will not help: only the operator can open it, by \
+             listing it in the policy under [pins] or `private`"
+        )))
+    }
+
+    /// `path` has no query. Returns the line of the rule that allows the request.
+    pub fn check_request(
+        &self,
+        target: &Target,
+        method: &str,
+        path: &str,
+    ) -> Result<Option<usize>, Denial> {
+        let allows = |rule: &&Rule| {
+            let Rule { methods, paths, .. } = rule;
+            let has_path = || paths.iter().any(|pattern| path::matches(pattern, path));
+            (methods.is_empty() || methods.iter().any(|allowed| allowed == method))
+                && (paths.is_empty() || (path::is_plain(path) && has_path()))
+        };
+        if let Some(rule) = self.rules_for(target).find(allows) {
+            return Ok(rule.line);
+        }
+        if !path::is_plain(path) {
+            return Err(Denial(format!(
+                "{target} has path rules, and a server could read this path as another. \
+                 Write it without `.` or `..` segments and double encoding"
+            )));
+        }
+        let or_any = |list: &[String], any: &str| match list {
+            [] => any.to_owned(),
+            list => list.join(" or "),
+        };
+        let allowed = self.rules_for(target).take(ALTERNATIVES).map(|rule| {
+            format!(
+                "{} on {}",
+                or_any(&rule.methods, "any method"),
+                or_any(&rule.paths, "any path")
+            )
+        });
+        Err(Denial(format!(
+            "{NO_RULE} {} {path:.200} at {target}. Allowed there: {}. \
+             For anything else, ask the operator to change the policy",
+            method.escape_debug(),
+            Vec::from_iter(allowed).join("; ")
+        )))
+    }
+
+    /// The upstream proxy that the way to `target` leads through.
+    pub fn proxy_for(&self, target: &Target) -> Option<&Proxy> {
+        let is_direct = target.host.name().is_some_and(|name| self.pins.contains_key(name))
+            || self.network.no_proxy.iter().any(|endpoint| endpoint.matches(target));
+        self.network.proxy.as_ref().filter(|_| !is_direct)
+    }
+
+    fn rules_for(&self, target: &Target) -> impl Iterator<Item = &Rule> {
+        let has =
+            |endpoints: &[Endpoint]| endpoints.iter().any(|endpoint| endpoint.matches(target));
+        let is_kept = self.narrowings.iter().all(|list| has(list));
+        self.rules.iter().filter(move |rule| is_kept && has(&rule.endpoints))
+    }
+
+    fn no_rule(&self, wanted: impl fmt::Display) -> Denial {
+        let allowed = match self.narrowings.last() {
+            Some(list) => Vec::from_iter(list),
+            None => Vec::from_iter(self.endpoints()),
+        };
+        let listed = Vec::from_iter(allowed.iter().take(ALTERNATIVES).map(ToString::to_string));
+        let instead = match allowed.len().saturating_sub(ALTERNATIVES) {
+            _ if allowed.is_empty() => "This sandbox has no network access".to_owned(),
+            0 => format!("Allowed: {}", listed.join(" ")),
+            more => format!("Allowed: {} and {more} more", listed.join(" ")),
+        };
+        let how = match self.file {
+            Some(_) => "add it to the policy".to_owned(),
+            None => format!("pass --allow {wanted}"),
+        };
+        Denial(format!(
+            "{NO_RULE} {wanted}. {instead}. Retrying will not help: ask the operator to {how}"
+        ))
+    }
+}
+
+fn on_deny_list(subject: impl fmt::Display) -> Denial {
+    Denial(format!("{subject} is on the policy's deny list. Do without it: retrying will not help"))
+}

@@ -1,0 +1,185 @@
+//! Reads a policy's file. Whatever is wrong or would have no effect is an error with its line.
+
+mod audit;
+mod network;
+mod secrets;
+mod value;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use toml::de::DeTable;
+
+pub(crate) use self::value::closest;
+use self::value::{Table, Value, flag, hint, line_at, nonempty_list};
+use crate::pattern::{Ports, parse_ports};
+use crate::policy::{Rule, WEB_PORTS};
+use crate::{Endpoint, Policy, Size};
+
+const MAX_FILE: u64 = 256 << 10;
+
+/// With groups written out. Each decision goes through them all.
+const MAX_ENDPOINTS: usize = 10_000;
+
+const METHODS: [&str; 8] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE"];
+
+/// What every part of the file is read against.
+struct Scope<'a> {
+    /// Relative paths start here.
+    folder: &'a Path,
+    groups: BTreeMap<String, Vec<Endpoint>>,
+}
+
+impl Policy {
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            let mut bytes = Vec::new();
+            File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
+            ensure!(bytes.len() as u64 <= MAX_FILE, "it is over the limit of {}", Size(MAX_FILE));
+            let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+            Self::parse(&text.context("it is not UTF-8; save it as that")?, &path::absolute(path)?)
+        };
+        read().with_context(|| format!("the policy {}", path.display()))
+    }
+
+    /// `path` is where the text is from.
+    pub fn parse(text: &str, path: &Path) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
+        let document = DeTable::parse(text).map_err(|error| {
+            let line = line_at(text, error.span().map_or(0, |span| span.start));
+            let problem = error.message().trim().replace('\n', "; ");
+            // A bare word is taken for whatever starts with its first letter.
+            let is_bare = ["boolean", "float", "integer"].iter().any(|it| problem.contains(it));
+            anyhow!("line {line}: {problem}{}", if is_bare { "; text goes in quotes" } else { "" })
+        })?;
+        let keys = ["version", "groups", "allow", "pins", "network", "secrets", "redact", "audit"];
+        let [version, groups, allow, pins, network, secrets, redact, audit] =
+            Table::new(text, document.get_ref()).fields(keys)?;
+        if let Some(version) = version.filter(|version| !matches!(version.text(), Ok("1"))) {
+            return Err(version.error("this build reads only version 1"));
+        }
+
+        let mut scope = Scope { folder: path.parent().unwrap_or(path), groups: BTreeMap::new() };
+        for group in entries(groups)? {
+            let members = scope.endpoints(Some(group))?;
+            scope.groups.insert(group.key().to_ascii_lowercase(), members);
+        }
+        let mut policy = Self { file: Some(path.to_owned()), ..Self::default() };
+        let mut count = 0;
+        for item in allow.iter().flat_map(Value::items) {
+            let rule = scope.rule(item)?;
+            count += rule.endpoints.len();
+            item.blame(within_limit(count))?;
+            policy.rules.push(rule);
+        }
+        policy.pins = network::pins(pins, &policy)?;
+        policy.network =
+            network.map(|it| network::network(it, &scope)).transpose()?.unwrap_or_default();
+        let secrets = entries(secrets)?.into_iter().map(|it| secrets::secret(it, &scope, &policy));
+        policy.secrets = secrets.collect::<Result<_>>()?;
+        policy.redact = redact.map(secrets::patterns).transpose()?.unwrap_or_default();
+        policy.audit = audit.map(audit::audit).transpose()?.unwrap_or_default();
+        Ok(policy)
+    }
+}
+
+fn entries(table: Option<Value>) -> Result<Vec<Value>> {
+    table.map_or(Ok(Vec::new()), |table| Ok(table.table()?.entries()))
+}
+
+fn within_limit(endpoints: usize) -> Result<()> {
+    ensure!(endpoints <= MAX_ENDPOINTS, "there are more than {MAX_ENDPOINTS} hosts");
+    Ok(())
+}
+
+impl Scope<'_> {
+    /// A table, or a host alone.
+    fn rule(&self, item: Value) -> Result<Rule> {
+        let line = Some(item.line());
+        if !item.is_table() {
+            let endpoints = self.endpoints_on(Some(item), &WEB_PORTS)?;
+            return Ok(Rule { line, endpoints, ..Rule::default() });
+        }
+        let keys = ["hosts", "ports", "methods", "paths", "inspect", "model_api", "web_only"];
+        let [hosts, ports, methods, paths, inspect, model_api, web_only] =
+            item.table()?.fields(keys)?;
+        ensure!(hosts.is_some(), item.error("a rule needs `hosts`"));
+        let ports = nonempty_list(ports, parse_ports)?;
+        let rule = Rule {
+            line,
+            endpoints: self
+                .endpoints_on(hosts, if ports.is_empty() { &WEB_PORTS } else { &ports })?,
+            methods: nonempty_list(methods, method)?,
+            paths: nonempty_list(paths, path_pattern)?,
+            inspect: flag(inspect)? || flag(model_api)?,
+            model_api: flag(model_api)?,
+            web_only: flag(web_only)?,
+        };
+        let reads_requests = rule.inspect || rule.is_picky();
+        for switch in [inspect, web_only].into_iter().flatten() {
+            let problem = "it cannot be false beside `inspect`, `methods`, `paths` or `model_api`";
+            ensure!(switch.boolean()? || !reads_requests, switch.error(problem));
+        }
+        Ok(rule)
+    }
+
+    /// Hosts, and groups as `@NAME`.
+    fn endpoints(&self, list: Option<Value>) -> Result<Vec<Endpoint>> {
+        let mut endpoints = Vec::new();
+        for item in list.iter().flat_map(Value::items) {
+            match item.text()?.trim().strip_prefix('@') {
+                None => endpoints.push(item.parse()?),
+                Some(name) => {
+                    let known = Vec::from_iter(self.groups.keys().map(String::as_str));
+                    let unknown =
+                        || format!("no group {name:?} comes before; {}", hint(name, &known));
+                    let group = self.groups.get(&name.to_ascii_lowercase());
+                    endpoints.extend_from_slice(item.blame(group.with_context(unknown))?);
+                }
+            }
+            item.blame(within_limit(endpoints.len()))?;
+        }
+        Ok(endpoints)
+    }
+
+    fn endpoints_on(&self, list: Option<Value>, ports: &[Ports]) -> Result<Vec<Endpoint>> {
+        Ok(self.endpoints(list)?.into_iter().map(|endpoint| endpoint.or_on(ports)).collect())
+    }
+
+    fn path(&self, text: &str) -> Result<PathBuf> {
+        ensure!(!text.is_empty(), "the path is empty");
+        match text.strip_prefix("~/") {
+            Some(rest) => {
+                Ok(std::env::home_dir().context("this user has no home folder")?.join(rest))
+            }
+            None => Ok(self.folder.join(text)),
+        }
+    }
+}
+
+/// WebDAV and others have methods of their own, so only a near miss is taken for a mistake.
+fn method(text: &str) -> Result<String> {
+    let method = text.to_ascii_uppercase();
+    let is_slip = METHODS.iter().any(|known| strsim::osa_distance(&method, known) == 1);
+    let is_word =
+        !method.is_empty() && method.bytes().all(|it| it.is_ascii_alphabetic() || it == b'-');
+    ensure!(
+        is_word && !is_slip && method != "CONNECT",
+        "{text:?} is not a method that can be allowed; {}",
+        hint(text, &METHODS)
+    );
+    Ok(method)
+}
+
+fn path_pattern(text: &str) -> Result<String> {
+    ensure!(text.starts_with('/'), "{text:?} must start with a slash");
+    ensure!(!text.contains(['?', '#']), "{text:?} has a query, but rules see only the path");
+    ensure!(
+        crate::path::is_plain(text),
+        "{text:?} can match no request; write it as it is in a URL"
+    );
+    Ok(text.to_owned())
+}

@@ -1,0 +1,105 @@
+//! `[network]` and `[pins]`.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, bail, ensure};
+use ipnet::IpNet;
+
+use super::value::{Value, list, nonempty_list};
+use super::{Scope, entries};
+use crate::address::classify;
+use crate::host::{parse_port, split_port};
+use crate::pattern::{ALL_PORTS, Pattern};
+use crate::{Endpoint, Host, Name, Network, Pin, Policy, Proxy, Target};
+
+pub fn network(table: Value, scope: &Scope) -> Result<Network> {
+    let keys = ["deny", "private", "resolvers", "proxy", "no_proxy", "ca_files"];
+    let [deny, private, resolvers, proxy, no_proxy, ca_files] = table.table()?.fields(keys)?;
+    if let (Some(no_proxy), None) = (no_proxy, proxy) {
+        return Err(no_proxy.error("there is no `proxy`"));
+    }
+    let resolver =
+        |text| pin(text).map(|Pin { address, port }| SocketAddr::new(address, port.unwrap_or(53)));
+    let ca_file = |text| {
+        let path = scope.path(text)?;
+        ensure!(path.is_file(), "there is no file {}", path.display());
+        Ok(path)
+    };
+    Ok(Network {
+        deny: scope.endpoints_on(deny, &[ALL_PORTS])?,
+        private: list(private, private_block)?,
+        resolvers: nonempty_list(resolvers, resolver)?,
+        proxy: proxy.map(|proxy| proxy.read(upstream_proxy)).transpose()?,
+        no_proxy: scope.endpoints_on(no_proxy, &[ALL_PORTS])?,
+        ca_files: list(ca_files, ca_file)?,
+    })
+}
+
+pub fn pins(table: Option<Value>, policy: &Policy) -> Result<BTreeMap<Name, Vec<Pin>>> {
+    let mut pins = BTreeMap::new();
+    for entry in entries(table)? {
+        ensure!(!entry.is_table(), entry.error("a name with dots must be in quotes"));
+        let name: Name = entry.blame(entry.key().parse())?;
+        let endpoint = Endpoint { hosts: Pattern::Exact(name.clone()), ports: Vec::new() };
+        ensure!(
+            policy.has_rule_for(&endpoint),
+            entry.error("no rule allows it; add it to `allow`")
+        );
+        let is_new = pins.insert(name, nonempty_list(Some(entry), pin)?).is_none();
+        ensure!(is_new, entry.error("it is given twice"));
+    }
+    Ok(pins)
+}
+
+fn pin(text: &str) -> Result<Pin> {
+    let (host, port) = split_port(text);
+    let Ok(Host::Address(address)) = host.parse() else { bail!("{text:?} is not an IP address") };
+    Ok(Pin { address, port: port.map(parse_port).transpose()? })
+}
+
+fn private_block(text: &str) -> Result<IpNet> {
+    let Pattern::Block(block) = text.parse()? else {
+        bail!("{text:?} is not an address or a CIDR block; a name goes under [pins]")
+    };
+    // A public address alone may be this host's own.
+    let is_one = block.prefix_len() == block.max_prefix_len();
+    ensure!(
+        is_one || classify(block.addr()).is_some_and(|special| special.range.contains(&block)),
+        "{text:?} is not within one private range, such as 10.0.0.0/8"
+    );
+    Ok(block)
+}
+
+/// A URL, or `$VARIABLE` for one. No error quotes it, since it may hold a password.
+fn upstream_proxy(text: &str) -> Result<Proxy> {
+    let url = match text.strip_prefix('$') {
+        Some(name) => {
+            env::var(name).ok().with_context(|| format!("the variable {name:?} is not set"))?
+        }
+        None => text.to_owned(),
+    };
+    let (scheme, rest) = url.trim().split_once("://").unwrap_or(("http", url.trim()));
+    ensure!(scheme.eq_ignore_ascii_case("http"), "only an http:// proxy is supported");
+    let rest = rest.trim_end_matches('/');
+    let (credentials, authority) =
+        rest.rsplit_once('@').map_or((None, rest), |(a, b)| (Some(a), b));
+    let target = Target::parse(authority, 80).ok();
+    Ok(Proxy {
+        target: target.context("write it as http://[USER:PASSWORD@]HOST:PORT")?,
+        credentials: credentials.map(percent_decoded),
+    })
+}
+
+fn percent_decoded(text: &str) -> Vec<u8> {
+    let mut parts = text.split('%');
+    let mut bytes = Vec::from(parts.next().unwrap_or_default());
+    for part in parts {
+        match part.get(..2).and_then(|code| u8::from_str_radix(code, 16).ok()) {
+            Some(byte) => bytes.extend([&[byte], &part.as_bytes()[2..]].concat()),
+            None => bytes.extend(format!("%{part}").bytes()),
+        }
+    }
+    bytes
+}

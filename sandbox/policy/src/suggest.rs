@@ -1,0 +1,103 @@
+//! Turns the denials in an audit log into rules, for someone to review.
+//!
+//! The guest chose every word of them. So a host is written only in its canonical form, a path only
+//! if it is plain, and anything else only as an escaped comment.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use bellglass_audit::{Event, Text};
+
+use crate::decision::NO_RULE;
+use crate::{Host, Target, path};
+
+/// Of each kind. More than this is not a program at work but a flood.
+const MAX_ENTRIES: usize = 200;
+
+/// Each entry with how often it was denied.
+#[derive(Default)]
+pub struct Suggestion {
+    /// A name that was only looked up has no port.
+    hosts: BTreeMap<(Host, Option<u16>), u64>,
+    requests: BTreeMap<(Target, String, String), u64>,
+    others: BTreeMap<String, u64>,
+    left_out: u64,
+}
+
+impl Suggestion {
+    pub fn add(&mut self, event: &Event) {
+        let (Event::Lookup { denied: Some(reason), .. }
+        | Event::Connection { denied: Some(reason), .. }
+        | Event::Request { denied: Some(reason), .. }) = event
+        else {
+            return;
+        };
+        let counted = reason.0.starts_with(NO_RULE.as_bytes()).then(|| self.add_rule(event));
+        let counted = counted.flatten().unwrap_or_else(|| {
+            count(&mut self.others, format!("{:.300}", reason.0.escape_ascii().to_string()))
+        });
+        self.left_out += u64::from(!counted);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.hosts.is_empty() && self.requests.is_empty() && self.others.is_empty()
+    }
+
+    fn add_rule(&mut self, event: &Event) -> Option<bool> {
+        let host = |text: &Text| text.lossy().parse::<Host>().ok();
+        match event {
+            Event::Lookup { name, .. } => Some(count(&mut self.hosts, (host(name)?, None))),
+            Event::Connection { name, address, port, .. } => {
+                let host = name.as_ref().map_or(address.map(Host::Address), host)?;
+                Some(count(&mut self.hosts, (host, Some(*port))))
+            }
+            Event::Request { host: name, port, method, path, .. } => {
+                let (method, path) = (method.lossy().into_owned(), path.lossy());
+                let path = path.split('?').next()?.to_owned();
+                let is_literal = method.bytes().all(|byte| byte.is_ascii_uppercase())
+                    && path::is_plain(&path)
+                    && !path.contains(['*', '"', '\\', '#']);
+                let target = Target { host: host(name)?, port: *port };
+                is_literal.then(|| count(&mut self.requests, (target, method, path)))
+            }
+            _ => None,
+        }
+    }
+}
+
+fn count<K: Ord>(counts: &mut BTreeMap<K, u64>, key: K) -> bool {
+    let has_room = counts.len() < MAX_ENTRIES || counts.contains_key(&key);
+    if has_room {
+        *counts.entry(key).or_default() += 1;
+    }
+    has_room
+}
+
+fn times(count: u64) -> String {
+    if count == 1 { "once".to_owned() } else { format!("{count} times") }
+}
+
+/// TOML, which can be a policy of its own or be added to one.
+impl fmt::Display for Suggestion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "# The sandbox asked for these. Review each: any of them is a way out for data."
+        )?;
+        for ((host, port), count) in &self.hosts {
+            let port = port.map(|port| format!(":{port}")).unwrap_or_default();
+            writeln!(f, "\n# Denied {}.\n[[allow]]\nhosts = [\"{host}{port}\"]", times(*count))?;
+        }
+        for ((target, method, path), count) in &self.requests {
+            writeln!(f, "\n# Denied {}.\n[[allow]]\nhosts = [\"{target}\"]", times(*count))?;
+            writeln!(f, "methods = [\"{method}\"]\npaths = [\"{path}\"]")?;
+        }
+        for (reason, count) in &self.others {
+            writeln!(f, "\n# Denied {}, and not for want of a rule: {reason}", times(*count))?;
+        }
+        if self.left_out > 0 {
+            writeln!(f, "\n# {} more denials are left out.", self.left_out)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,331 @@
+use std::net::IpAddr;
+use std::path::Path;
+
+use bellglass_audit::Event;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+
+const SAMPLE: &str = r#"version = 1
+
+[groups]
+packages = ["index.example.com", "*.files.example.com"]
+
+[[allow]]
+hosts = ["@packages", "db.example.com:5432"]
+
+[[allow]]
+hosts = ["api.example.com"]
+ports = [443, "8000-8100"]
+methods = ["GET", "POST"]
+paths = ["/v1/*/items", "/health"]
+
+[pins]
+"db.example.com" = "10.0.0.5"
+
+[secrets.API_KEY]
+env = "HOST_KEY"
+hosts = ["api.example.com"]
+
+[audit]
+file_threshold = "64K"
+keep_days = "forever"
+"#;
+
+fn parse(text: &str) -> anyhow::Result<Policy> {
+    Policy::parse(text, Path::new("/project/policy.toml"))
+}
+
+fn target(text: &str) -> Target {
+    Target::parse(text, 443).unwrap()
+}
+
+fn allows(policy: &Policy, text: &str) -> bool {
+    Target::parse(text, 443).is_ok_and(|target| policy.check_target(&target).is_ok())
+}
+
+/// Addresses are only ever values here.
+fn may_resolve_to(policy: &Policy, address: &str) -> bool {
+    let host = "a.example.com".parse().unwrap();
+    policy.check_address(&host, Some(443), address.parse().unwrap(), |_| false).is_ok()
+}
+
+#[test]
+fn no_policy_and_an_empty_one_deny_everything() {
+    assert!(allows(&parse("allow = ['example.com']").unwrap(), "example.com"));
+    let empty = ["", "allow = []", "[[allow]]\nhosts = []", "[groups]\na = ['example.com']"];
+    let empty = empty.map(|text| parse(text).unwrap());
+    for policy in [Policy::default(), Policy::allowing(Vec::new())].iter().chain(&empty) {
+        assert!(policy.check_lookup(&"example.com".parse().unwrap()).is_err());
+        assert!(!allows(policy, "example.com") && !allows(policy, "203.0.113.1"));
+    }
+}
+
+#[test]
+fn names_match_by_whole_labels_in_one_form() {
+    let policy = parse(SAMPLE).unwrap();
+    for name in [
+        "index.example.com",
+        "INDEX.Example.COM.:80",
+        "a.b.files.example.com",
+        "db.example.com:5432",
+    ] {
+        assert!(allows(&policy, name), "{name}");
+    }
+    for name in [
+        "files.example.com",
+        "xindex.example.com",
+        "xfiles.example.com",
+        "index.example.com.example.org",
+        "example.org\0.files.example.com",
+        "example.org/.files.example.com",
+        "example.org#.files.example.com",
+        "index.example.com@example.org",
+        "[index.example.com]",
+        "index.example.com..",
+        "a..files.example.com",
+        ".files.example.com",
+        " index.example.com",
+        "index.example.com:22",
+        "index.example.com:+443",
+        "db.example.com",
+        "ındex.example.com",
+    ] {
+        assert!(!allows(&policy, name), "{name:?}");
+    }
+    let any = parse("allow = '*'").unwrap();
+    assert!(allows(&any, "example.org"));
+    for number in [
+        "203.0.113.1",
+        "127.1",
+        "2130706433",
+        "0x7f000001",
+        "0177.0.0.1",
+        "[::1]",
+        "[fe80::1%eth0]",
+    ] {
+        assert!(!allows(&any, number), "{number}");
+    }
+}
+
+#[test]
+fn an_address_that_is_not_public_must_be_listed_however_it_is_wrapped() {
+    let wide = parse("allow = ['*', '0.0.0.0/0', '::/0']").unwrap();
+    for address in
+        ["203.0.113.7", "172.32.0.1", "2001:db8::1", "::ffff:203.0.113.7", "64:ff9b::cb00:7107"]
+    {
+        assert!(may_resolve_to(&wide, address), "{address}");
+    }
+    let special = "0.0.0.0 127.0.0.2 10.1.2.3 100.64.0.1 172.31.255.255 192.168.0.1 169.254.1.1 \
+        169.254.169.254 168.63.129.16 198.19.0.1 224.0.0.1 255.255.255.255 :: ::1 fe80::1 fec0::1 \
+        fd00:ec2::254 ff02::1 ::ffff:127.0.0.1 ::10.0.0.1 ::ffff:0:10.0.0.1 64:ff9b::a9fe:a9fe \
+        64:ff9b:1::1 2002:c0a8:1::1 2001:0:1::1";
+    for address in special.split_whitespace() {
+        assert!(!may_resolve_to(&wide, address), "{address}");
+        let listing = parse(&format!("network.private = ['{address}']")).unwrap();
+        assert!(may_resolve_to(&listing, address), "{address}");
+    }
+    let ranges = parse("allow = '10.1.0.0/16:443'\nnetwork.private = ['169.254.0.0/16']").unwrap();
+    assert!(may_resolve_to(&ranges, "10.1.2.3") && may_resolve_to(&ranges, "169.254.1.1"));
+    assert!(!may_resolve_to(&ranges, "10.2.0.1") && !may_resolve_to(&ranges, "169.254.169.254"));
+    assert!(!may_resolve_to(&parse("allow = '10.1.0.0/16:22'").unwrap(), "10.1.2.3"));
+
+    let address: IpAddr = "203.0.113.7".parse().unwrap();
+    let denial = wide.check_address(&Host::Address(address), Some(443), address, |_| true);
+    assert!(denial.unwrap_err().0.contains("this host's own"));
+}
+
+#[test]
+fn the_deny_list_holds_by_name_by_address_and_by_what_a_name_resolves_to() {
+    let text = "allow = ['*', '0.0.0.0/0']\nnetwork.deny = ['*.example.org', '203.0.113.0/24', 'example.com:80']";
+    let policy = parse(text).unwrap();
+    assert!(allows(&policy, "example.com") && allows(&policy, "198.51.100.1"));
+    assert!(
+        ["a.example.org", "203.0.113.9", "example.com:80"].iter().all(|it| !allows(&policy, it))
+    );
+    assert!(policy.check_lookup(&"a.example.org".parse().unwrap()).is_err());
+    assert!(policy.check_lookup(&"example.com".parse().unwrap()).is_ok());
+    assert!(
+        !may_resolve_to(&policy, "::ffff:203.0.113.9") && may_resolve_to(&policy, "198.51.100.1")
+    );
+}
+
+#[test]
+fn requests_must_fit_a_rule_and_have_one_reading() {
+    let (policy, api) = (parse(SAMPLE).unwrap(), target("api.example.com:8080"));
+    assert!(policy.check_target(&api).unwrap().inspect);
+    assert!(!policy.check_target(&target("index.example.com")).unwrap().inspect);
+    for path in ["/health", "/v1/a/b/items", "/v1/@scope%2fname/items", "/v1/a..b/items"] {
+        assert_eq!(policy.check_request(&api, "GET", path), Ok(Some(9)), "{path}");
+    }
+    for (method, path) in
+        [("PUT", "/health"), ("get", "/health"), ("GET", "/healthy"), ("GET", "/v1/items")]
+    {
+        let denial = policy.check_request(&api, method, path).unwrap_err().0;
+        assert!(denial.contains("GET or POST on /v1/*/items or /health"), "{denial}");
+    }
+    for step in [
+        "..",
+        "%2e%2E",
+        ".%2e",
+        "%252e%252e",
+        "%25252e",
+        "..;x",
+        "..%2fa",
+        "a\\..",
+        "%c0%ae",
+        "%00",
+    ] {
+        assert!(policy.check_request(&api, "GET", &format!("/v1/{step}/items")).is_err(), "{step}");
+    }
+}
+
+#[test]
+fn narrowing_never_widens() {
+    let narrowed = |text: &str| parse(SAMPLE).unwrap().narrowed_to(vec![text.parse().unwrap()]);
+    let policy = narrowed("db.example.com").unwrap();
+    assert!(allows(&policy, "db.example.com:5432"));
+    assert!(!allows(&policy, "db.example.com:443") && !allows(&policy, "index.example.com"));
+    assert!(policy.check_lookup(&"index.example.com".parse().unwrap()).is_err());
+    let api = narrowed("api.example.com:443").unwrap();
+    assert!(api.check_request(&target("api.example.com"), "PUT", "/health").is_err());
+    for wider in
+        ["example.org", "*.example.com", "*", "index.example.com:22", "api.example.com:8000-9000"]
+    {
+        assert!(narrowed(wider).is_err(), "{wider}");
+    }
+}
+
+#[test]
+fn a_policy_reads_the_same_however_it_was_saved() {
+    let saved = format!("\u{feff}{}", SAMPLE.replace('\n', " \r\n"))
+        .replace("hosts", "Hosts")
+        .replace("GET", "get")
+        .replace("db.example", "DB.Example")
+        .replace("@packages", "@Packages")
+        .replace("file_threshold", "file-threshold");
+    assert_eq!(parse(&saved).unwrap(), parse(SAMPLE).unwrap());
+    assert_eq!(parse(SAMPLE).unwrap().audit.file_threshold, 64 << 10);
+}
+
+#[test]
+fn a_mistake_is_refused_with_its_line_and_a_fix() {
+    for (from, to, line, fix) in [
+        ("[groups]", "[gropus]", 3, "did you mean `groups`?"),
+        ("methods", "method", 12, "did you mean `methods`?"),
+        ("\"@packages", "\"@package", 7, "did you mean `packages`?"),
+        ("\"POST\"", "\"PSOT\"", 12, "did you mean `POST`?"),
+        ("[\"GET\", \"POST\"]", "[]", 12, "leave the key out"),
+        (
+            "\"index.example.com",
+            "\"https://index.example.com/simple",
+            4,
+            "write \"index.example.com\"",
+        ),
+        ("*.files", "*files", 4, "write *.example.com"),
+        ("\"index.example.com", "\"10.0.0.1/8", 4, "write 10.0.0.0/8"),
+        ("8000-8100", "8100-8000", 11, "write 8000-8100"),
+        (":5432", ":99999", 7, "1 to 65535"),
+        ("\"/health", "\"health", 13, "slash"),
+        ("\"db.example.com\" =", "db.example.com =", 16, "in quotes"),
+        ("\"db.example.com\" =", "\"db.example.org\" =", 16, "add it to `allow`"),
+        ("env = \"HOST_KEY\"", "env = \"A\"\nfile = \"b\"", 18, "exactly one"),
+        ("env = \"HOST_KEY\"", "env = \"A\"\nrevoke = \"b\"", 20, "only with `command`"),
+        ("env = \"HOST_KEY\"", "env = \"A\"\ndeliver = \"flie\"", 20, "did you mean `file`?"),
+        ("env = \"HOST_KEY\"", "env = \"A\"\ndeliver = \"file\"", 21, "only with a placeholder"),
+        ("KEY\"\nhosts = [\"api", "KEY\"\nhosts = [\"www", 20, "add it to `allow`"),
+        ("\"64K\"", "64", 23, "such as 512K"),
+        ("\"forever\"", "0", 24, "forever"),
+        ("\"forever\"", "forever", 24, "quot"),
+        ("version = 1", "version = 2", 1, "only version 1"),
+        ("version = 1", "redact.patterns = ['a(']", 1, "unclosed group"),
+        ("version = 1", "redact.patterns = ['a*']", 1, "empty string"),
+        ("version = 1", "network.private = ['0.0.0.0/0']", 1, "one private range"),
+        ("version = 1", "network.proxy = 'socks5://user:hunter2@example.com'", 1, "http://"),
+    ] {
+        assert!(SAMPLE.contains(from), "{from}");
+        let error = format!("{:#}", parse(&SAMPLE.replacen(from, to, 1)).unwrap_err());
+        assert!(
+            error.starts_with(&format!("line {line}: ")) && error.contains(fix),
+            "{to}: {error}"
+        );
+        assert!(!error.contains("hunter2"), "{error}");
+    }
+}
+
+#[test]
+fn nesting_and_groups_cannot_blow_up() {
+    assert!(parse(&format!("allow = {}", "[".repeat(100_000))).is_err());
+    let doubling = (0..60).map(|n| format!("g{} = ['@g{n}', '@g{n}']\n", n + 1));
+    let text = format!("[groups]\ng0 = 'example.com'\n{}", String::from_iter(doubling));
+    assert!(parse(&text).unwrap_err().to_string().contains("more than 10000"));
+}
+
+#[test]
+fn the_summary_holds_no_credential() {
+    let text = "network.proxy = 'http://me:hunter%32@proxy.example.com:3128/'\n\
+        [secrets.A]\ncommand = 'mint --token hunter2'\ndeliver = 'file'";
+    let policy = parse(text).unwrap();
+    assert_eq!(
+        policy.network.proxy.as_ref().unwrap().credentials.as_deref(),
+        Some(&b"me:hunter2"[..])
+    );
+    let summary = policy.summary().to_string();
+    assert!(summary.contains("proxy.example.com:3128") && !summary.contains("hunter"), "{summary}");
+}
+
+fn denied_request(policy: &Policy, method: &str, path: &str) -> Event {
+    let denial = policy.check_request(&target("api.example.com"), method, path).unwrap_err();
+    let (host, method, path) = ("api.example.com".into(), method.into(), path.into());
+    Event::Request { connection: 1, host, port: 443, method, path, denied: Some(denial.0.into()) }
+}
+
+fn denied_lookup(name: &[u8]) -> Event {
+    let denial = Policy::default().check_lookup(&"example.org".parse().unwrap()).unwrap_err();
+    let (name, denied) = (name.into(), Some(denial.0.into()));
+    Event::Lookup { name, record_type: "A".into(), addresses: Vec::new(), denied, error: None }
+}
+
+#[test]
+fn a_suggestion_allows_what_was_denied_and_no_more() {
+    let (before, mut suggestion) = (parse(SAMPLE).unwrap(), Suggestion::default());
+    suggestion.add(&denied_lookup(b"example.org"));
+    suggestion.add(&denied_request(&before, "PUT", "/v2/x"));
+    suggestion.add(&denied_request(&before, "PUT", "/*"));
+    let after = parse(&format!("{SAMPLE}{suggestion}")).unwrap();
+    assert!(allows(&after, "example.org") && !allows(&after, "www.example.org"));
+    let put = |path| after.check_request(&target("api.example.com"), "PUT", path).is_ok();
+    assert!(put("/v2/x") && !put("/v2/y"));
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn the_name_that_is_checked_is_the_name_that_is_resolved(text in "[aA0x.\\-_\0 /@\\[\\]:%]{0,8}(\\.example\\.com\\.?)?") {
+        if let Ok(name) = text.parse::<Name>() {
+            prop_assert!(name.as_str().eq_ignore_ascii_case(text.strip_suffix('.').unwrap_or(&text)));
+            prop_assert!(name.as_str().bytes().all(|it| it.is_ascii_lowercase() || b"0-_.".contains(&it)));
+            prop_assert_eq!(name.as_str().parse::<Name>().unwrap(), name);
+        }
+    }
+
+    #[test]
+    fn a_guest_cannot_write_rules_of_its_own_into_a_suggestion(text in "[a/*\"'\\n\\r\\\\\\[\\]=#\u{1b}]{1,12}") {
+        let mut suggestion = Suggestion::default();
+        suggestion.add(&denied_lookup(text.as_bytes()));
+        suggestion.add(&denied_request(&parse(SAMPLE).unwrap(), "PUT", &format!("/{text}")));
+        let policy = parse(&suggestion.to_string()).unwrap();
+        prop_assert!(!allows(&policy, "example.org") && !suggestion.to_string().contains('\x1b'));
+        prop_assert!(policy.check_request(&target("api.example.com"), "PUT", "/zzz").is_err());
+    }
+
+    #[test]
+    fn a_damaged_file_is_read_or_refused_with_a_line(place: prop::sample::Index, len in 0..9usize, text in "[ -~\n]{0,3}") {
+        let start = place.index(SAMPLE.len() - len);
+        if let Err(error) = parse(&format!("{}{text}{}", &SAMPLE[..start], &SAMPLE[start + len..])) {
+            prop_assert!(error.to_string().starts_with("line "), "{error}");
+        }
+    }
+}
