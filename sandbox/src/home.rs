@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use bellglass_audit::Store;
+use bellglass_audit::{PublicKey, SigningKey, Store};
 use tempfile::NamedTempFile;
 
 use crate::run_dir;
@@ -23,7 +23,11 @@ pub struct Home {
 
 impl Home {
     pub fn from_env() -> Result<Self> {
-        Self::open(&locate("BELLGLASS_HOME", "XDG_DATA_HOME", ".local/share")?)
+        Self::open(&Self::named_by_env()?.root)
+    }
+
+    fn named_by_env() -> Result<Self> {
+        Ok(Self { root: locate("BELLGLASS_HOME", "XDG_DATA_HOME", ".local/share")? })
     }
 
     /// Creates the folder if need be, and clears away what killed sandboxes left in it.
@@ -71,7 +75,17 @@ impl Home {
 
     /// Every sandbox's audit log. Opening it ends those whose writers have died.
     pub fn audit_logs(&self) -> Result<Store> {
-        Store::open(&self.root.join("audit"), &self.keys().join("audit.pem"))
+        Store::open(&self.root.join("audit"), &self.audit_key())
+    }
+
+    /// The key that signs this installation's logs, if there is one yet. Nothing is created.
+    pub(crate) fn existing_audit_key() -> Result<Option<PublicKey>> {
+        let path = Self::named_by_env().map(|home| home.audit_key()).ok().filter(|it| it.exists());
+        path.map(|path| Ok(SigningKey::open(&path)?.public())).transpose()
+    }
+
+    fn audit_key(&self) -> PathBuf {
+        self.keys().join("audit.pem")
     }
 
     pub(crate) fn keys(&self) -> PathBuf {

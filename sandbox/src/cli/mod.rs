@@ -1,5 +1,6 @@
 //! The `bellglass` command.
 
+mod audit;
 mod doctor;
 mod launcher;
 mod relay;
@@ -43,6 +44,9 @@ enum Command {
     /// Build, list and remove what sandboxes start from
     #[command(subcommand)]
     Template(template::Command),
+    /// Read, verify and export the record of what sandboxes did
+    #[command(subcommand)]
+    Audit(audit::Command),
     /// Get or build what is missing
     Setup(setup::Arguments),
     /// Show what this host can do, and the fix for each thing it can't
@@ -108,12 +112,17 @@ fn print(text: &str) -> Result<()> {
 }
 
 async fn dispatch(Arguments { host, command }: Arguments) -> Result<u8> {
+    // A log can be read where nothing is installed.
+    if let Command::Audit(command) = command {
+        return audit::audit(command);
+    }
     let installation = Installation::from_env()?;
     match command {
         Command::Run(arguments) => run::run(&installation, host, *arguments).await,
         Command::Template(command) => template::template(&installation, host, command).await,
         Command::Setup(arguments) => setup::setup(&installation, host, arguments).await,
         Command::Doctor(arguments) => doctor::doctor(&installation, host, arguments).await,
+        Command::Audit(_) => unreachable!("it has been dispatched"),
         Command::Tunnel => Err(remote::serve(&installation).await?),
     }
 }

@@ -1,0 +1,358 @@
+//! What each event means, in words. Every view takes them from here.
+
+use std::fmt::Display;
+use std::net::IpAddr;
+
+use bellglass_audit::{Access, Birth, Direction, EndReason, Event, Record, Stream, Text};
+use serde::Serialize;
+
+use crate::inert;
+use crate::units::{count, duration, signal, size};
+
+// The most that a summary shows of one value, and of a list.
+const VALUE_LIMIT: usize = 200;
+const LIST_LIMIT: usize = 300;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Description {
+    /// One inert line of bounded length.
+    pub summary: String,
+    pub concern: Option<Concern>,
+}
+
+/// Why a reviewer would stop at an event, gravest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Concern {
+    Leak,
+    Denied,
+    /// The log is missing something.
+    Gap,
+    Limit,
+    /// Of a command, the sandbox or the network. Programs fail as a matter of course.
+    Failure,
+}
+
+impl Concern {
+    pub(crate) fn noun(self) -> &'static str {
+        match self {
+            Self::Leak => "leak",
+            Self::Denied => "denial",
+            Self::Gap => "gap",
+            Self::Limit => "limit",
+            Self::Failure => "failure",
+        }
+    }
+}
+
+/// `name` gives the name of a program by its number.
+pub(crate) fn describe(record: &Record, name: &dyn Fn(u64) -> String) -> Description {
+    let mut summary = summarize(record, name);
+    if let Some(why) = denial(&record.event) {
+        summary = format!("DENIED {summary}: {}", text(why));
+    } else if let Some(error) = error(&record.event) {
+        summary = format!("{summary} failed: {}", text(error));
+    }
+    Description { summary, concern: concern(&record.event) }
+}
+
+pub(crate) fn denial(event: &Event) -> Option<&Text> {
+    match event {
+        Event::Lookup { denied, .. }
+        | Event::Connection { denied, .. }
+        | Event::Request { denied, .. } => denied.as_ref(),
+        _ => None,
+    }
+}
+
+fn error(event: &Event) -> Option<&Text> {
+    match event {
+        Event::Lookup { error, .. }
+        | Event::Connection { error, .. }
+        | Event::SecretRetired { error, .. } => error.as_ref(),
+        _ => None,
+    }
+}
+
+fn concern(event: &Event) -> Option<Concern> {
+    Some(match event {
+        _ if denial(event).is_some() => Concern::Denied,
+        _ if error(event).is_some() => Concern::Failure,
+        Event::SecretRevoked { leaked_to: Some(_), .. } => Concern::Leak,
+        Event::EventsLost { .. } | Event::Recovered { .. } => Concern::Gap,
+        Event::Limit { .. }
+        | Event::OutputCapped { .. }
+        | Event::CommandEnded { timed_out: true, .. } => Concern::Limit,
+        Event::CommandEnded { status: Some(0), .. }
+        | Event::Ended { reason: EndReason::Stopped, .. } => return None,
+        Event::CommandEnded { .. }
+        | Event::Ended { .. }
+        | Event::TransferEnded { complete: false, .. }
+        | Event::ModelCall { status: 400.., .. } => Concern::Failure,
+        _ => return None,
+    })
+}
+
+fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
+    let ending = || outcome(&record.event).unwrap_or_default();
+    match &record.event {
+        Event::LogOpened { sandbox, keep_days, .. } => {
+            let kept = keep_days.map_or("ever".to_owned(), |days| count(days.into(), "day"));
+            format!("log of sandbox {sandbox}, kept for {kept}")
+        }
+        Event::Checkpoint => "signature for all records so far".to_owned(),
+        Event::Recovered { signed_through, torn } => format!(
+            "the writer died; the records after {signed_through} were signed later{}",
+            after(", and a torn line was removed: ", torn.as_ref().map(text))
+        ),
+        Event::Created { birth, ancestor, template, generation, .. } => format!(
+            "{} from template {}{}{}; {}",
+            match birth {
+                Birth::Booted => "booted",
+                Birth::Restored => "restored",
+                Birth::Forked => "forked",
+                Birth::Resumed => "resumed",
+            },
+            string(template),
+            after(", generation ", generation.as_deref().map(string)),
+            after(", a copy of ", ancestor.as_ref().map(|it| it.sandbox)),
+            shape(&record.event).unwrap_or_default(),
+        ),
+        Event::Forked { children } => format!("forked into {}", list(children)),
+        Event::Pausing => "about to pause".to_owned(),
+        Event::Paused => "paused".to_owned(),
+        Event::Resumed { .. } => "resumed".to_owned(),
+        Event::Limit { limit, command, .. } => {
+            format!("limit hit: {}{}", string(limit), after(", by command ", *command))
+        }
+        Event::Ended { reason, detail } => {
+            format!("{}{}", end_reason(*reason), after(": ", detail.as_ref().map(text)))
+        }
+
+        Event::CommandRequested { argv, dir, user, .. } => format!(
+            "command {}: {} (in {}{})",
+            record.seq,
+            command_line(argv),
+            text(dir),
+            after(", as ", user.as_ref().map(text))
+        ),
+        Event::CommandStarted { command, pid } => format!("command {command} runs as pid {pid}"),
+        Event::Output { command, stream, data } => {
+            let stream = if *stream == Stream::Stdout { "stdout" } else { "stderr" };
+            format!("command {command} {stream}: {}", text(data))
+        }
+        Event::OutputCapped { command } => format!("no more output of command {command} is kept"),
+        Event::Signalled { command, signal: number } => {
+            format!("command {command} was sent {}", signal(*number))
+        }
+        Event::CommandEnded { command, stdin_bytes, stdout_bytes, stderr_bytes, .. } => format!(
+            "command {command} {} (stdin {}, stdout {}, stderr {})",
+            ending(),
+            size(*stdin_bytes),
+            size(*stdout_bytes),
+            size(*stderr_bytes)
+        ),
+
+        Event::ProgramStarted { program, pid, uid, euid, path, argv, argv_cut, .. } => format!(
+            "#{program} {}{} ({}, pid {pid}, uid {uid}{})",
+            command_line(argv),
+            if *argv_cut { " …" } else { "" },
+            text(path),
+            after(", effective uid ", Some(euid).filter(|euid| *euid != uid))
+        ),
+        Event::ProgramEnded { program, .. } => format!("{} {}", name(*program), ending()),
+        Event::FileAccessed { program, access, path, size: bytes, deleted, .. } => format!(
+            "{} {} {} ({}{})",
+            name(*program),
+            match access {
+                Access::Read => "read",
+                Access::Write => "wrote",
+                Access::ReadWrite => "read or wrote",
+            },
+            text(path),
+            size(*bytes),
+            if *deleted { ", deleted" } else { "" }
+        ),
+        Event::EventsLost { count: lost } => format!("the guest lost {}", count(*lost, "event")),
+
+        Event::FilesRequested { operation, path, to, user, host_path } => format!(
+            "{} {}{}{}{}",
+            string(operation),
+            text(path),
+            after(" to ", to.as_ref().map(text)),
+            after(", as ", user.as_ref().map(text)),
+            after(", on the host ", host_path.as_ref().map(text))
+        ),
+        Event::FileTransferred { direction, path, size: bytes, .. } => {
+            format!("copied {} {} ({})", way(*direction), text(path), size(*bytes))
+        }
+        Event::TransferEnded { direction, files, bytes, complete, .. } => format!(
+            "copied {} {}, {}{}",
+            way(*direction),
+            count(*files, "file"),
+            size(*bytes),
+            if *complete { "" } else { ", and was cut short" }
+        ),
+
+        Event::Lookup { name, record_type, addresses, .. } => format!(
+            "lookup of {} ({}){}",
+            text(name),
+            string(record_type),
+            after(" → ", Some(list(addresses)).filter(|list| !list.is_empty()))
+        ),
+        Event::Dial { name, addresses, port, proxied } => format!(
+            "dialling {} port {port}{}",
+            peer(name.as_ref(), addresses.first()),
+            if *proxied { ", through a proxy" } else { "" }
+        ),
+        Event::Connection {
+            protocol,
+            name,
+            address,
+            port,
+            sent_bytes,
+            received_bytes,
+            duration_us,
+            denied,
+            ..
+        } => {
+            let (sent, received) = (size(*sent_bytes), size(*received_bytes));
+            let traffic = format!("(sent {sent}, received {received}, {})", duration(*duration_us));
+            let has_traffic = denied.is_none() || *sent_bytes > 0 || *received_bytes > 0;
+            format!(
+                "{} to {} port {port}{}",
+                string(protocol),
+                peer(name.as_ref(), address.as_ref()),
+                after(" ", has_traffic.then_some(traffic))
+            )
+        }
+        Event::Request { host, port, method, path, .. } => {
+            format!("{} {}:{port}{}", text(method), text(host), text(path))
+        }
+
+        Event::SecretGranted { secret, command, delivery, hosts } => format!(
+            "{} granted to command {command} ({}){}",
+            string(secret),
+            string(delivery),
+            after(" for ", Some(list(hosts)).filter(|list| !list.is_empty()))
+        ),
+        Event::SecretUsed { secret, host, header, .. } => {
+            format!("{} sent to {} in {}", string(secret), text(host), string(header))
+        }
+        Event::SecretRenewed { secret, new_value, .. } => {
+            format!(
+                "{} renewed{}",
+                string(secret),
+                if *new_value { ", with a new value" } else { "" }
+            )
+        }
+        Event::SecretRevoked { secret, reason, leaked_to: Some(host), .. } => format!(
+            "LEAK: the placeholder of {} was on its way to {}; revoked: {}",
+            string(secret),
+            text(host),
+            text(reason)
+        ),
+        Event::SecretRevoked { secret, reason, .. } => {
+            format!("{} revoked: {}", string(secret), text(reason))
+        }
+        Event::SecretRetired { secret, .. } => format!("retirement of {}", string(secret)),
+
+        Event::ModelCall {
+            host,
+            status,
+            model,
+            complete,
+            input_tokens,
+            output_tokens,
+            tool_calls,
+            duration_us,
+            ..
+        } => {
+            let tools = Vec::from_iter(tool_calls.iter().map(|call| call.name.clone()));
+            format!(
+                "{} at {}: status {status} in {}{}{}{}{}",
+                model.as_ref().map_or("a model".to_owned(), text),
+                text(host),
+                duration(*duration_us),
+                after(", tokens in ", *input_tokens),
+                after(", out ", *output_tokens),
+                after(", calls ", Some(command_line(&tools)).filter(|_| !tools.is_empty())),
+                if *complete { "" } else { " (seen in part)" }
+            )
+        }
+        Event::Unknown => "a type that this release does not know".to_owned(),
+    }
+}
+
+/// How a command or a program ended.
+pub(crate) fn outcome(event: &Event) -> Option<String> {
+    let exit = |status: &Option<u8>, number: &Option<u8>| match (status, number) {
+        (Some(status), _) => format!("exited {status}"),
+        (_, Some(number)) => format!("was killed by {}", signal((*number).into())),
+        _ => "ended".to_owned(),
+    };
+    Some(match event {
+        Event::CommandEnded { timed_out: true, .. } => "ran out of time".to_owned(),
+        Event::CommandEnded { error: Some(error), .. } => format!("failed: {}", text(error)),
+        Event::CommandEnded { status, signal, .. } => exit(status, signal),
+        Event::ProgramEnded { status, signal, replaced_by, duration_us, .. } => {
+            let how =
+                replaced_by.map_or_else(|| exit(status, signal), |it| format!("became #{it}"));
+            how + &after(" after ", duration_us.map(duration))
+        }
+        _ => return None,
+    })
+}
+
+pub(crate) fn shape(event: &Event) -> Option<String> {
+    let Event::Created { cpus, memory_mib, jailed, emulated, .. } = event else { return None };
+    Some(format!(
+        "{}, {memory_mib} MiB, {}{}",
+        count((*cpus).into(), "CPU"),
+        if *jailed { "jailed" } else { "not jailed" },
+        if *emulated { ", emulated host" } else { "" }
+    ))
+}
+
+pub(crate) fn end_reason(reason: EndReason) -> &'static str {
+    match reason {
+        EndReason::Stopped => "stopped",
+        EndReason::Interrupted => "interrupted",
+        EndReason::Failed => "did not start",
+        EndReason::GuestEnded => "ended by the guest",
+        EndReason::LogFailed => "the log failed",
+        EndReason::Abandoned => "abandoned",
+        EndReason::Other => "ended",
+    }
+}
+
+pub(crate) fn peer(name: Option<&Text>, address: Option<&IpAddr>) -> String {
+    name.map(text).or(address.map(IpAddr::to_string)).unwrap_or("an unknown host".to_owned())
+}
+
+pub(crate) fn command_line(argv: &[Text]) -> String {
+    inert::words(argv, LIST_LIMIT)
+}
+
+pub(crate) fn text(text: &Text) -> String {
+    inert::line(&text.0, VALUE_LIMIT)
+}
+
+pub(crate) fn string(text: &str) -> String {
+    inert::line(text.as_bytes(), VALUE_LIMIT)
+}
+
+fn list(items: &[impl Display]) -> String {
+    inert::line(
+        Vec::from_iter(items.iter().map(ToString::to_string)).join(", ").as_bytes(),
+        LIST_LIMIT,
+    )
+}
+
+fn way(direction: Direction) -> &'static str {
+    if direction == Direction::In { "in" } else { "out" }
+}
+
+fn after(lead: &str, value: Option<impl Display>) -> String {
+    value.map(|value| format!("{lead}{value}")).unwrap_or_default()
+}

@@ -1,0 +1,91 @@
+//! A record, made ready for any view.
+
+use std::collections::HashMap;
+
+use bellglass_audit::{Event, Observer, Record, SandboxId, Text};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::describe::describe;
+use crate::{Description, inert};
+
+/// A guest need never say that a program has ended, so the names of only this many are kept.
+const MOST_NAMES: usize = 1 << 16;
+const NAME_LIMIT: usize = 60;
+
+pub struct Entry<'a> {
+    pub record: Record,
+    /// As the log has it, which is not inert.
+    pub line: &'a [u8],
+    /// The record's type, inert, even if it is one of a later release's.
+    pub kind: String,
+    pub sandbox: Option<SandboxId>,
+    pub description: Description,
+}
+
+impl Entry<'_> {
+    pub fn observer(&self) -> &'static str {
+        match self.record.by {
+            Observer::Host => "host",
+            Observer::Guest => "guest",
+        }
+    }
+
+    /// The event's own fields that have a value, each inert and cut at `limit`, and its hash.
+    pub(crate) fn fields(&self, limit: usize) -> (Vec<(String, String)>, String) {
+        let mut all: Map<String, Value> = serde_json::from_slice(self.line).unwrap_or_default();
+        let hash = all.remove("hash").map(|hash| spell(&hash, 64)).unwrap_or_default();
+        all.retain(|name, value| {
+            !value.is_null() && !matches!(&**name, "seq" | "time" | "by" | "type" | "signature")
+        });
+        let named = |(name, value): (&String, _)| {
+            (inert::line(name.as_bytes(), NAME_LIMIT), spell(value, limit))
+        };
+        (all.iter().map(named).collect(), hash)
+    }
+}
+
+fn spell(value: &Value, limit: usize) -> String {
+    if let Ok(Text(bytes)) = Text::deserialize(value) {
+        return inert::line(&bytes, limit);
+    }
+    Vec::<Text>::deserialize(value).map_or_else(
+        |_| inert::line(value.to_string().as_bytes(), limit),
+        |words| inert::words(&words, limit),
+    )
+}
+
+/// Turns a log's records, in order, into entries. Its memory is bounded.
+#[derive(Default)]
+pub struct Narrator {
+    sandbox: Option<SandboxId>,
+    running: HashMap<u64, String>,
+}
+
+impl Narrator {
+    pub fn entry<'a>(&mut self, record: Record, line: &'a [u8]) -> Entry<'a> {
+        #[derive(Default, Deserialize)]
+        struct Tag {
+            r#type: String,
+        }
+        let kind = serde_json::from_slice::<Tag>(line).unwrap_or_default().r#type;
+        let description = describe(&record, &|program| {
+            let name = self.running.get(&program).map_or("program", String::as_str);
+            format!("{name} #{program}")
+        });
+        match &record.event {
+            Event::LogOpened { sandbox, .. } => drop(self.sandbox.get_or_insert(*sandbox)),
+            Event::ProgramStarted { program, path, .. } if self.running.len() < MOST_NAMES => {
+                self.running.insert(*program, inert::line(file_name(path), NAME_LIMIT));
+            }
+            Event::ProgramEnded { program, .. } => drop(self.running.remove(program)),
+            _ => {}
+        }
+        let kind = inert::line(kind.as_bytes(), NAME_LIMIT);
+        Entry { record, line, kind, sandbox: self.sandbox, description }
+    }
+}
+
+pub(crate) fn file_name(path: &Text) -> &[u8] {
+    path.0.rsplit(|byte| *byte == b'/').next().unwrap_or_default()
+}

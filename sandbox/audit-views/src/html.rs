@@ -1,0 +1,129 @@
+//! A log as one page that needs nothing else. Its source is in `page/`.
+//!
+//! The log's words reach the page only as inert text inside blocks of JSON.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anyhow::Result;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bellglass_audit::{Event, Stream};
+use ring::digest::{SHA256, digest};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::overview::Overview;
+use crate::tree::Tree;
+use crate::{Check, Entry, Flaws, Source, inert};
+
+const BODY: &str = include_str!("../page/body.html");
+const STYLE: &str = include_str!("../page/style.css");
+/// Modules, each after those that it imports.
+const SCRIPTS: [&str; 9] = [
+    include_str!("../page/dom.js"),
+    include_str!("../page/log.js"),
+    include_str!("../page/list.js"),
+    include_str!("../page/strip.js"),
+    include_str!("../page/summary.js"),
+    include_str!("../page/timeline.js"),
+    include_str!("../page/tree.js"),
+    include_str!("../page/replay.js"),
+    include_str!("../page/main.js"),
+];
+
+const BLOCK_ROWS: usize = 2000;
+const FIELD_LIMIT: usize = 8 << 10;
+const MOST_FIELDS: usize = 64;
+
+pub fn write(source: &mut Source, check: &Check, out: &mut dyn Write) -> Result<Flaws> {
+    // The modules become one, so that the page is one file.
+    let lines = SCRIPTS.iter().flat_map(|script| script.split_inclusive('\n'));
+    let script = String::from_iter(lines.filter(|line| !line.starts_with("import ")));
+    let [script_hash, style_hash] =
+        [script.as_str(), STYLE].map(|text| STANDARD.encode(digest(&SHA256, text.as_bytes())));
+    write!(
+        out,
+        "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
+         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; \
+         script-src 'sha256-{script_hash}'; style-src 'sha256-{style_hash}'; base-uri 'none'; \
+         form-action 'none'; require-trusted-types-for 'script'\">\n\
+         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
+         <title>Audit log</title>\n<style>{STYLE}</style>\n{BODY}"
+    )?;
+
+    let (mut overview, mut tree, mut rows) = (Overview::default(), Tree::default(), Vec::new());
+    let mut held = BTreeMap::new();
+    let flaws = source.read(&mut |entry: &Entry| {
+        overview.add(entry);
+        rows.push(row(entry, tree.add(entry, true), &mut held));
+        if rows.len() == BLOCK_ROWS {
+            embed(out, "events", &std::mem::take(&mut rows))?;
+        }
+        Ok(())
+    })?;
+    embed(out, "events", &rows)?;
+    for nodes in tree.into_rows().chunks(BLOCK_ROWS) {
+        embed(out, "nodes", &nodes)?;
+    }
+    let tails = held.iter().filter(|(_, bytes)| !bytes.is_empty());
+    let tails = tails.map(|((command, is_error), bytes)| (command, is_error, inert::block(bytes)));
+    let about = json!({
+        "sandbox": overview.sandbox,
+        "verdict": check.sentence(),
+        "report": if let Check::Made(report) = check { Some(report) } else { None },
+        "unreadable": flaws.unreadable_lines,
+        "facts": overview.facts(),
+        "panels": overview.panels(),
+        "tails": Vec::from_iter(tails),
+    });
+    embed(out, "about", &[about])?;
+    writeln!(out, "<script type=\"module\">{script}</script>\n</html>")?;
+    Ok(flaws)
+}
+
+/// The bytes at the end of each command's two streams whose meaning depends on what follows.
+type Held = BTreeMap<(u64, bool), Vec<u8>>;
+
+/// `Row` in `page/log.js`.
+fn row(entry: &Entry, node: Option<usize>, held: &mut Held) -> Value {
+    let Entry { record, kind, description, .. } = entry;
+    let (mut fields, hash) = entry.fields(FIELD_LIMIT);
+    let mut output = None;
+    if let Event::Output { command, stream, data } = &record.event {
+        let is_error = *stream == Stream::Stderr;
+        let bytes = held.entry((*command, is_error)).or_default();
+        bytes.extend(&data.0);
+        let text = inert::block(&Vec::from_iter(bytes.drain(..settled(bytes))));
+        output = Some((command, is_error, text));
+        fields.retain(|(name, _)| name != "data");
+    }
+    let fields = fields.iter().take(MOST_FIELDS).map(|(name, value)| format!("{name}\t{value}"));
+    let (micros, fields) = (record.time.0 / 1000, Vec::from_iter(fields).join("\n"));
+    let (concern, summary) = (description.concern, &description.summary);
+    json!([
+        record.seq,
+        micros,
+        entry.observer(),
+        kind,
+        concern,
+        summary,
+        fields,
+        hash,
+        node,
+        output
+    ])
+}
+
+/// How many bytes come before a character or a line ending that is not yet whole.
+fn settled(bytes: &[u8]) -> usize {
+    let rest = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let is_partial = str::from_utf8(rest).is_err_and(|error| error.error_len().is_none());
+    bytes.len() - if is_partial { rest.len() } else { usize::from(bytes.ends_with(b"\r")) }
+}
+
+fn embed(out: &mut dyn Write, class: &str, value: &impl Serialize) -> Result<()> {
+    // With no `<`, nothing can end the element or begin a comment.
+    let json = serde_json::to_string(value)?.replace('<', "\\u003c");
+    Ok(writeln!(out, "<script type=\"application/json\" class=\"{class}\">{json}</script>")?)
+}

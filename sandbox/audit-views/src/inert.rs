@@ -1,0 +1,150 @@
+//! Makes a log's bytes safe to show. Whatever could act or hide is spelt out, never dropped.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+use bellglass_audit::Text;
+
+/// One line, of about `limit` bytes at most. Backslashes are doubled, so that none is a false escape.
+pub fn line(bytes: &[u8], limit: usize) -> String {
+    let mut safe = String::new();
+    let left = escape(&mut safe, bytes, limit, |character| character == '\\', |_| false);
+    note_cut(safe, left)
+}
+
+/// A program's output, which keeps its lines, tabs and backslashes.
+pub fn block(bytes: &[u8]) -> String {
+    let mut safe = String::new();
+    for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+        let (text, end) = piece.strip_suffix(b"\r\n").map_or((piece, ""), |text| (text, "\n"));
+        escape(&mut safe, text, usize::MAX, |_| false, |found| matches!(found, '\n' | '\t'));
+        safe.push_str(end);
+    }
+    safe
+}
+
+/// Like [`line`], with quotes wherever it would be unclear where a word ends.
+pub fn words(words: &[Text], limit: usize) -> String {
+    let (mut safe, mut left) = (String::new(), 0);
+    for (index, Text(word)) in words.iter().enumerate() {
+        if safe.len() >= limit {
+            left += word.len() + 1;
+            continue;
+        }
+        let is_bare = |byte: &u8| byte.is_ascii_graphic() && !b"\"'\\".contains(byte);
+        let quote = if !word.is_empty() && word.iter().all(is_bare) { "" } else { "\"" };
+        safe.extend([if index > 0 { " " } else { "" }, quote]);
+        left += escape(&mut safe, word, limit, |found| matches!(found, '\\' | '"'), |_| false);
+        safe.push_str(quote);
+    }
+    note_cut(safe, left)
+}
+
+/// A line of JSON with the same meaning. One that the log's writer wrote is left as it is, so it
+/// still matches its hash.
+pub fn json(line: &[u8]) -> Cow<'_, str> {
+    let text = String::from_utf8_lossy(line);
+    if !text.chars().any(is_active) {
+        return text;
+    }
+    let mut safe = String::new();
+    for character in text.chars() {
+        match character {
+            // JSON allows these only between its tokens.
+            '\t' | '\r' | '\n' => safe.push(' '),
+            _ if is_active(character) => drop(write!(safe, "\\u{:04x}", u32::from(character))),
+            _ => safe.push(character),
+        }
+    }
+    safe.into()
+}
+
+/// Returns how many bytes did not fit.
+fn escape(
+    safe: &mut String,
+    bytes: &[u8],
+    limit: usize,
+    needs_backslash: fn(char) -> bool,
+    is_kept: fn(char) -> bool,
+) -> usize {
+    let mut left = bytes.len();
+    for chunk in bytes.utf8_chunks() {
+        for piece in chunk.valid().chars().map(Ok).chain(chunk.invalid().iter().map(Err)) {
+            if safe.len() >= limit {
+                return left;
+            }
+            left -= piece.map_or(1, char::len_utf8);
+            let _ = match piece {
+                Ok(found) if needs_backslash(found) => write!(safe, "\\{found}"),
+                Ok(found) if is_kept(found) || !(is_active(found) || is_invisible(found)) => {
+                    safe.write_char(found)
+                }
+                Ok(found) => match u8::try_from(found) {
+                    Ok(byte) if byte.is_ascii() => write!(safe, "{}", byte.escape_ascii()),
+                    _ => write!(safe, "{}", found.escape_unicode()),
+                },
+                Err(byte) => write!(safe, "{}", byte.escape_ascii()),
+            };
+        }
+    }
+    left
+}
+
+fn note_cut(safe: String, left: usize) -> String {
+    if left == 0 { safe } else { format!("{safe}… (+{left} bytes)") }
+}
+
+/// It moves a cursor or reorders text.
+fn is_active(character: char) -> bool {
+    let point = u32::from(character);
+    character.is_control()
+        || matches!(point, 0x61c | 0x200e | 0x200f | 0x2028..=0x202e | 0x2066..=0x2069)
+}
+
+/// It takes no room, so two names could look alike, or text could hide from a reader.
+fn is_invisible(character: char) -> bool {
+    matches!(
+        u32::from(character),
+        0xad | 0x34f | 0x115f | 0x1160 | 0x180e | 0x200b..=0x200d | 0x2060..=0x206f | 0x3164
+            | 0xfeff | 0xffa0 | 0xfff9..=0xfffb | 0xe0000..=0xe01ef
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn what_could_act_is_spelt_out() {
+        let bytes = ["é\x1b[2J\n\u{9b}\u{202e}\u{200b}\\".as_bytes(), b"\xff"].concat();
+        assert_eq!(line(&bytes, 99), r"é\x1b[2J\n\u{9b}\u{202e}\u{200b}\\\xff");
+        assert_eq!(block(b"a\r\n\tb\rc\\\x07\n"), "a\n\tb\\rc\\\\x07\n");
+        assert_eq!(words(&["ls", "a b", "", "\""].map(Text::from), 99), r#"ls "a b" "" "\"""#);
+        assert_eq!(words(&["abcdef", "gh"].map(Text::from), 4), "abcd… (+5 bytes)");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_bytes_are_inert_and_bounded(bytes: Vec<u8>, text in "[\0-\u{ff}\u{2020}-\u{2070}]*") {
+            let bytes = [&bytes, text.as_bytes()].concat();
+            for safe in [line(&bytes, 50), words(&vec![Text(bytes.clone()); 40], 50)] {
+                prop_assert!(!safe.chars().any(is_active) && safe.len() < 90, "{safe:?}");
+            }
+            prop_assert!(!block(&bytes).replace(['\n', '\t'], "").chars().any(is_active));
+        }
+
+        #[test]
+        fn json_keeps_its_meaning_and_the_writers_spelling(text in "[\0-\u{ff}\u{610}-\u{620}\u{2000}-\u{2070}]*") {
+            let mut written = Vec::new();
+            bellglass_audit::inert_json(&mut written, &text).unwrap();
+            let forged = serde_json::to_vec(&text).unwrap();
+            prop_assert_eq!(json(&forged).as_bytes().to_vec(), written.clone());
+            prop_assert_eq!(json(&written).as_bytes().to_vec(), written.clone());
+        }
+    }
+}

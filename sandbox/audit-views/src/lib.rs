@@ -1,0 +1,23 @@
+//! Ways to read an audit log: on a terminal, as OCSF, over OTLP, and as a page.
+//!
+//! A [`Source`] yields an [`Entry`] for each record, and every view takes its words from the
+//! entry's [`Description`]. A log may be forged from end to end, so nothing here trusts it.
+
+mod describe;
+mod entry;
+mod filter;
+pub mod html;
+pub mod inert;
+pub mod listing;
+pub mod ocsf;
+pub mod otlp;
+mod overview;
+mod source;
+pub mod terminal;
+mod tree;
+mod units;
+
+pub use self::describe::{Concern, Description};
+pub use self::entry::{Entry, Narrator};
+pub use self::filter::{Filter, Moment};
+pub use self::source::{Check, Flaws, Source, Visitor};

@@ -1,0 +1,188 @@
+//! A whole log in a few lines.
+
+use std::collections::BTreeMap;
+
+use bellglass_audit::{Direction, Event, SandboxId, Timestamp};
+use serde::Serialize;
+
+use crate::describe::{peer, shape, string, text};
+use crate::units::{count, duration, size};
+use crate::{Concern, Entry};
+
+/// The most lines that a panel lists.
+const PANEL_LINES: usize = 200;
+
+#[derive(Default)]
+pub struct Overview {
+    pub sandbox: Option<SandboxId>,
+    pub concerns: BTreeMap<Concern, u64>,
+    span: Option<(Timestamp, Timestamp)>,
+    origin: Vec<(&'static str, String)>,
+    end: Option<String>,
+    records: u64,
+    commands: u64,
+    programs: u64,
+    forks: u64,
+    lost_events: u64,
+    /// Bytes sent and received, and denials.
+    hosts: BTreeMap<String, [u64; 3]>,
+    /// Calls, and tokens in and out.
+    models: BTreeMap<String, [u64; 3]>,
+    /// Uses and leaks.
+    secrets: BTreeMap<String, [u64; 2]>,
+    /// Files and bytes, in and out.
+    transfers: [[u64; 2]; 2],
+    files: Vec<Line>,
+}
+
+#[derive(Serialize)]
+pub struct Panel {
+    pub title: &'static str,
+    pub total: String,
+    pub lines: Vec<Line>,
+    pub left_out: u64,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Line {
+    name: String,
+    detail: String,
+    alarming: bool,
+}
+
+impl Overview {
+    pub fn add(&mut self, entry: &Entry) {
+        let (event, time) = (&entry.record.event, entry.record.time);
+        self.sandbox = entry.sandbox;
+        self.records += 1;
+        self.span.get_or_insert((time, time)).1 = time;
+        if let Some(concern) = entry.description.concern {
+            *self.concerns.entry(concern).or_default() += 1;
+        }
+        let denials = u64::from(entry.description.concern == Some(Concern::Denied));
+        let mut host = |name, more| tally(self.hosts.entry(name).or_default(), more);
+        match event {
+            Event::Created { template, generation, ancestor, .. } if self.origin.is_empty() => {
+                let generation =
+                    generation.as_ref().map(|it| format!(", generation {}", string(it)));
+                self.origin.push(("Template", string(template) + &generation.unwrap_or_default()));
+                self.origin.extend(shape(event).map(|shape| ("Shape", shape)));
+                self.origin.extend(
+                    ancestor.as_ref().map(|it| {
+                        ("Ancestor", format!("{}, at its record {}", it.sandbox, it.seq))
+                    }),
+                );
+            }
+            Event::Ended { .. } | Event::Paused => {
+                self.end = Some(entry.description.summary.clone())
+            }
+            Event::Resumed { .. } => self.end = None,
+            Event::Forked { children } => self.forks += children.len() as u64,
+            Event::CommandRequested { .. } => self.commands += 1,
+            Event::ProgramStarted { .. } => self.programs += 1,
+            Event::EventsLost { count } => {
+                self.lost_events = self.lost_events.saturating_add(*count)
+            }
+            Event::Lookup { name, .. } | Event::Request { host: name, .. } => {
+                host(text(name), [0, 0, denials]);
+            }
+            Event::Dial { name, addresses, .. } => {
+                host(peer(name.as_ref(), addresses.first()), [0; 3])
+            }
+            Event::Connection { name, address, sent_bytes, received_bytes, .. } => {
+                host(
+                    peer(name.as_ref(), address.as_ref()),
+                    [*sent_bytes, *received_bytes, denials],
+                );
+            }
+            Event::ModelCall { model, host, input_tokens, output_tokens, .. } => tally(
+                self.models.entry(text(model.as_ref().unwrap_or(host))).or_default(),
+                [1, input_tokens.unwrap_or(0), output_tokens.unwrap_or(0)],
+            ),
+            Event::SecretGranted { secret, .. } => self.secret(secret, [0, 0]),
+            Event::SecretUsed { secret, .. } => self.secret(secret, [1, 0]),
+            Event::SecretRevoked { secret, leaked_to: Some(_), .. } => self.secret(secret, [0, 1]),
+            Event::FileTransferred { direction, path, size: bytes, .. } => {
+                let is_out = *direction == Direction::Out;
+                tally(&mut self.transfers[usize::from(is_out)], [1, *bytes]);
+                if self.files.len() < PANEL_LINES {
+                    let detail = format!("{} {}", size(*bytes), if is_out { "out" } else { "in" });
+                    self.files.push(Line { name: text(path), detail, alarming: false });
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn secret(&mut self, name: &str, more: [u64; 2]) {
+        tally(self.secrets.entry(string(name)).or_default(), more);
+    }
+
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
+        let mut facts = self.origin.clone();
+        if let Some((first, last)) = self.span {
+            let length = duration(last.0.saturating_sub(first.0) / 1000);
+            facts.push(("Began", first.to_string()));
+            let end = self.end.as_deref().unwrap_or("none yet");
+            facts.push(("End", format!("{end}, after {length}")));
+        }
+        let mut activity = vec![count(self.records, "record"), count(self.commands, "command")];
+        activity.push(count(self.programs, "program"));
+        activity.extend((self.forks > 0).then(|| count(self.forks, "fork")));
+        activity.extend((self.lost_events > 0).then(|| count(self.lost_events, "lost event")));
+        facts.push(("Activity", activity.join(", ")));
+        facts
+    }
+
+    pub fn panels(&self) -> [Panel; 4] {
+        let [[files_in, bytes_in], [files_out, bytes_out]] = self.transfers;
+        let files = Panel {
+            title: "Files",
+            total: format!(
+                "{files_in} in ({}), {files_out} out ({})",
+                size(bytes_in),
+                size(bytes_out)
+            ),
+            lines: self.files.clone(),
+            left_out: files_in + files_out - self.files.len() as u64,
+        };
+        let hosts = panel("Hosts", "host", &self.hosts, |[sent, received, denials]| {
+            let traffic = (denials == 0 || sent > 0 || received > 0)
+                .then(|| format!("↑ {} ↓ {}", size(sent), size(received)));
+            let denied = (denials > 0).then(|| count(denials, "denial"));
+            (Vec::from_iter(traffic.into_iter().chain(denied)).join(", "), denials > 0)
+        });
+        let secrets = panel("Secrets", "secret", &self.secrets, |[uses, leaks]| {
+            (format!("{}, {}", count(uses, "use"), count(leaks, "leak")), leaks > 0)
+        });
+        let models = panel("Models", "model", &self.models, |[calls, input, output]| {
+            (format!("{}, {input} tokens in, {output} out", count(calls, "call")), false)
+        });
+        [hosts, secrets, models, files]
+    }
+}
+
+/// `spell` gives the words for some counts, and whether they are alarming.
+fn panel<const N: usize>(
+    title: &'static str,
+    noun: &str,
+    counts: &BTreeMap<String, [u64; N]>,
+    spell: fn([u64; N]) -> (String, bool),
+) -> Panel {
+    let (mut sum, mut lines) = ([0; N], Vec::new());
+    for (name, counts) in counts {
+        tally(&mut sum, *counts);
+        let (detail, alarming) = spell(*counts);
+        lines.push(Line { name: name.clone(), detail, alarming });
+    }
+    lines.sort_by_key(|line| !line.alarming);
+    lines.truncate(PANEL_LINES);
+    let total = format!("{}: {}", count(counts.len() as u64, noun), spell(sum).0);
+    Panel { title, total, left_out: (counts.len() - lines.len()) as u64, lines }
+}
+
+fn tally<const N: usize>(sums: &mut [u64; N], more: [u64; N]) {
+    for (sum, more) in sums.iter_mut().zip(more) {
+        *sum = sum.saturating_add(more);
+    }
+}

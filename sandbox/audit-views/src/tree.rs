@@ -1,0 +1,153 @@
+//! Which program started which.
+//!
+//! A program's parent is always an older node or a command, and a command has none, so no forged
+//! number can make a cycle. Nothing here recurses.
+
+use std::collections::HashMap;
+
+use bellglass_audit::Event;
+use serde::Serialize;
+
+use crate::Entry;
+use crate::describe::{command_line, outcome};
+
+#[derive(Default, Serialize)]
+pub struct Node {
+    /// `command 4`, or `#7` for a program.
+    pub name: String,
+    pub label: String,
+    pub pid: Option<u32>,
+    pub observer: &'static str,
+    pub outcome: Option<String>,
+    pub failed: bool,
+    /// The places of its first and last records among all that were added.
+    pub start: Option<usize>,
+    pub end: Option<usize>,
+    pub depth: usize,
+    #[serde(skip)]
+    pub is_last_child: bool,
+    #[serde(skip)]
+    parent: Option<usize>,
+    #[serde(skip)]
+    is_wanted: bool,
+}
+
+#[derive(Default)]
+pub struct Tree {
+    nodes: Vec<Node>,
+    added: usize,
+    commands: HashMap<u64, usize>,
+    programs: HashMap<u64, usize>,
+    /// By pid: a command and its first program, whichever is waiting for the other.
+    lone_commands: HashMap<u32, usize>,
+    lone_programs: HashMap<u32, usize>,
+}
+
+impl Tree {
+    /// The tree will hold the nodes that have a wanted record, and their ancestors. Returns the
+    /// node that the record is about.
+    pub fn add(&mut self, entry: &Entry, is_wanted: bool) -> Option<usize> {
+        let (event, place) = (&entry.record.event, Some(self.added));
+        self.added += 1;
+        let begun = |name, argv: &[_]| Node {
+            name,
+            label: command_line(argv),
+            observer: entry.observer(),
+            start: place,
+            ..Node::default()
+        };
+        let index = match event {
+            Event::CommandRequested { argv, .. } => {
+                let index = self.push(begun(format!("command {}", entry.record.seq), argv));
+                self.commands.insert(entry.record.seq, index);
+                index
+            }
+            Event::CommandStarted { command, pid } => {
+                let index = *self.commands.get(command)?;
+                match self.lone_programs.remove(pid) {
+                    Some(program) => self.nodes[program].parent = Some(index),
+                    None => drop(self.lone_commands.insert(*pid, index)),
+                }
+                index
+            }
+            Event::ProgramStarted { program, parent, pid, argv, path, .. } => {
+                let parent = parent.map(|parent| self.program(parent));
+                let parent = parent.or_else(|| self.lone_commands.remove(pid));
+                let argv = if argv.is_empty() { std::slice::from_ref(path) } else { argv };
+                let node = Node { parent, pid: Some(*pid), ..begun(format!("#{program}"), argv) };
+                let index = self.push(node);
+                if parent.is_none() {
+                    self.lone_programs.insert(*pid, index);
+                }
+                self.programs.insert(*program, index);
+                index
+            }
+            Event::ProgramEnded { program, .. } | Event::FileAccessed { program, .. } => {
+                self.program(*program)
+            }
+            Event::CommandEnded { command, .. }
+            | Event::Output { command, .. }
+            | Event::OutputCapped { command }
+            | Event::Signalled { command, .. }
+            | Event::SecretGranted { command, .. }
+            | Event::Limit { command: Some(command), .. } => *self.commands.get(command)?,
+            _ => return None,
+        };
+        let node = &mut self.nodes[index];
+        node.is_wanted |= is_wanted;
+        if let Some(outcome) = outcome(event) {
+            (node.outcome, node.end) = (Some(outcome), place);
+            node.failed = !matches!(
+                event,
+                Event::CommandEnded { status: Some(0), .. }
+                    | Event::ProgramEnded { status: Some(0), .. }
+                    | Event::ProgramEnded { replaced_by: Some(_), .. }
+            );
+        }
+        Some(index)
+    }
+
+    /// Each node before its children, with the number that [`Tree::add`] gave it.
+    pub fn into_rows(mut self) -> Vec<(usize, Node)> {
+        for index in 0..self.nodes.len() {
+            let mut above = self.nodes[index].parent.filter(|_| self.nodes[index].is_wanted);
+            while let Some(parent) = above.filter(|parent| !self.nodes[*parent].is_wanted) {
+                self.nodes[parent].is_wanted = true;
+                above = self.nodes[parent].parent;
+            }
+        }
+        // Youngest first, as the stack wants them.
+        let (mut children, mut stack) = (vec![Vec::new(); self.nodes.len()], Vec::new());
+        for (index, node) in self.nodes.iter_mut().enumerate().rev().filter(|(_, it)| it.is_wanted)
+        {
+            let siblings = node.parent.map_or(&mut stack, |parent| &mut children[parent]);
+            node.is_last_child = siblings.is_empty();
+            siblings.push(index);
+        }
+        let mut rows = Vec::new();
+        while let Some(index) = stack.pop() {
+            let node = std::mem::take(&mut self.nodes[index]);
+            for child in &children[index] {
+                self.nodes[*child].depth = node.depth + 1;
+            }
+            stack.append(&mut children[index]);
+            rows.push((index, node));
+        }
+        rows
+    }
+
+    fn program(&mut self, program: u64) -> usize {
+        self.programs.get(&program).copied().unwrap_or_else(|| {
+            let (name, label) =
+                (format!("#{program}"), "(its start is not in this log)".to_owned());
+            let index = self.push(Node { name, label, observer: "guest", ..Node::default() });
+            self.programs.insert(program, index);
+            index
+        })
+    }
+
+    fn push(&mut self, node: Node) -> usize {
+        self.nodes.push(node);
+        self.nodes.len() - 1
+    }
+}
