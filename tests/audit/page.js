@@ -97,6 +97,7 @@ const checks = {
       await press("ArrowDown");
       await inspect();
     }
+    assert.match(await page.textContent("#ending"), /its output was not kept/);
     assert.match(await text("#details"), /no signature holds.*line\\xff/s);
     await page.fill("#search", "</script><!--<img");
     assert(await page.locator("mark").count() > 10);

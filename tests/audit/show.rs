@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
-use bellglass_sandbox::audit::EndReason;
+use bellglass_sandbox::audit::{EndReason, Event};
 use serde_json::{Value, json};
 
 use crate::logs::{self, HOSTILE, ended, started};
@@ -34,8 +34,18 @@ fn programs_hang_under_their_command_whichever_record_came_first() {
     let expected = "host   command\nguest  └─ #1\nguest     ├─ #2\nguest     │  └─ #3\nguest     └─ #4\n\
         host   command\nguest  └─ #5\nguest     ├─ #6\nguest     ├─ #7\nguest     └─ #8";
     assert_eq!(shape.join("\n"), expected);
-    assert!(tree.contains("[became #4]"), "{tree}");
+    assert!(tree.contains("[became #4]") && tree.contains("[exited 1, says the guest]"), "{tree}");
     assert_eq!(host.stdout("show --tree --grep curl").lines().count(), 3);
+}
+
+#[test]
+fn the_tree_names_a_program_that_calls_itself_something_else() {
+    let mut disguised = started(1, None, &["ls"]);
+    if let Event::ProgramStarted { path, .. } = &mut disguised {
+        *path = "/tmp/miner".into();
+    }
+    let (host, _) = Host::with(|log| assert!(log.write(disguised).is_ok()));
+    host.run("show --tree").says("#1 (/tmp/miner) ls");
 }
 
 #[test]

@@ -20,6 +20,7 @@ fn each_verdict_has_its_status() {
         host.run("verify log --json").exited(status).says(&format!("\"verdict\":\"{verdict}\""));
         assert_eq!(host.run("export --ocsf log").exited(0).stderr.contains(words), status != 0);
     }
+    host.run("show --json log").exited(0).says("left out: 1");
     host.run("verify nothing").exited(125);
     Host::new().run(&format!("verify {}", host.path("log").display())).exited(1).says("OTHER KEY");
 }

@@ -67,7 +67,7 @@ function toReplay(command, time) {
 function trust(event) {
   const source = event.by === "host" ? "The host observed this." : "The guest reported this; root in the guest could have forged it.";
   if (!about.report) return `${source} The log was not verified.`;
-  if (isUntrusted(event)) return `${source} The log was tampered with, and no signature holds for this record.`;
+  if (isUntrusted(event)) return "The log was tampered with, and no signature holds for this record.";
   return `${source} ${event.index < about.report.signed_through ? "A" : "No"} signature covers the record.`;
 }
 

@@ -27,6 +27,8 @@ function recordings() {
       const { name, label, outcome, end } = processes[process];
       const length = end === null ? 0 : Math.max(0, events[end].time - time);
       Object.assign(of(seq, time), { title: `${name}: ${label}`, ending: outcome ?? "no end recorded", length });
+    } else if (kind === "command.output_capped" && process >= 0) {
+      of(events[processes[process].start ?? 0].seq, time).ending += "; the rest of its output was not kept";
     } else if (output) {
       const { pieces, began } = of(output[0], time);
       pieces.push({ time: Math.max(time - began, pieces.at(-1)?.time ?? 1), isError: output[1], text: output[2] });

@@ -48,7 +48,7 @@ export class Strip {
     pen.scale(devicePixelRatio, devicePixelRatio);
 
     const families = Object.keys(FAMILIES);
-    const bars = Array.from({ length: Math.ceil(width / BAR_WIDTH) }, () => ({ total: 0, tone: "", counts: families.map(() => 0) }));
+    const bars = Array.from({ length: Math.max(1, Math.floor(width / BAR_WIDTH)) }, () => ({ total: 0, tone: "", counts: families.map(() => 0) }));
     for (const { time, family, concern } of this.events) {
       const bar = bars[Math.min(bars.length - 1, Math.floor((time / duration) * width / BAR_WIDTH))];
       bar.total++;

@@ -28,7 +28,7 @@ function drawVerdict() {
   for (const id of ["seal", "verdict"]) byId(id).classList.add(tone);
   byId("verdict-note").textContent = [
     unreadable > 0 ? `Lines that are not records were left out: ${grouped(unreadable)}.` : "",
-    "That was found when this page was made. The page is no proof: run bellglass audit verify on the log itself.",
+    "As checked when this page was made. For proof, run “bellglass audit verify” on the log itself.",
   ].join(" ");
 }
 

@@ -99,6 +99,8 @@ impl Source {
         reading.drain(visitor)?;
         ensure!(reading.records > 0, "it is not an audit log: it has no records");
         visitor.caught_up()?;
+        let is_torn = !reading.reader.unfinished_line().trim_ascii().is_empty();
+        reading.flaws.unreadable_lines += u64::from(is_torn);
         Ok(reading.flaws)
     }
 

@@ -9,14 +9,14 @@ use bellglass_audit::Event;
 use serde::Serialize;
 
 use crate::Entry;
-use crate::describe::{command_line, outcome};
+use crate::describe::{command_line, outcome, text};
+use crate::entry::file_name;
 
 #[derive(Default, Serialize)]
 pub struct Node {
     /// `command 4`, or `#7` for a program.
     pub name: String,
     pub label: String,
-    pub pid: Option<u32>,
     pub observer: &'static str,
     pub outcome: Option<String>,
     pub failed: bool,
@@ -70,11 +70,15 @@ impl Tree {
                 }
                 index
             }
-            Event::ProgramStarted { program, parent, pid, argv, path, .. } => {
+            Event::ProgramStarted { program, parent, pid, argv, argv_cut, path, .. } => {
                 let parent = parent.map(|parent| self.program(parent));
                 let parent = parent.or_else(|| self.lone_commands.remove(pid));
-                let argv = if argv.is_empty() { std::slice::from_ref(path) } else { argv };
-                let node = Node { parent, pid: Some(*pid), ..begun(format!("#{program}"), argv) };
+                let mut node = Node { parent, ..begun(format!("#{program}"), argv) };
+                // A program can call itself anything.
+                if argv.first().map(file_name) != Some(file_name(path)) {
+                    node.label = format!("({}) {}", text(path), node.label);
+                }
+                node.label += if *argv_cut { " …" } else { "" };
                 let index = self.push(node);
                 if parent.is_none() {
                     self.lone_programs.insert(*pid, index);
@@ -95,7 +99,10 @@ impl Tree {
         };
         let node = &mut self.nodes[index];
         node.is_wanted |= is_wanted;
-        if let Some(outcome) = outcome(event) {
+        if let Some(mut outcome) = outcome(event) {
+            if entry.observer() != node.observer {
+                outcome += &format!(", says the {}", entry.observer());
+            }
             (node.outcome, node.end) = (Some(outcome), place);
             node.failed = !matches!(
                 event,

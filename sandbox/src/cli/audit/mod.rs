@@ -16,7 +16,9 @@ use serde_json::json;
 use super::{print, stdio};
 use crate::Home;
 
+// Deferred, so that no other command waits for these arguments to be built.
 #[derive(clap::Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// List the logs, newest first
     Ls {
