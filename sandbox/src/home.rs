@@ -88,7 +88,12 @@ impl Home {
         self.keys().join("audit.pem")
     }
 
-    pub(crate) fn keys(&self) -> PathBuf {
+    /// The key of the authority that guests trust where their TLS is inspected.
+    pub(crate) fn authority_key(&self) -> PathBuf {
+        self.keys().join("authority.pem")
+    }
+
+    fn keys(&self) -> PathBuf {
         self.root.join("keys")
     }
 

@@ -1,7 +1,8 @@
 //! Runs untrusted commands in bellglass microVMs.
 //!
 //! A [`Sandbox`] is one guest, made from an [`Installation`] and a [`Template`]. Its [`Guest`] runs
-//! commands, each an [`Execution`], and moves files.
+//! commands, each an [`Execution`], and moves files. All of that goes into its [`audit`] log, and its
+//! [`Policy`] says what it may reach.
 //!
 //! The VMM is only ever executed, and driven as any other client would drive it.
 //! Whatever comes from a guest is bounded, and is cleaned before it goes into a message.
@@ -9,6 +10,8 @@
 mod cache;
 pub mod child;
 mod cli;
+mod clock;
+mod connection;
 pub mod cpio;
 pub mod disk;
 mod execution;
@@ -22,6 +25,7 @@ mod jail;
 pub mod limits;
 mod machine;
 mod oci;
+mod oversight;
 pub mod refresh;
 mod run_dir;
 mod sandbox;
@@ -30,6 +34,7 @@ mod snapshot;
 pub mod sparse;
 pub mod template;
 mod text;
+mod vm;
 pub mod vmm_api;
 pub mod working_set;
 
@@ -45,9 +50,10 @@ pub use self::guest::Guest;
 pub use self::home::Home;
 pub use self::initrd::agent_initrd;
 pub use self::installation::Installation;
-pub use self::sandbox::{BOOT_ARGS, NotPaused, Sandbox, SandboxConfig};
+pub use self::sandbox::{NotPaused, Sandbox, SandboxConfig};
 
 pub use self::template::Template;
+pub use self::vm::BOOT_ARGS;
 
 /// Property tests try the same cases every time.
 #[cfg(test)]

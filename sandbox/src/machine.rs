@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
 use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
 use crate::child::die_with_parent;
@@ -22,7 +22,7 @@ const DYING: Duration = Duration::from_secs(3);
 /// Dropping it kills the process.
 pub struct Machine {
     pid: Option<u32>,
-    kill: oneshot::Sender<()>,
+    kill: mpsc::Sender<()>,
     console: Tail,
     ending: Ending,
 }
@@ -38,7 +38,7 @@ impl Machine {
             .spawn()
             .with_context(|| format!("cannot run {}", program.display()))?;
 
-        let (kill, killed) = oneshot::channel();
+        let (kill, mut killed) = mpsc::channel(1);
         let (announce, ending) = Ending::channel();
         let console = Tail::default();
         let machine = Self { pid: child.id(), kill, console: console.clone(), ending };
@@ -48,7 +48,7 @@ impl Machine {
             let wait = async {
                 tokio::select! {
                     status = child.wait() => status,
-                    _ = killed => child.kill().await.and(child.wait().await),
+                    _ = killed.recv() => child.kill().await.and(child.wait().await),
                 }
             };
             let (status, ..) = tokio::join!(wait, console.fill(stdout), errors.fill(stderr));
@@ -63,6 +63,10 @@ impl Machine {
 
     pub fn ending(&self) -> Ending {
         self.ending.clone()
+    }
+
+    pub fn killer(&self) -> Killer {
+        Killer(self.kill.downgrade())
     }
 
     /// The last of the console's output, as the guest wrote it.
@@ -98,6 +102,15 @@ impl Machine {
     }
 }
 
+/// Lets another than its owner kill a [`Machine`].
+pub struct Killer(mpsc::WeakSender<()>);
+
+impl Killer {
+    pub fn kill(&self) {
+        let _ = self.0.upgrade().map(|kill| kill.try_send(()));
+    }
+}
+
 /// News of why the far end of a connection has gone.
 #[derive(Clone)]
 pub struct Ending(watch::Receiver<Option<String>>);
@@ -106,6 +119,10 @@ impl Ending {
     pub fn channel() -> (watch::Sender<Option<String>>, Self) {
         let (sender, receiver) = watch::channel(None);
         (sender, Self(receiver))
+    }
+
+    pub fn has_come(&self) -> bool {
+        self.0.borrow().is_some()
     }
 
     pub async fn wait(&self) -> Error {

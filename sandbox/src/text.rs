@@ -8,6 +8,10 @@ const LINE: usize = 300;
 
 /// One line, of bounded length, with nothing in it that a terminal would act on.
 pub fn printable(line: &str) -> String {
+    printable_up_to(line, LINE)
+}
+
+pub fn printable_up_to(line: &str, longest: usize) -> String {
     let mut characters = line.chars();
     let mut safe = String::new();
     while let Some(character) = characters.next() {
@@ -23,7 +27,7 @@ pub fn printable(line: &str) -> String {
             _ => safe.push(character),
         }
     }
-    if let Some((end, _)) = safe.char_indices().nth(LINE) {
+    if let Some((end, _)) = safe.char_indices().nth(longest) {
         safe.replace_range(end.., "…");
     }
     safe

@@ -237,7 +237,7 @@ impl Store {
     /// Locks and checks a log, unless it is gone, in use, or another key's.
     fn seize(&self, id: SandboxId) -> Result<Option<(File, Report)>> {
         let opened = unless_missing(File::options().read(true).append(true).open(self.path(id)))?;
-        let Some(file) = opened.filter(|file| file.try_lock().is_ok()) else { return Ok(None) };
+        let Some(file) = opened.filter(lock_unless_written) else { return Ok(None) };
         let report = verify(BufReader::new(&file), &self.key.public()).ok();
         Ok(report.map(|report| (file, report)))
     }
@@ -256,6 +256,20 @@ impl Store {
     fn mark(&self, id: SandboxId) -> PathBuf {
         self.folder.join("open").join(id.to_string())
     }
+}
+
+/// A reader takes a shared lock for a moment, to learn whether there is a writer.
+fn lock_unless_written(log: &File) -> bool {
+    for _ in 0..1000 {
+        if log.try_lock().is_ok() {
+            return true;
+        }
+        if log.try_lock_shared().is_err() || log.unlock().is_err() {
+            break;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    false
 }
 
 fn make_folder(folder: &Path) -> io::Result<()> {

@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use anyhow::{Error, Result, anyhow};
 
+use super::grants::show_denials;
 use super::setup::needed;
 use super::{Host, HostChoice, stdio};
 use crate::host::{Hosted, RemoteSandbox};
@@ -47,7 +48,9 @@ impl<'a> Launcher<'a> {
         } else {
             Sandbox::start(self.installation, &config).await.map(|it| Hosted::Native(it.into()))
         };
-        started.map_err(|error| self.diagnose(&config, error))
+        let sandbox = started.map_err(|error| self.diagnose(&config, error))?;
+        tokio::spawn(show_denials(sandbox.oversight().egress.denials()));
+        Ok(sandbox)
     }
 
     /// Looks for a cause that the user can mend. It is too slow to do beforehand.

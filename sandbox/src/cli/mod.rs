@@ -2,7 +2,9 @@
 
 mod audit;
 mod doctor;
+mod grants;
 mod launcher;
+mod policy;
 mod relay;
 mod run;
 mod setup;
@@ -47,6 +49,9 @@ enum Command {
     /// Read, verify and export the record of what sandboxes did
     #[command(subcommand)]
     Audit(audit::Command),
+    /// Explain a policy's decisions, and suggest rules from a run's denials
+    #[command(subcommand)]
+    Policy(policy::Command),
     /// Get or build what is missing
     Setup(setup::Arguments),
     /// Show what this host can do, and the fix for each thing it can't
@@ -112,17 +117,15 @@ fn print(text: &str) -> Result<()> {
 }
 
 async fn dispatch(Arguments { host, command }: Arguments) -> Result<u8> {
-    // A log can be read where nothing is installed.
-    if let Command::Audit(command) = command {
-        return audit::audit(command);
-    }
-    let installation = Installation::from_env()?;
+    // Logs and policies can be read where nothing is installed.
+    let installation = Installation::from_env;
     match command {
-        Command::Run(arguments) => run::run(&installation, host, *arguments).await,
-        Command::Template(command) => template::template(&installation, host, command).await,
-        Command::Setup(arguments) => setup::setup(&installation, host, arguments).await,
-        Command::Doctor(arguments) => doctor::doctor(&installation, host, arguments).await,
-        Command::Audit(_) => unreachable!("it has been dispatched"),
-        Command::Tunnel => Err(remote::serve(&installation).await?),
+        Command::Run(arguments) => run::run(&installation()?, host, *arguments).await,
+        Command::Template(command) => template::template(&installation()?, host, command).await,
+        Command::Setup(arguments) => setup::setup(&installation()?, host, arguments).await,
+        Command::Doctor(arguments) => doctor::doctor(&installation()?, host, arguments).await,
+        Command::Audit(command) => audit::audit(command),
+        Command::Policy(command) => policy::policy(command).await,
+        Command::Tunnel => Err(remote::serve(&installation()?).await?),
     }
 }

@@ -11,11 +11,12 @@ use anyhow::{Context, Result};
 use bellglass_protocol::{Control, Exit, MAX_CHUNK, Stream};
 use rustix::process::Signal;
 use tokio::sync::{Semaphore, mpsc};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use super::signals::Signals;
 use super::stdio::{self, Chunk};
 use super::terminal::{self, RawMode};
+use crate::clock::until;
 use crate::execution::{Controls, Events, Execution, Progress, Stdin};
 use crate::limits::Limit;
 
@@ -186,11 +187,4 @@ async fn input(stdin: Stdin) -> Result<Infallible> {
     }
     stdin.close().await;
     pending().await
-}
-
-async fn until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => sleep_until(deadline).await,
-        None => pending().await,
-    }
 }

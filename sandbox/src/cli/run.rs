@@ -3,12 +3,16 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use bellglass_audit::EndReason;
 use bellglass_protocol::Exec;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 
+use super::grants::Grants;
 use super::launcher::Launcher;
 use super::relay::{Ended, relay};
 use super::shape::{LimitOptions, Shape, parse_seconds};
@@ -18,7 +22,7 @@ use super::{FAILED, HostChoice, stdio, terminal};
 use crate::host::Hosted;
 use crate::limits::{DEFAULT_DISK_SIZE, Limit};
 use crate::template::{self, Settings};
-use crate::{Installation, SandboxConfig, Size, Template};
+use crate::{Installation, Policy, SandboxConfig, Size, Template};
 
 pub type Variable = (Vec<u8>, Vec<u8>);
 
@@ -39,6 +43,14 @@ pub struct Arguments {
     limits: LimitOptions,
     #[command(flatten)]
     transfers: Transfers,
+    #[command(flatten)]
+    grants: Grants,
+    /// Give the command one of the policy's secrets
+    #[arg(long, value_name = "NAME", requires = "policy")]
+    secret: Vec<String>,
+    /// Write the audit log to this new file too
+    #[arg(long, value_name = "FILE")]
+    audit: Option<PathBuf>,
     /// Set a variable; NAME alone passes on its value here. No others are passed
     #[arg(short, long, value_name = "NAME=VALUE")]
     #[arg(value_parser = OsStringValueParser::new().try_map(|text| parse_variable(&text)))]
@@ -64,12 +76,13 @@ pub async fn run(
 ) -> Result<u8> {
     // Until signals are taken over below, they end this process and its children with it.
     let transfers = arguments.transfers.check()?;
+    let policy = arguments.policy()?;
     let template = open_template(installation, arguments.template.as_deref()).await?;
     let exec = arguments.exec(&template.settings)?;
     let owner = arguments.user.clone().or(template.settings.process.user.clone());
     let launcher = Launcher::prepare(installation, choice).await?;
     template.prepare(&installation.cache)?;
-    let config = arguments.config(template);
+    let config = arguments.config(template, policy);
     let (memory_mib, disk) =
         (config.memory_mib, config.limits.disk_size.unwrap_or(DEFAULT_DISK_SIZE));
 
@@ -78,11 +91,12 @@ pub async fn run(
         sandbox = launcher.start(config) => sandbox?,
         signal = signals.next_fatal() => return Ok(signal.status()),
     };
+    let mut reason = EndReason::Interrupted;
     let status = async {
         let guest = sandbox.guest();
         let start = async {
             transfers.bring_in(guest, owner).await?;
-            guest.exec(exec).await
+            guest.exec_with(exec, &arguments.secret).await
         };
         let execution = tokio::select! {
             execution = start => execution?,
@@ -94,17 +108,17 @@ pub async fn run(
         }
         tokio::select! {
             biased;
-            status = conclude(&sandbox, ended, transfers, |limit| report(limit, memory_mib, disk)) => Ok(status),
+            status = conclude(&sandbox, ended, transfers, |limit| report(limit, memory_mib, disk)) => {
+                reason = EndReason::Stopped;
+                Ok(status)
+            }
             signal = signals.next_fatal() => Ok(signal.status()),
         }
     }
     .await;
-    match sandbox {
-        // The kernel takes longer to free a VM than we took to run it, and needs no one to wait.
-        Hosted::Native(sandbox) => drop(sandbox),
-        emulated => emulated.stop().await,
-    }
-    status
+    let logged = sandbox.end(if status.is_ok() { reason } else { EndReason::Stopped }).await;
+    // A run whose record is not whole has failed, whatever the command made of it.
+    status.and_then(|status| logged.map(|()| status))
 }
 
 async fn open_template(installation: &Installation, text: Option<&str>) -> Result<Template> {
@@ -141,7 +155,17 @@ async fn conclude(sandbox: &Hosted, ended: Ended, transfers: Plan, report: impl 
 }
 
 impl Arguments {
-    fn config(&self, template: Template) -> SandboxConfig {
+    fn policy(&self) -> Result<Policy> {
+        let policy = self.grants.load()?;
+        for name in &self.secret {
+            policy.secret(name).context("--secret")?;
+            let is_set = self.env.iter().any(|(variable, _)| variable == name.as_bytes());
+            ensure!(!is_set, "--secret and --env both name {name}; leave out --env");
+        }
+        Ok(policy)
+    }
+
+    fn config(&self, template: Template, policy: Policy) -> SandboxConfig {
         let (Shape { cpus, memory, disk, no_jail }, usual) =
             (&self.shape, SandboxConfig::of(template));
         SandboxConfig {
@@ -150,6 +174,8 @@ impl Arguments {
             cold: self.cold,
             jailed: !no_jail,
             limits: self.limits.with_disk(disk.or(usual.limits.disk_size)),
+            policy: Arc::new(policy),
+            audit_copy: self.audit.clone(),
             ..usual
         }
     }
@@ -182,6 +208,7 @@ fn report(limit: Limit, memory_mib: u32, disk: Size) {
         Limit::DiskSize => format!(" of {disk} (--disk)"),
         Limit::CpuShare => ", and was slowed down (--cpu-share)".to_owned(),
         Limit::DiskRate => ", and was slowed down (--disk-rate, --disk-iops)".to_owned(),
+        Limit::NetworkRate => ", and was slowed down (--net-rate)".to_owned(),
     };
     stdio::report(format_args!("the command reached its {limit} limit{consequence}"));
 }

@@ -16,6 +16,7 @@ const DISK_SIZE: RangeInclusive<Size> = Size(16 << 20)..=Size(1 << 40);
 /// Below these, a guest is so slow to answer that it would be taken for dead.
 const CPU_SHARE: RangeInclusive<f64> = 0.05..=32.0;
 const DISK_RATE: RangeInclusive<Size> = Size(64 << 10)..=Size(1 << 40);
+const NET_RATE: RangeInclusive<Size> = Size(16 << 10)..=Size(1 << 40);
 const MIN_IOPS: u64 = 10;
 
 #[derive(clap::Args)]
@@ -45,6 +46,9 @@ pub struct LimitOptions {
     /// Let it make at most this many requests of its disk in a second
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(MIN_IOPS..1 << 32))]
     disk_iops: Option<u64>,
+    /// Let it send and receive at most this much in a second, such as 5M
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size(text, NET_RATE))]
+    net_rate: Option<Size>,
     /// Kill the command when it has written more than this to its two output streams
     #[arg(long, value_name = "SIZE")]
     max_output: Option<Size>,
@@ -52,8 +56,8 @@ pub struct LimitOptions {
 
 impl LimitOptions {
     pub fn with_disk(&self, disk_size: Option<Size>) -> Limits {
-        let Self { cpu_share, disk_rate, disk_iops, max_output } = *self;
-        Limits { cpu_share, disk_size, disk_rate, disk_iops, output: max_output }
+        let Self { cpu_share, disk_rate, disk_iops, net_rate, max_output } = *self;
+        Limits { cpu_share, disk_size, disk_rate, disk_iops, net_rate, output: max_output }
     }
 }
 

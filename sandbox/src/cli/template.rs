@@ -1,13 +1,15 @@
 //! `bellglass template`.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{NonEmptyStringValueParser, OsStringValueParser, TypedValueParser};
 use indicatif::HumanDuration;
 use tokio::sync::OnceCell;
 
+use super::grants::Grants;
 use super::launcher::Launcher;
 use super::run::{Variable, parse_variable};
 use super::shape::{Shape, parse_seconds};
@@ -42,7 +44,7 @@ pub struct BuildArguments {
     /// It takes the place of a Dockerfile's FROM
     #[arg(long, value_name = "SOURCE", required_unless_present = "dockerfile")]
     from: Option<String>,
-    /// Run this file's steps on top of the image, in a microVM with no network
+    /// Run this file's steps on top of the image, in a microVM
     #[arg(short = 'f', long, visible_alias = "file", value_name = "FILE")]
     dockerfile: Option<PathBuf>,
     /// The folder that COPY takes files from [default: the Dockerfile's]
@@ -55,6 +57,11 @@ pub struct BuildArguments {
     /// The time that each RUN may take [default: 3600]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, requires = "dockerfile")]
     step_timeout: Option<Duration>,
+    #[command(flatten)]
+    grants: Grants,
+    /// Keep the template even if a step was given a secret's real value, which it may have stored
+    #[arg(long, requires = "policy")]
+    keep_secrets: bool,
     /// Start a service before the snapshot is taken, so that every sandbox has it running
     #[arg(long, value_name = "COMMAND", requires = "ready", value_parser = NonEmptyStringValueParser::new())]
     start: Option<String>,
@@ -95,6 +102,11 @@ async fn build(
     arguments: BuildArguments,
 ) -> Result<()> {
     let dockerfile = arguments.dockerfile.as_ref().map(|path| arguments.read(path)).transpose()?;
+    ensure!(
+        dockerfile.is_some() || !arguments.grants.are_given(),
+        "--policy and --allow are for a Dockerfile's steps; give --dockerfile"
+    );
+    let policy = Arc::new(arguments.grants.load()?);
     let BuildArguments {
         name,
         from,
@@ -103,6 +115,7 @@ async fn build(
         ready_timeout,
         step_timeout,
         max_size,
+        keep_secrets,
         shape,
         ..
     } = arguments;
@@ -125,6 +138,8 @@ async fn build(
         memory_mib: shape.memory,
         disk_size: shape.disk,
         max_size,
+        policy,
+        keep_secrets,
         step_limit: step_timeout.unwrap_or(Build::STEP_LIMIT),
         ..Build::new(name.clone(), origin)
     };

@@ -1,6 +1,6 @@
 //! Plays a guest that lies, stalls or vanishes.
 
-use bellglass_protocol::FailureKind;
+use bellglass_protocol::{Failure, FailureKind};
 use tokio::io::DuplexStream;
 use tokio::sync::watch;
 
@@ -55,7 +55,7 @@ async fn forged_acknowledgements_do_not_widen_the_window() {
     let (execution, mut guest) = start(None, STARTED).await;
     let Execution { stdin, mut events, .. } = execution.unwrap();
     guest.say(Event::InputTaken(u32::MAX)).await;
-    guest.say(Event::Stdout(Vec::new())).await;
+    guest.say(Event::Stdout(b"so".to_vec())).await;
     events.next().await.unwrap();
 
     let moment = Duration::from_secs(1);

@@ -2,6 +2,7 @@
 //!
 //! If the guest refuses one, the error is a [`Failure`](bellglass_protocol::Failure).
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -10,9 +11,9 @@ use bellglass_protocol::{
 };
 use tokio::time::Instant;
 
-use super::{Guest, PATIENCE, within};
-use crate::execution::{Connection, unexpected};
-use crate::machine::Ending;
+use super::{Guest, PATIENCE};
+use crate::connection::{Connection, unexpected};
+use crate::oversight::Transfer;
 use crate::text::path_text;
 
 /// A guest earns this much more of our patience with each entry, and with each byte. So one that
@@ -23,11 +24,17 @@ const TIME_FOR_BYTE: Duration = Duration::from_micros(50);
 pub struct Files<'a> {
     guest: &'a Guest,
     user: Option<String>,
+    host_path: Option<&'a Path>,
 }
 
 impl<'a> Files<'a> {
     pub(super) fn new(guest: &'a Guest, user: Option<&str>) -> Self {
-        Self { guest, user: user.map(str::to_owned) }
+        Self { guest, user: user.map(str::to_owned), host_path: None }
+    }
+
+    /// Names the transfer's other end, for the log.
+    pub(super) fn with_host_path(self, path: &'a Path) -> Self {
+        Self { host_path: Some(path), ..self }
     }
 
     /// A regular file's contents, from `offset` on.
@@ -99,11 +106,14 @@ impl<'a> Files<'a> {
     ) -> Result<Answers<T>> {
         let path = self.guest.resolve(path);
         let what = format!("cannot {verb} the guest's {}", path_text(&path));
-        let request = Request::File(FileRequest { path, user: self.user.clone(), operation });
-        let mut connection = self.guest.connect().await?;
-        self.guest.in_time(connection.send(&request)).await?;
-        let ending = self.guest.ending.clone();
-        Ok(Answers { connection, ending, what, accept, patience: Some(PATIENCE), done: false })
+        let request = FileRequest { path, user: self.user.clone(), operation };
+        let (guest, mut connection) = (self.guest.clone(), self.guest.connect().await?);
+        let entered =
+            guest.oversight.as_ref().map(|it| Transfer::enter(it, &request, self.host_path));
+        let transfer = entered.transpose()?.flatten();
+        guest.in_time(connection.send(&Request::File(request))).await?;
+        let patience = Some(PATIENCE);
+        Ok(Answers { connection, guest, what, accept, patience, done: false, transfer })
     }
 }
 
@@ -114,11 +124,13 @@ fn entry(event: Event) -> Result<Entry, Event> {
 /// What an operation gives, as the guest tells it. Dropping it ends the operation.
 pub struct Answers<T> {
     connection: Connection,
-    ending: Ending,
+    guest: Guest,
     what: String,
     accept: fn(Event) -> Result<T, Event>,
     patience: Option<Duration>,
     done: bool,
+    /// A tree's is taken by the thread that handles its pieces.
+    pub(super) transfer: Option<Transfer>,
 }
 
 impl<T> Answers<T> {
@@ -128,7 +140,7 @@ impl<T> Answers<T> {
             return Ok(None);
         }
         let (asked, limit) = (Instant::now(), self.patience.unwrap_or(Duration::MAX));
-        let event = within(limit, &self.ending, self.connection.receive()).await;
+        let event = self.guest.within(limit, self.connection.receive()).await;
         let event = event.with_context(|| self.what.clone())?;
         let earned = match &event {
             Event::Piece(Piece::Data { bytes, .. }) => TIME_FOR_BYTE * u32::try_from(bytes.len())?,
@@ -137,10 +149,15 @@ impl<T> Answers<T> {
         self.patience =
             self.patience.map(|left| (left.saturating_sub(asked.elapsed()) + earned).min(PATIENCE));
         self.done = event == Event::Done;
-        if self.done {
-            return Ok(None);
+        match (&event, &mut self.transfer) {
+            (Event::Piece(Piece::Data { bytes, .. }), Some(transfer)) => transfer.append(bytes),
+            (Event::Done, transfer) => {
+                return transfer.take().map_or(Ok(()), Transfer::complete).map(|()| None);
+            }
+            _ => {}
         }
-        (self.accept)(event).map(Some).map_err(|event| unexpected(event).context(self.what.clone()))
+        let refusal = |event| self.guest.explain(unexpected(event).context(self.what.clone()));
+        (self.accept)(event).map(Some).map_err(refusal)
     }
 
     /// Thousands of small files fit in the buffers on the way, and the guest is silent until it has
@@ -152,19 +169,14 @@ impl<T> Answers<T> {
     /// Sends frames, unless the guest has given up, in which case that is the error.
     pub(super) async fn feed(&mut self, frames: &[u8]) -> Result<()> {
         let fed =
-            within(self.patience.unwrap_or(PATIENCE), &self.ending, self.connection.feed(frames))
-                .await;
-        fed.with_context(|| self.what.clone())
+            self.guest.within(self.patience.unwrap_or(PATIENCE), self.connection.feed(frames));
+        fed.await.with_context(|| self.what.clone())
     }
 
     /// Sends the last frames, and waits for the guest to have stored them all.
     pub(super) async fn finish(mut self, frames: &[u8]) -> Result<()> {
-        within(
-            self.patience.unwrap_or(PATIENCE),
-            &self.ending,
-            self.connection.send_frames(frames),
-        )
-        .await?;
+        let limit = self.patience.unwrap_or(PATIENCE);
+        self.guest.within(limit, self.connection.send_frames(frames)).await?;
         self.next().await.map(drop)
     }
 }
@@ -179,6 +191,7 @@ impl FileWriter {
     pub async fn write(&mut self, bytes: &[u8]) -> Result<()> {
         for chunk in bytes.chunks(MAX_CHUNK) {
             let piece = Piece::Data { offset: self.offset, bytes: chunk.to_vec() };
+            self.answers.transfer.iter_mut().for_each(|transfer| transfer.append(chunk));
             self.answers.feed(&encode(&piece)?).await?;
             self.offset += chunk.len() as u64;
         }

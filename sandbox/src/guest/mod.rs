@@ -8,8 +8,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use bellglass_protocol::{Exec, Request};
+use anyhow::{Error, Result, anyhow, ensure};
+use bellglass_protocol::{Event, Exec, Request};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 
@@ -17,9 +17,11 @@ pub use self::export::{Destination, ExportLimits, Staged};
 pub use self::files::{Answers, FileWriter, Files};
 pub use self::transfer::Import;
 use crate::Size;
-use crate::execution::{Connection, Execution};
+use crate::connection::Connection;
+use crate::execution::Execution;
 use crate::limits::Limits;
 use crate::machine::Ending;
+use crate::oversight::{Account, Oversight};
 use crate::template::Process;
 
 /// How long a guest may keep us waiting. Far above any real answer, even on an emulated host.
@@ -34,6 +36,8 @@ pub struct Guest {
     /// What commands and file operations start from.
     defaults: Process,
     pub(crate) output_limit: Option<Size>,
+    /// Every sandbox's has it.
+    pub(crate) oversight: Option<Arc<Oversight>>,
 }
 
 impl Guest {
@@ -48,7 +52,7 @@ impl Guest {
             Box::pin(async { stream.await.map(Connection::new) })
         };
         let (ending, defaults) = (Ending::channel().1, Process::default());
-        Self { dial: Arc::new(dial), ending, defaults, output_limit: None }
+        Self { dial: Arc::new(dial), ending, defaults, output_limit: None, oversight: None }
     }
 
     pub(crate) fn of_sandbox(self, ending: Ending, defaults: Process, limits: &Limits) -> Self {
@@ -57,26 +61,49 @@ impl Guest {
 
     /// Starts a command, beside any that are running already. Where `exec` is silent, it has the
     /// template's variables, user and folder.
-    pub async fn exec(&self, mut exec: Exec) -> Result<Execution> {
+    pub async fn exec(&self, exec: Exec) -> Result<Execution> {
+        self.exec_with(exec, &[]).await
+    }
+
+    /// The same for a step that needs some of the policy's secrets. It has them until it exits, or
+    /// until its [`Events`](crate::Events) are dropped.
+    pub async fn exec_with(&self, mut exec: Exec, secrets: &[String]) -> Result<Execution> {
         let Process { env, user, .. } = &self.defaults;
-        exec.env.splice(
-            ..0,
-            env.iter().map(|(name, value)| (name.clone().into(), value.clone().into())),
-        );
+        let template = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let trust = self.oversight.iter().flat_map(|oversight| oversight.trust_variables());
+        let defaults = template.chain(trust.copied());
+        exec.env.splice(..0, defaults.map(|(name, value)| (name.into(), value.into())));
         exec.user = exec.user.or_else(|| user.clone());
         exec.dir = Some(self.resolve(exec.dir.as_deref().unwrap_or_default()));
+
+        let connection = self.connect().await?;
+        let mut account = None;
+        match &self.oversight {
+            Some(oversight) => account = Some(Account::open(oversight, &mut exec, secrets).await?),
+            None => ensure!(secrets.is_empty(), "only a sandbox has secrets"),
+        }
         let mut execution =
-            Execution::start(self.connect().await?, exec, self.ending.clone()).await?;
+            Execution::start_on_record(connection, exec, self.ending.clone(), account).await?;
         execution.events.limit_output(self.output_limit);
         Ok(execution)
     }
 
     /// Kills a command, or what it left running. It is no error if nothing of it is left.
     pub(crate) async fn kill(&self, id: u64) -> Result<()> {
+        self.request(&Request::Kill { id }).await.map(drop)
+    }
+
+    /// Makes a request whose only answer is that it has been carried out.
+    pub(crate) async fn ask(&self, request: &Request) -> Result<()> {
+        self.in_time(self.connect().await?.ask(request)).await
+    }
+
+    /// Gives the first answer, and the connection for the rest.
+    pub(crate) async fn request(&self, request: &Request) -> Result<(Event, Connection)> {
         let mut connection = self.connect().await?;
-        self.in_time(async {
-            connection.send(&Request::Kill { id }).await?;
-            connection.receive().await.map(drop)
+        self.in_time(async move {
+            connection.send(request).await?;
+            Ok((connection.receive().await?, connection))
         })
         .await
     }
@@ -101,19 +128,25 @@ impl Guest {
     }
 
     async fn in_time<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
-        within(PATIENCE, &self.ending, step).await
+        self.within(PATIENCE, step).await
     }
-}
 
-async fn within<T>(
-    limit: Duration,
-    ending: &Ending,
-    step: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    match timeout(limit, step).await {
-        Ok(Ok(value)) => Ok(value),
-        Ok(Err(error)) => Err(ending.explain(error).await),
-        Err(_) => Err(anyhow!("the guest's agent has stopped answering, or answers too slowly")),
+    async fn within<T>(&self, limit: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
+        match timeout(limit, step).await {
+            Ok(Ok(value)) => Ok(value),
+            Ok(Err(error)) => Err(self.explain(self.ending.explain(error).await)),
+            Err(_) => {
+                Err(anyhow!("the guest's agent has stopped answering, or answers too slowly"))
+            }
+        }
+    }
+
+    /// For every error that may hold the guest's words.
+    fn explain(&self, error: Error) -> Error {
+        match &self.oversight {
+            Some(oversight) => oversight.explain(error),
+            None => error,
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use tokio::task::spawn_blocking;
 use super::export::{Destination, ExportLimits, Screen, Staged};
 use super::{Files, Guest};
 use crate::image::{Builder, Changes};
+use crate::oversight::Transfer;
 
 /// How many pieces, or batches of them, may wait between a thread and the connection.
 const QUEUE: usize = 16;
@@ -49,33 +50,45 @@ impl Guest {
     pub async fn copy_in(&self, import: Import) -> Result<()> {
         let Import { source, target, owner, mode, filter } = import;
         let operation = FileOperation::Unpack { owner };
-        let mut answers = self.as_agent().begin::<()>("write", &target, operation, Err).await?;
+        let files = self.as_agent().with_host_path(&source);
+        let mut answers = files.begin::<()>("write", &target, operation, Err).await?;
+        let mut transfer = answers.transfer.take();
         let (sender, mut batches) = mpsc::channel(QUEUE);
         let packing = spawn_blocking(move || {
             let mut batch = Batch::default();
-            Packer::pack(&source, filter.as_deref().unwrap_or(&|_, _| true), &mut |mut piece| {
-                if let Piece::Entry(entry) = &mut piece {
-                    entry.attributes.mode = mode.unwrap_or(entry.attributes.mode);
-                    batch.entries += 1;
-                }
-                batch.frames.extend(encode(&piece).map_err(io::Error::other)?);
-                batch.is_last = piece == Piece::End;
-                if batch.frames.len() >= MAX_CHUNK || batch.is_last {
-                    sender
-                        .blocking_send(mem::take(&mut batch))
-                        .map_err(|_| io::ErrorKind::BrokenPipe)?;
-                }
-                Ok(())
-            })
+            let packed = Packer::pack(
+                &source,
+                filter.as_deref().unwrap_or(&|_, _| true),
+                &mut |mut piece| {
+                    if let Piece::Entry(entry) = &mut piece {
+                        entry.attributes.mode = mode.unwrap_or(entry.attributes.mode);
+                        batch.entries += 1;
+                    }
+                    transfer
+                        .iter_mut()
+                        .try_for_each(|it| it.follow(&piece))
+                        .map_err(io::Error::other)?;
+                    batch.frames.extend(encode(&piece).map_err(io::Error::other)?);
+                    batch.is_last = piece == Piece::End;
+                    if batch.frames.len() >= MAX_CHUNK || batch.is_last {
+                        sender
+                            .blocking_send(mem::take(&mut batch))
+                            .map_err(|_| io::ErrorKind::BrokenPipe)?;
+                    }
+                    Ok(())
+                },
+            );
+            packed.map(|()| transfer)
         });
         while let Some(Batch { frames, entries, is_last }) = batches.recv().await {
             answers.allow_for(entries);
             if is_last {
+                answers.transfer = packing.await??;
                 return answers.finish(&frames).await;
             }
             answers.feed(&frames).await?;
         }
-        packing.await?.context("cannot read the input")
+        packing.await?.map(drop).context("cannot read the input")
     }
 
     /// Makes a folder for `owner`, wherever it is. One that exists is left as it is.
@@ -90,32 +103,41 @@ impl Guest {
         destination: Destination,
         limits: ExportLimits,
     ) -> Result<Staged> {
+        let host_path = destination.path().to_owned();
         let screen = Screen::new(destination, limits)?;
-        Ok(self.receive_tree(path, FileOperation::Pack, screen, Screen::push).await?.finish())
+        let files = self.as_agent().with_host_path(&host_path);
+        Ok(self
+            .receive_tree(files, path, FileOperation::Pack, screen, Screen::push)
+            .await?
+            .finish())
     }
 
     /// Adds to `builder` all that the guest has changed in its template.
     pub(crate) async fn add_changes(&self, builder: Builder) -> Result<Builder> {
-        let changes =
-            self.receive_tree(b"/", FileOperation::Changes, Changes::new(builder), Changes::push);
+        let (files, sink) = (self.as_agent(), Changes::new(builder));
+        let changes = self.receive_tree(files, b"/", FileOperation::Changes, sink, Changes::push);
         Ok(changes.await?.into_builder())
     }
 
     async fn receive_tree<S: Send + 'static>(
         &self,
+        files: Files<'_>,
         path: &[u8],
         operation: FileOperation,
         mut sink: S,
         push: fn(&mut S, Piece) -> Result<()>,
     ) -> Result<S> {
         let piece = |event| if let Event::Piece(piece) = event { Ok(piece) } else { Err(event) };
-        let mut answers = self.as_agent().begin("copy", path, operation, piece).await?;
+        let mut answers = files.begin("copy", path, operation, piece).await?;
+        let mut transfer = answers.transfer.take();
         let (sender, mut pieces) = mpsc::channel(QUEUE);
         let storing = spawn_blocking(move || {
             while let Some(piece) = pieces.blocking_recv() {
-                push(&mut sink, piece)?;
+                // The sink comes first, so that only sizes within its limits are ever hashed.
+                push(&mut sink, Piece::clone(&piece))?;
+                transfer.iter_mut().try_for_each(|transfer| transfer.follow(&piece))?;
             }
-            anyhow::Ok(sink)
+            anyhow::Ok((sink, transfer))
         });
         let received = async move {
             while let Some(piece) = answers.next().await? {
@@ -128,8 +150,9 @@ impl Guest {
             anyhow::Ok(false)
         };
         let received = received.await;
-        let sink = storing.await??;
+        let (sink, transfer) = storing.await?.map_err(|error| self.explain(error))?;
         ensure!(received?, "the guest's agent cut the copy short");
+        transfer.map_or(Ok(()), Transfer::complete)?;
         Ok(sink)
     }
 

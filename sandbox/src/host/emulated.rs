@@ -19,11 +19,12 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::tsc;
 use crate::child::inherit;
+use crate::connection::Connection;
 use crate::cpio::Archive;
-use crate::execution::{Connection, Execution};
+use crate::execution::Execution;
 use crate::installation::PROGRAMS;
 use crate::limits::blank_disk;
-use crate::machine::Machine;
+use crate::machine::{Killer, Machine};
 use crate::setup::{Artifact, Tool};
 use crate::{Cache, Installation, Size, disk};
 
@@ -99,6 +100,10 @@ impl Default for EmulatedHost {
 pub struct Emulator(Machine);
 
 impl Emulator {
+    pub(super) fn killer(&self) -> Killer {
+        self.0.killer()
+    }
+
     pub async fn stop(self) {
         self.0.stop().await;
     }

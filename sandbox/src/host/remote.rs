@@ -2,6 +2,7 @@
 //!
 //! That host sees no folder of this machine's. It gets the template's image as a read-only drive,
 //! and the template's snapshot on another, which it may write to only while it makes that snapshot.
+//! The policy, the secrets, the network stack and the audit log all stay on this side.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
+use bellglass_audit::EndReason;
 use bellglass_protocol::Exec;
 use rustix::mount::{MountFlags, mount, mount_remount};
 use serde::{Deserialize, Serialize};
@@ -17,17 +19,18 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::emulated::Drive;
-use super::tunnel::{self, Tunnel};
+use super::tunnel::{self, Socket, Tunnel};
 use super::{EmulatedHost, Emulator, INSIDE};
 use crate::Size;
 use crate::guest::Guest;
 use crate::installation::CLI;
 use crate::limits::{DEFAULT_DISK_SIZE, Limit, Limits, blank_disk};
+use crate::oversight::Overseer;
 use crate::run_dir::RunDir;
-use crate::sandbox::Boot;
 use crate::setup::{Artifact, Tool};
 use crate::snapshot::{STORE, Slot, fingerprint};
 use crate::template::{Name, Settings, Template};
+use crate::vm::Boot;
 use crate::{Installation, SandboxConfig, disk};
 
 /// What the emulated host needs for itself: its kernel, our files, and room to cache its disk.
@@ -63,15 +66,51 @@ enum Way {
 
 /// Dropping it ends the emulated host.
 pub struct RemoteSandbox {
-    emulator: Emulator,
-    tunnel: Arc<Tunnel>,
-    pub guest: Guest,
-    limits: Limits,
+    vm: RemoteVm,
+    pub(crate) overseer: Overseer,
 }
 
 impl RemoteSandbox {
     /// As [`Sandbox::start`](crate::Sandbox::start). The snapshots are kept beside the native ones.
     pub async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
+        let mut overseer = Overseer::for_new(installation, config, true)?;
+        let started = RemoteVm::start(installation, config).await;
+        let mut vm = started.map_err(|error| overseer.fail(error))?;
+        let nic = vm.tunnel.connect(Socket::Nic).await?;
+        match overseer.begin(nic, vm.emulator.killer(), &mut vm.guest).await {
+            Ok(()) => Ok(Self { vm, overseer }),
+            Err(error) => {
+                vm.emulator.stop().await;
+                Err(overseer.fail(error.context("the sandbox did not start")))
+            }
+        }
+    }
+
+    pub fn guest(&self) -> &Guest {
+        &self.vm.guest
+    }
+
+    pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
+        self.overseer.oversight().note_limits(self.vm.limits_reached().await)
+    }
+
+    /// Fails if the log did.
+    pub async fn end(self, reason: EndReason) -> Result<()> {
+        let ended = self.overseer.end(reason, self.vm.limits_reached()).await;
+        self.vm.emulator.stop().await;
+        ended
+    }
+}
+
+struct RemoteVm {
+    emulator: Emulator,
+    tunnel: Arc<Tunnel>,
+    guest: Guest,
+    limits: Limits,
+}
+
+impl RemoteVm {
+    async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
         if config.cold {
             return Self::launch(installation, config, Way::Boot, None).await;
         }
@@ -82,19 +121,18 @@ impl RemoteSandbox {
 
         let kept = slot.open();
         if kept.as_ref().is_some_and(|kept| kept.is_intact())
-            && let Ok(sandbox) =
+            && let Ok(vm) =
                 Self::launch(installation, config, Way::Restore, Some(slot.path())).await
         {
-            return Ok(sandbox);
+            return Ok(vm);
         }
         let folder = RunDir::create(&installation.home)?;
         let store = File::create_new(folder.path().join(STORE))?;
         disk::format_from(&blank_disk::find(installation, Some(room(config)))?, &store)?;
-        let sandbox =
-            Self::launch(installation, config, Way::TakeSnapshot, Some(folder.path())).await?;
+        let vm = Self::launch(installation, config, Way::TakeSnapshot, Some(folder.path())).await?;
         let folder = spawn_blocking(move || Slot::seal(folder.path()).map(|()| folder)).await??;
         slot.fill(&folder, kept.as_ref()).context("cannot keep the template's snapshot")?;
-        Ok(sandbox)
+        Ok(vm)
     }
 
     async fn launch(
@@ -131,23 +169,19 @@ impl RemoteSandbox {
         let near_end = tunnel.clone();
         let guest = Guest::over(move || {
             let tunnel = near_end.clone();
-            async move { tunnel.connect().await }
+            async move { tunnel.connect(Socket::Agent).await }
         });
         let guest = guest.of_sandbox(tunnel.ending.clone(), order.settings.process, &limits);
         Ok(Self { emulator, tunnel, guest, limits })
     }
 
-    pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
+    async fn limits_reached(&self) -> Result<Vec<Limit>> {
         if !self.limits.can_slow() {
             return Ok(Vec::new());
         }
         timeout(ANSWER_LIMIT, self.tunnel.limits_reached())
             .await
             .context("the emulated host is silent")?
-    }
-
-    pub async fn stop(self) {
-        self.emulator.stop().await;
     }
 }
 
@@ -167,7 +201,7 @@ pub async fn serve(installation: &Installation) -> Result<Error> {
     // The jailed VMM opens it as another user.
     fs::set_permissions(IMAGE_DRIVE, Permissions::from_mode(0o444))?;
     let template = Template::borrowed(name, IMAGE_DRIVE.into(), settings);
-    let config = SandboxConfig { template, cpus, memory_mib, cold: false, jailed, limits };
+    let config = SandboxConfig { cpus, memory_mib, jailed, limits, ..SandboxConfig::of(template) };
     let mut boot = Boot::plan(installation, &config)?;
     boot.blank_disk = Some(PathBuf::from(INSIDE.files).join(BLANK_DISK));
 
@@ -183,6 +217,6 @@ pub async fn serve(installation: &Installation) -> Result<Error> {
         // That writes everything out. The near end seals the file as soon as we have started.
         mount_remount(store, MountFlags::RDONLY, "")?;
     }
-    let sandbox = if way == Way::Boot { boot.launch().await? } else { boot.restore(store).await? };
-    tunnel::serve(&sandbox).await
+    let vm = if way == Way::Boot { boot.launch().await? } else { boot.restore(store).await? };
+    tunnel::serve(&vm).await
 }

@@ -1,4 +1,4 @@
-//! Carries connections to a sandbox's agent out of the emulated host.
+//! Carries connections to a sandbox's agent and NIC out of the emulated host.
 //!
 //! The emulated host's command is the far end, which starts the sandbox and joins its own standard
 //! streams to the agent. So terminals, signals, time limits and files work as they do without
@@ -20,20 +20,26 @@ use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::JoinHandle;
 
-use crate::Sandbox;
 use crate::execution::{Execution, Progress};
 use crate::limits::Limit;
 use crate::machine::{Ending, Tail};
 use crate::text::last_lines;
+use crate::vm::Vm;
 
 #[derive(Serialize, Deserialize)]
 enum Frame {
-    Open(u32),
+    Open(u32, Socket),
     Data(u32, #[serde(with = "serde_bytes")] Vec<u8>),
     Close(u32),
     AskLimits,
     /// The far end's first frame, once the sandbox has started, and its answer to `AskLimits`.
     Limits(Vec<Limit>),
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Socket {
+    Agent,
+    Nic,
 }
 
 /// The connections at one end.
@@ -109,11 +115,11 @@ impl Tunnel {
         Ok(Arc::new(tunnel))
     }
 
-    pub async fn connect(&self) -> Result<DuplexStream> {
+    pub async fn connect(&self, socket: Socket) -> Result<DuplexStream> {
         let id = self.last_id.fetch_add(1, Ordering::Relaxed);
         let (ours, theirs) = tokio::io::duplex(MAX_CHUNK);
         // If the far end has gone, using the stream says so.
-        let _ = self.outbox.send(Frame::Open(id)).await;
+        let _ = self.outbox.send(Frame::Open(id, socket)).await;
         let _ = self.new_lines.send((id, theirs));
         Ok(ours)
     }
@@ -179,7 +185,7 @@ async fn carry(
 
 /// The far end. It only ever returns why the sandbox has ended: when all goes well, the near end
 /// ends the emulated host first.
-pub async fn serve(sandbox: &Sandbox) -> Result<Error> {
+pub async fn serve(vm: &Vm) -> Result<Error> {
     let mut stdin = pipe::Receiver::from_owned_fd(io::stdin().as_fd().try_clone_to_owned()?)?;
     let mut stdout = pipe::Sender::from_owned_fd(io::stdout().as_fd().try_clone_to_owned()?)?;
     let (mut switchboard, mut frames) = Switchboard::new();
@@ -190,9 +196,12 @@ pub async fn serve(sandbox: &Sandbox) -> Result<Error> {
             decoder.push(&buffer[..len]);
             while let Some(frame) = decoder.pop()? {
                 match switchboard.deliver(frame).await {
-                    Some(Frame::Open(id)) => switchboard.plug(id, sandbox.connect().await?),
+                    Some(Frame::Open(id, Socket::Agent)) => {
+                        switchboard.plug(id, vm.connect().await?)
+                    }
+                    Some(Frame::Open(id, Socket::Nic)) => switchboard.plug(id, vm.nic().await?),
                     Some(Frame::AskLimits) => {
-                        let limits = sandbox.limits_reached().await?;
+                        let limits = vm.limits_reached().await?;
                         switchboard.outbox.send(Frame::Limits(limits)).await?;
                     }
                     _ => {}
@@ -210,6 +219,6 @@ pub async fn serve(sandbox: &Sandbox) -> Result<Error> {
     tokio::select! {
         failed = inward => failed,
         failed = outward => failed,
-        reason = sandbox.guest().ending.wait() => Ok(reason),
+        reason = vm.guest.ending.wait() => Ok(reason),
     }
 }

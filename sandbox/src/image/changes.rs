@@ -7,7 +7,7 @@ use bellglass_tree::{MAX_DEPTH, is_name};
 use super::{Builder, Extent};
 
 /// Every sandbox writes its own.
-const IDENTITY: [&[u8]; 2] = [b"./etc/hostname", b"./etc/machine-id"];
+const IDENTITY: [&[u8]; 3] = [b"./etc/hostname", b"./etc/machine-id", b"./etc/resolv.conf"];
 
 pub struct Changes {
     builder: Builder,

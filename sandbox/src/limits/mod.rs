@@ -26,6 +26,8 @@ pub struct Limits {
     pub disk_rate: Option<Size>,
     /// Requests to the private disk in a second.
     pub disk_iops: Option<u64>,
+    /// Bytes sent to and received from other hosts in a second.
+    pub net_rate: Option<Size>,
     /// For each command's two output streams together.
     pub output: Option<Size>,
 }
@@ -35,7 +37,7 @@ impl Limits {
         self.disk_rate.is_some() || self.disk_iops.is_some()
     }
 
-    /// Whether any of them slows a sandbox down, which only its host can see.
+    /// Whether any of them slows the VMM down, which only its host can see.
     pub(crate) fn can_slow(&self) -> bool {
         self.cpu_share.is_some() || self.limit_disk_rate()
     }
@@ -48,6 +50,7 @@ pub enum Limit {
     Memory,
     DiskSize,
     DiskRate,
+    NetworkRate,
     Output,
     Time,
 }
@@ -59,6 +62,7 @@ impl fmt::Display for Limit {
             Self::Memory => "memory",
             Self::DiskSize => "disk size",
             Self::DiskRate => "disk rate",
+            Self::NetworkRate => "network rate",
             Self::Output => "output",
             Self::Time => "time",
         })

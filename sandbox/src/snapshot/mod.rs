@@ -18,6 +18,7 @@ pub use self::recorder::Recorder;
 pub use self::slot::Slot;
 use crate::limits::Limits;
 use crate::template::Process;
+use crate::{Cache, SandboxConfig};
 
 // Each file has the same name in a snapshot's folder and in a jail.
 pub const STATE: &str = "state";
@@ -41,11 +42,26 @@ pub struct Snapshot<'a> {
 /// What a sandbox passes on to its forks, and keeps through a pause.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Traits {
+    pub template: String,
+    pub generation: Option<String>,
+    pub cpus: u8,
     pub memory_mib: u32,
-    #[serde(default)]
     pub process: Process,
-    #[serde(default)]
     pub limits: Limits,
+}
+
+impl Traits {
+    pub fn of(config: &SandboxConfig, cache: &Cache) -> Self {
+        let SandboxConfig { ref template, cpus, memory_mib, limits, .. } = *config;
+        Self {
+            template: template.name().to_string(),
+            generation: template.generation(cache),
+            process: template.settings.process.clone(),
+            cpus,
+            memory_mib,
+            limits,
+        }
+    }
 }
 
 impl<'a> Snapshot<'a> {

@@ -2,12 +2,16 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
 
-use super::{DISK, IMAGE, MEMORY, Recorder, STATE, Snapshot, Traits, sync};
+use super::{DISK, IMAGE, MEMORY, Recorder, STATE, Snapshot, Traits, recorder, sync};
+use crate::Home;
+use crate::oversight::Heritage;
+use crate::run_dir::RunDir;
 
 const MANIFEST: &str = "sandbox.json";
 
@@ -19,6 +23,25 @@ struct Manifest {
     format: u32,
     #[serde(flatten)]
     traits: Traits,
+    heritage: Heritage,
+}
+
+/// The files that may hold a secret's real value.
+const PRIVATE: [&str; 3] = [STATE, MEMORY, DISK];
+
+pub struct Paused {
+    folder: PathBuf,
+    /// Of private files, which a jailed VMM could not read where they are.
+    copies: Option<RunDir>,
+    traits: Traits,
+    pub heritage: Heritage,
+}
+
+impl Paused {
+    pub fn snapshot(&self) -> Snapshot<'_> {
+        let folder = self.copies.as_ref().map_or(&*self.folder, RunDir::path);
+        Snapshot { folder, image: self.folder.join(IMAGE), traits: self.traits.clone() }
+    }
 }
 
 /// What the manifest of any version holds.
@@ -28,7 +51,7 @@ struct Version {
 }
 
 /// `folder` appears whole or not at all. The guest stays paused if it does, and runs on if not.
-pub fn write(recorder: &Recorder, folder: &Path, traits: Traits) -> Result<()> {
+pub fn write(recorder: &Recorder, folder: &Path, traits: Traits, heritage: Heritage) -> Result<()> {
     let folder = path::absolute(folder)?;
     let is_new = folder.symlink_metadata().is_err();
     let parent = (folder.parent().filter(|_| is_new))
@@ -41,9 +64,12 @@ pub fn write(recorder: &Recorder, folder: &Path, traits: Traits) -> Result<()> {
 
     let partial = staging.path();
     recorder.add_image(partial)?;
-    let manifest = serde_json::to_vec(&Manifest { format: FORMAT, traits })?;
+    let private = if heritage.has_held_value { &PRIVATE[..] } else { &[] };
+    let close = |name| fs::set_permissions(partial.join(name), Permissions::from_mode(0o400));
+    let manifest = serde_json::to_vec(&Manifest { format: FORMAT, traits, heritage })?;
     recorder.copy_and_hold(partial, || {
         fs::write(partial.join(MANIFEST), manifest)
+            .and_then(|()| private.iter().try_for_each(close))
             .and_then(|()| sync(partial))
             .and_then(|()| fs::rename(partial, &folder))
             .and_then(|()| File::open(parent)?.sync_all())
@@ -53,15 +79,29 @@ pub fn write(recorder: &Recorder, folder: &Path, traits: Traits) -> Result<()> {
     Ok(())
 }
 
-pub fn read(folder: &Path) -> Result<Snapshot<'_>> {
+pub async fn read(home: &Home, folder: &Path) -> Result<Paused> {
+    let folder = path::absolute(folder)?;
     let json = fs::read(folder.join(MANIFEST))
         .with_context(|| format!("it is not a paused sandbox: cannot read its {MANIFEST}"))?;
     let damaged = || format!("its {MANIFEST} is damaged");
     let Version { format } = serde_json::from_slice(&json).with_context(damaged)?;
     ensure!(format == FORMAT, "it has format {format}, but this build reads format {FORMAT}");
-    let Manifest { traits, .. } = serde_json::from_slice(&json).with_context(damaged)?;
+    let Manifest { traits, heritage, .. } = serde_json::from_slice(&json).with_context(damaged)?;
     for name in [STATE, MEMORY, DISK, IMAGE] {
         ensure!(folder.join(name).is_file(), "its {name} file is missing");
     }
-    Ok(Snapshot::with_own_image(folder, traits))
+    let mut paused = Paused { folder, copies: None, traits, heritage };
+    if !paused.heritage.has_held_value {
+        return Ok(paused);
+    }
+    let copies = RunDir::create(home)?;
+    let copy = move || {
+        for name in PRIVATE {
+            let file = File::open(paused.folder.join(name))?;
+            recorder::copy(&file, file.metadata()?.len(), &copies.path().join(name))?;
+        }
+        paused.copies = Some(copies);
+        Ok(paused)
+    };
+    spawn_blocking(copy).await?
 }

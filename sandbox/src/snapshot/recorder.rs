@@ -114,7 +114,7 @@ fn open_untrusted(jail: &File, name: &str, lengths: RangeInclusive<u64>) -> Resu
     Ok((File::open(path)?, found.len()))
 }
 
-fn copy(from: &File, len: u64, to: &Path) -> Result<()> {
+pub(super) fn copy(from: &File, len: u64, to: &Path) -> Result<()> {
     let copy = || {
         let file = File::create_new(to)?;
         // The folder keeps others out. A jailed VMM is shown the file itself, as another user.

@@ -2,13 +2,15 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use bellglass_policy::Delivery;
 use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
 
-use super::dockerfile::Step;
+use super::dockerfile::{Action, Step};
 use super::store::{self, IMAGE};
 use super::{Dockerfile, Name, Origin, Service, Settings, Template, steps};
 use crate::Size;
@@ -16,7 +18,7 @@ use crate::host::Hosted;
 use crate::image::{Builder, DEFAULT_MAX_SIZE};
 use crate::oci::Reference;
 use crate::run_dir::RunDir;
-use crate::{Installation, SandboxConfig};
+use crate::{Installation, Policy, SandboxConfig};
 
 pub struct Build {
     pub name: Name,
@@ -30,6 +32,10 @@ pub struct Build {
     /// The most that the image may unpack to. By default, that depends on its compressed size.
     pub max_size: Option<Size>,
     pub step_limit: Duration,
+    /// What the steps may reach, and which secrets they may name.
+    pub policy: Arc<Policy>,
+    /// Whether a step may be given a real value, although it could leave that in the template.
+    pub keep_secrets: bool,
 }
 
 impl Build {
@@ -47,6 +53,8 @@ impl Build {
             max_size,
             disk_size,
             step_limit: Self::STEP_LIMIT,
+            policy: Arc::default(),
+            keep_secrets: false,
         }
     }
 
@@ -83,6 +91,9 @@ impl Build {
 
         let steps = self.dockerfile.as_ref().map(|file| file.plan(&mut settings)).transpose()?;
         if let Some(steps) = steps.filter(|steps| !steps.is_empty()) {
+            steps
+                .iter()
+                .try_for_each(|step| self.check_secrets(step).context(step.place.clone()))?;
             builder = self.add_steps(builder, &image, &settings, steps, &start).await?;
         }
         settings.own_run = builder.has_contents(b"run");
@@ -91,7 +102,7 @@ impl Build {
         let draft = store::draft(&folder, &self.name, settings)?;
         if draft.settings.service.is_some() {
             eprintln!("Starting the service, and taking the snapshot");
-            start(SandboxConfig::of(draft.clone())).await?.stop().await;
+            start(self.config(draft.clone())).await?.stop().await;
         }
         let source = match &self.dockerfile {
             Some(dockerfile) => format!("{} on {}", dockerfile.path().display(), self.origin),
@@ -100,6 +111,22 @@ impl Build {
         // An origin that is a template may itself be waiting to be collected.
         drop(self);
         store::publish(&installation.home, folder, draft, source)
+    }
+
+    fn config(&self, template: Template) -> SandboxConfig {
+        SandboxConfig { policy: self.policy.clone(), ..SandboxConfig::of(template) }
+    }
+
+    fn check_secrets(&self, step: &Step) -> Result<()> {
+        let Action::Run { secrets, .. } = &step.action else { return Ok(()) };
+        for name in secrets {
+            ensure!(
+                self.policy.secret(name)?.delivery == Delivery::Placeholder || self.keep_secrets,
+                "the step would hold the real value of {name}, and could leave it in the template; \
+                 use a placeholder, or insist with --keep-secrets"
+            );
+        }
+        Ok(())
     }
 
     /// Runs the steps in a guest whose template is the image so far, and begins the image again
@@ -120,7 +147,7 @@ impl Build {
         let Settings { cpus, memory_mib, disk_size, .. } = *settings;
         let bare = Settings { own_run: true, cpus, memory_mib, disk_size, ..Settings::default() };
         let template = Template::borrowed(self.name.clone(), before.clone(), bare);
-        let sandbox = start(SandboxConfig { cold: true, ..SandboxConfig::of(template) }).await?;
+        let sandbox = start(SandboxConfig { cold: true, ..self.config(template) }).await?;
 
         let max_size = self.max_size.unwrap_or(DEFAULT_MAX_SIZE);
         let built = async {

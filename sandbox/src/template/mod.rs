@@ -132,6 +132,19 @@ impl Template {
         &self.name
     }
 
+    /// As `template ls` gives it.
+    pub(crate) fn generation(&self, cache: &Cache) -> Option<String> {
+        let folder = match &self.image {
+            Image::BuiltIn(artifact) => {
+                let entry = cache.entry(*artifact);
+                entry.read_link().unwrap_or(entry)
+            }
+            Image::Generation { folder, .. } => folder.clone(),
+            Image::Borrowed(_) => return None,
+        };
+        Some(folder.file_name()?.to_string_lossy().into_owned())
+    }
+
     /// What `setup` builds for it, if it is built in.
     pub fn artifact(&self) -> Option<Artifact> {
         if let Image::BuiltIn(artifact) = self.image { Some(artifact) } else { None }

@@ -19,7 +19,9 @@ pub async fn run(guest: &Guest, steps: Vec<Step>, limit: Duration) -> Result<()>
         eprintln!("Step {number} of {count}: {}", printable(&text));
         let done = async {
             match action {
-                Action::Run(exec) => command(guest, Exec { time_limit: Some(limit), ..exec }).await,
+                Action::Run { exec, secrets } => {
+                    command(guest, Exec { time_limit: Some(limit), ..exec }, &secrets).await
+                }
                 Action::Folder { path, owner } => {
                     guest.provide_folder(path.as_bytes(), owner).await
                 }
@@ -37,8 +39,8 @@ pub async fn run(guest: &Guest, steps: Vec<Step>, limit: Duration) -> Result<()>
     Ok(())
 }
 
-async fn command(guest: &Guest, exec: Exec) -> Result<()> {
-    let Execution { stdin, mut events, .. } = guest.exec(exec).await?;
+async fn command(guest: &Guest, exec: Exec, secrets: &[String]) -> Result<()> {
+    let Execution { stdin, mut events, .. } = guest.exec_with(exec, secrets).await?;
     stdin.close().await;
     let show =
         |line: &[u8]| eprintln!("  {}", printable(&String::from_utf8_lossy(line)).trim_end());

@@ -124,7 +124,7 @@ fn verify(log: &Path, key: &Key, json: bool) -> Result<u8> {
 }
 
 /// Only an id, or no name at all, needs the state folder.
-fn open(log: Option<&Path>) -> Result<Source> {
+pub fn open(log: Option<&Path>) -> Result<Source> {
     let is_id = |name: &&str| !name.is_empty() && name.bytes().all(|it| it.is_ascii_hexdigit());
     let path = match log {
         Some(path) if path == "-" => {
@@ -152,7 +152,7 @@ fn warn(message: &str) {
 }
 
 /// Says what a reading left out, and gives the exit status.
-fn conclude(flaws: Flaws) -> u8 {
+pub fn conclude(flaws: Flaws) -> u8 {
     if flaws.unreadable_lines > 0 {
         warn(&format!("lines that are not records were left out: {}", flaws.unreadable_lines));
     }

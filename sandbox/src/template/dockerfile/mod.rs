@@ -44,7 +44,7 @@ pub struct Step {
 }
 
 pub enum Action {
-    Run(Exec),
+    Run { exec: Exec, secrets: Vec<String> },
     Copy(Vec<Import>),
     Folder { path: String, owner: Option<String> },
 }
@@ -169,7 +169,7 @@ impl Dockerfile {
                 return Ok(Some(Action::Folder { path, owner: process.user.clone() }));
             }
             Keyword::Run => {
-                return Ok(Some(Action::Run(Exec {
+                let exec = Exec {
                     env: variables
                         .into_iter()
                         .map(|(name, value)| (name.into(), value.into()))
@@ -177,7 +177,8 @@ impl Dockerfile {
                     dir: process.workdir.clone().map(Into::into),
                     user: process.user.clone(),
                     ..Exec::new(parse_command(rest))
-                })));
+                };
+                return Ok(Some(Action::Run { exec, secrets: instruction.secrets.clone() }));
             }
             Keyword::Copy => return self.copy(instruction, process, &variables).map(Some),
             Keyword::From => {}

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 
 use crate::text::printable;
 
@@ -21,7 +21,7 @@ pub enum Keyword {
 /// Each with the flags that it takes.
 const KEYWORDS: [(&str, Keyword, &[&str]); 8] = [
     ("FROM", Keyword::From, &["platform"]),
-    ("RUN", Keyword::Run, &[]),
+    ("RUN", Keyword::Run, &["mount"]),
     ("COPY", Keyword::Copy, &["chmod", "chown"]),
     ("ENV", Keyword::Env, &[]),
     ("ARG", Keyword::Arg, &[]),
@@ -37,6 +37,8 @@ pub struct Instruction {
     pub text: String,
     pub keyword: Keyword,
     pub flags: BTreeMap<String, String>,
+    /// Those that its `--mount` flags name.
+    pub secrets: Vec<String>,
     /// What follows the flags.
     pub rest: String,
 }
@@ -68,12 +70,16 @@ fn instruction(line: usize, text: &str) -> Result<Instruction> {
         let all = KEYWORDS.map(|(name, ..)| name).join(", ");
         format!("{} is not supported; these are: {all}", printable(word))
     })?;
-    let mut flags = BTreeMap::new();
+    let (mut flags, mut secrets) = (BTreeMap::new(), Vec::new());
     while let (Some(flag), after) = (first_word(rest).0.strip_prefix("--"), first_word(rest).1) {
         let (flag, value) = flag.split_once('=').unwrap_or((flag, ""));
         ensure!(known_flags.contains(&flag), "{name} --{} is not supported", printable(flag));
         ensure!(!value.is_empty(), "--{flag} takes a value, after `=`");
-        flags.insert(flag.to_owned(), value.to_owned());
+        if flag == "mount" {
+            secrets.push(mounted_secret(value)?);
+        } else {
+            flags.insert(flag.to_owned(), value.to_owned());
+        }
         rest = after;
     }
     ensure!(!rest.is_empty(), "{name} needs an argument");
@@ -81,7 +87,28 @@ fn instruction(line: usize, text: &str) -> Result<Instruction> {
         !matches!(keyword, Keyword::Run | Keyword::Copy) || !has_here_document(rest),
         "here-documents are not supported; COPY a script and RUN it"
     );
-    Ok(Instruction { line, text: text.to_owned(), keyword, flags, rest: rest.to_owned() })
+    Ok(Instruction { line, text: text.to_owned(), keyword, flags, secrets, rest: rest.to_owned() })
+}
+
+/// The policy, and not the Dockerfile, says how a secret is delivered.
+fn mounted_secret(options: &str) -> Result<String> {
+    let options =
+        Vec::from_iter(options.split(',').map(|it| it.split_once('=').unwrap_or((it, "true"))));
+    ensure!(
+        options.contains(&("type", "secret")),
+        "RUN --mount is not supported, except with type=secret"
+    );
+    let mut name = None;
+    for option in options {
+        match option {
+            ("id", id) => name = Some(id.to_owned()),
+            ("type", "secret") | ("required", "true") => {}
+            (other, _) => {
+                bail!("a secret's {} is not supported; give only its id", printable(other))
+            }
+        }
+    }
+    name.context("a secret needs its name in the policy, as id=NAME")
 }
 
 fn first_word(text: &str) -> (&str, &str) {

@@ -51,8 +51,11 @@ fn instructions_mean_what_they_mean_to_docker_however_the_file_was_saved() {
         assert_eq!(settings.process.workdir.as_deref(), Some("/app"));
         assert_eq!(settings.cmd, ["serve", "$A"]);
 
-        let [.., Step { action: Action::Copy(imports), .. }, Step { action: Action::Run(run), .. }] =
-            &steps[..]
+        let [
+            ..,
+            Step { action: Action::Copy(imports), .. },
+            Step { action: Action::Run { exec: run, .. }, .. },
+        ] = &steps[..]
         else {
             panic!("the steps are wrong");
         };
@@ -82,6 +85,8 @@ fn anything_else_is_refused_by_its_line() {
         ("FROM other", "another stage"),
         ("COPY --from=other /a /a", "COPY --from is not supported"),
         ("RUN --mount=type=cache true", "RUN --mount is not supported"),
+        ("RUN --mount=type=secret true", "id=NAME"),
+        ("RUN --mount=type=secret,id=A,target=/a true", "target is not supported"),
         ("RUN cat <<-'EOF'", "here-documents"),
         ("RUN", "needs an argument"),
         ("COPY a.py", "sources and then a target"),

@@ -6,26 +6,29 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
+use bellglass_egress::{GATEWAY, GUEST, MTU};
 use bellglass_protocol::{Exec, Failure, GREETING_PORT, Request};
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
 use super::meters::Meters;
-use super::{BOOT_ARGS, BOOT_LIMIT, Sandbox, SandboxConfig, dial};
-use crate::execution::Connection;
+use super::{BOOT_ARGS, BOOT_LIMIT, Vm, dial};
+use crate::connection::Connection;
 use crate::initrd::agent_initrd;
 use crate::installation::VMM;
 use crate::jail::Jail;
 use crate::limits::{Limits, blank_disk};
 use crate::machine::Machine;
+use crate::oversight::unrecorded;
 use crate::refresh::{self, Persona};
 use crate::setup::Artifact;
 use crate::snapshot::{DISK, IMAGE, MEMORY, Recorder, STATE, Snapshot, Traits, fingerprint};
 use crate::working_set::WorkingSet;
-use crate::{Guest, Installation, disk, sparse, vmm_api};
+use crate::{Guest, Installation, SandboxConfig, disk, sparse, vmm_api};
 
-// Snapshots name the disks and this socket, so every jail has them under the same names.
+// Snapshots name the disks and these sockets, so every jail has them under the same names.
 const VSOCK: &str = "vsock";
+const NIC: &str = "nic";
 const API: &str = "api";
 const METRICS: &str = "metrics";
 
@@ -57,11 +60,14 @@ impl<'a> Boot<'a> {
     pub fn fingerprint(&self) -> Result<String> {
         let blank_disk = self.installation.cache.require(Artifact::BlankDisk)?;
         let vmm = self.installation.program(VMM)?;
-        fingerprint::of(&[&self.kernel, &self.initrd, &self.image, &blank_disk, &vmm], &self.vm())
+        fingerprint::of(
+            &[&self.kernel, &self.initrd, &self.image, &blank_disk, &vmm],
+            &self.description(),
+        )
     }
 
     /// Boots a guest, and starts its template's service.
-    pub async fn launch(&self) -> Result<Sandbox> {
+    pub async fn launch(&self) -> Result<Vm> {
         self.launch_within(self.config.limits).await
     }
 
@@ -79,10 +85,10 @@ impl<'a> Boot<'a> {
     }
 
     /// Starts a clone of what [`Boot::take_snapshot`] left in `folder`.
-    pub async fn restore(&self, folder: &Path) -> Result<Sandbox> {
+    pub async fn restore(&self, folder: &Path) -> Result<Vm> {
         let snapshot =
             Snapshot { folder, image: self.image.clone(), traits: self.traits(self.config.limits) };
-        restore(self.installation, &snapshot, self.config.jailed, Persona::New).await
+        Vm::restore(self.installation, &snapshot, self.config.jailed, Persona::New).await
     }
 
     /// Tries a clone of the snapshot in `folder`, and adds to it what makes later ones quicker.
@@ -109,7 +115,7 @@ impl<'a> Boot<'a> {
         Limits { disk_rate: None, disk_iops: None, output: None, ..self.config.limits }
     }
 
-    async fn launch_within(&self, limits: Limits) -> Result<Sandbox> {
+    async fn launch_within(&self, limits: Limits) -> Result<Vm> {
         let Self { installation, config, .. } = *self;
         let blank_disk = self
             .blank_disk
@@ -122,34 +128,35 @@ impl<'a> Boot<'a> {
         disk::format_from(&blank_disk, &disk)?;
         let (jailed, traits) = (config.jailed, self.traits(limits));
         let launch = Launch { installation, jail, jailed, image: &self.image, disk, traits };
-        let sandbox =
-            launch.run("the guest's boot", "--config-file", &self.vm(), Persona::New).await?;
+        let vm = launch
+            .run("the guest's boot", "--config-file", &self.description(), Persona::New)
+            .await?;
 
         let settings = &config.template.settings;
         let furnished = async {
             if settings.own_run {
-                sandbox.ask(&Request::UncoverRun).await?;
+                vm.ask(&Request::UncoverRun).await?;
             }
+            vm.ask(&Request::JoinNetwork { address: GUEST, gateway: GATEWAY }).await?;
             let Some(service) = &settings.service else { return Ok(()) };
-            let mut guest = sandbox.guest.clone();
+            let mut guest = vm.guest.clone();
             guest.output_limit = None;
             service.start(&guest).await
         };
         match furnished.await {
-            Ok(()) => Ok(sandbox),
+            Ok(()) => Ok(vm),
             Err(error) => {
-                sandbox.stop().await;
+                vm.stop().await;
                 Err(error)
             }
         }
     }
 
     fn traits(&self, limits: Limits) -> Traits {
-        let SandboxConfig { template, memory_mib, .. } = self.config;
-        Traits { memory_mib: *memory_mib, process: template.settings.process.clone(), limits }
+        Traits { limits, ..Traits::of(self.config, &self.installation.cache) }
     }
 
-    fn vm(&self) -> String {
+    fn description(&self) -> String {
         let SandboxConfig { cpus, memory_mib, .. } = self.config;
         json!({
             "boot-source": {
@@ -173,29 +180,39 @@ impl<'a> Boot<'a> {
                 },
             ],
             "vsock": { "guest_cid": 3, "uds_path": VSOCK },
+            // Every guest has one, so that a snapshot serves any policy and each denial is on record.
+            "network-interfaces": [
+                { "iface_id": "eth0", "uds_path": NIC, "guest_mac": "02:00:00:00:00:02", "mtu": MTU },
+            ],
         })
         .to_string()
     }
 }
 
 /// Runs a command, so that clones find in memory what running one takes. An image may have no shell.
-async fn warm_up(sandbox: &Sandbox) -> Result<()> {
+async fn warm_up(vm: &Vm) -> Result<()> {
     let exec = Exec { time_limit: Some(BOOT_LIMIT), ..Exec::new(["sh", "-c", "echo"]) };
-    match sandbox.exec(exec).await {
-        Err(error) if error.is::<Failure>() => Ok(()),
-        execution => execution?.output(b"").await.map(drop),
-    }
+    let command = async {
+        match vm.guest.exec(exec).await {
+            Err(error) if error.is::<Failure>() => Ok(()),
+            execution => execution?.output(b"").await.map(drop),
+        }
+    };
+    unrecorded(&vm.guest, command).await
 }
 
-/// Once this has returned, the snapshot's files may be renamed or deleted.
-pub async fn restore(
-    installation: &Installation,
-    snapshot: &Snapshot<'_>,
-    jailed: bool,
-    persona: Persona,
-) -> Result<Sandbox> {
-    let set = WorkingSet::of(snapshot.folder).context("cannot read the snapshot's working set")?;
-    load(installation, snapshot, jailed, persona, ("prefault", json!(set.written))).await
+impl Vm {
+    /// Once this has returned, the snapshot's files may be renamed or deleted.
+    pub async fn restore(
+        installation: &Installation,
+        snapshot: &Snapshot<'_>,
+        jailed: bool,
+        persona: Persona,
+    ) -> Result<Self> {
+        let set =
+            WorkingSet::of(snapshot.folder).context("cannot read the snapshot's working set")?;
+        load(installation, snapshot, jailed, persona, ("prefault", json!(set.written))).await
+    }
 }
 
 /// The last argument is one more field for the VMM's request.
@@ -205,7 +222,7 @@ async fn load(
     jailed: bool,
     persona: Persona,
     (field, value): (&str, Value),
-) -> Result<Sandbox> {
+) -> Result<Vm> {
     let Snapshot { folder, image, traits } = snapshot;
     let mut jail = Jail::create(installation, jailed)?;
     jail.show(folder.join(STATE), STATE);
@@ -233,7 +250,7 @@ struct Launch<'a> {
 
 impl Launch<'_> {
     /// Gives `json` to the VMM under `flag`, and returns once the guest is fit to take commands.
-    async fn run(self, what: &str, flag: &str, json: &str, persona: Persona) -> Result<Sandbox> {
+    async fn run(self, what: &str, flag: &str, json: &str, persona: Persona) -> Result<Vm> {
         let Self { installation, mut jail, jailed, image, disk, traits } = self;
         jail.show(image.to_owned(), IMAGE);
         jail.create_file("vm.json")?.write_all(json.as_bytes())?;
@@ -258,9 +275,9 @@ impl Launch<'_> {
             let ready = Connection::new(greetings.accept().await?.0).greeting().await?;
             let (vsock, api) = (Arc::new(jail.pin_socket(VSOCK)?), jail.pin_socket(API)?);
             let meters = Meters::start(traits.limits, &vmm, &api, metrics).await?;
-            Ok((ready, vsock, api, meters))
+            Ok((ready, vsock, jail.pin_socket(NIC)?, api, meters))
         };
-        let (ready, vsock, api, meters) = match vmm.expect(what, BOOT_LIMIT, greeting).await {
+        let (ready, vsock, nic, api, meters) = match vmm.expect(what, BOOT_LIMIT, greeting).await {
             Ok(greeted) => greeted,
             Err(error) => {
                 vmm.stop().await;
@@ -275,10 +292,11 @@ impl Launch<'_> {
             traits.process.clone(),
             &traits.limits,
         );
-        let sandbox = Sandbox {
+        let vm = Vm {
             vmm,
             ready,
             vsock,
+            nic,
             guest,
             meters,
             recorder: Arc::new(Mutex::new(recorder)),
@@ -288,10 +306,10 @@ impl Launch<'_> {
             _jail: jail,
         };
         // Not on the greeting's connection, which any process in a restored guest could have made.
-        if let Err(error) = sandbox.ask(&refresh::request(persona)?).await {
-            sandbox.stop().await;
+        if let Err(error) = vm.ask(&refresh::request(persona)?).await {
+            vm.stop().await;
             return Err(error.context("the sandbox did not start"));
         }
-        Ok(sandbox)
+        Ok(vm)
     }
 }

@@ -1,0 +1,68 @@
+//! The options that say what a sandbox may reach, and the report of what it was denied.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use bellglass_policy::Endpoint;
+use tokio::sync::broadcast::Receiver;
+use tokio::sync::broadcast::error::RecvError;
+
+use super::stdio;
+use crate::Policy;
+use crate::text::printable_up_to;
+
+/// So that a guest cannot bury its own output. The log has them all.
+const SHOWN_DENIALS: usize = 20;
+const LONGEST_DENIAL: usize = 1000;
+
+#[derive(clap::Args)]
+pub struct Grants {
+    /// The project's policy: what may be reached, and with which secrets [default: nothing]
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Allow a host, on ports 80 and 443 unless one is given. With --policy, allow only these of its hosts
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = |text: &str| text.parse::<Endpoint>().map_err(|error| format!("{error:#}")))]
+    allow: Vec<Endpoint>,
+}
+
+impl Grants {
+    pub fn are_given(&self) -> bool {
+        self.policy.is_some() || !self.allow.is_empty()
+    }
+
+    pub fn load(&self) -> Result<Policy> {
+        let Some(path) = &self.policy else { return Ok(Policy::allowing(self.allow.clone())) };
+        let policy = Policy::read(path)?;
+        if self.allow.is_empty() {
+            return Ok(policy);
+        }
+        policy.narrowed_to(self.allow.clone()).context("--allow")
+    }
+}
+
+/// Says each denial once. A refused lookup or connection has no room for a reason of its own.
+pub async fn show_denials(mut denials: Receiver<String>) {
+    // The terminal may be raw.
+    let end = if io::stderr().is_terminal() { "\r" } else { "" };
+    let mut shown = Vec::new();
+    loop {
+        match denials.recv().await {
+            Ok(denial) if shown.contains(&denial) => {}
+            Ok(_) if shown.len() == SHOWN_DENIALS => {
+                return stdio::report(format_args!(
+                    "further denials are only in the audit log{end}"
+                ));
+            }
+            Ok(denial) => {
+                stdio::report(format_args!(
+                    "denied: {}{end}",
+                    printable_up_to(&denial, LONGEST_DENIAL)
+                ));
+                shown.push(denial);
+            }
+            Err(RecvError::Lagged(_)) => {}
+            Err(RecvError::Closed) => return,
+        }
+    }
+}

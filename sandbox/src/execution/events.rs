@@ -1,0 +1,229 @@
+//! What a command does, on its way from the guest to the caller: redacted, cut at its limit, and on
+//! record, in that order.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use bellglass_protocol::{Control, Event, Exit, INPUT_WINDOW, Shortage, Stream};
+use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use super::{Controls, Progress};
+use crate::Size;
+use crate::clock::until;
+use crate::connection::{Reader, unexpected};
+use crate::limits::Limit;
+use crate::machine::Ending;
+use crate::oversight::Account;
+
+/// How long past a time limit the guest may take to report it, before we stop listening.
+const TIME_LIMIT_GRACE: Duration = Duration::from_secs(2);
+
+const KILLED: Exit = Exit::Signal(9);
+
+/// The command's connection.
+pub(super) struct Line {
+    pub reader: Reader,
+    pub sender: JoinHandle<io::Result<()>>,
+    pub window: Arc<Semaphore>,
+    pub controls: Controls,
+    pub ending: Ending,
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.window.close();
+        self.sender.abort();
+    }
+}
+
+/// What a command does. Not reading them holds the command back.
+pub struct Events {
+    id: u64,
+    line: Line,
+    deadline: Option<Instant>,
+    /// How much more output is allowed.
+    room: Option<u64>,
+    reached: Vec<Limit>,
+    account: Option<Account>,
+    /// Output that is on record, and then how the command ended.
+    ready: VecDeque<Progress>,
+    outcome: Option<Result<Exit>>,
+}
+
+impl Events {
+    pub(super) fn new(
+        id: u64,
+        line: Line,
+        time_limit: Option<Duration>,
+        account: Option<Account>,
+    ) -> Self {
+        let deadline = time_limit
+            .and_then(|limit| Instant::now().checked_add(limit.saturating_add(TIME_LIMIT_GRACE)));
+        let (room, reached, ready, outcome) = Default::default();
+        Self { id, line, deadline, room, reached, account, ready, outcome }
+    }
+
+    /// When the command counts as timed out, whatever the guest says or fails to say.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// The limits that the command has reached. The guest says so of memory and of its disk.
+    pub fn limits_reached(&self) -> &[Limit] {
+        &self.reached
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub(crate) fn limit_output(&mut self, limit: Option<Size>) {
+        self.room = limit.map(|limit| limit.0);
+    }
+
+    /// Loses nothing if cancelled. [`Progress::Exited`] is the last. What it returns is in the
+    /// audit log by then, and so is every program that ran before an exit.
+    pub async fn next(&mut self) -> Result<Progress> {
+        while self.ready.is_empty() && self.outcome.is_none() {
+            self.outcome = self.advance().await.transpose();
+            if self.outcome.is_some()
+                && let Err(refusal) = self.close_streams()
+            {
+                self.outcome = Some(Err(refusal));
+            }
+        }
+        if let Some(progress) = self.ready.pop_front() {
+            return Ok(progress);
+        }
+        if let Some(account) = &self.account {
+            tokio::select! {
+                biased;
+                () = account.wait_for_programs() => {}
+                () = until(self.deadline) => {}
+            }
+        }
+        // Even if it finished first, output that was cut must not pass for a success.
+        let outcome = self.outcome.take().expect("the loop ended for it");
+        let outcome = outcome.map(|exit| if self.has_flooded() { KILLED } else { exit });
+        match &mut self.account {
+            Some(account) => account.enter_end(outcome),
+            None => outcome,
+        }
+        .map(Progress::Exited)
+    }
+
+    /// Takes in one event. Returns how the command ended, if it has.
+    async fn advance(&mut self) -> Result<Option<Exit>> {
+        let (deadline, release_at) =
+            (self.deadline, self.account.as_ref().and_then(Account::release_at));
+        // A guest that keeps talking must not outlast its deadline.
+        let is_late = deadline.is_some_and(|deadline| deadline <= Instant::now());
+        let event = tokio::select! {
+            biased;
+            event = self.receive(), if !is_late => event?,
+            () = until(deadline) => Event::Exited(Exit::TimedOut),
+            () = until(release_at) => {
+                let released = self.account.as_mut().map(Account::release).unwrap_or_default();
+                return self.pass_on(Stream::Stdout, released).map(|()| None);
+            }
+        };
+        match event {
+            Event::Stdout(bytes) => self.take(Stream::Stdout, bytes)?,
+            Event::Stderr(bytes) => self.take(Stream::Stderr, bytes)?,
+            Event::Exited(exit) => {
+                if exit == Exit::TimedOut && !self.has_flooded() {
+                    self.note(Limit::Time)?;
+                }
+                return Ok(Some(exit));
+            }
+            Event::RanOut(Shortage::Memory) => self.note(Limit::Memory)?,
+            Event::RanOut(Shortage::Disk) => self.note(Limit::DiskSize)?,
+            Event::JournalAt(position) => {
+                self.account.iter_mut().for_each(|it| it.expect_programs(position))
+            }
+            Event::InputTaken(len) => {
+                let window = &self.line.window;
+                let outstanding = INPUT_WINDOW.saturating_sub(window.available_permits());
+                window.add_permits(outstanding.min(len as usize));
+            }
+            event => return Err(unexpected(event)),
+        }
+        Ok(None)
+    }
+
+    async fn receive(&mut self) -> Result<Event> {
+        if let Some(account) = &self.account {
+            account.pace().await;
+        }
+        match self.line.reader.next().await {
+            Err(error) => Err(self.line.ending.explain(error).await),
+            event => event,
+        }
+    }
+
+    fn take(&mut self, stream: Stream, bytes: Vec<u8>) -> Result<()> {
+        let bytes = match &mut self.account {
+            Some(account) => account.redact(stream, bytes),
+            None => bytes,
+        };
+        self.pass_on(stream, bytes)
+    }
+
+    /// Passes on what redaction had held back.
+    fn close_streams(&mut self) -> Result<()> {
+        let rests = self.account.as_mut().map(Account::close_streams);
+        rests.into_iter().flatten().try_for_each(|(stream, rest)| self.pass_on(stream, rest))
+    }
+
+    /// Cuts `bytes` at the output limit, and kills a command that goes past it.
+    fn pass_on(&mut self, stream: Stream, mut bytes: Vec<u8>) -> Result<()> {
+        if self.has_flooded() {
+            return Ok(());
+        }
+        let room = self.room;
+        self.room = room.and_then(|room| room.checked_sub(bytes.len() as u64));
+        let last_room = room.filter(|_| self.room.is_none());
+        bytes.truncate(last_room.and_then(|room| room.try_into().ok()).unwrap_or(usize::MAX));
+        if !bytes.is_empty() {
+            self.account.iter_mut().try_for_each(|account| account.enter_output(stream, &bytes))?;
+            self.ready.push_back(Progress::Output(stream, bytes));
+        }
+        if last_room.is_some() {
+            self.note(Limit::Output)?;
+            self.line.controls.send(Control::Kill);
+            let soon = Instant::now() + TIME_LIMIT_GRACE;
+            self.deadline = Some(self.deadline.map_or(soon, |deadline| deadline.min(soon)));
+        }
+        Ok(())
+    }
+
+    fn has_flooded(&self) -> bool {
+        self.reached.contains(&Limit::Output)
+    }
+
+    fn note(&mut self, limit: Limit) -> Result<()> {
+        if self.reached.contains(&limit) {
+            return Ok(());
+        }
+        self.reached.push(limit);
+        self.account.iter().try_for_each(|account| account.enter_limit(limit))
+    }
+}
+
+impl Drop for Events {
+    fn drop(&mut self) {
+        if self.deadline.is_some_and(|deadline| deadline <= Instant::now())
+            && !self.has_flooded()
+            && self.account.as_ref().is_some_and(Account::is_open)
+        {
+            // The caller gave up at the deadline, without asking us again.
+            let _ = self.note(Limit::Time);
+            let _ = self.account.as_mut().map(|account| account.enter_end(Ok(Exit::TimedOut)));
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! What makes a VM a sandbox: its audit log, its way out, and its secrets.
+//!
+//! The [`Overseer`] begins and ends them with the guest. Whatever acts on the guest meanwhile shares
+//! the [`Oversight`], and puts each action on record before it is taken.
+
+mod command;
+mod journal;
+mod overseer;
+mod transfer;
+
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use anyhow::{Error, Result};
+use bellglass_audit::{Ancestor, Event, Log, Position};
+use bellglass_egress::{Bindings, Egress};
+use bellglass_protocol::{APT_FILE, AUTHORITY_FILE, BUNDLE_FILE, Failure};
+use serde::{Deserialize, Serialize};
+use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
+
+pub use self::command::{Account, Tally};
+pub use self::journal::unrecorded;
+use self::journal::{Hold, Journal};
+pub use self::overseer::{Origin, Overseer, Setting};
+pub use self::transfer::Transfer;
+use crate::Policy;
+use crate::limits::Limit;
+
+/// Where common programs look for the authorities to trust. An image's own files are left alone.
+const TRUST_VARIABLES: &[(&str, &str)] = &[
+    ("SSL_CERT_FILE", BUNDLE_FILE),
+    ("REQUESTS_CA_BUNDLE", BUNDLE_FILE),
+    ("CURL_CA_BUNDLE", BUNDLE_FILE),
+    ("GIT_SSL_CAINFO", BUNDLE_FILE),
+    ("PIP_CERT", BUNDLE_FILE),
+    ("NODE_EXTRA_CA_CERTS", AUTHORITY_FILE),
+    ("APT_CONFIG", APT_FILE),
+];
+
+pub struct Oversight {
+    pub log: Log,
+    pub policy: Arc<Policy>,
+    pub egress: Egress,
+    journal: Journal,
+    /// Whether the guest that this one was copied from had held a real value.
+    inherits_value: bool,
+    /// Taken to grant secrets, and kept for a whole snapshot, so that none slips into it unseen.
+    granting: Arc<RwLock<()>>,
+    /// The limits that are on record as having slowed it down.
+    slowed_by: Mutex<Vec<Limit>>,
+    /// Why we killed the guest.
+    halted: OnceLock<String>,
+}
+
+/// What a copy of a guest needs of its original's oversight.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Heritage {
+    ancestor: Ancestor,
+    /// How far the guest's journal is in the ancestor's log.
+    journal: u64,
+    bindings: Bindings,
+    pub has_held_value: bool,
+}
+
+/// Keeps a [`Heritage`] true, until the guest has been copied.
+pub struct Held {
+    _journal: Hold,
+    _grants: OwnedRwLockWriteGuard<()>,
+}
+
+impl Oversight {
+    /// Records `event`, which announces a copy of the guest.
+    pub async fn bequeath(&self, event: Event) -> Result<(Heritage, Held)> {
+        let _grants = self.granting.clone().write_owned().await;
+        // What is not logged by then goes into the copy's log instead.
+        self.journal.catch_up().await;
+        let (journal, _journal) = self.journal.hold().await;
+        let Position { seq, hash } = self.log.write_marked(event)?;
+        let heritage = Heritage {
+            ancestor: Ancestor { sandbox: self.log.id(), seq, hash },
+            journal,
+            bindings: self.egress.bindings(),
+            has_held_value: self.has_held_value(),
+        };
+        Ok((heritage, Held { _journal, _grants }))
+    }
+
+    /// Whether the guest's memory or disk may hold a secret's real value.
+    pub fn has_held_value(&self) -> bool {
+        self.inherits_value || self.egress.vault().has_given_value()
+    }
+
+    pub fn trust_variables(&self) -> &'static [(&'static str, &'static str)] {
+        if self.egress.authority().is_some() { TRUST_VARIABLES } else { &[] }
+    }
+
+    /// Adds the network's limit to those that have slowed the VMM, and records each once.
+    pub fn note_limits(&self, of_vmm: Result<Vec<Limit>>) -> Result<Vec<Limit>> {
+        let mut reached = of_vmm.map_err(|error| self.explain(error))?;
+        reached.extend(self.egress.has_been_slowed().then_some(Limit::NetworkRate));
+        let mut noted = self.slowed_by.lock().unwrap_or_else(PoisonError::into_inner);
+        for limit in &reached {
+            if !noted.contains(limit) {
+                self.log.write(limit_event(*limit, None))?;
+                noted.push(*limit);
+            }
+        }
+        Ok(reached)
+    }
+
+    /// Makes an error fit to show. It has no secrets, and if we killed the guest it says why.
+    pub fn explain(&self, error: Error) -> Error {
+        if let Some(why) = self.halted.get() {
+            return Error::msg(format!("the sandbox was stopped: {why}"));
+        }
+        let words = format!("{error:#}");
+        let mut redacted = words.clone().into_bytes();
+        self.egress.vault().redactor().redact(&mut redacted);
+        let redacted = String::from_utf8_lossy(&redacted).into_owned();
+        match error.downcast_ref::<Failure>() {
+            _ if redacted == words => error,
+            Some(failure) => Failure::new(failure.kind, redacted).into(),
+            None => Error::msg(redacted),
+        }
+    }
+}
+
+fn limit_event(limit: Limit, command: Option<u64>) -> Event {
+    let by_guest = matches!(limit, Limit::Memory | Limit::DiskSize);
+    Event::Limit { limit: limit.to_string(), command, by_guest }
+}

@@ -1,0 +1,272 @@
+//! A sandbox's oversight from before its guest starts until after it has gone.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, ensure};
+use bellglass_audit::{Birth, EndReason, Event, Log, Position, Refused, SandboxId};
+use bellglass_egress::{Egress, Options};
+use bellglass_protocol::Request;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+use super::journal::{Feed, Journal};
+use super::{Heritage, Oversight};
+use crate::limits::Limit;
+use crate::machine::{Ending, Killer};
+use crate::snapshot::Traits;
+use crate::{Guest, Home, Installation, Policy, SandboxConfig};
+
+/// How long an end waits to hear which limits slowed the VMM.
+const LAST_QUESTION: Duration = Duration::from_secs(2);
+
+const CUT_SHORT: &str = "the guest did not send the last of its events in time";
+
+pub struct Setting<'a> {
+    pub traits: &'a Traits,
+    pub policy: Arc<Policy>,
+    pub jailed: bool,
+    pub emulated: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Origin<'a> {
+    Template { cold: bool, copy: Option<&'a Path> },
+    Fork { id: SandboxId, parent: &'a Oversight, heritage: &'a Heritage },
+    Pause(&'a Heritage),
+}
+
+/// Dropping it kills the guest and closes the log, without waiting for either.
+pub struct Overseer {
+    oversight: Arc<Oversight>,
+    /// Where in the guest's journal to begin.
+    since: Option<u64>,
+    has_begun: bool,
+    watch: Option<(oneshot::Sender<Close>, JoinHandle<Result<()>>)>,
+}
+
+enum Close {
+    End(EndReason, Option<String>),
+    Pause,
+}
+
+impl Overseer {
+    pub fn for_new(
+        installation: &Installation,
+        config: &SandboxConfig,
+        emulated: bool,
+    ) -> Result<Self> {
+        let (traits, policy) = (&Traits::of(config, &installation.cache), config.policy.clone());
+        let setting = Setting { traits, policy, jailed: config.jailed, emulated };
+        let origin = Origin::Template { cold: config.cold, copy: config.audit_copy.as_deref() };
+        Self::open(&installation.home, setting, origin)
+    }
+
+    /// Puts the sandbox on record. Only then may its guest be started.
+    pub fn open(home: &Home, setting: Setting, origin: Origin) -> Result<Self> {
+        let heritage = match origin {
+            Origin::Template { .. } => None,
+            Origin::Fork { heritage, .. } | Origin::Pause(heritage) => Some(heritage),
+        };
+        let (log, policy) = (open_log(home, &setting, origin)?, setting.policy);
+        let egress = Egress::new(Options {
+            policy: policy.clone(),
+            log: log.clone(),
+            authority_key: home.authority_key(),
+            bytes_per_second: setting.traits.limits.net_rate.map(|rate| rate.0),
+            bindings: heritage.map(|it| it.bindings.clone()).unwrap_or_default(),
+        });
+        let egress = egress.inspect_err(|error| end_failed(&log, error))?;
+        if let Origin::Fork { parent, .. } = origin {
+            egress.vault().redactor().learn_from(parent.egress.vault().redactor());
+        }
+        let (granting, slowed_by, halted) = Default::default();
+        let oversight = Oversight {
+            journal: Journal::default(),
+            inherits_value: heritage.is_some_and(|it| it.has_held_value),
+            log,
+            policy,
+            egress,
+            granting,
+            slowed_by,
+            halted,
+        };
+        Ok(Self {
+            oversight: Arc::new(oversight),
+            since: heritage.map(|it| it.journal),
+            has_begun: false,
+            watch: None,
+        })
+    }
+
+    pub fn oversight(&self) -> &Oversight {
+        &self.oversight
+    }
+
+    /// Records that the guest did not start.
+    pub fn fail(&self, error: Error) -> Error {
+        end_failed(&self.oversight.log, &error);
+        self.oversight.explain(error)
+    }
+
+    /// Takes charge of a guest that has just started. From here on, `guest` acts only on record.
+    pub async fn begin(
+        &mut self,
+        nic: impl AsyncRead + AsyncWrite + Send + 'static,
+        killer: Killer,
+        guest: &mut Guest,
+    ) -> Result<()> {
+        let oversight = self.oversight.clone();
+        let feed = oversight.journal.attach(guest, &oversight.policy.audit, self.since).await?;
+        if let Some(authority) = oversight.egress.authority() {
+            guest.ask(&Request::Trust(authority.to_owned())).await?;
+        }
+        guest.oversight = Some(oversight.clone());
+        let (close, closing) = oneshot::channel();
+        let duty = Duty { oversight, killer, ending: guest.ending.clone() };
+        self.has_begun = true;
+        self.watch = Some((close, tokio::spawn(duty.watch(feed, nic, closing))));
+        Ok(())
+    }
+
+    /// Kills the guest, and returns once its log has its end. Fails if the log did.
+    pub async fn end(
+        self,
+        reason: EndReason,
+        limits: impl Future<Output = Result<Vec<Limit>>>,
+    ) -> Result<()> {
+        // A guest that has died can no longer be asked.
+        let of_vmm = timeout(LAST_QUESTION, limits).await.ok().and_then(Result::ok);
+        let _ = self.oversight.note_limits(Ok(of_vmm.unwrap_or_default()));
+        let is_whole = self.oversight.journal.catch_up().await;
+        self.close(Close::End(reason, (!is_whole).then(|| CUT_SHORT.to_owned()))).await
+    }
+
+    /// Kills a guest that has been saved, and leaves its log for whoever resumes it.
+    pub async fn pause(self) {
+        // If the log cannot say so, a resumed sandbox begins a new one.
+        let _ = self.close(Close::Pause).await;
+    }
+
+    async fn close(mut self, how: Close) -> Result<()> {
+        let (close, task) = self.watch.take().context("the sandbox never started")?;
+        let _ = close.send(how);
+        task.await?
+    }
+}
+
+impl Drop for Overseer {
+    fn drop(&mut self) {
+        // The start was cancelled, or its failure has ended the log already.
+        if !self.has_begun {
+            let _ = self.oversight.log.end(EndReason::Interrupted, None);
+        }
+    }
+}
+
+struct Duty {
+    oversight: Arc<Oversight>,
+    killer: Killer,
+    ending: Ending,
+}
+
+impl Duty {
+    /// Serves the guest until it or its log ends, or its owner closes it.
+    async fn watch(
+        self,
+        feed: Feed,
+        nic: impl AsyncRead + AsyncWrite,
+        closing: oneshot::Receiver<Close>,
+    ) -> Result<()> {
+        let Oversight { log, egress, .. } = &*self.oversight;
+        let (over, is_over) = oneshot::channel::<()>();
+        let network = egress.serve(nic, async { drop(is_over.await) });
+        let guest = async {
+            let close = self.wait(feed, closing).await;
+            self.killer.kill();
+            drop(over);
+            close
+        };
+        let ((), close) = tokio::join!(network, guest);
+        egress.vault().close().await;
+        Ok(match close {
+            Close::End(reason, detail) => log.end(reason, detail.map(Into::into)),
+            Close::Pause => log.pause(),
+        }?)
+    }
+
+    async fn wait(&self, feed: Feed, closing: oneshot::Receiver<Close>) -> Close {
+        let Oversight { log, journal, halted, .. } = &*self.oversight;
+        let halt =
+            |reason, why: String| Close::End(reason, Some(halted.get_or_init(|| why).clone()));
+        let pump = async { self.ending.explain(journal.pump(feed, log).await).await };
+        tokio::select! {
+            biased;
+            refusal = log.keep_signed() => halt(EndReason::LogFailed, refusal.to_string()),
+            close = closing => close.unwrap_or(Close::End(EndReason::Stopped, None)),
+            reason = self.ending.wait() => Close::End(EndReason::GuestEnded, Some(reason.to_string())),
+            error = pump => match error.downcast::<Refused>() {
+                Ok(refusal) => halt(EndReason::LogFailed, refusal.to_string()),
+                Err(error) if self.ending.has_come() => Close::End(EndReason::GuestEnded, Some(error.to_string())),
+                Err(error) => halt(EndReason::GuestEnded, format!("its agent stopped reporting: {error:#}")),
+            },
+        }
+    }
+}
+
+fn open_log(home: &Home, setting: &Setting, origin: Origin) -> Result<Log> {
+    let Setting { traits, ref policy, jailed, emulated } = *setting;
+    let (store, terms) = (home.audit_logs()?, policy.audit.terms);
+    let (id, birth, heritage, copy) = match origin {
+        Origin::Template { cold, copy } => {
+            let copy = copy.map(|path| {
+                open_copy(path)
+                    .with_context(|| format!("cannot write the audit log to {}", path.display()))
+            });
+            let birth = if cold { Birth::Booted } else { Birth::Restored };
+            (SandboxId::random()?, birth, None, copy.transpose()?)
+        }
+        Origin::Fork { id, heritage, .. } => (id, Birth::Forked, Some(heritage), None),
+        Origin::Pause(heritage @ Heritage { ancestor, .. }) => {
+            let pausing = Position { seq: ancestor.seq, hash: ancestor.hash.clone() };
+            if let Some(log) = store.resume(ancestor.sandbox, &pausing, terms)? {
+                log.write(Event::Resumed { policy: policy.summary() })?;
+                return Ok(log);
+            }
+            (SandboxId::random()?, Birth::Resumed, Some(heritage), None)
+        }
+    };
+    let log = store.create(id, terms, copy)?;
+    log.write(Event::Created {
+        birth,
+        ancestor: heritage.map(|heritage| heritage.ancestor.clone()),
+        template: traits.template.clone(),
+        generation: traits.generation.clone(),
+        cpus: traits.cpus,
+        memory_mib: traits.memory_mib,
+        jailed,
+        emulated,
+        limits: serde_json::to_value(traits.limits)?,
+        policy: policy.summary(),
+    })?;
+    Ok(log)
+}
+
+fn open_copy(path: &Path) -> Result<File> {
+    let file = File::options().append(true).create(true).mode(0o600).open(path)?;
+    let found = file.metadata()?;
+    // The lock also tells `audit show --follow` that there is more to come.
+    ensure!(!found.is_file() || file.try_lock().is_ok(), "another sandbox is writing it");
+    ensure!(found.len() == 0, "it is not empty, and a log is never overwritten; name a new file");
+    Ok(file)
+}
+
+fn end_failed(log: &Log, error: &Error) {
+    // The first error is the one to report.
+    let _ = log.end(EndReason::Failed, Some(format!("{error:#}").into()));
+}

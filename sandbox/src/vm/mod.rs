@@ -1,0 +1,144 @@
+//! One microVM with an agent in it. Nothing watches it, and its NIC leads nowhere, until a
+//! [`Sandbox`](crate::Sandbox) takes it over.
+
+mod launch;
+mod meters;
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bellglass_protocol::{AGENT_PORT, Ready, Request};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::task::spawn_blocking;
+
+pub use self::launch::Boot;
+use self::meters::Meters;
+use crate::connection::Connection;
+use crate::jail::Jail;
+use crate::limits::Limit;
+use crate::machine::Machine;
+use crate::run_dir::{RunDir, descriptor_path};
+use crate::snapshot::{Recorder, Slot, Traits};
+use crate::working_set::WorkingSet;
+use crate::{Guest, Installation, SandboxConfig};
+
+/// The console is slow, so it gets only what is critical. `acpi=force` also tells the VMM to leave
+/// devices off the command line. On a ramfs the agent is not copied out of its initrd.
+pub const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 acpi=force rootfstype=ramfs i8042.nokbd i8042.noaux";
+
+/// Far above any real boot, since a busy emulated host takes seconds.
+const BOOT_LIMIT: Duration = Duration::from_secs(60);
+
+/// For writing out all of a guest's memory and disk.
+const SNAPSHOT_LIMIT: Duration = Duration::from_secs(600);
+
+/// Dropping it ends the guest and deletes its disk. [`Vm::stop`] also waits for that.
+pub struct Vm {
+    pub vmm: Machine,
+    pub ready: Ready,
+    pub guest: Guest,
+    pub installation: Installation,
+    pub traits: Traits,
+    pub jailed: bool,
+    vsock: Arc<OwnedFd>,
+    nic: OwnedFd,
+    meters: Meters,
+    /// Locked for a whole snapshot, so that no other resumes the guest in the middle of it.
+    recorder: Arc<Mutex<Recorder>>,
+    _jail: Jail,
+}
+
+impl Vm {
+    /// Boots a guest or clones its template's snapshot, which is made first if need be.
+    pub async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
+        let boot = Boot::plan(installation, config)?;
+        if config.cold {
+            return boot.launch().await;
+        }
+        let slot = Slot::find(installation, config, "", &boot.fingerprint()?);
+
+        // If the snapshot is not to blame for a failure, the boot below meets the same cause.
+        let kept = slot.open();
+        if kept.as_ref().is_some_and(|kept| kept.was_idle) {
+            let folder = slot.path().to_owned();
+            spawn_blocking(move || WorkingSet::warm(&folder)).await?;
+        }
+        if let Some(kept) = kept.as_ref().filter(|kept| kept.is_intact())
+            && let Ok(vm) = boot.restore(slot.path()).await
+        {
+            // Otherwise its memory and its disk may have come from two snapshots.
+            if slot.holds(kept) {
+                return Ok(vm);
+            }
+            vm.stop().await;
+        }
+
+        let folder = RunDir::create(&installation.home)?;
+        boot.take_snapshot(folder.path()).await?;
+        boot.rehearse(folder.path()).await?;
+        let folder = spawn_blocking(move || {
+            Slot::seal(folder.path())?;
+            WorkingSet::warm(folder.path());
+            anyhow::Ok(folder)
+        });
+        let folder = folder.await??;
+        let vm = boot.restore(folder.path()).await?;
+        // Only now, so that nothing is kept that does not restore.
+        slot.fill(&folder, kept.as_ref()).context("cannot keep the template's snapshot")?;
+        Ok(vm)
+    }
+
+    pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
+        self.vmm.expect("the VMM's answer", BOOT_LIMIT, self.meters.limits_reached()).await
+    }
+
+    pub async fn stop(self) {
+        self.vmm.stop().await;
+    }
+
+    /// Runs `job` on a thread, where it carries on if this is cancelled. So the guest is never
+    /// left paused halfway.
+    pub async fn record<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Recorder) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let _open_in_the_snapshot = self.ask(&Request::GreetAgain).await?;
+        let recorder = self.recorder.clone();
+        let job =
+            spawn_blocking(move || job(&recorder.lock().unwrap_or_else(PoisonError::into_inner)));
+        self.vmm.expect("the snapshot", SNAPSHOT_LIMIT, async { Ok(job.await?) }).await?
+    }
+
+    async fn ask(&self, request: &Request) -> Result<Connection> {
+        let mut connection = Connection::new(self.connect().await?);
+        self.vmm.expect("the agent's answer", BOOT_LIMIT, connection.ask(request)).await?;
+        Ok(connection)
+    }
+
+    /// A new connection to the agent.
+    pub async fn connect(&self) -> Result<UnixStream> {
+        self.vmm.expect("connecting to the agent", BOOT_LIMIT, dial(self.vsock.clone())).await
+    }
+
+    /// The far end of the guest's link.
+    pub async fn nic(&self) -> Result<UnixStream> {
+        UnixStream::connect(descriptor_path(&self.nic))
+            .await
+            .context("cannot reach the guest's NIC")
+    }
+}
+
+async fn dial(vsock: Arc<OwnedFd>) -> Result<UnixStream> {
+    let mut stream = UnixStream::connect(descriptor_path(&vsock)).await?;
+    stream.write_all(format!("CONNECT {AGENT_PORT}\n").as_bytes()).await?;
+    // Only the VMM's line is ours to read. What follows it comes from the guest.
+    let mut answer = Vec::new();
+    while answer.last() != Some(&b'\n') && answer.len() < 32 {
+        answer.push(stream.read_u8().await?);
+    }
+    ensure!(answer.starts_with(b"OK "), "the VMM refused a connection to the agent");
+    Ok(stream)
+}
