@@ -112,3 +112,5 @@ fn micros(duration: std::time::Duration) -> u64 {
 
 #[cfg(test)]
 mod testing;
+#[cfg(test)]
+mod tests;

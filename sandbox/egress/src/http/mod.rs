@@ -199,6 +199,3 @@ fn is_hang_up(error: &hyper::Error) -> bool {
 fn failure(error: hyper::Error) -> Stop {
     Stop::Failed(format!("{:#}", anyhow::Error::new(error)))
 }
-
-#[cfg(test)]
-mod tests;

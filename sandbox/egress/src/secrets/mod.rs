@@ -234,6 +234,3 @@ impl Vault {
         Ok(Some(filled))
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -161,6 +161,3 @@ impl Stack<'_> {
         true
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,0 +1,94 @@
+//! The upstream resolver, which notes every question that reaches it.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex};
+
+use tokio::net::{TcpListener, UdpSocket};
+
+use crate::dns::message::{A, AAAA, Code, Query};
+use crate::dns::upstream::{read_message, write_message};
+use crate::lock;
+
+#[derive(Clone)]
+pub struct Resolver {
+    pub address: SocketAddr,
+    zone: Arc<Mutex<Zone>>,
+}
+
+#[derive(Default)]
+struct Zone {
+    addresses: HashMap<String, Vec<IpAddr>>,
+    /// As `udp A example.com`.
+    questions: Vec<String>,
+}
+
+impl Resolver {
+    pub async fn start() -> Self {
+        let (udp, tcp) = loop {
+            let tcp = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            // The same number may be taken for UDP.
+            if let Ok(udp) = UdpSocket::bind(tcp.local_addr().unwrap()).await {
+                break (udp, tcp);
+            }
+        };
+        let resolver = Self { address: udp.local_addr().unwrap(), zone: Arc::default() };
+        let (over_udp, over_tcp) = (resolver.clone(), resolver.clone());
+        tokio::spawn(async move {
+            let mut query = [0; 1500];
+            while let Ok((len, from)) = udp.recv_from(&mut query).await {
+                if let Some(reply) = over_udp.answer("udp", &query[..len]) {
+                    udp.send_to(&reply, from).await.unwrap();
+                }
+            }
+        });
+        tokio::spawn(async move {
+            while let Ok((mut stream, _)) = tcp.accept().await {
+                let query = read_message(&mut stream).await.unwrap();
+                write_message(&mut stream, &over_tcp.answer("tcp", &query).unwrap()).await.unwrap();
+            }
+        });
+        resolver
+    }
+
+    pub fn set(&self, name: &str, addresses: &[&str]) {
+        let addresses: Vec<IpAddr> = addresses.iter().map(|it| it.parse().unwrap()).collect();
+        assert!(addresses.iter().all(|address| address.to_canonical().is_loopback()));
+        lock(&self.zone).addresses.insert(name.to_owned(), addresses);
+    }
+
+    /// Sorted, and without repeats.
+    pub fn questions(&self) -> Vec<String> {
+        let mut questions = lock(&self.zone).questions.clone();
+        questions.sort();
+        questions.dedup();
+        questions
+    }
+
+    /// A name's first label may ask for a fault: `long`, `failing` or `silent`.
+    fn answer(&self, transport: &str, message: &[u8]) -> Option<Vec<u8>> {
+        let (query, mut zone) = (Query::parse(message).unwrap(), lock(&self.zone));
+        let name = String::from_utf8(query.name.clone()).unwrap();
+        zone.questions.push(format!("{transport} {} {name}", query.kind_name()));
+        let mut reply = query.reply(Code::Fine, None);
+        match (name.split('.').next()?, zone.addresses.get(&name)) {
+            ("silent", _) => return None,
+            ("failing", _) => reply = query.reply(Code::Failure, None),
+            ("long", _) if transport == "udp" => reply[2] |= 2,
+            (_, None) => reply = query.reply(Code::NoSuchName, None),
+            (_, Some(addresses)) => {
+                for address in addresses {
+                    let data = match (address, query.kind) {
+                        (IpAddr::V4(address), A) => address.octets().to_vec(),
+                        (IpAddr::V6(address), AAAA) => address.octets().to_vec(),
+                        _ => continue,
+                    };
+                    let fields = [0xc00c, query.kind, 1, 0, 0, data.len().try_into().unwrap()];
+                    reply.extend([fields.map(u16::to_be_bytes).as_flattened(), &data].concat());
+                    reply[7] += 1;
+                }
+            }
+        }
+        Some(reply)
+    }
+}

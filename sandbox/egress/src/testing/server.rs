@@ -1,0 +1,106 @@
+//! Stand-ins for the world's servers.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex};
+
+use tempfile::TempDir;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+
+use super::{Message, Peer, soon};
+use crate::lock;
+use crate::tls::Inspector;
+
+/// Signs the servers' certificates. Every policy has it among its `ca_files`.
+pub static AUTHORITY: LazyLock<Inspector> =
+    LazyLock::new(|| Inspector::new(&TempDir::new().unwrap().path().join("key"), &[]).unwrap());
+
+pub struct Server {
+    pub address: SocketAddr,
+    connections: Arc<AtomicUsize>,
+    requests: Arc<Mutex<Vec<Message>>>,
+    accepted: tokio::sync::Mutex<mpsc::UnboundedReceiver<TcpStream>>,
+}
+
+impl Server {
+    /// The test takes each connection, and plays the server.
+    pub async fn manual() -> Self {
+        Self::manual_at("127.0.0.1:0".parse().unwrap()).await
+    }
+
+    pub async fn manual_at(address: SocketAddr) -> Self {
+        let (sender, accepted) = mpsc::unbounded_channel();
+        let server = Self::listen(address, move |stream| drop(sender.send(stream))).await;
+        Self { accepted: accepted.into(), ..server }
+    }
+
+    pub async fn echo() -> Self {
+        let echo = |mut stream: TcpStream| async move {
+            let (mut reader, mut writer) = stream.split();
+            tokio::io::copy(&mut reader, &mut writer).await
+        };
+        Self::listen("127.0.0.1:0".parse().unwrap(), move |it| drop(tokio::spawn(echo(it)))).await
+    }
+
+    /// Answers each request, over TLS if it has a name to prove.
+    pub async fn web(
+        name: Option<&'static str>,
+        reply: impl Fn(&Message) -> Vec<u8> + Clone + Send + 'static,
+    ) -> Self {
+        let requests = Arc::<Mutex<Vec<Message>>>::default();
+        let seen = requests.clone();
+        let take = move |stream| {
+            let (reply, seen) = (reply.clone(), seen.clone());
+            tokio::spawn(async move {
+                let mut peer = match name {
+                    Some(name) => Peer::new(AUTHORITY.accept(&name.parse()?, stream).await?),
+                    None => Peer::new(stream),
+                };
+                while let Ok(request) = peer.message().await {
+                    let reply = reply(&request);
+                    lock(&seen).push(request);
+                    peer.0.write_all(&reply).await?;
+                    peer.0.flush().await?;
+                }
+                anyhow::Ok(())
+            });
+        };
+        Self { requests, ..Self::listen("127.0.0.1:0".parse().unwrap(), take).await }
+    }
+
+    async fn listen(address: SocketAddr, take: impl Fn(TcpStream) + Send + 'static) -> Self {
+        assert!(address.ip().is_loopback());
+        let listener = TcpListener::bind(address).await.unwrap();
+        let (address, connections) =
+            (listener.local_addr().unwrap(), Arc::<AtomicUsize>::default());
+        let count = connections.clone();
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                count.fetch_add(1, Ordering::Relaxed);
+                stream.set_nodelay(true).unwrap();
+                take(stream);
+            }
+        });
+        let accepted = mpsc::unbounded_channel().1.into();
+        Self { address, connections, requests: Arc::default(), accepted }
+    }
+
+    pub async fn accept(&self) -> TcpStream {
+        soon(self.accepted.lock().await.recv()).await.unwrap()
+    }
+
+    pub async fn accept_tls(&self, name: &str) -> Peer {
+        let stream = self.accept().await;
+        Peer::new(soon(AUTHORITY.accept(&name.parse().unwrap(), stream)).await.unwrap())
+    }
+
+    pub fn connections(&self) -> usize {
+        self.connections.load(Ordering::Relaxed)
+    }
+
+    pub fn requests(&self) -> Vec<Message> {
+        lock(&self.requests).clone()
+    }
+}

@@ -1,0 +1,3 @@
+//! The whole crate, as a guest and the world's servers see it.
+
+mod basics;
