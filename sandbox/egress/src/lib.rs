@@ -38,7 +38,7 @@ pub use self::secrets::{Granted, Step, Value, Vault};
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 pub const GUEST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 
-/// The link has no offloads, and needs none with packets this large.
+/// With packets this large, the link needs no segmentation offload.
 pub const MTU: u16 = 65_520;
 
 /// The addresses that a guest has been given for names, oldest first.

@@ -182,7 +182,13 @@ impl<'a> Boot<'a> {
             "vsock": { "guest_cid": 3, "uds_path": VSOCK },
             // Every guest has one, so that a snapshot serves any policy and each denial is on record.
             "network-interfaces": [
-                { "iface_id": "eth0", "uds_path": NIC, "guest_mac": "02:00:00:00:00:02", "mtu": MTU },
+                {
+                    "iface_id": "eth0",
+                    "uds_path": NIC,
+                    "guest_mac": "02:00:00:00:00:02",
+                    "mtu": MTU,
+                    "skip_checksums": true,
+                },
             ],
         })
         .to_string()

@@ -105,6 +105,9 @@ pub struct Nic {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uds_path: Option<PathBuf>,
     pub guest_mac: Option<Mac>,
+    /// Tells the guest not to check the TCP and UDP checksums of frames from `uds_path`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skip_checksums: bool,
     pub mtu: Option<u16>,
     pub rx_rate_limiter: Option<RateLimiter>,
     pub tx_rate_limiter: Option<RateLimiter>,
@@ -116,6 +119,10 @@ impl Nic {
         ensure!(
             self.host_dev_name.is_some() != self.uds_path.is_some(),
             "interface {id:?} needs exactly one of host_dev_name and uds_path"
+        );
+        ensure!(
+            !self.skip_checksums || self.uds_path.is_some(),
+            "interface {id:?}: skip_checksums needs uds_path"
         );
         ensure!(self.mtu.is_none_or(|mtu| mtu >= 68), "interface {id:?}: mtu must be at least 68");
         Ok(())

@@ -106,7 +106,7 @@ impl Devices {
         }
         for (config, port) in &blueprint.nics {
             let mmds = blueprint.mmds_for(&config.iface_id);
-            let nic = wiring.plug(|poller| Net::new(config, port.link(poller)?, mmds))?;
+            let nic = wiring.plug(|poller| Net::new(config, port.link(config, poller)?, mmds))?;
             devices.nics.push((config.iface_id.clone(), nic));
         }
         if let Some((config, listener)) = &blueprint.vsock {

@@ -17,8 +17,8 @@ pub trait Link: Send {
     fn negotiate(&mut self, features: u64) -> io::Result<()>;
     fn notice(&mut self, event: Event);
     fn may_have_input(&self) -> bool;
-    /// `space` holds the largest packet.
-    fn receive(&mut self, space: &mut [u8]) -> io::Result<usize>;
+    /// `space` holds the largest packet, and may be swapped for another that does.
+    fn receive(&mut self, space: &mut Box<[u8]>) -> io::Result<usize>;
     /// After `WouldBlock`, the same packet must be offered next.
     fn send(&mut self, packet: &[u8]) -> io::Result<()>;
     /// A descriptor that takes or gives one whole packet in each call, and never holds one up.
@@ -42,10 +42,12 @@ impl Port {
         }
     }
 
-    pub fn link(&self, poller: &Poller) -> io::Result<Box<dyn Link>> {
+    pub fn link(&self, config: &config::Nic, poller: &Poller) -> io::Result<Box<dyn Link>> {
         Ok(match self {
             Self::Tap(tap) => Box::new(TapLink::new(tap.clone(), poller)?),
-            Self::Socket(listener) => Box::new(SocketLink::new(listener.clone(), poller)?),
+            Self::Socket(listener) => {
+                Box::new(SocketLink::new(listener.clone(), config.skip_checksums, poller)?)
+            }
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Frames over a Unix stream socket, for a network stack in user space.
 //!
 //! Each frame follows its length as four big-endian bytes, as with QEMU's `stream` back end. There
-//! are no offloads; a large MTU gives the same gain. The VMM listens, and the newest client is the
+//! is no segmentation offload; a large MTU gives the same gain. The VMM listens, and the newest client is the
 //! peer. While there is none, frames are lost as on an unplugged cable.
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
@@ -9,10 +9,13 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use virtio_bindings::virtio_net::{VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_HDR_F_DATA_VALID};
+
 use super::link::Link;
-use super::{ETHERNET_HEADER_LEN, HEADER_LEN, LARGEST_FRAME};
+use super::{ETHERNET_HEADER_LEN, HEADER_LEN, LARGEST_FRAME, LARGEST_PACKET};
 use crate::listener::Listener;
 use crate::poll::{Event, Poller};
+use crate::virtio::bit;
 
 const LISTENER: u32 = 0;
 const PEER: u32 = 1;
@@ -22,6 +25,9 @@ pub struct SocketLink {
     listener: Arc<Listener>,
     poller: Poller,
     peer: Option<Peer>,
+    offloads: u64,
+    /// For the header of each packet to the guest.
+    flags: u8,
 }
 
 /// Half-moved frames belong to one peer, and go with it.
@@ -30,25 +36,28 @@ struct Peer {
     readable: bool,
     /// How much of the frame being sent has gone, its prefix included.
     sent: usize,
-    /// `input[taken..filled]` has been read and not yet handed on.
-    input: Box<[u8]>,
-    taken: usize,
-    filled: usize,
+    /// The frame being received, of which `received` bytes have come, its prefix included.
+    prefix: [u8; PREFIX_LEN],
+    packet: Box<[u8]>,
+    received: usize,
 }
 
 impl SocketLink {
-    pub fn new(listener: Arc<Listener>, poller: &Poller) -> io::Result<Self> {
+    pub fn new(listener: Arc<Listener>, skip_checksums: bool, poller: &Poller) -> io::Result<Self> {
         poller.watch_input(&*listener, LISTENER)?;
-        Ok(Self { listener, poller: poller.clone(), peer: None })
+        let offloads = if skip_checksums { bit(VIRTIO_NET_F_GUEST_CSUM) } else { 0 };
+        Ok(Self { listener, poller: poller.clone(), peer: None, offloads, flags: 0 })
     }
 }
 
 impl Link for SocketLink {
     fn offloads(&self) -> u64 {
-        0
+        self.offloads
     }
 
-    fn negotiate(&mut self, _: u64) -> io::Result<()> {
+    fn negotiate(&mut self, features: u64) -> io::Result<()> {
+        let is_accepted = features & self.offloads != 0;
+        self.flags = if is_accepted { VIRTIO_NET_HDR_F_DATA_VALID.to_le_bytes()[0] } else { 0 };
         Ok(())
     }
 
@@ -71,13 +80,14 @@ impl Link for SocketLink {
         self.peer.as_ref().is_some_and(|peer| peer.readable)
     }
 
-    fn receive(&mut self, space: &mut [u8]) -> io::Result<usize> {
+    fn receive(&mut self, space: &mut Box<[u8]>) -> io::Result<usize> {
         let peer = self.peer.as_mut().ok_or(ErrorKind::WouldBlock)?;
         match peer.next_frame() {
-            Ok(frame) => {
+            Ok(len) => {
+                std::mem::swap(space, &mut peer.packet);
                 space[..HEADER_LEN].fill(0);
-                space[HEADER_LEN..][..frame.len()].copy_from_slice(frame);
-                Ok(HEADER_LEN + frame.len())
+                space[0] = self.flags;
+                Ok(HEADER_LEN + len)
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
                 peer.readable = false;
@@ -98,27 +108,28 @@ impl Link for SocketLink {
 
 impl Peer {
     fn new(stream: UnixStream) -> Self {
-        let input = vec![0; 2 * (PREFIX_LEN + LARGEST_FRAME)].into();
-        Self { stream, readable: true, sent: 0, input, taken: 0, filled: 0 }
+        let (prefix, packet) = ([0; PREFIX_LEN], vec![0; LARGEST_PACKET].into());
+        Self { stream, readable: true, sent: 0, prefix, packet, received: 0 }
     }
 
-    fn next_frame(&mut self) -> io::Result<&[u8]> {
+    /// Reads a frame to its place in `packet`, so that it need not be copied, and gives its length.
+    fn next_frame(&mut self) -> io::Result<usize> {
         loop {
-            if let Some((prefix, rest)) = self.input[self.taken..self.filled].split_first_chunk() {
-                let len = u32::from_be_bytes(*prefix) as usize;
-                if !(ETHERNET_HEADER_LEN..=LARGEST_FRAME).contains(&len) {
+            let len = u32::from_be_bytes(self.prefix) as usize;
+            let room = match self.received.checked_sub(PREFIX_LEN) {
+                None => &mut self.prefix[self.received..],
+                Some(_) if !(ETHERNET_HEADER_LEN..=LARGEST_FRAME).contains(&len) => {
                     return Err(io::Error::other(format!("the peer sent a frame of {len} bytes")));
                 }
-                if rest.len() >= len {
-                    self.taken += PREFIX_LEN + len;
-                    return Ok(&self.input[self.taken - len..self.taken]);
+                Some(done) if done == len => {
+                    self.received = 0;
+                    return Ok(len);
                 }
-            }
-            self.input.copy_within(self.taken..self.filled, 0);
-            (self.taken, self.filled) = (0, self.filled - self.taken);
-            match self.stream.read(&mut self.input[self.filled..])? {
+                Some(done) => &mut self.packet[HEADER_LEN..][done..len],
+            };
+            match self.stream.read(room)? {
                 0 => return Err(io::Error::other("the peer has gone")),
-                len => self.filled += len,
+                read => self.received += read,
             }
         }
     }

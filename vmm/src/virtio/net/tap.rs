@@ -117,7 +117,7 @@ impl Link for TapLink {
         self.readable
     }
 
-    fn receive(&mut self, space: &mut [u8]) -> io::Result<usize> {
+    fn receive(&mut self, space: &mut Box<[u8]>) -> io::Result<usize> {
         // The driver reports a frame's whole length even when it had to cut it.
         (&self.tap.0)
             .read(space)

@@ -24,7 +24,7 @@ impl Guest {
         let config = Nic { uds_path: Some(folder.path().join("nic")), ..config };
         let port = Port::open(&config).unwrap();
         let driver = Driver::attach(|_, poller| {
-            Net::new(&config, port.link(poller).unwrap(), None).unwrap()
+            Net::new(&config, port.link(&config, poller).unwrap(), None).unwrap()
         });
         Self { driver, folder }
     }
@@ -68,6 +68,17 @@ fn read_frame(peer: &mut UnixStream) -> Vec<u8> {
     let mut frame = vec![0; u32::from_be_bytes(len) as usize];
     peer.read_exact(&mut frame).unwrap();
     frame
+}
+
+#[test]
+fn checksums_are_vouched_for_only_when_asked() {
+    for skip_checksums in [false, true] {
+        let mut guest = Guest::new(Nic { skip_checksums, ..Nic::default() });
+        guest.offer_buffers(1, 100);
+        guest.plug_in().write_all(&framed(&[7; 60])).unwrap();
+        guest.driver.settle();
+        assert_eq!(guest.driver.collect(RX).unwrap()[0], if skip_checksums { 2 } else { 0 });
+    }
 }
 
 #[test]
