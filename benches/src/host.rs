@@ -134,7 +134,7 @@ impl Worker {
             ..EmulatedHost::default()
         };
         plan.host_is_new = true;
-        if plan.has(Scenario::Network) {
+        if plan.cases.iter().any(|case| case.scenario.needs_tap()) {
             plan.modules = installation.cache.stock_modules(&["tun"])?;
         }
         let vmms = plan.vmms.iter_mut().flat_map(|vmm| [&mut vmm.program, &mut vmm.kernel]);

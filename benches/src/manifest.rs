@@ -42,6 +42,7 @@ impl Manifest {
     pub fn unit(&self, unit: Unit) -> &'static str {
         match (unit, self.clock) {
             (Unit::Mebibyte, _) => "MiB",
+            (Unit::Ratio, _) => "times",
             (Unit::Millisecond, Clock::Counted) => "counted ms",
             (Unit::Millisecond, Clock::Wall) => "ms",
         }

@@ -34,12 +34,25 @@ pub enum Scenario {
     Network,
     /// Arithmetic in the guest, and its first touch of memory
     Compute,
+    /// A job that only starts programs, with no audit log and with one
+    Audit,
+    /// A download through a sandbox's network stack, and through a TAP device
+    Egress,
 }
 
 impl Scenario {
     /// Whether it starts with a process whose phases a trace can tell apart.
     pub fn has_phases(self) -> bool {
         matches!(self, Self::Boot | Self::Restore | Self::Run | Self::Start)
+    }
+
+    /// Whether it measures a whole sandbox, as it is installed. A peer has nothing like that.
+    pub fn is_of_sandbox(self) -> bool {
+        matches!(self, Self::Run | Self::Audit | Self::Egress)
+    }
+
+    pub fn needs_tap(self) -> bool {
+        matches!(self, Self::Network | Self::Egress)
     }
 
     pub fn description(self) -> String {
@@ -167,7 +180,7 @@ impl Plan {
     }
 
     pub fn vmms_in(&self, case: Case) -> impl Iterator<Item = &Vmm> {
-        self.vmms.iter().filter(move |vmm| vmm.side == Side::Ours || case.scenario != Scenario::Run)
+        self.vmms.iter().filter(move |vmm| vmm.side == Side::Ours || !case.scenario.is_of_sandbox())
     }
 
     pub fn sample_count(&self) -> u64 {

@@ -77,18 +77,22 @@ pub async fn plan(
 }
 
 fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Result<Vec<Scenario>> {
-    const AS_SHIPPED: &str = "`run` measures bellglass as it is installed, so it takes no --vmm, \
-        --kernel, --boot-args or --api-only";
+    const AS_SHIPPED: &str = "`run`, `audit` and `egress` measure bellglass as it is installed, so \
+        they take no --vmm, --kernel, --boot-args or --api-only";
     let mut chosen = distinct(if asked.is_empty() { Scenario::value_variants() } else { asked });
     let Options { vmm, kernel, boot_args, api_only, peer, .. } = options;
     if vmm.is_some() || kernel.is_some() || boot_args != BOOT_ARGS || *api_only {
-        ensure!(!asked.contains(&Scenario::Run), AS_SHIPPED);
-        notes.extend(asked.is_empty().then(|| format!("{AS_SHIPPED}. It was left out.")));
-        chosen.retain(|scenario| *scenario != Scenario::Run);
+        ensure!(!asked.iter().any(|it| it.is_of_sandbox()), AS_SHIPPED);
+        notes.extend(asked.is_empty().then(|| format!("{AS_SHIPPED}. They were left out.")));
+        chosen.retain(|scenario| !scenario.is_of_sandbox());
     }
-    if peer.is_some() && chosen.contains(&Scenario::Run) {
-        ensure!(chosen.len() > 1, "a peer has nothing like `bellglass run`; leave out --peer");
-        notes.push("The peer is absent from `run`: it has no such command.".into());
+    if peer.is_some() && chosen.iter().any(|it| it.is_of_sandbox()) {
+        ensure!(
+            !chosen.iter().all(|it| it.is_of_sandbox()),
+            "a peer has no sandbox to measure; leave out --peer"
+        );
+        notes
+            .push("The peer is absent from `run`, `audit` and `egress`: it has no sandbox.".into());
     }
     ensure!(
         !options.peer_huge_cache
@@ -208,7 +212,7 @@ pub async fn manifest(
         ("blank disk", cache.require(Artifact::BlankDisk)?),
         ("harness and workload", env::current_exe()?),
     ];
-    if plan.has(Scenario::Run) {
+    if plan.cases.iter().any(|case| case.scenario.is_of_sandbox()) {
         shared
             .extend([(CLI, installation.program(CLI)?), ("jailer", installation.program(JAILER)?)]);
     }

@@ -48,6 +48,8 @@ pub enum Unit {
     Millisecond,
     #[serde(rename = "MiB")]
     Mebibyte,
+    #[serde(rename = "ratio")]
+    Ratio,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -51,6 +51,9 @@ pub struct Options {
     /// Dial this address by TCP, from the next one up, instead of by vsock
     #[arg(long)]
     tcp: Option<SocketAddrV4>,
+    /// The guest has its address already
+    #[arg(long, requires = "tcp")]
+    joined: bool,
     #[arg(long)]
     disk: Option<PathBuf>,
 }
@@ -62,7 +65,9 @@ pub fn serve(options: &Options) -> Result<()> {
     let Some(host) = options.tcp else {
         return obey(VsockStream::connect_with_cid_port(VMADDR_CID_HOST, VSOCK_PORT)?, disk);
     };
-    interface::bring_up("eth0", Ipv4Addr::from_bits(host.ip().to_bits() + 1))?;
+    if !options.joined {
+        interface::bring_up("eth0", Ipv4Addr::from_bits(host.ip().to_bits() + 1))?;
+    }
     let stream = TcpStream::connect(host)?;
     stream.set_nodelay(true)?;
     obey(stream, disk)

@@ -110,6 +110,8 @@ fn every_other_scenario_gives_its_readings() {
         ("vsock", "8 MiB from the guest|8 MiB to the guest"),
         ("network", "8 MiB from the guest|8 MiB to the guest"),
         ("compute", "arithmetic|first touch of 16 MiB"),
+        ("audit", "300 programs, with no log|300 programs, on record|on record, to no log"),
+        ("egress", "8 MiB download, by TAP|8 MiB download, through the stack|the stack, to TAP"),
     ];
     let all = scenarios.map(|(scenario, _)| scenario).join(" ");
     let run = Run::of(&format!("{all} --clones=2 --runs=1 --warm-ups=0"), 0);

@@ -3,6 +3,7 @@
 mod density;
 mod initcalls;
 mod lifecycle;
+mod oversight;
 mod tasks;
 
 use anyhow::Result;
@@ -25,6 +26,8 @@ pub fn measure(rig: &Rig, trial: &mut Trial) -> Result<()> {
         Scenario::Vsock => tasks::vsock,
         Scenario::Network => tasks::network,
         Scenario::Compute => tasks::compute,
+        Scenario::Audit => oversight::audit,
+        Scenario::Egress => oversight::egress,
     };
     measure(rig, trial)
 }

@@ -37,18 +37,30 @@ pub fn vsock(rig: &Rig, trial: &mut Trial) -> Result<()> {
 }
 
 pub fn network(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    over_tap(rig, trial, each_way)
+}
+
+pub(super) fn over_tap(
+    rig: &Rig,
+    trial: &mut Trial,
+    tasks: impl FnOnce(&mut TcpStream, &mut Trial) -> Result<()>,
+) -> Result<()> {
     let nic = json!({ "iface_id": "eth0", "host_dev_name": network::tap(trial.lane), "guest_mac": "06:00:c0:00:02:02" });
     let staged = stage(rig, Some(("network-interfaces", nic)))?;
     let listener = TcpListener::bind((network::host_address(trial.lane), 0))?;
-    let accept = || {
-        let stream: TcpStream = listener.accept()?.0;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(LIMIT))?;
-        stream.set_write_timeout(Some(LIMIT)).map(|()| stream)
-    };
     let flags = format!("--tcp {}", listener.local_addr()?);
-    Workload::start(staged, &flags, trial)?
-        .drive(listener.as_fd(), accept, |it| each_way(it, trial))
+    Workload::start(staged, &flags, trial)?.drive(
+        listener.as_fd(),
+        || accept_tcp(&listener),
+        |it| tasks(it, trial),
+    )
+}
+
+pub(super) fn accept_tcp(listener: &TcpListener) -> io::Result<TcpStream> {
+    let stream = listener.accept()?.0;
+    stream.set_nodelay(true)?;
+    stream.set_read_timeout(Some(LIMIT))?;
+    stream.set_write_timeout(Some(LIMIT)).map(|()| stream)
 }
 
 pub fn compute(rig: &Rig, trial: &mut Trial) -> Result<()> {
@@ -65,7 +77,16 @@ fn each_way(guest: &mut (impl Read + Write), trial: &mut Trial) -> Result<()> {
         chunk.take(&mut *guest, Task::Send, STREAM_CHUNKS)
     })?;
     await_done(guest)?;
-    trial.span("8 MiB to the guest", || {
+    download(guest, trial, "8 MiB to the guest")
+}
+
+pub(super) fn download(
+    guest: &mut (impl Read + Write),
+    trial: &mut Trial,
+    name: &str,
+) -> Result<()> {
+    let mut chunk = Chunk::new();
+    trial.span(name, || {
         guest.write_all(&[Task::Receive as u8])?;
         chunk.give(&mut *guest, Task::Receive, STREAM_CHUNKS)?;
         await_done(guest)
@@ -77,7 +98,7 @@ fn carry_out(guest: &mut UnixStream, task: Task) -> Result<()> {
     await_done(guest)
 }
 
-fn await_done(guest: &mut impl Read) -> Result<()> {
+pub(super) fn await_done(guest: &mut impl Read) -> Result<()> {
     let mut byte = [0];
     guest.read_exact(&mut byte).context("the workload did not answer")?;
     ensure!(byte == [DONE], "the workload sent more than it should");

@@ -69,7 +69,7 @@ pub fn run(plan: &Plan) -> Result<()> {
         rustix::system::finit_module(File::open(module)?, c"", 0)
             .with_context(|| format!("cannot load {}", module.display()))?;
     }
-    let networked = plan.cases.iter().filter(|case| case.scenario == Scenario::Network);
+    let networked = plan.cases.iter().filter(|case| case.scenario.needs_tap());
     let isolated = networked.map(|case| case.concurrency).max().map(network::isolate);
     let no_network = isolated.and_then(Result::err).map(|why| format!("no TAP device: {why:#}"));
     if plan.host_is_new {
@@ -84,7 +84,7 @@ pub fn run(plan: &Plan) -> Result<()> {
         for vmm in plan.vmms_in(case) {
             let rig = Rig::new(&installation, plan, vmm, case)?;
             let unprepared = match case.scenario {
-                Scenario::Network => no_network.clone(),
+                scenario if scenario.needs_tap() => no_network.clone(),
                 _ => abreast(1, |trial| scenario::prepare(&rig, trial)).remove(0).1,
             };
             rigs.push((rig, unprepared));

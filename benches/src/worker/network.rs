@@ -31,6 +31,7 @@ pub fn isolate(lanes: u8) -> Result<()> {
         fs::write("/proc/self/uid_map", format!("{0} {0} 1", user.as_raw()))?;
         fs::write("/proc/self/gid_map", format!("{group} {group} 1"))?;
     }
+    interface::bring_up("lo", Ipv4Addr::LOCALHOST)?;
     (0..lanes).try_for_each(|lane| {
         interface::create_tap(&tap(lane))?;
         interface::bring_up(&tap(lane), host_address(lane))

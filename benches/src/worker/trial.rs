@@ -108,6 +108,12 @@ impl Trial<'_> {
         self.record(name, Unit::Mebibyte, kib / 1024.0);
     }
 
+    pub fn ratio_of_last_two(&mut self, name: &str) {
+        if let [.., first, second] = &self.readings[..] {
+            self.record(name, Unit::Ratio, second.value / first.value);
+        }
+    }
+
     fn record(&mut self, name: &str, unit: Unit, value: f64) {
         self.readings.push(Reading { name: name.to_owned(), unit, value });
     }

@@ -32,7 +32,7 @@ pub struct Terms {
 
 impl Default for Terms {
     fn default() -> Self {
-        Self { max_bytes: 256 << 20, bytes_per_second: 1 << 20, keep_days: Some(90), sync: false }
+        Self { max_bytes: 256 << 20, bytes_per_second: 4 << 20, keep_days: Some(90), sync: false }
     }
 }
 

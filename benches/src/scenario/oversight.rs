@@ -1,0 +1,97 @@
+//! What a sandbox's oversight costs: each job is timed in a bare VM, and then in a whole sandbox.
+
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::{env, thread};
+
+use anyhow::{Result, ensure};
+use bellglass_sandbox::guest::Import;
+use bellglass_sandbox::protocol::{Exec, Exit};
+use bellglass_sandbox::{Policy, Sandbox, SandboxConfig};
+use tokio::runtime::{Builder, Runtime};
+
+use super::tasks::{accept_tcp, await_done, download, over_tap};
+use crate::worker::trial::Trial;
+use crate::worker::vm::{Rig, Route};
+use crate::worker::{LIMIT, first_is_ready, network};
+
+/// The smallest programs there are, and nothing else, so that the log's share is at its largest.
+fn spawn_programs(count: u32) -> String {
+    format!("i=0; while [ $((i += 1)) -le {count} ]; do /bin/true one two $i; done")
+}
+
+pub fn audit(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    let (warm_up, job) = (spawn_programs(20), spawn_programs(300));
+    let vm = rig.boot(Route::File, trial)?;
+    let bare = |script| vm.exec(script)?.finish(|| {});
+    bare(&warm_up)?;
+    trial.span("300 programs, with no log", || bare(&job))?;
+    drop(vm);
+
+    let sandbox = Whole::start(rig, Policy::default())?;
+    sandbox.run(&warm_up)?;
+    trial.span("300 programs, on record", || sandbox.run(&job))?;
+    trial.ratio_of_last_two("on record, to no log");
+    sandbox.stop();
+    Ok(())
+}
+
+pub fn egress(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    over_tap(rig, trial, |guest, trial| download(guest, trial, "8 MiB download, by TAP"))?;
+
+    let listener = TcpListener::bind((network::host_address(trial.lane), 0))?;
+    let server = listener.local_addr()?;
+    let sandbox = Whole::start(rig, Policy::allowing(vec![server.to_string().parse()?]))?;
+    let copy = Import::new(env::current_exe()?, "/run/bellglass-bench");
+    sandbox.runtime.block_on(sandbox.sandbox.guest().copy_in(copy))?;
+    let mut serve = || {
+        first_is_ready(listener.as_fd(), listener.as_fd(), "the workload's call")?;
+        let mut guest = accept_tcp(&listener)?;
+        await_done(&mut guest)?;
+        download(&mut guest, trial, "8 MiB download, through the stack")
+    };
+    // The stack runs on this thread, for as long as it waits for the workload.
+    thread::scope(|scope| {
+        let served = scope.spawn(&mut serve);
+        sandbox.run(&format!("exec /run/bellglass-bench workload --joined --tcp {server}"))?;
+        served.join().expect("the server panicked")
+    })?;
+    trial.ratio_of_last_two("the stack, to TAP");
+    sandbox.stop();
+    Ok(())
+}
+
+/// A sandbox as `bellglass run --cold` makes it. It is booted, as the bare VM is.
+struct Whole {
+    sandbox: Sandbox,
+    runtime: Runtime,
+}
+
+impl Whole {
+    fn start(rig: &Rig, policy: Policy) -> Result<Self> {
+        let (cpus, memory_mib, policy) = (rig.case.cpus, rig.case.memory_mib, Arc::new(policy));
+        let config =
+            SandboxConfig { cpus, memory_mib, policy, cold: true, ..SandboxConfig::default() };
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        Ok(Self { sandbox: runtime.block_on(Sandbox::start(rig.installation, &config))?, runtime })
+    }
+
+    /// Returns once the script has succeeded, and all that it ran is in the log.
+    fn run(&self, script: &str) -> Result<()> {
+        let exec = Exec { time_limit: Some(LIMIT), ..Exec::new(["sh", "-c", script]) };
+        let output =
+            self.runtime.block_on(async { self.sandbox.exec(exec).await?.output(b"").await })?;
+        let errors = output.stderr.escape_ascii();
+        ensure!(
+            output.exit == Exit::Code(0),
+            "the guest's command ended with {:?}: {errors}",
+            output.exit
+        );
+        Ok(())
+    }
+
+    fn stop(self) {
+        self.runtime.block_on(self.sandbox.stop());
+    }
+}
