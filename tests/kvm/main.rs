@@ -10,13 +10,16 @@
 mod support;
 
 mod agent;
+mod audit;
 mod bench;
 mod cli;
 mod clones;
+mod egress;
 #[path = "../shared/files.rs"]
 mod files;
 mod host;
 mod jailer;
+mod kit;
 mod limits;
 #[path = "../shared/run.rs"]
 mod run;

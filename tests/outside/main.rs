@@ -12,6 +12,7 @@ mod files;
 mod hosts;
 mod images;
 mod native_agent;
+mod policy;
 mod registries;
 #[path = "../shared/run.rs"]
 mod run;

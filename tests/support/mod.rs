@@ -9,6 +9,8 @@ pub mod harness;
 pub mod cli;
 pub mod emulated;
 pub mod images;
+pub mod log;
+pub mod server;
 pub mod terminal;
 
 use std::fs::{self, File, Permissions};

@@ -1,0 +1,366 @@
+//! That what a guest does is in its log, whatever happens to the guest or to its host.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::thread;
+use std::time::Duration;
+
+use bellglass_sandbox::audit::{Timestamp, Verdict};
+use bellglass_sandbox::guest::{Destination, Import};
+use bellglass_sandbox::protocol::{Control, Exec, Exit};
+use bellglass_sandbox::{Policy, Sandbox, SandboxConfig};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::kit::{config, policy_file, read_until, script, shell, start};
+use crate::support::cli::{Outcome, Running, bellglass, home};
+use crate::support::log::Log;
+use crate::support::server::{Server, reply};
+use crate::support::{installation, scratch};
+
+tests![
+    a_thousand_programs_are_all_on_record => 600,
+    so_they_are_in_a_clone_that_is_paused_halfway => 600,
+    the_log_says_how_many_events_were_lost,
+    large_files_and_transfers_have_their_digests,
+    a_commands_whole_life_is_on_record,
+    forks_and_pauses_name_their_ancestors => 300,
+    a_flood_is_slowed_and_then_stopped_with_its_log_whole,
+    what_was_seen_before_a_sigkill_is_in_the_log => 300,
+];
+
+/// Ten at once, which each run nine, which each run ten. One leaf in ten dies of a signal.
+const NEST: &str = r#"
+case $# in
+    0) for i in 0 1 2 3 4 5 6 7 8 9; do /bin/sh /nest $i & done; wait; : >/done ;;
+    1) for i in 0 1 2 3 4 5 6 7 8; do /bin/sh /nest $1 $i; done ;;
+    2) for i in 0 1 2 3 4 5 6 7 8 9; do /bin/sh /nest $1 $2 $i; done 2>&- ;;
+    3) [ $3 = 7 ] && kill -9 $$ ;;
+esac
+[ "$*" = "0 3" ] && echo halfway
+exit $((${1-0} * 20 + ${2-0} + ${3-0}))
+"#;
+
+async fn put(sandbox: &Sandbox, path: &str, contents: &[u8]) {
+    let mut file = sandbox.guest().files(None).write(path.as_bytes()).await.unwrap();
+    file.write(contents).await.unwrap();
+    file.finish().await.unwrap();
+}
+
+/// The log must hold the nest's thousand, and no other program but the commands' own.
+fn assert_whole_nest(log: &Log) {
+    let ends: HashMap<_, _> =
+        log.all("program.ended").into_iter().map(|it| (&it["program"], it)).collect();
+    let starts = log.all("program.started");
+    assert_eq!((ends.len(), log.all("program.ended").len()), (starts.len(), starts.len()));
+    let by_number: HashMap<_, _> = starts.iter().map(|it| (&it["program"], *it)).collect();
+    let mut seen = BTreeSet::new();
+    for start in starts.iter().filter(|start| !start["parent"].is_null()) {
+        let argv = start["argv"].as_array().unwrap();
+        let place =
+            Vec::from_iter(argv[2..].iter().map(|it| it.as_str().unwrap().parse::<u64>().unwrap()));
+        let (parent, end) = (by_number[&start["parent"]], ends[&start["program"]]);
+        assert_eq!(argv[..argv.len() - 1], parent["argv"].as_array().unwrap()[..]);
+        assert_eq!(
+            [&start["ppid"], &start["dir"], &start["uid"]],
+            [&parent["pid"], &json!("/tmp"), &json!(0)]
+        );
+        let fate = match place[..] {
+            [_, _, 7] => json!([null, 9]),
+            _ => json!([place[0] * 19 + place.iter().sum::<u64>(), null]),
+        };
+        assert_eq!(json!([end["status"], end["signal"]]), fate, "{start}");
+        assert!(end["duration_us"].as_u64().unwrap() > 0 && start["by"] == "guest", "{end}");
+        assert!(seen.insert(place), "twice: {start}");
+    }
+    assert_eq!((seen.len(), log.all("guest.events_lost").len()), (1000, 0));
+}
+
+fn nest() -> Exec {
+    Exec { dir: Some("/tmp".into()), ..Exec::new(["/bin/sh", "/nest"]) }
+}
+
+async fn a_thousand_programs_are_all_on_record() {
+    let sandbox = start("").await;
+    put(&sandbox, "/nest", NEST.as_bytes()).await;
+    assert_eq!(sandbox.exec(nest()).await.unwrap().output(b"").await.unwrap().exit, Exit::Code(0));
+    // The exit is acknowledged only after them.
+    assert_whole_nest(&Log::of(sandbox.id()));
+}
+
+async fn so_they_are_in_a_clone_that_is_paused_halfway() {
+    let (config, folder) =
+        (SandboxConfig { cold: false, ..config(Policy::default()) }, scratch().join("paused"));
+    let sandbox = Sandbox::start(&installation(), &config).await.unwrap();
+    let id = sandbox.id();
+    put(&sandbox, "/nest", NEST.as_bytes()).await;
+    read_until(&mut sandbox.exec(nest()).await.unwrap(), "halfway\n").await;
+    sandbox.pause(&folder).await.unwrap();
+    let before = Log::of(id);
+    assert_eq!(before.verdict(), Verdict::Unfinished { paused: true });
+    assert!((40..1000).contains(&before.all("program.started").len()));
+
+    let sandbox = Sandbox::resume(&installation(), &folder, true).await.unwrap();
+    let pid = &before.one("command.started")["pid"];
+    shell(
+        &sandbox,
+        &format!(
+            "mkfifo /idle; while [ -d /proc/{pid} ]; do read -t 0.5 _ <>/idle; done; test -f /done"
+        ),
+    )
+    .await;
+    sandbox.stop().await;
+    let log = Log::of(id);
+    assert_eq!(
+        (log.end(), log.one("sandbox.created")["birth"].as_str()),
+        ("stopped", Some("restored"))
+    );
+    assert_whole_nest(&log);
+}
+
+/// With the agent frozen, twelve programs with 200 KiB of arguments each either pass or wait for
+/// room. Those that are killed while they wait cannot all be kept.
+const OVERFLOW: &str = r#"
+word=$(printf %0100000d 0); ice=/sys/fs/cgroup/ice
+mkdir $ice; echo 1 >$ice/cgroup.procs; echo 1 >$ice/cgroup.freeze
+for i in 1 2 3 4 5 6 7 8 9 10 11 12; do
+    /bin/true $word $word & all="$all $!"
+    while read -r _ name state _ </proc/$!/stat && [ "$name $state" != "(true) D" ] && [ $state != Z ]; do :; done
+done 2>&-
+kill -9 $all 2>&-; wait; echo 0 >$ice/cgroup.freeze
+"#;
+
+async fn the_log_says_how_many_events_were_lost() {
+    let sandbox = start("").await;
+    shell(&sandbox, OVERFLOW).await;
+    let log = Log::of(sandbox.id());
+    let kept = log.all("program.started").iter().filter(|it| it["argv"][0] == "/bin/true").count();
+    let lost: u64 =
+        log.all("guest.events_lost").iter().map(|it| it["count"].as_u64().unwrap()).sum();
+    assert!(lost > 0 && kept as u64 + lost == 12, "{kept} kept, {lost} lost");
+}
+
+async fn large_files_and_transfers_have_their_digests() {
+    let (sandbox, folder) =
+        (start("[audit]\nfile_threshold = '1K'\nhash_limit = '100K'").await, scratch());
+    let digest = |bytes: &[u8]| format!("{} {:x}", bytes.len(), Sha256::digest(bytes));
+    let (zeros, longer) = (digest(&[0; 2000]), digest(&[&[0; 2000][..], b"more"].concat()));
+    let work = "head -c 1024 /dev/zero >/small; head -c 2000 /dev/zero >/a; cat /small /a /bin/busybox >/dev/null
+        printf more >>/a; exec 3>/run/b; rm /run/b; head -c 2000 /dev/zero >&3; exec 3>&-; truncate -s 1M /huge";
+    shell(&sandbox, work).await;
+    let expected = [
+        format!("write /a {zeros} false"),
+        format!("read /a {zeros} false"),
+        format!("write /a {longer} false"),
+        format!("write /run/b {zeros} true"),
+        "write /huge 1048576 null false".to_owned(),
+    ];
+    let accesses =
+        || Log::of(sandbox.id()).table("file.accessed", "access path size sha256 deleted");
+    assert_eq!(accesses(), expected);
+
+    fs::create_dir_all(folder.join("tree/deep")).unwrap();
+    let sparse = File::create(folder.join("tree/deep/holes")).unwrap();
+    sparse.write_all_at(b"x", 20_000).and_then(|()| sparse.set_len(50_000)).unwrap();
+    let holes = digest(&fs::read(folder.join("tree/deep/holes")).unwrap());
+    let guest = sandbox.guest();
+    guest.copy_in(Import::new(folder.join("tree"), "/in")).await.unwrap();
+    let copy_out = |path| {
+        guest.copy_out(path, Destination::new(&folder.join("out")).unwrap(), Default::default())
+    };
+    copy_out(b"/in").await.unwrap();
+    copy_out(b"/missing").await.unwrap_err();
+    put(&sandbox, "/one", b"hello").await;
+    let mut reading = guest.files(None).read(b"/a", 0).await.unwrap();
+    while reading.next().await.unwrap().is_some() {}
+    guest.files(None).remove(b"/one", false).await.unwrap();
+
+    let log = Log::of(sandbox.id());
+    let expected = [
+        format!("in /in/deep/holes {holes} host"),
+        format!("out /in/deep/holes {holes} host"),
+        format!("in /one {} host", digest(b"hello")),
+        format!("out /a {longer} host"),
+    ];
+    assert_eq!(log.table("transfer.file", "direction path size sha256 by"), expected);
+    assert_eq!(
+        log.table("transfer.ended", "files complete"),
+        ["1 true", "1 true", "0 false", "1 true", "1 true"]
+    );
+    let requests = log.table("files.requested", "operation path");
+    assert_eq!(
+        requests,
+        [
+            "copy_in /in",
+            "copy_out /in",
+            "copy_out /missing",
+            "write /one",
+            "read /a",
+            "remove /one"
+        ]
+    );
+    assert_eq!(log.all("files.requested")[0]["host_path"], json!(folder.join("tree")));
+    assert_eq!(accesses().len(), 5);
+}
+
+async fn a_commands_whole_life_is_on_record() {
+    let sandbox = start("[audit]\noutput_cap = '1K'").await;
+    let (id, run) = (sandbox.id(), async |exec| sandbox.exec(exec).await?.output(b"input").await);
+    let env = vec![("NAME".into(), "its value".into())];
+    let exec = Exec {
+        user: Some("user".into()),
+        env,
+        ..script("cat; printf '\\377' >&2; exec /bin/seq 1000")
+    };
+    assert_eq!(run(exec).await.unwrap().stdout.len(), 3898);
+    run(Exec::new(["missing"])).await.unwrap_err();
+    run(Exec { time_limit: Some(Duration::from_millis(100)), ..Exec::new(["sleep", "99"]) })
+        .await
+        .unwrap();
+    let sleeper = sandbox.exec(Exec::new(["sleep", "99"])).await.unwrap();
+    sleeper.controls.send(Control::Signal(15));
+    sleeper.output(b"").await.unwrap();
+    drop(sandbox.exec(Exec::new(["sleep", "99"])).await.unwrap());
+    run(Exec::new(["reboot", "-f"])).await.unwrap_err();
+    sandbox.stop().await;
+
+    let log = Log::of(id);
+    let ends = log.table("command.ended", "status signal timed_out by");
+    let by_error = "null null false host";
+    assert_eq!(
+        ends[..5],
+        ["0 null false guest", by_error, "null null true host", "null 15 false guest", by_error]
+    );
+    assert_eq!(log.table("command.ended", "stdin_bytes stdout_bytes stderr_bytes")[0], "5 3898 1");
+    assert!(
+        log.table("command.requested", "user env")[0] == r#"user ["NAME"]"#
+            && !log.text.contains("its value")
+    );
+    let kept = log
+        .all("command.output")
+        .iter()
+        .map(|it| it["data"].as_str().map_or(1, str::len))
+        .sum::<usize>();
+    assert_eq!((kept, log.all("command.output_capped").len()), (1024, 1));
+    assert_eq!(log.table("program.started", "uid")[..2], ["1000", "1000"]);
+    let seq =
+        log.all("program.started").into_iter().find(|it| it["argv"][0] == "/bin/seq").unwrap();
+    assert!(
+        log.table("program.ended", "program replaced_by")
+            .contains(&format!("{} {}", seq["parent"], seq["program"]))
+    );
+    assert_eq!(log.table("sandbox.limit", "limit by"), ["time host"]);
+    assert_eq!(log.table("command.signalled", "signal"), ["15"]);
+    assert_eq!(log.end(), "guest_ended");
+
+    let too_small = SandboxConfig { memory_mib: 8, ..config(Policy::default()) };
+    assert!(Sandbox::start(&installation(), &too_small).await.is_err());
+    assert_eq!(Log::newest().end(), "failed");
+}
+
+async fn forks_and_pauses_name_their_ancestors() {
+    let (parent, folder) = (start("allow = ['example.com']").await, scratch().join("paused"));
+    shell(&parent, "/bin/true before").await;
+    let child = parent.fork(1).await.unwrap().remove(0);
+    let ids = [parent.id(), child.id()];
+    shell(&child, "/bin/true child").await;
+    // Dropping closes a log too.
+    drop(parent);
+    child.pause(&folder).await.unwrap();
+    let resume = async || Sandbox::resume(&installation(), &folder, true).await.unwrap();
+    let (first, second) = (resume().await, resume().await);
+    let copy_id = second.id();
+    assert_eq!(first.id(), ids[1]);
+    tokio::join!(first.stop(), second.stop());
+
+    let ([parent, child], copy) = (ids.map(Log::of), Log::of(copy_id));
+    let place =
+        |id, record: &Value| json!({ "sandbox": id, "seq": record["seq"], "hash": record["hash"] });
+    let created = [&parent, &child, &copy].map(|log| log.one("sandbox.created"));
+    assert_eq!(created.map(|it| it["birth"].as_str().unwrap()), ["booted", "forked", "resumed"]);
+    assert_eq!(parent.one("sandbox.forked")["children"], json!([ids[1]]));
+    assert_eq!(created[1]["ancestor"], place(ids[0], parent.one("sandbox.forked")));
+    assert_eq!(created[2]["ancestor"], place(ids[1], child.one("sandbox.pausing")));
+    assert!(
+        created
+            .iter()
+            .all(|it| it["generation"].is_string() && it["limits"]["disk_size"] == 16 << 20)
+    );
+    assert!(created[1]["policy"].to_string().contains("example.com"));
+    assert_eq!(child.one("sandbox.resumed")["policy"]["allow"], json!([]));
+    assert!(!parent.text.contains("true child") && !child.text.contains(r#""/bin/true","before""#));
+    assert_eq!([&parent, &child, &copy].map(Log::end), ["stopped"; 3]);
+}
+
+fn a_flood_is_slowed_and_then_stopped_with_its_log_whole() {
+    let (policy, copy) =
+        (policy_file("[audit]\nmax_size = '1M'\nrate = '64K'"), scratch().join("copy"));
+    let flood = "word=$(printf %050000d 0); while :; do /bin/true $word; done";
+    let mut run = bellglass(&["run", "--cold", "--memory=48", "--policy"]);
+    run.arg(policy).arg("--audit").arg(&copy).args(["sh", "-c", flood]);
+    Outcome::of(&mut run)
+        .failure(125, &["the sandbox was stopped", "audit log is full", "max_size"]);
+
+    let log = Log::newest();
+    assert_eq!((log.end(), &log.text), ("log_failed", &Log::at(&copy).text));
+    assert!((700 << 10..1025 << 10).contains(&log.text.len()));
+    // What exceeds the first four seconds' worth was waited for.
+    let time = |kind| serde_json::from_value::<Timestamp>(log.one(kind)["time"].clone()).unwrap().0;
+    let seconds = (time("sandbox.ended") - time("log.opened")) / 1_000_000_000;
+    assert!(log.text.len() as u64 <= (seconds + 5) * (64 << 10), "{seconds} s");
+    Outcome::of(&mut run).failure(125, &["is not empty"]);
+    assert_eq!(log.text, Log::at(&copy).text);
+    let unwritable = ["run", "--audit=/dev/full", "echo", "ran"];
+    Outcome::of(&mut bellglass(&unwritable)).failure(125, &["cannot write the audit log"]);
+}
+
+fn what_was_seen_before_a_sigkill_is_in_the_log() {
+    let server = Server::start(&["api.example.com"], |_| reply(200, &[], ""));
+    let policy = policy_file(&format!(
+        "allow = ['api.example.com']\npins.'api.example.com' = '{}'",
+        server.address
+    ));
+    let work = "while :; do echo $((i += 1)); wget -qO- http://api.example.com/$i; done";
+    let mut random = 1_u64;
+    for round in 0..8 {
+        let copy = scratch().join("copy");
+        let mut command = bellglass(&["run", "--memory=48", "--policy"]);
+        let mut run =
+            Running::start(command.arg(&policy).arg("--audit").arg(&copy).args(["sh", "-c", work]));
+        // The later rounds may be killed before or while their guests start.
+        let mut shown = String::new();
+        if round < 5 {
+            run.expect_line("1");
+            shown += "1\n";
+        }
+        random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        thread::sleep(Duration::from_millis((random >> 33) % 1200));
+        run.signal(Signal::KILL);
+        shown += &std::io::read_to_string(&mut run.stdout).unwrap();
+        run.end();
+        if fs::metadata(&copy).map_or(true, |copy| copy.len() == 0) {
+            assert_eq!(shown, "");
+            continue;
+        }
+
+        let unfinished = Log::at(&copy);
+        assert!(matches!(
+            unfinished.verdict(),
+            Verdict::Unfinished { paused: false } | Verdict::Torn { .. }
+        ));
+        let log = Log::newest();
+        assert!(log.end() == "abandoned" && log.text.starts_with(&unfinished.text), "{}", log.text);
+        assert!(
+            log.table("command.output", "data").concat().starts_with(&shown),
+            "{shown}: {}",
+            log.text
+        );
+        let logged = log.table("net.request", "path");
+        for request in server.take_seen() {
+            assert!(logged.iter().any(|path| request.ends_with(path)), "{request}: {}", log.text);
+        }
+    }
+    assert_eq!(fs::read_dir(home().join("audit/open")).unwrap().count(), 0);
+}

@@ -1,0 +1,256 @@
+//! A real guest's way out, and its secrets. The egress crate's own tests have the hostile cases.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use bellglass_sandbox::protocol::{Exec, Exit, TerminalSize};
+use bellglass_sandbox::{Policy, Sandbox};
+use memchr::memmem;
+
+use crate::kit::{config, policy_file, read_until, script, shell};
+use crate::support::cli::{Outcome, bellglass};
+use crate::support::images::{assert_refused, build};
+use crate::support::log::Log;
+use crate::support::server::{Request, Response, Server, header, reply};
+use crate::support::{installation, scratch};
+
+tests![
+    only_what_is_allowed_gets_out_and_denials_become_a_policy => 300,
+    a_placeholders_value_is_nowhere_in_the_guest_or_its_records => 300,
+    a_real_value_is_for_one_step_and_marks_its_sandbox => 300,
+    a_builds_steps_obey_the_policy => 300,
+];
+
+const CANARY: &str = "canary-7f3a91c25be04d68";
+
+/// Says whether it was shown the true key, and repeats what it was shown.
+fn answer(request: &Request) -> Response {
+    let shown = header(request, "authorization");
+    match request.uri().path() {
+        "/large" => reply(200, &[], vec![b'x'; 300_000]),
+        _ if shown == format!("Bearer {CANARY}") => reply(200, &[], format!("welcome, {shown}\n")),
+        _ => reply(200, &[], "hello\n"),
+    }
+}
+
+/// Only `api` is allowed.
+fn server_and_policy() -> (Server, PathBuf) {
+    let server = Server::start(&["api.example.com", "other.example.com"], answer);
+    let policy = policy_file(&format!(
+        "allow = ['api.example.com']
+        pins.'api.example.com' = '{}'
+        secrets.KEY = {{ file = 'key', hosts = ['api.example.com'] }}
+        secrets.IN_FILE = {{ file = 'key', deliver = 'file' }}
+        secrets.IN_ENV = {{ file = 'key', deliver = 'env' }}",
+        server.address
+    ));
+    fs::write(policy.with_file_name("key"), format!("{CANARY}\n")).unwrap();
+    fs::write(policy.with_file_name("ca.pem"), &server.authority).unwrap();
+    fs::write(&policy, fs::read_to_string(&policy).unwrap() + "ca_files = ['ca.pem']").unwrap();
+    (server, policy)
+}
+
+async fn start_under(policy: &Path) -> Sandbox {
+    Sandbox::start(&installation(), &config(Policy::read(policy).unwrap())).await.unwrap()
+}
+
+fn holds(file: PathBuf, text: &str) -> bool {
+    memmem::find(&fs::read(file).unwrap(), text.as_bytes()).is_some()
+}
+
+const PROBES: &str = "
+    try() { \"$@\" >/dev/null 2>&1 && echo \"yes: $*\" || echo \"no: $*\"; }
+    wget -qO- http://api.example.com/large | wc -c
+    try wget -qO- http://other.example.com/
+    try wget -qO- http://api.example.com:8080/
+    try wget -qO- --header Host:other.example.com http://api.example.com/
+    try ping -c1 -W20 api.example.com
+    try tftp -g -r file -l - api.example.com &
+    until grep -q 'Icmp: [2-9]' /proc/net/snmp; do sleep 0.1; done";
+
+fn only_what_is_allowed_gets_out_and_denials_become_a_policy() {
+    let (server, policy) = server_and_policy();
+    let run = |options: &[&str], script: &str| {
+        let mut command = bellglass(&["run", "--memory=48"]);
+        Outcome::of(
+            command.args(options).args(["sh", "-c", script]).current_dir(policy.parent().unwrap()),
+        )
+    };
+    let outcome = run(&["--policy=policy.toml", "--net-rate=64K"], PROBES);
+    let (said, log) = (outcome.stderr.clone(), Log::newest());
+    let shown = outcome.success();
+    assert!(shown.starts_with("300000\nno: ") && !shown.contains("yes: "), "{shown}");
+    assert_eq!(server.take_seen(), ["200 GET http://api.example.com/large"]);
+    for words in [
+        "denied: no rule allows other.example.com. Allowed: api.example.com",
+        "denied: no rule allows api.example.com:8080",
+        "but the request is for other.example.com",
+        "no icmp packet",
+        "UDP does not leave",
+        "network rate limit, and was slowed down (--net-rate)",
+    ] {
+        assert_eq!(said.matches(words).count(), 1, "{words}: {said}");
+    }
+    let download = log.all("net.connection")[0];
+    assert!(
+        download["received_bytes"].as_u64() > Some(300_000)
+            && download["sent_bytes"].as_u64() > Some(30)
+    );
+    assert_eq!(
+        log.table("net.connection", "name address port denied by")[0],
+        "api.example.com 127.0.0.1 80 null host"
+    );
+    assert_eq!(log.table("sandbox.limit", "limit"), ["network rate"]);
+
+    let suggested = Outcome::of(&mut bellglass(&["policy", "suggest"])).success();
+    let pinned = format!("pins.'other.example.com' = '{}'", server.address);
+    let text = fs::read_to_string(&policy).unwrap().replace("allow = ['api.example.com']", &pinned);
+    let wider = format!("{text}\n[[allow]]\nhosts = ['api.example.com']\n{suggested}");
+    fs::write(policy.with_file_name("wider.toml"), wider).unwrap();
+    let both = "wget -qO- http://other.example.com/; wget -qO- http://api.example.com:8080/; true";
+    assert_eq!(run(&["--policy=wider.toml"], both).success(), "hello\nhello\n");
+    assert_eq!(
+        run(&["--policy=wider.toml", "--allow=other.example.com"], both).success(),
+        "hello\n"
+    );
+    assert_eq!(server.take_seen().len(), 3);
+    let closed = run(&[], both);
+    assert!(
+        closed.stderr.contains("pass --allow other.example.com") && server.take_seen().is_empty(),
+        "{closed:?}"
+    );
+}
+
+async fn a_placeholders_value_is_nowhere_in_the_guest_or_its_records() {
+    let ((server, policy), folder) = (server_and_policy(), scratch().join("paused"));
+    let sandbox = start_under(&policy).await;
+    let (id, key) = (sandbox.id(), ["KEY".to_owned()]);
+    let step = async |text: &str| sandbox.guest().exec_with(script(text), &key).await.unwrap();
+    let call = |scheme: &str| {
+        format!("wget -qO- --header \"Authorization: Bearer $KEY\" {scheme}://api.example.com/")
+    };
+
+    // One that is sent in the clear is revoked, and one whose step has ended is dead.
+    let leak = format!("{0} && ! {1} && ! {0}", call("https"), call("http"));
+    assert_eq!(step(&leak).await.output(b"").await.unwrap().exit, Exit::Code(0));
+    step("echo $KEY >/old").await.output(b"").await.unwrap();
+    shell(&sandbox, &format!("test -z \"$KEY\" && KEY=$(cat /old) && ! {}", call("https"))).await;
+    assert_eq!(server.take_seen().len(), 1);
+
+    let mut running =
+        step(&format!("echo $KEY; {} | tee /reply; sync; echo done; read _", call("https"))).await;
+    let shown = read_until(&mut running, "done\n").await;
+    let (placeholder, rest) = shown.split_once('\n').unwrap();
+    assert_eq!(rest, format!("welcome, Bearer {}\ndone\n", "*".repeat(CANARY.len())));
+    sandbox.fork(1).await.unwrap().remove(0).stop().await;
+    sandbox.pause(&folder).await.unwrap();
+
+    assert!(
+        holds(folder.join("memory"), placeholder) && holds(folder.join("disk"), "welcome, Bearer")
+    );
+    let files = ["memory", "disk", "state", "sandbox.json"].map(|name| folder.join(name));
+    for file in files.into_iter().chain([Log::path_of(id)]) {
+        assert!(!holds(file.clone(), CANARY), "{}", file.display());
+    }
+    let log = Log::of(id);
+    assert_eq!(log.table("secret.granted", "secret delivery"), ["KEY placeholder"; 3]);
+    assert_eq!(log.table("secret.used", "host header"), ["api.example.com authorization"; 2]);
+    assert_eq!(log.table("secret.revoked", "leaked_to"), ["api.example.com:80", "null", "null"]);
+}
+
+const HOLDER: &str = r#"
+    echo "${IN_FILE-unset} $IN_FILE_FILE $(ls /run/secrets | xargs) $(stat -Lc '%a %U' $IN_FILE_FILE) $(wc -c <$IN_FILE_FILE)"
+    printf %s "$IN_ENV" | head -c 9; sleep 0.3; printf %s "$IN_ENV" | tail -c +10; echo
+    base64 <$IN_FILE_FILE; /bin/true "$IN_ENV"
+    sleep 999 >&- 2>&- & echo $! >/tmp/daemon; echo ready; read _"#;
+
+async fn a_real_value_is_for_one_step_and_marks_its_sandbox() {
+    let ((_server, policy), folder) = (server_and_policy(), scratch().join("paused"));
+    let sandbox = start_under(&policy).await;
+    let (id, names) = (sandbox.id(), ["IN_FILE", "IN_ENV"].map(str::to_owned));
+    let exec = Exec { user: Some("user".into()), ..script(HOLDER) };
+    let mut step = sandbox.guest().exec_with(exec, &names).await.unwrap();
+    let expected =
+        "unset /run/secrets/IN_FILE IN_ENV IN_FILE 400 user 23\n[REDACTED]\n[REDACTED]\nready\n";
+    assert_eq!(read_until(&mut step, "ready\n").await, expected);
+
+    let files = "find /run/secrets /dev/bellglass -name 'IN_*' 2>/dev/null; env | grep IN_; true";
+    assert_eq!(shell(&sandbox, files).await, "");
+    let daemons_view = "grep -c secrets /proc/$(cat /tmp/daemon)/mounts; true";
+    assert_eq!(shell(&sandbox, daemons_view).await, "2\n");
+    step.output(b"\n").await.unwrap();
+    assert_eq!(shell(&sandbox, daemons_view).await, "0\n");
+
+    let terminal = Some(TerminalSize { rows: 24, columns: 80 });
+    let exec = Exec { terminal, ..script("printf 'prompt c'; read _; echo $IN_ENV") };
+    let mut typed = sandbox.guest().exec_with(exec, &names).await.unwrap();
+    read_until(&mut typed, "prompt c").await;
+    assert_eq!(typed.output(b"\n").await.unwrap().stdout, b"\r\n[REDACTED]\r\n");
+    let error = sandbox.exec(Exec::new([CANARY])).await.err().unwrap().to_string();
+    assert!(error.contains("[REDACTED]") && !error.contains(CANARY), "{error}");
+    let unknown =
+        sandbox.guest().exec_with(script("true"), &["KYE".to_owned()]).await.err().unwrap();
+    assert!(unknown.to_string().contains("no secret \"KYE\""), "{unknown}");
+
+    let is_refused = async |sandbox: &Sandbox| {
+        format!("{:#}", sandbox.fork(1).await.err().unwrap()).contains("real value")
+    };
+    assert!(is_refused(&sandbox).await);
+    let child = sandbox.fork_with_secrets(1).await.unwrap().remove(0);
+    assert!(is_refused(&child).await);
+    assert_eq!(
+        shell(&child, "tr '\\0' '\\n' </proc/$(cat /tmp/daemon)/environ | grep IN_ENV=").await,
+        "IN_ENV=[REDACTED]\n"
+    );
+    child.stop().await;
+
+    shell(&sandbox, "sync").await;
+    sandbox.pause(&folder).await.unwrap();
+    let mode = |name: &str| fs::metadata(folder.join(name)).unwrap().mode() & 0o777;
+    assert_eq!(["", "memory", "state", "disk"].map(mode), [0o700, 0o400, 0o400, 0o400]);
+    assert!(holds(folder.join("memory"), CANARY) && !holds(folder.join("disk"), CANARY));
+    assert!(is_refused(&Sandbox::resume(&installation(), &folder, true).await.unwrap()).await);
+    let log = Log::of(id);
+    assert!(log.text.contains(r#"["/bin/true","[REDACTED]"]"#) && !log.text.contains(CANARY));
+}
+
+fn a_builds_steps_obey_the_policy() {
+    let (server, policy) = server_and_policy();
+    let builder = |steps: &str, options: &[&str]| {
+        fs::write(policy.with_file_name("Dockerfile"), format!("FROM minimal\n{steps}")).unwrap();
+        let mut command = build(
+            "app",
+            &[&["--memory=48", "-f", "Dockerfile", "--policy=policy.toml"], options].concat(),
+        );
+        command.current_dir(policy.parent().unwrap());
+        command
+    };
+    assert_refused(
+        &mut builder("RUN --mount=type=secret,id=IN_FILE true", &[]),
+        &["line 2", "--keep-secrets"],
+    );
+    assert_refused(
+        &mut builder("RUN --mount=type=secret,id=NONE true", &[]),
+        &["line 2", "no secret"],
+    );
+    let steps = r#"
+        RUN --mount=type=secret,id=KEY wget -qO /reply --header "Authorization: Bearer $KEY" https://api.example.com/
+        RUN test -z "$KEY" && ! wget http://other.example.com/
+        RUN --mount=type=secret,id=IN_FILE cat /run/secrets/IN_FILE"#;
+    let outcome = Outcome::of(&mut builder(steps, &["--keep-secrets"]));
+    let said = outcome.stderr.clone();
+    outcome.success();
+    assert!(
+        said.contains("denied: no rule allows other.example.com") && said.contains("[REDACTED]"),
+        "{said}"
+    );
+    assert_eq!(server.take_seen(), ["200 GET https://api.example.com/"]);
+
+    let look = "cat /reply; ls -d /run/secrets /dev/bellglass 2>/dev/null; true";
+    let run = ["run", "--cold", "--template=app", "sh", "-c", look];
+    assert_eq!(
+        Outcome::of(&mut bellglass(&run)).success(),
+        format!("welcome, Bearer {}\n", "*".repeat(23))
+    );
+}
