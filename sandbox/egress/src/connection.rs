@@ -15,7 +15,7 @@ use crate::gate::{Gate, Stop};
 use crate::meter::{Counts, Metered};
 use crate::sniff::{LONGEST_OPENING, Opening, sniff};
 use crate::stack::{Stream, Syn};
-use crate::{Redacting, dial, dns, http, lock, micros};
+use crate::{dial, dns, http, lock, micros, tls};
 
 const CHUNK: usize = 64 << 10;
 
@@ -115,7 +115,7 @@ impl Record {
                 dial::directly(addresses.iter().map(|it| (*it, port).into()).collect()).await?
             }
         };
-        self.address = server.peer_addr().ok().map(|peer| peer.ip());
+        self.address = self.address.or(server.peer_addr().ok().map(|peer| peer.ip()));
         let server = Metered::new(server, self.counts.clone(), gate.rate.clone());
         Ok((Connection { gate, id, target, passage, plain_proxy }, server))
     }
@@ -157,6 +157,8 @@ impl Connection {
         let refusal = match opening {
             Opening::Http => return http::serve(self, false, guest, Ok(server)).await,
             Opening::Other if !self.passage.web_only => {
+                // HTTP and TLS tell by themselves that they were cut short.
+                server.needs_shutdown = true;
                 return relay(guest, server, self.watch_for_placeholders(false), None).await;
             }
             Opening::Other => return Err(Stop::denied(format!("{target} takes only HTTP or TLS"))),
@@ -233,7 +235,7 @@ impl Connection {
         })?;
         let server = server
             .map_err(|error| format!("cannot make a verified TLS connection to {host}: {error}"));
-        http::serve(self, true, guest, server).await
+        http::serve(self, true, tls::ending_softly(guest), server.map(tls::ending_softly)).await
     }
 
     /// Whether the guest may call the far end `claimed`. One that was dialled by its address may go
@@ -265,7 +267,7 @@ pub async fn relay(
     guest: impl Duplex,
     server: impl Duplex,
     mut check: impl FnMut(&[u8]) -> Result<(), Stop>,
-    mut scrub: Option<Redacting>,
+    mut scrub: Option<http::Scrubber>,
 ) -> Result<(), Stop> {
     let (mut from_guest, mut to_guest) = tokio::io::split(guest);
     let (mut from_server, mut to_server) = tokio::io::split(server);
@@ -290,7 +292,7 @@ pub async fn relay(
             to_guest.flush().await?;
             buffer.clear();
         }
-        to_guest.write_all(&scrub.as_mut().map(Redacting::finish).unwrap_or_default()).await?;
+
         Ok(to_guest.shutdown().await?)
     };
     tokio::try_join!(outward, inward).map(drop)

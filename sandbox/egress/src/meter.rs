@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep_until};
 
@@ -15,6 +15,9 @@ use crate::lock;
 
 /// A sandbox may get this far ahead of its rate.
 const BURST: Duration = Duration::from_millis(100);
+
+/// However low the rate, this much may move at once.
+const SMALLEST_PIECE: usize = 1024;
 
 pub struct Rate {
     bytes_per_second: u64,
@@ -30,6 +33,11 @@ impl Rate {
 
     pub fn has_slowed_it(&self) -> bool {
         self.has_slowed_it.load(Ordering::Relaxed)
+    }
+
+    /// The most to move at once: about a burst's worth.
+    fn piece(&self) -> usize {
+        usize::try_from(self.bytes_per_second / 10).unwrap_or(usize::MAX).max(SMALLEST_PIECE)
     }
 
     /// Pays afterwards: whoever moved these bytes moves no more until the returned timer is up.
@@ -56,11 +64,27 @@ pub struct Metered {
     rate: Option<Arc<Rate>>,
     next_read: Option<Pin<Box<Sleep>>>,
     next_write: Option<Pin<Box<Sleep>>>,
+    /// Dropping it then resets it, unless it has been shut down.
+    pub needs_shutdown: bool,
 }
 
 impl Metered {
     pub fn new(stream: TcpStream, counts: Arc<Counts>, rate: Option<Arc<Rate>>) -> Self {
-        Self { stream, counts, rate, next_read: None, next_write: None }
+        // A new connection is no way out of the debts of the old.
+        let [next_read, next_write] = [(); 2].map(|()| rate.as_ref()?.charge(0));
+        Self { stream, counts, rate, next_read, next_write, needs_shutdown: false }
+    }
+
+    fn piece_of(&self, len: usize) -> usize {
+        self.rate.as_ref().map_or(len, |rate| len.min(rate.piece()))
+    }
+}
+
+impl Drop for Metered {
+    fn drop(&mut self) {
+        if self.needs_shutdown {
+            let _ = self.stream.set_zero_linger();
+        }
     }
 }
 
@@ -75,8 +99,8 @@ impl AsyncRead for Metered {
         buf: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
         ready!(wait(&mut self.next_read, cx));
-        let before = buf.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        let (before, piece) = (buf.filled().len(), self.piece_of(buf.remaining()));
+        ready!(Pin::new(&mut (&mut self.stream).take(piece as u64)).poll_read(cx, buf))?;
         let len = buf.filled().len() - before;
         self.counts.received.fetch_add(len as u64, Ordering::Relaxed);
         self.next_read = self.rate.as_ref().and_then(|rate| rate.charge(len));
@@ -91,7 +115,8 @@ impl AsyncWrite for Metered {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         ready!(wait(&mut self.next_write, cx));
-        let len = ready!(Pin::new(&mut self.stream).poll_write(cx, bytes))?;
+        let piece = &bytes[..self.piece_of(bytes.len())];
+        let len = ready!(Pin::new(&mut self.stream).poll_write(cx, piece))?;
         self.counts.sent.fetch_add(len as u64, Ordering::Relaxed);
         self.next_write = self.rate.as_ref().and_then(|rate| rate.charge(len));
         Poll::Ready(Ok(len))
@@ -102,6 +127,7 @@ impl AsyncWrite for Metered {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.needs_shutdown = false;
         Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

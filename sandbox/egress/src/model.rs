@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use bellglass_audit::{Event, Log, Text, ToolCall};
 use hyper::header::CONTENT_TYPE;
 use hyper::http::response::Parts;
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
@@ -62,6 +63,16 @@ pub struct Prompt(Arc<Mutex<Hoard>>);
 impl Prompt {
     pub fn push(&self, bytes: &[u8]) {
         lock(&self.0).push(bytes);
+    }
+
+    /// Skips the rest, which as a tree could take many times its size.
+    fn model(&self) -> Option<Text> {
+        #[derive(Deserialize)]
+        struct Request {
+            model: String,
+        }
+        let Request { model } = serde_json::from_slice(&lock(&self.0).take()?).ok()?;
+        name(&model.into())
     }
 }
 
@@ -145,13 +156,12 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         let Facts { format, model, tokens, tools, has_end, has_gaps } = mem::take(&mut self.facts);
-        let asked_for =
-            || name(&serde_json::from_slice::<Value>(&lock(&self.prompt.0).take()?).ok()?["model"]);
+
         let [input_tokens, output_tokens, cache_read_tokens, cache_write_tokens] = tokens;
         // A log that refuses it ends the sandbox.
         let _ = self.log.write(Event::ModelCall {
             connection: self.connection,
-            model: model.or_else(asked_for),
+            model: model.or_else(|| self.prompt.model()),
             host: mem::take(&mut self.host),
             path: mem::take(&mut self.path),
             status: self.status,
@@ -219,6 +229,9 @@ impl Facts {
             }
             "message_stop" => self.has_end = true,
             "response.created" => self.read(&value["response"]),
+            "response.output_item.done" => {
+                self.read_item(value["output_index"].as_u64().unwrap_or(0), &value["item"]);
+            }
             "response.completed" | "response.incomplete" | "response.failed" => {
                 self.read(&value["response"]);
                 self.has_end = true;
@@ -243,9 +256,13 @@ impl Facts {
                 self.add_tool(place, &tool["name"], arguments(tool));
             }
         }
-        for (index, item) in
-            items(&value["output"]).filter(|(_, item)| text(&item["type"]).ends_with("_call"))
-        {
+        items(&value["output"]).for_each(|(index, item)| self.read_item(index, item));
+    }
+
+    /// A stream gives each item when it is done, and may give them all again at its end.
+    fn read_item(&mut self, index: u64, item: &Value) {
+        if text(&item["type"]).ends_with("_call") {
+            self.tools.remove(&(0, index));
             self.add_tool((0, index), item.get("name").unwrap_or(&item["type"]), arguments(item));
         }
     }

@@ -3,7 +3,9 @@
 use std::fs;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
+use std::task::{self, Poll};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
@@ -16,8 +18,10 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
+
+use crate::connection::Duplex;
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -101,6 +105,29 @@ impl Inspector {
         // No other connection could use one.
         config.send_tls13_tickets = 0;
         Ok(config)
+    }
+}
+
+/// Many peers just close their connection. HTTP says by itself whether a message was whole.
+pub fn ending_softly(stream: impl Duplex) -> impl Duplex {
+    let (reader, writer) = tokio::io::split(stream);
+    tokio::io::join(SoftEnd(reader), writer)
+}
+
+struct SoftEnd<R>(R);
+
+impl<R: AsyncRead + Unpin> AsyncRead for SoftEnd<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context,
+        buf: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        match Pin::new(&mut self.0).poll_read(cx, buf) {
+            Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => {
+                Poll::Ready(Ok(()))
+            }
+            polled => polled,
+        }
     }
 }
 

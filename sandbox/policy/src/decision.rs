@@ -17,6 +17,8 @@ pub(crate) const NO_RULE: &str = "no rule allows";
 /// How many allowed hosts a denial offers instead.
 const ALTERNATIVES: usize = 6;
 
+pub(crate) const LONGEST_QUOTE: usize = 200;
+
 /// Why not, in words for whoever is at work in the guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Denial(pub String);
@@ -155,8 +157,10 @@ impl Policy {
                 or_any(&rule.paths, "any path")
             )
         });
+        // A cut could leave half of a secret, which would not be redacted.
+        let path = if path.len() <= LONGEST_QUOTE { path } else { "on this path" };
         Err(Denial(format!(
-            "{NO_RULE} {} {path:.200} at {target}. Allowed there: {}. \
+            "{NO_RULE} {} {path} at {target}. Allowed there: {}. \
              For anything else, ask the operator to change the policy",
             method.escape_debug(),
             Vec::from_iter(allowed).join("; ")

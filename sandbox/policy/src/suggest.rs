@@ -8,8 +8,8 @@ use std::fmt;
 
 use bellglass_audit::{Event, Text};
 
-use crate::decision::NO_RULE;
-use crate::{Host, Target, path};
+use crate::decision::{LONGEST_QUOTE, NO_RULE};
+use crate::{Host, Target, file, path};
 
 /// Of each kind. More than this is not a program at work but a flood.
 const MAX_ENTRIES: usize = 200;
@@ -32,7 +32,14 @@ impl Suggestion {
         else {
             return;
         };
-        let counted = reason.0.starts_with(NO_RULE.as_bytes()).then(|| self.add_rule(event));
+        let wants_rule = reason.0.starts_with(NO_RULE.as_bytes());
+        // A denied request ends its connection, whose record then gives the same reason.
+        match event {
+            Event::Connection { connection: Some(_), .. } if wants_rule => return,
+            Event::Request { .. } if !wants_rule => return,
+            _ => {}
+        }
+        let counted = wants_rule.then(|| self.add_rule(event));
         let counted = counted.flatten().unwrap_or_else(|| {
             count(&mut self.others, format!("{:.300}", reason.0.escape_ascii().to_string()))
         });
@@ -54,7 +61,8 @@ impl Suggestion {
             Event::Request { host: name, port, method, path, .. } => {
                 let (method, path) = (method.lossy().into_owned(), path.lossy());
                 let path = path.split('?').next()?.to_owned();
-                let is_literal = method.bytes().all(|byte| byte.is_ascii_uppercase())
+                let is_literal = file::method(&method).is_ok_and(|read| read == method)
+                    && path.len() <= LONGEST_QUOTE
                     && path::is_plain(&path)
                     && !path.contains(['*', '"', '\\', '#']);
                 let target = Target { host: host(name)?, port: *port };

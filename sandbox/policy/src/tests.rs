@@ -293,6 +293,7 @@ fn a_suggestion_allows_what_was_denied_and_no_more() {
     suggestion.add(&denied_lookup(b"example.org"));
     suggestion.add(&denied_request(&before, "PUT", "/v2/x"));
     suggestion.add(&denied_request(&before, "PUT", "/*"));
+    suggestion.add(&denied_request(&before, "PUTT", "/v2/y"));
     let after = parse(&format!("{SAMPLE}{suggestion}")).unwrap();
     assert!(allows(&after, "example.org") && !allows(&after, "www.example.org"));
     let put = |path| after.check_request(&target("api.example.com"), "PUT", path).is_ok();

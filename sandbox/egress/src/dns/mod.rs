@@ -8,10 +8,12 @@ pub mod upstream;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
+use std::time::Duration;
 
-use bellglass_audit::Event;
+use bellglass_audit::{Event, Refused};
 use bellglass_policy::{Denial, Host, Name, Policy, Target};
 use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
 
 use self::message::{A, Code, PTR, Query};
 pub use self::names::{Names, is_ours};
@@ -19,6 +21,9 @@ use crate::dial::is_own;
 use crate::gate::{Gate, Stop};
 use crate::lock;
 use crate::stack::Stream;
+
+/// Well within the five seconds that the guest's C library waits.
+const WAIT_BEHIND_PROXY: Duration = Duration::from_secs(3);
 
 /// Where `target` would be dialled, or why not. It makes a lookup, but no connection.
 ///
@@ -38,11 +43,12 @@ pub async fn resolve(policy: &Policy, name: &Name) -> io::Result<Vec<IpAddr>> {
     if let Some(pins) = policy.pins.get(name) {
         return Ok(pins.iter().map(|pin| pin.address).collect());
     }
-    match upstream::resolve(&policy.network, name).await {
-        // Behind a proxy, a host often cannot resolve the internet's names.
-        Err(_) if may_be_proxied(policy, name) => Ok(Vec::new()),
-        resolved => resolved,
+    let resolved = upstream::resolve(&policy.network, name);
+    if !may_be_proxied(policy, name) {
+        return resolved.await;
     }
+    // Behind a proxy, a host often cannot resolve the internet's names.
+    Ok(timeout(WAIT_BEHIND_PROXY, resolved).await.ok().and_then(Result::ok).unwrap_or_default())
 }
 
 fn may_be_proxied(policy: &Policy, name: &Name) -> bool {
@@ -73,11 +79,9 @@ pub async fn answer(gate: &Gate, message: &[u8]) -> Option<Vec<u8>> {
         );
         return None;
     };
-    let mut addresses = Vec::new();
-    let outcome = look_up(gate, &query, &mut addresses).await;
-    let (denied, error) = Stop::fields(outcome.as_ref().err());
-    let (name, record_type) = (query.name.clone().into(), query.kind_name());
-    gate.log.write(Event::Lookup { name, record_type, addresses, denied, error }).ok()?;
+    let mut record = Record { gate, query: &query, addresses: Vec::new(), is_written: false };
+    let outcome = look_up(gate, &query, &mut record.addresses).await;
+    record.write(outcome.as_ref().err()).ok()?;
     Some(match outcome {
         Ok((code, address)) => query.reply(code, address),
         Err(Stop::Failed(_)) => query.reply(Code::Failure, None),
@@ -90,6 +94,32 @@ pub async fn answer(gate: &Gate, message: &[u8]) -> Option<Vec<u8>> {
             query.reply(Code::NoSuchName, None)
         }
     })
+}
+
+/// A lookup that its sandbox's end cuts short has one too, since its name has gone upstream.
+struct Record<'a> {
+    gate: &'a Gate,
+    query: &'a Query<'a>,
+    addresses: Vec<IpAddr>,
+    is_written: bool,
+}
+
+impl Record<'_> {
+    fn write(&mut self, stop: Option<&Stop>) -> Result<u64, Refused> {
+        self.is_written = true;
+        let (name, record_type) = (self.query.name.clone().into(), self.query.kind_name());
+        let (addresses, (denied, error)) = (self.addresses.clone(), Stop::fields(stop));
+        self.gate.log.write(Event::Lookup { name, record_type, addresses, denied, error })
+    }
+}
+
+impl Drop for Record<'_> {
+    fn drop(&mut self) {
+        if !self.is_written {
+            let _ = self
+                .write(Some(&Stop::Failed("the sandbox stopped before the answer came".into())));
+        }
+    }
 }
 
 async fn look_up(

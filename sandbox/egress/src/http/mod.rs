@@ -2,7 +2,9 @@
 
 mod body;
 mod request;
+mod websocket;
 
+use std::future::pending;
 use std::io;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
@@ -13,7 +15,7 @@ use bytes::Bytes;
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self as client, SendRequest};
-use hyper::header::{CONNECTION, CONTENT_TYPE};
+use hyper::header::{CONNECTION, CONTENT_TYPE, UPGRADE};
 use hyper::server::conn::http1 as server;
 use hyper::service::service_fn;
 use hyper::upgrade::{self, OnUpgrade};
@@ -21,6 +23,7 @@ use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 
 use self::body::{Reply, Upload};
+pub use self::websocket::Scrubber;
 use crate::connection::{Connection, Duplex, relay};
 use crate::gate::Stop;
 use crate::model::Call;
@@ -73,20 +76,24 @@ pub async fn serve(
         let service = service_fn(|request| session.answer(request));
         let mut serving =
             pin!(builder.serve_connection(TokioIo::new(guest), service).with_upgrades());
-        match driver {
-            None => serving.await,
-            Some(mut driver) => tokio::select! {
-                biased;
-                _ = &mut driver => {
-                    drop(driver);
-                    // The guest sees an idle connection close, as it would without us.
-                    if !session.is_upgrading() {
-                        serving.as_mut().graceful_shutdown();
-                    }
-                    serving.await
+        let server_closes = async {
+            match driver {
+                Some(driver) => drop(driver.await),
+                None => pending().await,
+            }
+            // A request may be waiting for the answer that has just arrived.
+            drop(session.server.lock().await);
+        };
+        tokio::select! {
+            biased;
+            () = server_closes => {
+                // The guest sees its connection close, as it would without us.
+                if lock(&session.upgrade).is_none() {
+                    serving.as_mut().graceful_shutdown();
                 }
-                served = &mut serving => served,
-            },
+                serving.await
+            }
+            served = &mut serving => served,
         }
     };
     if let Some(stop) = lock(&session.stop).take() {
@@ -96,7 +103,7 @@ pub async fn serve(
         Err(error) if error.is_parse() => {
             return Err(Stop::denied(format!("the request is not HTTP/1: {error}")));
         }
-        // Clients often leave without ending their TLS.
+        // Clients often leave with a reset.
         Err(error) if is_hang_up(&error) => {}
         served => served.map_err(failure)?,
     }
@@ -133,7 +140,8 @@ impl Session {
         server.ready().await.map_err(io::Error::other)?;
         gate.log.write_all(uses).map_err(io::Error::other)?;
 
-        let guest_upgrade = upgrade::on(&mut request);
+        let guest_upgrade =
+            request.headers().contains_key(UPGRADE).then(|| upgrade::on(&mut request));
         let call = passage.model_api.then(|| Call::begin(&self.connection, path));
         let check = self.connection.watch_for_placeholders(self.is_tls);
         let request =
@@ -146,6 +154,11 @@ impl Session {
             }
         };
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let Some(guest_upgrade) = guest_upgrade else {
+                return Ok(
+                    self.refuse(Stop::Failed("the server switched protocols unasked".into()))
+                );
+            };
             *lock(&self.upgrade) = Some((guest_upgrade, upgrade::on(&mut response)));
         }
         Ok(match Reply::filter(response, || self.scrubber(), call) {
@@ -175,25 +188,19 @@ impl Session {
         passage.has_secrets.then(|| gate.vault.redactor().scrubbing())
     }
 
-    fn is_upgrading(&self) -> bool {
-        // While the lock is held, a request is waiting for the answer that has just arrived.
-        lock(&self.upgrade).is_some() || self.server.try_lock().is_err()
-    }
-
     async fn carry_upgrade(&self) -> Result<(), Stop> {
         let Some((guest, server)) = lock(&self.upgrade).take() else { return Ok(()) };
         let (guest, server) = tokio::try_join!(guest, server).map_err(failure)?;
         let check = self.connection.watch_for_placeholders(self.is_tls);
-        relay(TokioIo::new(guest), TokioIo::new(server), check, self.scrubber()).await
+        relay(TokioIo::new(guest), TokioIo::new(server), check, self.scrubber().map(Scrubber::new))
+            .await
     }
 }
 
 fn is_hang_up(error: &hyper::Error) -> bool {
     let cause =
         std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<io::Error>());
-    cause.is_some_and(|it| {
-        matches!(it.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
-    })
+    cause.is_some_and(|it| it.kind() == io::ErrorKind::ConnectionReset)
 }
 
 fn failure(error: hyper::Error) -> Stop {

@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use bellglass_audit::Event;
 use bellglass_policy::{Denial, Target};
 use hyper::header::{
-    ACCEPT_ENCODING, CONTENT_LENGTH, HOST, HeaderMap, HeaderValue, PROXY_AUTHORIZATION,
+    ACCEPT_ENCODING, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION,
     SEC_WEBSOCKET_EXTENSIONS, TE, TRANSFER_ENCODING, UPGRADE,
 };
 use hyper::{Method, Request};
@@ -21,6 +21,9 @@ const OVERRIDES: [&str; 5] = [
     "x-original-url",
     "x-rewrite-url",
 ];
+
+/// A longer text is not quoted at all: a cut could leave half of a secret, which would not be redacted.
+const LONGEST_QUOTE: usize = 300;
 
 /// Returns the records of the secrets that it has put in.
 pub fn admit<B>(
@@ -41,8 +44,10 @@ pub fn admit<B>(
 
     let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
     let origin = connection.plain_proxy.as_ref().map(|_| format!("http://{}", target.host));
-    let uri = format!("{}{path}", origin.unwrap_or_default()).parse();
-    *request.uri_mut() = uri.map_err(|_| Denial("the request's target is not a path".into()))?;
+    // After a proxy's origin, a `*` would be a part of the host's name.
+    let is_path = path.starts_with('/') || origin.is_none();
+    let uri = format!("{}{path}", origin.unwrap_or_default()).parse().ok().filter(|_| is_path);
+    *request.uri_mut() = uri.ok_or_else(|| Denial("the request's target is not a path".into()))?;
 
     let headers = request.headers_mut();
     // After any other upgrade, such as to HTTP/2, requests would go unchecked.
@@ -79,10 +84,11 @@ fn check_form<B>(connection: &Connection, request: &Request<B>) -> Result<(), De
         let parsed =
             str::from_utf8(claimed).ok().and_then(|it| Target::parse(it, target.port).ok());
         if !parsed.is_some_and(|it| it.port == target.port && connection.agrees_with(&it.host)) {
+            let quote = str::from_utf8(claimed).ok().filter(|it| it.len() <= LONGEST_QUOTE);
             return deny(format!(
-                "the connection is to {target}, but the request is for {:.300}. \
+                "the connection is to {target}, but the request is for {}. \
                  Connect to the name that you mean",
-                claimed.escape_ascii().to_string()
+                quote.unwrap_or("another host")
             ));
         }
     }
@@ -91,7 +97,9 @@ fn check_form<B>(connection: &Connection, request: &Request<B>) -> Result<(), De
     {
         return deny("a request must have a length or be chunked, and not both".to_owned());
     }
-    match OVERRIDES.iter().find(|name| connection.passage.picky && headers.contains_key(**name)) {
+    // Many servers take an underscore for a dash.
+    let overrides = |name: &&HeaderName| OVERRIDES.contains(&&*name.as_str().replace('_', "-"));
+    match headers.keys().filter(|_| connection.passage.picky).find(overrides) {
         Some(name) => {
             deny(format!("{target} has method or path rules, so leave out the {name} header"))
         }

@@ -13,7 +13,9 @@ pub const SHORTEST: usize = 4;
 const SHORTEST_LINE: usize = 12;
 
 pub fn of(value: &[u8]) -> BTreeSet<Vec<u8>> {
-    let mut forms = BTreeSet::from([value.to_vec(), on_a_terminal(value)]);
+    // Within a host's name, it is recorded in lower case.
+    let mut forms =
+        BTreeSet::from([value.to_vec(), value.to_ascii_lowercase(), on_a_terminal(value)]);
     let lines = value.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii);
     forms.extend(lines.filter(|line| line.len() >= SHORTEST_LINE).map(<[u8]>::to_vec));
 

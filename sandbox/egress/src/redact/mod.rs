@@ -17,7 +17,7 @@ use crate::{Value, lock};
 
 const MARK: &[u8] = b"[REDACTED]";
 
-/// The oldest are forgotten, long after they were revoked.
+/// Past this, the oldest that is no longer granted is forgotten.
 const MAX_VALUES: usize = 256;
 
 /// A stream that ends this far into a secret was cut off in it.
@@ -36,6 +36,27 @@ struct Known {
     literals: Option<Arc<Literals>>,
 }
 
+impl Known {
+    fn add(&mut self, values: Vec<Value>) {
+        let mut has_news = false;
+        for value in values {
+            let is_same = |it: &Value| it.expose() == value.expose();
+            has_news |= !self.values.iter().any(is_same);
+            self.values.retain(|it| it.is_shared() || !is_same(it));
+            self.values.push_back(value);
+        }
+        if has_news {
+            while self.values.len() > MAX_VALUES
+                && let Some(oldest) = self.values.iter().position(|it| !it.is_shared())
+            {
+                self.values.remove(oldest);
+            }
+            let forms = self.values.iter().flat_map(|value| forms::of(value.expose()));
+            self.literals = Some(Arc::new(Literals::new(forms)));
+        }
+    }
+}
+
 impl Redactor {
     pub(crate) fn new(patterns: &[String]) -> Result<Self> {
         let patterns = (!patterns.is_empty()).then(|| Patterns::new(patterns)).transpose()?;
@@ -43,23 +64,13 @@ impl Redactor {
     }
 
     pub(crate) fn learn(&self, value: &Value) {
-        let mut known = lock(&self.known);
-        if let Some(index) = known.values.iter().position(|it| it.expose() == value.expose()) {
-            known.values.remove(index);
-            return known.values.push_back(value.clone());
-        }
-        if known.values.len() == MAX_VALUES {
-            known.values.pop_front();
-        }
-        known.values.push_back(value.clone());
-        let forms = known.values.iter().flat_map(|value| forms::of(value.expose()));
-        known.literals = Some(Arc::new(Literals::new(forms)));
+        lock(&self.known).add(vec![value.clone()]);
     }
 
     /// For a guest that was copied from `other`'s, and may hold what that one did.
     pub fn learn_from(&self, other: &Self) {
-        let values = lock(&other.known).values.clone();
-        values.iter().for_each(|value| self.learn(value));
+        let copies = lock(&other.known).values.iter().map(|it| Value::new(it.expose())).collect();
+        lock(&self.known).add(copies);
     }
 
     /// For a text that is whole.

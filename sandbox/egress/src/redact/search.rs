@@ -14,6 +14,10 @@ use regex_automata::util::start;
 /// A pattern's match ends here at the latest, which bounds what is held back.
 const LONGEST_MATCH: usize = 4096;
 
+/// Another match may start this far before the end of one. To look further back would make a long
+/// run cost its square.
+const OVERLAP: usize = 256;
+
 pub struct Literals {
     automaton: AhoCorasick,
     sorted: Vec<Vec<u8>>,
@@ -78,7 +82,7 @@ impl Patterns {
             let before = from.checked_sub(1).map_or(before, |last| Some(text[last]));
             let Some(len) = self.longest_match(&text[from..], before, is_end) else { break };
             found.extend((len > 0).then_some(from..from + len));
-            from += len.max(1);
+            from += len.saturating_sub(OVERLAP).max(1);
         }
         from
     }

@@ -1,1 +1,204 @@
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use proptest::prelude::*;
 
+use super::*;
+use crate::testing::seeded;
+
+const KEY: &str = "p@ss/wörd +\"<9>?~~~";
+
+fn knowing(values: &[&str], patterns: &[&str]) -> Redactor {
+    let patterns = Vec::from_iter(patterns.iter().map(|it| (*it).to_owned()));
+    let redactor = Redactor::new(&patterns).unwrap();
+    values.iter().for_each(|value| redactor.learn(&Value::new(*value)));
+    redactor
+}
+
+fn through<'a>(mut stream: Redacting, parts: impl IntoIterator<Item = &'a [u8]>) -> String {
+    let mut out = Vec::from_iter(parts.into_iter().flat_map(|part| stream.push(part)));
+    out.extend(stream.finish());
+    String::from_utf8(out).unwrap()
+}
+
+/// The same whole, cut at any one place, and byte by byte.
+#[track_caller]
+fn redacted(redactor: &Redactor, text: &str) -> String {
+    let bytes = text.as_bytes();
+    let whole = through(redactor.stream(), [bytes]);
+    assert_eq!(through(redactor.stream(), bytes.chunks(1)), whole);
+    for place in 0..bytes.len() {
+        assert_eq!(through(redactor.stream(), [&bytes[..place], &bytes[place..]]), whole);
+    }
+    whole
+}
+
+#[test]
+fn each_spelling_is_hidden_at_each_split() {
+    let redactor = knowing(&[KEY], &[]);
+    for spelling in [
+        KEY,
+        "704073732f77c3b67264202b223c393e3f7e7e7e",
+        "704073732F77C3B67264202B223C393E3F7E7E7E",
+        "p%40ss%2Fw%C3%B6rd%20%2B%22%3C9%3E%3F~~~",
+        "p%40ss/w%C3%B6rd%20%2B%22%3C9%3E%3F~~~",
+        "p%40ss%2fw%c3%b6rd+%2b%22%3c9%3e%3f~~~",
+        r#"p@ss/wörd +\"<9>?~~~"#,
+        r#"p@ss/w\u00f6rd +\"<9>?~~~"#,
+        r#"p@ss\/w\u00f6rd +\"<9>?~~~"#,
+        r#"p@ss/wörd +\"\u003c9\u003e?~~~"#,
+        &STANDARD.encode(KEY),
+        &STANDARD.encode(format!("{KEY}\n")),
+    ] {
+        assert_eq!(redacted(&redactor, &format!("({spelling})")), "([REDACTED])", "{spelling}");
+    }
+}
+
+#[test]
+fn base64_is_hidden_at_each_alignment_as_in_basic_auth() {
+    let redactor = knowing(&[KEY], &[]);
+    for user in ["ab:", "abc:", "abcd:"] {
+        for engine in [STANDARD, URL_SAFE_NO_PAD] {
+            let encoded = engine.encode(format!("{user}{KEY}!"));
+            let shown = redacted(&redactor, &encoded);
+            let (before, after) = shown.split_once("[REDACTED]").unwrap();
+            // A character at each end is shared with its neighbour.
+            assert!(before.len() <= (8 * user.len()).div_ceil(6), "{shown}");
+            assert!(after.trim_end_matches('=').len() <= 2, "{shown}");
+        }
+    }
+}
+
+#[test]
+fn a_value_of_many_lines_is_hidden_whole_by_the_line_and_as_tools_wrap_it() {
+    let key = "BEGIN\nthe first long line of the key\nthe second long line of the key\nEND";
+    let redactor = knowing(&[key], &[]);
+    let wrapped = |text: &str, width| Vec::from_iter(text.as_bytes().chunks(width)).join(&b'\n');
+    for spelling in [
+        key.into(),
+        key.replace('\n', "\r\n").into(),
+        key.replace('\n', "\\n").into(),
+        "the second long line of the key".into(),
+        wrapped(&STANDARD.encode(key), 76),
+        wrapped(&STANDARD.encode(format!("{key}\n")), 64),
+        wrapped(&bellglass_audit::hex(key.as_bytes()), 60),
+    ] {
+        let text = format!("> {}\n", String::from_utf8(spelling).unwrap());
+        assert_eq!(redacted(&redactor, &text), "> [REDACTED]\n", "{text}");
+    }
+    assert_eq!(redacted(&redactor, "END of it\n"), "END of it\n");
+}
+
+#[test]
+fn one_secret_never_unmasks_part_of_another() {
+    for (one, other, text) in [
+        ("abcd", "abcdefgh", "abcdefgh"),
+        ("efgh", "abcdefgh", "abcdefgh"),
+        ("cdef", "abcdefgh", "abcdefgh"),
+        ("abcdef", "defghi", "abcdefghi"),
+        ("abab", "abab", "ababab"),
+    ] {
+        for redactor in [
+            knowing(&[one, other], &[]),
+            knowing(&[other, one], &[]),
+            knowing(&[one], &[other]),
+            knowing(&[other], &[one]),
+            knowing(&[], &[one, other]),
+            knowing(&[], &[other, one]),
+        ] {
+            assert_eq!(redacted(&redactor, &format!("<{text}>")), "<[REDACTED]>", "{one} {other}");
+        }
+    }
+}
+
+#[test]
+fn a_stream_that_ends_in_a_secret_does_not_show_its_start() {
+    let redactor = knowing(&["0123456789abcdef"], &[]);
+    assert_eq!(redacted(&redactor, "cut: 0123456789abcde"), "cut: [REDACTED]");
+    assert_eq!(redacted(&redactor, "cut: 01234567"), "cut: [REDACTED]");
+    assert_eq!(redacted(&redactor, "chance: 0123456"), "chance: 0123456");
+}
+
+#[test]
+fn only_what_could_become_a_secret_is_held_back() {
+    let mut stream = knowing(&["secret-value"], &["tok_[0-9]{4}"]).stream();
+    for (sent, shown, is_holding) in [
+        ("no line break> ", "no line break> ", false),
+        ("a secr", "a ", true),
+        ("et!", "secret!", false),
+        ("secret-value", "[REDACTED]", false),
+        (" tok_12", " ", true),
+        ("34!", "[REDACTED]!", false),
+    ] {
+        assert_eq!(String::from_utf8(stream.push(sent.as_bytes())).unwrap(), shown);
+        assert_eq!(stream.is_holding(), is_holding, "{sent}");
+    }
+}
+
+#[test]
+fn a_typed_letter_may_be_let_out_but_not_the_rest_of_a_secret() {
+    let mut stream = knowing(&["secret-value"], &[]).stream();
+    let mut shown = Vec::new();
+    for byte in *b"see secret-value." {
+        shown.extend([stream.push(&[byte]), stream.release()].concat());
+    }
+    assert_eq!(String::from_utf8(shown).unwrap(), "see sec[REDACTED].");
+}
+
+#[test]
+fn patterns_see_their_surroundings_across_splits_and_hold_back_a_bounded_amount() {
+    let redactor = knowing(&[], &[r"\bghp_\w{4,}", r"^pin=\d+$"]);
+    let shown = redacted(&redactor, "xghp_abcd ghp_abcdef ghp_a\npin=12\na pin=12\npin=34");
+    assert_eq!(shown, "xghp_abcd [REDACTED] ghp_a\n[REDACTED]\na pin=12\n[REDACTED]");
+
+    let mut stream = knowing(&[], &["<[a-z]*>"]).stream();
+    assert_eq!(stream.push(format!("<{}", "a".repeat(5000)).as_bytes()).len(), 5001);
+}
+
+#[test]
+fn a_copy_of_a_guest_and_a_stream_under_way_learn_what_is_new() {
+    let copy = knowing(&[], &[]);
+    let mut stream = copy.stream();
+    assert!(copy.is_idle());
+    copy.learn_from(&knowing(&["secret-value"], &[]));
+    assert_eq!(stream.push(b"secret-value!"), b"[REDACTED]!");
+}
+
+#[test]
+fn old_values_are_forgotten_but_never_one_that_is_still_lent() {
+    let (redactor, lent) = (knowing(&[], &[]), Value::new("still-lent"));
+    redactor.learn(&lent);
+    // A later step had it too, and has ended.
+    redactor.learn(&Value::new("still-lent"));
+    let minted = (0..MAX_VALUES).map(|count| Value::new(format!("minted-{count:03}")));
+    lock(&redactor.known).values.extend(minted);
+    redactor.learn(&Value::new("the-newest"));
+    let shown = redacted(&redactor, "still-lent minted-000 minted-255 the-newest.");
+    assert_eq!(shown, "[REDACTED] minted-000 [REDACTED] [REDACTED].");
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn exactly_the_bytes_that_a_match_covers_are_hidden(
+        values in prop::collection::vec("[xy]{4,7}", 1..4),
+        text in "[xy ]{0,20}[xy]{0,40}",
+        size in 1..9usize,
+    ) {
+        let mut scrubbed = text.clone();
+        for (start, value) in (0..text.len()).flat_map(|start| values.iter().map(move |it| (start, it))) {
+            if text[start..].starts_with(value) {
+                scrubbed.replace_range(start..start + value.len(), &"*".repeat(value.len()));
+            }
+        }
+        let mut marked = scrubbed.clone().into_bytes();
+        marked.dedup_by(|a, b| a == b && *a == b'*');
+        let marked = String::from_utf8(marked).unwrap().replace('*', "[REDACTED]");
+
+        let values = Vec::from_iter(values.iter().map(String::as_str));
+        let parts = || text.as_bytes().chunks(size);
+        prop_assert_eq!(through(knowing(&values, &[]).scrubbing(), parts()), scrubbed);
+        prop_assert_eq!(&through(knowing(&values, &[]).stream(), parts()), &marked);
+        prop_assert_eq!(&through(knowing(&values[..1], &values[1..]).stream(), parts()), &marked);
+    }
+}

@@ -7,7 +7,7 @@ use bellglass_audit::{Event, Log, hex};
 use bellglass_policy::{Delivery, Secret, Source, Target};
 use memchr::memmem::Finder;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, timeout_at};
 
 use super::source::{self, Value};
 use crate::redact::forms;
@@ -89,23 +89,31 @@ impl Grant {
     /// Renews it until it is revoked, and has each value that it was given revoked in its turn.
     pub async fn tend(&self, first: Value, redactor: &Redactor) {
         let mut values = vec![first];
-        tokio::select! {
-            () = self.revoked.notified() => {}
-            () = self.keep_renewed(&mut values, redactor), if self.placeholder.is_some() => {
-                self.revoke("it could not be renewed in time", None);
-            }
+        if self.placeholder.is_some() {
+            self.keep_renewed(&mut values, redactor).await;
+            self.revoke("it could not be renewed in time", None);
+        } else {
+            self.revoked.notified().await;
         }
         for value in &values {
             self.retire(value).await;
         }
     }
 
-    /// Returns if the placeholder lapses. `values` are those not yet retired, oldest first.
+    /// Waits for `time`, unless it is revoked first. Nothing else is cut short by that: a value
+    /// whose mint was would never be revoked.
+    async fn lives_until(&self, time: Instant) -> bool {
+        timeout_at(time, self.revoked.notified()).await.is_err()
+    }
+
+    /// Returns once it lapses or is revoked. `values` are those not yet retired, oldest first.
     async fn keep_renewed(&self, values: &mut Vec<Value>, redactor: &Redactor) {
         let mut fetched_at = Instant::now();
         loop {
             let Some((old, end)) = lock(&self.lease).clone() else { return };
-            sleep_until(end - GRACE).await;
+            if !self.lives_until(end - GRACE).await {
+                return;
+            }
             let is_due = match self.secret.source {
                 Source::Command { refresh, .. } => {
                     fetched_at.elapsed() + Duration::from_secs(1) >= refresh
@@ -134,7 +142,9 @@ impl Grant {
                 .iter_mut()
                 .for_each(|lease| *lease = (value.clone(), Instant::now() + LIFE));
             if new_value {
-                sleep(GRACE).await;
+                if !self.lives_until(Instant::now() + GRACE).await {
+                    return;
+                }
                 self.retire(&old).await;
                 values.remove(0);
             }
@@ -145,7 +155,8 @@ impl Grant {
         while Instant::now() < end {
             match source::fetch(&self.secret).await {
                 Ok(value) => return Some(value),
-                Err(_) => sleep_until(end.min(Instant::now() + BETWEEN_TRIES)).await,
+                Err(_) if self.lives_until(end.min(Instant::now() + BETWEEN_TRIES)).await => {}
+                Err(_) => break,
             }
         }
         None

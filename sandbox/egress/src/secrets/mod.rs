@@ -21,6 +21,9 @@ use crate::{Redactor, lock};
 /// Longer than any form of a placeholder.
 const SEAM: usize = 128;
 
+/// More would only be a way to multiply its size.
+const MAX_IN_A_HEADER: usize = 4;
+
 #[derive(Clone)]
 pub struct Vault(Arc<Shared>);
 
@@ -205,20 +208,31 @@ impl Vault {
         }
         let (grants, mut filled, mut done) = (lock(&self.0.grants), Zeroizing::new(Vec::new()), 0);
         for (count, start) in places.enumerate() {
-            let live = grants.iter().filter(|grant| is_for(&grant.secret)).find_map(|grant| {
+            let live = grants.iter().find_map(|grant| {
                 let placeholder = grant
                     .placeholder
                     .as_ref()
                     .filter(|it| text[start..].starts_with(it.as_bytes()))?;
                 Some((grant, placeholder.len(), grant.value()?))
             });
-            // Many in one header would only be a way to multiply its size.
-            let Some((grant, len, value)) = live.filter(|_| count < 4) else {
+            let Some((grant, len, value)) = live else {
                 return Err(Denial(format!(
                     "the placeholder in the {header} header is not valid: its step has ended, or it \
                      was revoked. A new step that names the secret gets a new one"
                 )));
             };
+            if !is_for(&grant.secret) {
+                let Secret { name, headers, .. } = &grant.secret;
+                return Err(Denial(format!(
+                    "the placeholder for {name} is not for this header; put it in {}",
+                    headers.join(" or ")
+                )));
+            }
+            if count == MAX_IN_A_HEADER {
+                return Err(Denial(format!(
+                    "a header may hold at most {MAX_IN_A_HEADER} placeholders"
+                )));
+            }
             filled.extend(text[done..start].iter().chain(value.expose()));
             done = start + len;
             let (secret, host) = (grant.secret.name.clone(), target.host.to_string().into());

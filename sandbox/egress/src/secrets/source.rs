@@ -11,8 +11,9 @@ use std::{env, fmt};
 
 use anyhow::{Context, Result, ensure};
 use bellglass_policy::{Delivery, Secret, Source};
+use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 use tokio::time::timeout;
 use zeroize::Zeroizing;
 
@@ -32,6 +33,11 @@ impl Value {
 
     pub fn expose(&self) -> &[u8] {
         &self.0
+    }
+
+    /// Whether it has a clone, as it does while it is granted.
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 }
 
@@ -55,7 +61,7 @@ pub async fn fetch(secret: &Secret) -> Result<Value> {
             read.with_context(|| format!("cannot read {}", path.display()))?;
         }
         Source::Command { mint, dir, .. } => {
-            run(mint, dir, b"", &mut bytes).await.context("its command")?
+            run(mint, dir, b"", Some(&mut bytes)).await.context("its command")?
         }
     }
     ensure!(bytes.len() <= LONGEST, "its value is over the limit of {LONGEST} bytes");
@@ -92,28 +98,46 @@ fn tidy(bytes: &[u8], delivery: Delivery) -> &[u8] {
 /// `None` if the policy has no command for it.
 pub async fn revoke(secret: &Secret, value: &Value) -> Option<Result<()>> {
     let Source::Command { revoke: Some(command), dir, .. } = &secret.source else { return None };
-    Some(run(command, dir, value.expose(), &mut Zeroizing::new(Vec::new())).await)
+    Some(run(command, dir, value.expose(), None).await)
 }
 
 /// Its standard error is ours, since it is the operator's own program. No error quotes its output.
-async fn run(argv: &[String], dir: &Path, input: &[u8], output: &mut Vec<u8>) -> Result<()> {
+async fn run(
+    argv: &[String],
+    dir: &Path,
+    input: &[u8],
+    output: Option<&mut Vec<u8>>,
+) -> Result<()> {
     let mut command = Command::new(&argv[0]);
-    command.args(&argv[1..]).current_dir(dir).kill_on_drop(true);
+    command.args(&argv[1..]).current_dir(dir).stdin(Stdio::piped());
+    command.stdout(if output.is_some() { Stdio::piped() } else { Stdio::null() });
     // A Ctrl-C that is meant for the guest must not stop a revocation.
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
-    let mut child = command.spawn().with_context(|| format!("cannot run {:?}", argv[0]))?;
-    let (mut stdin, stdout) =
-        child.stdin.take().zip(child.stdout.take()).context("it has no pipes")?;
+    let child = command.process_group(0).spawn();
+    let Group(child) = &mut Group(child.with_context(|| format!("cannot run {:?}", argv[0]))?);
     let finished = async {
         // It fits in the pipe, and need not be read.
-        let _ = stdin.write_all(input).await;
-        drop(stdin);
-        stdout.take(LONGEST as u64 + 1).read_to_end(output).await?;
-        child.wait().await
+        let _ = child.stdin.take().context("it has no input")?.write_all(input).await;
+        if let Some((stdout, output)) = child.stdout.take().zip(output) {
+            stdout.take(LONGEST as u64 + 1).read_to_end(output).await?;
+            ensure!(output.len() <= LONGEST, "its output is over the limit of {LONGEST} bytes");
+        }
+        Ok(child.wait().await?)
     };
     let status = timeout(COMMAND_LIMIT, finished).await;
     let status =
         status.ok().with_context(|| format!("it took over {} s", COMMAND_LIMIT.as_secs()))??;
     ensure!(status.success(), "it failed ({status})");
     Ok(())
+}
+
+/// A command that is given up on is ended with all that it started.
+struct Group(Child);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // It has an id only until it is reaped, and so long no other group can have that.
+        if let Some(leader) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
+            let _ = kill_process_group(leader, Signal::KILL);
+        }
+    }
 }

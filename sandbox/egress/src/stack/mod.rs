@@ -111,7 +111,7 @@ impl Stack<'_> {
         let (gate, tcp) = (self.gate.clone(), self.tcp.clone());
         let (protocol, to, port, ip, why) = match packet::sort(frame) {
             Packet::Complaint => return false,
-            Packet::Tcp { flow, is_syn, ip } => match tcp.receive(flow, is_syn, ip) {
+            Packet::Tcp { flow, is_syn, seq, ip } => match tcp.receive(flow, is_syn, seq, ip) {
                 Arrival::Taken => return false,
                 Arrival::Asks(syn) => {
                     match flow.to {

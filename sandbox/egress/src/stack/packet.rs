@@ -31,6 +31,7 @@ pub enum Packet<'a> {
     Tcp {
         flow: Flow,
         is_syn: bool,
+        seq: u32,
         ip: &'a [u8],
     },
     Udp {
@@ -76,11 +77,8 @@ fn sort_ipv4(bytes: &[u8]) -> Option<Packet<'_>> {
             let tcp = TcpPacket::new_checked(body).ok()?;
             let is_syn = tcp.syn() && !tcp.ack() && !tcp.rst() && !tcp.fin();
             let flow = flow(tcp.src_port(), tcp.dst_port());
-            (flow.guest_port != 0 && flow.to.port() != 0).then_some(Packet::Tcp {
-                flow,
-                is_syn,
-                ip,
-            })?
+            let segment = Packet::Tcp { flow, is_syn, seq: tcp.seq_number().0.cast_unsigned(), ip };
+            (flow.guest_port != 0 && flow.to.port() != 0).then_some(segment)?
         }
         IpProtocol::Udp => {
             let udp = UdpPacket::new_checked(body).ok()?;

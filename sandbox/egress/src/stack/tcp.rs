@@ -21,11 +21,17 @@ use crate::{GATEWAY, lock, random};
 /// Those that are being dialled, or are closing, count too.
 pub const MAX_CONNECTIONS: usize = 256;
 
-const FROM_GUEST: usize = 128 << 10;
+/// smoltcp scales the window of its own SYN, which it must not, and then panics if it is sent that
+/// much. Just below a power of two, the scaled window still fits.
+const FROM_GUEST: usize = (128 << 10) - 1;
 const TO_GUEST: usize = 256 << 10;
 
-/// How long a guest may ignore a connection that we have finished with.
-const LINGER: Duration = Duration::from_secs(60);
+/// How long a guest may ignore a connection that we have finished with. smoltcp's probes of a
+/// closed window come a minute apart.
+const LINGER: Duration = Duration::from_secs(90);
+
+/// No honest segment is this far from what we have read. smoltcp's checks wrap around at twice that.
+const FARTHEST: u32 = 1 << 30;
 
 pub struct Tcp {
     core: Mutex<Core>,
@@ -41,11 +47,18 @@ pub struct Core {
     born: tokio::time::Instant,
 }
 
-#[derive(Clone, Copy)]
 enum Phase {
     Undecided,
-    Open(SocketHandle),
-    Closing(SocketHandle),
+    Accepted(Accepted),
+}
+
+struct Accepted {
+    handle: SocketHandle,
+    /// The sequence number up to which its [`Stream`] has read.
+    read_through: u32,
+    /// Whether that has been shut down, and when it was dropped.
+    is_shut: bool,
+    dropped: Option<Instant>,
 }
 
 /// What has become of a segment.
@@ -73,15 +86,16 @@ impl Tcp {
         lock(&self.core)
     }
 
-    pub fn receive(self: &Arc<Self>, flow: Flow, is_syn: bool, ip: &[u8]) -> Arrival {
+    pub fn receive(self: &Arc<Self>, flow: Flow, is_syn: bool, seq: u32, ip: &[u8]) -> Arrival {
         let mut core = self.core();
         let is_new = match core.flows.get(&flow) {
             Some(Phase::Undecided) => return Arrival::Taken,
+            Some(Phase::Accepted(accepted)) if accepted.is_far_from(seq) => return Arrival::Taken,
             known => is_syn && known.is_none(),
         };
         if is_new && core.flows.len() < MAX_CONNECTIONS {
             core.flows.insert(flow, Phase::Undecided);
-            return Arrival::Asks(Syn { tcp: self.clone(), flow, ip: ip.to_vec() });
+            return Arrival::Asks(Syn { tcp: self.clone(), flow, seq, ip: ip.to_vec() });
         }
         // With no socket for it, the answer is a reset.
         core.inject(ip);
@@ -95,12 +109,8 @@ impl Core {
         let now = self.now();
         let Self { interface, sockets, flows, outbox, .. } = self;
         for phase in flows.values() {
-            let (Phase::Open(handle) | Phase::Closing(handle)) = *phase else { continue };
-            let socket = sockets.get_mut::<Socket>(handle);
-            let is_unheard = matches!(phase, Phase::Closing(_)) && socket.send_queue() == 0;
-            // A reset during the handshake sets a socket listening again.
-            if socket.is_listening() || (is_unheard && socket.can_recv()) {
-                socket.abort();
+            if let Phase::Accepted(accepted) = phase {
+                accepted.tend(sockets.get_mut(accepted.handle), now);
             }
         }
         while interface.poll_egress(now, &mut Wire::new(outbox, None), sockets) != PollResult::None
@@ -110,12 +120,18 @@ impl Core {
         if outbox.is_full() {
             return None;
         }
-        flows.retain(|_, phase| match *phase {
-            Phase::Closing(handle) if !sockets.get::<Socket>(handle).is_open() => {
+        flows.retain(|_, phase| {
+            let Phase::Accepted(Accepted { handle, dropped, .. }) = *phase else { return true };
+            let socket = sockets.get_mut::<Socket>(handle);
+            if dropped.is_some() && !socket.is_open() {
                 sockets.remove(handle);
-                false
+                return false;
             }
-            _ => true,
+            // At the end of this state, smoltcp would throw away what is still unread.
+            if socket.state() == State::TimeWait {
+                socket.abort();
+            }
+            true
         });
         interface.poll_delay(now, sockets).map(Into::into)
     }
@@ -126,8 +142,44 @@ impl Core {
         self.interface.poll_ingress_single(now, &mut wire, &mut self.sockets);
     }
 
+    fn accepted(&mut self, flow: Flow) -> &mut Accepted {
+        match self.flows.get_mut(&flow) {
+            Some(Phase::Accepted(accepted)) => accepted,
+            _ => unreachable!("a flow outlasts its stream"),
+        }
+    }
+
     fn now(&self) -> Instant {
         Instant::ZERO + self.born.elapsed().into()
+    }
+}
+
+impl Accepted {
+    fn is_far_from(&self, seq: u32) -> bool {
+        seq.wrapping_sub(self.read_through).cast_signed().unsigned_abs() > FARTHEST
+    }
+
+    fn tend(&self, socket: &mut Socket, now: Instant) {
+        // A reset during the handshake sets a socket listening again.
+        if socket.is_listening() {
+            socket.abort();
+        }
+        // Once both sides have closed, smoltcp no longer hears that the guest's window has opened.
+        let may_close = match socket.state() {
+            State::CloseWait => socket.send_queue() == 0,
+            state => state == State::Established,
+        };
+        if self.is_shut && may_close {
+            socket.close();
+        }
+        let Some(time) = self.dropped else { return };
+        // Any sooner, and the silence before it was dropped would count.
+        let is_overdue = now >= time + LINGER.into();
+        socket.set_timeout(is_overdue.then_some(LINGER.into()));
+        // A reset comes after what was sent before it.
+        if (!self.is_shut || socket.can_recv()) && (socket.send_queue() == 0 || is_overdue) {
+            socket.abort();
+        }
     }
 }
 
@@ -135,6 +187,7 @@ impl Core {
 pub struct Syn {
     tcp: Arc<Tcp>,
     pub flow: Flow,
+    seq: u32,
     ip: Vec<u8>,
 }
 
@@ -147,9 +200,10 @@ impl Syn {
         socket.listen(self.flow.to).expect("the socket is new, and the port is not 0");
         let mut core = self.tcp.core();
         let handle = core.sockets.add(socket);
-        core.flows.insert(self.flow, Phase::Open(handle));
+        let accepted = Accepted { handle, read_through: self.seq, is_shut: false, dropped: None };
+        core.flows.insert(self.flow, Phase::Accepted(accepted));
         core.inject(&self.ip);
-        Stream { tcp: self.tcp.clone(), flow: self.flow, handle, is_shut: false }
+        Stream { tcp: self.tcp.clone(), flow: self.flow, handle }
     }
 }
 
@@ -169,7 +223,6 @@ pub struct Stream {
     tcp: Arc<Tcp>,
     flow: Flow,
     handle: SocketHandle,
-    is_shut: bool,
 }
 
 impl Stream {
@@ -192,7 +245,8 @@ impl AsyncRead for Stream {
         cx: &mut Context,
         buf: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        self.poll_socket(|socket| {
+        let before = buf.filled().len();
+        let polled = self.poll_socket(|socket| {
             let read = socket.recv(|bytes| {
                 let len = bytes.len().min(buf.remaining());
                 buf.put_slice(&bytes[..len]);
@@ -204,7 +258,12 @@ impl AsyncRead for Stream {
                 _ => socket.register_recv_waker(cx.waker()),
             }
             Poll::Pending
-        })
+        });
+        let len = u32::try_from(buf.filled().len() - before).expect("the buffer is small");
+        let mut core = self.tcp.core();
+        let read_through = &mut core.accepted(self.flow).read_through;
+        *read_through = read_through.wrapping_add(len);
+        polled
     }
 }
 
@@ -224,30 +283,19 @@ impl AsyncWrite for Stream {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        self.is_shut = true;
-        self.poll_socket(|socket| {
-            if socket.state() == State::SynReceived {
-                socket.register_send_waker(cx.waker());
-                return Poll::Pending;
-            }
-            socket.close();
-            Poll::Ready(Ok(()))
-        })
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        self.tcp.core().accepted(self.flow).is_shut = true;
+        self.tcp.news.notify_one();
+        Poll::Ready(Ok(()))
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         let mut core = self.tcp.core();
-        let socket = core.sockets.get_mut::<Socket>(self.handle);
-        if !self.is_shut || socket.state() == State::SynReceived {
-            socket.abort();
-        }
         // A guest that is still reading answers these, however slowly it reads.
-        socket.set_keep_alive(Some((LINGER / 4).into()));
-        socket.set_timeout(Some(LINGER.into()));
-        core.flows.insert(self.flow, Phase::Closing(self.handle));
+        core.sockets.get_mut::<Socket>(self.handle).set_keep_alive(Some((LINGER / 4).into()));
+        core.accepted(self.flow).dropped = Some(core.now());
         self.tcp.news.notify_one();
     }
 }

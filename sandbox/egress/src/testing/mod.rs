@@ -31,7 +31,7 @@ use tokio_rustls::TlsConnector;
 pub use self::guest::{Guest, Socket, ipv4_frame, udp_frame};
 pub use self::message::{Message, Peer, chunked, ok};
 pub use self::resolver::Resolver;
-pub use self::server::{AUTHORITY, Server};
+pub use self::server::{AUTHORITY, DeadPort, Server};
 use crate::connection::Duplex;
 use crate::{Bindings, Egress, Granted, Options, Step, tls};
 
@@ -93,6 +93,13 @@ impl Rig {
     /// Allows `name` on `port`, and pins it to `server`.
     pub async fn reaching(name: &str, port: u16, server: &Server) -> Self {
         Self::new(&format!("allow = '{name}:{port}'\npins.'{name}' = '{}'", server.address)).await
+    }
+
+    /// `a.test` is `server`, and `KEY` is bound to it. `more` may add to the policy.
+    pub async fn with_secret(server: &Server, more: &str) -> Self {
+        let secret = "secrets.KEY = { file = 'key', hosts = 'a.test' }";
+        let pin = format!("pins.'a.test' = '{}'", server.address);
+        Self::new(&format!("allow = '*.test:*'\n{secret}\n{pin}\n{more}")).await
     }
 
     pub async fn stop(&mut self) {
@@ -219,6 +226,8 @@ pub async fn until<T>(mut found: impl FnMut() -> Option<T>) -> T {
 
 /// Moves the clock on. It runs in between, since a paused one would time out each real socket.
 pub async fn skip(seconds: u64) {
+    // A task that has just been spawned sets its timers.
+    tokio::task::yield_now().await;
     time::pause();
     time::advance(Duration::from_secs(seconds)).await;
     time::resume();

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::mpsc;
 
 use super::{Message, Peer, soon};
@@ -102,5 +102,19 @@ impl Server {
 
     pub fn requests(&self) -> Vec<Message> {
         lock(&self.requests).clone()
+    }
+}
+
+/// It is ours for as long as this lives, and refuses every connection.
+pub struct DeadPort {
+    pub address: SocketAddr,
+    _socket: TcpSocket,
+}
+
+impl DeadPort {
+    pub fn new() -> Self {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        Self { address: socket.local_addr().unwrap(), _socket: socket }
     }
 }

@@ -1,3 +1,14 @@
 //! The whole crate, as a guest and the world's servers see it.
 
 mod basics;
+mod frames;
+mod grants;
+mod lookups;
+mod models;
+mod placeholders;
+mod proxy;
+mod reach;
+mod replies;
+mod requests;
+mod streams;
+mod tls;

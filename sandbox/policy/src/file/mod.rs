@@ -161,7 +161,7 @@ impl Scope<'_> {
 }
 
 /// WebDAV and others have methods of their own, so only a near miss is taken for a mistake.
-fn method(text: &str) -> Result<String> {
+pub(crate) fn method(text: &str) -> Result<String> {
     let method = text.to_ascii_uppercase();
     let is_slip = METHODS.iter().any(|known| strsim::osa_distance(&method, known) == 1);
     let is_word =

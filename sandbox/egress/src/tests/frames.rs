@@ -1,0 +1,225 @@
+//! A guest that breaks the rules of the link hurts only itself.
+
+use std::net::SocketAddrV4;
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::TestRunner;
+use serde_json::json;
+use smoltcp::wire::{IpProtocol, Ipv4Packet, TcpPacket};
+use tokio::io::AsyncWriteExt;
+
+use crate::GATEWAY;
+use crate::dns::message::{self, A};
+use crate::testing::*;
+
+const FIN: u8 = 1;
+const SYN: u8 = 2;
+const RST: u8 = 4;
+const ACK: u8 = 16;
+
+/// A connection whose segments the test writes itself.
+struct Raw<'a> {
+    guest: &'a Guest,
+    port: u16,
+    to: SocketAddrV4,
+}
+
+impl Raw<'_> {
+    fn frame(&self, flags: u8, seq: u32, ack: u32, window: u16, payload: &[u8]) -> Vec<u8> {
+        let (ports, numbers) = ([self.port, self.to.port()], [seq, ack]);
+        // The options give the largest segment and a scale for the window.
+        let parts: [&[u8]; 7] = [
+            &ports.map(u16::to_be_bytes).concat(),
+            &numbers.map(u32::to_be_bytes).concat(),
+            &[7 << 4, flags],
+            &window.to_be_bytes(),
+            &[0; 4],
+            &[2, 4, 0xff, 0, 1, 3, 3, 7],
+            payload,
+        ];
+        ipv4_frame(*self.to.ip(), 6, &parts.concat())
+    }
+
+    /// The SYN has number 0. Returns the number to acknowledge, unless it is refused.
+    async fn begin(&self) -> Option<u32> {
+        self.guest.send(&self.frame(SYN, 0, 0, 1000, b""));
+        let is_ours = |ip: Ipv4Packet<&[u8]>| {
+            ip.next_header() == IpProtocol::Tcp && ip.payload()[2..4] == self.port.to_be_bytes()
+        };
+        let reply = self.guest.receive(is_ours).await;
+        let reply = TcpPacket::new_checked(&reply[20..]).unwrap();
+        reply.syn().then(|| reply.seq_number().0.cast_unsigned().wrapping_add(1))
+    }
+}
+
+/// Only a pinned name is allowed, so whatever a frame says, nothing else can be dialled.
+async fn rig(server: &Server) -> (Rig, SocketAddrV4) {
+    let policy = "audit.rate = '1G'\nallow = 'a.test:7'\npins.'a.test'";
+    let rig = Rig::new(&format!("{policy} = '{}'", server.address)).await;
+    let to = SocketAddrV4::new(rig.guest.look_up("a.test").await.unwrap(), 7);
+    (rig, to)
+}
+
+async fn assert_works(rig: &Rig) {
+    let mut client = Peer::new(rig.connect("a.test", 7).await.unwrap());
+    client.send("ping\n").await;
+    assert_eq!(soon(client.bytes(5)).await.unwrap(), b"ping\n");
+}
+
+fn samples<T>(count: usize, strategy: impl Strategy<Value = T>) -> Vec<T> {
+    let mut runner = TestRunner::new(seeded());
+    (0..count).map(|_| strategy.new_tree(&mut runner).unwrap().current()).collect()
+}
+
+#[tokio::test]
+async fn damaged_frames_are_refused_and_the_link_goes_on() {
+    let server = Server::echo().await;
+    let (rig, to) = rig(&server).await;
+    let raw = Raw { guest: &rig.guest, port: 1000, to };
+    let query = message::query([1, 2], &"a.test".parse().unwrap(), A);
+    let sound = vec![
+        raw.frame(SYN, 0, 0, 1000, b""),
+        raw.frame(ACK, 1, 1, 1000, b"data"),
+        udp_frame(SocketAddrV4::new(GATEWAY, 53), &query),
+        ipv4_frame(GATEWAY, 1, &[8; 12]),
+    ];
+    // The sender's MAC address and the destination stay as they are.
+    let changes = prop::collection::vec((prop_oneof![12..30usize, 34..70usize], any::<u8>()), 0..4);
+    let damage = (select(sound), changes, prop::option::weighted(0.2, 0..80usize));
+    for (mut frame, changes, len) in samples(3000, damage) {
+        for (place, byte) in changes {
+            frame.get_mut(place).into_iter().for_each(|old| *old = byte);
+        }
+        frame.resize(len.unwrap_or(frame.len()), 0);
+        rig.guest.send(&frame);
+    }
+    assert_works(&rig).await;
+    for protocol in ["malformed", "ethernet", "dns"] {
+        assert!(
+            rig.record("net.connection", json!({"protocol": protocol})).await["denied"].is_string()
+        );
+    }
+    assert_eq!(rig.resolver.questions(), [""; 0]);
+}
+
+#[tokio::test]
+async fn segments_at_the_edges_of_the_window_and_of_the_numbers_break_nothing() {
+    let server = Server::echo().await;
+    let (rig, to) = rig(&server).await;
+    let edges = [0, 0, 0, 0, 1 << 16, 1 << 17, 1 << 18, 1 << 31, (1 << 31) + (1 << 17)];
+    let offset = || (select(edges.to_vec()), select(vec![0, 0, 0, 0, -2, -1, 1, 2]));
+    let offset = || offset().prop_map(|(edge, by): (u32, i32)| edge.wrapping_add_signed(by));
+    let flags = select(vec![ACK, ACK, ACK, ACK, ACK, ACK, ACK | FIN, ACK | SYN, SYN, RST, 0]);
+    let (window, len) = (select(vec![0, 1, 65_535]), select(vec![0, 0, 1, 2, 900, 43_690, 65_000]));
+    let segment = (flags, offset(), offset(), window, len, prop::bool::weighted(0.3));
+    let payload = vec![0; 65_000];
+    for (port, segments) in (1000..).zip(samples(600, prop::collection::vec(segment, 1..12))) {
+        let raw = Raw { guest: &rig.guest, port, to };
+        let (mut next, ack) = (1u32, raw.begin().await);
+        let Some(ack) = ack else {
+            // The table is full of what earlier rounds left.
+            skip(100).await;
+            continue;
+        };
+        let mut numbers = vec![next];
+        for (flags, by, ack_by, window, len, waits) in segments {
+            let (seq, ack) = (next.wrapping_add(by), ack.wrapping_add(ack_by));
+            rig.guest.send(&raw.frame(flags, seq, ack, window, &payload[..len]));
+            if by == 0 {
+                next += u32::try_from(len).unwrap() + u32::from(flags & FIN);
+                numbers.push(next);
+            }
+            if waits {
+                rig.guest.look_up("a.test").await.unwrap();
+            }
+        }
+        numbers.iter().for_each(|seq| rig.guest.send(&raw.frame(RST, *seq, 0, 0, b"")));
+    }
+    assert_works(&rig).await;
+}
+
+#[tokio::test]
+async fn more_data_than_there_is_room_for_is_dropped_from_the_first_segment_on() {
+    let server = Server::manual().await;
+    let (rig, to) = rig(&server).await;
+    let raw = Raw { guest: &rig.guest, port: 1000, to };
+    let ack = raw.begin().await.unwrap();
+    for count in 0..4 {
+        rig.guest.send(&raw.frame(ACK, 1 + count * 50_000, ack, 1000, &[0; 50_000]));
+    }
+    soon(Peer::new(server.accept().await).bytes(50_000)).await.unwrap();
+    rig.connect("a.test", 7).await.unwrap();
+}
+
+#[tokio::test]
+async fn nor_does_half_a_turn_of_the_numbers_get_past_a_window_that_a_fin_has_overfilled() {
+    let server = Server::manual().await;
+    let (rig, to) = rig(&server).await;
+    let raw = Raw { guest: &rig.guest, port: 1000, to };
+    let ack = raw.begin().await.unwrap();
+    let (third, end) = (43_690, 2 + 3 * 43_690);
+    for (count, flags) in [(0, ACK), (1, ACK), (2, ACK | FIN)] {
+        rig.guest.send(&raw.frame(flags, 1 + count * third, ack, 1000, &vec![0; third as usize]));
+    }
+    for seq in end + (1 << 31) - 4..end + (1 << 31) + 4 {
+        rig.guest.send(&raw.frame(ACK, seq, ack, 1000, b"xy"));
+    }
+    assert!(Peer::new(server.accept().await).rest().await == (vec![0; 3 * third as usize], true));
+}
+
+#[tokio::test]
+async fn a_length_that_no_frame_can_have_ends_the_link() {
+    let (rig, (near, mut far)) = (Rig::new("").await, tokio::io::duplex(64));
+    far.write_u32(u32::MAX).await.unwrap();
+    soon(rig.egress.serve(near, std::future::pending())).await;
+    assert!(far.write_u8(0).await.is_err());
+}
+
+#[tokio::test]
+async fn a_flood_of_connections_fills_only_its_own_table_and_that_empties_again() {
+    let server = Server::echo().await;
+    let ((rig, to), (neighbour, _)) = (rig(&server).await, rig(&server).await);
+    let mut open = Vec::new();
+    for port in 1000..2000 {
+        let raw = Raw { guest: &rig.guest, port, to };
+        open.extend(raw.begin().await.map(|_| raw));
+    }
+    assert_eq!((open.len(), rig.records("net.dial", &json!({})).len()), (256, 256));
+    let denied = "the sandbox has its limit of 256 connections open; close some";
+    assert_eq!(rig.records("net.connection", &json!({"denied": denied})).len(), 1000 - 256);
+    assert_works(&neighbour).await;
+
+    open.iter().for_each(|raw| rig.guest.send(&raw.frame(RST, 1, 0, 0, b"")));
+    let ended = || rig.records("net.connection", &json!({"denied": null})).len();
+    until(|| (ended() == 256).then_some(())).await;
+    assert_works(&rig).await;
+}
+
+#[tokio::test]
+async fn a_guest_that_falls_silent_on_a_closed_connection_is_reset_in_the_end() {
+    let server = Server::manual().await;
+    let (rig, to) = rig(&server).await;
+    let raw = Raw { guest: &rig.guest, port: 1000, to };
+    let ack = raw.begin().await.unwrap();
+    rig.guest.send(&raw.frame(ACK | FIN, 1, ack, 1000, b""));
+    Peer::new(server.accept().await).send("unheard").await;
+    rig.record("net.connection", json!({"received_bytes": 7})).await;
+    for _ in 0..8 {
+        skip(30).await;
+    }
+    rig.guest.receive(|ip| TcpPacket::new_unchecked(ip.payload()).rst()).await;
+}
+
+#[tokio::test]
+async fn connections_that_have_ended_take_no_room() {
+    let server = Server::web(None, |_| ok("", "")).await;
+    let rig = Rig::reaching("a.test", 80, &server).await;
+    // By turns the guest closes, the proxy does, and the proxy refuses.
+    let turns =
+        [("a.test", "", 200), ("a.test", "Connection: close\r\n", 200), ("b.test", "", 403)];
+    for (host, headers, status) in turns.into_iter().cycle().take(3 * 260) {
+        assert_eq!(rig.http("a.test").await.get(host, "/", headers).await.status(), status);
+    }
+}
