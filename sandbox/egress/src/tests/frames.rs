@@ -157,16 +157,17 @@ async fn more_data_than_there_is_room_for_is_dropped_from_the_first_segment_on()
 async fn nor_does_half_a_turn_of_the_numbers_get_past_a_window_that_a_fin_has_overfilled() {
     let server = Server::manual().await;
     let (rig, to) = rig(&server).await;
-    let raw = Raw { guest: &rig.guest, port: 1000, to };
-    let ack = raw.begin().await.unwrap();
-    let (third, end) = (43_690, 2 + 3 * 43_690);
-    for (count, flags) in [(0, ACK), (1, ACK), (2, ACK | FIN)] {
-        rig.guest.send(&raw.frame(flags, 1 + count * third, ack, 1000, &vec![0; third as usize]));
-    }
-    for seq in end + (1 << 31) - 4..end + (1 << 31) + 4 {
+    let (third, opposite) = (43_690, 2 + 3 * 43_690 + (1 << 31));
+    // Only the first segment after the FIN finds the window so.
+    for (port, seq) in (1000..).zip(opposite - 4..opposite + 2) {
+        let raw = Raw { guest: &rig.guest, port, to };
+        let (ack, payload) = (raw.begin().await.unwrap(), vec![0; third as usize]);
+        for (count, flags) in [(0, ACK), (1, ACK), (2, ACK | FIN)] {
+            rig.guest.send(&raw.frame(flags, 1 + count * third, ack, 1000, &payload));
+        }
         rig.guest.send(&raw.frame(ACK, seq, ack, 1000, b"xy"));
+        assert!(Peer::new(server.accept().await).rest().await == (payload.repeat(3), true));
     }
-    assert!(Peer::new(server.accept().await).rest().await == (vec![0; 3 * third as usize], true));
 }
 
 #[tokio::test]

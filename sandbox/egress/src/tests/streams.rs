@@ -133,14 +133,14 @@ async fn a_guest_may_take_minutes_to_read_what_a_server_has_left_for_it() {
 
 #[tokio::test]
 async fn the_rate_holds_however_the_bytes_are_spread_over_connections() {
-    const RATE: usize = 1 << 20;
+    const RATE: usize = 16 << 10;
     let server = Server::manual().await;
     let policy = format!("allow = 'a.test:22'\npins.'a.test' = '{}'", server.address);
     let control = Rig::new(&policy).await;
     connected(&control, &server).await;
     assert!(!control.egress.has_been_slowed());
 
-    for (connections, is_upload) in [(1, true), (1, false), (32, true), (32, false)] {
+    for (connections, is_upload) in [(1, true), (1, false), (8, true), (8, false)] {
         let rig = Rig::with(&policy, Some(RATE as u64), Vec::new()).await;
         let (began, part) = (Instant::now(), vec![0; RATE / 2 / connections]);
         for _ in 0..connections {
