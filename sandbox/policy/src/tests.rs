@@ -63,6 +63,39 @@ fn no_policy_and_an_empty_one_deny_everything() {
 }
 
 #[test]
+fn a_file_that_is_missing_or_broken_gives_no_policy_at_all() {
+    let read = |path: &str| Policy::read(Path::new(path)).map_err(|error| format!("{error:#}"));
+    assert!(!allows(&read("/dev/null").unwrap(), "example.com"));
+    for (path, why) in [
+        ("missing.toml", "No such file"),
+        ("Cargo.toml", "line 1: "),
+        ("/dev/zero", "limit of 256 KiB"),
+    ] {
+        let error = read(path).unwrap_err();
+        assert!(error.contains(path) && error.contains(why), "{error}");
+    }
+}
+
+#[test]
+fn the_manual_has_every_key_and_its_examples_are_valid() {
+    let manual = include_str!("../../../docs/policy.md");
+    let examples = Vec::from_iter(manual.split("```toml\n").skip(1));
+    assert!(!examples.is_empty());
+    for example in examples {
+        parse(example.split_once("```").unwrap().0).unwrap();
+    }
+    for table in ["", "[[allow]]", "[network]", "[secrets.A]", "[redact]", "[audit]"] {
+        let error = parse(&format!("{table}\nqqq = 1")).unwrap_err().to_string();
+        for key in error.split_once("there are: ").unwrap().1.split(", ") {
+            assert!(
+                [format!("`{key}`"), format!("[{key}")].iter().any(|it| manual.contains(it)),
+                "{key}"
+            );
+        }
+    }
+}
+
+#[test]
 fn names_match_by_whole_labels_in_one_form() {
     let policy = parse(SAMPLE).unwrap();
     for name in [
@@ -238,6 +271,9 @@ fn a_mistake_is_refused_with_its_line_and_a_fix() {
         ("\"64K\"", "64", 23, "such as 512K"),
         ("\"forever\"", "0", 24, "forever"),
         ("\"forever\"", "forever", 24, "quot"),
+        ("version = 1", "version =\u{a0}1", 1, "U+00A0"),
+        ("\"64K\"", "“64K”", 23, "U+201C"),
+        ("version = 1", "```toml", 1, "Markdown fence"),
         ("version = 1", "version = 2", 1, "only version 1"),
         ("version = 1", "redact.patterns = ['a(']", 1, "unclosed group"),
         ("version = 1", "redact.patterns = ['a*']", 1, "empty string"),

@@ -51,9 +51,7 @@ impl Policy {
         let document = DeTable::parse(text).map_err(|error| {
             let line = line_at(text, error.span().map_or(0, |span| span.start));
             let problem = error.message().trim().replace('\n', "; ");
-            // A bare word is taken for whatever starts with its first letter.
-            let is_bare = ["boolean", "float", "integer"].iter().any(|it| problem.contains(it));
-            anyhow!("line {line}: {problem}{}", if is_bare { "; text goes in quotes" } else { "" })
+            anyhow!("line {line}: {problem}{}", likely_cause(text, line, &problem))
         })?;
         let keys = ["version", "groups", "allow", "pins", "network", "secrets", "redact", "audit"];
         let [version, groups, allow, pins, network, secrets, redact, audit] =
@@ -83,6 +81,25 @@ impl Policy {
         policy.redact = redact.map(secrets::patterns).transpose()?.unwrap_or_default();
         policy.audit = audit.map(audit::audit).transpose()?.unwrap_or_default();
         Ok(policy)
+    }
+}
+
+/// For the mistakes that TOML's own words do not explain.
+fn likely_cause(text: &str, line: usize, problem: &str) -> String {
+    let line = text.lines().nth(line - 1).unwrap_or_default();
+    let is_lookalike = |it: &char| "‘’“”".contains(*it) || (it.is_whitespace() && !it.is_ascii());
+    if let Some(lookalike) = line.chars().find(is_lookalike) {
+        format!(
+            "; it has U+{:04X}, so retype it with plain spaces and quotes",
+            u32::from(lookalike)
+        )
+    } else if line.starts_with("```") {
+        "; leave out the Markdown fence".to_owned()
+    } else if ["boolean", "float", "integer"].iter().any(|it| problem.contains(it)) {
+        // A bare word is taken for whatever starts with its first letter.
+        "; text goes in quotes".to_owned()
+    } else {
+        String::new()
     }
 }
 
