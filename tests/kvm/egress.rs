@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use bellglass_sandbox::guest::Import;
 use bellglass_sandbox::protocol::{Exec, Exit, TerminalSize};
 use bellglass_sandbox::{Policy, Sandbox};
 use memchr::memmem;
@@ -40,6 +41,7 @@ fn server_and_policy() -> (Server, PathBuf) {
     let policy = policy_file(&format!(
         "allow = ['api.example.com']
         pins.'api.example.com' = '{}'
+        audit.hash_limit = '1K'
         secrets.KEY = {{ file = 'key', hosts = ['api.example.com'] }}
         secrets.IN_FILE = {{ file = 'key', deliver = 'file' }}
         secrets.IN_ENV = {{ file = 'key', deliver = 'env' }}",
@@ -54,6 +56,24 @@ fn server_and_policy() -> (Server, PathBuf) {
 async fn start_under(policy: &Path) -> Sandbox {
     Sandbox::start(&installation(), &config(Policy::read(policy).unwrap())).await.unwrap()
 }
+
+/// A folder with `call`, which asks `api` for its page over verified TLS with `$KEY`. BusyBox's own
+/// TLS is too old to be inspected, so it uses this machine's OpenSSL.
+fn put_client(folder: &Path) {
+    fs::create_dir(folder).unwrap();
+    let loader = "/lib64/ld-linux-x86-64.so.2";
+    let libraries = ["libc.so.6", "libssl.so.3", "libcrypto.so.3", "libz.so.1", "libzstd.so.1"];
+    let libraries = libraries.map(|name| Path::new("/usr/lib/x86_64-linux-gnu").join(name));
+    for file in libraries.into_iter().chain([loader, "/usr/bin/openssl"].map(PathBuf::from)) {
+        fs::copy(&file, folder.join(file.file_name().unwrap())).unwrap();
+    }
+    let call = r#"printf 'GET / HTTP/1.0\r\nHost: api.example.com\r\nAuthorization: Bearer %s\r\n\r\n' $KEY |
+        /client/ld-linux* --library-path /client /client/openssl s_client -quiet -verify_return_error \
+            -connect api.example.com:443 2>/dev/null | grep welcome"#;
+    fs::write(folder.join("call"), call).unwrap();
+}
+
+const CALL: &str = "sh /client/call";
 
 fn holds(file: PathBuf, text: &str) -> bool {
     memmem::find(&fs::read(file).unwrap(), text.as_bytes()).is_some()
@@ -108,7 +128,7 @@ fn only_what_is_allowed_gets_out_and_denials_become_a_policy() {
     let text = fs::read_to_string(&policy).unwrap().replace("allow = ['api.example.com']", &pinned);
     let wider = format!("{text}\n[[allow]]\nhosts = ['api.example.com']\n{suggested}");
     fs::write(policy.with_file_name("wider.toml"), wider).unwrap();
-    let both = "wget -qO- http://other.example.com/; wget -qO- http://api.example.com:8080/; true";
+    let both = "wget -qO- https://other.example.com/; wget -qO- http://api.example.com:8080/; true";
     assert_eq!(run(&["--policy=wider.toml"], both).success(), "hello\nhello\n");
     assert_eq!(
         run(&["--policy=wider.toml", "--allow=other.example.com"], both).success(),
@@ -127,19 +147,18 @@ async fn a_placeholders_value_is_nowhere_in_the_guest_or_its_records() {
     let sandbox = start_under(&policy).await;
     let (id, key) = (sandbox.id(), ["KEY".to_owned()]);
     let step = async |text: &str| sandbox.guest().exec_with(script(text), &key).await.unwrap();
-    let call = |scheme: &str| {
-        format!("wget -qO- --header \"Authorization: Bearer $KEY\" {scheme}://api.example.com/")
-    };
+    put_client(&policy.with_file_name("client"));
+    sandbox.guest().copy_in(Import::new(policy.with_file_name("client"), "/client")).await.unwrap();
 
     // One that is sent in the clear is revoked, and one whose step has ended is dead.
-    let leak = format!("{0} && ! {1} && ! {0}", call("https"), call("http"));
+    let leak = format!("{CALL} && ! wget http://api.example.com/$KEY && ! {CALL}");
     assert_eq!(step(&leak).await.output(b"").await.unwrap().exit, Exit::Code(0));
     step("echo $KEY >/old").await.output(b"").await.unwrap();
-    shell(&sandbox, &format!("test -z \"$KEY\" && KEY=$(cat /old) && ! {}", call("https"))).await;
+    shell(&sandbox, &format!("test -z \"$KEY\" && ! KEY=$(cat /old) {CALL}")).await;
     assert_eq!(server.take_seen().len(), 1);
 
     let mut running =
-        step(&format!("echo $KEY; {} | tee /reply; sync; echo done; read _", call("https"))).await;
+        step(&format!("echo $KEY; {CALL} | tee /reply; sync; echo done; read _")).await;
     let shown = read_until(&mut running, "done\n").await;
     let (placeholder, rest) = shown.split_once('\n').unwrap();
     assert_eq!(rest, format!("welcome, Bearer {}\ndone\n", "*".repeat(CANARY.len())));
@@ -234,8 +253,10 @@ fn a_builds_steps_obey_the_policy() {
         &mut builder("RUN --mount=type=secret,id=NONE true", &[]),
         &["line 2", "no secret"],
     );
+    put_client(&policy.with_file_name("client"));
     let steps = r#"
-        RUN --mount=type=secret,id=KEY wget -qO /reply --header "Authorization: Bearer $KEY" https://api.example.com/
+        COPY client /client
+        RUN --mount=type=secret,id=KEY sh /client/call >/reply && rm -r /client
         RUN test -z "$KEY" && ! wget http://other.example.com/
         RUN --mount=type=secret,id=IN_FILE cat /run/secrets/IN_FILE"#;
     let outcome = Outcome::of(&mut builder(steps, &["--keep-secrets"]));

@@ -1,9 +1,10 @@
 //! Tells from a client's first bytes what it speaks, and for TLS which server it asks for.
 
-use rustls::server::Acceptor;
-
 /// A hello or a request line must be whole within this.
 pub const LONGEST_OPENING: usize = 32 << 10;
+
+const CLIENT_HELLO: u8 = 1;
+const SERVER_NAME: [u8; 2] = [0, 0];
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Opening {
@@ -25,20 +26,48 @@ pub fn sniff(bytes: &[u8]) -> Option<Opening> {
     }
 }
 
-fn hello(mut bytes: &[u8]) -> Option<Opening> {
-    let (mut acceptor, is_overlong) = (Acceptor::default(), bytes.len() >= LONGEST_OPENING);
-    while !bytes.is_empty() {
-        let is_read = acceptor.read_tls(&mut bytes).is_ok_and(|len| len > 0);
-        match acceptor.accept() {
-            Ok(Some(accepted)) => {
-                let server_name = accepted.client_hello().server_name().map(str::to_owned);
-                return Some(Opening::Tls { server_name });
-            }
-            Ok(None) if is_read => {}
-            _ => return Some(Opening::BrokenTls),
+/// rustls would refuse the hellos of some old clients, BusyBox's among them, that servers accept.
+fn hello(mut records: &[u8]) -> Option<Opening> {
+    let (mut message, is_overlong) = (Vec::new(), records.len() >= LONGEST_OPENING);
+    while let Some(&[kind, _, _]) = records.split_off(..3)
+        && let Some(fragment) = vector(&mut records, 2)
+    {
+        message.extend(fragment);
+        let Some((&CLIENT_HELLO, mut rest)) = message.split_first().filter(|_| kind == 0x16) else {
+            return Some(Opening::BrokenTls);
+        };
+        if let Some(body) = vector(&mut rest, 3) {
+            let name = server_name(body).filter(|_| rest.is_empty());
+            return Some(name.map_or(Opening::BrokenTls, |server_name| Opening::Tls { server_name }));
         }
     }
     is_overlong.then_some(Opening::BrokenTls)
+}
+
+/// `None` for a hello that two readers could take differently, such as one with two names.
+fn server_name(mut hello: &[u8]) -> Option<Option<String>> {
+    // The version and the random bytes; then the session, the ciphers and the compressions.
+    hello.split_off(..34)?;
+    [1, 2, 1].into_iter().try_for_each(|width| vector(&mut hello, width).map(drop))?;
+    let mut extensions = if hello.is_empty() { hello } else { vector(&mut hello, 2)? };
+    let mut found = None;
+    while !extensions.is_empty() {
+        let (kind, mut data) = (extensions.split_off(..2)?, vector(&mut extensions, 2)?);
+        if kind == SERVER_NAME {
+            let mut list = vector(&mut data, 2)?.strip_prefix(&[0])?;
+            let name = str::from_utf8(vector(&mut list, 2)?).ok()?;
+            if found.replace(name.to_owned()).is_some() || !list.is_empty() || !data.is_empty() {
+                return None;
+            }
+        }
+    }
+    hello.is_empty().then_some(found)
+}
+
+/// Takes bytes that follow their length, which is `width` bytes long.
+fn vector<'a>(bytes: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
+    let len = bytes.split_off(..width)?.iter().fold(0, |len, byte| len << 8 | usize::from(*byte));
+    bytes.split_off(..len)
 }
 
 /// As lenient as a server might be, so that nothing which one would serve passes for another protocol.
@@ -75,6 +104,35 @@ mod tests {
             assert_eq!(sniff(http.as_bytes()), Some(Opening::Http), "{http:?}");
         }
         assert_eq!(sniff(b"GET /a-long-pa"), None);
+    }
+
+    fn sized(width: usize, bytes: &[u8]) -> Vec<u8> {
+        [&bytes.len().to_be_bytes()[size_of::<usize>() - width..], bytes].concat()
+    }
+
+    /// With nothing that it can do without, as the oldest clients send it.
+    fn bare_hello(extensions: &[u8], after: &[u8]) -> Option<Opening> {
+        let body = [&[3; 34][..], &[0, 0, 2, 0, 0x3c, 1, 0], extensions].concat();
+        let message = [&[CLIENT_HELLO], &sized(3, &body)[..], after].concat();
+        sniff(&[&[0x16, 3, 3], &sized(2, &message)[..]].concat())
+    }
+
+    #[test]
+    fn an_old_clients_hello_is_read_and_an_ambiguous_one_is_not() {
+        let entry = |name: &str| [&[0], &sized(2, name.as_bytes())[..]].concat();
+        let named = |list: &[u8]| [&SERVER_NAME[..], &sized(2, &sized(2, list))].concat();
+        let (a, b) = (entry("a.example.com"), entry("b.example.com"));
+        let server_name = Some("a.example.com".to_owned());
+        assert_eq!(bare_hello(&sized(2, &named(&a)), &[]), Some(Opening::Tls { server_name }));
+        assert_eq!(bare_hello(&[], &[]), Some(Opening::Tls { server_name: None }));
+        for (extensions, after) in [
+            (sized(2, &[named(&a), named(&b)].concat()), &[][..]),
+            (sized(2, &named(&[&a[..], &b].concat())), &[]),
+            ([sized(2, &named(&a)), named(&b)].concat(), &[]),
+            (sized(2, &named(&a)), &[CLIENT_HELLO]),
+        ] {
+            assert_eq!(bare_hello(&extensions, after), Some(Opening::BrokenTls), "{extensions:?}");
+        }
     }
 
     proptest! {
