@@ -7,6 +7,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod clients;
 #[path = "../shared/files.rs"]
 mod files;
 mod hosts;

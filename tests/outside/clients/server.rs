@@ -1,0 +1,134 @@
+//! A web server on loopback that stands in for several hosts. One port takes both HTTP and TLS,
+//! since a pin leads all of a name's ports to one.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::net::{SocketAddr, TcpListener};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::{mem, thread};
+
+use http_body_util::{BodyExt, Either, Full};
+use hyper::body::{Body, Bytes, Frame, Incoming};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::ServerConfig;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::TlsAcceptor;
+
+use crate::support::block_on;
+
+pub type Request = hyper::Request<Bytes>;
+pub type Response = hyper::Response<Either<Full<Bytes>, Trickle>>;
+
+const TLS_HANDSHAKE: u8 = 0x16;
+
+pub struct Server {
+    pub address: SocketAddr,
+    /// The certificate of the authority that vouches for it, in PEM.
+    pub authority: String,
+    handler: Arc<Handler>,
+}
+
+struct Handler {
+    answer: fn(&Request) -> Response,
+    seen: Mutex<Vec<String>>,
+}
+
+impl Server {
+    pub fn start(names: &[&str], answer: fn(&Request) -> Response) -> Self {
+        let (authority, acceptor) = certify(names);
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let handler = Arc::new(Handler { answer, seen: Mutex::default() });
+        let address = listener.local_addr().unwrap();
+        let server = Self { address, authority, handler: handler.clone() };
+        listener.set_nonblocking(true).unwrap();
+        thread::spawn(|| block_on(listen(listener, acceptor, handler)));
+        server
+    }
+
+    /// The requests since the last call, each as `STATUS METHOD URL`.
+    pub fn take_seen(&self) -> Vec<String> {
+        mem::take(&mut self.handler.seen.lock().unwrap())
+    }
+}
+
+async fn listen(listener: TcpListener, acceptor: TlsAcceptor, handler: Arc<Handler>) {
+    let listener = tokio::net::TcpListener::from_std(listener).unwrap();
+    while let Ok((stream, _)) = listener.accept().await {
+        let (acceptor, handler) = (acceptor.clone(), handler.clone());
+        tokio::spawn(async move {
+            let mut first = [0];
+            if stream.peek(&mut first).await.is_ok() && first != [TLS_HANDSHAKE] {
+                handler.serve("http", stream).await;
+            } else if let Ok(stream) = acceptor.accept(stream).await {
+                handler.serve("https", stream).await;
+            }
+        });
+    }
+}
+
+impl Handler {
+    async fn serve(&self, scheme: &str, stream: impl AsyncRead + AsyncWrite + Unpin) {
+        let service = service_fn(|request: hyper::Request<Incoming>| async move {
+            let (head, body) = request.into_parts();
+            let request = Request::from_parts(head, body.collect().await?.to_bytes());
+            let response = (self.answer)(&request);
+            let (status, method) = (response.status().as_u16(), request.method());
+            let url = format!("{scheme}://{}{}", header(&request, "host"), request.uri());
+            self.seen.lock().unwrap().push(format!("{status} {method} {url}"));
+            Ok::<_, hyper::Error>(response)
+        });
+        // A client may leave when it likes.
+        let _ = http1::Builder::new().serve_connection(TokioIo::new(stream), service).await;
+    }
+}
+
+fn certify(names: &[&str]) -> (String, TlsAcceptor) {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, "The stand-in's authority");
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+
+    let names = Vec::from_iter(names.iter().map(ToString::to_string));
+    let key = KeyPair::generate().unwrap();
+    let certificate = CertificateParams::new(names).unwrap().signed_by(&key, &authority).unwrap();
+    #[allow(deprecated, reason = "it picks ring, the only provider that is built")]
+    let config = ServerConfig::builder().with_no_client_auth();
+    let config = config.with_single_cert(vec![certificate.into()], key.into()).unwrap();
+    (authority.pem(), Arc::new(config).into())
+}
+
+/// Empty if there is none.
+pub fn header<'a>(request: &'a Request, name: &str) -> &'a str {
+    request.headers().get(name).map_or("", |value| value.to_str().unwrap())
+}
+
+pub fn reply(status: u16, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Response {
+    let head = hyper::Response::builder().status(status);
+    let head = headers.iter().fold(head, |head, (name, value)| head.header(*name, *value));
+    head.body(Either::Left(Full::new(body.into()))).unwrap()
+}
+
+/// Server-sent events, in chunks that end in the middle of their words.
+pub fn event_stream(events: &str) -> Response {
+    let chunks = events.as_bytes().chunks(23).map(Bytes::copy_from_slice).collect();
+    reply(200, &[("content-type", "text/event-stream")], "").map(|_| Either::Right(Trickle(chunks)))
+}
+
+pub struct Trickle(VecDeque<Bytes>);
+
+impl Body for Trickle {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Ready(self.0.pop_front().map(|chunk| Ok(Frame::data(chunk))))
+    }
+}
