@@ -64,7 +64,8 @@ fn the_manual_has_every_type_and_field() {
     for record in Host::with(logs::hostile).0.json_lines("show --json") {
         let start = format!("| `{}` |", record["type"].as_str().unwrap());
         let row = manual.lines().find(|line| line.starts_with(&start)).expect(&start);
-        let mut listed = Vec::from_iter(row.split('|').nth(2).unwrap().split('`').skip(1).step_by(2));
+        let mut listed =
+            Vec::from_iter(row.split('|').nth(2).unwrap().split('`').skip(1).step_by(2));
         let common = ["seq", "time", "by", "type", "hash", "signature"];
         let fields = record.as_object().unwrap().keys().filter(|it| !common.contains(&it.as_str()));
         listed.sort_unstable();

@@ -38,7 +38,9 @@ fn hello(mut records: &[u8]) -> Option<Opening> {
         };
         if let Some(body) = vector(&mut rest, 3) {
             let name = server_name(body).filter(|_| rest.is_empty());
-            return Some(name.map_or(Opening::BrokenTls, |server_name| Opening::Tls { server_name }));
+            return Some(
+                name.map_or(Opening::BrokenTls, |server_name| Opening::Tls { server_name }),
+            );
         }
     }
     is_overlong.then_some(Opening::BrokenTls)

@@ -4,9 +4,9 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-use super::server::{Request, Response, header, reply};
 use crate::support::cli::output_with_input;
 use crate::support::images::bash;
+use crate::support::server::{Request, Response, header, reply};
 
 pub const TOKEN: &str = "true-git-token-5f0c1e7a";
 

@@ -3,7 +3,6 @@
 mod git;
 mod model_apis;
 mod sdks;
-mod server;
 mod shell;
 mod tools;
 
@@ -15,9 +14,9 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use self::server::{Request, Response, Server};
 use crate::support::cli::{Outcome, bellglass};
 use crate::support::scratch;
+use crate::support::server::{Request, Response, Server};
 
 /// Leads to the server like the other names, but is on the policy's deny list.
 const CLOSED: &str = "closed.example.com";

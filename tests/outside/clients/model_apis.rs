@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::server::{Request, Response, event_stream, header, reply};
+use crate::support::server::{Request, Response, event_stream, header, reply};
 
 pub const OPENAI_KEY: &str = "true-openai-key-93d41b6c";
 pub const ANTHROPIC_KEY: &str = "true-anthropic-key-70ae25f8";

@@ -4,8 +4,8 @@ use std::io::{BufRead, Write};
 use std::process::Command;
 use std::time::Instant;
 
-use super::server::Server;
 use crate::support::cli::{Outcome, Running};
+use crate::support::server::Server;
 
 /// Follows each script's output, with its status.
 const END: &str = "The script ended with ";

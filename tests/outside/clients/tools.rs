@@ -6,9 +6,9 @@ use std::sync::LazyLock;
 
 use serde_json::json;
 
-use super::server::{Request, Response, reply};
 use super::shell::Shell;
 use super::{World, assert_announced, fixture, git};
+use crate::support::server::{Request, Response, reply};
 
 tests![curl_git_and_pip_work_where_allowed_and_nowhere_else => 600];
 tests![on request: apt_and_npm_work_where_allowed_and_nowhere_else => 900];
