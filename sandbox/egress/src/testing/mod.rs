@@ -18,6 +18,7 @@ use std::{fs, panic, thread};
 use bellglass_audit::{Log, Reader, SandboxId, Store};
 use bellglass_policy::Policy;
 use proptest::test_runner::{Config, RngSeed};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConnection, RootCertStore};
@@ -63,7 +64,7 @@ impl Rig {
     }
 
     pub async fn with(policy: &str, bytes_per_second: Option<u64>, bindings: Bindings) -> Self {
-        watch_for_panics();
+        prepare_process();
         let (folder, resolver) = (TempDir::new().unwrap(), Resolver::start().await);
         let file = |name| folder.path().join(name);
         fs::write(file("ca.pem"), AUTHORITY.certificate()).unwrap();
@@ -166,9 +167,12 @@ impl Drop for Rig {
     }
 }
 
-fn watch_for_panics() {
-    static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
+fn prepare_process() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        // The floods run side by side, and hold both ends of each connection.
+        let files = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
         let usual = panic::take_hook();
         panic::set_hook(Box::new(move |info| {
             HAS_PANICKED.set(true);

@@ -107,7 +107,6 @@ async fn damaged_frames_are_refused_and_the_link_goes_on() {
 #[tokio::test]
 async fn segments_at_the_edges_of_the_window_and_of_the_numbers_break_nothing() {
     let server = Server::echo().await;
-    let (rig, to) = rig(&server).await;
     let edges = [0, 0, 0, 0, 1 << 16, 1 << 17, 1 << 18, 1 << 31, (1 << 31) + (1 << 17)];
     let offset = || (select(edges.to_vec()), select(vec![0, 0, 0, 0, -2, -1, 1, 2]));
     let offset = || offset().prop_map(|(edge, by): (u32, i32)| edge.wrapping_add_signed(by));
@@ -115,29 +114,25 @@ async fn segments_at_the_edges_of_the_window_and_of_the_numbers_break_nothing() 
     let (window, len) = (select(vec![0, 1, 65_535]), select(vec![0, 0, 1, 2, 900, 43_690, 65_000]));
     let segment = (flags, offset(), offset(), window, len, prop::bool::weighted(0.3));
     let payload = vec![0; 65_000];
-    for (port, segments) in (1000..).zip(samples(600, prop::collection::vec(segment, 1..12))) {
-        let raw = Raw { guest: &rig.guest, port, to };
-        let (mut next, ack) = (1u32, raw.begin().await);
-        let Some(ack) = ack else {
-            // The table is full of what earlier rounds left.
-            skip(100).await;
-            continue;
-        };
-        let mut numbers = vec![next];
-        for (flags, by, ack_by, window, len, waits) in segments {
-            let (seq, ack) = (next.wrapping_add(by), ack.wrapping_add(ack_by));
-            rig.guest.send(&raw.frame(flags, seq, ack, window, &payload[..len]));
-            if by == 0 {
-                next += u32::try_from(len).unwrap() + u32::from(flags & FIN);
-                numbers.push(next);
-            }
-            if waits {
-                rig.guest.look_up("a.test").await.unwrap();
+    // The guest never closes them, so each batch must fit in a sandbox's table.
+    for batch in samples(600, prop::collection::vec(segment, 1..12)).chunks(200) {
+        let (rig, to) = rig(&server).await;
+        for (port, segments) in (1000..).zip(batch) {
+            let raw = Raw { guest: &rig.guest, port, to };
+            let (mut next, ack) = (1u32, raw.begin().await.unwrap());
+            for &(flags, by, ack_by, window, len, waits) in segments {
+                let (seq, ack) = (next.wrapping_add(by), ack.wrapping_add(ack_by));
+                rig.guest.send(&raw.frame(flags, seq, ack, window, &payload[..len]));
+                if by == 0 {
+                    next += u32::try_from(len).unwrap() + u32::from(flags & FIN);
+                }
+                if waits {
+                    rig.guest.look_up("a.test").await.unwrap();
+                }
             }
         }
-        numbers.iter().for_each(|seq| rig.guest.send(&raw.frame(RST, *seq, 0, 0, b"")));
+        assert_works(&rig).await;
     }
-    assert_works(&rig).await;
 }
 
 #[tokio::test]

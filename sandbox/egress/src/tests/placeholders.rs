@@ -70,7 +70,9 @@ async fn a_placeholder_on_its_way_elsewhere_is_stopped_and_revoked() {
     let (server, elsewhere) = (bound_server().await, Server::manual().await);
     let rig = Rig::with_secret(&server, &format!("pins.'b.test' = '{}'", elsewhere.address)).await;
     let post = "POST / HTTP/1.1\r\nHost: b.test\r\n";
-    let ways: [(u16, fn(&str) -> String); 7] = [
+    // In each, `^` is the start of a request and `|` the end of a segment.
+    type Spell = fn(&str) -> String;
+    let ways: [(u16, Spell); 7] = [
         (80, |it| format!("GET /?{it} HTTP/1.1\r\nHost: b.test\r\n\r\n")),
         (80, |it| format!("^Cookie: {it}\r\n\r\n")),
         (80, |it| format!("^Authorization: Basic {}\r\n\r\n", STANDARD.encode(format!("a:{it}")))),

@@ -91,13 +91,13 @@ async fn the_end_of_an_upload_waits_for_a_slow_server() {
     drop(client);
     // Far longer than a closed connection is remembered.
     let slowly = async {
-        loop {
+        for _ in 0..5000 {
             skip(1).await;
         }
     };
     let mut far_end = Peer::new(far_end);
     tokio::select! {
-        _ = slowly => {}
+        () = slowly => panic!("it never arrived"),
         upload = far_end.bytes(170 << 10) => assert!(upload.unwrap() == noise(250 << 10)[80 << 10..]),
     }
 }
