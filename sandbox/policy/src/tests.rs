@@ -84,7 +84,10 @@ fn the_manual_has_every_key_and_its_examples_are_valid() {
     for example in examples {
         parse(example.split_once("```").unwrap().0).unwrap();
     }
-    for table in ["", "[[allow]]", "[network]", "[secrets.A]", "[redact]", "[audit]"] {
+    let tables = ["", "[[allow]]", "[network]", "[secrets.A]", "[redact]"].map(|it| (it, manual));
+    for (table, manual) in
+        tables.into_iter().chain([("[audit]", include_str!("../../../docs/audit.md"))])
+    {
         let error = parse(&format!("{table}\nqqq = 1")).unwrap_err().to_string();
         for key in error.split_once("there are: ").unwrap().1.split(", ") {
             assert!(

@@ -288,7 +288,8 @@ impl Device for Link {
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
         (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, MTU.into());
-        capabilities.checksum.tcp = Checksum::Rx;
+        // As the VMM tells a real guest.
+        capabilities.checksum.tcp = Checksum::None;
         capabilities
     }
 }
