@@ -31,7 +31,7 @@ for change in "$recipe"/patches/*.patch "$recipe"/patches/speed/*.patch; do
     continue
   elif [[ $change == */speed/* ]] && ! apply "$change" --dry-run >/dev/null; then
     # A stable release may change these lines at any time, and must still give a kernel.
-    echo "Warning: ${change##*/} does not fit Linux $series, so guests will boot more slowly"
+    echo "Warning: ${change##*/} does not fit Linux $series, so guests will be slower"
   else
     apply "$change"
   fi

@@ -107,7 +107,7 @@ impl Placement {
 
 enum Worker {
     Native { child: Child, _scratch: TempDir },
-    Emulated { emulator: Emulator, execution: Execution },
+    Emulated { emulator: Emulator, execution: Box<Execution> },
 }
 
 impl Worker {
@@ -155,7 +155,7 @@ impl Worker {
             ..Exec::new([&*program.to_string_lossy(), "worker", &serde_json::to_string(&plan)?])
         };
         let (emulator, execution) = host.run(installation, exec).await?;
-        Ok(Self::Emulated { emulator, execution })
+        Ok(Self::Emulated { emulator, execution: execution.into() })
     }
 
     async fn collect(&mut self, mut receive: impl FnMut(Message) -> Result<()>) -> Result<()> {

@@ -128,11 +128,15 @@ impl Command {
         }
     }
 
+    pub fn lose_secrets(&mut self) {
+        self.secrets = None;
+    }
+
     /// Notes that the first process has been reaped.
     pub fn exited(&mut self, status: WaitStatus) -> Exit {
         self.pid = None;
         self.terminal = None;
-        self.secrets = None;
+        self.lose_secrets();
         self.input.close();
         let byte = |number: i32| number.to_le_bytes()[0];
         match status.terminating_signal() {

@@ -134,6 +134,7 @@ impl Session {
         self.connection = None;
         if let Some(command) = &mut self.command {
             command.input.end();
+            command.lose_secrets();
         }
     }
 }

@@ -30,7 +30,7 @@ pub struct SandboxConfig {
     pub limits: Limits,
     /// What it may reach, which secrets it may use, and what its log holds.
     pub policy: Arc<Policy>,
-    /// A file that gets every line of the audit log too. It must be missing or empty.
+    /// A file that gets the audit log too, up to its end or a pause. It must be missing or empty.
     pub audit_copy: Option<PathBuf>,
 }
 
@@ -94,6 +94,7 @@ impl Sandbox {
     pub async fn pause(self, folder: &Path) -> Result<(), NotPaused> {
         let oversight = self.overseer.oversight();
         let written = async {
+            self.limits_reached().await?;
             let (heritage, held) = oversight.bequeath(Event::Pausing).await?;
             let (folder, traits) = (folder.to_owned(), self.vm.traits.clone());
             self.vm
@@ -167,7 +168,7 @@ impl Sandbox {
             let folder = RunDir::create(&installation.home)?;
             let (heritage, held) = parent.bequeath(Event::Forked { children: ids.clone() }).await?;
             ensure!(
-                insists || !heritage.has_held_value,
+                insists || !heritage.has_held_value(),
                 "it has just been given a secret's real value"
             );
             let folder = self.vm.record(|recorder| {

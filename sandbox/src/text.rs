@@ -6,6 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 /// The most characters kept of a line.
 const LINE: usize = 300;
 
+/// Ends a line that was cut short.
+pub const CUT: &str = "…";
+
 /// One line, of bounded length, with nothing in it that a terminal would act on.
 pub fn printable(line: &str) -> String {
     printable_up_to(line, LINE)
@@ -28,7 +31,7 @@ pub fn printable_up_to(line: &str, longest: usize) -> String {
         }
     }
     if let Some((end, _)) = safe.char_indices().nth(longest) {
-        safe.replace_range(end.., "…");
+        safe.replace_range(end.., CUT);
     }
     safe
 }

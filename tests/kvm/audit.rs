@@ -25,6 +25,7 @@ tests![
     so_they_are_in_a_clone_that_is_paused_halfway => 600,
     the_log_says_how_many_events_were_lost,
     large_files_and_transfers_have_their_digests,
+    reading_a_file_that_was_copied_up_meanwhile_is_no_flood,
     a_commands_whole_life_is_on_record,
     forks_and_pauses_name_their_ancestors => 300,
     a_flood_is_slowed_and_then_stopped_with_its_log_whole,
@@ -205,6 +206,13 @@ async fn large_files_and_transfers_have_their_digests() {
     assert_eq!(accesses().len(), 5);
 }
 
+/// Linux reopens the copy for each read through a descriptor from before the file was changed.
+async fn reading_a_file_that_was_copied_up_meanwhile_is_no_flood() {
+    let sandbox = start("audit.file_threshold = '1B'").await;
+    shell(&sandbox, "exec 3</etc/passwd; echo >>/etc/passwd; read -r line <&3").await;
+    assert_eq!(Log::of(sandbox.id()).table("file.accessed", "access path"), ["write /etc/passwd"]);
+}
+
 async fn a_commands_whole_life_is_on_record() {
     let sandbox = start("[audit]\noutput_cap = '1K'").await;
     let (id, run) = (sandbox.id(), async |exec| sandbox.exec(exec).await?.output(b"input").await);
@@ -312,8 +320,8 @@ fn a_flood_is_slowed_and_then_stopped_with_its_log_whole() {
     assert!(log.text.len() as u64 <= (seconds + 5) * (64 << 10), "{seconds} s");
     Outcome::of(&mut run).failure(125, &["is not empty"]);
     assert_eq!(log.text, Log::at(&copy).text);
-    let unwritable = ["run", "--audit=/dev/full", "echo", "ran"];
-    Outcome::of(&mut bellglass(&unwritable)).failure(125, &["cannot write the audit log"]);
+    let unwritable = ["run", "--audit=/dev/stdout", "echo", "ran"];
+    Outcome::of(&mut bellglass(&unwritable)).failure(125, &["not a regular file"]);
 }
 
 fn what_was_seen_before_a_sigkill_is_in_the_log() {

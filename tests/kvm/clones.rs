@@ -248,9 +248,9 @@ async fn a_resumed_sandbox_carries_on() {
     open_to_damage(&folder.join("memory")).set_len(4096).unwrap();
     let error = refusal().await;
     assert!(error.contains("memory"), "{error}");
-    fs::write(folder.join("sandbox.json"), r#"{"format": 2}"#).unwrap();
+    fs::write(folder.join("sandbox.json"), r#"{"format": 99}"#).unwrap();
     let error = refusal().await;
-    assert!(error.contains("has format 2"), "{error}");
+    assert!(error.contains("has format 99"), "{error}");
     assert_no_run_folder(&home());
 }
 

@@ -1,6 +1,7 @@
 //! A real guest's way out, and its secrets. The egress crate's own tests have the hostile cases.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -8,9 +9,10 @@ use bellglass_sandbox::guest::Import;
 use bellglass_sandbox::protocol::{Exec, Exit, TerminalSize};
 use bellglass_sandbox::{Policy, Sandbox};
 use memchr::memmem;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::kit::{config, policy_file, read_until, script, shell};
-use crate::support::cli::{Outcome, bellglass};
+use crate::support::cli::{Outcome, bellglass, piped};
 use crate::support::images::{assert_refused, build};
 use crate::support::log::Log;
 use crate::support::server::{Request, Response, Server, header, reply};
@@ -43,6 +45,7 @@ fn server_and_policy() -> (Server, PathBuf) {
         pins.'api.example.com' = '{}'
         audit.hash_limit = '1K'
         secrets.KEY = {{ file = 'key', hosts = ['api.example.com'] }}
+        secrets.MINTED = {{ command = 'echo minted', revoke = 'cat >revoked', deliver = 'env' }}
         secrets.IN_FILE = {{ file = 'key', deliver = 'file' }}
         secrets.IN_ENV = {{ file = 'key', deliver = 'env' }}",
         server.address
@@ -184,6 +187,9 @@ const HOLDER: &str = r#"
     base64 <$IN_FILE_FILE; /bin/true "$IN_ENV"
     sleep 999 >&- 2>&- & echo $! >/tmp/daemon; echo ready; read _"#;
 
+/// What the daemon that it left still holds.
+const KEPT: &str = "tr '\\0' '\\n' </proc/$(cat /tmp/daemon)/environ | grep IN_ENV=";
+
 async fn a_real_value_is_for_one_step_and_marks_its_sandbox() {
     let ((_server, policy), folder) = (server_and_policy(), scratch().join("paused"));
     let sandbox = start_under(&policy).await;
@@ -208,6 +214,22 @@ async fn a_real_value_is_for_one_step_and_marks_its_sandbox() {
     assert_eq!(typed.output(b"\n").await.unwrap().stdout, b"\r\n[REDACTED]\r\n");
     let error = sandbox.exec(Exec::new([CANARY])).await.err().unwrap().to_string();
     assert!(error.contains("[REDACTED]") && !error.contains(CANARY), "{error}");
+    let long = "0123456789abcdef".repeat(40);
+    fs::write(policy.with_file_name("key"), format!("pass phrase {long}")).unwrap();
+    let split = sandbox.guest().exec_with(script("/bin/true $IN_ENV; cat /dev/null"), &names).await;
+    split.unwrap().output(b"").await.unwrap();
+    let cut = sandbox.exec(Exec::new([format!("pass phrase {long}")])).await.err().unwrap();
+    assert!(!format!("{cut} {}", Log::of(id).text).contains(&long[..20]), "{cut}");
+
+    // A step whose caller has left runs on without its files.
+    drop(
+        sandbox
+            .guest()
+            .exec_with(script("echo $$ >/tmp/left; exec sleep 999"), &names)
+            .await
+            .unwrap(),
+    );
+    shell(&sandbox, "until [ -s /tmp/left ] && ! grep -q secrets /proc/$(cat /tmp/left)/mounts; do sleep 0.1; done").await;
     let unknown =
         sandbox.guest().exec_with(script("true"), &["KYE".to_owned()]).await.err().unwrap();
     assert!(unknown.to_string().contains("no secret \"KYE\""), "{unknown}");
@@ -218,18 +240,20 @@ async fn a_real_value_is_for_one_step_and_marks_its_sandbox() {
     assert!(is_refused(&sandbox).await);
     let child = sandbox.fork_with_secrets(1).await.unwrap().remove(0);
     assert!(is_refused(&child).await);
-    assert_eq!(
-        shell(&child, "tr '\\0' '\\n' </proc/$(cat /tmp/daemon)/environ | grep IN_ENV=").await,
-        "IN_ENV=[REDACTED]\n"
-    );
+    assert_eq!(shell(&child, KEPT).await, "IN_ENV=[REDACTED]\n");
     child.stop().await;
 
     shell(&sandbox, "sync").await;
     sandbox.pause(&folder).await.unwrap();
     let mode = |name: &str| fs::metadata(folder.join(name)).unwrap().mode() & 0o777;
-    assert_eq!(["", "memory", "state", "disk"].map(mode), [0o700, 0o400, 0o400, 0o400]);
+    assert_eq!(
+        ["", "memory", "state", "disk", "sandbox.json"].map(mode),
+        [0o700, 0o400, 0o400, 0o400, 0o400]
+    );
     assert!(holds(folder.join("memory"), CANARY) && !holds(folder.join("disk"), CANARY));
-    assert!(is_refused(&Sandbox::resume(&installation(), &folder, true).await.unwrap()).await);
+    let resumed = Sandbox::resume(&installation(), &folder, true).await.unwrap();
+    assert!(is_refused(&resumed).await);
+    assert_eq!(shell(&resumed, KEPT).await, "IN_ENV=[REDACTED]\n");
     let log = Log::of(id);
     assert!(log.text.contains(r#"["/bin/true","[REDACTED]"]"#) && !log.text.contains(CANARY));
 }
@@ -253,6 +277,16 @@ fn a_builds_steps_obey_the_policy() {
         &mut builder("RUN --mount=type=secret,id=NONE true", &[]),
         &["line 2", "no secret"],
     );
+    let mut stuck = piped(&mut builder(
+        "RUN --mount=type=secret,id=MINTED echo here; sleep 999",
+        &["--keep-secrets"],
+    ));
+    let mut lines = BufReader::new(stuck.stderr.take().unwrap()).lines();
+    lines.find(|line| line.as_ref().unwrap() == "  here").unwrap().unwrap();
+    kill_process(Pid::from_child(&stuck), Signal::INT).unwrap();
+    assert_eq!(stuck.wait().unwrap().code(), Some(130));
+    assert_eq!(fs::read(policy.with_file_name("revoked")).unwrap(), b"minted");
+
     put_client(&policy.with_file_name("client"));
     let steps = r#"
         COPY client /client

@@ -301,8 +301,30 @@ impl Event {
         }
     }
 
+    pub(crate) fn redact(&mut self, redact: &dyn Fn(&mut Vec<u8>)) {
+        let joined =
+            |argv: &[Text]| Vec::from_iter(argv.iter().map(|word| &word.0[..])).join(&b' ');
+        let mut line = self.argv().map(|argv| joined(argv));
+        self.texts().into_iter().for_each(|text| redact(&mut text.0));
+        line.iter_mut().for_each(redact);
+        // A shell splits a value that has spaces in it, and no one word is then the secret.
+        if let Some((argv, line)) =
+            self.argv().zip(line).filter(|(argv, line)| joined(argv) != *line)
+        {
+            *argv = line.split(|byte| *byte == b' ').map(Text::from).collect();
+            argv.iter_mut().for_each(|word| redact(&mut word.0));
+        }
+    }
+
+    fn argv(&mut self) -> Option<&mut Vec<Text>> {
+        match self {
+            Self::CommandRequested { argv, .. } | Self::ProgramStarted { argv, .. } => Some(argv),
+            _ => None,
+        }
+    }
+
     /// Every field that could hold a secret. Output is left out: it is redacted as a stream.
-    pub(crate) fn texts(&mut self) -> Vec<&mut Text> {
+    fn texts(&mut self) -> Vec<&mut Text> {
         fn all<'a>(texts: impl IntoIterator<Item = Option<&'a mut Text>>) -> Vec<&'a mut Text> {
             texts.into_iter().flatten().collect()
         }

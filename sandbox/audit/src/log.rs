@@ -215,7 +215,7 @@ impl Writer {
         let (mut lines, time) = (Vec::new(), Timestamp::now());
         let mut add = |mut event: Event| {
             if let Some(redact) = &self.redact {
-                event.texts().into_iter().for_each(|text| redact(&mut text.0));
+                event.redact(&**redact);
             }
             unsigned = if event.is_signed() { 0 } else { unsigned + 1 };
             let record = Record { seq: position.seq + 1, time, by: event.observer(), event };

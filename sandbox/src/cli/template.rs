@@ -1,18 +1,20 @@
 //! `bellglass template`.
 
 use std::path::{Path, PathBuf};
+use std::process;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{NonEmptyStringValueParser, OsStringValueParser, TypedValueParser};
 use indicatif::HumanDuration;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, mpsc};
 
 use super::grants::Grants;
 use super::launcher::Launcher;
 use super::run::{Variable, parse_variable};
 use super::shape::{Shape, parse_seconds};
+use super::signals::Signals;
 use super::{HostChoice, print};
 use crate::template::{self, Build, Dockerfile, Name, Origin, Service, Summary, parse_command};
 use crate::text::printable;
@@ -144,14 +146,29 @@ async fn build(
         ..Build::new(name.clone(), origin)
     };
     // An image alone needs no guest, and so no host.
-    let launcher = OnceCell::new();
+    let (launcher, (started, mut sandboxes)) = (OnceCell::new(), mpsc::unbounded_channel());
     let start = async |config| {
         let launcher = launcher.get_or_try_init(|| Launcher::prepare(installation, choice)).await?;
-        launcher.start(SandboxConfig { jailed: !shape.no_jail, ..config }).await
+        let sandbox = launcher.start(SandboxConfig { jailed: !shape.no_jail, ..config }).await?;
+        let _ = started.send((Signals::take_over()?, sandbox.oversight().closed()));
+        Ok(sandbox)
     };
-    build.run(installation, start).await?;
+    // Once there is a sandbox, a signal must wait until its secrets are revoked.
+    let interrupted = async {
+        let (mut signals, closed) = sandboxes.recv().await.expect("`start` outlasts this");
+        (signals.next_fatal().await, closed)
+    };
+    let (signal, closed) = tokio::select! {
+        built = build.run(installation, start) => return built.map(|()| announce(&name)),
+        interrupted = interrupted => interrupted,
+    };
+    closed.await;
+    // Returning would wait for the threads that convert the image.
+    process::exit(signal.status().into())
+}
+
+fn announce(name: &Name) {
     eprintln!("Built. Try: bellglass run --template {name} -- COMMAND");
-    Ok(())
 }
 
 impl BuildArguments {

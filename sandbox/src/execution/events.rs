@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use bellglass_protocol::{Control, Event, Exit, INPUT_WINDOW, Shortage, Stream};
+use bellglass_protocol::{Control, Event, Exit, INPUT_WINDOW, Request, Shortage, Stream};
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
@@ -78,8 +78,10 @@ impl Events {
         &self.reached
     }
 
-    pub(crate) fn id(&self) -> u64 {
-        self.id
+    /// Puts on record, and gives, a request that works even after the command's exit.
+    pub(crate) fn kill_request(&self) -> Result<Request> {
+        self.account.iter().try_for_each(|account| account.tally().enter(&Control::Kill))?;
+        Ok(Request::Kill { id: self.id })
     }
 
     pub(crate) fn limit_output(&mut self, limit: Option<Size>) {
@@ -104,7 +106,8 @@ impl Events {
             tokio::select! {
                 biased;
                 () = account.wait_for_programs() => {}
-                () = until(self.deadline) => {}
+                // In time for a caller who would take the deadline for a time-out.
+                () = until(self.deadline.map(|deadline| deadline - TIME_LIMIT_GRACE / 2)) => {}
             }
         }
         // Even if it finished first, output that was cut must not pass for a success.
@@ -217,13 +220,14 @@ impl Events {
 
 impl Drop for Events {
     fn drop(&mut self) {
-        if self.deadline.is_some_and(|deadline| deadline <= Instant::now())
-            && !self.has_flooded()
-            && self.account.as_ref().is_some_and(Account::is_open)
-        {
-            // The caller gave up at the deadline, without asking us again.
-            let _ = self.note(Limit::Time);
-            let _ = self.account.as_mut().map(|account| account.enter_end(Ok(Exit::TimedOut)));
+        // The caller has given up, and we may know more than it did.
+        let is_late = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
+        let is_open = self.account.as_ref().is_some_and(Account::is_open);
+        if is_open && is_late && self.outcome.is_none() && !self.has_flooded() {
+            self.outcome = Some(self.note(Limit::Time).map(|()| Exit::TimedOut));
+        }
+        if let Some((account, outcome)) = self.account.as_mut().zip(self.outcome.take()) {
+            let _ = account.enter_end(outcome);
         }
     }
 }

@@ -18,7 +18,7 @@ pub use self::files::{Answers, FileWriter, Files};
 pub use self::transfer::Import;
 use crate::Size;
 use crate::connection::Connection;
-use crate::execution::Execution;
+use crate::execution::{Events, Execution};
 use crate::limits::Limits;
 use crate::machine::Ending;
 use crate::oversight::{Account, Oversight};
@@ -66,7 +66,7 @@ impl Guest {
     }
 
     /// The same for a step that needs some of the policy's secrets. It has them until it exits, or
-    /// until its [`Events`](crate::Events) are dropped.
+    /// until its [`Events`] are dropped.
     pub async fn exec_with(&self, mut exec: Exec, secrets: &[String]) -> Result<Execution> {
         let Process { env, user, .. } = &self.defaults;
         let template = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
@@ -89,8 +89,8 @@ impl Guest {
     }
 
     /// Kills a command, or what it left running. It is no error if nothing of it is left.
-    pub(crate) async fn kill(&self, id: u64) -> Result<()> {
-        self.request(&Request::Kill { id }).await.map(drop)
+    pub(crate) async fn kill(&self, command: &Events) -> Result<()> {
+        self.request(&command.kill_request()?).await.map(drop)
     }
 
     /// Makes a request whose only answer is that it has been carried out.

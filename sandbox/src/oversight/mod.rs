@@ -15,7 +15,7 @@ use bellglass_audit::{Ancestor, Event, Log, Position};
 use bellglass_egress::{Bindings, Egress};
 use bellglass_protocol::{APT_FILE, AUTHORITY_FILE, BUNDLE_FILE, Failure};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
+use tokio::sync::{OwnedRwLockWriteGuard, RwLock, watch};
 
 pub use self::command::{Account, Tally};
 pub use self::journal::unrecorded;
@@ -24,6 +24,7 @@ pub use self::overseer::{Origin, Overseer, Setting};
 pub use self::transfer::Transfer;
 use crate::Policy;
 use crate::limits::Limit;
+use crate::text::CUT;
 
 /// Where common programs look for the authorities to trust. An image's own files are left alone.
 const TRUST_VARIABLES: &[(&str, &str)] = &[
@@ -41,14 +42,13 @@ pub struct Oversight {
     pub policy: Arc<Policy>,
     pub egress: Egress,
     journal: Journal,
-    /// Whether the guest that this one was copied from had held a real value.
-    inherits_value: bool,
     /// Taken to grant secrets, and kept for a whole snapshot, so that none slips into it unseen.
     granting: Arc<RwLock<()>>,
     /// The limits that are on record as having slowed it down.
     slowed_by: Mutex<Vec<Limit>>,
     /// Why we killed the guest.
     halted: OnceLock<String>,
+    is_closed: watch::Sender<bool>,
 }
 
 /// What a copy of a guest needs of its original's oversight.
@@ -58,7 +58,15 @@ pub struct Heritage {
     /// How far the guest's journal is in the ancestor's log.
     journal: u64,
     bindings: Bindings,
-    pub has_held_value: bool,
+    /// The real values that the guest was given. Its memory may hold them, so they must be redacted
+    /// for as long as any copy of it runs.
+    values: Vec<Vec<u8>>,
+}
+
+impl Heritage {
+    pub fn has_held_value(&self) -> bool {
+        !self.values.is_empty()
+    }
 }
 
 /// Keeps a [`Heritage`] true, until the guest has been copied.
@@ -79,14 +87,20 @@ impl Oversight {
             ancestor: Ancestor { sandbox: self.log.id(), seq, hash },
             journal,
             bindings: self.egress.bindings(),
-            has_held_value: self.has_held_value(),
+            values: self.egress.vault().given_values(),
         };
         Ok((heritage, Held { _journal, _grants }))
     }
 
+    /// Returns once the secrets of a sandbox that has started are revoked, and its log is closed.
+    pub fn closed(&self) -> impl Future<Output = ()> + use<> {
+        let mut is_closed = self.is_closed.subscribe();
+        async move { drop(is_closed.wait_for(|is_closed| *is_closed).await) }
+    }
+
     /// Whether the guest's memory or disk may hold a secret's real value.
     pub fn has_held_value(&self) -> bool {
-        self.inherits_value || self.egress.vault().has_given_value()
+        self.egress.vault().has_given_value()
     }
 
     pub fn trust_variables(&self) -> &'static [(&'static str, &'static str)] {
@@ -113,9 +127,13 @@ impl Oversight {
             return Error::msg(format!("the sandbox was stopped: {why}"));
         }
         let words = format!("{error:#}");
-        let mut redacted = words.clone().into_bytes();
-        self.egress.vault().redactor().redact(&mut redacted);
-        let redacted = String::from_utf8_lossy(&redacted).into_owned();
+        // Where a guest's words were cut short, they may end in part of a secret.
+        let redact = |part: &str| {
+            let mut part = part.as_bytes().to_vec();
+            self.egress.vault().redactor().redact(&mut part);
+            String::from_utf8_lossy(&part).into_owned()
+        };
+        let redacted = Vec::from_iter(redact(&words).split(CUT).map(redact)).join(CUT);
         match error.downcast_ref::<Failure>() {
             _ if redacted == words => error,
             Some(failure) => Failure::new(failure.kind, redacted).into(),

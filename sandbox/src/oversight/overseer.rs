@@ -25,7 +25,7 @@ use crate::{Guest, Home, Installation, Policy, SandboxConfig};
 /// How long an end waits to hear which limits slowed the VMM.
 const LAST_QUESTION: Duration = Duration::from_secs(2);
 
-const CUT_SHORT: &str = "the guest did not send the last of its events in time";
+const CUT_SHORT: &str = "the guest's last events may be missing";
 
 pub struct Setting<'a> {
     pub traits: &'a Traits,
@@ -82,19 +82,20 @@ impl Overseer {
             bindings: heritage.map(|it| it.bindings.clone()).unwrap_or_default(),
         });
         let egress = egress.inspect_err(|error| end_failed(&log, error))?;
+        heritage.iter().for_each(|heritage| egress.vault().inherit(&heritage.values));
         if let Origin::Fork { parent, .. } = origin {
             egress.vault().redactor().learn_from(parent.egress.vault().redactor());
         }
-        let (granting, slowed_by, halted) = Default::default();
+        let (granting, slowed_by, halted, is_closed) = Default::default();
         let oversight = Oversight {
             journal: Journal::default(),
-            inherits_value: heritage.is_some_and(|it| it.has_held_value),
             log,
             policy,
             egress,
             granting,
             slowed_by,
             halted,
+            is_closed,
         };
         Ok(Self {
             oversight: Arc::new(oversight),
@@ -194,10 +195,12 @@ impl Duty {
         };
         let ((), close) = tokio::join!(network, guest);
         egress.vault().close().await;
-        Ok(match close {
+        let closed = match close {
             Close::End(reason, detail) => log.end(reason, detail.map(Into::into)),
             Close::Pause => log.pause(),
-        }?)
+        };
+        self.oversight.is_closed.send_replace(true);
+        Ok(closed?)
     }
 
     async fn wait(&self, feed: Feed, closing: oneshot::Receiver<Close>) -> Close {
@@ -208,7 +211,7 @@ impl Duty {
         tokio::select! {
             biased;
             refusal = log.keep_signed() => halt(EndReason::LogFailed, refusal.to_string()),
-            close = closing => close.unwrap_or(Close::End(EndReason::Stopped, None)),
+            close = closing => close.unwrap_or(Close::End(EndReason::Stopped, Some(CUT_SHORT.to_owned()))),
             reason = self.ending.wait() => Close::End(EndReason::GuestEnded, Some(reason.to_string())),
             error = pump => match error.downcast::<Refused>() {
                 Ok(refusal) => halt(EndReason::LogFailed, refusal.to_string()),
@@ -258,11 +261,19 @@ fn open_log(home: &Home, setting: &Setting, origin: Origin) -> Result<Log> {
 }
 
 fn open_copy(path: &Path) -> Result<File> {
+    // A pipe with no reader, or a slow one, would hold up all that the host does for the sandbox.
+    let is_special = path.metadata().is_ok_and(|found| !found.is_file());
+    ensure!(
+        !is_special,
+        "it is not a regular file; `bellglass audit show --follow --json` streams a log"
+    );
     let file = File::options().append(true).create(true).mode(0o600).open(path)?;
-    let found = file.metadata()?;
     // The lock also tells `audit show --follow` that there is more to come.
-    ensure!(!found.is_file() || file.try_lock().is_ok(), "another sandbox is writing it");
-    ensure!(found.len() == 0, "it is not empty, and a log is never overwritten; name a new file");
+    ensure!(file.try_lock().is_ok(), "another sandbox is writing it");
+    ensure!(
+        file.metadata()?.len() == 0,
+        "it is not empty, and a log is never overwritten; name a new file"
+    );
     Ok(file)
 }
 

@@ -16,7 +16,7 @@ use crate::run_dir::RunDir;
 const MANIFEST: &str = "sandbox.json";
 
 /// The version of the folder's layout. The state file has a version of its own.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
@@ -26,7 +26,7 @@ struct Manifest {
     heritage: Heritage,
 }
 
-/// The files that may hold a secret's real value.
+/// The VMM's files that may hold a secret's real value. Then so does the manifest.
 const PRIVATE: [&str; 3] = [STATE, MEMORY, DISK];
 
 pub struct Paused {
@@ -64,12 +64,13 @@ pub fn write(recorder: &Recorder, folder: &Path, traits: Traits, heritage: Herit
 
     let partial = staging.path();
     recorder.add_image(partial)?;
-    let private = if heritage.has_held_value { &PRIVATE[..] } else { &[] };
+    let private =
+        if heritage.has_held_value() { [&PRIVATE[..], &[MANIFEST]].concat() } else { Vec::new() };
     let close = |name| fs::set_permissions(partial.join(name), Permissions::from_mode(0o400));
     let manifest = serde_json::to_vec(&Manifest { format: FORMAT, traits, heritage })?;
     recorder.copy_and_hold(partial, || {
         fs::write(partial.join(MANIFEST), manifest)
-            .and_then(|()| private.iter().try_for_each(close))
+            .and_then(|()| private.into_iter().try_for_each(close))
             .and_then(|()| sync(partial))
             .and_then(|()| fs::rename(partial, &folder))
             .and_then(|()| File::open(parent)?.sync_all())
@@ -91,7 +92,7 @@ pub async fn read(home: &Home, folder: &Path) -> Result<Paused> {
         ensure!(folder.join(name).is_file(), "its {name} file is missing");
     }
     let mut paused = Paused { folder, copies: None, traits, heritage };
-    if !paused.heritage.has_held_value {
+    if !paused.heritage.has_held_value() {
         return Ok(paused);
     }
     let copies = RunDir::create(home)?;

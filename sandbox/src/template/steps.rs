@@ -62,7 +62,7 @@ async fn command(guest: &Guest, exec: Exec, secrets: &[String]) -> Result<()> {
     lines.iter().filter(|line| !line.is_empty()).for_each(|line| show(line));
     match (exit, events.limits_reached().first()) {
         // As in a container, nothing that a step started outlasts it.
-        (Exit::Code(0), _) => guest.kill(events.id()).await,
+        (Exit::Code(0), _) => guest.kill(&events).await,
         (_, Some(limit)) => bail!("the step reached its {limit} limit"),
         (_, None) => bail!("the step ended with {}", exit.status()),
     }

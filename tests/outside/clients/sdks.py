@@ -68,7 +68,7 @@ def refusals():
         try:
             gpt.with_options(**change).chat.completions.create(model="chat", messages=MESSAGES)
         except openai.APIError as error:
-            print(json.dumps([type(error).__name__, error.body]))
+            print(json.dumps([type(error).__name__, str(error)]))
 
 
 print(repr(os.environ)[::-1])

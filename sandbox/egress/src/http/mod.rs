@@ -21,6 +21,7 @@ use hyper::service::service_fn;
 use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use serde_json::json;
 
 use self::body::{Reply, Upload};
 pub use self::websocket::Scrubber;
@@ -179,7 +180,12 @@ impl Session {
         *lock(&self.upgrade) = None;
         words.retain(|character| character == '\n' || !character.is_control());
         let head = Response::builder().status(status).header(CONNECTION, "close");
-        let head = head.header(CONTENT_TYPE, "text/plain; charset=utf-8");
+        let mut kind = "text/plain; charset=utf-8";
+        // Models' clients show a reason only if it is where their own servers put one.
+        if self.connection.passage.model_api {
+            (kind, words) = ("application/json", json!({ "error": { "message": words.trim_end() } }).to_string());
+        }
+        let head = head.header(CONTENT_TYPE, kind);
         head.body(Either::Right(Full::from(words))).expect("the headers are constants")
     }
 

@@ -18,7 +18,7 @@ use crate::{Value, lock};
 const MARK: &[u8] = b"[REDACTED]";
 
 /// Past this, the oldest that is no longer granted is forgotten.
-const MAX_VALUES: usize = 256;
+pub const MAX_VALUES: usize = 256;
 
 /// A stream that ends this far into a secret was cut off in it.
 const TELLING_START: usize = 8;

@@ -4,7 +4,6 @@ mod grant;
 mod source;
 
 use std::fmt::Display;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
@@ -16,6 +15,7 @@ use zeroize::Zeroizing;
 
 use self::grant::{Grant, PREFIX};
 pub use self::source::Value;
+use crate::redact::MAX_VALUES;
 use crate::{Redactor, lock};
 
 /// Longer than any form of a placeholder.
@@ -34,7 +34,8 @@ struct Shared {
     grants: Mutex<Vec<Arc<Grant>>>,
     /// One for each grant.
     tasks: Mutex<JoinSet<()>>,
-    has_given_value: AtomicBool,
+    /// The real values that the guest has been given, oldest first.
+    given: Mutex<Vec<Value>>,
 }
 
 /// What a step gets for a secret.
@@ -57,10 +58,26 @@ impl Drop for Step {
     }
 }
 
+/// Values that were fetched for a step. If that fails or is cancelled, they are revoked.
+struct Unlent<'a> {
+    vault: &'a Vault,
+    values: Vec<(Secret, Value)>,
+}
+
+impl Drop for Unlent<'_> {
+    fn drop(&mut self) {
+        for (secret, value) in self.values.drain(..) {
+            // They were never granted, so there is no record to which an error could belong.
+            lock(&self.vault.0.tasks)
+                .spawn(async move { drop(source::revoke(&secret, &value).await) });
+        }
+    }
+}
+
 impl Vault {
     pub(crate) fn new(policy: Arc<Policy>, log: Log, redactor: Redactor) -> Self {
-        let (grants, tasks, has_given_value) = Default::default();
-        Self(Arc::new(Shared { policy, log, redactor, grants, tasks, has_given_value }))
+        let (grants, tasks, given) = Default::default();
+        Self(Arc::new(Shared { policy, log, redactor, grants, tasks, given }))
     }
 
     pub fn redactor(&self) -> &Redactor {
@@ -69,7 +86,28 @@ impl Vault {
 
     /// Whether the guest's memory may hold a real value.
     pub fn has_given_value(&self) -> bool {
-        self.0.has_given_value.load(Ordering::Relaxed)
+        !lock(&self.0.given).is_empty()
+    }
+
+    /// Those values, which a copy of the guest would hold too.
+    pub fn given_values(&self) -> Vec<Vec<u8>> {
+        lock(&self.0.given).iter().map(|value| value.expose().to_vec()).collect()
+    }
+
+    /// For a guest that is a copy of one that was given `values`.
+    pub fn inherit(&self, values: &[Vec<u8>]) {
+        for value in values.iter().cloned().map(Value::new) {
+            self.0.redactor.learn(&value);
+            self.note_given(&value);
+        }
+    }
+
+    fn note_given(&self, value: &Value) {
+        let mut given = lock(&self.0.given);
+        given.retain(|known| known.expose() != value.expose());
+        given.push(value.clone());
+        let excess = given.len().saturating_sub(MAX_VALUES);
+        given.drain(..excess);
     }
 
     /// Fetches the named secrets' values. Only then is `record` called, which puts the step's
@@ -83,28 +121,19 @@ impl Vault {
             names.iter().map(|name| self.0.policy.secret(name)).collect::<Result<_>>()?;
         secrets.sort_by_key(|secret| &secret.name);
         secrets.dedup();
-        let (mut fetched, mut step) = (Vec::new(), Step::default());
-        let granted = async {
-            for secret in secrets {
-                let value = source::fetch(secret).await;
-                let value =
-                    value.with_context(|| format!("cannot get the secret {}", secret.name))?;
-                self.0.redactor.learn(&value);
-                fetched.push((secret, value));
-            }
-            let command = record()?;
-            while let Some((secret, value)) = fetched.last() {
-                self.lend(secret, value, command, &mut step)?;
-                fetched.pop();
-            }
-            anyhow::Ok(())
-        };
-        let granted = granted.await;
-        for (secret, unused) in fetched {
-            // The first error is the one to report.
-            let _ = source::revoke(secret, &unused).await;
+        let (mut unlent, mut step) = (Unlent { vault: self, values: Vec::new() }, Step::default());
+        for secret in secrets {
+            let value = source::fetch(secret).await;
+            let value = value.with_context(|| format!("cannot get the secret {}", secret.name))?;
+            self.0.redactor.learn(&value);
+            unlent.values.push((secret.clone(), value));
         }
-        granted.map(|()| step)
+        let command = record()?;
+        while let Some((secret, value)) = unlent.values.last() {
+            self.lend(secret, value, command, &mut step)?;
+            unlent.values.pop();
+        }
+        Ok(step)
     }
 
     /// Revokes every grant, and waits for the commands that revoke minted values.
@@ -116,7 +145,7 @@ impl Vault {
     }
 
     fn lend(&self, secret: &Secret, value: &Value, command: u64, step: &mut Step) -> Result<()> {
-        let Shared { log, redactor, grants, tasks, has_given_value, .. } = &*self.0;
+        let Shared { log, redactor, grants, tasks, .. } = &*self.0;
         let id = log.write(Event::SecretGranted {
             secret: secret.name.clone(),
             command,
@@ -126,7 +155,7 @@ impl Vault {
         let grant = Arc::new(Grant::new(id, secret.clone(), value.clone(), log.clone()));
         let granted = grant.placeholder.clone().map_or_else(
             || {
-                has_given_value.store(true, Ordering::Relaxed);
+                self.note_given(value);
                 Granted::Value {
                     value: value.clone(),
                     in_environment: secret.delivery == Delivery::Variable,
