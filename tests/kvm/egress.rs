@@ -131,8 +131,11 @@ fn only_what_is_allowed_gets_out_and_denials_become_a_policy() {
     let text = fs::read_to_string(&policy).unwrap().replace("allow = ['api.example.com']", &pinned);
     let wider = format!("{text}\n[[allow]]\nhosts = ['api.example.com']\n{suggested}");
     fs::write(policy.with_file_name("wider.toml"), wider).unwrap();
-    let both = "wget -qO- https://other.example.com/; wget -qO- http://api.example.com:8080/; true";
-    assert_eq!(run(&["--policy=wider.toml"], both).success(), "hello\nhello\n");
+    let both = "wget -qO- http://other.example.com/; wget -qO- http://api.example.com:8080/; true";
+    // BusyBox's TLS is too old for this server, but that is for the server to say.
+    let open = run(&["--policy=wider.toml"], &format!("wget https://other.example.com/; {both}"));
+    assert!(open.stdout == "hello\nhello\n" && !open.stderr.contains("denied"), "{open:?}");
+    assert_eq!(Log::newest().table("net.dial", "port"), ["443", "80", "8080"]);
     assert_eq!(
         run(&["--policy=wider.toml", "--allow=other.example.com"], both).success(),
         "hello\n"

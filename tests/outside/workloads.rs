@@ -13,8 +13,8 @@ use crate::support::{self, exits_within, scratch};
 
 tests![
     a_python_project_is_tested_in_base_and_its_report_comes_back => 600,
-    postgresql_answers_at_once_in_two_clones_that_share_no_rows => 900,
 ];
+tests![long: postgresql_answers_at_once_in_two_clones_that_share_no_rows => 900];
 tests![on request: the_commands_memory_stays_flat_for_a_file_of_50_and_of_500_mib => 3600];
 
 const PYTHON_TESTS: &str = "

@@ -17,31 +17,42 @@ use super::{BELLGLASS, exits_within, program};
 /// Names the one test that this process is to run.
 const CHOSEN: &str = "BELLGLASS_TEST";
 
+/// Set by `tests/long`.
+const LONG: &str = "BELLGLASS_TEST_LONG";
+
 const SLOW: Duration = Duration::from_secs(15);
 
 pub struct Test {
     pub path: &'static str,
     pub limit: Duration,
-    pub on_request: bool,
+    pub tier: Tier,
     pub body: fn(),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tier {
+    Usual,
+    Long,
+    OnRequest,
 }
 
 inventory::collect!(Test);
 
 /// Makes tests of functions, plain or `async`: `tests![quick, slow => 300]`. A test has 120 s
 /// unless it is given another limit. One that is left out of the list is reported as dead code.
-/// Those listed after `on request:` run only with `--ignored`.
+/// Those listed after `long:` are for `tests/long`, and those after `on request:` for `--ignored`.
 macro_rules! tests {
-    (@ $on_request:literal $($name:ident $(=> $seconds:literal)?),* $(,)?) => {$(
+    (@ $tier:ident $($name:ident $(=> $seconds:literal)?),* $(,)?) => {$(
         inventory::submit!($crate::support::harness::Test {
             path: concat!(module_path!(), "::", stringify!($name)),
             limit: std::time::Duration::from_secs([$($seconds,)? 120][0]),
-            on_request: $on_request,
+            tier: $crate::support::harness::Tier::$tier,
             body: || $crate::support::harness::Finish::finish($name()),
         });
     )*};
-    (on request: $($list:tt)*) => { tests!(@ true $($list)*); };
-    ($($list:tt)*) => { tests!(@ false $($list)*); };
+    (on request: $($list:tt)*) => { tests!(@ OnRequest $($list)*); };
+    (long: $($list:tt)*) => { tests!(@ Long $($list)*); };
+    ($($list:tt)*) => { tests!(@ Usual $($list)*); };
 }
 
 /// What a test function returns. `Kind` only keeps the two implementations apart.
@@ -79,6 +90,8 @@ pub fn main(prepare: impl FnOnce() -> Runner) -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let arguments = Arguments::from_args();
+    let tier = if env::var_os(LONG).is_some() { Tier::Long } else { Tier::Usual };
+    let is_listed = |test: &&Test| tier == Tier::Usual || test.tier == tier;
     let trials = |runner: Runner| {
         let capture = !arguments.nocapture;
         let trial = |test: &'static Test| {
@@ -90,9 +103,9 @@ pub fn main(prepare: impl FnOnce() -> Runner) -> ExitCode {
                 }
                 Ok(verdict?)
             };
-            Trial::test(test.name(), timed).with_ignored_flag(test.on_request)
+            Trial::test(test.name(), timed).with_ignored_flag(test.tier != tier)
         };
-        let mut trials: Vec<_> = inventory::iter::<Test>().map(trial).collect();
+        let mut trials: Vec<_> = inventory::iter::<Test>().filter(is_listed).map(trial).collect();
         trials.sort_by(|a, b| a.name().cmp(b.name()));
         trials
     };

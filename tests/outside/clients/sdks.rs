@@ -9,7 +9,7 @@ use super::{World, fixture};
 use crate::support::cli::Outcome;
 use crate::support::images::{Layout, build, layer};
 
-tests![the_model_sdks_work_without_their_keys_and_each_call_is_on_record => 900];
+tests![long: the_model_sdks_work_without_their_keys_and_each_call_is_on_record => 900];
 
 const NAMES: [&str; 2] = ["openai.example.com", "anthropic.example.com"];
 

@@ -10,7 +10,7 @@ use super::shell::Shell;
 use super::{World, assert_announced, fixture, git};
 use crate::support::server::{Request, Response, reply};
 
-tests![curl_git_and_pip_work_where_allowed_and_nowhere_else => 600];
+tests![long: curl_git_and_pip_work_where_allowed_and_nowhere_else => 600];
 tests![on request: apt_and_npm_work_where_allowed_and_nowhere_else => 900];
 
 const NAMES: [&str; 4] =

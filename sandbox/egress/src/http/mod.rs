@@ -183,7 +183,10 @@ impl Session {
         let mut kind = "text/plain; charset=utf-8";
         // Models' clients show a reason only if it is where their own servers put one.
         if self.connection.passage.model_api {
-            (kind, words) = ("application/json", json!({ "error": { "message": words.trim_end() } }).to_string());
+            (kind, words) = (
+                "application/json",
+                json!({ "error": { "message": words.trim_end() } }).to_string(),
+            );
         }
         let head = head.header(CONTENT_TYPE, kind);
         head.body(Either::Right(Full::from(words))).expect("the headers are constants")

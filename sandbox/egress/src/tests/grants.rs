@@ -156,6 +156,7 @@ async fn a_step_gets_all_that_it_names_or_nothing() {
             .await
             .starts_with("cannot get the secret ZERO: cannot read")
     );
+    rig.egress.vault().close().await;
     assert_eq!(revoked(&rig), "minted-1\n");
     assert!(rig.records("secret.granted", &json!({})).is_empty());
     let twice = ["KEY".to_owned(), "KEY".to_owned()];

@@ -8,9 +8,9 @@ use crate::support;
 use crate::vmm::kit::*;
 
 tests![
-    a_chain_equals_a_full_snapshot_beyond_4_gib => 300,
     a_chain_equals_a_full_snapshot_without_tracking => 300,
 ];
+tests![long: a_chain_equals_a_full_snapshot_beyond_4_gib => 300];
 
 fn a_chain_equals_a_full_snapshot_beyond_4_gib() {
     check_chain(4200, true);

@@ -15,7 +15,7 @@ use super::workload::{self, ECHO_PORT};
 use crate::support::eventually;
 use crate::vmm::kit::*;
 
-tests![a_busy_guest_loses_nothing => 1800];
+tests![long: a_busy_guest_loses_nothing => 1800];
 
 fn a_busy_guest_loses_nothing() {
     workload::run_if_in_guest();
