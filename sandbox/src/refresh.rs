@@ -6,9 +6,10 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result};
 use bellglass_protocol::{Identity, Refresh, Request};
+use serde::{Deserialize, Serialize};
 
 /// Whether a guest is a new sandbox, or an old one that carries on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Persona {
     New,
     Kept,

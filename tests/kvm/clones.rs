@@ -13,6 +13,7 @@ use bellglass_sandbox::working_set::WorkingSet;
 use bellglass_sandbox::{Installation, Progress, Sandbox, SandboxConfig};
 use rustix::process::Signal;
 
+use crate::kit::{COUNT, COUNTER, IDENTITY};
 use crate::support::cli::{Outcome, Running, assert_ends, assert_no_run_folder, bellglass};
 use crate::support::cli::{copy_of_cache, home};
 use crate::support::{self, eventually, installation};
@@ -29,13 +30,6 @@ tests![long:
     a_late_clone_has_the_right_time_and_no_jump_in_uptime => 300,
     a_snapshot_is_remade_when_an_input_changes => 300,
 ];
-
-const IDENTITY: &str = "hostname; cat /etc/machine-id";
-
-/// Leaves a process that answers each line on `/run/ask` with a count that only its memory holds.
-const COUNTER: &str = "mkfifo /run/ask /run/answer; \
-    (n=0; while read _ </run/ask; do n=$((n + 1)); echo $n >/run/answer; done) >/dev/null 2>&1 &";
-const COUNT: &str = "echo >/run/ask; cat /run/answer";
 
 /// After this, what is read comes from the disk.
 const FORGET: &str = "sync; echo 3 >/proc/sys/vm/drop_caches";

@@ -19,6 +19,7 @@ mod egress;
 mod files;
 mod host;
 mod jailer;
+#[path = "../shared/kit.rs"]
 mod kit;
 mod limits;
 #[path = "../shared/run.rs"]

@@ -8,10 +8,14 @@
 mod support;
 
 mod clients;
+mod copies;
 #[path = "../shared/files.rs"]
 mod files;
 mod hosts;
 mod images;
+#[allow(dead_code, reason = "few tests here use the library")]
+#[path = "../shared/kit.rs"]
+mod kit;
 mod native_agent;
 mod policy;
 mod registries;

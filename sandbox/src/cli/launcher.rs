@@ -7,7 +7,6 @@ use anyhow::{Error, Result, anyhow};
 use super::grants::show_denials;
 use super::setup::needed;
 use super::{Host, HostChoice, stdio};
-use crate::host::{Hosted, RemoteSandbox};
 use crate::setup::{self, Artifact, Tool, is_intact};
 use crate::{Installation, Sandbox, SandboxConfig, jail};
 
@@ -35,19 +34,14 @@ impl<'a> Launcher<'a> {
     }
 
     /// It takes the config, so that the template's generation is let go once the sandbox runs.
-    pub async fn start(&self, config: SandboxConfig) -> Result<Hosted> {
+    pub async fn start(&self, config: SandboxConfig) -> Result<Sandbox> {
         if let Some(reason) = self.reason.take() {
             stdio::report(format_args!(
                 "using an emulated host, slow and no security boundary ({reason})"
             ));
         }
-        let started = if self.emulated {
-            Box::pin(RemoteSandbox::start(self.installation, &config))
-                .await
-                .map(|it| Hosted::Emulated(it.into()))
-        } else {
-            Sandbox::start(self.installation, &config).await.map(|it| Hosted::Native(it.into()))
-        };
+        let config = SandboxConfig { emulated: self.emulated, ..config };
+        let started = Sandbox::start(self.installation, &config).await;
         let sandbox = started.map_err(|error| self.diagnose(&config, error))?;
         tokio::spawn(show_denials(sandbox.oversight().egress.denials()));
         Ok(sandbox)

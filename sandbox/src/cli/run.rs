@@ -19,10 +19,9 @@ use super::shape::{LimitOptions, Shape, parse_seconds};
 use super::signals::Signals;
 use super::transfers::{Plan, Transfers};
 use super::{FAILED, HostChoice, stdio, terminal};
-use crate::host::Hosted;
 use crate::limits::{DEFAULT_DISK_SIZE, Limit};
 use crate::template::{self, Settings};
-use crate::{Installation, Policy, SandboxConfig, Size, Template};
+use crate::{Installation, Policy, Sandbox, SandboxConfig, Size, Template};
 
 pub type Variable = (Vec<u8>, Vec<u8>);
 
@@ -138,7 +137,7 @@ async fn open_template(installation: &Installation, text: Option<&str>) -> Resul
 
 /// Names the limits that were reached, and fetches the outputs. A command's own failure is the
 /// likelier cause of any trouble with those, so its status stands.
-async fn conclude(sandbox: &Hosted, ended: Ended, transfers: Plan, report: impl Fn(Limit)) -> u8 {
+async fn conclude(sandbox: &Sandbox, ended: Ended, transfers: Plan, report: impl Fn(Limit)) -> u8 {
     ended.limits_reached.into_iter().for_each(&report);
     let concluded = async {
         transfers.bring_out(sandbox.guest()).await?;

@@ -16,6 +16,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bellglass_protocol::Exec;
 use rustix::fs::{MemfdFlags, memfd_create};
+use tokio::task::spawn_blocking;
 
 use super::tsc;
 use crate::child::inherit;
@@ -117,7 +118,10 @@ impl EmulatedHost {
         mut exec: Exec,
     ) -> Result<(Emulator, Execution)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let machine = Machine::spawn("QEMU", self.qemu(installation, theirs)?)?;
+        // Packing the initrd would hold up the other sandboxes of this thread.
+        let (host, installation) = (self.clone(), installation.clone());
+        let qemu = spawn_blocking(move || host.qemu(&installation, theirs)).await??;
+        let machine = Machine::spawn("QEMU", qemu)?;
         ours.set_nonblocking(true)?;
         let mut connection = Connection::new(tokio::net::UnixStream::from_std(ours)?);
 

@@ -20,7 +20,7 @@ use super::{Heritage, Oversight};
 use crate::limits::Limit;
 use crate::machine::{Ending, Killer};
 use crate::snapshot::Traits;
-use crate::{Guest, Home, Installation, Policy, SandboxConfig};
+use crate::{Guest, Home, Policy};
 
 /// How long an end waits to hear which limits slowed the VMM.
 const LAST_QUESTION: Duration = Duration::from_secs(2);
@@ -31,7 +31,6 @@ pub struct Setting<'a> {
     pub traits: &'a Traits,
     pub policy: Arc<Policy>,
     pub jailed: bool,
-    pub emulated: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -56,17 +55,6 @@ enum Close {
 }
 
 impl Overseer {
-    pub fn for_new(
-        installation: &Installation,
-        config: &SandboxConfig,
-        emulated: bool,
-    ) -> Result<Self> {
-        let (traits, policy) = (&Traits::of(config, &installation.cache), config.policy.clone());
-        let setting = Setting { traits, policy, jailed: config.jailed, emulated };
-        let origin = Origin::Template { cold: config.cold, copy: config.audit_copy.as_deref() };
-        Self::open(&installation.home, setting, origin)
-    }
-
     /// Puts the sandbox on record. Only then may its guest be started.
     pub fn open(home: &Home, setting: Setting, origin: Origin) -> Result<Self> {
         let heritage = match origin {
@@ -223,7 +211,7 @@ impl Duty {
 }
 
 fn open_log(home: &Home, setting: &Setting, origin: Origin) -> Result<Log> {
-    let Setting { traits, ref policy, jailed, emulated } = *setting;
+    let Setting { traits, ref policy, jailed } = *setting;
     let (store, terms) = (home.audit_logs()?, policy.audit.terms);
     let (id, birth, heritage, copy) = match origin {
         Origin::Template { cold, copy } => {
@@ -253,7 +241,7 @@ fn open_log(home: &Home, setting: &Setting, origin: Origin) -> Result<Log> {
         cpus: traits.cpus,
         memory_mib: traits.memory_mib,
         jailed,
-        emulated,
+        emulated: traits.emulated,
         limits: serde_json::to_value(traits.limits)?,
         policy: policy.summary(),
     })?;

@@ -1,10 +1,11 @@
 //! Folders that hold a sandbox as it was at one instant.
 //!
-//! The [`Recorder`] fills one. It becomes a template's, in a [`Slot`], or a [`paused`] sandbox, or
+//! Whatever can [`Record`] fills one. It becomes a template's, in a [`Slot`], or a [`paused`] sandbox, or
 //! it lasts only while a fork's children start. No VMM can ever write to a file in one.
 
 pub mod fingerprint;
 pub mod paused;
+mod record;
 mod recorder;
 mod slot;
 
@@ -14,6 +15,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::record::{Record, copy};
 pub use self::recorder::Recorder;
 pub use self::slot::Slot;
 use crate::limits::Limits;
@@ -48,11 +50,14 @@ pub struct Traits {
     pub memory_mib: u32,
     pub process: Process,
     pub limits: Limits,
+    /// Only the kind of host that took a snapshot can restore it.
+    #[serde(default)]
+    pub emulated: bool,
 }
 
 impl Traits {
     pub fn of(config: &SandboxConfig, cache: &Cache) -> Self {
-        let SandboxConfig { ref template, cpus, memory_mib, limits, .. } = *config;
+        let SandboxConfig { ref template, cpus, memory_mib, limits, emulated, .. } = *config;
         Self {
             template: template.name().to_string(),
             generation: template.generation(cache),
@@ -60,6 +65,7 @@ impl Traits {
             cpus,
             memory_mib,
             limits,
+            emulated,
         }
     }
 }

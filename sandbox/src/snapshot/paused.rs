@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
-use super::{DISK, IMAGE, MEMORY, Recorder, STATE, Snapshot, Traits, recorder, sync};
+use super::{DISK, IMAGE, MEMORY, Record, STATE, STORE, Snapshot, Traits, copy, sync};
 use crate::Home;
 use crate::oversight::Heritage;
 use crate::run_dir::RunDir;
@@ -26,8 +26,11 @@ struct Manifest {
     heritage: Heritage,
 }
 
-/// The VMM's files that may hold a secret's real value. Then so does the manifest.
-const PRIVATE: [&str; 3] = [STATE, MEMORY, DISK];
+/// The files with the guest's memory and disk. If they may hold a secret's real value, then so does
+/// the manifest.
+fn guest_files(traits: &Traits) -> &'static [&'static str] {
+    if traits.emulated { &[STORE] } else { &[STATE, MEMORY, DISK] }
+}
 
 pub struct Paused {
     folder: PathBuf,
@@ -51,7 +54,12 @@ struct Version {
 }
 
 /// `folder` appears whole or not at all. The guest stays paused if it does, and runs on if not.
-pub fn write(recorder: &Recorder, folder: &Path, traits: Traits, heritage: Heritage) -> Result<()> {
+pub fn write(
+    recorder: &dyn Record,
+    folder: &Path,
+    traits: Traits,
+    heritage: Heritage,
+) -> Result<()> {
     let folder = path::absolute(folder)?;
     let is_new = folder.symlink_metadata().is_err();
     let parent = (folder.parent().filter(|_| is_new))
@@ -64,13 +72,16 @@ pub fn write(recorder: &Recorder, folder: &Path, traits: Traits, heritage: Herit
 
     let partial = staging.path();
     recorder.add_image(partial)?;
-    let private =
-        if heritage.has_held_value() { [&PRIVATE[..], &[MANIFEST]].concat() } else { Vec::new() };
+    let private = if heritage.has_held_value() {
+        [guest_files(&traits), &[MANIFEST]].concat()
+    } else {
+        Vec::new()
+    };
     let close = |name| fs::set_permissions(partial.join(name), Permissions::from_mode(0o400));
     let manifest = serde_json::to_vec(&Manifest { format: FORMAT, traits, heritage })?;
-    recorder.copy_and_hold(partial, || {
-        fs::write(partial.join(MANIFEST), manifest)
-            .and_then(|()| private.into_iter().try_for_each(close))
+    recorder.copy_and_hold(partial, &|| {
+        fs::write(partial.join(MANIFEST), &manifest)
+            .and_then(|()| private.iter().copied().try_for_each(close))
             .and_then(|()| sync(partial))
             .and_then(|()| fs::rename(partial, &folder))
             .and_then(|()| File::open(parent)?.sync_all())
@@ -88,21 +99,22 @@ pub async fn read(home: &Home, folder: &Path) -> Result<Paused> {
     let Version { format } = serde_json::from_slice(&json).with_context(damaged)?;
     ensure!(format == FORMAT, "it has format {format}, but this build reads format {FORMAT}");
     let Manifest { traits, heritage, .. } = serde_json::from_slice(&json).with_context(damaged)?;
-    for name in [STATE, MEMORY, DISK, IMAGE] {
+    for name in guest_files(&traits).iter().chain(&[IMAGE]) {
         ensure!(folder.join(name).is_file(), "its {name} file is missing");
     }
     let mut paused = Paused { folder, copies: None, traits, heritage };
-    if !paused.heritage.has_held_value() {
+    // QEMU reads a store with our own rights.
+    if !paused.heritage.has_held_value() || paused.traits.emulated {
         return Ok(paused);
     }
     let copies = RunDir::create(home)?;
-    let copy = move || {
-        for name in PRIVATE {
+    let copying = move || {
+        for name in guest_files(&paused.traits) {
             let file = File::open(paused.folder.join(name))?;
-            recorder::copy(&file, file.metadata()?.len(), &copies.path().join(name))?;
+            copy(&file, file.metadata()?.len(), &copies.path().join(name))?;
         }
         paused.copies = Some(copies);
         Ok(paused)
     };
-    spawn_blocking(copy).await?
+    spawn_blocking(copying).await?
 }

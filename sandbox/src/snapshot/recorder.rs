@@ -3,18 +3,17 @@
 //! Everything is copied, never moved: a subverted VMM could keep its own files open, and later
 //! write into the memory of every guest that had mapped them.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, openat, unlinkat};
+use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
 
-use super::{DISK, IMAGE, MEMORY, STATE};
+use super::{DISK, MEMORY, Record, STATE, copy};
 use crate::run_dir::descriptor_path;
-use crate::{sparse, vmm_api};
+use crate::vmm_api;
 
 // A restored guest's jail already has files by the plain names.
 const NEW_STATE: &str = "new-state";
@@ -34,25 +33,30 @@ pub struct Recorder {
     pub memory_len: u64,
 }
 
-impl Recorder {
-    /// Fills `folder`, keeping the guest paused no longer than it must.
-    pub fn copy_and_run_on(&self, folder: &Path) -> Result<()> {
+impl Record for Recorder {
+    fn image(&self) -> &File {
+        &self.image
+    }
+
+    fn copy_and_run_on(&self, folder: &Path) -> Result<()> {
         let frozen = self.freeze(folder);
-        let copied = frozen.and(self.resume()).and_then(|()| self.collect(folder));
+        let copied = frozen.and(self.run_on()).and_then(|()| self.collect(folder));
         self.tidy();
         copied
     }
 
-    /// Fills `folder` and calls `finish`. The guest runs again only if either fails.
-    pub fn copy_and_hold(&self, folder: &Path, finish: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn copy_and_stay(&self, folder: &Path) -> Result<()> {
         let copied = self.freeze(folder).and_then(|()| self.collect(folder));
         self.tidy();
-        copied.and_then(|()| finish()).map_err(|error| match self.resume() {
-            Ok(()) => error,
-            Err(stuck) => error.context(format!("{stuck:#}")),
-        })
+        copied
     }
 
+    fn run_on(&self) -> Result<()> {
+        vmm_api::resume(&descriptor_path(&self.api))
+    }
+}
+
+impl Recorder {
     /// Pauses a guest that was restored with tracking, and gives the pages that it has written.
     pub fn changes(&self) -> Result<File> {
         let api = descriptor_path(&self.api);
@@ -61,24 +65,12 @@ impl Recorder {
         Ok(open_untrusted(&self.root, NEW_MEMORY, self.memory_len..=self.memory_len)?.0)
     }
 
-    /// Adds the image that the guest has open, which may be gone from where it was found.
-    pub fn add_image(&self, folder: &Path) -> Result<()> {
-        let (source, path) = (descriptor_path(&self.image), folder.join(IMAGE));
-        // Nothing ever writes to an image, so a link is as good as a copy.
-        linkat(CWD, source, CWD, &path, AtFlags::SYMLINK_FOLLOW)
-            .or_else(|_| copy(&self.image, self.image.metadata()?.len(), &path))
-    }
-
     /// The disk comes last, since a snapshot first finishes the requests in flight.
     fn freeze(&self, folder: &Path) -> Result<()> {
         let api = descriptor_path(&self.api);
         vmm_api::pause(&api)?;
         vmm_api::create_snapshot(&api, "Full", NEW_STATE, NEW_MEMORY)?;
         copy(&self.disk, self.disk_len, &folder.join(DISK))
-    }
-
-    fn resume(&self) -> Result<()> {
-        vmm_api::resume(&descriptor_path(&self.api))
     }
 
     fn collect(&self, folder: &Path) -> Result<()> {
@@ -112,16 +104,6 @@ fn open_untrusted(jail: &File, name: &str, lengths: RangeInclusive<u64>) -> Resu
         "the VMM's {name} is not a regular file of the right size"
     );
     Ok((File::open(path)?, found.len()))
-}
-
-pub(super) fn copy(from: &File, len: u64, to: &Path) -> Result<()> {
-    let copy = || {
-        let file = File::create_new(to)?;
-        // The folder keeps others out. A jailed VMM is shown the file itself, as another user.
-        file.set_permissions(Permissions::from_mode(0o444))?;
-        sparse::copy(from, &file, len)
-    };
-    copy().with_context(|| format!("cannot write {}", to.display()))
 }
 
 #[cfg(test)]

@@ -52,14 +52,9 @@ impl Kept {
 }
 
 impl<'a> Slot<'a> {
-    /// `host` tells apart the snapshots that only one kind of host can restore.
-    pub fn find(
-        installation: &'a Installation,
-        config: &SandboxConfig,
-        host: &str,
-        fingerprint: &str,
-    ) -> Self {
-        let SandboxConfig { template, cpus, memory_mib, limits, .. } = config;
+    pub fn find(installation: &'a Installation, config: &SandboxConfig, fingerprint: &str) -> Self {
+        let SandboxConfig { template, cpus, memory_mib, limits, emulated, .. } = config;
+        let host = if *emulated { "-emulated" } else { "" };
         let disk = limits.disk_size.map(|size| format!("-{}", size.0)).unwrap_or_default();
         let shape = format!("{}-{cpus}-{memory_mib}{disk}{host}.", template.name());
         let folder = template.snapshots(installation);
@@ -154,7 +149,7 @@ mod tests {
     ) -> Slot<'a> {
         let config = SandboxConfig { memory_mib, ..SandboxConfig::default() };
         let (slot, folder) =
-            (Slot::find(ours, &config, "", fingerprint), RunDir::create(&ours.home).unwrap());
+            (Slot::find(ours, &config, fingerprint), RunDir::create(&ours.home).unwrap());
         for name in [STATE, MEMORY, DISK] {
             fs::write(folder.path().join(name), contents).unwrap();
         }

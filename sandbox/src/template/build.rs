@@ -14,11 +14,10 @@ use super::dockerfile::{Action, Step};
 use super::store::{self, IMAGE};
 use super::{Dockerfile, Name, Origin, Service, Settings, Template, steps};
 use crate::Size;
-use crate::host::Hosted;
 use crate::image::{Builder, DEFAULT_MAX_SIZE};
 use crate::oci::Reference;
 use crate::run_dir::RunDir;
-use crate::{Installation, Policy, SandboxConfig};
+use crate::{Installation, Policy, Sandbox, SandboxConfig};
 
 pub struct Build {
     pub name: Name,
@@ -63,7 +62,7 @@ impl Build {
     pub async fn run(
         self,
         installation: &Installation,
-        start: impl AsyncFn(SandboxConfig) -> Result<Hosted>,
+        start: impl AsyncFn(SandboxConfig) -> Result<Sandbox>,
     ) -> Result<()> {
         let name = self.name.clone();
         self.try_run(installation, start)
@@ -74,7 +73,7 @@ impl Build {
     async fn try_run(
         self,
         installation: &Installation,
-        start: impl AsyncFn(SandboxConfig) -> Result<Hosted>,
+        start: impl AsyncFn(SandboxConfig) -> Result<Sandbox>,
     ) -> Result<()> {
         store::refuse_built_in(&self.name)?;
         let folder = RunDir::create(&installation.home)?;
@@ -137,7 +136,7 @@ impl Build {
         image: &Path,
         settings: &Settings,
         steps: Vec<Step>,
-        start: impl AsyncFn(SandboxConfig) -> Result<Hosted>,
+        start: impl AsyncFn(SandboxConfig) -> Result<Sandbox>,
     ) -> Result<Builder> {
         let (image, before) = (image.to_owned(), image.with_file_name("before-steps"));
         spawn_blocking(|| builder.finish()).await??;

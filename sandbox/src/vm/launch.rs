@@ -22,7 +22,9 @@ use crate::machine::Machine;
 use crate::oversight::unrecorded;
 use crate::refresh::{self, Persona};
 use crate::setup::Artifact;
-use crate::snapshot::{DISK, IMAGE, MEMORY, Recorder, STATE, Snapshot, Traits, fingerprint};
+use crate::snapshot::{
+    DISK, IMAGE, MEMORY, Record, Recorder, STATE, Snapshot, Traits, fingerprint,
+};
 use crate::working_set::WorkingSet;
 use crate::{Guest, Installation, SandboxConfig, disk, sparse, vmm_api};
 
@@ -77,7 +79,7 @@ impl<'a> Boot<'a> {
         let folder = folder.to_owned();
         let taken = async {
             warm_up(&original).await?;
-            original.record(move |recorder| recorder.copy_and_hold(&folder, || Ok(()))).await
+            original.record(move |recorder| recorder.copy_and_hold(&folder, &|| Ok(()))).await
         };
         let taken = taken.await;
         original.stop().await;
@@ -126,8 +128,8 @@ impl<'a> Boot<'a> {
         jail.show(self.initrd.clone(), "initrd");
         let disk = jail.create_file(DISK)?;
         disk::format_from(&blank_disk, &disk)?;
-        let (jailed, traits) = (config.jailed, self.traits(limits));
-        let launch = Launch { installation, jail, jailed, image: &self.image, disk, traits };
+        let traits = self.traits(limits);
+        let launch = Launch { installation, jail, image: &self.image, disk, traits };
         let vm = launch
             .run("the guest's boot", "--config-file", &self.description(), Persona::New)
             .await?;
@@ -241,14 +243,13 @@ async fn load(
     let disk = copy.await?.context("cannot copy the snapshot's disk")?;
     let mut request = vmm_api::load_request(STATE, MEMORY);
     request[field] = value;
-    let launch = Launch { installation, jail, jailed, image, disk, traits: traits.clone() };
+    let launch = Launch { installation, jail, image, disk, traits: traits.clone() };
     launch.run("the guest's restore", "--load-snapshot", &request.to_string(), persona).await
 }
 
 struct Launch<'a> {
     installation: &'a Installation,
     jail: Jail,
-    jailed: bool,
     image: &'a Path,
     disk: File,
     traits: Traits,
@@ -257,7 +258,7 @@ struct Launch<'a> {
 impl Launch<'_> {
     /// Gives `json` to the VMM under `flag`, and returns once the guest is fit to take commands.
     async fn run(self, what: &str, flag: &str, json: &str, persona: Persona) -> Result<Vm> {
-        let Self { installation, mut jail, jailed, image, disk, traits } = self;
+        let Self { installation, mut jail, image, disk, traits } = self;
         jail.show(image.to_owned(), IMAGE);
         jail.create_file("vm.json")?.write_all(json.as_bytes())?;
         // These are taken before the VMM can change them.
@@ -306,9 +307,6 @@ impl Launch<'_> {
             guest,
             meters,
             recorder: Arc::new(Mutex::new(recorder)),
-            installation: installation.clone(),
-            traits,
-            jailed,
             _jail: jail,
         };
         // Not on the greeting's connection, which any process in a restored guest could have made.

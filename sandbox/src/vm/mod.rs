@@ -21,7 +21,7 @@ use crate::jail::Jail;
 use crate::limits::Limit;
 use crate::machine::Machine;
 use crate::run_dir::{RunDir, descriptor_path};
-use crate::snapshot::{Recorder, Slot, Traits};
+use crate::snapshot::{Recorder, Slot};
 use crate::working_set::WorkingSet;
 use crate::{Guest, Installation, SandboxConfig};
 
@@ -33,16 +33,13 @@ pub const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 acpi=for
 const BOOT_LIMIT: Duration = Duration::from_secs(60);
 
 /// For writing out all of a guest's memory and disk.
-const SNAPSHOT_LIMIT: Duration = Duration::from_secs(600);
+pub const SNAPSHOT_LIMIT: Duration = Duration::from_secs(600);
 
 /// Dropping it ends the guest and deletes its disk. [`Vm::stop`] also waits for that.
 pub struct Vm {
     pub vmm: Machine,
     pub ready: Ready,
     pub guest: Guest,
-    pub installation: Installation,
-    pub traits: Traits,
-    pub jailed: bool,
     vsock: Arc<OwnedFd>,
     nic: OwnedFd,
     meters: Meters,
@@ -58,7 +55,7 @@ impl Vm {
         if config.cold {
             return boot.launch().await;
         }
-        let slot = Slot::find(installation, config, "", &boot.fingerprint()?);
+        let slot = Slot::find(installation, config, &boot.fingerprint()?);
 
         // If the snapshot is not to blame for a failure, the boot below meets the same cause.
         let kept = slot.open();
@@ -106,6 +103,14 @@ impl Vm {
         job: impl FnOnce(&Recorder) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let _open_in_the_snapshot = self.ask(&Request::GreetAgain).await?;
+        self.with_recorder(job).await
+    }
+
+    /// The same for a job that takes no snapshot, and so needs no word with the guest.
+    pub async fn with_recorder<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Recorder) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let recorder = self.recorder.clone();
         let job =
             spawn_blocking(move || job(&recorder.lock().unwrap_or_else(PoisonError::into_inner)));
@@ -113,14 +118,15 @@ impl Vm {
     }
 
     async fn ask(&self, request: &Request) -> Result<Connection> {
-        let mut connection = Connection::new(self.connect().await?);
+        let stream = self.vmm.expect("connecting to the agent", BOOT_LIMIT, self.dial()).await?;
+        let mut connection = Connection::new(stream);
         self.vmm.expect("the agent's answer", BOOT_LIMIT, connection.ask(request)).await?;
         Ok(connection)
     }
 
-    /// A new connection to the agent.
-    pub async fn connect(&self) -> Result<UnixStream> {
-        self.vmm.expect("connecting to the agent", BOOT_LIMIT, dial(self.vsock.clone())).await
+    /// A new connection to the agent, however long that takes.
+    pub fn dial(&self) -> impl Future<Output = Result<UnixStream>> + use<> {
+        dial(self.vsock.clone())
     }
 
     /// The far end of the guest's link.

@@ -10,6 +10,13 @@ use bellglass_sandbox::{Execution, Policy, Progress, Sandbox, SandboxConfig, Siz
 
 use crate::support::{installation, scratch};
 
+pub const IDENTITY: &str = "hostname; cat /etc/machine-id";
+
+/// Leaves a process that answers each line on `/run/ask` with a count that only its memory holds.
+pub const COUNTER: &str = "mkfifo /run/ask /run/answer; \
+    (n=0; while read _ </run/ask; do n=$((n + 1)); echo $n >/run/answer; done) >/dev/null 2>&1 &";
+pub const COUNT: &str = "echo >/run/ask; cat /run/answer";
+
 /// In a new folder. Only pinned names lead anywhere: the resolver is a closed port on loopback.
 pub fn policy_file(text: &str) -> PathBuf {
     let path = scratch().join("policy.toml");
