@@ -56,7 +56,11 @@ impl Home {
         self.root.join("snapshots")
     }
 
-    // These four are made by whoever first writes to them.
+    // These five are made by whoever first writes to them.
+    pub(crate) fn daemon(&self) -> PathBuf {
+        self.root.join("serve")
+    }
+
     pub(crate) fn templates(&self) -> PathBuf {
         self.root.join("templates")
     }

@@ -29,6 +29,7 @@ mod oversight;
 pub mod refresh;
 mod run_dir;
 mod sandbox;
+mod serve;
 pub mod setup;
 mod snapshot;
 pub mod sparse;

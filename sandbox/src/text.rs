@@ -41,6 +41,19 @@ pub fn path_text(path: &[u8]) -> String {
     printable(&format!("{:?}", OsStr::from_bytes(path)))
 }
 
+/// `path` below `start`, as an absolute path of a guest's with no `.` or `..`.
+pub fn clean_path(start: &str, path: &str) -> String {
+    let mut names = Vec::new();
+    for name in start.split('/').chain(path.split('/')) {
+        match name {
+            "" | "." => {}
+            ".." => _ = names.pop(),
+            _ => names.push(name),
+        }
+    }
+    format!("/{}", names.join("/"))
+}
+
 /// The last `count` lines that say something, each made [`printable`].
 pub fn last_lines(bytes: &[u8], count: usize) -> Vec<String> {
     let text = String::from_utf8_lossy(bytes);

@@ -25,6 +25,7 @@ mod limits;
 #[path = "../shared/run.rs"]
 mod run;
 mod sandbox;
+mod serve;
 mod templates;
 mod transfers;
 mod vmm;

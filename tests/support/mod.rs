@@ -7,6 +7,7 @@
 #[macro_use]
 pub mod harness;
 pub mod cli;
+pub mod daemon;
 pub mod emulated;
 pub mod images;
 pub mod log;

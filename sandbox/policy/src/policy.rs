@@ -161,6 +161,12 @@ impl Policy {
         Ok(self)
     }
 
+    /// Adds to its deny list.
+    pub fn denying(mut self, endpoints: Vec<Endpoint>) -> Self {
+        self.network.deny.extend(endpoints.into_iter().map(|it| it.or_on(&[ALL_PORTS])));
+        self
+    }
+
     pub(crate) fn has_rule_for(&self, endpoint: &Endpoint) -> bool {
         self.endpoints().any(|allowed| allowed.covers(endpoint))
     }

@@ -1,12 +1,15 @@
 //! The `bellglass` command.
 
 mod audit;
+mod client;
 mod doctor;
 mod grants;
 mod launcher;
 mod policy;
+mod project;
 mod relay;
 mod run;
+mod serve;
 mod setup;
 mod shape;
 mod signals;
@@ -43,6 +46,15 @@ struct Arguments {
 enum Command {
     /// Run one command in a fresh sandbox
     Run(Box<run::Arguments>),
+    /// Serve sandboxes to E2B's SDKs. BELLGLASS_API_KEY sets a first key
+    Serve(serve::Arguments),
+    /// Print the exports that point an E2B SDK, and the commands below, at the daemon
+    Env(project::EnvArguments),
+    #[command(flatten)]
+    Client(client::Command),
+    /// Manage the daemon's tenants and their keys
+    #[command(subcommand)]
+    Project(project::Command),
     /// Build, list and remove what sandboxes start from
     #[command(subcommand)]
     Template(template::Command),
@@ -124,6 +136,10 @@ async fn dispatch(Arguments { host, command }: Arguments) -> Result<u8> {
         Command::Template(command) => template::template(&installation()?, host, command).await,
         Command::Setup(arguments) => setup::setup(&installation()?, host, arguments).await,
         Command::Doctor(arguments) => doctor::doctor(&installation()?, host, arguments).await,
+        Command::Serve(arguments) => serve::serve(installation()?, host, arguments).await,
+        Command::Env(arguments) => project::env(arguments),
+        Command::Client(command) => client::run(command),
+        Command::Project(command) => project::project(command),
         Command::Audit(command) => audit::audit(command),
         Command::Policy(command) => policy::policy(command).await,
         Command::Tunnel => Err(remote::serve(&installation()?).await?),

@@ -7,10 +7,8 @@ use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 
 use crate::Size;
-use crate::limits::Limits;
+use crate::limits::{CPUS, Limits, MEMORY_MIB};
 
-/// The guest kernel and the agent take about 32 MiB of it.
-const MEMORY_MIB: RangeInclusive<u32> = 48..=1 << 20;
 const DISK_SIZE: RangeInclusive<Size> = Size(16 << 20)..=Size(1 << 40);
 
 /// Below these, a guest is so slow to answer that it would be taken for dead.
@@ -22,7 +20,7 @@ const MIN_IOPS: u64 = 10;
 #[derive(clap::Args)]
 pub struct Shape {
     /// The number of vCPUs [default: the template's, or 1]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=32))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=i64::from(*CPUS.end())))]
     pub cpus: Option<u8>,
     /// The guest's memory [default: the template's, which is 128 for minimal, or 512]
     #[arg(long, value_name = "MiB", value_parser = parse_memory)]

@@ -44,6 +44,7 @@ impl Drop for Line {
 /// What a command does. Not reading them holds the command back.
 pub struct Events {
     id: u64,
+    pid: u32,
     line: Line,
     deadline: Option<Instant>,
     /// How much more output is allowed.
@@ -57,7 +58,7 @@ pub struct Events {
 
 impl Events {
     pub(super) fn new(
-        id: u64,
+        (id, pid): (u64, u32),
         line: Line,
         time_limit: Option<Duration>,
         account: Option<Account>,
@@ -65,7 +66,12 @@ impl Events {
         let deadline = time_limit
             .and_then(|limit| Instant::now().checked_add(limit.saturating_add(TIME_LIMIT_GRACE)));
         let (room, reached, ready, outcome) = Default::default();
-        Self { id, line, deadline, room, reached, account, ready, outcome }
+        Self { id, pid, line, deadline, room, reached, account, ready, outcome }
+    }
+
+    /// Its first process, as the guest numbers it.
+    pub fn pid(&self) -> u32 {
+        self.pid
     }
 
     /// When the command counts as timed out, whatever the guest says or fails to say.

@@ -66,7 +66,7 @@ impl Execution {
             values => Request::ExecWithSecrets(exec, values),
         };
         let started = request_start(&mut connection, request, &ending).await;
-        let (id, _) = match &mut account {
+        let ids = match &mut account {
             Some(account) => account.enter_start(started)?,
             None => started?,
         };
@@ -80,7 +80,7 @@ impl Execution {
         let controls = Controls(controls);
         let line =
             Line { reader, sender, window: window.clone(), controls: controls.clone(), ending };
-        let events = Events::new(id, line, time_limit, account);
+        let events = Events::new(ids, line, time_limit, account);
         Ok(Self { stdin: Stdin { input, window }, controls, events })
     }
 

@@ -5,6 +5,7 @@ mod cpu;
 mod disk_rate;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,11 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::cpu::Throttle;
 pub(crate) use self::disk_rate::DiskMeter;
 use crate::Size;
+
+pub const CPUS: RangeInclusive<u8> = 1..=32;
+
+/// The guest kernel and the agent take about 32 MiB of it.
+pub const MEMORY_MIB: RangeInclusive<u32> = 48..=1 << 20;
 
 /// The size of the private disk, unless [`Limits::disk_size`] gives another.
 pub const DEFAULT_DISK_SIZE: Size = Size(8 << 30);

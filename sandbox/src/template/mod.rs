@@ -119,7 +119,7 @@ impl Template {
         })
     }
 
-    fn find(home: &Home, name: &Name) -> Result<Option<Self>> {
+    pub(crate) fn find(home: &Home, name: &Name) -> Result<Option<Self>> {
         match Self::built_ins().into_iter().find(|built_in| built_in.name == *name) {
             None => {
                 store::open(home, name).with_context(|| format!("cannot open the template {name}"))

@@ -16,6 +16,7 @@ use self::syntax::{Instruction, Keyword};
 use super::context::Context;
 use super::{Process, Settings, parse_command};
 use crate::guest::Import;
+use crate::text::clean_path;
 
 const MAX_LEN: u64 = 1 << 20;
 
@@ -285,15 +286,7 @@ fn assignments(text: &str, variables: &Variables) -> Result<Vec<(String, String)
 /// `path` as an absolute one with no `.` or `..`.
 fn within(process: &Process, path: &str) -> String {
     let start = process.workdir.as_deref().filter(|_| !path.starts_with('/')).unwrap_or_default();
-    let mut names = Vec::new();
-    for name in start.split('/').chain(path.split('/')) {
-        match name {
-            "" | "." => {}
-            ".." => _ = names.pop(),
-            _ => names.push(name),
-        }
-    }
-    format!("/{}", names.join("/"))
+    clean_path(start, path)
 }
 
 #[cfg(test)]

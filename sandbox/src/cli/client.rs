@@ -1,0 +1,172 @@
+//! The commands that act on a daemon's sandboxes, as an SDK would.
+
+use std::env;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+use ureq::http::{Request, Response};
+use ureq::{Agent, Body};
+
+use super::print;
+use crate::text::printable;
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(600);
+
+// Deferred, so that no other command waits for these arguments to be built.
+#[derive(clap::Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// List a daemon's sandboxes
+    Ls {
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Save a sandbox to the disk, and free its memory
+    Pause { id: String },
+    /// Carry on with a paused sandbox
+    Resume {
+        id: String,
+        /// How long it then runs [default: 300]
+        #[arg(long, value_name = "SECONDS")]
+        timeout: Option<u32>,
+    },
+    /// Copy a running sandbox, and print the copies' ids
+    Fork {
+        id: String,
+        #[arg(long, value_name = "N", default_value = "1")]
+        count: u32,
+        /// How long each runs [default: 300]
+        #[arg(long, value_name = "SECONDS")]
+        timeout: Option<u32>,
+    },
+    /// End sandboxes, running or paused
+    Kill {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<String>,
+    },
+}
+
+struct Client {
+    agent: Agent,
+    url: String,
+    key: String,
+}
+
+pub fn run(command: Command) -> Result<u8> {
+    let client = Client::from_env()?;
+    let act = |id: &str, verb, order| {
+        client.call("POST", &format!("{}/{verb}", client.path_of(id)?), &order)
+    };
+    match command {
+        Command::Ls { json } => {
+            let all = client.list()?;
+            print(&if json { serde_json::to_string_pretty(&all)? } else { table(&all) })?;
+        }
+        Command::Pause { id } => drop(act(&id, "pause", json!({}))?),
+        Command::Resume { id, timeout } => {
+            drop(act(&id, "connect", json!({ "timeout": timeout }))?)
+        }
+        Command::Fork { id, count, timeout } => {
+            let children: Vec<Value> =
+                read(act(&id, "fork", json!({ "count": count, "timeout": timeout }))?)?;
+            children.iter().try_for_each(|child| print(&cell(&child["sandbox"]["sandboxID"])))?;
+        }
+        Command::Kill { ids } => {
+            ids.iter().try_for_each(|id| {
+                client.call("DELETE", &client.path_of(id)?, &json!({})).map(drop)
+            })?;
+        }
+    }
+    Ok(0)
+}
+
+impl Client {
+    fn from_env() -> Result<Self> {
+        let read = |name| {
+            env::var(name)
+                .with_context(|| format!("{name} is not set; run: eval \"$(bellglass env)\""))
+        };
+        let (url, key) = (read("E2B_API_URL")?, read("E2B_API_KEY")?);
+        anyhow::ensure!(
+            url.starts_with("http://"),
+            "E2B_API_URL must be the daemon's own http:// address"
+        );
+        let config =
+            Agent::config_builder().http_status_as_error(false).max_redirects(0).proxy(None);
+        let agent = config.timeout_global(Some(ANSWER_LIMIT)).build().into();
+        Ok(Self { agent, url: url.trim_end_matches('/').to_owned(), key })
+    }
+
+    fn call(&self, method: &str, path: &str, body: &Value) -> Result<Response<Body>> {
+        let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
+        let request =
+            request.header("x-api-key", &self.key).header("content-type", "application/json");
+        let response = match method {
+            "POST" => self.agent.run(request.body(body.to_string())?),
+            _ => self.agent.run(request.body(())?),
+        };
+        let response =
+            response.with_context(|| format!("cannot reach the daemon at {}", self.url))?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        let status = response.status();
+        let problem: Value =
+            read(response).with_context(|| format!("the daemon answered {status}"))?;
+        bail!("{}", cell(&problem["message"]))
+    }
+
+    fn list(&self) -> Result<Vec<Value>> {
+        let (mut all, mut query) = (Vec::new(), String::new());
+        loop {
+            let page = self.call("GET", &format!("/v2/sandboxes{query}"), &Value::Null)?;
+            let next = page
+                .headers()
+                .get("x-next-token")
+                .and_then(|token| token.to_str().ok())
+                .map(str::to_owned);
+            all.extend(read::<Vec<Value>>(page)?);
+            let Some(next) = next else { return Ok(all) };
+            query = format!("?nextToken={next}");
+        }
+    }
+
+    /// The start of an id will do.
+    fn path_of(&self, start: &str) -> Result<String> {
+        let mut ids =
+            Vec::from_iter(self.list()?.iter().map(|sandbox| cell(&sandbox["sandboxID"])));
+        ids.retain(|id| !start.is_empty() && id.starts_with(start));
+        match &ids[..] {
+            [id] => Ok(format!("/sandboxes/{id}")),
+            [] => bail!("no sandbox's id starts with {start:?}; `bellglass ls` lists them"),
+            _ => bail!("the ids of {} sandboxes start with {start:?}; give more of it", ids.len()),
+        }
+    }
+}
+
+fn read<T: serde::de::DeserializeOwned>(response: Response<Body>) -> Result<T> {
+    Ok(serde_json::from_slice(&response.into_body().read_to_vec()?)?)
+}
+
+fn cell(value: &Value) -> String {
+    printable(&value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+}
+
+fn table(all: &[Value]) -> String {
+    let row = |[id, state, cpus, memory, end, template]: [String; 6]| {
+        format!("{id:24}  {state:7}  {cpus:>4}  {memory:>10}  {end:19.19}  {template}")
+    };
+    let heading =
+        ["ID", "STATE", "CPUS", "MEMORY MiB", "ENDS (UTC)", "TEMPLATE"].map(str::to_owned);
+    let fields = ["sandboxID", "state", "cpuCount", "memoryMB", "endAt", "templateID"];
+    let rows = all.iter().map(|sandbox| {
+        let mut cells = fields.map(|field| cell(&sandbox[field]));
+        if sandbox["state"] == "paused" {
+            cells[4].clear();
+        }
+        cells
+    });
+    Vec::from_iter([heading].into_iter().chain(rows).map(row)).join("\n")
+}

@@ -1,0 +1,66 @@
+//! `bellglass serve`.
+
+use std::env;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::shape::parse_seconds;
+use super::signals::Signals;
+use super::{Host, HostChoice, setup::needed};
+use crate::Installation;
+use crate::serve::{self, Options};
+use crate::setup::{self, Tool};
+
+/// Longer than any sandbox needs, and far from what a clock can hold.
+const LONGEST_LIMIT: Duration = Duration::from_secs(366 * 86_400);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Where to take requests. They are plain HTTP, so put a proxy with TLS before any other address
+    #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:8787")]
+    listen: SocketAddr,
+    /// Pause or kill a sandbox that has had no request for this long
+    #[arg(long, value_name = "SECONDS", default_value = "900", value_parser = parse_limit)]
+    idle_limit: Duration,
+    /// Kill a sandbox that has run for this long in all
+    #[arg(long, value_name = "SECONDS", default_value = "86400", value_parser = parse_limit)]
+    max_lifetime: Duration,
+    /// Run VMMs without the jailer, where the host forbids it. That gives up a layer of defence
+    #[arg(long)]
+    no_jail: bool,
+}
+
+pub async fn serve(
+    installation: Installation,
+    choice: HostChoice,
+    arguments: Arguments,
+) -> Result<u8> {
+    let Arguments { listen, idle_limit, max_lifetime, no_jail } = arguments;
+    let emulated = match choice.resolve(&installation).await? {
+        Host::Native => false,
+        Host::Emulated { .. } if choice == HostChoice::Emulated => true,
+        Host::Emulated { because } => bail!(
+            "{because}. `serve --host emulated` works all the same, but is slow and no security boundary"
+        ),
+    };
+    setup::build_missing(&installation.cache, needed(emulated), emulated.then_some(Tool::QEMU))?;
+    // Each sandbox may hold hundreds of sockets.
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+
+    let first_key =
+        env::var_os("BELLGLASS_API_KEY").map(|key| key.to_string_lossy().trim().to_owned());
+    let options =
+        Options { listen, emulated, jailed: !no_jail, idle_limit, max_lifetime, first_key };
+    let mut signals = Signals::take_over()?;
+    serve::serve(installation, options, async { _ = signals.next_fatal().await }).await.map(|()| 0)
+}
+
+fn parse_limit(text: &str) -> Result<Duration> {
+    let limit = parse_seconds(text)?;
+    ensure!(limit <= LONGEST_LIMIT, "give at most {} seconds", LONGEST_LIMIT.as_secs());
+    Ok(limit)
+}

@@ -1,0 +1,131 @@
+//! Requests and responses: their bodies, within limits, and their queries and headers.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use http_body_util::{BodyExt, Either, Full};
+use hyper::StatusCode;
+use hyper::body::{Body, Bytes, Frame, Incoming};
+use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::problem::{Outcome, Problem};
+
+/// For a JSON body, or one message of a stream.
+pub const LONGEST_MESSAGE: usize = 4 << 20;
+
+/// For the whole of such a body, and for each part of a file's.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub type Request = hyper::Request<Incoming>;
+pub type Response = hyper::Response<Either<Full<Bytes>, Streamed>>;
+
+/// An error cuts the connection, so that a part cannot pass for the whole.
+pub type Outlet = mpsc::Sender<io::Result<Bytes>>;
+
+pub struct Streamed(mpsc::Receiver<io::Result<Bytes>>);
+
+impl Body for Streamed {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        self.0.poll_recv(cx).map_ok(Frame::data)
+    }
+}
+
+pub fn reply(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = hyper::Response::new(Either::Left(Full::new(body.into())));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    // A guest's file must never become a page of this origin's.
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+pub fn json_reply(status: StatusCode, body: &Value) -> Response {
+    reply(status, "application/json", body.to_string())
+}
+
+pub fn no_content() -> Response {
+    reply(StatusCode::NO_CONTENT, "text/plain", "")
+}
+
+/// A response whose body `fill` writes, on a task that ends when the client leaves.
+pub fn stream<F>(kind: &'static str, fill: impl FnOnce(Outlet) -> F) -> Response
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let (outlet, body) = mpsc::channel(1);
+    let filling = fill(outlet.clone());
+    tokio::spawn(async move {
+        tokio::select! { () = filling => {}, () = outlet.closed() => {} }
+    });
+    reply(StatusCode::OK, kind, "").map(|_| Either::Right(Streamed(body)))
+}
+
+/// The next part of a body, however long the client takes.
+pub async fn next_part(body: &mut Incoming) -> Outcome<Option<Bytes>> {
+    while let Some(frame) = body.frame().await {
+        let frame = frame.map_err(|_| Problem::invalid("the request's body was cut short"))?;
+        if let Ok(data) = frame.into_data() {
+            return Ok(Some(data));
+        }
+    }
+    Ok(None)
+}
+
+pub async fn in_time<T>(reading: impl Future<Output = Outcome<T>>) -> Outcome<T> {
+    let late = format!("the request's body did not come within {} s", PATIENCE.as_secs());
+    timeout(PATIENCE, reading).await.map_err(|_| Problem::new(StatusCode::REQUEST_TIMEOUT, late))?
+}
+
+pub fn too_large() -> Problem {
+    Problem::new(
+        StatusCode::PAYLOAD_TOO_LARGE,
+        format!("a message may have at most {LONGEST_MESSAGE} bytes"),
+    )
+}
+
+/// No body counts as `{}`.
+pub async fn read_json<T: DeserializeOwned>(request: Request) -> Outcome<T> {
+    let (mut body, mut bytes) = (request.into_body(), Vec::new());
+    if body.size_hint().lower() > LONGEST_MESSAGE as u64 {
+        return Err(too_large());
+    }
+    in_time(async {
+        while let Some(part) = next_part(&mut body).await? {
+            bytes.extend(part);
+            if bytes.len() > LONGEST_MESSAGE {
+                return Err(too_large());
+            }
+        }
+        Ok(())
+    })
+    .await?;
+    parse_json(if bytes.is_empty() { b"{}" } else { &bytes })
+}
+
+pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Outcome<T> {
+    serde_json::from_slice(bytes)
+        .map_err(|error| Problem::invalid(format!("the request's JSON: {error}")))
+}
+
+pub fn header<'a>(request: &'a Request, name: &str) -> Option<&'a str> {
+    request.headers().get(name)?.to_str().ok()
+}
+
+pub fn query(request: &Request) -> BTreeMap<String, String> {
+    form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes())
+        .into_owned()
+        .collect()
+}

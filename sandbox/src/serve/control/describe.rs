@@ -1,0 +1,43 @@
+//! A sandbox in E2B's words.
+
+use serde_json::{Value, json};
+
+use crate::serve::entry::Entry;
+
+/// The SDKs decide by it what they may ask of a guest. The next ones add file metadata.
+const ENVD_VERSION: &str = "0.5.7";
+
+/// All that a client needs in order to use it.
+pub fn credentials(entry: &Entry) -> Value {
+    let (facts, mut described) = (entry.facts(), details(entry));
+    described["envdAccessToken"] = facts.access_token.into();
+    described["trafficAccessToken"] = facts.traffic_token.into();
+    described
+}
+
+pub fn details(entry: &Entry) -> Value {
+    let facts = entry.facts();
+    json!({
+        "sandboxID": entry.id,
+        "templateID": facts.template,
+        "alias": facts.template,
+        "clientID": "bellglass",
+        // Without one, an SDK would make up hosts in E2B's own domain.
+        "domain": "localhost",
+        "envdVersion": ENVD_VERSION,
+        "state": state(entry),
+        "startedAt": facts.started_at,
+        "endAt": facts.ends_at,
+        "cpuCount": facts.cpus,
+        "memoryMB": facts.memory_mib,
+        "diskSizeMB": facts.disk_mib,
+        "metadata": facts.metadata,
+        "lifecycle": { "autoResume": false, "onTimeout": if facts.pauses_at_deadline { "pause" } else { "kill" } },
+        "pausedRetentionSeconds": null,
+        "expiresAt": null,
+    })
+}
+
+pub fn state(entry: &Entry) -> &'static str {
+    if entry.live().is_some() { "running" } else { "paused" }
+}

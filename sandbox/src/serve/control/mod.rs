@@ -1,0 +1,154 @@
+//! E2B's control plane. To a project, another's sandbox does not exist.
+
+mod create;
+mod describe;
+mod list;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::StatusCode;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use self::describe::{credentials, details};
+use super::body::{Request, header, json_reply, no_content, read_json};
+use super::database::Project;
+use super::entry::{Entry, Life, from_now};
+use super::fleet::{Fleet, not_running};
+use super::problem::{Outcome, Problem};
+
+const USUAL_TIMEOUT: Duration = Duration::from_secs(300);
+const MAX_FORKS: usize = 100;
+
+/// What a client may say when it acts on a sandbox.
+#[derive(Deserialize)]
+struct Order {
+    timeout: Option<u32>,
+    count: Option<usize>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+/// The fields of a request that we do not act on.
+#[derive(Default, Deserialize)]
+struct Others(BTreeMap<String, Value>);
+
+impl Others {
+    /// Refuses each by name, unless it asks for nothing, or is among `usual` with the value that it has there.
+    fn refuse(&self, usual: &Value) -> Outcome<()> {
+        let is_empty = |value: &Value| [json!(null), json!([]), json!({})].contains(value);
+        match self.0.iter().find(|(name, value)| !is_empty(value) && usual[name] != **value) {
+            Some((name, value)) if value.is_boolean() => {
+                Err(Problem::unsupported(format!("{name}: {value}")))
+            }
+            Some((name, _)) => Err(Problem::unsupported(name)),
+            None => Ok(()),
+        }
+    }
+}
+
+pub async fn answer(fleet: &Arc<Fleet>, request: Request) -> Outcome {
+    let project = authenticate(fleet, &request)?;
+    fleet.admission.count_request(&project)?;
+    let (method, path) = (request.method().clone(), request.uri().path().to_owned());
+    let versioned = ["/v2/", "/v3/"].into_iter().find_map(|version| path.strip_prefix(version));
+    let route =
+        Vec::from_iter(versioned.unwrap_or(&path).split('/').filter(|part| !part.is_empty()));
+    let find = |id: &str| {
+        let entry = fleet.find(id).filter(|entry| entry.project == project.name);
+        entry.ok_or_else(|| not_running(&Life::Gone))
+    };
+    let fleet = fleet.clone();
+    match (method.as_str(), &route[..]) {
+        ("POST", ["sandboxes"]) => to_the_end(create::create(fleet, project, request)).await,
+        ("GET", ["sandboxes"]) => list::list(&fleet, &project, &request, versioned.is_some()),
+        ("GET", ["sandboxes", "metrics"]) => Err(Problem::unsupported("sandboxes' metrics")),
+        ("GET", ["sandboxes", id]) => Ok(json_reply(StatusCode::OK, &details(&*find(id)?))),
+        ("DELETE", ["sandboxes", id]) => {
+            let entry = find(id)?;
+            to_the_end(async move { fleet.kill(&entry).await.map(|()| no_content()) }).await
+        }
+        (
+            "POST",
+            ["sandboxes", id, verb @ ("connect" | "resume" | "timeout" | "pause" | "fork")],
+        ) => {
+            let (entry, verb, order) = (find(id)?, (*verb).to_owned(), read_json(request).await?);
+            to_the_end(async move { act(&fleet, &project, &entry, &verb, order).await }).await
+        }
+        (_, ["sandboxes", id, what, ..]) => {
+            find(id).and(Err(Problem::unsupported(format!("a sandbox's {what}"))))
+        }
+        (_, [what @ ("templates" | "snapshots" | "secrets" | "volumes" | "volumecontent"), ..]) => {
+            Err(Problem::unsupported(format!("the {what} API")))
+        }
+        _ => Err(Problem::not_found(format!("there is no route {method} {path}"))),
+    }
+}
+
+fn authenticate(fleet: &Fleet, request: &Request) -> Outcome<Project> {
+    let bearer = || header(request, "authorization")?.strip_prefix("Bearer ");
+    let refusal = |why| Problem::new(StatusCode::UNAUTHORIZED, why);
+    let key = header(request, "x-api-key").or_else(bearer);
+    let key = key.ok_or_else(|| refusal("give a key in X-API-Key; `bellglass env` prints one"))?;
+    fleet.database.project_of(key)?.ok_or_else(|| refusal("the API key is not valid"))
+}
+
+/// A client that leaves must not leave a sandbox halfway between two states.
+async fn to_the_end(work: impl Future<Output = Outcome> + Send + 'static) -> Outcome {
+    tokio::spawn(work).await.map_err(anyhow::Error::from)?
+}
+
+async fn act(
+    fleet: &Arc<Fleet>,
+    project: &Project,
+    entry: &Arc<Entry>,
+    verb: &str,
+    order: Order,
+) -> Outcome {
+    let facts = entry.facts();
+    let usual = json!({
+        "memory": true, "cpuCount": facts.cpus, "memoryMB": facts.memory_mib, "autoPause": facts.pauses_at_deadline,
+        // No guest is paused unless its agent has just answered.
+        "requireHealthyGuest": true,
+    });
+    order.others.refuse(&usual)?;
+    let timeout = timeout_of(fleet, order.timeout)?;
+    match verb {
+        "pause" => fleet.pause(entry).await.map(|()| no_content()),
+        "timeout" => {
+            let life = entry.life.lock().await;
+            order.timeout.ok_or_else(|| Problem::invalid("give a timeout, in seconds"))?;
+            entry.live().ok_or_else(|| not_running(&life))?;
+            fleet.update(entry, |facts| facts.ends_at = from_now(timeout))?;
+            Ok(no_content())
+        }
+        "fork" => {
+            let count =
+                Some(order.count.unwrap_or(1)).filter(|count| (1..=MAX_FORKS).contains(count));
+            let count = count
+                .ok_or_else(|| Problem::invalid(format!("count must be from 1 to {MAX_FORKS}")))?;
+            let children = fleet.fork(project, entry, count, timeout).await?;
+            let children = children.iter().map(|child| json!({ "sandbox": credentials(child) }));
+            Ok(json_reply(StatusCode::CREATED, &children.collect()))
+        }
+        _ => {
+            let is_new = fleet.connect(project, entry, timeout).await? || verb == "resume";
+            Ok(json_reply(
+                if is_new { StatusCode::CREATED } else { StatusCode::OK },
+                &credentials(entry),
+            ))
+        }
+    }
+}
+
+fn timeout_of(fleet: &Fleet, seconds: Option<u32>) -> Outcome<Duration> {
+    let most = fleet.options.max_lifetime;
+    match seconds.map(|seconds| Duration::from_secs(seconds.into())) {
+        Some(asked) if asked > most => {
+            Err(Problem::invalid(format!("timeout can be at most {} s here", most.as_secs())))
+        }
+        asked => Ok(asked.unwrap_or(USUAL_TIMEOUT.min(most))),
+    }
+}

@@ -1,0 +1,97 @@
+//! One sandbox as the daemon knows it, running or paused.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bellglass_audit::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::admission::Share;
+use super::database::Project;
+use super::live::Live;
+use super::lock;
+use crate::{Policy, Sandbox};
+
+pub struct Entry {
+    pub id: String,
+    pub project: String,
+    pub facts: Mutex<Facts>,
+    /// Is held for the whole of a pause, a resume, a fork or a kill.
+    pub life: tokio::sync::Mutex<Life>,
+    /// Apart from `life`, so that asking about a sandbox never waits for it.
+    pub live: Mutex<Option<Arc<Live>>>,
+}
+
+pub enum Life {
+    Running { sandbox: Box<Sandbox>, seat: Share, memory: Share },
+    Paused { seat: Share },
+    Gone,
+}
+
+/// What the database keeps of it, as JSON. A later field needs a default.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Facts {
+    pub template: String,
+    pub cpus: u8,
+    pub memory_mib: u32,
+    pub disk_mib: u64,
+    /// Whom commands run as, and where, unless they say.
+    pub user: Option<String>,
+    pub folder: Option<String>,
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub narrowing: Narrowing,
+    pub pauses_at_deadline: bool,
+    pub access_token: String,
+    pub traffic_token: String,
+    pub idempotency_key: Option<String>,
+    pub started_at: Timestamp,
+    pub ends_at: Timestamp,
+    /// Before its last pause.
+    pub has_run_for: Duration,
+    /// A daemon paused it on its way out, and the next is to resume it.
+    pub was_drained: bool,
+}
+
+/// What a request took away from its project's policy.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Narrowing {
+    pub only: Option<Vec<String>>,
+    pub except: Vec<String>,
+}
+
+impl Narrowing {
+    pub fn apply(&self, mut policy: Policy) -> Result<Policy> {
+        let parse =
+            |hosts: &[String]| hosts.iter().map(|host| host.parse()).collect::<Result<Vec<_>>>();
+        if let Some(only) = &self.only {
+            policy = policy.narrowed_to(parse(only).context("allowOut")?).context("allowOut")?;
+        }
+        Ok(policy.denying(parse(&self.except).context("denyOut")?))
+    }
+}
+
+pub fn policy_of(project: &Project) -> Result<Policy> {
+    // An empty file, so that denials speak of a policy and not of an option of `run`.
+    project
+        .policy
+        .as_ref()
+        .map_or_else(|| Policy::parse("", Path::new("")), |path| Policy::read(path.as_ref()))
+}
+
+impl Entry {
+    pub fn facts(&self) -> Facts {
+        lock(&self.facts).clone()
+    }
+
+    pub fn live(&self) -> Option<Arc<Live>> {
+        lock(&self.live).clone()
+    }
+}
+
+pub fn from_now(duration: Duration) -> Timestamp {
+    Timestamp(Timestamp::now().0.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
+}

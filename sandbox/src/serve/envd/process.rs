@@ -1,0 +1,244 @@
+//! The calls of `process.Process`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bellglass_protocol::{Control, Exec, Failure, FailureKind, TerminalSize};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::Visit;
+use super::connect::{self, Inbox, finished, read_unary, send, unary};
+use super::processes::{Attachment, Label, Process, Selector, adopt};
+use crate::Policy;
+use crate::serve::body::{Request, Response, header};
+use crate::serve::problem::{Outcome, Problem};
+
+/// For its arguments and its variables together.
+const LONGEST_COMMAND: usize = 512 << 10;
+
+#[derive(Deserialize)]
+struct Start {
+    process: Config,
+    pty: Option<Terminal>,
+    tag: Option<String>,
+    /// The oldest clients always have it.
+    stdin: Option<bool>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Config {
+    cmd: String,
+    #[serde(default)]
+    args: Vec<String>,
+    #[serde(default)]
+    envs: BTreeMap<String, String>,
+    cwd: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Terminal {
+    size: Size,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Size {
+    cols: u16,
+    rows: u16,
+}
+
+/// Every other call has a process and at most one of the rest.
+#[derive(Deserialize)]
+struct Call {
+    process: Selector,
+    input: Option<Input>,
+    pty: Option<Terminal>,
+    signal: Option<Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Input {
+    Stdin(String),
+    Pty(String),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum InputEvent {
+    Start { process: Selector },
+    Data { input: Input },
+    Keepalive {},
+}
+
+pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
+    let processes = &visit.live.processes;
+    match call {
+        "Start" | "Connect" => {
+            let attachment = if call == "Start" {
+                start(&visit, request).await
+            } else {
+                attach(&visit, request).await
+            };
+            return Ok(
+                attachment.map_or_else(|problem| finished(Err(problem)), |it| follow(visit, it))
+            );
+        }
+        "StreamInput" => {
+            return Ok(finished(stream_input(&visit, request).await.map(|()| json!({}))));
+        }
+        "List" => {
+            let all = processes.running();
+            let all =
+                all.iter().map(|it| json!({ "pid": it.pid, "tag": it.tag, "config": it.config }));
+            return Ok(unary(&json!({ "processes": Vec::from_iter(all) })));
+        }
+        "SendInput" | "CloseStdin" | "Update" | "SendSignal" => {}
+        _ => return Err(Problem::unsupported(format!("the call {call}"))),
+    }
+    let Call { process, input, pty, signal } = read_unary(request).await?;
+    let process = processes.find_running(&process)?;
+    match (call, input, pty, signal) {
+        ("SendInput", Some(input), ..) => write(&process, input).await?,
+        ("CloseStdin", ..) => close_stdin(&process).await,
+        ("Update", _, Some(terminal), _) if process.is_on_terminal => {
+            process.controls.send(Control::Resize(terminal.into()))
+        }
+        ("SendSignal", .., Some(signal)) if signal == "SIGNAL_SIGKILL" || signal == 9 => {
+            process.controls.send(Control::Kill)
+        }
+        ("SendSignal", .., Some(signal)) if signal == "SIGNAL_SIGTERM" || signal == 15 => {
+            process.controls.send(Control::Signal(15))
+        }
+        _ => {
+            return Err(Problem::invalid(format!(
+                "{call} lacks a value that this process can take"
+            )));
+        }
+    }
+    Ok(unary(&json!({})))
+}
+
+/// Takes out the variables that name one of the policy's secrets, as `Secret.fill` spells that.
+pub fn split_secrets(
+    mut env: BTreeMap<String, String>,
+    policy: &Policy,
+) -> Outcome<(BTreeMap<String, String>, Vec<String>)> {
+    const START: &str = "${e2b.secrets.";
+    let secrets = Vec::from_iter(env.extract_if(.., |_, value| value.contains(START)));
+    let name_of = |(variable, value): (String, String)| {
+        if value != format!("{START}{variable}}}") {
+            return Err(Problem::invalid(format!(
+                "{variable} names a secret, which must have the same name and be its whole value"
+            )));
+        }
+        policy.secret(&variable).map_err(|_| {
+            Problem::invalid(format!("the project's policy has no secret {variable}"))
+        })?;
+        Ok(variable)
+    };
+    Ok((env, secrets.into_iter().map(name_of).collect::<Outcome<_>>()?))
+}
+
+async fn start(visit: &Visit, request: Request) -> Outcome<Attachment> {
+    let time_limit = header(&request, "connect-timeout-ms").map(str::parse::<u32>).transpose();
+    let time_limit = time_limit
+        .map_err(|_| Problem::invalid("Connect-Timeout-Ms is not a number up to 2^32"))?;
+    let Start { process: config, pty, tag, stdin } = Inbox::of(request)?.first().await?;
+    let label = Label { tag, config: json!(config), is_on_terminal: pty.is_some() };
+    if json!([&label.config, &label.tag]).to_string().len() > LONGEST_COMMAND {
+        return Err(Problem::invalid(format!(
+            "a command and its variables may have {LONGEST_COMMAND} bytes"
+        )));
+    }
+    let (guest, place) = (&visit.live.guest, visit.live.processes.reserve()?);
+    let oversight = guest.oversight.as_ref().expect("a sandbox's guest has it");
+    let (env, secrets) = split_secrets(
+        visit.facts.env.clone().into_iter().chain(config.envs).collect(),
+        &oversight.policy,
+    )?;
+    let mut exec = Exec {
+        env: env.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+        dir: Some(visit.resolve(&config.cwd.unwrap_or_default()).await?.into()),
+        user: visit.user.clone(),
+        terminal: pty.map(Into::into),
+        time_limit: time_limit.map(|ms| Duration::from_millis(ms.into())),
+        ..Exec::new([config.cmd].into_iter().chain(config.args))
+    };
+
+    let denials = oversight.egress.denials();
+    let mut started = guest.exec_with(exec.clone(), &secrets).await;
+    // The SDKs ask for bash whatever the image has.
+    let is_missing = |error: &anyhow::Error| {
+        error.downcast_ref::<Failure>().is_some_and(|it| it.kind == FailureKind::NotFound)
+    };
+    if exec.argv[0] == b"/bin/bash" && started.as_ref().is_err_and(is_missing) {
+        exec.argv[0] = "/bin/sh".into();
+        started = guest.exec_with(exec, &secrets).await;
+    }
+    let attachment =
+        adopt(&visit.live, visit.ask(async { started }).await?, label, denials, place)?;
+    if stdin == Some(false) && !attachment.process().is_on_terminal {
+        close_stdin(attachment.process()).await;
+    }
+    Ok(attachment)
+}
+
+async fn attach(visit: &Visit, request: Request) -> Outcome<Attachment> {
+    let Call { process, .. } = Inbox::of(request)?.first().await?;
+    visit.live.processes.find(&process)?.attach()
+}
+
+fn follow(visit: Visit, mut attachment: Attachment) -> Response {
+    connect::stream(json!({ "event": { "keepalive": {} } }), |outlet| async move {
+        while let Some(frame) = attachment.next().await {
+            send(&outlet, frame).await;
+        }
+        // If this client has left, the next can still hear how the command ended.
+        let room = outlet.reserve().await.map_err(|_| Problem::gone())?;
+        visit.live.processes.forget(attachment.process());
+        attachment.end().map(|end| room.send(Ok(end)))
+    })
+}
+
+async fn stream_input(visit: &Visit, request: Request) -> Outcome<()> {
+    let mut inbox = Inbox::of(request)?;
+    let InputEvent::Start { process } = inbox.first().await? else {
+        return Err(Problem::invalid("the first message must name the process"));
+    };
+    let process = visit.live.processes.find_running(&process)?;
+    while let Some(event) = inbox.next().await? {
+        match event {
+            InputEvent::Data { input } => write(&process, input).await?,
+            InputEvent::Keepalive {} => {}
+            InputEvent::Start { .. } => {
+                return Err(Problem::invalid("only the first message may name a process"));
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn write(process: &Process, (Input::Stdin(text) | Input::Pty(text)): Input) -> Outcome<()> {
+    let bytes = STANDARD.decode(text).map_err(|_| Problem::invalid("the input is not base64"))?;
+    let stdin = process.stdin.lock().await;
+    let closed = || Problem::invalid("the command's input is closed; start it with stdin enabled");
+    stdin.as_ref().ok_or_else(closed)?.write(&bytes).await;
+    Ok(())
+}
+
+async fn close_stdin(process: &Process) {
+    let stdin = process.stdin.lock().await.take();
+    if let Some(stdin) = stdin {
+        stdin.close().await;
+    }
+}
+
+impl From<Terminal> for TerminalSize {
+    fn from(Terminal { size }: Terminal) -> Self {
+        Self { rows: size.rows, columns: size.cols }
+    }
+}

@@ -1,0 +1,140 @@
+//! Watches on folders, streamed or polled.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use bellglass_protocol::{Change, Kind};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+use super::Visit;
+use super::connect::{self, Inbox, finished, frame, read_unary, send, unary};
+use crate::guest::Answers;
+use crate::serve::body::Request;
+use crate::serve::live::Live;
+use crate::serve::problem::{Outcome, Problem};
+use crate::serve::{lock, token};
+
+const MAX_WATCHES: usize = 64;
+
+/// For a watch that is polled. The guest holds more, until its own queue overflows.
+const WAITING_EVENTS: usize = 1024;
+
+const LONGEST_PATH: usize = 4096;
+
+pub struct Watchers {
+    polled: Mutex<HashMap<String, mpsc::Receiver<Outcome<Value>>>>,
+    places: Arc<Semaphore>,
+}
+
+impl Default for Watchers {
+    fn default() -> Self {
+        Self { polled: Mutex::default(), places: Arc::new(Semaphore::new(MAX_WATCHES)) }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Call {
+    path: String,
+    recursive: bool,
+    include_entry: bool,
+    watcher_id: String,
+}
+
+struct Watch {
+    changes: Answers<Change>,
+    live: Arc<Live>,
+    _place: OwnedSemaphorePermit,
+}
+
+pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
+    let polled = &visit.live.watchers.polled;
+    let unknown = || Problem::not_found("there is no such watcher");
+    match call {
+        "WatchDir" => {
+            let begun = async { Watch::begin(&visit, Inbox::of(request)?.first().await?).await };
+            let mut watch = match begun.await {
+                Ok(watch) => watch,
+                Err(problem) => return Ok(finished(Err(problem))),
+            };
+            Ok(connect::stream(json!({ "keepalive": {} }), |outlet| async move {
+                let _in_use = visit;
+                send(&outlet, frame(&json!({ "start": {} }))).await;
+                loop {
+                    send(&outlet, frame(&json!({ "filesystem": watch.next().await? }))).await;
+                }
+            }))
+        }
+        "CreateWatcher" => {
+            let mut watch = Watch::begin(&visit, read_unary(request).await?).await?;
+            let (id, (sender, events)) = (token::<8>()?, mpsc::channel(WAITING_EVENTS));
+            lock(polled).insert(id.clone(), events);
+            tokio::spawn(async move {
+                let live = watch.live.clone();
+                let forward = async {
+                    while let event = watch.next().await
+                        && let is_last = event.is_err()
+                        && sender.send(event).await.is_ok()
+                        && !is_last
+                    {}
+                    // Its place is taken until its client removes it.
+                    sender.closed().await;
+                };
+                tokio::select! { () = forward => {}, () = sender.closed() => {}, () = live.ended() => {} }
+            });
+            Ok(unary(&json!({ "watcherId": id })))
+        }
+        "GetWatcherEvents" => {
+            let Call { watcher_id, .. } = read_unary(request).await?;
+            let mut polled = lock(polled);
+            let waiting = polled.get_mut(&watcher_id).ok_or_else(unknown)?;
+            let events =
+                std::iter::from_fn(|| waiting.try_recv().ok()).collect::<Outcome<Vec<_>>>();
+            if events.is_err() {
+                polled.remove(&watcher_id);
+            }
+            Ok(unary(&json!({ "events": events? })))
+        }
+        "RemoveWatcher" => {
+            let Call { watcher_id, .. } = read_unary(request).await?;
+            lock(polled).remove(&watcher_id).map(|_| unary(&json!({}))).ok_or_else(unknown)
+        }
+        _ => Err(Problem::unsupported(format!("the call {call}"))),
+    }
+}
+
+impl Watch {
+    async fn begin(visit: &Visit, call: Call) -> Outcome<Self> {
+        if call.include_entry {
+            return Err(Problem::unsupported("entries in a watch's events"));
+        }
+        let full =
+            |_| Problem::overloaded(format!("the sandbox has its limit of {MAX_WATCHES} watches"));
+        let _place = visit.live.watchers.places.clone().try_acquire_owned().map_err(full)?;
+        let (path, files) = (visit.resolve(&call.path).await?, visit.files());
+        if let Kind::File { .. } = visit.ask(files.stat(path.as_bytes())).await?.kind {
+            return Err(Problem::invalid(format!("{path} is not a folder")));
+        }
+        let changes = visit.ask(files.watch(path.as_bytes(), call.recursive)).await?;
+        Ok(Self { changes, live: Arc::clone(&visit.live), _place })
+    }
+
+    async fn next(&mut self) -> Outcome<Value> {
+        let change = self.changes.next().await.map_err(|error| self.live.problem(error))?;
+        let (kind, name) = match change {
+            Some(Change::Created(name) | Change::MovedTo(name)) => ("CREATE", name),
+            Some(Change::Written(name)) => ("WRITE", name),
+            Some(Change::Attributes(name)) => ("CHMOD", name),
+            Some(Change::Removed(name)) => ("REMOVE", name),
+            Some(Change::MovedFrom(name)) => ("RENAME", name),
+            Some(Change::Lost) => {
+                return Err(Problem::overloaded("the watch was read too slowly, and lost events"));
+            }
+            Some(Change::Watching) | None => return Err(Problem::not_found("the watch has ended")),
+        };
+        let name = String::from_utf8_lossy(&name[..name.len().min(LONGEST_PATH)]).into_owned();
+        Ok(json!({ "name": name, "type": format!("EVENT_TYPE_{kind}") }))
+    }
+}

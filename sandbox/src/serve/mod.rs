@@ -1,0 +1,103 @@
+//! `bellglass serve`: sandboxes for many tenants, behind the protocol of E2B's SDKs.
+//!
+//! ```text
+//! server → routes → control → fleet → admission     create, pause, fork, kill
+//!                 → envd    → live                  commands and files
+//! ```
+//!
+//! Every task that changes a sandbox runs to its end, whether or not its client is still there.
+
+mod admission;
+mod body;
+mod control;
+pub mod database;
+mod deadline;
+mod entry;
+mod envd;
+mod fleet;
+mod live;
+mod problem;
+mod report;
+mod routes;
+mod server;
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use tokio::net::TcpListener;
+
+use self::database::Database;
+use self::fleet::Fleet;
+use crate::{Home, Installation};
+
+const LOCK: &str = "lock";
+const URL: &str = "url";
+
+pub struct Options {
+    pub listen: SocketAddr,
+    pub emulated: bool,
+    pub jailed: bool,
+    /// How long a sandbox may go without a request.
+    pub idle_limit: Duration,
+    /// How long it may run in all.
+    pub max_lifetime: Duration,
+    /// A key for the project `default`.
+    pub first_key: Option<String>,
+}
+
+/// Serves until `stop` is ready, and then pauses every sandbox for the next daemon.
+pub async fn serve(
+    installation: Installation,
+    options: Options,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let (database, folder) = (Database::open(&installation.home)?, installation.home.daemon());
+    let lock = File::create(folder.join(LOCK))?;
+    ensure!(
+        lock.try_lock().is_ok(),
+        "another daemon is using {}",
+        installation.home.root().display()
+    );
+    if let Some(key) = &options.first_key {
+        database.add_first_key(key).context("BELLGLASS_API_KEY")?;
+    }
+    let listener = TcpListener::bind(options.listen).await;
+    let listener =
+        listener.with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
+    let url = format!("http://{}", listener.local_addr()?);
+    installation.home.write(&folder.join(URL), url.as_bytes())?;
+
+    let fleet = Fleet::recover(installation, database, options)?;
+    report::event("listening", json!({ "url": url, "emulated": fleet.options.emulated }));
+    let drained = async {
+        stop.await;
+        report::event("draining", json!({}));
+        fleet.drain().await;
+    };
+    tokio::select! {
+        () = drained => report::event("stopped", json!({})),
+        never = server::listen(&fleet, listener) => match never {},
+    }
+    report::flush();
+    Ok(())
+}
+
+/// Where the daemon of this home listens, if one is running.
+pub fn url_of(home: &Home) -> Option<String> {
+    let is_running = File::open(home.daemon().join(LOCK)).ok()?.try_lock_shared().is_err();
+    fs::read_to_string(home.daemon().join(URL)).ok().filter(|_| is_running)
+}
+
+/// Nothing here is left half-changed by a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// So many random bytes, in hexadecimal.
+fn token<const LEN: usize>() -> Result<String> {
+    crate::refresh::random::<LEN>().map(|bytes| bellglass_audit::hex(&bytes))
+}

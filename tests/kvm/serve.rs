@@ -1,0 +1,298 @@
+//! The daemon's guards, deadlines and restarts, by plain HTTP. The SDKs' own tests have the rest.
+
+use std::fs;
+use std::io::Read;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use crate::kit::policy_file;
+use crate::support::cli::{Outcome, assert_no_run_folder, bellglass, children, home};
+use crate::support::daemon::{Daemon, KEY, Reply};
+use crate::support::eventually;
+use crate::support::log::Log;
+
+tests![
+    every_route_is_only_for_its_own_tenant_and_within_its_caps => 300,
+    sandboxes_outlast_a_restart_and_the_paused_a_sigkill => 300,
+    deadlines_hold_and_a_stuck_guest_or_client_holds_up_nobody => 300,
+];
+
+const CONTROL: [&str; 10] = [
+    "GET ",
+    "DELETE ",
+    "POST /connect",
+    "POST /resume",
+    "POST /timeout",
+    "POST /pause",
+    "POST /fork",
+    "POST /snapshots",
+    "GET /metrics",
+    "PUT /network",
+];
+const PROCESS: &str = "Start Connect List SendInput StreamInput CloseStdin Update SendSignal";
+const FILESYSTEM: &str =
+    "Stat ListDir MakeDir Move Remove WatchDir CreateWatcher GetWatcherEvents RemoveWatcher";
+
+struct Sandbox {
+    id: String,
+    token: String,
+}
+
+impl Sandbox {
+    fn create(daemon: &Daemon, key: &str, extra: Value) -> Self {
+        Self::of(&request(daemon, key, extra).expect(201, ""))
+    }
+
+    fn of(reply: &Value) -> Self {
+        let [id, token] =
+            ["sandboxID", "envdAccessToken"].map(|it| reply[it].as_str().unwrap().to_owned());
+        Self { id, token }
+    }
+
+    fn headers(&self) -> [(&str, &str); 3] {
+        [
+            ("E2b-Sandbox-Id", &self.id),
+            ("X-Access-Token", &self.token),
+            ("Content-Type", "application/connect+json"),
+        ]
+    }
+
+    fn read(&self, daemon: &Daemon) -> Reply {
+        daemon.ask("GET /files?path=/note", &self.headers(), b"")
+    }
+
+    fn write(&self, daemon: &Daemon, text: &str) {
+        daemon.ask("POST /files?path=/note", &self.headers(), text.as_bytes()).expect(200, "/note");
+    }
+
+    fn run(&self, daemon: &Daemon, script: &str) -> Reply {
+        let start = json!({ "process": { "cmd": "sh", "args": ["-c", script] } }).to_string();
+        let body = [&[0], &u32::try_from(start.len()).unwrap().to_be_bytes()[..], start.as_bytes()]
+            .concat();
+        daemon.ask("POST /process.Process/Start", &self.headers(), &body)
+    }
+
+    fn state(&self, daemon: &Daemon) -> Value {
+        let reply = daemon.call(KEY, &format!("GET /sandboxes/{}", self.id), json!({}));
+        if reply.status == 404 { "gone".into() } else { reply.expect(200, "")["state"].take() }
+    }
+
+    fn log(&self) -> Log {
+        Log::of(self.id.parse().unwrap())
+    }
+}
+
+fn request(daemon: &Daemon, key: &str, mut extra: Value) -> Reply {
+    let usual = json!({ "templateID": "minimal", "memoryMB": 48 });
+    usual.as_object().unwrap().iter().for_each(|(name, value)| {
+        _ = extra.as_object_mut().unwrap().entry(name).or_insert(value.clone())
+    });
+    daemon.call(key, "POST /v2/sandboxes", extra)
+}
+
+fn operate(words: &str) -> String {
+    Outcome::of(bellglass(&[]).args(words.split(' '))).success().trim_end().to_owned()
+}
+
+fn every_route_is_only_for_its_own_tenant_and_within_its_caps() {
+    let (daemon, policy) =
+        (Daemon::start(&[]), policy_file("allow = ['a.example.com', 'b.example.com']"));
+    operate(&format!(
+        "project set other --max-sandboxes=1 --max-memory=100 --policy={}",
+        policy.display()
+    ));
+    let other_key = operate("project key other");
+    let ours = Sandbox::create(&daemon, KEY, json!({}));
+    let theirs = Sandbox::create(
+        &daemon,
+        &other_key,
+        json!({ "network": { "allowOut": ["b.example.com"] } }),
+    );
+
+    let wrong_key = KEY.replace('7', "8");
+    let of_ours = CONTROL.map(|route| route.replacen(' ', &format!(" /sandboxes/{}", ours.id), 1));
+    let general =
+        ["POST /sandboxes", "GET /sandboxes", "GET /templates", "POST /secrets"].map(str::to_owned);
+    for route in of_ours
+        .iter()
+        .chain(&general)
+        .flat_map(|route| [route.clone(), route.replace(" /", " /v2/")])
+    {
+        daemon.ask(&route, &[], b"").expect(401, "X-API-Key");
+        daemon.call(&wrong_key, &route, json!({})).expect(401, "not valid");
+        if route.contains(&ours.id) {
+            daemon.call(&other_key, &route, json!({ "timeout": 1 })).expect(404, "was not found");
+        }
+    }
+    let calls = [("process.Process", PROCESS), ("filesystem.Filesystem", FILESYSTEM)];
+    let calls = calls.iter().flat_map(|(service, all)| {
+        all.split(' ').map(move |call| format!("POST /{service}/{call}"))
+    });
+    for route in calls.chain(
+        ["GET /health", "GET /files?path=/note", "POST /files?path=/note"].map(str::to_owned),
+    ) {
+        let named = ("E2b-Sandbox-Id", &*ours.id);
+        for proof in [("X-API-Key", KEY), ("X-Access-Token", ""), ("X-Access-Token", &theirs.token)]
+        {
+            daemon.ask(&route, &[named, proof], b"{}").expect(401, "");
+        }
+    }
+    daemon.ask("GET /files?path=/note&signature=v1_x", &[], b"").expect(401, "signature");
+    ours.read(&daemon).expect(404, "/note");
+    let listed = daemon.call(&other_key, "GET /v2/sandboxes", json!({})).expect(200, &theirs.id);
+    assert!(listed.as_array().unwrap().len() == 1 && !listed.to_string().contains(&theirs.token));
+    assert_eq!(
+        theirs.log().one("sandbox.created")["policy"]["narrowed_to"],
+        json!([["b.example.com:*"]])
+    );
+
+    let over = request(&daemon, &other_key, json!({}));
+    over.expect(429, "cap of 1 sandboxes");
+    assert!(over.head.contains("retry-after: 1"));
+    daemon
+        .call(&other_key, &format!("POST /sandboxes/{}/fork", theirs.id), json!({}))
+        .expect(429, "cap");
+    for (extra, status, words) in [
+        (json!({ "memoryMB": 101 }), 400, "from 48 to 100"),
+        (json!({ "network": { "allowOut": ["c.example.com"] } }), 400, "can only be narrowed"),
+        (json!({ "envVars": { "A": "${e2b.secrets.A}" } }), 400, "no secret A"),
+        (json!({ "timeout": 999_999 }), 400, "at most 86400"),
+        (json!({ "templateID": "../x" }), 404, "no template"),
+        (json!({ "templateID": "example.com/image:1" }), 404, "no template"),
+        (json!({ "mcp": { "a": 1 } }), 501, "mcp"),
+        (json!({ "network": { "rules": { "a": [] } } }), 501, "rules"),
+        (json!({ "metadata": { "a": "x".repeat(70_000) } }), 400, "65536 bytes"),
+    ] {
+        request(&daemon, &other_key, extra).expect(status, words);
+    }
+    let huge =
+        format!("POST /sandboxes HTTP/1.0\r\nX-API-Key: {KEY}\r\nContent-Length: 5000000\r\n\r\n");
+    Reply::read(daemon.open(huge.as_bytes())).expect(413, "at most");
+
+    fs::remove_file(&policy).unwrap();
+    let message = request(&daemon, &other_key, json!({})).expect(500, "")["message"].take();
+    let id = message.as_str().unwrap().rsplit(' ').next().unwrap();
+    let logged = eventually("the error", || {
+        daemon.events("error").into_iter().find(|it| it["error_id"] == id)
+    });
+    assert!(
+        logged["error"].to_string().contains("policy.toml") && !message.to_string().contains('/')
+    );
+
+    operate("project set other --request-rate=1");
+    let statuses = [(); 12].map(|()| daemon.call(&other_key, "GET /sandboxes", json!({})).status);
+    assert!(statuses.contains(&429) && ours.state(&daemon) == "running", "{statuses:?}");
+    operate("project revoke other");
+    daemon.call(&other_key, "GET /sandboxes", json!({})).expect(401, "");
+    for file in fs::read_dir(home().join("serve"))
+        .unwrap()
+        .flatten()
+        .filter_map(|it| fs::read(it.path()).ok())
+    {
+        assert!(!String::from_utf8_lossy(&file).contains(&KEY[4..]));
+    }
+    daemon.ask("GET /metrics", &[], b"").expect(200, "bellglass_sandboxes{state=\"running\"} 2\n");
+    Outcome::of(&mut bellglass(&["project", "rm", "other"])).failure(125, &["has sandboxes"]);
+    Outcome::of(&mut bellglass(&["serve"])).failure(125, &["another daemon"]);
+}
+
+/// Runs a command of ours as a shell would after `eval "$(bellglass env)"`.
+fn as_client(words: &str) -> String {
+    let exports = operate("env");
+    let variables = exports.lines().map(|line| line["export ".len()..].split_once('=').unwrap());
+    let mut command = bellglass(&[]);
+    command
+        .args(words.split(' '))
+        .envs(variables.map(|(name, value)| (name, value.trim_matches('\''))));
+    Outcome::of(&mut command).success()
+}
+
+fn sandboxes_outlast_a_restart_and_the_paused_a_sigkill() {
+    let daemon = Daemon::start(&[]);
+    let create = |_| {
+        daemon.send(
+            "POST /sandboxes",
+            &[("X-API-Key", KEY), ("Idempotency-Key", "once")],
+            br#"{"templateID":"minimal","memoryMB":48}"#,
+        )
+    };
+    let [parent, retry] =
+        [0, 1].map(create).map(|stream| Sandbox::of(&Reply::read(stream).expect(201, "")));
+    assert_eq!(parent.id, retry.id);
+    parent.write(&daemon, "before the fork");
+    let child = as_client(&format!("fork {}", &parent.id[..8]));
+    let connect = |daemon: &Daemon, id: &str| {
+        daemon.call(KEY, &format!("POST /sandboxes/{id}/connect"), json!({}))
+    };
+    let child = Sandbox::of(&connect(&daemon, child.trim_end()).expect(200, "running"));
+    child.read(&daemon).expect(200, "before the fork");
+    child.write(&daemon, "the child's");
+    as_client(&format!("pause {}", child.id));
+    child.read(&daemon).expect(502, "was not found");
+    daemon
+        .call(KEY, &format!("POST /sandboxes/{}/pause", child.id), json!({}))
+        .expect(409, "paused");
+    assert_eq!(daemon.end_with(Signal::TERM), Some(0));
+
+    let daemon = Daemon::start(&[]);
+    eventually("the parent", || (parent.state(&daemon) == "running").then_some(()));
+    parent.read(&daemon).expect(200, "before the fork");
+    assert!(as_client("ls").contains(&format!("{}  paused", child.id)));
+    daemon.end_with(Signal::KILL);
+
+    let daemon = Daemon::start(&[]);
+    assert_eq!((parent.state(&daemon), parent.log().end()), (json!("gone"), "abandoned"));
+    as_client(&format!("resume {}", child.id));
+    child.read(&daemon).expect(200, "the child's");
+    as_client(&format!("kill {}", child.id));
+    assert_eq!((as_client("ls --json").as_str(), child.log().end()), ("[]\n", "stopped"));
+    assert_eq!(daemon.end_with(Signal::INT), Some(0));
+    assert_eq!(fs::read_dir(home().join("serve/paused")).unwrap().count(), 0);
+    assert_no_run_folder(&home());
+}
+
+fn deadlines_hold_and_a_stuck_guest_or_client_holds_up_nobody() {
+    let daemon = Daemon::start(&["--idle-limit=15", "--max-lifetime=25"]);
+    let mut silent = daemon.open(b"GET /sandboxes HTTP/1.1\r\n");
+    let slow = daemon.open(
+        format!("POST /sandboxes HTTP/1.0\r\nX-API-Key: {KEY}\r\nContent-Length: 9\r\n\r\n{{")
+            .as_bytes(),
+    );
+
+    let busy = Sandbox::create(&daemon, KEY, json!({}));
+    let vmm = Pid::from_raw(children(daemon.child.id())[0].cast_signed()).unwrap();
+    kill_process(vmm, Signal::STOP).unwrap();
+    daemon
+        .call(KEY, &format!("POST /sandboxes/{}/timeout", busy.id), json!({ "timeout": 25 }))
+        .expect(204, "");
+    let stuck = daemon.send("GET /files?path=/note", &busy.headers(), b"");
+
+    let [brief, saved] = [false, true]
+        .map(|pauses| Sandbox::create(&daemon, KEY, json!({ "timeout": 1, "autoPause": pauses })));
+    let crashing = Sandbox::create(&daemon, KEY, json!({}));
+    crashing.run(&daemon, "poweroff -f").expect(200, "was not found");
+    let idle = Sandbox::create(&daemon, KEY, json!({ "timeout": 10 }));
+    daemon
+        .call(KEY, &format!("POST /sandboxes/{}/timeout", idle.id), json!({ "timeout": 25 }))
+        .expect(204, "");
+
+    Reply::read(stuck).expect(502, "was not found");
+    let cause = |event, sandbox: &Sandbox| {
+        eventually(event, || {
+            daemon.events(event).into_iter().find(|it| it["sandbox"] == sandbox.id)
+        })["cause"]
+            .take()
+    };
+    assert_eq!(
+        [&brief, &crashing, &idle].map(|it| cause("ended", it)),
+        ["timeout", "guest ended", "idle"]
+    );
+    assert_eq!(cause("ended", &busy), "max lifetime");
+    assert_eq!(
+        (cause("paused", &saved), saved.state(&daemon)),
+        (json!("timeout"), json!("paused"))
+    );
+    Reply::read(slow).expect(408, "30 s");
+    assert!(silent.read_to_end(&mut Vec::new()).is_ok());
+}

@@ -1,0 +1,112 @@
+//! A `bellglass serve` of a test's own, and a plain HTTP client for it.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+use std::process::Child;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use super::cli::bellglass;
+use super::{eventually, scratch};
+
+pub const KEY: &str = "e2b_0123456789abcdef0123456789abcdef01234567";
+
+pub struct Daemon {
+    pub child: Child,
+    pub url: String,
+    log: PathBuf,
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub head: String,
+    pub body: Vec<u8>,
+}
+
+impl Daemon {
+    pub fn start(options: &[&str]) -> Self {
+        let log = scratch().join("log");
+        let mut serve = bellglass(&["serve", "--listen=127.0.0.1:0"]);
+        serve.args(options).env("BELLGLASS_API_KEY", KEY).stderr(File::create(&log).unwrap());
+        let mut daemon = Self { child: serve.spawn().unwrap(), url: String::new(), log };
+        daemon.url = eventually("the daemon", || {
+            assert!(daemon.child.try_wait().unwrap().is_none(), "{}", daemon.log());
+            daemon
+                .events("listening")
+                .first()
+                .map(|event| event["url"].as_str().unwrap().to_owned())
+        });
+        daemon
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    pub fn events(&self, name: &str) -> Vec<Value> {
+        let events = Vec::from_iter(
+            self.log().lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()),
+        );
+        events.into_iter().filter(|event| event["event"] == name).collect()
+    }
+
+    pub fn end_with(mut self, signal: Signal) -> Option<i32> {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        self.child.wait().unwrap().code()
+    }
+
+    /// Sends `bytes`, and leaves the connection open.
+    pub fn open(&self, bytes: &[u8]) -> TcpStream {
+        let mut stream = TcpStream::connect(&self.url["http://".len()..]).unwrap();
+        stream.write_all(bytes).unwrap();
+        stream
+    }
+
+    /// `route` is a method and a path. HTTP/1.0 keeps the reply's body plain.
+    pub fn send(&self, route: &str, headers: &[(&str, &str)], body: &[u8]) -> TcpStream {
+        let headers =
+            String::from_iter(headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
+        let head = format!("{route} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len());
+        self.open(&[head.as_bytes(), body].concat())
+    }
+
+    pub fn ask(&self, route: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
+        Reply::read(self.send(route, headers, body))
+    }
+
+    /// Of the control plane.
+    pub fn call(&self, key: &str, route: &str, body: Value) -> Reply {
+        self.ask(route, &[("X-API-Key", key)], body.to_string().as_bytes())
+    }
+}
+
+impl Reply {
+    pub fn read(mut stream: TcpStream) -> Self {
+        let mut bytes = Vec::new();
+        // A refusal may come with a reset, if the request was not read to its end.
+        let _ = stream.read_to_end(&mut bytes);
+        let end = bytes.windows(4).position(|it| it == b"\r\n\r\n").expect("there is no reply");
+        let head = String::from_utf8_lossy(&bytes[..end]).to_lowercase();
+        Self { status: head[9..12].parse().unwrap(), head, body: bytes.split_off(end + 4) }
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.body).into_owned()
+    }
+
+    /// Its JSON, or `null`, given that it has this status and holds `words`.
+    #[track_caller]
+    pub fn expect(&self, status: u16, words: &str) -> Value {
+        assert!(
+            self.status == status && self.text().contains(words),
+            "{} {}",
+            self.status,
+            self.text()
+        );
+        serde_json::from_slice(&self.body).unwrap_or_default()
+    }
+}
