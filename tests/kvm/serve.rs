@@ -15,8 +15,8 @@ use crate::support::log::Log;
 tests![
     every_route_is_only_for_its_own_tenant_and_within_its_caps => 300,
     sandboxes_outlast_a_restart_and_the_paused_a_sigkill => 300,
-    deadlines_hold_and_a_stuck_guest_or_client_holds_up_nobody => 300,
 ];
+tests![long: deadlines_hold_and_a_stuck_guest_or_client_holds_up_nobody => 300];
 
 const CONTROL: [&str; 10] = [
     "GET ",

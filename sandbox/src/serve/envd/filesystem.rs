@@ -1,21 +1,28 @@
 //! The calls of `filesystem.Filesystem`, but for watches.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 
 use bellglass_audit::Timestamp;
-use bellglass_protocol::{Entry, Kind};
+use bellglass_protocol::{Attributes, Entry, Failure, FailureKind, Kind};
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::connect::{read_unary, unary};
-use super::{Accounts, Visit, watch};
+use super::{Visit, watch};
 use crate::serve::body::Request;
 use crate::serve::problem::{Outcome, Problem};
 use crate::text::clean_path;
 
 /// A listing is one message, of which a guest must not choose the size.
 const LONGEST_LISTING: usize = 32 << 20;
+
+/// About what an entry takes beside its path.
+const ENTRY_COST: usize = 256;
+
+const FOLDER: &str = "FILE_TYPE_DIRECTORY";
+const FILE: &str = "FILE_TYPE_FILE";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -46,12 +53,16 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
                 _ => Ok(unary(&json!({}))),
             };
         }
-        "MakeDir" => match visit.ask(files.stat(path.as_bytes())).await.map(|entry| entry.kind) {
-            Ok(Kind::Folder) => {
+        "MakeDir" => match leads_to(&visit, &path).await {
+            Some(FOLDER) => {
                 return Err(Problem::new(StatusCode::CONFLICT, format!("{path} exists already")));
             }
-            Ok(_) => return Err(Problem::invalid(format!("{path} exists, and is not a folder"))),
-            Err(_) => visit.ask(files.make_folder(path.as_bytes())).await?,
+            Some(_) => {
+                return Err(Problem::invalid(format!(
+                    "{path} is, or is below, something other than a folder"
+                )));
+            }
+            None => visit.ask(files.make_folder(path.as_bytes())).await?,
         },
         "Move" => {
             let to = visit.resolve(&destination).await?;
@@ -61,28 +72,39 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
         _ => {}
     }
     let entry = visit.ask(files.stat(path.as_bytes())).await?;
-    Ok(unary(&json!({ "entry": describe(&entry, &path, visit.accounts().await?) })))
+    Ok(unary(&json!({ "entry": describe(&visit, &entry, &path).await? })))
 }
 
 /// Links below `path` are not followed.
 async fn list(visit: &Visit, path: String, depth: u32) -> Outcome<Vec<Value>> {
-    let (accounts, mut folders) = (visit.accounts().await?, VecDeque::from([(path, 1)]));
+    let mut folders = VecDeque::from([(path, 1)]);
     let (mut found, mut len) = (Vec::new(), 0);
     while let Some((folder, level)) = folders.pop_front() {
         let mut entries = visit.ask(visit.files().list(folder.as_bytes())).await?;
+        // All of them first: on an emulated host, a connection that is not read holds up the others.
+        let mut all = Vec::new();
         while let Some(entry) = visit.ask(entries.next()).await? {
-            let path = clean_path(&folder, &String::from_utf8_lossy(&entry.name));
-            // A name that is not UTF-8 cannot be asked for again.
-            if entry.kind == Kind::Folder && level < depth && str::from_utf8(&entry.name).is_ok() {
-                folders.push_back((path.clone(), level + 1));
-            }
-            let described = describe(&entry, &path, accounts);
-            len += described.to_string().len();
+            len += ENTRY_COST
+                + folder.len()
+                + entry.name.len()
+                + target_of(&entry).map_or(0, |it| it.len());
             if len > LONGEST_LISTING {
                 return Err(Problem::invalid(format!(
                     "the listing is over {LONGEST_LISTING} bytes; ask for less depth"
                 )));
             }
+            all.push(Entry {
+                attributes: Attributes { xattrs: Vec::new(), ..entry.attributes },
+                ..entry
+            });
+        }
+        for entry in all {
+            let path = clean_path(&folder, &String::from_utf8_lossy(&entry.name));
+            // A name that is not UTF-8 cannot be asked for again.
+            if entry.kind == Kind::Folder && level < depth && str::from_utf8(&entry.name).is_ok() {
+                folders.push_back((path.clone(), level + 1));
+            }
+            let described = describe(visit, &entry, &path).await?;
             found.push((path, described));
         }
     }
@@ -90,14 +112,34 @@ async fn list(visit: &Visit, path: String, depth: u32) -> Outcome<Vec<Value>> {
     Ok(found.into_iter().map(|(_, described)| described).collect())
 }
 
-fn describe(Entry { kind, attributes, .. }: &Entry, path: &str, accounts: &Accounts) -> Value {
-    let (name, letter, size, target) = match kind {
-        Kind::Folder => ("DIRECTORY", 'd', 0, None),
-        Kind::Symlink { target } => {
-            ("SYMLINK", 'L', target.len() as u64, Some(String::from_utf8_lossy(target)))
+/// The type of what is at the end of any links, if anything is.
+async fn leads_to(visit: &Visit, path: &str) -> Option<&'static str> {
+    match visit.files().stat(format!("{path}/.").as_bytes()).await {
+        Ok(_) => Some(FOLDER),
+        Err(error) => {
+            (error.downcast_ref::<Failure>()?.kind == FailureKind::WrongFileType).then_some(FILE)
         }
-        Kind::File { size } => ("FILE", '-', *size, None),
-        _ => ("FILE", '?', 0, None),
+    }
+}
+
+fn target_of(entry: &Entry) -> Option<Cow<'_, str>> {
+    if let Kind::Symlink { target } = &entry.kind {
+        Some(String::from_utf8_lossy(target))
+    } else {
+        None
+    }
+}
+
+async fn describe(visit: &Visit, entry: &Entry, path: &str) -> Outcome<Value> {
+    let (accounts, attributes, target) =
+        (visit.accounts().await?, &entry.attributes, target_of(entry));
+    let (kind, letter, size) = match &entry.kind {
+        Kind::Folder => (FOLDER, 'd', 0),
+        Kind::Symlink { target } => {
+            (leads_to(visit, path).await.unwrap_or("FILE_TYPE_SYMLINK"), 'L', target.len() as u64)
+        }
+        Kind::File { size } => (FILE, '-', *size),
+        _ => (FILE, '?', 0),
     };
     let rights = "rwxrwxrwx"
         .chars()
@@ -109,9 +151,9 @@ fn describe(Entry { kind, attributes, .. }: &Entry, path: &str, accounts: &Accou
         .unwrap_or(0)
         .saturating_mul(1_000_000_000)
         .saturating_add(nanos.into());
-    json!({
+    Ok(json!({
         "name": path.rsplit('/').next(),
-        "type": format!("FILE_TYPE_{name}"),
+        "type": kind,
         "path": path,
         "size": size.min(i64::MAX.unsigned_abs()).to_string(),
         "mode": attributes.mode & 0o777,
@@ -121,5 +163,5 @@ fn describe(Entry { kind, attributes, .. }: &Entry, path: &str, accounts: &Accou
         "modifiedTime": Timestamp(modified),
         "isSymlink": target.is_some(),
         "symlinkTarget": target,
-    })
+    }))
 }
