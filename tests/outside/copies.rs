@@ -19,7 +19,8 @@ const FLOOD: usize = 3 << 20;
 
 async fn an_emulated_sandbox_is_forked_paused_and_resumed() {
     let policy = policy_file("secrets.KEY = { command = 'echo canary-5be04d68', deliver = 'env' }");
-    let config = SandboxConfig { emulated: true, ..config(Policy::read(&policy).unwrap()) };
+    let config =
+        SandboxConfig { emulated: true, cold: false, ..config(Policy::read(&policy).unwrap()) };
     let parent = Sandbox::start(&installation(), &config).await.unwrap();
     let (id, folder) = (parent.id(), scratch().join("paused"));
     let identity = shell(&parent, &format!("{IDENTITY}; echo unsynced >/file; {COUNTER}")).await;
