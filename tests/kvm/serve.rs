@@ -1,7 +1,7 @@
 //! The daemon's guards, deadlines and restarts, by plain HTTP. The SDKs' own tests have the rest.
 
 use std::fs;
-use std::io::Read;
+use std::io::{Read, Write};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
@@ -169,6 +169,20 @@ fn every_route_is_only_for_its_own_tenant_and_within_its_caps() {
     let huge =
         format!("POST /sandboxes HTTP/1.0\r\nX-API-Key: {KEY}\r\nContent-Length: 5000000\r\n\r\n");
     Reply::read(daemon.open(huge.as_bytes())).expect(413, "at most");
+
+    // An answer that comes before the end of its request leaves the connection fit for the next.
+    let mut kept = daemon.open(b"POST /sandboxes HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n");
+    kept.peek(&mut [0]).unwrap();
+    kept.write_all(b"{}GET /healthz HTTP/1.0\r\n\r\n").unwrap();
+    Reply::read(kept).expect(401, "200 OK");
+
+    // A sandbox that is resumed has only what the policy allows by then.
+    let act =
+        |verb| daemon.call(&other_key, &format!("POST /sandboxes/{}/{verb}", theirs.id), json!({}));
+    act("pause").expect(204, "");
+    fs::write(&policy, "allow = ['a.example.com']").unwrap();
+    act("connect").expect(201, "");
+    assert_eq!(theirs.log().one("sandbox.resumed")["policy"]["narrowed_to"], json!([[]]));
 
     fs::remove_file(&policy).unwrap();
     let message = request(&daemon, &other_key, json!({})).expect(500, "")["message"].take();

@@ -167,7 +167,7 @@ impl Policy {
         self
     }
 
-    pub(crate) fn has_rule_for(&self, endpoint: &Endpoint) -> bool {
+    pub fn has_rule_for(&self, endpoint: &Endpoint) -> bool {
         self.endpoints().any(|allowed| allowed.covers(endpoint))
     }
 

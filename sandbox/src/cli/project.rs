@@ -1,6 +1,8 @@
 //! `bellglass project` and `bellglass env`. A running daemon sees each change at its next request.
 
 use std::path::{self, PathBuf};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
@@ -84,7 +86,10 @@ pub fn project(command: Command) -> Result<u8> {
 
 pub fn env(EnvArguments { project }: EnvArguments) -> Result<u8> {
     let home = Home::from_env()?;
-    let url = url_of(&home).context("no daemon is running; start `bellglass serve` first")?;
+    // A script may have started it just now.
+    let wait = |_| url_of(&home).ok_or_else(|| thread::sleep(Duration::from_millis(100))).ok();
+    let url =
+        (0..50).find_map(wait).context("no daemon is running; start `bellglass serve` first")?;
     let database = Database::open(&home)?;
     let is_its_own =
         |key: &String| database.project_of(key).ok().flatten().is_some_and(|it| it.name == project);

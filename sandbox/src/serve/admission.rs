@@ -17,18 +17,24 @@ const BURST: Duration = Duration::from_secs(2);
 /// The SDKs give up on a request after twice this.
 const QUEUE_LIMIT: Duration = Duration::from_secs(30);
 
+/// A quarter of the daemon's connections.
+const MAX_VISITS: usize = 1024;
+
 pub struct Admission {
     tenants: Mutex<HashMap<String, Arc<Tenant>>>,
     starts: Arc<Semaphore>,
+    starts_for_each: usize,
 }
 
-#[derive(Default)]
 struct Tenant {
     usage: Mutex<Usage>,
     /// When its requests so far will have been paid for.
     paid_at: Mutex<Option<Instant>>,
     /// Is held by its one start that waits for the host. So projects take turns, whatever their number of starts.
     turn: tokio::sync::Mutex<()>,
+    /// Half of the host's, so that its slow starts cannot keep every other project's from beginning.
+    starts: Arc<Semaphore>,
+    visits: Arc<Semaphore>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,8 +58,22 @@ impl Drop for Share {
 }
 
 impl Admission {
-    pub fn new(starts_at_once: usize) -> Self {
-        Self { tenants: Mutex::default(), starts: Arc::new(Semaphore::new(starts_at_once)) }
+    pub fn new(starts_for_each: usize) -> Self {
+        Self {
+            tenants: Mutex::default(),
+            starts: Arc::new(Semaphore::new(2 * starts_for_each)),
+            starts_for_each,
+        }
+    }
+
+    /// Leave for one request inside a sandbox, until its answer has ended.
+    pub fn visit(&self, project: &str) -> Outcome<OwnedSemaphorePermit> {
+        let full = |_| {
+            Problem::overloaded(format!(
+                "the project has its limit of {MAX_VISITS} requests under way"
+            ))
+        };
+        self.tenant(project).visits.clone().try_acquire_owned().map_err(full)
     }
 
     pub fn count_request(&self, project: &Project) -> Outcome<()> {
@@ -96,18 +116,25 @@ impl Admission {
     }
 
     /// Waits for leave to start a guest.
-    pub async fn queue(&self, project: &str) -> Outcome<OwnedSemaphorePermit> {
+    pub async fn queue(&self, project: &str) -> Outcome<[OwnedSemaphorePermit; 2]> {
         let tenant = self.tenant(project);
         let wait = async {
             let _turn = tenant.turn.lock().await;
-            self.starts.clone().acquire_owned().await.ok()
+            let own = tenant.starts.clone().acquire_owned().await.ok()?;
+            Some([own, self.starts.clone().acquire_owned().await.ok()?])
         };
         let permit = timeout(QUEUE_LIMIT, wait).await.ok().flatten();
         permit.ok_or_else(|| Problem::overloaded("the host is busy starting other sandboxes"))
     }
 
     fn tenant(&self, project: &str) -> Arc<Tenant> {
-        lock(&self.tenants).entry(project.to_owned()).or_default().clone()
+        let new = || {
+            let (usage, paid_at, turn) = Default::default();
+            let [starts, visits] =
+                [self.starts_for_each, MAX_VISITS].map(Semaphore::new).map(Arc::new);
+            Arc::new(Tenant { usage, paid_at, turn, starts, visits })
+        };
+        lock(&self.tenants).entry(project.to_owned()).or_insert_with(new).clone()
     }
 }
 
@@ -121,7 +148,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_project_with_many_starts_does_not_keep_another_waiting() {
         let (admission, mut starts) = (Arc::new(Admission::new(1)), JoinSet::new());
-        for project in ["greedy"; 40].into_iter().chain(["modest"; 2]) {
+        for project in [&["greedy"; 60][..], &["hungry"; 60], &["modest"; 2]].concat() {
             let admission = admission.clone();
             starts.spawn(async move {
                 let _permit = admission.queue(project).await.ok()?;
@@ -130,11 +157,8 @@ mod tests {
             });
         }
         let order = starts.join_all().await;
-        assert_eq!(
-            order[..6],
-            ["greedy", "greedy", "modest", "greedy", "modest", "greedy"].map(Some)
-        );
-        assert!((10..=12).contains(&order.iter().filter(|it| it.is_none()).count()), "{order:?}");
+        assert_eq!(order[..8].iter().filter(|it| **it == Some("modest")).count(), 2, "{order:?}");
+        assert!((58..=64).contains(&order.iter().filter(|it| it.is_none()).count()), "{order:?}");
     }
 
     #[tokio::test(start_paused = true)]

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Either, Full};
 use hyper::StatusCode;
-use hyper::body::{Body, Bytes, Frame, Incoming};
+use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
 use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -23,11 +25,65 @@ pub const LONGEST_MESSAGE: usize = 4 << 20;
 /// For the whole of such a body, and for each part of a file's.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
-pub type Request = hyper::Request<Incoming>;
+/// For the rest of a body that was answered before its end.
+const LINGER: Duration = Duration::from_secs(2);
+
+pub type Request = hyper::Request<Upload>;
 pub type Response = hyper::Response<Either<Full<Bytes>, Streamed>>;
 
 /// An error cuts the connection, so that a part cannot pass for the whole.
 pub type Outlet = mpsc::Sender<io::Result<Bytes>>;
+
+/// A request's body. What is left of it when it is dropped is still read, or else its client would meet
+/// a broken connection in place of the answer, and we would not notice when that client leaves.
+pub struct Upload {
+    inner: Option<Incoming>,
+    /// How much more may be read. A reader that hoards what it reads has that bounded here.
+    pub allowance: Arc<AtomicUsize>,
+}
+
+impl From<Incoming> for Upload {
+    fn from(inner: Incoming) -> Self {
+        Self { inner: Some(inner), allowance: Arc::new(usize::MAX.into()) }
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let Some(inner) = &mut self.inner else { return Poll::Ready(None) };
+        let Some(frame) = ready!(Pin::new(inner).poll_frame(cx)) else {
+            self.inner = None;
+            return Poll::Ready(None);
+        };
+        let frame = frame.map_err(io::Error::other)?;
+        let spend = |left: usize| left.checked_sub(frame.data_ref().map_or(0, Bytes::len));
+        let spent = self.allowance.fetch_update(Ordering::Relaxed, Ordering::Relaxed, spend);
+        Poll::Ready(Some(
+            spent.map(|_| frame).map_err(|_| io::Error::other("a part of it is too long")),
+        ))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.inner.as_ref().map_or(SizeHint::with_exact(0), Body::size_hint)
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if let Some(mut rest) = self.inner.take().filter(|rest| !rest.is_end_stream()) {
+            tokio::spawn(timeout(
+                LINGER,
+                async move { while let Some(Ok(_)) = rest.frame().await {} },
+            ));
+        }
+    }
+}
 
 pub struct Streamed(mpsc::Receiver<io::Result<Bytes>>);
 
@@ -74,7 +130,7 @@ where
 }
 
 /// The next part of a body, however long the client takes.
-pub async fn next_part(body: &mut Incoming) -> Outcome<Option<Bytes>> {
+pub async fn next_part(body: &mut Upload) -> Outcome<Option<Bytes>> {
     while let Some(frame) = body.frame().await {
         let frame = frame.map_err(|_| Problem::invalid("the request's body was cut short"))?;
         if let Ok(data) = frame.into_data() {

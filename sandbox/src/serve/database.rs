@@ -130,6 +130,8 @@ impl Database {
             "a key is e2b_ and at least 32 hexadecimal digits in lower case, as from \
              `echo e2b_$(openssl rand -hex 20)`"
         );
+        let is_anothers = self.project_of(key)?.is_some_and(|owner| owner.name != DEFAULT_PROJECT);
+        ensure!(!is_anothers, "it is a key of another project than {DEFAULT_PROJECT}");
         self.add_key(DEFAULT_PROJECT, key)
     }
 

@@ -12,37 +12,38 @@ use super::live::Live;
 use super::lock;
 
 pub async fn enforce(fleet: Arc<Fleet>, entry: Arc<Entry>, live: Arc<Live>) {
-    let cause = loop {
-        let (at, cause) = next(&fleet, &entry, &live);
-        if at <= Instant::now() {
-            break cause;
-        }
+    let (cause, mut life) = loop {
+        let at = next(&fleet, &entry, &live).0;
         tokio::select! {
             biased;
             () = live.ended() => return,
-            _ = live.guest.ending.wait() => break "guest ended",
-            () = live.rescheduled.notified() => {}
+            _ = live.guest.ending.wait() => {}
+            () = live.rescheduled.notified() => continue,
             () = sleep_until(at) => {}
         }
+        // A client's pause, kill or new timeout may come first.
+        let life = entry.life.lock().await;
+        match next(&fleet, &entry, &live) {
+            _ if !entry.live().is_some_and(|now| Arc::ptr_eq(&now, &live)) => return,
+            _ if live.guest.ending.has_come() => break ("guest ended", life),
+            (at, cause) if at <= Instant::now() => break (cause, life),
+            _ => {}
+        }
     };
-    let mut life = entry.life.lock().await;
-    // A client's own pause or kill may have come first.
-    if !entry.live().is_some_and(|now| Arc::ptr_eq(&now, &live)) {
-        return;
-    }
     let pauses = matches!(cause, "timeout" | "idle") && lock(&entry.facts).pauses_at_deadline;
     // One that cannot be paused must not run on for ever.
     if !pauses || fleet.put_to_rest(&entry, &mut life, cause).await.is_err() {
-        fleet.remove(&entry, &mut life, cause).await;
+        drop(fleet.remove(&entry, &mut life, cause).await);
     }
 }
 
 fn next(fleet: &Fleet, entry: &Entry, live: &Live) -> (Instant, &'static str) {
     let (facts, options) = (lock(&entry.facts), &fleet.options);
+    let now = Instant::now();
     let left = Duration::from_nanos(facts.ends_at.0.saturating_sub(Timestamp::now().0));
     let deadlines = [
         (live.began + options.max_lifetime.saturating_sub(facts.has_run_for), "max lifetime"),
-        (Instant::now() + left, "timeout"),
+        (now + left, "timeout"),
         (live.idle_since() + options.idle_limit, "idle"),
     ];
     deadlines.into_iter().min_by_key(|(at, _)| *at).expect("there are three")

@@ -64,6 +64,13 @@ pub struct Narrowing {
 }
 
 impl Narrowing {
+    /// Without the hosts that `policy` has ceased to allow.
+    pub fn within(mut self, policy: &Policy) -> Self {
+        let is_allowed = |host: &String| host.parse().is_ok_and(|it| policy.has_rule_for(&it));
+        self.only.iter_mut().for_each(|only| only.retain(is_allowed));
+        self
+    }
+
     pub fn apply(&self, mut policy: Policy) -> Result<Policy> {
         let parse =
             |hosts: &[String]| hosts.iter().map(|host| host.parse()).collect::<Result<Vec<_>>>();

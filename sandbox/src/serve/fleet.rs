@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 use std::{fs, mem, thread};
@@ -23,7 +24,6 @@ use super::entry::{Entry, Facts, Life, from_now, policy_of};
 use super::live::Live;
 use super::problem::{Outcome, Problem};
 use super::{Options, deadline, lock, report, token};
-use crate::run_dir::RunDir;
 use crate::{Installation, NotPaused, Sandbox, SandboxConfig};
 
 const SEAT: Usage = Usage { sandboxes: 1, memory_mib: 0 };
@@ -38,8 +38,9 @@ pub struct Fleet {
     entries: Mutex<HashMap<String, Arc<Entry>>>,
     /// The creations under way, by their project and idempotency key.
     attempts: Mutex<HashMap<(String, String), Weak<Turn>>>,
-    /// Whether it is draining. Whatever starts a guest holds it for reading.
-    is_draining: RwLock<bool>,
+    is_draining: AtomicBool,
+    /// Whatever starts a guest holds it for reading.
+    starting: RwLock<()>,
 }
 
 impl Fleet {
@@ -50,7 +51,7 @@ impl Fleet {
         options: Options,
     ) -> Result<Arc<Self>> {
         let admission = Admission::new(thread::available_parallelism().map_or(1, usize::from));
-        let (entries, attempts, is_draining) = Default::default();
+        let (entries, attempts, is_draining, starting) = Default::default();
         let fleet = Arc::new(Self {
             installation,
             database,
@@ -59,13 +60,15 @@ impl Fleet {
             entries,
             attempts,
             is_draining,
+            starting,
         });
         let home = &fleet.installation.home;
         // That also ends the logs of the dead.
         home.audit_logs()?;
         home.make_folder(&fleet.folder_of(""))?;
+        let mut drained = Vec::new();
         for (id, project, facts) in fleet.database.sandboxes()? {
-            if !fleet.folder_of(&id).exists() {
+            if !fleet.folder_of(&id).try_exists()? {
                 fleet.database.remove_sandbox(&id)?;
                 report::event(
                     "ended",
@@ -85,9 +88,7 @@ impl Fleet {
             };
             let entry = Arc::new(entry);
             lock(&fleet.entries).insert(entry.id.clone(), entry.clone());
-            if was_drained {
-                tokio::spawn(fleet.clone().carry_on(entry));
-            }
+            drained.extend(was_drained.then_some(entry));
         }
         // A folder with no record is what a kill had not yet removed.
         for folder in fs::read_dir(fleet.folder_of(""))? {
@@ -96,6 +97,7 @@ impl Fleet {
                 fs::remove_dir_all(folder.path())?;
             }
         }
+        tokio::spawn(fleet.clone().carry_on(drained));
         Ok(fleet)
     }
 
@@ -108,7 +110,7 @@ impl Fleet {
     }
 
     pub fn is_draining(&self) -> bool {
-        self.is_draining.try_read().map_or(true, |is_draining| *is_draining)
+        self.is_draining.load(Ordering::Relaxed)
     }
 
     /// Waits until no other creation with this key is under way.
@@ -171,7 +173,12 @@ impl Fleet {
     }
 
     pub async fn pause(&self, entry: &Entry) -> Outcome<()> {
-        self.put_to_rest(entry, &mut *entry.life.lock().await, "request").await
+        let mut life = entry.life.lock().await;
+        if matches!(*life, Life::Paused { .. }) {
+            // Its client now counts on its being kept.
+            self.update(entry, |facts| facts.was_drained = false)?;
+        }
+        self.put_to_rest(entry, &mut life, "request").await
     }
 
     /// Resumes it if it is paused, and says whether it was. It then runs for at least `timeout`.
@@ -194,7 +201,8 @@ impl Fleet {
         let memory = self.admission.reserve(project, memory_of(&facts))?;
         let _turn = self.admission.queue(&project.name).await?;
         let resume = async {
-            let policy = facts.narrowing.apply(policy_of(project)?)?;
+            let policy = policy_of(project)?;
+            let policy = facts.narrowing.within(&policy).apply(policy)?;
             let sandbox = Sandbox::resume_under(
                 &self.installation,
                 &folder,
@@ -220,8 +228,7 @@ impl Fleet {
         if matches!(*life, Life::Gone) {
             return Err(not_running(&life));
         }
-        self.remove(entry, &mut life, "request").await;
-        Ok(())
+        self.remove(entry, &mut life, "request").await
     }
 
     /// Changes its facts, in the database first.
@@ -237,7 +244,14 @@ impl Fleet {
 
     /// Starts no more guests, and pauses those that run for the next daemon to resume.
     pub async fn drain(self: &Arc<Self>) {
-        *self.is_draining.write().await = true;
+        self.is_draining.store(true, Ordering::Relaxed);
+        // The starts under way may be slow, and must not keep the rest from being saved.
+        self.pause_all().await;
+        let _none_starting = self.starting.write().await;
+        self.pause_all().await;
+    }
+
+    async fn pause_all(self: &Arc<Self>) {
         let mut pauses = JoinSet::new();
         for entry in self.all() {
             let fleet = self.clone();
@@ -246,7 +260,7 @@ impl Fleet {
                 if matches!(*life, Life::Running { .. })
                     && fleet.put_to_rest(&entry, &mut life, "drain").await.is_err()
                 {
-                    fleet.remove(&entry, &mut life, "drain").await;
+                    drop(fleet.remove(&entry, &mut life, "drain").await);
                 }
             });
         }
@@ -279,37 +293,59 @@ impl Fleet {
         Ok(())
     }
 
-    pub async fn remove(&self, entry: &Entry, life: &mut Life, cause: &str) {
+    /// Fails only for a paused one, which then stays.
+    pub async fn remove(&self, entry: &Entry, life: &mut Life, cause: &str) -> Outcome<()> {
+        if matches!(life, Life::Paused { .. }) {
+            self.discard_folder(&entry.id)?;
+        }
         lock(&self.entries).remove(&entry.id);
         lock(&entry.live).take().inspect(|live| live.end());
-        let forgotten = match mem::replace(life, Life::Gone) {
-            Life::Running { sandbox, seat: _seat, memory: _memory } => {
-                sandbox.stop().await;
-                Ok(())
-            }
-            _ => self.discard_folder(&entry.id),
-        };
-        // What is left, the next daemon clears away.
-        drop(forgotten.and(self.database.remove_sandbox(&entry.id)).map_err(Problem::from));
+        if let Life::Running { sandbox, seat: _seat, memory: _memory } =
+            mem::replace(life, Life::Gone)
+        {
+            sandbox.stop().await;
+        }
+        // A record with no folder is cleared away by the next daemon.
+        drop(self.database.remove_sandbox(&entry.id).map_err(Problem::from));
         announce("ended", entry, cause);
+        Ok(())
     }
 
-    async fn carry_on(self: Arc<Self>, entry: Arc<Entry>) {
-        let (facts, now) = (entry.facts(), Timestamp::now());
-        let left = Duration::from_nanos(facts.ends_at.0.saturating_sub(now.0));
-        match self.database.project(&entry.project) {
-            Ok(Some(project)) if !left.is_zero() => {
-                // It stays paused, and a client's `connect` tries again.
-                drop(self.connect(&project, &entry, left).await);
+    /// Resumes those that the last daemon paused, one by one so that none waits in the queue for long.
+    async fn carry_on(self: Arc<Self>, drained: Vec<Arc<Entry>>) {
+        for entry in drained {
+            let resumed = async {
+                let facts = entry.facts();
+                let left = Duration::from_nanos(facts.ends_at.0.saturating_sub(Timestamp::now().0));
+                match self.database.project(&entry.project)? {
+                    // A client has paused or resumed it meanwhile.
+                    _ if !facts.was_drained || facts.pauses_at_deadline && left.is_zero() => Ok(()),
+                    Some(project) if !left.is_zero() => {
+                        self.connect(&project, &entry, left).await.map(drop)
+                    }
+                    _ => self.kill(&entry).await,
+                }
+            };
+            match resumed.await {
+                Err(_) if self.is_draining() => return,
+                Err(problem) if self.find(&entry.id).is_some() => {
+                    // It is listed as paused, and so is kept like any other that is.
+                    report::event(
+                        "error",
+                        json!({ "sandbox": entry.id, "error": problem.to_json()["message"] }),
+                    );
+                    drop(
+                        self.update(&entry, |facts| facts.was_drained = false)
+                            .map_err(Problem::from),
+                    );
+                }
+                _ => {}
             }
-            Ok(_) if facts.pauses_at_deadline => {}
-            Ok(_) => self.remove(&entry, &mut *entry.life.lock().await, "timeout").await,
-            Err(error) => drop(Problem::internal(&error)),
         }
     }
 
     fn stay_open(&self) -> Outcome<impl Sized + use<'_>> {
-        let guard = self.is_draining.try_read().ok().filter(|is_draining| !**is_draining);
+        let guard = self.starting.try_read().ok().filter(|_| !self.is_draining());
         guard.ok_or_else(|| {
             Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the daemon is shutting down")
         })
@@ -366,6 +402,9 @@ impl Fleet {
         *lock(&entry.live) = Some(live.clone());
         tokio::spawn(deadline::enforce(self.clone(), entry.clone(), live));
         announce(event, entry, "request");
+        if sandbox.id().to_string() != entry.id {
+            report::event("new_log", json!({ "sandbox": entry.id, "log": sandbox.id() }));
+        }
         Life::Running { sandbox: sandbox.into(), seat, memory }
     }
 
@@ -373,11 +412,13 @@ impl Fleet {
         self.installation.home.daemon().join("paused").join(id)
     }
 
+    /// It needs no free space, and has failed only if the folder is still there.
     fn discard_folder(&self, id: &str) -> Result<()> {
-        let bin = RunDir::create(&self.installation.home)?;
-        fs::rename(self.folder_of(id), bin.path().join(id))?;
-        fs::File::open(self.folder_of(""))?.sync_all()?;
-        spawn_blocking(|| drop(bin));
+        let bin = self.folder_of(&format!("{id}.{}", token::<4>()?));
+        fs::rename(self.folder_of(id), &bin)?;
+        let synced = fs::File::open(self.folder_of("")).and_then(|parent| parent.sync_all());
+        drop(synced.context("cannot sync the folder of paused sandboxes").map_err(Problem::from));
+        spawn_blocking(|| fs::remove_dir_all(bin));
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::{Notify, OnceCell, watch};
+use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 use tokio::time::Instant;
 
 use super::envd::{Accounts, Processes, Watchers};
@@ -16,6 +16,9 @@ pub struct Live {
     pub processes: Processes,
     pub watchers: Watchers,
     pub accounts: OnceCell<Accounts>,
+    /// These two bound the calls at once that each hold much memory.
+    pub listings: Semaphore,
+    pub inputs: Semaphore,
     /// Its deadline may have moved.
     pub rescheduled: Notify,
     /// How many requests are under way, and when the last one ended.
@@ -30,7 +33,19 @@ impl Live {
     pub fn new(guest: Guest) -> Arc<Self> {
         let (processes, watchers, accounts, rescheduled, is_over) = Default::default();
         let (began, usage) = (Instant::now(), Mutex::new((0, Instant::now())));
-        Arc::new(Self { guest, began, processes, watchers, accounts, rescheduled, usage, is_over })
+        let (listings, inputs) = (Semaphore::new(2), Semaphore::new(8));
+        Arc::new(Self {
+            guest,
+            began,
+            processes,
+            watchers,
+            accounts,
+            listings,
+            inputs,
+            rescheduled,
+            usage,
+            is_over,
+        })
     }
 
     pub fn enter(self: &Arc<Self>) -> InUse {

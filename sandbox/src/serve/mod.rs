@@ -24,6 +24,7 @@ mod server;
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -57,11 +58,10 @@ pub async fn serve(
 ) -> Result<()> {
     let (database, folder) = (Database::open(&installation.home)?, installation.home.daemon());
     let lock = File::create(folder.join(LOCK))?;
-    ensure!(
-        lock.try_lock().is_ok(),
-        "another daemon is using {}",
-        installation.home.root().display()
-    );
+    // `url_of` takes it for a moment.
+    let is_free = |_| lock.try_lock().map_err(|_| thread::sleep(Duration::from_millis(10))).is_ok();
+    ensure!((0..10).any(is_free), "another daemon is using {}", installation.home.root().display());
+    let _ = fs::remove_file(folder.join(URL));
     if let Some(key) = &options.first_key {
         database.add_first_key(key).context("BELLGLASS_API_KEY")?;
     }

@@ -33,7 +33,7 @@ pub fn list(fleet: &Fleet, project: &Project, request: &Request, is_paged: bool)
         query.remove("limit").map(|it| it.parse().ok().filter(|limit| (1..=PAGE).contains(limit)));
     let limit = limit
         .unwrap_or(Some(if is_paged { PAGE } else { usize::MAX }))
-        .ok_or_else(|| invalid("limit"))?;
+        .ok_or_else(|| Problem::invalid(format!("limit must be from 1 to {PAGE}")))?;
     let after = query.remove("startedAfter").map_or(Some(Timestamp(0)), |text| parse_time(&text));
     let after = after.ok_or_else(|| invalid("startedAfter"))?;
     let (metadata, template) =

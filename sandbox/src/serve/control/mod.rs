@@ -114,6 +114,9 @@ async fn act(
         "requireHealthyGuest": true,
     });
     order.others.refuse(&usual)?;
+    if (order.count.is_some() && verb != "fork") || (order.timeout.is_some() && verb == "pause") {
+        return Err(Problem::invalid("only fork takes a count, and pause takes no timeout"));
+    }
     let timeout = timeout_of(fleet, order.timeout)?;
     match verb {
         "pause" => fleet.pause(entry).await.map(|()| no_content()),

@@ -1,5 +1,7 @@
 //! A guest's users and groups, for homes and for owners' names. They are read once.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 use bellglass_protocol::Failure;
 
@@ -8,38 +10,46 @@ use crate::Guest;
 /// The rest of a longer file is not read.
 const LONGEST: usize = 64 << 10;
 
+/// A longer one is left out, since a listing would repeat it for every file.
+const LONGEST_NAME: usize = 64;
+
 pub struct Accounts {
-    users: String,
-    groups: String,
+    /// By users' names, and by their numbers.
+    homes: HashMap<String, String>,
+    users: HashMap<String, String>,
+    groups: HashMap<String, String>,
 }
 
 impl Accounts {
     pub async fn read(guest: &Guest) -> Result<Self> {
-        Ok(Self {
-            users: read(guest, "/etc/passwd").await?,
-            groups: read(guest, "/etc/group").await?,
-        })
+        Ok(Self::parse(&read(guest, "/etc/passwd").await?, &read(guest, "/etc/group").await?))
+    }
+
+    fn parse(passwd: &str, group: &str) -> Self {
+        let names =
+            |file| index(file, 2, 0).filter(|(_, name)| name.len() <= LONGEST_NAME).collect();
+        let homes = index(passwd, 2, 5).chain(index(passwd, 0, 5)).collect();
+        Self { homes, users: names(passwd), groups: names(group) }
     }
 
     /// `/` for a user who has none.
     pub fn home_of(&self, user: &str) -> &str {
-        let user = user.split(':').next().unwrap_or_default();
-        let found = look_up(&self.users, 0, user, 5).or_else(|| look_up(&self.users, 2, user, 5));
-        found.filter(|home| home.starts_with('/')).unwrap_or("/")
+        let home = self.homes.get(user.split(':').next().unwrap_or_default());
+        home.filter(|home| home.starts_with('/')).map_or("/", String::as_str)
     }
 
     /// Each by its name, or else by its number.
     pub fn owner(&self, uid: u32, gid: u32) -> (String, String) {
-        let name = |file, id: u32| {
-            look_up(file, 2, &id.to_string(), 0).map_or(id.to_string(), str::to_owned)
-        };
-        (name(&self.users, uid), name(&self.groups, gid))
+        let name =
+            |names: &HashMap<String, String>, id: String| names.get(&id).cloned().unwrap_or(id);
+        (name(&self.users, uid.to_string()), name(&self.groups, gid.to_string()))
     }
 }
 
-/// The `wanted` field of the first line that has `value` in `field`.
-fn look_up<'a>(file: &'a str, field: usize, value: &str, wanted: usize) -> Option<&'a str> {
-    file.lines().find(|line| line.split(':').nth(field) == Some(value))?.split(':').nth(wanted)
+/// Two fields of each line, the first line's last so that it wins.
+fn index(file: &str, key: usize, value: usize) -> impl Iterator<Item = (String, String)> {
+    let field = |line: &str, place| line.split(':').nth(place).map(str::to_owned);
+    file.lines().rev().filter_map(move |line| field(line, key).zip(field(line, value)))
 }
 
 async fn read(guest: &Guest, path: &str) -> Result<String> {
@@ -54,4 +64,24 @@ async fn read(guest: &Guest, path: &str) -> Result<String> {
         }
     }
     Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_line_counts_and_a_huge_name_does_not() {
+        let passwd = format!(
+            "root:x:0:0::/root:sh\n\nother:x:0:0::/other:sh\n{}:x:7:7::nowhere:",
+            "n".repeat(999)
+        );
+        let accounts = Accounts::parse(&passwd, "staff:x:50:");
+        assert_eq!(
+            ["root:staff", "0", "other", "7", "8"].map(|it| accounts.home_of(it)),
+            ["/root", "/root", "/other", "/", "/"]
+        );
+        assert_eq!(accounts.owner(0, 50), ("root".into(), "staff".into()));
+        assert_eq!(accounts.owner(7, 7), ("7".into(), "7".into()));
+    }
 }

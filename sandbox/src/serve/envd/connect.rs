@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use hyper::StatusCode;
-use hyper::body::{Bytes, Incoming};
+use hyper::body::Bytes;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::serve::body::{
-    self, LONGEST_MESSAGE, Outlet, Request, Response, header, in_time, json_reply, next_part,
-    parse_json, too_large,
+    self, LONGEST_MESSAGE, Outlet, Request, Response, Upload, header, in_time, json_reply,
+    next_part, parse_json, too_large,
 };
 use crate::serve::problem::{Outcome, Problem};
 
@@ -55,7 +55,7 @@ impl Frames {
 
 /// The messages that a client streams to us.
 pub struct Inbox {
-    body: Incoming,
+    body: Upload,
     frames: Frames,
 }
 

@@ -2,20 +2,22 @@
 
 use std::io::{self, Write};
 use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use flate2::write::MultiGzDecoder;
 use http_body_util::BodyDataStream;
 use hyper::StatusCode;
-use hyper::body::{Bytes, Incoming};
-use multer::{Constraints, Multipart, SizeLimit};
+use hyper::body::Bytes;
+use multer::Multipart;
 use serde_json::{Value, json};
 
 use super::Visit;
-use crate::serve::body::{self, Request, header, in_time, json_reply, next_part, query};
+use crate::serve::body::{
+    self, LONGEST_MESSAGE, Request, Upload, header, in_time, json_reply, next_part, query,
+};
 use crate::serve::problem::{Outcome, Problem};
 
-/// The parser holds what has come of a form, so larger files must go as a raw body.
-const LONGEST_FORM: u64 = 256 << 20;
 const MAX_FILES_IN_A_FORM: usize = 10_000;
 
 /// However well it was packed, so much gzip unpacks to little.
@@ -64,13 +66,12 @@ pub async fn upload(visit: &Visit, request: Request) -> Outcome {
 async fn write_form(
     visit: &Visit,
     path: Option<String>,
-    body: Incoming,
+    body: Upload,
     boundary: String,
 ) -> Outcome<Vec<Value>> {
-    let limits = Constraints::new().size_limit(SizeLimit::new().whole_stream(LONGEST_FORM));
-    let (mut form, mut written) =
-        (Multipart::with_constraints(BodyDataStream::new(body), boundary, limits), Vec::new());
-    while let Some(field) = in_time(async { form.next_field().await.map_err(bad_form) }).await? {
+    let (allowance, mut written) = (body.allowance.clone(), Vec::new());
+    let mut form = Multipart::new(BodyDataStream::new(body), boundary);
+    while let Some(field) = parse(&allowance, form.next_field()).await? {
         if field.name() != Some("file")
             || written.len() == if path.is_some() { 1 } else { MAX_FILES_IN_A_FORM }
         {
@@ -78,22 +79,25 @@ async fn write_form(
                 "a form takes only fields named file: one with a path in the query, or up to {MAX_FILES_IN_A_FORM} without"
             )));
         }
-        let path = path.as_deref().or(field.file_name()).ok_or_else(no_path)?.to_owned();
-        written.push(write(visit, &path, Source::Field(field.into()), false).await?);
+        let named = || field.file_name().map(|name| name.replace(r"\\", r"\"));
+        let path = path.clone().or_else(named).ok_or_else(no_path)?;
+        written.push(
+            write(visit, &path, Source::Field(field.into(), allowance.clone()), false).await?,
+        );
     }
     Ok(written)
 }
 
 enum Source {
-    Raw(Incoming),
-    Field(Box<multer::Field<'static>>),
+    Raw(Upload),
+    Field(Box<multer::Field<'static>>, Arc<AtomicUsize>),
 }
 
 impl Source {
     async fn next(&mut self) -> Outcome<Option<Bytes>> {
         match self {
             Self::Raw(body) => in_time(next_part(body)).await,
-            Self::Field(field) => in_time(async { field.chunk().await.map_err(bad_form) }).await,
+            Self::Field(field, allowance) => parse(allowance, field.chunk()).await,
         }
     }
 }
@@ -123,14 +127,14 @@ fn no_path() -> Problem {
     Problem::invalid("give the file's path")
 }
 
-fn bad_form(error: multer::Error) -> Problem {
-    match error {
-        multer::Error::StreamSizeExceeded { limit } => Problem::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!(
-                "a form may have at most {limit} bytes; send a larger file as application/octet-stream"
-            ),
-        ),
-        error => Problem::invalid(format!("the form cannot be read: {error}")),
-    }
+/// Takes one step through a form. Until it has, the parser keeps all that it reads.
+async fn parse<T>(
+    allowance: &AtomicUsize,
+    step: impl Future<Output = multer::Result<T>>,
+) -> Outcome<T> {
+    allowance.store(4 * LONGEST_MESSAGE, Ordering::Relaxed);
+    in_time(async {
+        step.await.map_err(|error| Problem::invalid(format!("the form cannot be read: {error}")))
+    })
+    .await
 }

@@ -16,10 +16,10 @@ use crate::serve::problem::{Outcome, Problem};
 use crate::text::clean_path;
 
 /// A listing is one message, of which a guest must not choose the size.
-const LONGEST_LISTING: usize = 32 << 20;
+const LONGEST_LISTING: usize = 16 << 20;
 
 /// About what an entry takes beside its path.
-const ENTRY_COST: usize = 256;
+const ENTRY_COST: usize = 384;
 
 const FOLDER: &str = "FILE_TYPE_DIRECTORY";
 const FILE: &str = "FILE_TYPE_FILE";
@@ -71,12 +71,16 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
         }
         _ => {}
     }
-    let entry = visit.ask(files.stat(path.as_bytes())).await?;
+    let entry = files.stat(path.as_bytes()).await.map_err(|error| match is_wrong_type(&error) {
+        true => Problem::not_found(format!("{path} leads through a file")),
+        false => visit.live.problem(error),
+    })?;
     Ok(unary(&json!({ "entry": describe(&visit, &entry, &path).await? })))
 }
 
 /// Links below `path` are not followed.
 async fn list(visit: &Visit, path: String, depth: u32) -> Outcome<Vec<Value>> {
+    let _turn = visit.live.listings.acquire().await;
     let mut folders = VecDeque::from([(path, 1)]);
     let (mut found, mut len) = (Vec::new(), 0);
     while let Some((folder, level)) = folders.pop_front() {
@@ -116,10 +120,14 @@ async fn list(visit: &Visit, path: String, depth: u32) -> Outcome<Vec<Value>> {
 async fn leads_to(visit: &Visit, path: &str) -> Option<&'static str> {
     match visit.files().stat(format!("{path}/.").as_bytes()).await {
         Ok(_) => Some(FOLDER),
-        Err(error) => {
-            (error.downcast_ref::<Failure>()?.kind == FailureKind::WrongFileType).then_some(FILE)
-        }
+        Err(error) => is_wrong_type(&error).then_some(FILE),
     }
+}
+
+fn is_wrong_type(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<Failure>()
+        .is_some_and(|failure| failure.kind == FailureKind::WrongFileType)
 }
 
 fn target_of(entry: &Entry) -> Option<Cow<'_, str>> {

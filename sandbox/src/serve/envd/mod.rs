@@ -15,6 +15,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use hyper::StatusCode;
 use sha2::{Digest, Sha256};
+use tokio::sync::OwnedSemaphorePermit;
 
 pub use self::accounts::Accounts;
 pub use self::process::split_secrets;
@@ -37,6 +38,7 @@ pub struct Visit {
     live: InUse,
     facts: Facts,
     user: Option<String>,
+    _place: OwnedSemaphorePermit,
 }
 
 pub fn is_rpc(path: &str) -> bool {
@@ -44,15 +46,24 @@ pub fn is_rpc(path: &str) -> bool {
 }
 
 pub async fn answer(fleet: &Fleet, request: Request) -> Outcome {
-    let entry = authenticate(fleet, &request)?;
     match header(&request, "e2b-sandbox-port").unwrap_or(OWN_PORT) {
         OWN_PORT => {}
         INTERPRETER_PORT => return Err(Problem::unsupported("run_code")),
         _ => return Err(Problem::unsupported("access to a guest's ports")),
     }
+    let entry = authenticate(fleet, &request)?;
+    let _place = fleet.admission.visit(&entry.project)?;
     let (live, facts) = (entry.live().ok_or_else(Problem::gone)?.enter(), entry.facts());
     let user = named_user(&request)?.or(facts.user.clone());
-    let visit = Visit { live, facts, user };
+    let sandbox = Arc::clone(&live);
+    tokio::select! {
+        biased;
+        outcome = route(Visit { live, facts, user, _place }, request) => outcome,
+        () = sandbox.ended() => Err(Problem::gone()),
+    }
+}
+
+async fn route(visit: Visit, request: Request) -> Outcome {
     let (method, path) = (request.method().clone(), request.uri().path().to_owned());
     match (method.as_str(), &Vec::from_iter(path.split('/').skip(1))[..]) {
         ("GET", ["health"]) => Ok(no_content()),

@@ -1,11 +1,13 @@
 //! The calls of `process.Process`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bellglass_protocol::{Control, Exec, Failure, FailureKind, TerminalSize};
+use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -13,7 +15,7 @@ use super::Visit;
 use super::connect::{self, Inbox, finished, read_unary, send, unary};
 use super::processes::{Attachment, Label, Process, Selector, adopt};
 use crate::Policy;
-use crate::serve::body::{Request, Response, header};
+use crate::serve::body::{Request, Response, header, reply};
 use crate::serve::problem::{Outcome, Problem};
 
 /// For its arguments and its variables together.
@@ -91,14 +93,20 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
             return Ok(finished(stream_input(&visit, request).await.map(|()| json!({}))));
         }
         "List" => {
-            let all = processes.running();
-            let all =
-                all.iter().map(|it| json!({ "pid": it.pid, "tag": it.tag, "config": it.config }));
-            return Ok(unary(&json!({ "processes": Vec::from_iter(all) })));
+            let row = |it: &Arc<Process>| {
+                format!(r#"{{"pid":{},"tag":{},"config":{}}}"#, it.pid, json!(it.tag), it.config)
+            };
+            let rows = Vec::from_iter(processes.running().iter().map(row)).join(",");
+            return Ok(reply(
+                StatusCode::OK,
+                "application/json",
+                format!(r#"{{"processes":[{rows}]}}"#),
+            ));
         }
         "SendInput" | "CloseStdin" | "Update" | "SendSignal" => {}
         _ => return Err(Problem::unsupported(format!("the call {call}"))),
     }
+    let _turn = if call == "SendInput" { visit.live.inputs.acquire().await.ok() } else { None };
     let Call { process, input, pty, signal } = read_unary(request).await?;
     let process = processes.find_running(&process)?;
     match (call, input, pty, signal) {
@@ -148,8 +156,10 @@ async fn start(visit: &Visit, request: Request) -> Outcome<Attachment> {
     let time_limit = time_limit
         .map_err(|_| Problem::invalid("Connect-Timeout-Ms is not a number up to 2^32"))?;
     let Start { process: config, pty, tag, stdin } = Inbox::of(request)?.first().await?;
-    let label = Label { tag, config: json!(config), is_on_terminal: pty.is_some() };
-    if json!([&label.config, &label.tag]).to_string().len() > LONGEST_COMMAND {
+    let time_limit = time_limit.map(|ms| Duration::from_millis(ms.into()));
+    let label =
+        Label { tag, config: json!(config).to_string(), is_on_terminal: pty.is_some(), time_limit };
+    if label.config.len() + label.tag.as_ref().map_or(0, String::len) > LONGEST_COMMAND {
         return Err(Problem::invalid(format!(
             "a command and its variables may have {LONGEST_COMMAND} bytes"
         )));
@@ -165,7 +175,6 @@ async fn start(visit: &Visit, request: Request) -> Outcome<Attachment> {
         dir: Some(visit.resolve(&config.cwd.unwrap_or_default()).await?.into()),
         user: visit.user.clone(),
         terminal: pty.map(Into::into),
-        time_limit: time_limit.map(|ms| Duration::from_millis(ms.into())),
         ..Exec::new([config.cmd].into_iter().chain(config.args))
     };
 

@@ -2,17 +2,20 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bellglass_protocol::{Exit, Stream};
+use bellglass_protocol::{Control, Exit, Stream};
 use hyper::StatusCode;
 use hyper::body::Bytes;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, broadcast, mpsc};
+use tokio::time::Instant;
 
 use super::connect::frame;
+use crate::clock::until;
 use crate::serve::live::Live;
 use crate::serve::lock;
 use crate::serve::problem::{Outcome, Problem};
@@ -38,8 +41,8 @@ pub struct Processes {
 pub struct Process {
     pub pid: u32,
     pub tag: Option<String>,
-    /// As its client gave it.
-    pub config: Value,
+    /// As its client gave it, in JSON.
+    pub config: String,
     pub is_on_terminal: bool,
     pub stdin: tokio::sync::Mutex<Option<Stdin>>,
     pub controls: Controls,
@@ -117,11 +120,12 @@ impl Processes {
     }
 }
 
-/// What a command is known by.
+/// What a command is known by, and how long it may take.
 pub struct Label {
     pub tag: Option<String>,
-    pub config: Value,
+    pub config: String,
     pub is_on_terminal: bool,
+    pub time_limit: Option<Duration>,
 }
 
 /// Takes a command into its sandbox's table, with its first client attached.
@@ -132,17 +136,29 @@ pub fn adopt(
     denials: broadcast::Receiver<String>,
     place: OwnedSemaphorePermit,
 ) -> Outcome<Attachment> {
-    let (Execution { stdin, controls, events }, Label { tag, config, is_on_terminal }) =
+    let (Execution { stdin, controls, events }, Label { tag, config, is_on_terminal, time_limit }) =
         (execution, label);
     let (pid, stdin, output) = (events.pid(), Some(stdin).into(), Mutex::default());
     let process = Arc::new(Process { pid, tag, config, is_on_terminal, stdin, controls, output });
     lock(&live.processes.all).push(process.clone());
     let (attachment, live) = (process.attach(), live.clone());
     tokio::spawn(async move {
-        let end = tokio::select! {
+        // The guest's own limit would also end what the command leaves running, such as a server.
+        let mut is_late = false;
+        let limit = async {
+            until(time_limit.map(|limit| Instant::now() + limit)).await;
+            is_late = true;
+            process.controls.send(Control::Kill);
+            live.ended().await;
+        };
+        let mut end = tokio::select! {
             end = process.pump(&live, events, denials) => end,
+            () = limit => Err(Problem::gone()),
             () = live.ended() => Err(Problem::gone()),
         };
+        if is_late {
+            end = end.and(Err(too_late()));
+        }
         drop(place);
         let mut output = lock(&process.output);
         (output.end, output.clients) = (Some(end), Vec::new());
@@ -261,18 +277,17 @@ fn ending(exit: Exit, events: &Events) -> Outcome<Bytes> {
     let (code, mut status) = match exit {
         Exit::Code(code) => (code.into(), format!("exit status {code}")),
         Exit::Signal(signal) => (-1, format!("signal: {signal}")),
-        Exit::TimedOut => {
-            return Err(Problem::new(
-                StatusCode::REQUEST_TIMEOUT,
-                "the command reached its time limit",
-            ));
-        }
+        Exit::TimedOut => return Err(too_late()),
     };
     status.extend(
         events.limits_reached().iter().map(|limit| format!(", after it reached its {limit} limit")),
     );
     let end = json!({ "exitCode": code, "exited": code >= 0, "status": status, "error": (code != 0).then_some(&status) });
     Ok(frame(&json!({ "event": { "end": end } })))
+}
+
+fn too_late() -> Problem {
+    Problem::new(StatusCode::REQUEST_TIMEOUT, "the command reached its time limit")
 }
 
 fn no_such_process() -> Problem {

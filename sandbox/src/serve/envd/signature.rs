@@ -25,7 +25,8 @@ pub fn signer(fleet: &Fleet, request: &Request) -> Outcome<Arc<Entry>> {
         .ok_or_else(|| refusal("give the sandbox's id and its access token, or a signed URL"))?;
     let mut suffix = String::new();
     if let Some(expiry) = query.get("signature_expiration") {
-        if expiry.parse().unwrap_or(0) < UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() {
+        let expiry: u64 = expiry.parse().unwrap_or(0);
+        if expiry < UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() {
             return Err(refusal("the signed URL has expired"));
         }
         suffix = format!(":{expiry}");
@@ -35,14 +36,14 @@ pub fn signer(fleet: &Fleet, request: &Request) -> Outcome<Arc<Entry>> {
         return Err(Problem::invalid("a signed URL takes a user without a group"));
     }
     let operation = if request.method() == Method::GET { "read" } else { "write" };
+    // What the client chose the length of is hashed only once.
+    let start =
+        Sha256::new_with_prefix(format!("{}:{operation}:{}:", field("path"), field("username")));
     let has_signed = |entry: &Arc<Entry>| {
-        let token = &lock(&entry.facts).access_token;
-        let digest = Sha256::digest(format!(
-            "{}:{operation}:{}:{token}{suffix}",
-            field("path"),
-            field("username")
-        ));
-        is_same(given, &format!("v1_{}", STANDARD_NO_PAD.encode(digest)))
+        let digest =
+            start.clone().chain_update(&lock(&entry.facts).access_token).chain_update(&suffix);
+        let expected = format!("v1_{}", STANDARD_NO_PAD.encode(digest.finalize()));
+        given.len() == expected.len() && is_same(given, &expected)
     };
     fleet.all().into_iter().find(has_signed).ok_or_else(|| refusal("the signature is not valid"))
 }
