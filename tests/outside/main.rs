@@ -21,6 +21,7 @@ mod policy;
 mod registries;
 #[path = "../shared/run.rs"]
 mod run;
+mod sdks;
 mod setup;
 mod usage;
 mod workloads;

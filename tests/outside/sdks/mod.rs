@@ -1,0 +1,99 @@
+//! E2B's own SDKs, unmodified, against the daemon and real guests.
+
+use std::fs::{self, File};
+use std::process::Command;
+use std::{env, io};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::HOST;
+use crate::support::cli::{Outcome, bellglass};
+use crate::support::server::{Request, Response, Server, header, reply};
+use crate::support::{eventually, scratch};
+
+tests![
+    the_python_sdk_works => 600,
+    the_async_python_sdk_works => 300,
+    the_javascript_sdk_works => 300,
+];
+
+const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/outside/sdks");
+const API_KEY: &str = "e2b_0123456789abcdef0123456789abcdef01234567";
+const SECRET: &str = "the-operators-secret";
+
+fn the_python_sdk_works() {
+    against_a_daemon(python(&["commands", "egress", "files", "refusals", "sandboxes"]));
+}
+
+fn the_async_python_sdk_works() {
+    against_a_daemon(python(&["asynchronous"]));
+}
+
+fn the_javascript_sdk_works() {
+    let mut node = Command::new("node");
+    node.env_clear().env("PATH", env::var_os("PATH").unwrap());
+    node.args(["--test-reporter=spec", "javascript.js"]);
+    install_sdks();
+    against_a_daemon(node);
+}
+
+fn python(modules: &[&str]) -> Command {
+    let mut python = Command::new("/usr/bin/python3");
+    python.env_clear().env("PYTHONPATH", install_sdks());
+    python.args(["-B", "-m", "unittest", "--verbose"]).args(modules);
+    python
+}
+
+/// Returns the folder of the one for Python.
+fn install_sdks() -> String {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/e2b");
+    Outcome::of(&mut Command::new(script)).success().trim_end().into()
+}
+
+/// `tests` has no variables of this machine's, so no proxy or key of a real account applies.
+fn against_a_daemon(mut tests: Command) {
+    let server = Server::start(&["api.example.com"], answer);
+    let folder = scratch();
+    let policy = include_str!("policy.toml").replace("SERVER", &server.address.to_string());
+    fs::write(folder.join("policy.toml"), policy).unwrap();
+    fs::write(folder.join("authority.pem"), &server.authority).unwrap();
+    fs::write(folder.join("secret"), SECRET).unwrap();
+    let project = |words: &[&str]| {
+        Outcome::of(bellglass(&["project"]).args(words).current_dir(&folder)).success()
+    };
+    project(&["set", "default", "--policy=policy.toml"]);
+    project(&["set", "neighbour"]);
+    let neighbours_key = project(&["key", "neighbour"]);
+
+    let log = folder.join("daemon.jsonl");
+    let mut daemon = bellglass(&["--host", HOST, "serve", "--listen=127.0.0.1:0"]);
+    daemon.env("BELLGLASS_API_KEY", API_KEY).stderr(File::create(&log).unwrap());
+    let mut daemon = daemon.spawn().unwrap();
+    let url = eventually("the daemon to listen", || {
+        let log = fs::read_to_string(&log).unwrap();
+        assert_eq!(daemon.try_wait().unwrap(), None, "{log}");
+        let mut events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        Some(events.find(|it| it["event"] == "listening")?["url"].as_str()?.to_owned())
+    });
+
+    tests.envs([
+        ("E2B_API_URL", &*url),
+        ("E2B_SANDBOX_URL", &*url),
+        ("E2B_DOMAIN", "localhost"),
+        ("E2B_API_KEY", API_KEY),
+        ("NEIGHBOURS_KEY", neighbours_key.trim_end()),
+    ]);
+    let verdict = tests.current_dir(HERE).stdout(io::stderr()).status().unwrap();
+    kill_process(Pid::from_child(&daemon), Signal::TERM).unwrap();
+    let drained = daemon.wait().unwrap();
+
+    let log = fs::read_to_string(log).unwrap();
+    assert!(verdict.success() && drained.success(), "{log}tests: {verdict}; daemon: {drained}");
+    assert!(!log.contains(SECRET) && !log.contains(API_KEY), "{log}");
+}
+
+fn answer(request: &Request) -> Response {
+    let known = header(request, "authorization") == format!("Bearer {SECRET}");
+    reply(200, &[], if known { "hello, friend" } else { "hello, stranger" })
+}

@@ -1,0 +1,62 @@
+"""What the daemon lacks is refused by name, and never ignored."""
+
+import httpx
+from common import Case, shared
+from e2b import Sandbox, Secret, Template, TemplateException, Volume
+
+
+class Refusals(Case):
+    def assert_refused(self, name, call, *arguments, **options):
+        expected = f"(?i)^(400|501): .*{name}"
+        with self.subTest(name), self.assertRaisesRegex(Exception, expected):
+            call(*arguments, **options)
+
+    def test_options_of_create(self):
+        rules = {"api.example.com": [{"transform": {"headers": {"A": "b"}}}]}
+        token = Secret.iam_token(audience="example.com", token_type="JWT-SVID")
+        for name, options in [
+            ("mcp", {"mcp": {"time": {}}}),
+            ("iam", {"iam": {"tokens": {"a": token}}}),
+            ("volume", {"volume_mounts": {"/mnt": "data"}}),
+            ("resume", {"lifecycle": {"on_timeout": "pause", "auto_resume": True}}),
+            ("retention", {"lifecycle": {"on_timeout": "pause", "paused_retention": 3600}}),
+            ("memory", {"lifecycle": {"on_timeout": {"action": "pause", "mode": "filesystem"}}}),
+            ("rules", {"network": {"rules": rules}}),
+            ("proxy", {"network": {"egress_proxy": {"address": "proxy.example.com:1080"}}}),
+            ("dns", {"network": {"dns_servers": ["127.0.0.1"]}}),
+            ("host", {"network": {"mask_request_host": "example.com"}}),
+            ("ports", {"network": {"https_ports": [8443]}}),
+            ("ports", {"network": {"expose_localhost_ports": True}}),
+        ]:
+            self.assert_refused(name, Sandbox.create, "minimal", **options)
+
+    def test_methods_of_a_sandbox(self):
+        sandbox = shared()
+        self.assert_refused("snapshot", sandbox.create_snapshot)
+        self.assert_refused("snapshot", sandbox.list_snapshots().next_items)
+        self.assert_refused("(snapshot|template)", Sandbox.delete_snapshot, "name")
+        self.assert_refused("metrics", sandbox.get_metrics)
+        self.assert_refused("network", sandbox.update_network, {"allow_out": []})
+        self.assert_refused("retention", sandbox.set_paused_retention, 3600)
+        self.assert_refused("memory", sandbox.pause, mode="filesystem")
+        self.assert_refused("(memory|reboot)", sandbox.connect, on_resume="reboot")
+        self.assert_refused("memory", sandbox.connect, on_resume={"memory_mb": 256})
+
+    def test_other_apis(self):
+        self.assert_refused("secret", Secret.create, "name", "value")
+        self.assert_refused("secret", Secret.list().next_items)
+        self.assert_refused("volume", Volume.create, "data")
+        self.assert_refused("template", Template.build, Template().from_template("base"), "name")
+        self.assert_refused("template", Template.exists, "base")
+
+    def test_a_guests_ports(self):
+        headers = {"Host": shared().get_host(3000)}
+        reply = httpx.get(shared().envd_api_url, headers=headers)
+        self.assertEqual(reply.status_code, 501)
+        self.assertIn("port", reply.text)
+
+    def test_what_the_sdk_refuses_for_the_version_that_we_report(self):
+        files = shared().files
+        self.assertRaises(TemplateException, files.write, "/tmp/a", "", metadata={"a": "b"})
+        self.assertRaises(TemplateException, files.watch_dir, "/tmp", include_entry=True)
+        self.assertRaises(TemplateException, files.watch_dir, "/tmp", allow_network_mounts=True)
