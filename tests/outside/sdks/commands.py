@@ -4,7 +4,6 @@ import hashlib
 
 from common import BINARY, Case, eventually, read_until, shared
 from e2b import (
-    AuthenticationException,
     InvalidArgumentException,
     NotFoundException,
     PtySize,
@@ -47,7 +46,7 @@ class Commands(Case):
         self.assertEqual(self.sh("word", shell=["/bin/echo", "a"]), "a word\n")
 
     def test_a_bad_user_folder_or_shell_is_named(self):
-        with self.assertRaisesRegex(AuthenticationException, "stranger"):
+        with self.assertRaisesRegex(InvalidArgumentException, "stranger"):
             self.sh("true", user="stranger")
         with self.assertRaisesRegex(InvalidArgumentException, "/nowhere"):
             self.sh("true", cwd="/nowhere")

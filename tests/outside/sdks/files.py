@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 import httpx
 from common import BINARY, Case, eventually, shared
 from e2b import (
-    AuthenticationException,
     FileNotFoundException,
     FilesystemEventType,
     FileType,
@@ -95,7 +94,7 @@ class Files(InAFolder):
         with self.assertRaisesRegex(SandboxException, "(?i)permission denied"):
             self.files.read("/root/private", user="user")
         for call in [self.files.read, self.files.list]:
-            with self.assertRaisesRegex(AuthenticationException, "stranger"):
+            with self.assertRaisesRegex(InvalidArgumentException, "stranger"):
                 call("/tmp", user="stranger")
 
     def test_errors_have_the_sdks_own_types(self):

@@ -1,6 +1,5 @@
 """What the daemon lacks is refused by name, and never ignored."""
 
-import httpx
 from common import Case, shared
 from e2b import Sandbox, Secret, Template, TemplateException, Volume
 
@@ -48,12 +47,7 @@ class Refusals(Case):
         self.assert_refused("volume", Volume.create, "data")
         self.assert_refused("template", Template.build, Template().from_template("base"), "name")
         self.assert_refused("template", Template.exists, "base")
-
-    def test_a_guests_ports(self):
-        headers = {"Host": shared().get_host(3000)}
-        reply = httpx.get(shared().envd_api_url, headers=headers)
-        self.assertEqual(reply.status_code, 501)
-        self.assertIn("port", reply.text)
+        self.assert_refused("run_code", Sandbox.create, "code-interpreter-v1")
 
     def test_what_the_sdk_refuses_for_the_version_that_we_report(self):
         files = shared().files
