@@ -71,7 +71,9 @@ class Files(InAFolder):
         self.assertEqual(listed(1), top)
         self.assertEqual(listed(2), top | {"a/b": FileType.DIR})
         self.assertEqual(listed(9), top | {"a/b": FileType.DIR, "a/b/c": FileType.FILE})
-        self.assertEqual(self.files.get_info(f"{self.folder}/link").symlink_target, "a")
+        link = self.files.get_info(f"{self.folder}/link")
+        self.assertEqual((link.symlink_target, link.symlink_target_type), ("a", FileType.DIR))
+        self.assertFalse(self.files.make_dir(link.path))
         self.assertEqual([it.name for it in self.files.list(f"{self.folder}/link")], ["b"])
 
     def test_folders_are_made_renamed_and_removed(self):

@@ -1,25 +1,23 @@
 //! E2B's own SDKs, unmodified, against the daemon and real guests.
 
-use std::fs::{self, File};
 use std::process::Command;
-use std::{env, io};
+use std::{env, fs, io};
 
-use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
+use rustix::process::Signal;
 
 use crate::HOST;
 use crate::support::cli::{Outcome, bellglass};
+use crate::support::daemon::{Daemon, KEY};
+use crate::support::scratch;
 use crate::support::server::{Request, Response, Server, header, reply};
-use crate::support::{eventually, scratch};
 
-tests![
+tests![long:
     the_python_sdk_works => 600,
     the_async_python_sdk_works => 300,
     the_javascript_sdk_works => 300,
 ];
 
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/outside/sdks");
-const API_KEY: &str = "e2b_0123456789abcdef0123456789abcdef01234567";
 const SECRET: &str = "the-operators-secret";
 
 fn the_python_sdk_works() {
@@ -66,31 +64,19 @@ fn against_a_daemon(mut tests: Command) {
     project(&["set", "neighbour"]);
     let neighbours_key = project(&["key", "neighbour"]);
 
-    let log = folder.join("daemon.jsonl");
-    let mut daemon = bellglass(&["--host", HOST, "serve", "--listen=127.0.0.1:0"]);
-    daemon.env("BELLGLASS_API_KEY", API_KEY).stderr(File::create(&log).unwrap());
-    let mut daemon = daemon.spawn().unwrap();
-    let url = eventually("the daemon to listen", || {
-        let log = fs::read_to_string(&log).unwrap();
-        assert_eq!(daemon.try_wait().unwrap(), None, "{log}");
-        let mut events = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        Some(events.find(|it| it["event"] == "listening")?["url"].as_str()?.to_owned())
-    });
-
+    let daemon = Daemon::start(&["--host", HOST]);
     tests.envs([
-        ("E2B_API_URL", &*url),
-        ("E2B_SANDBOX_URL", &*url),
+        ("E2B_API_URL", &*daemon.url),
+        ("E2B_SANDBOX_URL", &*daemon.url),
         ("E2B_DOMAIN", "localhost"),
-        ("E2B_API_KEY", API_KEY),
+        ("E2B_API_KEY", KEY),
         ("NEIGHBOURS_KEY", neighbours_key.trim_end()),
     ]);
     let verdict = tests.current_dir(HERE).stdout(io::stderr()).status().unwrap();
-    kill_process(Pid::from_child(&daemon), Signal::TERM).unwrap();
-    let drained = daemon.wait().unwrap();
-
-    let log = fs::read_to_string(log).unwrap();
-    assert!(verdict.success() && drained.success(), "{log}tests: {verdict}; daemon: {drained}");
-    assert!(!log.contains(SECRET) && !log.contains(API_KEY), "{log}");
+    let log = daemon.log();
+    assert_eq!(daemon.end_with(Signal::TERM), Some(0), "{log}");
+    assert!(verdict.success(), "{log}");
+    assert!(!log.contains(SECRET) && !log.contains(KEY), "{log}");
 }
 
 fn answer(request: &Request) -> Response {

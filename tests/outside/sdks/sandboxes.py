@@ -3,7 +3,7 @@
 import os
 from datetime import UTC, datetime, timedelta
 
-from common import Case, eventually, read_until, shared
+from common import BINARY, Case, eventually, read_until, shared
 from e2b import (
     AuthenticationException,
     Sandbox,
@@ -24,7 +24,7 @@ def listed(order=None, **query):
 
 class Life(Case):
     def test_from_create_to_kill(self):
-        """The steps share one sandbox, since each start takes seconds."""
+        # The steps share one sandbox, since each start takes seconds.
         older = shared().sandbox_id
         sandbox = self.create()
         self.check_listing(older, sandbox.sandbox_id)
@@ -132,8 +132,12 @@ class Life(Case):
         for call in [sandbox.get_info, sandbox.connect, sandbox.pause, sandbox.fork]:
             self.assertRaises(SandboxNotFoundException, call)
         self.assertRaises(SandboxNotFoundException, sandbox.set_timeout, 60)
-        self.assertRaises(SandboxNotRunningException, self.sh, "true", sandbox)
         self.assertRaises(SandboxNotRunningException, sandbox.files.read, "/root/note")
+        # A refusal that overtakes its request's body must not break the connection.
+        refusal = SandboxNotRunningException, "^the sandbox .* was not found"
+        for _ in range(30):
+            self.assertRaisesRegex(*refusal, self.sh, "true", sandbox)
+            self.assertRaisesRegex(*refusal, sandbox.files.write, "/root/note", BINARY)
 
 
 class Access(Case):
