@@ -97,6 +97,20 @@ class Commands(Case):
         result = second.wait()
         self.assertEqual((result.stdout, result.stderr), ("before\n", "after\n"))
 
+    def test_a_command_that_ended_unheard_is_kept_for_the_next_client(self):
+        # Several, since how a request is cut into packets varies.
+        pids = []
+        for _ in range(6):
+            reader = self.commands.run("cat", background=True, stdin=True)
+            reader.disconnect()
+            pids.append(reader.pid)
+        self.sh("sleep 1")
+        for pid in pids:
+            self.commands.send_stdin(pid, "kept")
+            self.commands.close_stdin(pid)
+        eventually(lambda: running().keys().isdisjoint(pids))
+        self.assertEqual([self.commands.connect(pid).wait().stdout for pid in pids], ["kept"] * 6)
+
     def test_an_unknown_pid_is_not_found(self):
         with self.assertRaises(NotFoundException):
             self.commands.connect(999_999)

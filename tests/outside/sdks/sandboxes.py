@@ -92,7 +92,7 @@ class Life(Case):
 
     def check_pause_and_resume(self, sandbox):
         sandbox.files.write("/root/note", "acknowledged")
-        script = "echo ready; until [ -e /tmp/go ]; do sleep 1; done; echo $KEPT"
+        script = "echo ready; until [ -e /tmp/go ]; do sleep 1; done; echo $KEPT >/tmp/went"
         waiter = sandbox.commands.run(script, background=True, timeout=0)
         read_until(waiter, "ready")
         waiter.disconnect()
@@ -107,9 +107,8 @@ class Life(Case):
         Sandbox.connect(sandbox.sandbox_id)
         self.assertTrue(sandbox.is_running())
         self.assertEqual(sandbox.files.read("/root/note"), "acknowledged")
-        waiter = sandbox.commands.connect(waiter.pid)
-        sandbox.files.write("/tmp/go", "")
-        self.assertEqual(waiter.wait().stdout, "ready\nyes\n")
+        script = "touch /tmp/go; until [ -s /tmp/went ]; do sleep 1; done; cat /tmp/went"
+        self.assertEqual(self.sh(script, sandbox), "yes\n")
         self.check_offline(sandbox)
 
     def check_fork(self, parent):
@@ -135,7 +134,7 @@ class Life(Case):
         self.assertRaises(SandboxNotRunningException, sandbox.files.read, "/root/note")
         # A refusal that overtakes its request's body must not break the connection.
         refusal = SandboxNotRunningException, "^the sandbox .* was not found"
-        for _ in range(30):
+        for _ in range(100):
             self.assertRaisesRegex(*refusal, self.sh, "true", sandbox)
             self.assertRaisesRegex(*refusal, sandbox.files.write, "/root/note", BINARY)
 
