@@ -1,6 +1,7 @@
 """Commands and terminals."""
 
 import hashlib
+import time
 
 from common import BINARY, Case, eventually, read_until, shared
 from e2b import (
@@ -85,6 +86,11 @@ class Commands(Case):
             self.sh("sleep 601", timeout=1)
         eventually(lambda: not any("sleep 601" in it.args for it in running().values()))
         self.assertNotIn("sleep 601", self.sh("ps"))
+
+    def test_what_a_command_leaves_running_outlasts_its_timeout(self):
+        pid = int(self.sh("sleep 602 >/dev/null 2>&1 & echo $!", timeout=5))
+        time.sleep(6)
+        self.assertEqual(self.sh(f"tr '\\0' ' ' </proc/{pid}/cmdline"), "sleep 602 ")
 
     def test_another_client_reattaches_and_gets_earlier_output(self):
         script = 'echo before; read -r word; echo "$word" >&2'

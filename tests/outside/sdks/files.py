@@ -47,7 +47,7 @@ class Files(InAFolder):
         self.assertTrue(b"".join(self.files.read(path, format="stream", gzip=True)) == BINARY)
 
     def test_several_files_are_written_at_once(self):
-        texts = {f"{self.folder}/{name}": name[1:] for name in ["a", "b/c d", "é;e=f"]}
+        texts = {f"{self.folder}/{name}": name[1:] for name in ["a", "b/c d", "é;\\e=f"]}
         written = self.files.write_files([{"path": p, "data": t} for p, t in texts.items()])
         self.assertEqual({it.path: self.files.read(it.path) for it in written}, texts)
 
@@ -105,6 +105,7 @@ class Files(InAFolder):
             with self.subTest(call.__name__), self.assertRaisesRegex(FileNotFoundException, "miss"):
                 call(missing)
         self.assertRaises(FileNotFoundException, files.rename, missing, f"{missing}-too")
+        self.assertFalse(files.exists("/etc/passwd/below-a-file"))
         self.assertRaises(InvalidArgumentException, files.read, self.folder)
         self.assertRaises(InvalidArgumentException, files.write, self.folder, "")
         for call in [files.list, files.make_dir, files.watch_dir]:
