@@ -185,8 +185,10 @@ async fn a_stalled_reader_holds_back_only_its_own_command() {
 
 async fn orphans_are_reaped_and_nothing_is_left() {
     let guest = guest().await;
-    let descriptors = || sh(&format!("{ALONE}; ls /proc/1/fd | wc -l"));
-    let before = stdout(&guest, descriptors()).await;
+    // The agent may not yet have heard that the last connection has closed.
+    let descriptors = "$(ls /proc/1/fd | wc -l)";
+    let samples = format!("{ALONE}; for _ in 1 2 3 4 5; do echo {descriptors}; sleep 0.05; done");
+    let before = stdout(&guest, sh(&format!("{samples} | sort -n | head -n 1"))).await;
     // These write after their parent has exited, and must survive that.
     let orphan = "(while [ -e /proc/$$ ]; do sleep 0.05; done; echo late; echo $n >>/tmp/alive) &";
     stdout(&guest, sh(&format!("for n in 1 1 1 1 1; do {orphan} done"))).await;
@@ -194,7 +196,8 @@ async fn orphans_are_reaped_and_nothing_is_left() {
 
     let survey = format!("{ALONE}; wc -l </tmp/alive; ! ps -o stat | grep Z");
     assert_eq!(stdout(&guest, sh(&survey)).await, "5\n");
-    assert_eq!(stdout(&guest, descriptors()).await, before);
+    let settled = format!("until [ {descriptors} -le {} ]; do sleep 0.05; done", before.trim());
+    stdout(&guest, Exec { time_limit: Some(Duration::from_secs(30)), ..sh(&settled) }).await;
 }
 
 async fn a_command_outlives_its_connection_and_answers_to_its_id() {
