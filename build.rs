@@ -21,14 +21,15 @@ const ARCHIVES: &[(&str, &str)] = &[
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rerun-if-changed=cold-code.ld");
-    let package = env::current_dir()?;
-    println!("cargo::rustc-link-arg-bins=-T{}/cold-code.ld", package.display());
+    let scripts = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    // Cargo may reuse what is printed here for a checkout in another place.
+    fs::copy("cold-code.ld", scripts.join("cold-code.ld"))?;
+    println!("cargo::rustc-link-arg-bins=-T{}/cold-code.ld", scripts.display());
     let features = env::var("CARGO_CFG_TARGET_FEATURE").unwrap_or_default();
     if features.split(',').any(|feature| feature == "crt-static") {
         return Ok(());
     }
 
-    let scripts = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     for (library, archives) in ARCHIVES {
         fs::write(scripts.join(format!("lib{library}.so")), format!("GROUP({archives})\n"))?;
     }
