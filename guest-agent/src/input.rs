@@ -54,6 +54,12 @@ impl Input {
         self.end();
     }
 
+    /// A new host begins with its whole window. Says whether it may send any.
+    pub fn open_window(&mut self) -> bool {
+        self.in_window = 0;
+        !self.ended
+    }
+
     pub fn close(&mut self) {
         self.sink = None;
     }

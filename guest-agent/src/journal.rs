@@ -49,6 +49,8 @@ impl Journal {
         while since.is_none() && self.witness.position < end && self.witness.read().is_some() {}
         let logged = since.unwrap_or(self.witness.position);
         self.unlogged.take_if(|batch| batch.through <= logged);
+        // A host that does not know how far the last one came learns it here.
+        let logged = if self.unlogged.is_some() { logged } else { self.witness.position };
         connection.send(&Event::JournalAt(logged));
         self.unlogged.iter().for_each(|batch| connection.send(&Event::Journal(batch.clone())));
         self.connection = Some(connection);

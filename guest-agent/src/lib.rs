@@ -1,14 +1,16 @@
 //! PID 1 of a bellglass guest: it sets the guest up, then runs commands for the host.
 //!
-//! There is one thread and one `poll` loop, in [`server`]. File operations fork, in [`files`].
+//! There is one thread and one `poll` loop, in [`server`]. What may block forks: [`files`] and [`ports`].
 
 mod cgroup;
+mod claim;
 mod command;
 mod connection;
 mod files;
 mod input;
 mod journal;
 mod network;
+mod ports;
 mod refresh;
 mod secrets;
 mod server;
@@ -18,6 +20,7 @@ mod shortage;
 mod spawn;
 mod stdio;
 mod sys;
+mod usage;
 mod user;
 mod witness;
 

@@ -6,7 +6,7 @@ use std::rc::Weak;
 use std::time::{Duration, Instant};
 
 use bellglass_protocol::{
-    Control, Event, Exec, Failure, FailureKind, FileRequest, JournalRequest, MAX_CHUNK, Request,
+    Control, Decoder, Event, Exec, Failure, FailureKind, JournalRequest, MAX_CHUNK, Request,
     SecretValue,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -16,6 +16,7 @@ use rustix::process::{WaitOptions, wait};
 use vsock::{VMADDR_CID_HOST, VsockListener};
 
 use crate::cgroup::Cgroups;
+use crate::claim::Claim;
 use crate::command::Command;
 use crate::connection::Connection;
 use crate::journal::{self, Journal};
@@ -23,7 +24,7 @@ use crate::secrets::{Folder, MountPoints};
 use crate::session::{Session, Wake};
 use crate::shortage::Gauges;
 use crate::spawn::system_failure;
-use crate::{Context, LAST_WORDS, dial_and_greet, files, network, refresh, sys};
+use crate::{Context, LAST_WORDS, dial_and_greet, files, network, ports, refresh, sys, usage};
 
 /// Well within the limit on open files, so that a request to kill one always gets through.
 const MAX_COMMANDS: usize = 1024;
@@ -109,7 +110,7 @@ impl Server {
             self.journal.iter_mut().for_each(|journal| journal.flush(now));
             self.sessions.iter_mut().for_each(Session::flush);
             self.greet_if_due();
-            self.sessions.retain(|it| it.connection.is_some() || it.command.is_some());
+            self.sessions.retain(|it| !it.is_over());
             if self.stop_at.is_some_and(|stop_at| stop_at <= now) {
                 break;
             }
@@ -194,15 +195,33 @@ impl Server {
             Request::Signal { id, signal } => self.control(id, Control::Signal(signal)),
             Request::Kill { id } => self.control(id, Control::Kill),
             Request::Shutdown => Ok(self.shut_down()),
-            Request::File(request) => match self.hand_over(index, &request) {
-                Ok(()) => return,
-                Err(error) => Err(system_failure(error)),
-            },
+            Request::File(request) => {
+                return self
+                    .hand_over(index, |stream, inbox| files::serve(&request, stream, inbox));
+            }
             // Anywhere else, the clock, the name and the mounts are those of somebody's own machine.
             _ if self.init_at.is_none() => {
                 Err(Failure::new(FailureKind::BadRequest, "only a microVM's agent can do that"))
             }
             Request::ExecWithSecrets(exec, secrets) => self.start(index, &exec, &secrets),
+            Request::ExecLabelled { exec, secrets, label } => {
+                let started = self.start(index, &exec, &secrets);
+                if let Ok(Event::Started { id, pid }) = started {
+                    self.sessions[index].claim = Some(Claim::new(id, pid, label));
+                }
+                started
+            }
+            Request::Reclaim { after } => match self.next_claim(after) {
+                Some(owner) => {
+                    let connection = self.sessions[index].connection.take();
+                    return self.sessions[owner].reclaim(connection);
+                }
+                None => Ok(Event::Done),
+            },
+            Request::Dial { port } => {
+                return self.hand_over(index, |stream, _| ports::serve(port, stream));
+            }
+            Request::Usage => usage::read().map(Event::Usage).map_err(system_failure),
             Request::Journal(request) => match self.attach_journal(index, &request) {
                 Ok(()) => return,
                 Err(error) => Err(system_failure(error)),
@@ -256,17 +275,27 @@ impl Server {
         Ok(())
     }
 
-    /// Leaves the connection to a new process.
-    fn hand_over(&mut self, index: usize, request: &FileRequest) -> io::Result<()> {
-        let child = sys::fork_into(None).context("cannot fork")?;
-        let connection = self.sessions[index].connection.take();
-        if child.is_none() {
-            let Some((stream, inbox)) = connection.map(Connection::into_parts) else {
+    /// The place of the session with the first labelled command after this one.
+    fn next_claim(&self, after: u64) -> Option<usize> {
+        let claims = self.sessions.iter().enumerate();
+        let claims = claims.filter_map(|(index, it)| Some((it.claim.as_ref()?.id, index)));
+        claims.filter(|(id, _)| *id > after).min().map(|(_, index)| index)
+    }
+
+    /// Leaves the connection to a new process, which does `work`.
+    fn hand_over(&mut self, index: usize, work: impl FnOnce(OwnedFd, Decoder)) {
+        let session = &mut self.sessions[index];
+        match sys::fork_into(None).context("cannot fork") {
+            Ok(Some(_)) => session.connection = None,
+            Ok(None) => {
+                if let Some((stream, inbox)) = session.connection.take().map(Connection::into_parts)
+                {
+                    work(stream, inbox);
+                }
                 sys::exit_child()
-            };
-            files::serve(request, stream, inbox);
+            }
+            Err(error) => session.send(&Event::Failed(system_failure(error))),
         }
-        Ok(())
     }
 
     fn control(&mut self, id: u64, control: Control) -> Result<Event, Failure> {

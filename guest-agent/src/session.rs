@@ -6,6 +6,7 @@ use bellglass_protocol::{Event, Failure, FailureKind, FrameError, Request, Strea
 use rustix::event::PollFlags;
 use rustix::process::WaitStatus;
 
+use crate::claim::Claim;
 use crate::command::{Command, OUTPUTS};
 use crate::connection::{Connection, Gone};
 
@@ -20,6 +21,7 @@ pub enum Wake {
 pub struct Session {
     pub connection: Option<Connection>,
     pub command: Option<Command>,
+    pub claim: Option<Claim>,
     /// The host wants a greeting when the connection ends.
     pub greets_again: bool,
     /// How many processes had been killed for want of memory when the command started.
@@ -28,11 +30,26 @@ pub struct Session {
 
 impl Session {
     pub fn new(connection: Connection) -> Self {
-        Self { connection: Some(connection), command: None, greets_again: false, earlier_kills: 0 }
+        let (command, claim, greets_again, earlier_kills) = Default::default();
+        Self { connection: Some(connection), command, claim, greets_again, earlier_kills }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.connection.is_none() && self.command.is_none() && self.claim.is_none()
+    }
+
+    /// Carries on with a labelled command, on a new connection.
+    pub fn reclaim(&mut self, connection: Option<Connection>) {
+        self.command.iter_mut().for_each(Command::lose_secrets);
+        self.connection = connection;
+        let takes_input = self.command.as_mut().is_some_and(|it| it.input.open_window());
+        let events = self.claim.as_mut().map(|claim| claim.redeem(takes_input));
+        events.iter().flatten().for_each(|event| self.send(event));
     }
 
     pub fn interests<'a>(&'a self, mut watch: impl FnMut(BorrowedFd<'a>, PollFlags, Wake)) {
-        let backed_up = self.connection.as_ref().is_some_and(Connection::is_backed_up);
+        let awaits_host = || self.claim.as_ref().is_some_and(|claim| !claim.has_exited());
+        let backed_up = self.connection.as_ref().map_or_else(awaits_host, Connection::is_backed_up);
         if let Some(connection) = &self.connection {
             watch(connection.as_fd(), connection.interest(), Wake::Connection);
         }
@@ -113,8 +130,10 @@ impl Session {
     }
 
     pub fn send(&mut self, event: &Event) {
-        if let Some(connection) = &mut self.connection {
-            connection.send(event);
+        match (&mut self.connection, &mut self.claim) {
+            (Some(connection), _) => connection.send(event),
+            (None, Some(claim)) => claim.keep(event),
+            (None, None) => {}
         }
     }
 
@@ -131,9 +150,13 @@ impl Session {
     }
 
     fn disconnect(&mut self) {
-        self.connection = None;
+        if self.connection.take().is_some_and(|connection| connection.is_finished()) {
+            self.claim = None;
+        }
         if let Some(command) = &mut self.command {
-            command.input.end();
+            if self.claim.is_none() {
+                command.input.end();
+            }
             command.lose_secrets();
         }
     }

@@ -64,6 +64,11 @@ impl Connection {
         }
     }
 
+    /// For bytes that are no frames. Any that came before their turn are dropped.
+    pub fn into_stream(self) -> impl AsyncRead + AsyncWrite {
+        tokio::io::join(self.reader.stream, self.writer)
+    }
+
     /// Waits for the agent to say that its guest is ready.
     pub async fn greeting(&mut self) -> Result<Ready> {
         match self.reader.next().await? {

@@ -17,8 +17,8 @@ pub use files::{Attributes, Change, Entry, FileOperation, FileRequest, Kind, Pie
 pub use frame::{Decoder, FrameError, MAX_BODY, VERSION, encode};
 pub use journal::{Activity, Batch, Fate, JournalControl, JournalRequest};
 pub use message::{
-    Control, Event, Exec, Exit, Failure, FailureKind, Greeting, Identity, Ready, Refresh, Request,
-    SecretValue, Shortage, Stream, TerminalSize,
+    Control, Event, Exec, Exit, Failure, FailureKind, Greeting, Identity, Ready, Reclaimed,
+    Refresh, Request, SecretValue, Shortage, Stream, TerminalSize, Usage,
 };
 
 /// The guest's vsock port on which the agent takes requests.

@@ -56,6 +56,17 @@ pub enum Request {
     Trust(String),
     /// [`Request::Exec`], with files that only this command sees, and only until it exits.
     ExecWithSecrets(Exec, Vec<SecretValue>),
+    /// Connects to a TCP port of the guest's. After [`Event::Done`] the connection carries that one's
+    /// bytes, and the host speaks first.
+    Dial { port: u16 },
+    /// Answered by [`Event::Usage`].
+    Usage,
+    /// [`Request::ExecWithSecrets`] for a command that waits for [`Request::Reclaim`] when its
+    /// connection ends: its input stays open, and its output and its exit are kept.
+    ExecLabelled { exec: Exec, secrets: Vec<SecretValue>, label: String },
+    /// Moves to this connection the labelled command with the lowest id above `after`. Answered by
+    /// [`Event::Reclaimed`] and the rest of its events, or by [`Event::Done`] if there is none.
+    Reclaim { after: u64 },
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -167,6 +178,30 @@ pub enum Event {
     /// All that has happened so far is in the journal up to this position. While a host takes the
     /// journal, this also comes before each [`Event::Exited`].
     JournalAt(u64),
+    Usage(Usage),
+    Reclaimed(Reclaimed),
+}
+
+/// Times are in hundredths of a second since the boot, for all CPUs together. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub busy_time: u64,
+    pub idle_time: u64,
+    pub memory: u64,
+    pub memory_used: u64,
+    pub memory_cached: u64,
+    pub disk: u64,
+    pub disk_used: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reclaimed {
+    pub id: u64,
+    pub pid: u32,
+    pub label: String,
+    /// How long ago it started, by the guest's clock.
+    pub age: Duration,
+    pub takes_input: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,7 +3,9 @@
 use std::fmt::Display;
 use std::net::IpAddr;
 
-use bellglass_audit::{Access, Birth, Direction, EndReason, Event, Record, Stream, Text};
+use bellglass_audit::{
+    Access, Birth, CommandKind, Direction, EndReason, Event, Record, Stream, Text,
+};
 use serde::Serialize;
 
 use crate::inert;
@@ -122,6 +124,9 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
         Event::Pausing => "about to pause".to_owned(),
         Event::Paused => "paused".to_owned(),
         Event::Resumed { .. } => "resumed".to_owned(),
+        Event::Adopted { .. } => "adopted by a new daemon".to_owned(),
+        Event::Saved { snapshot } => format!("about to be saved as snapshot {}", string(snapshot)),
+        Event::PolicyChanged { .. } => "its policy was changed".to_owned(),
         Event::Limit { limit, command, .. } => {
             format!("limit hit: {}{}", string(limit), after(", by command ", *command))
         }
@@ -129,9 +134,14 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
             format!("{}{}", end_reason(*reason), after(": ", detail.as_ref().map(text)))
         }
 
-        Event::CommandRequested { argv, dir, user, .. } => format!(
-            "command {}: {} (in {}{})",
+        Event::CommandRequested { argv, dir, user, kind, .. } => format!(
+            "command {}{}: {} (in {}{})",
             record.seq,
+            match kind {
+                CommandKind::Program => "",
+                CommandKind::Inherited => ", already running",
+                CommandKind::Cell => ", a cell",
+            },
             command_line(argv),
             text(dir),
             after(", as ", user.as_ref().map(text))
@@ -229,6 +239,16 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
         Event::Request { host, port, method, path, .. } => {
             format!("{} {}:{port}{}", text(method), text(host), text(path))
         }
+
+        Event::PortRequested { port, method, path } => {
+            format!("request {} to port {port}: {} {}", record.seq, text(method), text(path))
+        }
+        Event::PortAnswered { request, status, bytes_in, bytes_out } => format!(
+            "request {request} {} ({} in, {} out)",
+            status.map_or("got no answer".to_owned(), |status| format!("got status {status}")),
+            size(*bytes_in),
+            size(*bytes_out)
+        ),
 
         Event::SecretGranted { secret, command, delivery, hosts } => format!(
             "{} granted to command {command} ({}){}",

@@ -104,7 +104,11 @@ impl Mapper<'_> {
             Event::Ended { .. } => lifecycle(4),
             Event::Resumed { .. } => lifecycle(6),
             Event::Paused => lifecycle(7),
-            Event::Forked { .. } | Event::Pausing => lifecycle(OTHER),
+            Event::Forked { .. }
+            | Event::Pausing
+            | Event::Adopted { .. }
+            | Event::Saved { .. }
+            | Event::PolicyChanged { .. } => lifecycle(OTHER),
 
             Event::Limit { .. }
             | Event::EventsLost { .. }
@@ -242,6 +246,8 @@ impl Mapper<'_> {
             | Event::Output { .. }
             | Event::OutputCapped { .. }
             | Event::TransferEnded { .. }
+            | Event::PortRequested { .. }
+            | Event::PortAnswered { .. }
             | Event::Unknown => (BASE, OTHER, json!({})),
         }
     }

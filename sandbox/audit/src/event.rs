@@ -43,6 +43,15 @@ pub enum Event {
     Paused,
     #[serde(rename = "sandbox.resumed")]
     Resumed { policy: Value },
+    /// Its guest outlived a daemon, and the next one has taken charge of it.
+    #[serde(rename = "sandbox.adopted")]
+    Adopted { policy: Value },
+    /// Comes before a snapshot that other sandboxes may start from.
+    #[serde(rename = "sandbox.saved")]
+    Saved { snapshot: String },
+    /// Comes before its policy is replaced.
+    #[serde(rename = "sandbox.policy")]
+    PolicyChanged { policy: Value },
     #[serde(rename = "sandbox.limit")]
     Limit { limit: String, command: Option<u64>, by_guest: bool },
     /// Always the last.
@@ -59,6 +68,8 @@ pub enum Event {
         env: Vec<Text>,
         terminal: bool,
         time_limit_ms: Option<u64>,
+        #[serde(default)]
+        kind: CommandKind,
     },
     #[serde(rename = "command.started")]
     CommandStarted { command: u64, pid: u32 },
@@ -180,6 +191,14 @@ pub enum Event {
         denied: Option<Text>,
     },
 
+    /// Comes before a request from outside is passed to a port of the guest's. `request` is the
+    /// number of this record.
+    #[serde(rename = "port.requested")]
+    PortRequested { port: u16, method: Text, path: Text },
+    /// The counts are of bodies, and of all that followed an upgrade.
+    #[serde(rename = "port.answered")]
+    PortAnswered { request: u64, status: Option<u16>, bytes_in: u64, bytes_out: u64 },
+
     /// `grant` is the number of this record.
     #[serde(rename = "secret.granted")]
     SecretGranted { secret: String, command: u64, delivery: String, hosts: Vec<String> },
@@ -228,6 +247,19 @@ pub enum Birth {
     Forked,
     /// From a paused sandbox whose log could not be carried on.
     Resumed,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CommandKind {
+    /// One that was running already when the sandbox was resumed, forked or adopted. Only the guest
+    /// says what it is.
+    Inherited,
+    /// Code for an interpreter. `argv` has its language and its text.
+    Cell,
+    #[default]
+    #[serde(other)]
+    Program,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -289,7 +321,8 @@ pub struct ToolCall {
 impl Event {
     pub fn observer(&self) -> Observer {
         match self {
-            Self::CommandStarted { .. }
+            Self::CommandRequested { kind: CommandKind::Inherited, .. }
+            | Self::CommandStarted { .. }
             | Self::Output { .. }
             | Self::CommandEnded { timed_out: false, error: None, .. }
             | Self::ProgramStarted { .. }
@@ -352,6 +385,7 @@ impl Event {
             Self::Request { host, method, path, denied, .. } => {
                 all([Some(host), Some(method), Some(path), denied.as_mut()])
             }
+            Self::PortRequested { method, path, .. } => vec![method, path],
             Self::SecretUsed { host, .. } => vec![host],
             Self::SecretRevoked { reason, leaked_to, .. } => {
                 all([Some(reason), leaked_to.as_mut()])
@@ -369,6 +403,10 @@ impl Event {
             | Self::Pausing
             | Self::Paused
             | Self::Resumed { .. }
+            | Self::Adopted { .. }
+            | Self::Saved { .. }
+            | Self::PolicyChanged { .. }
+            | Self::PortAnswered { .. }
             | Self::Limit { .. }
             | Self::CommandStarted { .. }
             | Self::Output { .. }

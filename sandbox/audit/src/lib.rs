@@ -11,7 +11,9 @@ mod store;
 mod value;
 mod verify;
 
-pub use self::event::{Access, Ancestor, Birth, Direction, EndReason, Event, Stream, ToolCall};
+pub use self::event::{
+    Access, Ancestor, Birth, CommandKind, Direction, EndReason, Event, Stream, ToolCall,
+};
 pub use self::key::{PublicKey, SigningKey};
 pub use self::line::inert_json;
 pub use self::log::{Log, Position, Redact, Refused, Terms};

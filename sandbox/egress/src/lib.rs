@@ -44,6 +44,13 @@ pub const MTU: u16 = 65_520;
 /// The addresses that a guest has been given for names, oldest first.
 pub type Bindings = Vec<(Ipv4Addr, Name)>;
 
+/// What `bindings` became, in a guest that was then given addresses for these names in turn.
+pub fn rebind(bindings: Bindings, names: &[Name]) -> Bindings {
+    let mut table = dns::Names::restore(bindings);
+    names.iter().for_each(|name| _ = table.bind(name, Vec::new()));
+    table.bindings()
+}
+
 pub struct Options {
     pub policy: Arc<Policy>,
     pub log: Log,
@@ -73,6 +80,11 @@ impl Egress {
     /// The certificate that the guest must trust, in PEM, if the policy has any TLS inspected.
     pub fn authority(&self) -> Option<&str> {
         self.0.inspector.as_ref().map(tls::Inspector::certificate)
+    }
+
+    /// The one in force.
+    pub fn policy(&self) -> Arc<Policy> {
+        self.0.policy.clone()
     }
 
     pub fn vault(&self) -> &Vault {

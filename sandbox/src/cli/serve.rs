@@ -31,6 +31,8 @@ pub struct Arguments {
     /// Run VMMs without the jailer, where the host forbids it. That gives up a layer of defence
     #[arg(long)]
     no_jail: bool,
+    #[command(flatten)]
+    otlp: serve::otlp::Options,
 }
 
 pub async fn serve(
@@ -38,7 +40,7 @@ pub async fn serve(
     choice: HostChoice,
     arguments: Arguments,
 ) -> Result<u8> {
-    let Arguments { listen, idle_limit, max_lifetime, no_jail } = arguments;
+    let Arguments { listen, idle_limit, max_lifetime, no_jail, otlp } = arguments;
     let emulated = match choice.resolve(&installation).await? {
         Host::Native => false,
         Host::Emulated { .. } if choice == HostChoice::Emulated => true,
@@ -54,7 +56,7 @@ pub async fn serve(
     let first_key =
         env::var_os("BELLGLASS_API_KEY").map(|key| key.to_string_lossy().trim().to_owned());
     let options =
-        Options { listen, emulated, jailed: !no_jail, idle_limit, max_lifetime, first_key };
+        Options { listen, emulated, jailed: !no_jail, idle_limit, max_lifetime, first_key, otlp };
     let mut signals = Signals::take_over()?;
     serve::serve(installation, options, async { _ = signals.next_fatal().await }).await.map(|()| 0)
 }

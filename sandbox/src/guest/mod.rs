@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow, ensure};
-use bellglass_protocol::{Event, Exec, Request};
+use bellglass_audit::CommandKind;
+use bellglass_protocol::{Event, Exec, Request, Usage};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 
@@ -17,7 +18,7 @@ pub use self::export::{Destination, ExportLimits, Staged};
 pub use self::files::{Answers, FileWriter, Files};
 pub use self::transfer::Import;
 use crate::Size;
-use crate::connection::Connection;
+use crate::connection::{Connection, unexpected};
 use crate::execution::{Events, Execution};
 use crate::limits::Limits;
 use crate::machine::Ending;
@@ -79,7 +80,10 @@ impl Guest {
         let connection = self.connect().await?;
         let mut account = None;
         match &self.oversight {
-            Some(oversight) => account = Some(Account::open(oversight, &mut exec, secrets).await?),
+            Some(oversight) => {
+                account =
+                    Some(Account::open(oversight, CommandKind::Program, &mut exec, secrets).await?)
+            }
             None => ensure!(secrets.is_empty(), "only a sandbox has secrets"),
         }
         let mut execution =
@@ -91,6 +95,23 @@ impl Guest {
     /// Kills a command, or what it left running. It is no error if nothing of it is left.
     pub(crate) async fn kill(&self, command: &Events) -> Result<()> {
         self.request(&command.kill_request()?).await.map(drop)
+    }
+
+    /// A stream to a TCP port of the guest's, on which we must speak first. It is the caller's to
+    /// put on record. If nothing listens there, the error is a [`Failure`](bellglass_protocol::Failure).
+    pub(crate) async fn dial(&self, port: u16) -> Result<impl AsyncRead + AsyncWrite + use<>> {
+        match self.request(&Request::Dial { port }).await? {
+            (Event::Done, connection) => Ok(connection.into_stream()),
+            (event, _) => Err(unexpected(event)),
+        }
+    }
+
+    /// As the guest tells it.
+    pub async fn usage(&self) -> Result<Usage> {
+        match self.request(&Request::Usage).await?.0 {
+            Event::Usage(usage) => Ok(usage),
+            event => Err(unexpected(event)),
+        }
     }
 
     /// Makes a request whose only answer is that it has been carried out.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
-use bellglass_audit::{self as audit, Event, Log, Refused, Text};
+use bellglass_audit::{self as audit, CommandKind, Event, Log, Refused, Text};
 use bellglass_egress::{Granted, Redacting, Step};
 use bellglass_protocol::{Control, Exec, Exit, SECRETS_FOLDER, SecretValue, Stream};
 use rustix::process::Signal;
@@ -71,14 +71,15 @@ impl Account {
     /// Puts `exec` on record, and adds to it the variables of the secrets that it names.
     pub async fn open(
         oversight: &Arc<Oversight>,
+        kind: CommandKind,
         exec: &mut Exec,
         secrets: &[String],
     ) -> Result<Self> {
-        let Oversight { log, egress, policy, granting, .. } = &**oversight;
+        let Oversight { log, egress, granting, .. } = &**oversight;
         let _no_snapshot = if secrets.is_empty() { None } else { Some(granting.read().await) };
         let mut command = 0;
         let record = || {
-            command = log.write(request(exec))?;
+            command = log.write(request(kind, exec))?;
             Ok(command)
         };
         let step = egress.vault().grant(secrets, record).await;
@@ -109,7 +110,7 @@ impl Account {
             is_on_terminal: exec.terminal.is_some(),
             last_output: Instant::now(),
             written: [0; 2],
-            room: Some((policy.audit.output_cap, MAX_PIECES)),
+            room: Some((oversight.policy().audit.output_cap, MAX_PIECES)),
             programs_through: 0,
             is_open: true,
         })
@@ -241,12 +242,13 @@ fn index(stream: Stream) -> usize {
     usize::from(stream == Stream::Stderr)
 }
 
-fn request(Exec { argv, env, dir, user, terminal, time_limit }: &Exec) -> Event {
+fn request(kind: CommandKind, Exec { argv, env, dir, user, terminal, time_limit }: &Exec) -> Event {
     Event::CommandRequested {
         argv: argv.iter().cloned().map(Text).collect(),
         dir: Text(dir.clone().unwrap_or_default()),
         user: user.clone().map(Into::into),
         env: env.iter().map(|(name, _)| Text(name.clone())).collect(),
+        kind,
         terminal: terminal.is_some(),
         time_limit_ms: time_limit.map(|limit| limit.as_millis().try_into().unwrap_or(u64::MAX)),
     }

@@ -3,6 +3,8 @@
 //! The [`Overseer`] begins and ends them with the guest. Whatever acts on the guest meanwhile shares
 //! the [`Oversight`], and puts each action on record before it is taken.
 
+mod amendment;
+pub mod cell;
 mod command;
 mod journal;
 mod overseer;
@@ -39,7 +41,6 @@ const TRUST_VARIABLES: &[(&str, &str)] = &[
 
 pub struct Oversight {
     pub log: Log,
-    pub policy: Arc<Policy>,
     pub egress: Egress,
     journal: Journal,
     /// Taken to grant secrets, and kept for a whole snapshot, so that none slips into it unseen.
@@ -76,6 +77,10 @@ pub struct Held {
 }
 
 impl Oversight {
+    pub fn policy(&self) -> Arc<Policy> {
+        self.egress.policy()
+    }
+
     /// Records `event`, which announces a copy of the guest.
     pub async fn bequeath(&self, event: Event) -> Result<(Heritage, Held)> {
         let _grants = self.granting.clone().write_owned().await;

@@ -35,8 +35,16 @@ pub struct Setting<'a> {
 
 #[derive(Clone, Copy)]
 pub enum Origin<'a> {
-    Template { cold: bool, copy: Option<&'a Path> },
-    Fork { id: SandboxId, parent: &'a Oversight, heritage: &'a Heritage },
+    Template {
+        cold: bool,
+        copy: Option<&'a Path>,
+    },
+    /// The parent may have ended long ago.
+    Fork {
+        id: SandboxId,
+        parent: Option<&'a Oversight>,
+        heritage: &'a Heritage,
+    },
     Pause(&'a Heritage),
 }
 
@@ -63,7 +71,7 @@ impl Overseer {
         };
         let (log, policy) = (open_log(home, &setting, origin)?, setting.policy);
         let egress = Egress::new(Options {
-            policy: policy.clone(),
+            policy,
             log: log.clone(),
             authority_key: home.authority_key(),
             bytes_per_second: setting.traits.limits.net_rate.map(|rate| rate.0),
@@ -71,14 +79,13 @@ impl Overseer {
         });
         let egress = egress.inspect_err(|error| end_failed(&log, error))?;
         heritage.iter().for_each(|heritage| egress.vault().inherit(&heritage.values));
-        if let Origin::Fork { parent, .. } = origin {
+        if let Origin::Fork { parent: Some(parent), .. } = origin {
             egress.vault().redactor().learn_from(parent.egress.vault().redactor());
         }
         let (granting, slowed_by, halted, is_closed) = Default::default();
         let oversight = Oversight {
             journal: Journal::default(),
             log,
-            policy,
             egress,
             granting,
             slowed_by,
@@ -111,7 +118,7 @@ impl Overseer {
         guest: &mut Guest,
     ) -> Result<()> {
         let oversight = self.oversight.clone();
-        let feed = oversight.journal.attach(guest, &oversight.policy.audit, self.since).await?;
+        let feed = oversight.journal.attach(guest, &oversight.policy().audit, self.since).await?;
         if let Some(authority) = oversight.egress.authority() {
             guest.ask(&Request::Trust(authority.to_owned())).await?;
         }

@@ -76,7 +76,7 @@ impl Transfer {
         let is_one_file = matches!(operation, FileOperation::Read { .. } | FileOperation::Write);
         Ok(direction.map(|direction| Self {
             log: oversight.log.clone(),
-            audit: oversight.policy.audit,
+            audit: oversight.policy().audit,
             request,
             direction,
             path: vec![path.clone()],

@@ -1,19 +1,17 @@
 //! One sandbox as the daemon knows it, running or paused.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
 use bellglass_audit::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::admission::Share;
-use super::database::Project;
+use super::grants::Narrowing;
 use super::live::Live;
 use super::lock;
-use crate::{Policy, Sandbox};
+use crate::Sandbox;
 
 pub struct Entry {
     pub id: String,
@@ -54,39 +52,6 @@ pub struct Facts {
     pub has_run_for: Duration,
     /// A daemon paused it on its way out, and the next is to resume it.
     pub was_drained: bool,
-}
-
-/// What a request took away from its project's policy.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Narrowing {
-    pub only: Option<Vec<String>>,
-    pub except: Vec<String>,
-}
-
-impl Narrowing {
-    /// Without the hosts that `policy` has ceased to allow.
-    pub fn within(mut self, policy: &Policy) -> Self {
-        let is_allowed = |host: &String| host.parse().is_ok_and(|it| policy.has_rule_for(&it));
-        self.only.iter_mut().for_each(|only| only.retain(is_allowed));
-        self
-    }
-
-    pub fn apply(&self, mut policy: Policy) -> Result<Policy> {
-        let parse =
-            |hosts: &[String]| hosts.iter().map(|host| host.parse()).collect::<Result<Vec<_>>>();
-        if let Some(only) = &self.only {
-            policy = policy.narrowed_to(parse(only).context("allowOut")?).context("allowOut")?;
-        }
-        Ok(policy.denying(parse(&self.except).context("denyOut")?))
-    }
-}
-
-pub fn policy_of(project: &Project) -> Result<Policy> {
-    // An empty file, so that denials speak of a policy and not of an option of `run`.
-    project
-        .policy
-        .as_ref()
-        .map_or_else(|| Policy::parse("", Path::new("")), |path| Policy::read(path.as_ref()))
 }
 
 impl Entry {

@@ -20,21 +20,39 @@ use tokio::time::Instant;
 
 use super::admission::{Admission, Share, Usage};
 use super::database::{Database, Project};
-use super::entry::{Entry, Facts, Life, from_now, policy_of};
+use super::entry::{Entry, Facts, Life, from_now};
 use super::live::Live;
+use super::otlp::Otlp;
+use super::pool::Pools;
 use super::problem::{Outcome, Problem};
-use super::{Options, deadline, lock, report, token};
-use crate::{Installation, NotPaused, Sandbox, SandboxConfig};
+use super::templates::Templates;
+use super::web::Web;
+use super::{Options, deadline, grants, lock, report, token};
+use crate::{Installation, NotPaused, Policy, Sandbox, SandboxConfig};
 
 const SEAT: Usage = Usage { sandboxes: 1, memory_mib: 0 };
 
 type Turn = tokio::sync::Mutex<()>;
+
+/// What a new sandbox starts from.
+pub enum Seed {
+    Template(Box<SandboxConfig>),
+    /// What [`Sandbox::save`] wrote.
+    Snapshot {
+        folder: PathBuf,
+        policy: Arc<Policy>,
+    },
+}
 
 pub struct Fleet {
     pub installation: Installation,
     pub database: Database,
     pub admission: Admission,
     pub options: Options,
+    pub pools: Pools,
+    pub templates: Templates,
+    pub web: Web,
+    pub otlp: Otlp,
     entries: Mutex<HashMap<String, Arc<Entry>>>,
     /// The creations under way, by their project and idempotency key.
     attempts: Mutex<HashMap<(String, String), Weak<Turn>>>,
@@ -53,6 +71,10 @@ impl Fleet {
         let admission = Admission::new(thread::available_parallelism().map_or(1, usize::from));
         let (entries, attempts, is_draining, starting) = Default::default();
         let fleet = Arc::new(Self {
+            otlp: Otlp::new(&options.otlp, &installation.home)?,
+            pools: Pools,
+            templates: Templates::default(),
+            web: Web::default(),
             installation,
             database,
             admission,
@@ -133,16 +155,20 @@ impl Fleet {
     pub async fn create(
         self: &Arc<Self>,
         project: &Project,
-        config: SandboxConfig,
+        seed: Seed,
         facts: Facts,
         timeout: Duration,
     ) -> Outcome<Arc<Entry>> {
         let _open = self.stay_open()?;
         let shares = self.reserve(project, &facts)?;
         let (_turn, began) = (self.admission.queue(&project.name).await?, Instant::now());
-        let sandbox = Sandbox::start(&self.installation, &config)
-            .await
-            .map_err(|error| Problem::internal(&error))?;
+        let sandbox = match seed {
+            Seed::Template(config) => Sandbox::start(&self.installation, &config).await,
+            Seed::Snapshot { folder, policy } => {
+                Sandbox::start_from(&self.installation, &folder, self.options.jailed, policy).await
+            }
+        };
+        let sandbox = sandbox.map_err(|error| Problem::internal(&error))?;
         report::count("starts_total", "", 1.0);
         report::count("start_seconds_total", "", began.elapsed().as_secs_f64());
         self.admit(project, sandbox, shares, facts, timeout)
@@ -201,8 +227,7 @@ impl Fleet {
         let memory = self.admission.reserve(project, memory_of(&facts))?;
         let _turn = self.admission.queue(&project.name).await?;
         let resume = async {
-            let policy = policy_of(project)?;
-            let policy = facts.narrowing.within(&policy).apply(policy)?;
+            let policy = grants::on_return(self, project, &facts.narrowing)?;
             let sandbox = Sandbox::resume_under(
                 &self.installation,
                 &folder,
@@ -344,7 +369,8 @@ impl Fleet {
         }
     }
 
-    fn stay_open(&self) -> Outcome<impl Sized + use<'_>> {
+    /// Whatever starts a guest holds this, and a drain waits for it.
+    pub fn stay_open(&self) -> Outcome<impl Sized + use<'_>> {
         let guard = self.starting.try_read().ok().filter(|_| !self.is_draining());
         guard.ok_or_else(|| {
             Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the daemon is shutting down")
@@ -402,6 +428,10 @@ impl Fleet {
         *lock(&entry.live) = Some(live.clone());
         tokio::spawn(deadline::enforce(self.clone(), entry.clone(), live));
         announce(event, entry, "request");
+        drop(
+            self.database.note_log(sandbox.id(), &entry.id, &entry.project).map_err(Problem::from),
+        );
+        self.otlp.follow(sandbox.id());
         if sandbox.id().to_string() != entry.id {
             report::event("new_log", json!({ "sandbox": entry.id, "log": sandbox.id() }));
         }

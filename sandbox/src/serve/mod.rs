@@ -15,11 +15,19 @@ mod deadline;
 mod entry;
 mod envd;
 mod fleet;
+mod grants;
+mod interpreter;
 mod live;
+pub mod otlp;
+pub mod pool;
+mod ports;
 mod problem;
 mod report;
 mod routes;
 mod server;
+mod templates;
+mod visit;
+mod web;
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -48,6 +56,7 @@ pub struct Options {
     pub max_lifetime: Duration,
     /// A key for the project `default`.
     pub first_key: Option<String>,
+    pub otlp: otlp::Options,
 }
 
 /// Serves until `stop` is ready, and then pauses every sandbox for the next daemon.
@@ -72,11 +81,13 @@ pub async fn serve(
     installation.home.write(&folder.join(URL), url.as_bytes())?;
 
     let fleet = Fleet::recover(installation, database, options)?;
+    templates::recover(&fleet)?;
     report::event("listening", json!({ "url": url, "emulated": fleet.options.emulated }));
     let drained = async {
         stop.await;
         report::event("draining", json!({}));
         fleet.drain().await;
+        fleet.otlp.flush().await;
     };
     tokio::select! {
         () = drained => report::event("stopped", json!({})),

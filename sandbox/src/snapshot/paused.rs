@@ -53,12 +53,19 @@ struct Version {
     format: u32,
 }
 
-/// `folder` appears whole or not at all. The guest stays paused if it does, and runs on if not.
+/// What a guest does once it has been saved.
+pub enum Then {
+    Stay,
+    RunOn,
+}
+
+/// `folder` appears whole or not at all. If it does not, the guest runs on.
 pub fn write(
     recorder: &dyn Record,
     folder: &Path,
     traits: Traits,
     heritage: Heritage,
+    then: Then,
 ) -> Result<()> {
     let folder = path::absolute(folder)?;
     let is_new = folder.symlink_metadata().is_err();
@@ -79,14 +86,18 @@ pub fn write(
     };
     let close = |name| fs::set_permissions(partial.join(name), Permissions::from_mode(0o400));
     let manifest = serde_json::to_vec(&Manifest { format: FORMAT, traits, heritage })?;
-    recorder.copy_and_hold(partial, &|| {
+    let finish = || {
         fs::write(partial.join(MANIFEST), &manifest)
             .and_then(|()| private.iter().copied().try_for_each(close))
             .and_then(|()| sync(partial))
             .and_then(|()| fs::rename(partial, &folder))
             .and_then(|()| File::open(parent)?.sync_all())
             .with_context(|| format!("cannot write {}", folder.display()))
-    })?;
+    };
+    match then {
+        Then::Stay => recorder.copy_and_hold(partial, &finish)?,
+        Then::RunOn => recorder.copy_and_run_on(partial).and_then(|()| finish())?,
+    }
     staging.disable_cleanup(true);
     Ok(())
 }

@@ -1,5 +1,10 @@
 //! E2B's own SDKs, unmodified, against the daemon and real guests.
 
+mod interpreter;
+mod network;
+mod page;
+mod templates;
+
 use std::process::Command;
 use std::{env, fs, io};
 
@@ -29,11 +34,15 @@ fn the_async_python_sdk_works() {
 }
 
 fn the_javascript_sdk_works() {
+    against_a_daemon(node("javascript.js"));
+}
+
+fn node(file: &str) -> Command {
+    install_sdks();
     let mut node = Command::new("node");
     node.env_clear().env("PATH", env::var_os("PATH").unwrap());
-    node.args(["--test-reporter=spec", "javascript.js"]);
-    install_sdks();
-    against_a_daemon(node);
+    node.args(["--test-reporter=spec", file]);
+    node
 }
 
 fn python(modules: &[&str]) -> Command {

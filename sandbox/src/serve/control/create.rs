@@ -12,21 +12,19 @@ use serde_json::json;
 use tokio::task::spawn_blocking;
 
 use super::describe::credentials;
+use super::network::Network;
 use super::{Others, timeout_of};
 use crate::limits::{CPUS, DEFAULT_DISK_SIZE, MEMORY_MIB};
 use crate::serve::body::{Request, header, json_reply, read_json};
 use crate::serve::database::Project;
-use crate::serve::entry::{Facts, Narrowing, policy_of};
-use crate::serve::envd::split_secrets;
-use crate::serve::fleet::Fleet;
+use crate::serve::entry::Facts;
+use crate::serve::fleet::{Fleet, Seed};
+use crate::serve::grants::{self, split_secrets};
 use crate::serve::problem::{Outcome, Problem};
 use crate::{SandboxConfig, Template};
 
 /// For its metadata, its variables and its hosts together, all of which are kept for its whole life.
 const LONGEST_FACTS: usize = 64 << 10;
-
-/// How the SDKs say "everywhere".
-const ALL_TRAFFIC: &str = "0.0.0.0/0";
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -43,15 +41,6 @@ struct Wish {
     network: Option<Network>,
     metadata: Option<BTreeMap<String, String>>,
     env_vars: Option<BTreeMap<String, String>>,
-    #[serde(flatten)]
-    others: Others,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Network {
-    allow_out: Option<Vec<String>>,
-    deny_out: Option<Vec<String>>,
     #[serde(flatten)]
     others: Others,
 }
@@ -76,9 +65,7 @@ pub async fn create(fleet: Arc<Fleet>, project: Project, request: Request) -> Ou
     let timeout = timeout_of(&fleet, wish.timeout)?;
     let narrowing =
         wish.network.unwrap_or_default().narrowing(wish.allow_internet_access != Some(false))?;
-    let policy = narrowing
-        .apply(policy_of(&project)?)
-        .map_err(|error| Problem::invalid(format!("{error:#}")))?;
+    let policy = grants::for_request(&fleet, &project, &narrowing)?;
     let env = wish.env_vars.unwrap_or_default();
     split_secrets(env.clone(), &policy)?;
 
@@ -123,7 +110,7 @@ pub async fn create(fleet: Arc<Fleet>, project: Project, request: Request) -> Ou
     let (jailed, emulated) = (fleet.options.jailed, fleet.options.emulated);
     let config =
         SandboxConfig { cpus, memory_mib, jailed, emulated, policy: policy.into(), ..usual };
-    let entry = fleet.create(&project, config, facts, timeout).await?;
+    let entry = fleet.create(&project, Seed::Template(config.into()), facts, timeout).await?;
     Ok(json_reply(StatusCode::CREATED, &credentials(&entry)))
 }
 
@@ -149,20 +136,4 @@ async fn open_template(fleet: &Fleet, name: &str) -> Outcome<Template> {
     Ok(spawn_blocking(move || template.prepare(&cache).map(|()| template))
         .await
         .context("the build failed")??)
-}
-
-impl Network {
-    fn narrowing(self, has_internet: bool) -> Outcome<Narrowing> {
-        self.others.refuse(&json!({ "allowPublicTraffic": false }))?;
-        let (only, mut except) =
-            (self.allow_out.filter(|it| !it.is_empty()), self.deny_out.unwrap_or_default());
-        let denies_the_rest = !has_internet || except.iter().any(|host| host == ALL_TRAFFIC);
-        except.retain(|host| host != ALL_TRAFFIC);
-        let only = match only {
-            Some(hosts) if hosts.iter().any(|host| host == ALL_TRAFFIC) => None,
-            None if denies_the_rest => Some(Vec::new()),
-            only => only,
-        };
-        Ok(Narrowing { only, except })
-    }
 }

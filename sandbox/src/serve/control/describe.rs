@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::serve::entry::{Entry, Narrowing};
+use crate::serve::entry::Entry;
 
 /// The SDKs decide by it what they may ask of a guest. The next ones add file metadata.
 const ENVD_VERSION: &str = "0.5.7";
@@ -17,9 +17,6 @@ pub fn credentials(entry: &Entry) -> Value {
 
 pub fn details(entry: &Entry) -> Value {
     let facts = entry.facts();
-    let Narrowing { only, except } = &facts.narrowing;
-    let mut network = json!({ "denyOut": except });
-    only.iter().for_each(|only| network["allowOut"] = json!(only));
     json!({
         "sandboxID": entry.id,
         "templateID": facts.template,
@@ -35,8 +32,8 @@ pub fn details(entry: &Entry) -> Value {
         "memoryMB": facts.memory_mib,
         "diskSizeMB": facts.disk_mib,
         "metadata": facts.metadata,
-        "allowInternetAccess": only.as_ref().is_none_or(|only| !only.is_empty()),
-        "network": network,
+        "allowInternetAccess": facts.narrowing.allows_any(),
+        "network": facts.narrowing.to_json(),
         "lifecycle": { "autoResume": false, "onTimeout": if facts.pauses_at_deadline { "pause" } else { "kill" } },
         "pausedRetentionSeconds": null,
         "expiresAt": null,

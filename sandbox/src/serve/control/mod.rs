@@ -1,8 +1,10 @@
 //! E2B's control plane. To a project, another's sandbox does not exist.
 
 mod create;
-mod describe;
+pub mod describe;
 mod list;
+mod network;
+mod secrets;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,6 +20,7 @@ use super::database::Project;
 use super::entry::{Entry, Life, from_now};
 use super::fleet::{Fleet, not_running};
 use super::problem::{Outcome, Problem};
+use super::templates;
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_FORKS: usize = 100;
@@ -33,11 +36,11 @@ struct Order {
 
 /// The fields of a request that we do not act on.
 #[derive(Default, Deserialize)]
-struct Others(BTreeMap<String, Value>);
+pub struct Others(BTreeMap<String, Value>);
 
 impl Others {
     /// Refuses each by name, unless it asks for nothing, or is among `usual` with the value that it has there.
-    fn refuse(&self, usual: &Value) -> Outcome<()> {
+    pub fn refuse(&self, usual: &Value) -> Outcome<()> {
         let is_empty = |value: &Value| [json!(null), json!([]), json!({})].contains(value);
         match self.0.iter().find(|(name, value)| !is_empty(value) && usual[name] != **value) {
             Some((name, value)) if value.is_boolean() => {
@@ -77,17 +80,29 @@ pub async fn answer(fleet: &Arc<Fleet>, request: Request) -> Outcome {
             let (entry, verb, order) = (find(id)?, (*verb).to_owned(), read_json(request).await?);
             to_the_end(async move { act(&fleet, &project, &entry, &verb, order).await }).await
         }
+        ("POST", ["sandboxes", id, "snapshots"]) => {
+            let entry = find(id)?;
+            to_the_end(templates::snapshot(fleet, project, entry, request)).await
+        }
+        ("PUT", ["sandboxes", id, "network"]) => {
+            let entry = find(id)?;
+            to_the_end(network::update(fleet, project, entry, request)).await
+        }
+        (_, ["templates" | "snapshots", ..]) => {
+            templates::answer(fleet, project, &route, request).await
+        }
+        (_, ["secrets", rest @ ..]) => secrets::answer(&fleet, &project, rest, request).await,
         (_, ["sandboxes", id, what, ..]) => {
             find(id).and(Err(Problem::unsupported(format!("a sandbox's {what}"))))
         }
-        (_, [what @ ("templates" | "snapshots" | "secrets" | "volumes" | "volumecontent"), ..]) => {
+        (_, [what @ ("volumes" | "volumecontent"), ..]) => {
             Err(Problem::unsupported(format!("the {what} API")))
         }
         _ => Err(Problem::not_found(format!("there is no route {method} {path}"))),
     }
 }
 
-fn authenticate(fleet: &Fleet, request: &Request) -> Outcome<Project> {
+pub fn authenticate(fleet: &Fleet, request: &Request) -> Outcome<Project> {
     let bearer = || header(request, "authorization")?.strip_prefix("Bearer ");
     let refusal = |why| Problem::new(StatusCode::UNAUTHORIZED, why);
     let key = header(request, "x-api-key").or_else(bearer);
@@ -96,7 +111,7 @@ fn authenticate(fleet: &Fleet, request: &Request) -> Outcome<Project> {
 }
 
 /// A client that leaves must not leave a sandbox halfway between two states.
-async fn to_the_end(work: impl Future<Output = Outcome> + Send + 'static) -> Outcome {
+pub async fn to_the_end(work: impl Future<Output = Outcome> + Send + 'static) -> Outcome {
     tokio::spawn(work).await.map_err(anyhow::Error::from)?
 }
 

@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 use super::Visit;
 use super::connect::{self, Inbox, finished, read_unary, send, unary};
 use super::processes::{Attachment, Label, Process, Selector, adopt};
-use crate::Policy;
 use crate::serve::body::{Request, Response, header, reply};
+use crate::serve::grants::split_secrets;
 use crate::serve::problem::{Outcome, Problem};
 
 /// For its arguments and its variables together.
@@ -130,27 +130,6 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
     Ok(unary(&json!({})))
 }
 
-/// Takes out the variables that name one of the policy's secrets, as `Secret.fill` spells that.
-pub fn split_secrets(
-    mut env: BTreeMap<String, String>,
-    policy: &Policy,
-) -> Outcome<(BTreeMap<String, String>, Vec<String>)> {
-    const START: &str = "${e2b.secrets.";
-    let secrets = Vec::from_iter(env.extract_if(.., |_, value| value.contains(START)));
-    let name_of = |(variable, value): (String, String)| {
-        if value != format!("{START}{variable}}}") {
-            return Err(Problem::invalid(format!(
-                "{variable} names a secret, which must have the same name and be its whole value"
-            )));
-        }
-        policy.secret(&variable).map_err(|_| {
-            Problem::invalid(format!("the project's policy has no secret {variable}"))
-        })?;
-        Ok(variable)
-    };
-    Ok((env, secrets.into_iter().map(name_of).collect::<Outcome<_>>()?))
-}
-
 async fn start(visit: &Visit, request: Request) -> Outcome<Attachment> {
     let time_limit = header(&request, "connect-timeout-ms").map(str::parse::<u32>).transpose();
     let time_limit = time_limit
@@ -168,7 +147,7 @@ async fn start(visit: &Visit, request: Request) -> Outcome<Attachment> {
     let oversight = guest.oversight.as_ref().expect("a sandbox's guest has it");
     let (env, secrets) = split_secrets(
         visit.facts.env.clone().into_iter().chain(config.envs).collect(),
-        &oversight.policy,
+        &oversight.policy(),
     )?;
     let mut exec = Exec {
         env: env.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),

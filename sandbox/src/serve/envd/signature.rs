@@ -8,12 +8,12 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 use hyper::{Method, StatusCode};
 use sha2::{Digest, Sha256};
 
-use super::is_same;
 use crate::serve::body::{Request, query};
 use crate::serve::entry::Entry;
 use crate::serve::fleet::Fleet;
 use crate::serve::lock;
 use crate::serve::problem::{Outcome, Problem};
+use crate::serve::visit::is_same;
 
 /// The sandbox whose token signed the request. The URL does not say which, so each is tried.
 pub fn signer(fleet: &Fleet, request: &Request) -> Outcome<Arc<Entry>> {

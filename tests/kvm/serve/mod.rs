@@ -1,16 +1,22 @@
 //! The daemon's guards, deadlines and restarts, by plain HTTP. The SDKs' own tests have the rest.
 
+mod cli;
+mod kit;
+mod network;
+mod templates;
+mod web;
+
 use std::fs;
 use std::io::{Read, Write};
 
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::{Value, json};
+use serde_json::json;
 
+use self::kit::{Sandbox, as_client, operate, request};
 use crate::kit::policy_file;
 use crate::support::cli::{Outcome, assert_no_run_folder, bellglass, children, home};
 use crate::support::daemon::{Daemon, KEY, Reply};
 use crate::support::eventually;
-use crate::support::log::Log;
 
 tests![
     every_route_is_only_for_its_own_tenant_and_within_its_caps => 300,
@@ -33,67 +39,6 @@ const CONTROL: [&str; 10] = [
 const PROCESS: &str = "Start Connect List SendInput StreamInput CloseStdin Update SendSignal";
 const FILESYSTEM: &str =
     "Stat ListDir MakeDir Move Remove WatchDir CreateWatcher GetWatcherEvents RemoveWatcher";
-
-struct Sandbox {
-    id: String,
-    token: String,
-}
-
-impl Sandbox {
-    fn create(daemon: &Daemon, key: &str, extra: Value) -> Self {
-        Self::of(&request(daemon, key, extra).expect(201, ""))
-    }
-
-    fn of(reply: &Value) -> Self {
-        let [id, token] =
-            ["sandboxID", "envdAccessToken"].map(|it| reply[it].as_str().unwrap().to_owned());
-        Self { id, token }
-    }
-
-    fn headers(&self) -> [(&str, &str); 3] {
-        [
-            ("E2b-Sandbox-Id", &self.id),
-            ("X-Access-Token", &self.token),
-            ("Content-Type", "application/connect+json"),
-        ]
-    }
-
-    fn read(&self, daemon: &Daemon) -> Reply {
-        daemon.ask("GET /files?path=/note", &self.headers(), b"")
-    }
-
-    fn write(&self, daemon: &Daemon, text: &str) {
-        daemon.ask("POST /files?path=/note", &self.headers(), text.as_bytes()).expect(200, "/note");
-    }
-
-    fn run(&self, daemon: &Daemon, script: &str) -> Reply {
-        let start = json!({ "process": { "cmd": "sh", "args": ["-c", script] } }).to_string();
-        let body = [&[0], &u32::try_from(start.len()).unwrap().to_be_bytes()[..], start.as_bytes()]
-            .concat();
-        daemon.ask("POST /process.Process/Start", &self.headers(), &body)
-    }
-
-    fn state(&self, daemon: &Daemon) -> Value {
-        let reply = daemon.call(KEY, &format!("GET /sandboxes/{}", self.id), json!({}));
-        if reply.status == 404 { "gone".into() } else { reply.expect(200, "")["state"].take() }
-    }
-
-    fn log(&self) -> Log {
-        Log::of(self.id.parse().unwrap())
-    }
-}
-
-fn request(daemon: &Daemon, key: &str, mut extra: Value) -> Reply {
-    let usual = json!({ "templateID": "minimal", "memoryMB": 48 });
-    usual.as_object().unwrap().iter().for_each(|(name, value)| {
-        _ = extra.as_object_mut().unwrap().entry(name).or_insert(value.clone())
-    });
-    daemon.call(key, "POST /v2/sandboxes", extra)
-}
-
-fn operate(words: &str) -> String {
-    Outcome::of(bellglass(&[]).args(words.split(' '))).success().trim_end().to_owned()
-}
 
 fn every_route_is_only_for_its_own_tenant_and_within_its_caps() {
     let (daemon, policy) =
@@ -209,17 +154,6 @@ fn every_route_is_only_for_its_own_tenant_and_within_its_caps() {
     daemon.ask("GET /metrics", &[], b"").expect(200, "bellglass_sandboxes{state=\"running\"} 2\n");
     Outcome::of(&mut bellglass(&["project", "rm", "other"])).failure(125, &["has sandboxes"]);
     Outcome::of(&mut bellglass(&["serve"])).failure(125, &["another daemon"]);
-}
-
-/// Runs a command of ours as a shell would after `eval "$(bellglass env)"`.
-fn as_client(words: &str) -> String {
-    let exports = operate("env");
-    let variables = exports.lines().map(|line| line["export ".len()..].split_once('=').unwrap());
-    let mut command = bellglass(&[]);
-    command
-        .args(words.split(' '))
-        .envs(variables.map(|(name, value)| (name, value.trim_matches('\''))));
-    Outcome::of(&mut command).success()
 }
 
 fn sandboxes_outlast_a_restart_and_the_paused_a_sigkill() {

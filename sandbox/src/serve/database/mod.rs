@@ -1,5 +1,9 @@
 //! What outlasts the daemon: projects, the hashes of their keys, and their sandboxes.
 
+pub mod logs;
+pub mod secrets;
+pub mod templates;
+
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Mutex;
@@ -16,7 +20,9 @@ use crate::Home;
 pub const DEFAULT_PROJECT: &str = "default";
 
 /// Each takes the schema one version further. None is ever changed.
-const MIGRATIONS: &[&str] = &["
+const MIGRATIONS: &[&str] = &[SCHEMA, logs::SCHEMA, templates::SCHEMA, secrets::SCHEMA];
+
+const SCHEMA: &str = "
     CREATE TABLE projects (
         name TEXT PRIMARY KEY,
         policy TEXT,
@@ -33,7 +39,7 @@ const MIGRATIONS: &[&str] = &["
         project TEXT NOT NULL REFERENCES projects,
         facts TEXT NOT NULL
     ) STRICT;
-"];
+";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Project {

@@ -1,0 +1,3 @@
+//! Projects' own secrets.
+
+pub const SCHEMA: &str = "";

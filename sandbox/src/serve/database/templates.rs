@@ -1,0 +1,3 @@
+//! Projects' own templates and snapshots.
+
+pub const SCHEMA: &str = "";

@@ -1,0 +1,43 @@
+//! HTTP to a port of the guest's.
+
+use std::error::Error;
+
+use bellglass_protocol::Failure;
+use hyper::StatusCode;
+use hyper::body::{Body, Incoming};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+
+use super::live::Live;
+use super::problem::{Outcome, Problem};
+
+/// Makes one request on a connection of its own. Putting it on record is for the caller, and so is
+/// any limit on the answer's time and size.
+pub async fn exchange<B>(
+    live: &Live,
+    port: u16,
+    request: hyper::Request<B>,
+) -> Outcome<hyper::Response<Incoming>>
+where
+    B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
+{
+    let stream = live.guest.dial(port).await.map_err(|error| match error.is::<Failure>() {
+        // The SDKs look for the last four words.
+        true => bad_gateway(format!("the sandbox is running, but on {port} the port is not open")),
+        false => live.problem(error),
+    })?;
+    let broken = |error| bad_gateway(format!("port {port} gave no answer in HTTP: {error}"));
+    let (mut sender, connection) = http1::Builder::new()
+        .max_buf_size(LONGEST_HEAD)
+        .handshake(TokioIo::new(stream))
+        .await
+        .map_err(broken)?;
+    tokio::spawn(connection.with_upgrades());
+    sender.send_request(request).await.map_err(broken)
+}
+
+const LONGEST_HEAD: usize = 128 << 10;
+
+fn bad_gateway(message: String) -> Problem {
+    Problem::new(StatusCode::BAD_GATEWAY, message)
+}

@@ -1,0 +1,64 @@
+//! A request that has the right to go inside its sandbox.
+
+use sha2::{Digest, Sha256};
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::entry::{Entry, Facts};
+use super::envd::Accounts;
+use super::fleet::Fleet;
+use super::live::InUse;
+use super::problem::{Outcome, Problem};
+use crate::guest::Files;
+
+/// While it lasts, the sandbox is not idle.
+pub struct Visit {
+    pub live: InUse,
+    pub facts: Facts,
+    /// Whom it acts as.
+    pub user: Option<String>,
+    _place: OwnedSemaphorePermit,
+}
+
+/// How long it takes says nothing about where they differ.
+pub fn is_same(given: &str, secret: &str) -> bool {
+    Sha256::digest(given) == Sha256::digest(secret)
+}
+
+impl Visit {
+    pub fn begin(fleet: &Fleet, entry: &Entry) -> Outcome<Self> {
+        let _place = fleet.admission.visit(&entry.project)?;
+        let (live, facts) = (entry.live().ok_or_else(Problem::gone)?.enter(), entry.facts());
+        Ok(Self { live, user: facts.user.clone(), facts, _place })
+    }
+
+    pub fn files(&self) -> Files<'_> {
+        self.live.guest.files(self.user.as_deref())
+    }
+
+    /// For what the guest was asked.
+    pub async fn ask<T>(&self, step: impl Future<Output = anyhow::Result<T>>) -> Outcome<T> {
+        step.await.map_err(|error| self.live.problem(error))
+    }
+
+    pub async fn accounts(&self) -> Outcome<&Accounts> {
+        self.ask(self.live.accounts.get_or_try_init(|| Accounts::read(&self.live.guest))).await
+    }
+
+    pub async fn home(&self) -> Outcome<String> {
+        Ok(self.accounts().await?.home_of(self.user.as_deref().unwrap_or("root")).to_owned())
+    }
+
+    /// An absolute path with no `.` or `..`. A relative one starts at the template's folder, or else,
+    /// as `~` does, at the user's home.
+    pub async fn resolve(&self, path: &str) -> Outcome<String> {
+        let (start, rest) = match (path.strip_prefix('~'), &self.facts.folder) {
+            _ if path.starts_with('/') => (String::new(), path),
+            (Some(rest), _) if rest.is_empty() || rest.starts_with('/') => {
+                (self.home().await?, rest)
+            }
+            (_, Some(folder)) if self.user == self.facts.user => (folder.clone(), path),
+            _ => (self.home().await?, path),
+        };
+        Ok(crate::text::clean_path(&start, rest))
+    }
+}
