@@ -80,8 +80,9 @@ pub async fn create(fleet: Arc<Fleet>, project: Project, request: Request) -> Ou
             "cpuCount must be from 1 to {most_cpus}, and memoryMB from {least_memory} to {most_memory}"
         )));
     }
-    // Code that was written for E2B expects its `base` to start there.
-    let (process, is_base) = (&usual.template.settings.process, name == "base");
+    // Code that was written for E2B expects its own templates to start there.
+    let process = &usual.template.settings.process;
+    let is_base = matches!(&*name, "base" | "code-interpreter-v1");
     let facts = Facts {
         user: process.user.clone().or(is_base.then(|| "user".to_owned())),
         folder: process.workdir.clone().or(is_base.then(|| "/home/user".to_owned())),
@@ -123,12 +124,8 @@ async fn open_template(fleet: &Fleet, name: &str) -> Outcome<Template> {
         .map(|name| Template::find(&installation.home, &name))
         .transpose()?
         .flatten();
-    let template = found.ok_or_else(|| match name {
-        "code-interpreter-v1" => {
-            Problem::unsupported("run_code, and so has no template code-interpreter-v1")
-        }
-        _ => Problem::not_found(format!("there is no template named {name:?}")),
-    })?;
+    let template =
+        found.ok_or_else(|| Problem::not_found(format!("there is no template named {name:?}")))?;
     if template.artifact().is_none_or(|artifact| installation.cache.has(artifact)) {
         return Ok(template);
     }
