@@ -19,6 +19,8 @@ const FORMAT: &str = "1";
 #[derive(Clone, Debug)]
 pub struct Home {
     root: PathBuf,
+    /// Whether its sandboxes outlive this process.
+    is_lasting: bool,
 }
 
 impl Home {
@@ -27,12 +29,15 @@ impl Home {
     }
 
     fn named_by_env() -> Result<Self> {
-        Ok(Self { root: locate("BELLGLASS_HOME", "XDG_DATA_HOME", ".local/share")? })
+        Ok(Self {
+            root: locate("BELLGLASS_HOME", "XDG_DATA_HOME", ".local/share")?,
+            is_lasting: false,
+        })
     }
 
     /// Creates the folder if need be, and clears away what killed sandboxes left in it.
     pub fn open(root: &Path) -> Result<Self> {
-        let home = Self { root: path::absolute(root)? };
+        let home = Self { root: path::absolute(root)?, is_lasting: false };
         home.prepare().with_context(|| {
             format!("cannot use {} for state (BELLGLASS_HOME names another folder)", root.display())
         })?;
@@ -46,6 +51,20 @@ impl Home {
     /// Holds a folder for each live sandbox.
     pub fn runs(&self) -> PathBuf {
         self.root.join("run")
+    }
+
+    /// For the daemon. If it is killed, its VMMs and their logs wait for the next one.
+    pub(crate) fn lasting(self) -> Self {
+        Self { is_lasting: true, ..self }
+    }
+
+    pub(crate) fn is_lasting(&self) -> bool {
+        self.is_lasting
+    }
+
+    /// A lasting home's are out of a sweep's reach.
+    pub(crate) fn jails(&self) -> PathBuf {
+        if self.is_lasting { self.daemon().join("jails") } else { self.runs() }
     }
 
     pub(crate) fn initrds(&self) -> PathBuf {
@@ -79,7 +98,8 @@ impl Home {
 
     /// Every sandbox's audit log. Opening it ends those whose writers have died.
     pub fn audit_logs(&self) -> Result<Store> {
-        Store::open(&self.root.join("audit"), &self.audit_key())
+        let store = Store::open(&self.root.join("audit"), &self.audit_key())?;
+        Ok(if self.is_lasting { store.lasting() } else { store })
     }
 
     /// The key that signs this installation's logs, if there is one yet. Nothing is created.

@@ -12,7 +12,9 @@ use rustix::process::geteuid;
 use tokio::net::UnixListener;
 
 use crate::Installation;
+use crate::child::{Survivor, outlive_parent};
 use crate::installation::{JAILER, VMM};
+use crate::machine::Machine;
 use crate::run_dir::RunDir;
 use crate::text::last_lines;
 
@@ -22,6 +24,11 @@ const IDS: u64 = 0x0f00_0000;
 
 const JAIL_ID: &str = "sandbox";
 
+pub const NAME: &str = "the VMM";
+
+/// Says which process a lasting jail holds.
+const PROCESS: &str = "process";
+
 const ANYONE_MAY_RUN: u32 = 0o005;
 
 pub struct Jail {
@@ -30,6 +37,8 @@ pub struct Jail {
     root: PathBuf,
     confinement: Confinement,
     shown: Vec<(PathBuf, &'static str)>,
+    /// Whether its VMM outlives this process.
+    pub is_lasting: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -43,8 +52,9 @@ enum Confinement {
 impl Jail {
     /// Unless `confined`, the VMM merely runs in the folder.
     pub fn create(installation: &Installation, confined: bool) -> Result<Self> {
-        let folder = RunDir::create(&installation.home).context("cannot make a run folder")?;
-        let root = [VMM, JAIL_ID, "root"].iter().collect();
+        let folder =
+            RunDir::create_in(&installation.home.jails()).context("cannot make a run folder")?;
+        let (root, is_lasting) = (root(), installation.home.is_lasting());
         fs::create_dir_all(folder.path().join(&root))?;
         let confinement = if !confined {
             Confinement::None
@@ -54,7 +64,29 @@ impl Jail {
         } else {
             Confinement::Rootless
         };
-        Ok(Self { folder, root, confinement, shown: Vec::new() })
+        Ok(Self { folder, root, confinement, shown: Vec::new(), is_lasting })
+    }
+
+    /// A lasting one whose maker has died, and its VMM if that lives. No other can be started in it.
+    pub fn inherit(folder: PathBuf) -> Result<(Self, Option<Survivor>)> {
+        let (folder, confinement) = (RunDir::inherit(folder)?, Confinement::None);
+        let jail = Self { folder, root: root(), confinement, shown: Vec::new(), is_lasting: true };
+        let vmm = Survivor::find(&jail.beside(PROCESS));
+        Ok((jail, vmm))
+    }
+
+    /// A path that lasts as long as the jail, and that the VMM cannot reach.
+    pub fn beside(&self, name: &str) -> PathBuf {
+        self.folder.short_path(name)
+    }
+
+    /// `command` is from [`Jail::command`].
+    pub fn spawn(&self, mut command: Command) -> Result<Machine> {
+        if !self.is_lasting {
+            return Machine::spawn(NAME, command);
+        }
+        outlive_parent(&mut command, &self.beside(PROCESS))?;
+        Machine::spawn_lasting(NAME, command)
     }
 
     /// Lets the VMM read a file of the host's, as `name`.
@@ -107,7 +139,9 @@ impl Jail {
             jailer.arg("--bind-exec-file");
         }
         jailer.arg("--chroot-base-dir").arg(self.folder.path());
-        jailer.args(["--die-with-parent", &process::id().to_string()]);
+        if !self.is_lasting {
+            jailer.args(["--die-with-parent", &process::id().to_string()]);
+        }
         for (file, name) in &self.shown {
             jailer.arg("--ro-bind").arg(file).arg(format!("/{name}"));
         }
@@ -134,6 +168,10 @@ impl Jail {
         }
         Ok(())
     }
+}
+
+fn root() -> PathBuf {
+    [VMM, JAIL_ID, "root"].iter().collect()
 }
 
 /// Jails a VMM that only prints its version. Says how it was jailed, or why it could not be.

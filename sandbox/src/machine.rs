@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncRead, AsyncReadExt, Interest};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
-use crate::child::die_with_parent;
+use crate::child::{Survivor, die_with_parent};
 use crate::text::{last_lines, quote};
 
 /// A kernel panic's reason comes before its stack trace and registers.
@@ -31,6 +32,11 @@ impl Machine {
     /// Runs `command`, whose standard output is the guest's console. `name` is for messages.
     pub fn spawn(name: &'static str, mut command: Command) -> Result<Self> {
         die_with_parent(&mut command);
+        Self::spawn_lasting(name, command)
+    }
+
+    /// The same for one that runs on if this process is killed.
+    pub fn spawn_lasting(name: &'static str, mut command: Command) -> Result<Self> {
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let program = command.get_program().to_owned();
         let mut child = tokio::process::Command::from(command)
@@ -53,6 +59,22 @@ impl Machine {
             };
             let (status, ..) = tokio::join!(wait, console.fill(stdout), errors.fill(stderr));
             announce.send_replace(Some(describe(name, status, &errors, &console)));
+        });
+        Ok(machine)
+    }
+
+    /// Its console and its status went with its parent.
+    pub fn adopt(name: &'static str, process: Survivor) -> Result<Self> {
+        let end = AsyncFd::with_interest(process.handle.try_clone()?, Interest::READABLE)?;
+        let ((kill, mut killed), (announce, ending)) = (mpsc::channel(1), Ending::channel());
+        let machine = Self { pid: Some(process.pid), kill, console: Tail::default(), ending };
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = end.readable() => {}
+                _ = killed.recv() => process.kill(),
+            }
+            let _ = end.readable().await;
+            announce.send_replace(Some(format!("{name} has ended")));
         });
         Ok(machine)
     }

@@ -22,8 +22,12 @@ pub struct RunDir {
 
 impl RunDir {
     pub fn create(home: &Home) -> io::Result<Self> {
+        Self::create_in(&home.runs())
+    }
+
+    pub fn create_in(parent: &Path) -> io::Result<Self> {
         loop {
-            let path = tempfile::Builder::new().prefix(PREFIX).tempdir_in(home.runs())?.keep();
+            let path = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?.keep();
             // Until it is locked, another command's sweep may take the folder for abandoned.
             let lock = match File::open(&path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
@@ -34,6 +38,12 @@ impl RunDir {
                 return Ok(Self { path, lock });
             }
         }
+    }
+
+    /// Takes over a dead owner's. A child that it had just forked holds the lock until it executes.
+    pub fn inherit(path: PathBuf) -> io::Result<Self> {
+        let lock = File::open(&path)?;
+        lock.lock().map(|()| Self { path, lock })
     }
 
     pub fn path(&self) -> &Path {

@@ -3,6 +3,7 @@
 //! ```text
 //! ID.jsonl        a log, locked by its writer
 //! open/ID         it has no end yet; if it is not locked, its writer has died
+//! kept/ID         likewise, but its sandbox may live on, so only the next daemon may end it
 //! expiry/DAY/ID   it is to be deleted on that day, counted from 1970
 //! ```
 //!
@@ -23,6 +24,9 @@ use crate::{
     EndReason, Event, FORMAT, Log, Position, Report, SigningKey, Terms, Text, Timestamp, Verdict,
     key, verify,
 };
+
+const OPEN: &str = "open";
+const KEPT: &str = "kept";
 
 const NANOS_IN_A_DAY: u64 = 86_400_000_000_000;
 
@@ -76,20 +80,34 @@ impl From<SandboxId> for String {
 pub struct Store {
     folder: PathBuf,
     key: Arc<SigningKey>,
+    /// Where it marks the logs that it writes.
+    marks: &'static str,
 }
 
 impl Store {
     /// Makes the folder and the key if need be, and ends the logs whose writers have died.
     pub fn open(folder: &Path, key: &Path) -> Result<Self> {
         let cannot_keep = || format!("cannot keep audit logs in {}", folder.display());
-        make_folder(&folder.join("open")).with_context(cannot_keep)?;
+        make_folder(&folder.join(OPEN)).with_context(cannot_keep)?;
         key.parent().map_or(Ok(()), make_folder).with_context(cannot_keep)?;
-        let store = Self { folder: folder.to_owned(), key: Arc::new(SigningKey::open(key)?) };
-        for id in names_in(&folder.join("open")).with_context(cannot_keep)? {
+        let store =
+            Self { folder: folder.to_owned(), key: Arc::new(SigningKey::open(key)?), marks: OPEN };
+        for id in names_in(&folder.join(OPEN)).with_context(cannot_keep)? {
             // One that cannot be ended now, as on a full disk, keeps its mark.
             let _ = store.end_if_abandoned(id);
         }
         Ok(store)
+    }
+
+    /// For a writer whose sandboxes outlive it. The next must begin with [`Store::left_open`].
+    pub fn lasting(self) -> Self {
+        Self { marks: KEPT, ..self }
+    }
+
+    /// The logs that this kind of writer has not closed.
+    pub fn left_open(&self) -> io::Result<Vec<SandboxId>> {
+        let marks = self.folder.join(self.marks);
+        make_folder(&marks).and_then(|()| names_in(&marks))
     }
 
     pub fn key(&self) -> &SigningKey {
@@ -195,26 +213,33 @@ impl Store {
         );
     }
 
-    fn end_if_abandoned(&self, id: SandboxId) -> Result<()> {
+    pub fn end_if_abandoned(&self, id: SandboxId) -> Result<()> {
+        let log = self.take_over(id, Terms { max_bytes: u64::MAX, ..Terms::default() })?;
+        Ok(log.map_or(Ok(()), |log| log.end(EndReason::Abandoned, None))?)
+    }
+
+    /// Carries on with a log whose writer has died, unless it was closed or has been tampered with.
+    pub fn take_over(&self, id: SandboxId, terms: Terms) -> Result<Option<Log>> {
+        let unmark = || Ok(fs::remove_file(self.mark(id)).map(|()| None)?);
         if !self.path(id).try_exists()? {
-            return Ok(fs::remove_file(self.mark(id))?);
+            return unmark();
         }
-        let Some((mut file, report)) = self.seize(id)? else { return Ok(()) };
+        let Some((mut file, report)) = self.seize(id)? else { return Ok(None) };
         let (signed_through, keep_days) = (report.signed_through, report.keep_days);
         let mut torn = None;
         match report.verdict {
             // It was killed before its first record, and so before its sandbox.
             Verdict::Unfinished { .. } | Verdict::Torn { .. } if report.records == 0 => {
                 fs::remove_file(self.path(id))?;
-                return Ok(fs::remove_file(self.mark(id))?);
+                return unmark();
             }
             // What has been tampered with gets no signature, and is kept as evidence.
             Verdict::Tampered { .. } | Verdict::Unfinished { paused: true } => {
-                return Ok(fs::remove_file(self.mark(id))?);
+                return unmark();
             }
             Verdict::Intact => {
                 self.note_end(id, keep_days);
-                return Ok(());
+                return Ok(None);
             }
             Verdict::Torn { bytes } => {
                 let (mut rest, whole) = (vec![0; bytes], file.metadata()?.len() - bytes as u64);
@@ -228,10 +253,9 @@ impl Store {
                 file.write_all(if last == *b"\n" { b"" } else { b"\n" })?;
             }
         }
-        let terms = Terms { max_bytes: u64::MAX, keep_days, ..Terms::default() };
         let log = self.carry_on(id, file, report, terms)?;
         log.write(Event::Recovered { signed_through, torn })?;
-        Ok(log.end(EndReason::Abandoned, None)?)
+        Ok(Some(log))
     }
 
     /// Locks and checks a log, unless it is gone, in use, or another key's.
@@ -254,7 +278,7 @@ impl Store {
     }
 
     fn mark(&self, id: SandboxId) -> PathBuf {
-        self.folder.join("open").join(id.to_string())
+        self.folder.join(self.marks).join(id.to_string())
     }
 }
 

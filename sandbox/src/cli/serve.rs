@@ -11,7 +11,7 @@ use super::shape::parse_seconds;
 use super::signals::Signals;
 use super::{Host, HostChoice, setup::needed};
 use crate::Installation;
-use crate::serve::{self, Options};
+use crate::serve::{self, Domain, Options};
 use crate::setup::{self, Tool};
 
 /// Longer than any sandbox needs, and far from what a clock can hold.
@@ -19,9 +19,16 @@ const LONGEST_LIMIT: Duration = Duration::from_secs(366 * 86_400);
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Where to take requests. They are plain HTTP, so put a proxy with TLS before any other address
+    /// Where to take requests. Any other address than loopback needs TLS, ours or a proxy's
     #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:8787")]
     listen: SocketAddr,
+    /// The name that leads here, as do all below it. Guests' ports are at PORT-ID.NAME
+    #[arg(long, value_name = "NAME[:PORT]", default_value = "localhost")]
+    domain: Domain,
+    #[command(flatten)]
+    tls: serve::tls::Options,
+    #[command(flatten)]
+    pools: serve::pool::Options,
     /// Pause or kill a sandbox that has had no request for this long
     #[arg(long, value_name = "SECONDS", default_value = "900", value_parser = parse_limit)]
     idle_limit: Duration,
@@ -40,7 +47,8 @@ pub async fn serve(
     choice: HostChoice,
     arguments: Arguments,
 ) -> Result<u8> {
-    let Arguments { listen, idle_limit, max_lifetime, no_jail, otlp } = arguments;
+    let Arguments { listen, domain, tls, pools, idle_limit, max_lifetime, no_jail, otlp } =
+        arguments;
     let emulated = match choice.resolve(&installation).await? {
         Host::Native => false,
         Host::Emulated { .. } if choice == HostChoice::Emulated => true,
@@ -55,8 +63,18 @@ pub async fn serve(
 
     let first_key =
         env::var_os("BELLGLASS_API_KEY").map(|key| key.to_string_lossy().trim().to_owned());
-    let options =
-        Options { listen, emulated, jailed: !no_jail, idle_limit, max_lifetime, first_key, otlp };
+    let options = Options {
+        listen,
+        domain,
+        tls,
+        pools,
+        emulated,
+        jailed: !no_jail,
+        idle_limit,
+        max_lifetime,
+        first_key,
+        otlp,
+    };
     let mut signals = Signals::take_over()?;
     serve::serve(installation, options, async { _ = signals.next_fatal().await }).await.map(|()| 0)
 }

@@ -50,28 +50,40 @@ impl Execution {
     /// Returns once the program is running. If the guest refuses, the error is a
     /// [`Failure`](bellglass_protocol::Failure).
     pub(crate) async fn start(connection: Connection, exec: Exec, ending: Ending) -> Result<Self> {
-        Self::start_on_record(connection, exec, ending, None).await
+        Self::start_on_record(connection, exec, None, ending, None).await
     }
 
     /// The same, with the secrets in `account`, where all that the command does is entered.
     pub(crate) async fn start_on_record(
         mut connection: Connection,
         exec: Exec,
+        label: Option<String>,
         ending: Ending,
         mut account: Option<Account>,
     ) -> Result<Self> {
         let time_limit = exec.time_limit;
-        let request = match account.as_mut().map(Account::take_values).unwrap_or_default() {
-            values if values.is_empty() => Request::Exec(exec),
-            values => Request::ExecWithSecrets(exec, values),
+        let secrets = account.as_mut().map(Account::take_values).unwrap_or_default();
+        let request = match label {
+            Some(label) => Request::ExecLabelled { exec, secrets, label },
+            None if secrets.is_empty() => Request::Exec(exec),
+            None => Request::ExecWithSecrets(exec, secrets),
         };
         let started = request_start(&mut connection, request, &ending).await;
         let ids = match &mut account {
             Some(account) => account.enter_start(started)?,
             None => started?,
         };
+        Ok(Self::over(connection, ids, time_limit, ending, account))
+    }
 
-        let Connection { reader, writer } = connection;
+    /// For a command that is running. `ids` are its own and its first process's.
+    pub(crate) fn over(
+        Connection { reader, writer }: Connection,
+        ids: (u64, u32),
+        time_limit: Option<Duration>,
+        ending: Ending,
+        account: Option<Account>,
+    ) -> Self {
         let window = Arc::new(Semaphore::new(INPUT_WINDOW));
         let (input, queued_input) = mpsc::channel(1);
         let (controls, queued_controls) = mpsc::unbounded_channel();
@@ -81,7 +93,7 @@ impl Execution {
         let line =
             Line { reader, sender, window: window.clone(), controls: controls.clone(), ending };
         let events = Events::new(ids, line, time_limit, account);
-        Ok(Self { stdin: Stdin { input, window }, controls, events })
+        Self { stdin: Stdin { input, window }, controls, events }
     }
 
     /// Gives the command `input`, and collects what it writes until it exits.

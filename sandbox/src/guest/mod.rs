@@ -8,9 +8,9 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use bellglass_audit::CommandKind;
-use bellglass_protocol::{Event, Exec, Request, Usage};
+use bellglass_protocol::{Event, Exec, Reclaimed, Request, Usage};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 
@@ -68,7 +68,17 @@ impl Guest {
 
     /// The same for a step that needs some of the policy's secrets. It has them until it exits, or
     /// until its [`Events`] are dropped.
-    pub async fn exec_with(&self, mut exec: Exec, secrets: &[String]) -> Result<Execution> {
+    pub async fn exec_with(&self, exec: Exec, secrets: &[String]) -> Result<Execution> {
+        self.exec_labelled(exec, secrets, None).await
+    }
+
+    /// With a label, a command whose connection is cut waits for [`Guest::reclaim`].
+    pub(crate) async fn exec_labelled(
+        &self,
+        mut exec: Exec,
+        secrets: &[String],
+        label: Option<String>,
+    ) -> Result<Execution> {
         let Process { env, user, .. } = &self.defaults;
         let template = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         let trust = self.oversight.iter().flat_map(|oversight| oversight.trust_variables());
@@ -87,9 +97,32 @@ impl Guest {
             None => ensure!(secrets.is_empty(), "only a sandbox has secrets"),
         }
         let mut execution =
-            Execution::start_on_record(connection, exec, self.ending.clone(), account).await?;
+            Execution::start_on_record(connection, exec, label, self.ending.clone(), account)
+                .await?;
         execution.events.limit_output(self.output_limit);
         Ok(execution)
+    }
+
+    /// Takes over the first labelled command whose id is above `after`. `read` says from its label what
+    /// is to go on record. All of it is the guest's word.
+    pub(crate) async fn reclaim(
+        &self,
+        after: u64,
+        read: impl FnOnce(&str) -> Result<Exec>,
+    ) -> Result<Option<(Reclaimed, Execution)>> {
+        let (found, connection) = match self.request(&Request::Reclaim { after }).await? {
+            (Event::Reclaimed(found), connection) => (found, connection),
+            (Event::Done, _) => return Ok(None),
+            (event, _) => return Err(unexpected(event)),
+        };
+        let oversight = self.oversight.as_ref().context("only a sandbox keeps commands")?;
+        let mut account =
+            Account::open(oversight, CommandKind::Inherited, &mut read(&found.label)?, &[]).await?;
+        let ids = account.enter_start(Ok((found.id, found.pid)))?;
+        let mut execution =
+            Execution::over(connection, ids, None, self.ending.clone(), Some(account));
+        execution.events.limit_output(self.output_limit);
+        Ok(Some((found, execution)))
     }
 
     /// Kills a command, or what it left running. It is no error if nothing of it is left.

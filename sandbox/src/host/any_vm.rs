@@ -79,6 +79,21 @@ impl AnyVm {
         }
     }
 
+    /// As [`Vm::hold`].
+    pub async fn hold(&self) -> Result<()> {
+        match self {
+            Self::Native(vm) => vm.hold().await,
+            Self::Emulated(vm) => vm.hold().await,
+        }
+    }
+
+    pub async fn wake(&self) -> Result<()> {
+        match self {
+            Self::Native(vm) => vm.wake().await,
+            Self::Emulated(vm) => vm.wake().await,
+        }
+    }
+
     /// As [`Vm::record`].
     pub async fn record<T: Send + 'static>(
         &self,

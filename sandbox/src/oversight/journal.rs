@@ -3,6 +3,7 @@
 //! The agent sends the next batch only when it hears that the last is logged, and it hears so only
 //! at the log's rate. Meanwhile the guest's kernel makes programs wait.
 
+use std::mem::{Discriminant, discriminant};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,8 +29,26 @@ const CATCHING_UP: Duration = Duration::from_secs(2);
 pub struct Journal {
     state: watch::Sender<State>,
     hurry: Notify,
-    /// Is taken to write a batch.
-    turn: Arc<Mutex<()>>,
+    /// Is taken to write a batch. Until the first, it holds the last entry that an earlier host wrote,
+    /// which may have died before it could tell the agent so.
+    turn: Arc<Mutex<Option<Mark>>>,
+}
+
+/// Tells one of the guest's entries from its others, however it was redacted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Mark(Discriminant<Entry>, Timestamp, u64);
+
+impl Mark {
+    pub fn of(entry: &Entry) -> Option<Self> {
+        match *entry {
+            Entry::ProgramStarted { at, program, .. }
+            | Entry::ProgramEnded { at, program, .. }
+            | Entry::FileAccessed { at, program, .. } => {
+                Some(Self(discriminant(entry), at, program))
+            }
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -47,9 +66,13 @@ struct State {
 pub struct Feed(Connection);
 
 /// While it lasts, nothing of the guest's is logged.
-pub type Hold = OwnedMutexGuard<()>;
+pub type Hold = OwnedMutexGuard<Option<Mark>>;
 
 impl Journal {
+    pub fn after(last_logged: Option<Mark>) -> Self {
+        Self { turn: Arc::new(last_logged.into()), ..Self::default() }
+    }
+
     /// Without `since`, what the guest has done so far is dropped.
     pub async fn attach(&self, guest: &Guest, audit: &Audit, since: Option<u64>) -> Result<Feed> {
         let request = JournalRequest {
@@ -122,8 +145,11 @@ impl Journal {
 
     async fn write(&self, Batch { through, activities }: Batch, log: &Log) -> Result<()> {
         ensure!(activities.len() <= MAX_ACTIVITIES, "it sent over {MAX_ACTIVITIES} events at once");
-        let _turn = self.turn.lock().await;
-        log.write_all(activities.into_iter().map(entry))?;
+        let (mut turn, entries) =
+            (self.turn.lock().await, Vec::from_iter(activities.into_iter().map(entry)));
+        let last =
+            turn.take().and_then(|last| entries.iter().position(|it| Mark::of(it) == Some(last)));
+        log.write_all(entries.into_iter().skip(last.map_or(0, |last| last + 1)))?;
         self.state.send_modify(|state| state.logged = through);
         Ok(())
     }

@@ -8,6 +8,7 @@ pub mod cell;
 mod command;
 mod journal;
 mod overseer;
+mod remains;
 mod transfer;
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -23,6 +24,7 @@ pub use self::command::{Account, Tally};
 pub use self::journal::unrecorded;
 use self::journal::{Hold, Journal};
 pub use self::overseer::{Origin, Overseer, Setting};
+pub use self::remains::Remains;
 pub use self::transfer::Transfer;
 use crate::Policy;
 use crate::limits::Limit;

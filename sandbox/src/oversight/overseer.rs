@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::journal::{Feed, Journal};
-use super::{Heritage, Oversight};
+use super::{Heritage, Oversight, Remains};
 use crate::limits::Limit;
 use crate::machine::{Ending, Killer};
 use crate::snapshot::Traits;
@@ -46,6 +46,7 @@ pub enum Origin<'a> {
         heritage: &'a Heritage,
     },
     Pause(&'a Heritage),
+    Orphan(&'a Remains),
 }
 
 /// Dropping it kills the guest and closes the log, without waiting for either.
@@ -65,17 +66,19 @@ enum Close {
 impl Overseer {
     /// Puts the sandbox on record. Only then may its guest be started.
     pub fn open(home: &Home, setting: Setting, origin: Origin) -> Result<Self> {
-        let heritage = match origin {
-            Origin::Template { .. } => None,
-            Origin::Fork { heritage, .. } | Origin::Pause(heritage) => Some(heritage),
+        let (heritage, remains) = match origin {
+            Origin::Template { .. } => (None, None),
+            Origin::Fork { heritage, .. } | Origin::Pause(heritage) => (Some(heritage), None),
+            Origin::Orphan(remains) => (None, Some(remains)),
         };
+        let bindings = heritage.map(|it| &it.bindings).or(remains.map(|it| &it.bindings));
         let (log, policy) = (open_log(home, &setting, origin)?, setting.policy);
         let egress = Egress::new(Options {
             policy,
             log: log.clone(),
             authority_key: home.authority_key(),
             bytes_per_second: setting.traits.limits.net_rate.map(|rate| rate.0),
-            bindings: heritage.map(|it| it.bindings.clone()).unwrap_or_default(),
+            bindings: bindings.cloned().unwrap_or_default(),
         });
         let egress = egress.inspect_err(|error| end_failed(&log, error))?;
         heritage.iter().for_each(|heritage| egress.vault().inherit(&heritage.values));
@@ -84,7 +87,7 @@ impl Overseer {
         }
         let (granting, slowed_by, halted, is_closed) = Default::default();
         let oversight = Oversight {
-            journal: Journal::default(),
+            journal: Journal::after(remains.and_then(|it| it.last_logged)),
             log,
             egress,
             granting,
@@ -94,7 +97,7 @@ impl Overseer {
         };
         Ok(Self {
             oversight: Arc::new(oversight),
-            since: heritage.map(|it| it.journal),
+            since: heritage.map(|it| it.journal).or(remains.map(|_| 0)),
             has_begun: false,
             watch: None,
         })
@@ -230,6 +233,7 @@ fn open_log(home: &Home, setting: &Setting, origin: Origin) -> Result<Log> {
             (SandboxId::random()?, birth, None, copy.transpose()?)
         }
         Origin::Fork { id, heritage, .. } => (id, Birth::Forked, Some(heritage), None),
+        Origin::Orphan(remains) => return Ok(remains.log.clone()),
         Origin::Pause(heritage @ Heritage { ancestor, .. }) => {
             let pausing = Position { seq: ancestor.seq, hash: ancestor.hash.clone() };
             if let Some(log) = store.resume(ancestor.sandbox, &pausing, terms)? {

@@ -1,7 +1,9 @@
 //! A microVM under oversight: all that it does is on record, and it reaches only what it is granted.
 
 mod fork;
+mod orphan;
 mod saved;
+mod spare;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,7 +12,9 @@ use anyhow::Result;
 use bellglass_audit::{EndReason, SandboxId};
 use bellglass_protocol::{Exec, Ready};
 
+pub(crate) use self::orphan::Orphan;
 pub use self::saved::NotPaused;
+pub(crate) use self::spare::Spare;
 use crate::execution::Execution;
 use crate::host::AnyVm;
 use crate::limits::{Limit, Limits};
@@ -141,7 +145,18 @@ impl Sandbox {
         ended
     }
 
-    async fn oversee(mut overseer: Overseer, vm: Result<AnyVm>, makeup: Makeup) -> Result<Self> {
+    /// Takes charge of a guest that has just started.
+    async fn oversee(overseer: Overseer, vm: Result<AnyVm>, makeup: Makeup) -> Result<Self> {
+        let vm =
+            vm.and_then(|vm| orphan::leave_note(&vm, overseer.oversight(), &makeup).map(|()| vm));
+        Self::take_charge(overseer, vm, makeup).await
+    }
+
+    async fn take_charge(
+        mut overseer: Overseer,
+        vm: Result<AnyVm>,
+        makeup: Makeup,
+    ) -> Result<Self> {
         let mut vm = vm.map_err(|error| overseer.fail(error))?;
         match vm.submit_to(&mut overseer).await {
             Ok(()) => Ok(Self { vm, overseer, makeup }),

@@ -29,7 +29,8 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 const LINGER: Duration = Duration::from_secs(2);
 
 pub type Request = hyper::Request<Upload>;
-pub type Response = hyper::Response<Either<Full<Bytes>, Streamed>>;
+pub type Response = hyper::Response<Outgoing>;
+pub type Outgoing = Either<Full<Bytes>, Streamed>;
 
 /// An error cuts the connection, so that a part cannot pass for the whole.
 pub type Outlet = mpsc::Sender<io::Result<Bytes>>;
@@ -121,12 +122,20 @@ pub fn stream<F>(kind: &'static str, fill: impl FnOnce(Outlet) -> F) -> Response
 where
     F: Future<Output = ()> + Send + 'static,
 {
+    reply(StatusCode::OK, kind, "").map(|_| filled_by(fill))
+}
+
+/// A body that `fill` writes, on a task that ends when the body is dropped.
+pub fn filled_by<F>(fill: impl FnOnce(Outlet) -> F) -> Outgoing
+where
+    F: Future<Output = ()> + Send + 'static,
+{
     let (outlet, body) = mpsc::channel(1);
     let filling = fill(outlet.clone());
     tokio::spawn(async move {
         tokio::select! { () = filling => {}, () = outlet.closed() => {} }
     });
-    reply(StatusCode::OK, kind, "").map(|_| Either::Right(Streamed(body)))
+    Either::Right(Streamed(body))
 }
 
 /// The next part of a body, however long the client takes.

@@ -6,21 +6,26 @@ use std::time::Duration;
 
 use bellglass_audit::Timestamp;
 use serde::{Deserialize, Serialize};
+use tokio::sync::RwLock;
 
 use super::admission::Share;
 use super::grants::Narrowing;
 use super::live::Live;
-use super::lock;
+use super::{Domain, lock};
 use crate::Sandbox;
 
 pub struct Entry {
     pub id: String,
     pub project: String,
+    /// Below which its ports have their hosts.
+    pub domain: String,
     pub facts: Mutex<Facts>,
     /// Is held for the whole of a pause, a resume, a fork or a kill.
     pub life: tokio::sync::Mutex<Life>,
     /// Apart from `life`, so that asking about a sandbox never waits for it.
     pub live: Mutex<Option<Arc<Live>>>,
+    /// Is held for writing while a new daemon adopts it, or resumes it after a drain.
+    pub returning: Arc<RwLock<()>>,
 }
 
 pub enum Life {
@@ -55,6 +60,29 @@ pub struct Facts {
 }
 
 impl Entry {
+    pub fn new(id: String, project: String, domain: &Domain, facts: Facts) -> Arc<Self> {
+        let (live, returning) = Default::default();
+        Arc::new(Self {
+            id,
+            project,
+            domain: domain.authority(),
+            facts: facts.into(),
+            life: Life::Gone.into(),
+            live,
+            returning,
+        })
+    }
+
+    /// To its clients, one that is returning has never stopped.
+    pub fn is_running(&self) -> bool {
+        self.live().is_some() || self.returning.try_read().is_err()
+    }
+
+    /// Whatever acts on it waits here first.
+    pub async fn settled(&self) {
+        drop(self.returning.read().await);
+    }
+
     pub fn facts(&self) -> Facts {
         lock(&self.facts).clone()
     }

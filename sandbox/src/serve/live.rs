@@ -8,13 +8,16 @@ use tokio::time::Instant;
 use super::envd::{Accounts, Processes, Watchers};
 use super::lock;
 use super::problem::Problem;
+use super::usage::Samples;
 use crate::Guest;
+use crate::oversight::Oversight;
 
 pub struct Live {
     pub guest: Guest,
     pub began: Instant,
     pub processes: Processes,
     pub watchers: Watchers,
+    pub samples: Samples,
     pub accounts: OnceCell<Accounts>,
     /// These two bound the calls at once that each hold much memory.
     pub listings: Semaphore,
@@ -39,6 +42,7 @@ impl Live {
             began,
             processes,
             watchers,
+            samples: Samples::default(),
             accounts,
             listings,
             inputs,
@@ -46,6 +50,10 @@ impl Live {
             usage,
             is_over,
         })
+    }
+
+    pub fn oversight(&self) -> &Arc<Oversight> {
+        self.guest.oversight.as_ref().expect("a sandbox's guest has it")
     }
 
     pub fn enter(self: &Arc<Self>) -> InUse {

@@ -1,8 +1,12 @@
 //! `bellglass serve`: sandboxes for many tenants, behind the protocol of E2B's SDKs.
 //!
 //! ```text
-//! server → routes → control → fleet → admission     create, pause, fork, kill
-//!                 → envd    → live                  commands and files
+//! server → routes → control → fleet → admission, pool    create, pause, fork, kill
+//!                           → templates                  builds and snapshots
+//!                 → inside  → envd                       commands and files
+//!                           → interpreter                run_code
+//!                           → ports                      the guest's own servers
+//!                 → web                                  the page
 //! ```
 //!
 //! Every task that changes a sandbox runs to its end, whether or not its client is still there.
@@ -12,10 +16,12 @@ mod body;
 mod control;
 pub mod database;
 mod deadline;
+mod domain;
 mod entry;
 mod envd;
 mod fleet;
 mod grants;
+mod inside;
 mod interpreter;
 mod live;
 pub mod otlp;
@@ -26,6 +32,8 @@ mod report;
 mod routes;
 mod server;
 mod templates;
+pub mod tls;
+mod usage;
 mod visit;
 mod web;
 
@@ -40,6 +48,7 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use self::database::Database;
+pub use self::domain::Domain;
 use self::fleet::Fleet;
 use crate::{Home, Installation};
 
@@ -48,6 +57,9 @@ const URL: &str = "url";
 
 pub struct Options {
     pub listen: SocketAddr,
+    pub domain: Domain,
+    pub tls: tls::Options,
+    pub pools: pool::Options,
     pub emulated: bool,
     pub jailed: bool,
     /// How long a sandbox may go without a request.
@@ -61,8 +73,8 @@ pub struct Options {
 
 /// Serves until `stop` is ready, and then pauses every sandbox for the next daemon.
 pub async fn serve(
-    installation: Installation,
-    options: Options,
+    mut installation: Installation,
+    mut options: Options,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let (database, folder) = (Database::open(&installation.home)?, installation.home.daemon());
@@ -77,12 +89,22 @@ pub async fn serve(
     let listener = TcpListener::bind(options.listen).await;
     let listener =
         listener.with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
-    let url = format!("http://{}", listener.local_addr()?);
-    installation.home.write(&folder.join(URL), url.as_bytes())?;
+    let address = listener.local_addr()?;
+    options.domain.port.get_or_insert(address.port());
+    let tls = options.tls.acceptor(&installation.home, options.domain.name.as_str())?;
 
-    let fleet = Fleet::recover(installation, database, options)?;
-    templates::recover(&fleet)?;
-    report::event("listening", json!({ "url": url, "emulated": fleet.options.emulated }));
+    installation.home = installation.home.lasting();
+    let fleet = Fleet::new(installation, database, options)?;
+    let url = format!("http://{address}");
+    fleet.installation.home.write(&folder.join(URL), url.as_bytes())?;
+    fleet.recover()?;
+    let _ = templates::recover(&fleet).inspect_err(report::error);
+    let keeper = fleet.clone();
+    tokio::spawn(async move { keeper.pools.keep().await });
+    report::event(
+        "listening",
+        json!({ "url": url, "domain": fleet.options.domain.authority(), "emulated": fleet.options.emulated }),
+    );
     let drained = async {
         stop.await;
         report::event("draining", json!({}));
@@ -91,7 +113,7 @@ pub async fn serve(
     };
     tokio::select! {
         () = drained => report::event("stopped", json!({})),
-        never = server::listen(&fleet, listener) => match never {},
+        never = server::listen(&fleet, listener, tls) => match never {},
     }
     report::flush();
     Ok(())

@@ -45,6 +45,11 @@ pub fn event(name: &str, mut fields: Value) {
     }
 }
 
+/// For a failure that no client hears of.
+pub fn error(error: &anyhow::Error) {
+    event("error", json!({ "error": format!("{error:#}") }));
+}
+
 /// Gives the lines so far a moment to be written.
 pub fn flush() {
     let (waiter, flushed) = sync_channel(1);
@@ -59,11 +64,13 @@ pub fn count(name: &'static str, labels: &str, amount: f64) {
 }
 
 /// In Prometheus's text format. Nothing in it tells one project from another.
-pub fn metrics(running: usize, paused: usize) -> String {
+pub fn metrics(running: usize, paused: usize, spares: usize) -> String {
     let mut text = format!(
         "# TYPE bellglass_sandboxes gauge\n\
          bellglass_sandboxes{{state=\"running\"}} {running}\n\
-         bellglass_sandboxes{{state=\"paused\"}} {paused}\n"
+         bellglass_sandboxes{{state=\"paused\"}} {paused}\n\
+         # TYPE bellglass_spare_vms gauge\n\
+         bellglass_spare_vms {spares}\n"
     );
     for (name, series) in &*lock(&COUNTERS) {
         let _ = writeln!(text, "# TYPE bellglass_{name} counter");

@@ -1,14 +1,14 @@
-//! Sends each request to the part that it is for. E2B has two hosts, and we have one port.
+//! Sends each request to the part that it is for. E2B has many hosts, and we have one port.
 
 use std::sync::Arc;
 
 use hyper::{Method, StatusCode};
 
-use super::body::{Request, Response, header, reply};
+use super::body::{Request, Response, reply};
 use super::fleet::Fleet;
+use super::inside::{self, Address};
 use super::problem::{Outcome, Problem};
-use super::visit::{Visit, is_same};
-use super::{control, envd, interpreter, report, templates, web};
+use super::{control, envd, report, templates, web};
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
@@ -22,9 +22,8 @@ pub async fn answer(fleet: &Arc<Fleet>, request: Request) -> Response {
 }
 
 async fn route(fleet: &Arc<Fleet>, request: Request) -> Outcome {
-    // A signed URL names no sandbox.
-    if header(&request, "e2b-sandbox-id").is_some() || request.uri().path() == "/files" {
-        return enter(fleet, request).await;
+    if let Some(address) = Address::of(&request)? {
+        return inside::answer(fleet, address, request).await;
     }
     match (request.method(), request.uri().path()) {
         (&Method::GET, "/readyz") if fleet.is_draining() => {
@@ -33,11 +32,11 @@ async fn route(fleet: &Arc<Fleet>, request: Request) -> Outcome {
         (&Method::GET, "/healthz" | "/readyz") => Ok(reply(StatusCode::OK, TEXT, "ok\n")),
         (&Method::GET, "/metrics") => {
             let all = fleet.all();
-            let running = all.iter().filter(|entry| entry.live().is_some()).count();
+            let running = all.iter().filter(|entry| entry.is_running()).count();
             Ok(reply(
                 StatusCode::OK,
                 "text/plain; version=0.0.4",
-                report::metrics(running, all.len() - running),
+                report::metrics(running, all.len() - running, fleet.pools.spares()),
             ))
         }
         (_, path) if path == "/ui" || path.starts_with("/ui/") => web::answer(fleet, request).await,
@@ -45,45 +44,5 @@ async fn route(fleet: &Arc<Fleet>, request: Request) -> Outcome {
             templates::upload(fleet, request).await
         }
         _ => control::answer(fleet, request).await,
-    }
-}
-
-async fn enter(fleet: &Fleet, request: Request) -> Outcome {
-    let port = header(&request, "e2b-sandbox-port").map_or(Ok(envd::PORT), str::parse);
-    let port = port.map_err(|_| Problem::invalid("E2b-Sandbox-Port is not a port"))?;
-    let traffic = header(&request, "e2b-traffic-access-token").filter(|_| port != envd::PORT);
-    let entry = match (
-        header(&request, "e2b-sandbox-id"),
-        header(&request, "x-access-token").or(traffic),
-    ) {
-        (Some(id), Some(token)) => {
-            let entry = fleet.find(id).ok_or_else(Problem::gone)?;
-            let facts = entry.facts();
-            if !is_same(token, &facts.access_token)
-                && !(traffic.is_some() && is_same(token, &facts.traffic_token))
-            {
-                return Err(Problem::new(
-                    StatusCode::UNAUTHORIZED,
-                    "the token is not this sandbox's",
-                ));
-            }
-            entry
-        }
-        _ if port == envd::PORT => envd::signer(fleet, &request)?,
-        _ => return Err(Problem::new(StatusCode::UNAUTHORIZED, "give the sandbox's token")),
-    };
-    let visit = Visit::begin(fleet, &entry)?;
-    let live = Arc::clone(&visit.live);
-    let answer = async {
-        match port {
-            envd::PORT => envd::answer(visit, request).await,
-            interpreter::PORT => interpreter::answer(visit, request).await,
-            _ => Err(Problem::unsupported("access to a guest's ports")),
-        }
-    };
-    tokio::select! {
-        biased;
-        outcome = answer => outcome,
-        () = live.ended() => Err(Problem::gone()),
     }
 }

@@ -57,6 +57,10 @@ impl Record for Recorder {
 }
 
 impl Recorder {
+    pub fn hold(&self) -> Result<()> {
+        vmm_api::pause(&descriptor_path(&self.api))
+    }
+
     /// Pauses a guest that was restored with tracking, and gives the pages that it has written.
     pub fn changes(&self) -> Result<File> {
         let api = descriptor_path(&self.api);
@@ -79,7 +83,8 @@ impl Recorder {
         copy_untrusted(&self.root, NEW_MEMORY, memory_len, &folder.join(MEMORY))
     }
 
-    fn tidy(&self) {
+    /// Removes what a snapshot leaves in the jail.
+    pub fn tidy(&self) {
         for name in [NEW_STATE, NEW_MEMORY] {
             // What is left goes with the jail.
             let _ = unlinkat(&self.root, name, AtFlags::empty());

@@ -25,6 +25,9 @@ const FORMAT: u32 = 1;
 /// A snapshot that has not been used for this long is removed when another is made.
 const IDLE_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
+/// In one folder. Each shape has a snapshot, and a daemon's tenants choose their shapes.
+const MAX_SNAPSHOTS: usize = 32;
+
 /// Less than a restart of the host takes.
 const CACHE_LIFE: Duration = Duration::from_secs(30);
 
@@ -104,21 +107,22 @@ impl<'a> Slot<'a> {
                 ) => {}
             renamed => renamed?,
         }
-        for entry in fs::read_dir(&self.folder)? {
-            let path = entry?.path();
-            if path != self.path && self.is_outdated(&path) {
+        // `BELLGLASS_HOME` may name a folder whose `snapshots` holds other things.
+        let paths = fs::read_dir(&self.folder)?.flatten().map(|entry| entry.path());
+        let paths = paths.filter(|path| *path != self.path && path.join(SEAL).exists());
+        let idle = |path: &Path| fs::metadata(path).ok()?.modified().ok()?.elapsed().ok();
+        let mut others = Vec::from_iter(paths.map(|path| (idle(&path), path)));
+        others.sort();
+        for (rank, (idle, path)) in (1..).zip(others) {
+            let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+            if name.starts_with(self.shape.as_bytes())
+                || idle > Some(IDLE_LIFE)
+                || rank >= MAX_SNAPSHOTS
+            {
                 self.discard(&path)?;
             }
         }
         Ok(())
-    }
-
-    fn is_outdated(&self, other: &Path) -> bool {
-        let name = other.file_name().unwrap_or_default().as_encoded_bytes();
-        let idle = || fs::metadata(other).ok()?.modified().ok()?.elapsed().ok();
-        // `BELLGLASS_HOME` may name a folder whose `snapshots` holds other things.
-        other.join(SEAL).exists()
-            && (name.starts_with(self.shape.as_bytes()) || idle() > Some(IDLE_LIFE))
     }
 
     /// Guests that run from it are not disturbed. If we are killed, a sweep finishes the job.
@@ -172,5 +176,9 @@ mod tests {
         assert!(slot.open().unwrap().is_intact() && other.path().exists());
         assert!(!superseded.path().exists() && !idle.path().exists());
         assert_eq!(fs::read_dir(ours.home.runs()).unwrap().count(), 0);
+
+        (200..240).for_each(|mib| _ = fill(&ours, mib, "new", ""));
+        assert_eq!(fs::read_dir(ours.home.snapshots()).unwrap().count(), MAX_SNAPSHOTS);
+        assert!(!other.path().exists());
     }
 }

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use bellglass_egress::{GATEWAY, GUEST, MTU};
@@ -12,13 +11,12 @@ use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
 use super::meters::Meters;
-use super::{BOOT_ARGS, BOOT_LIMIT, Vm, dial};
+use super::{API, BOOT_ARGS, BOOT_LIMIT, NIC, Parts, VSOCK, Vm, orphan};
 use crate::connection::Connection;
 use crate::initrd::agent_initrd;
 use crate::installation::VMM;
 use crate::jail::Jail;
 use crate::limits::{Limits, blank_disk};
-use crate::machine::Machine;
 use crate::oversight::unrecorded;
 use crate::refresh::{self, Persona};
 use crate::setup::Artifact;
@@ -26,12 +24,8 @@ use crate::snapshot::{
     DISK, IMAGE, MEMORY, Record, Recorder, STATE, Snapshot, Traits, fingerprint,
 };
 use crate::working_set::WorkingSet;
-use crate::{Guest, Installation, SandboxConfig, disk, sparse, vmm_api};
+use crate::{Installation, SandboxConfig, disk, sparse, vmm_api};
 
-// Snapshots name the disks and these sockets, so every jail has them under the same names.
-const VSOCK: &str = "vsock";
-const NIC: &str = "nic";
-const API: &str = "api";
 const METRICS: &str = "metrics";
 
 /// All that a boot is made from.
@@ -262,9 +256,13 @@ impl Launch<'_> {
         jail.show(image.to_owned(), IMAGE);
         jail.create_file("vm.json")?.write_all(json.as_bytes())?;
         // These are taken before the VMM can change them.
+        let image_path = image;
         let image =
             File::open(image).with_context(|| format!("cannot read {}", image.display()))?;
         let (root, disk_len) = (jail.open_root()?, disk.metadata()?.len());
+        if jail.is_lasting {
+            orphan::keep_disks(&jail, &disk, (&image, image_path))?;
+        }
 
         let greetings = jail
             .listen(&format!("{VSOCK}_{GREETING_PORT}"))
@@ -276,11 +274,11 @@ impl Launch<'_> {
             metrics = Some(jail.create_file(METRICS)?);
             command.args(["--metrics-path", METRICS]);
         }
-        let vmm = Machine::spawn("the VMM", command)?;
+        let vmm = jail.spawn(command)?;
 
         let greeting = async {
             let ready = Connection::new(greetings.accept().await?.0).greeting().await?;
-            let (vsock, api) = (Arc::new(jail.pin_socket(VSOCK)?), jail.pin_socket(API)?);
+            let (vsock, api) = (jail.pin_socket(VSOCK)?, jail.pin_socket(API)?);
             let meters = Meters::start(traits.limits, &vmm, &api, metrics).await?;
             Ok((ready, vsock, jail.pin_socket(NIC)?, api, meters))
         };
@@ -293,22 +291,7 @@ impl Launch<'_> {
         };
         let memory_len = u64::from(traits.memory_mib) << 20;
         let recorder = Recorder { api, root, image, disk, disk_len, memory_len };
-        let socket = vsock.clone();
-        let guest = Guest::over(move || dial(socket.clone())).of_sandbox(
-            vmm.ending(),
-            traits.process.clone(),
-            &traits.limits,
-        );
-        let vm = Vm {
-            vmm,
-            ready,
-            vsock,
-            nic,
-            guest,
-            meters,
-            recorder: Arc::new(Mutex::new(recorder)),
-            _jail: jail,
-        };
+        let vm = Vm::of(Parts { vmm, ready, vsock, nic, meters, recorder, jail }, &traits);
         // Not on the greeting's connection, which any process in a restored guest could have made.
         if let Err(error) = vm.ask(&refresh::request(persona)?).await {
             vm.stop().await;

@@ -3,6 +3,7 @@
 
 mod launch;
 mod meters;
+mod orphan;
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -16,12 +17,14 @@ use tokio::task::spawn_blocking;
 
 pub use self::launch::Boot;
 use self::meters::Meters;
+pub use self::orphan::Orphan;
 use crate::connection::Connection;
 use crate::jail::Jail;
 use crate::limits::Limit;
 use crate::machine::Machine;
+use crate::refresh::{self, Persona};
 use crate::run_dir::{RunDir, descriptor_path};
-use crate::snapshot::{Recorder, Slot};
+use crate::snapshot::{Record, Recorder, Slot, Traits};
 use crate::working_set::WorkingSet;
 use crate::{Guest, Installation, SandboxConfig};
 
@@ -35,6 +38,11 @@ const BOOT_LIMIT: Duration = Duration::from_secs(60);
 /// For writing out all of a guest's memory and disk.
 pub const SNAPSHOT_LIMIT: Duration = Duration::from_secs(600);
 
+// Snapshots name the disks and these sockets, so every jail has them under the same names.
+const VSOCK: &str = "vsock";
+const NIC: &str = "nic";
+const API: &str = "api";
+
 /// Dropping it ends the guest and deletes its disk. [`Vm::stop`] also waits for that.
 pub struct Vm {
     pub vmm: Machine,
@@ -45,10 +53,32 @@ pub struct Vm {
     meters: Meters,
     /// Locked for a whole snapshot, so that no other resumes the guest in the middle of it.
     recorder: Arc<Mutex<Recorder>>,
-    _jail: Jail,
+    jail: Jail,
+}
+
+/// A VMM that runs, with its sockets pinned.
+struct Parts {
+    vmm: Machine,
+    ready: Ready,
+    vsock: OwnedFd,
+    nic: OwnedFd,
+    meters: Meters,
+    recorder: Recorder,
+    jail: Jail,
 }
 
 impl Vm {
+    fn of(
+        Parts { vmm, ready, vsock, nic, meters, recorder, jail }: Parts,
+        traits: &Traits,
+    ) -> Self {
+        let (vsock, recorder) = (Arc::new(vsock), Arc::new(Mutex::new(recorder)));
+        let socket = vsock.clone();
+        let guest = Guest::over(move || dial(socket.clone()));
+        let guest = guest.of_sandbox(vmm.ending(), traits.process.clone(), &traits.limits);
+        Self { vmm, ready, guest, vsock, nic, meters, recorder, jail }
+    }
+
     /// Boots a guest or clones its template's snapshot, which is made first if need be.
     pub async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
         let boot = Boot::plan(installation, config)?;
@@ -90,6 +120,17 @@ impl Vm {
 
     pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
         self.vmm.expect("the VMM's answer", BOOT_LIMIT, self.meters.limits_reached()).await
+    }
+
+    /// Stops its vCPUs until [`Vm::wake`].
+    pub async fn hold(&self) -> Result<()> {
+        self.with_recorder(Recorder::hold).await
+    }
+
+    /// It is no error if the guest is running.
+    pub async fn wake(&self) -> Result<()> {
+        self.with_recorder(Recorder::run_on).await?;
+        self.ask(&refresh::request(Persona::Kept)?).await.map(drop)
     }
 
     pub async fn stop(self) {

@@ -85,6 +85,8 @@ async fn answer(vm: &Vm, question: Question) -> Result<Answer> {
         Question::Limits => return vm.limits_reached().await.map(Answer::Limits),
         Question::Record { hold } => vm.record(move |recorder| record(recorder, hold)).await?,
         Question::RunOn => vm.with_recorder(Recorder::run_on).await?,
+        Question::Hold => vm.hold().await?,
+        Question::Wake => vm.wake().await?,
     }
     Ok(Answer::Done)
 }

@@ -163,11 +163,25 @@ impl RemoteVm {
         if !self.limits.can_slow() {
             return Ok(Vec::new());
         }
-        let answer = timeout(ANSWER_LIMIT, self.tunnel.ask(Question::Limits));
-        match answer.await.context("the emulated host is silent")?? {
+        match self.ask(Question::Limits).await? {
             Answer::Limits(limits) => Ok(limits),
             _ => bail!(OUT_OF_TURN),
         }
+    }
+
+    /// As [`Vm::hold`](crate::vm::Vm::hold).
+    pub async fn hold(&self) -> Result<()> {
+        self.ask(Question::Hold).await.map(drop)
+    }
+
+    pub async fn wake(&self) -> Result<()> {
+        self.ask(Question::Wake).await.map(drop)
+    }
+
+    async fn ask(&self, question: Question) -> Result<Answer> {
+        timeout(ANSWER_LIMIT, self.tunnel.ask(question))
+            .await
+            .context("the emulated host is silent")?
     }
 
     /// As [`Vm::record`](crate::vm::Vm::record).

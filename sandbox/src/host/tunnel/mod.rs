@@ -58,6 +58,8 @@ pub enum Question {
         hold: bool,
     },
     RunOn,
+    Hold,
+    Wake,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -23,7 +23,7 @@ pub fn details(entry: &Entry) -> Value {
         "alias": facts.template,
         "clientID": "bellglass",
         // Without one, an SDK would make up hosts in E2B's own domain.
-        "domain": "localhost",
+        "domain": entry.domain,
         "envdVersion": ENVD_VERSION,
         "state": state(entry),
         "startedAt": facts.started_at,
@@ -41,5 +41,5 @@ pub fn details(entry: &Entry) -> Value {
 }
 
 pub fn state(entry: &Entry) -> &'static str {
-    if entry.live().is_some() { "running" } else { "paused" }
+    if entry.is_running() { "running" } else { "paused" }
 }

@@ -10,17 +10,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::StatusCode;
+use hyper::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use self::describe::{credentials, details};
+use self::describe::credentials;
 use super::body::{Request, header, json_reply, no_content, read_json};
 use super::database::Project;
 use super::entry::{Entry, Life, from_now};
 use super::fleet::{Fleet, not_running};
 use super::problem::{Outcome, Problem};
-use super::templates;
+use super::{templates, usage};
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_FORKS: usize = 100;
@@ -63,12 +63,20 @@ pub async fn answer(fleet: &Arc<Fleet>, request: Request) -> Outcome {
         let entry = fleet.find(id).filter(|entry| entry.project == project.name);
         entry.ok_or_else(|| not_running(&Life::Gone))
     };
+    if let ["sandboxes", id, ..] = route[..]
+        && (method != Method::GET || route.len() > 2)
+        && let Ok(entry) = find(id)
+    {
+        entry.settled().await;
+    }
     let fleet = fleet.clone();
     match (method.as_str(), &route[..]) {
         ("POST", ["sandboxes"]) => to_the_end(create::create(fleet, project, request)).await,
         ("GET", ["sandboxes"]) => list::list(&fleet, &project, &request, versioned.is_some()),
-        ("GET", ["sandboxes", "metrics"]) => Err(Problem::unsupported("sandboxes' metrics")),
-        ("GET", ["sandboxes", id]) => Ok(json_reply(StatusCode::OK, &details(&*find(id)?))),
+        ("GET", ["sandboxes", "metrics"]) => {
+            Err(Problem::unsupported("many sandboxes' metrics at once"))
+        }
+        ("GET", ["sandboxes", id]) => Ok(json_reply(StatusCode::OK, &credentials(&*find(id)?))),
         ("DELETE", ["sandboxes", id]) => {
             let entry = find(id)?;
             to_the_end(async move { fleet.kill(&entry).await.map(|()| no_content()) }).await
@@ -84,6 +92,7 @@ pub async fn answer(fleet: &Arc<Fleet>, request: Request) -> Outcome {
             let entry = find(id)?;
             to_the_end(templates::snapshot(fleet, project, entry, request)).await
         }
+        ("GET", ["sandboxes", id, "metrics"]) => usage::answer(&*find(id)?, request).await,
         ("PUT", ["sandboxes", id, "network"]) => {
             let entry = find(id)?;
             to_the_end(network::update(fleet, project, entry, request)).await

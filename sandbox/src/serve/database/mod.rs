@@ -9,7 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
-use bellglass_audit::hex;
+use bellglass_audit::{SandboxId, hex};
 use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
@@ -145,6 +145,22 @@ impl Database {
     pub fn revoke_keys(&self, project: &str, key: Option<&str>) -> Result<usize> {
         let sql = "DELETE FROM keys WHERE project = ?1 AND (?2 IS NULL OR hash = ?2)";
         Ok(lock(&self.0).execute(sql, (project, key.map(hash)))?)
+    }
+
+    /// What `write` writes outlasts the daemon at once, but a power cut only with the next other write.
+    /// Waiting for the disk would take longer than starting a sandbox.
+    pub(super) fn unsynced(&self, write: impl FnOnce() -> Result<()>) -> Result<()> {
+        let set = |mode| lock(&self.0).pragma_update(None, "synchronous", mode);
+        set("NORMAL")?;
+        let written = write();
+        set("FULL")?;
+        written
+    }
+
+    /// The sandbox whose log this is.
+    pub(super) fn sandbox_of_log(&self, log: SandboxId) -> Result<Option<String>> {
+        let sql = "SELECT sandbox FROM logs WHERE id = ?";
+        Ok(lock(&self.0).query_row(sql, [log.to_string()], |row| row.get(0)).optional()?)
     }
 
     /// Each sandbox's id, project and facts.

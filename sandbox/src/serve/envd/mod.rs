@@ -4,6 +4,7 @@ mod accounts;
 mod connect;
 mod files;
 mod filesystem;
+mod label;
 mod process;
 mod processes;
 mod signature;
@@ -13,6 +14,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
 pub use self::accounts::Accounts;
+pub use self::label::inherit;
 pub use self::processes::Processes;
 pub use self::signature::signer;
 pub use self::watch::Watchers;

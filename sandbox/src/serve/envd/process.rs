@@ -1,6 +1,5 @@
 //! The calls of `process.Process`.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,18 +7,19 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bellglass_protocol::{Control, Exec, Failure, FailureKind, TerminalSize};
 use hyper::StatusCode;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Visit;
 use super::connect::{self, Inbox, finished, read_unary, send, unary};
-use super::processes::{Attachment, Label, Process, Selector, adopt};
+use super::label::{Config, Label, inherit};
+use super::processes::{Attachment, Process, Selector, adopt};
 use crate::serve::body::{Request, Response, header, reply};
 use crate::serve::grants::split_secrets;
 use crate::serve::problem::{Outcome, Problem};
 
-/// For its arguments and its variables together.
-const LONGEST_COMMAND: usize = 512 << 10;
+/// For its arguments and its variables together. They go to the guest twice, in one frame.
+const LONGEST_COMMAND: usize = 384 << 10;
 
 #[derive(Deserialize)]
 struct Start {
@@ -28,16 +28,6 @@ struct Start {
     tag: Option<String>,
     /// The oldest clients always have it.
     stdin: Option<bool>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Config {
-    cmd: String,
-    #[serde(default)]
-    args: Vec<String>,
-    #[serde(default)]
-    envs: BTreeMap<String, String>,
-    cwd: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -77,6 +67,7 @@ enum InputEvent {
 }
 
 pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
+    inherit(&visit.live).await;
     let processes = &visit.live.processes;
     match call {
         "Start" | "Connect" => {
@@ -136,15 +127,16 @@ async fn start(visit: &Visit, request: Request) -> Outcome<Attachment> {
         .map_err(|_| Problem::invalid("Connect-Timeout-Ms is not a number up to 2^32"))?;
     let Start { process: config, pty, tag, stdin } = Inbox::of(request)?.first().await?;
     let time_limit = time_limit.map(|ms| Duration::from_millis(ms.into()));
-    let label =
-        Label { tag, config: json!(config).to_string(), is_on_terminal: pty.is_some(), time_limit };
-    if label.config.len() + label.tag.as_ref().map_or(0, String::len) > LONGEST_COMMAND {
+    let (user, is_on_terminal) = (visit.user.clone(), pty.is_some());
+    let label = Label { tag, config: config.clone(), user, is_on_terminal, time_limit };
+    let text = json!(label).to_string();
+    if text.len() > LONGEST_COMMAND {
         return Err(Problem::invalid(format!(
             "a command and its variables may have {LONGEST_COMMAND} bytes"
         )));
     }
     let (guest, place) = (&visit.live.guest, visit.live.processes.reserve()?);
-    let oversight = guest.oversight.as_ref().expect("a sandbox's guest has it");
+    let oversight = visit.live.oversight();
     let (env, secrets) = split_secrets(
         visit.facts.env.clone().into_iter().chain(config.envs).collect(),
         &oversight.policy(),
@@ -158,14 +150,14 @@ async fn start(visit: &Visit, request: Request) -> Outcome<Attachment> {
     };
 
     let denials = oversight.egress.denials();
-    let mut started = guest.exec_with(exec.clone(), &secrets).await;
+    let mut started = guest.exec_labelled(exec.clone(), &secrets, Some(text.clone())).await;
     // The SDKs ask for bash whatever the image has.
     let is_missing = |error: &anyhow::Error| {
         error.downcast_ref::<Failure>().is_some_and(|it| it.kind == FailureKind::NotFound)
     };
     if exec.argv[0] == b"/bin/bash" && started.as_ref().is_err_and(is_missing) {
         exec.argv[0] = "/bin/sh".into();
-        started = guest.exec_with(exec, &secrets).await;
+        started = guest.exec_labelled(exec, &secrets, Some(text)).await;
     }
     let attachment =
         adopt(&visit.live, visit.ask(async { started }).await?, label, denials, place)?;

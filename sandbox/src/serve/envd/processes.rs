@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -11,10 +10,11 @@ use hyper::StatusCode;
 use hyper::body::Bytes;
 use serde::Deserialize;
 use serde_json::json;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, broadcast, mpsc};
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, broadcast, mpsc};
 use tokio::time::Instant;
 
 use super::connect::frame;
+use super::label::Label;
 use crate::clock::until;
 use crate::serve::live::Live;
 use crate::serve::lock;
@@ -22,7 +22,7 @@ use crate::serve::problem::{Outcome, Problem};
 use crate::text::printable_up_to;
 use crate::{Controls, Events, Execution, Progress, Stdin};
 
-const MAX_RUNNING: usize = 128;
+pub const MAX_RUNNING: usize = 128;
 
 /// How many are kept that ended with no client to hear it.
 const MAX_UNHEARD: usize = 16;
@@ -36,6 +36,8 @@ const SHOWN_DENIALS: usize = 20;
 pub struct Processes {
     all: Mutex<Vec<Arc<Process>>>,
     places: Arc<Semaphore>,
+    /// Is set once it has the commands that were running before its guest came to us.
+    pub inherited: OnceCell<()>,
 }
 
 pub struct Process {
@@ -74,7 +76,11 @@ pub struct Attachment {
 
 impl Default for Processes {
     fn default() -> Self {
-        Self { all: Mutex::default(), places: Arc::new(Semaphore::new(MAX_RUNNING)) }
+        Self {
+            all: Mutex::default(),
+            places: Arc::new(Semaphore::new(MAX_RUNNING)),
+            inherited: OnceCell::new(),
+        }
     }
 }
 
@@ -120,14 +126,6 @@ impl Processes {
     }
 }
 
-/// What a command is known by, and how long it may take.
-pub struct Label {
-    pub tag: Option<String>,
-    pub config: String,
-    pub is_on_terminal: bool,
-    pub time_limit: Option<Duration>,
-}
-
 /// Takes a command into its sandbox's table, with its first client attached.
 pub fn adopt(
     live: &Arc<Live>,
@@ -136,8 +134,11 @@ pub fn adopt(
     denials: broadcast::Receiver<String>,
     place: OwnedSemaphorePermit,
 ) -> Outcome<Attachment> {
-    let (Execution { stdin, controls, events }, Label { tag, config, is_on_terminal, time_limit }) =
-        (execution, label);
+    let (
+        Execution { stdin, controls, events },
+        Label { tag, config, is_on_terminal, time_limit, .. },
+    ) = (execution, label);
+    let config = json!(config).to_string();
     let (pid, stdin, output) = (events.pid(), Some(stdin).into(), Mutex::default());
     let process = Arc::new(Process { pid, tag, config, is_on_terminal, stdin, controls, output });
     lock(&live.processes.all).push(process.clone());

@@ -1,5 +1,7 @@
 //! HTTP to a port of the guest's.
 
+mod proxy;
+
 use std::error::Error;
 
 use bellglass_protocol::Failure;
@@ -8,8 +10,10 @@ use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 
+pub use self::proxy::answer;
 use super::live::Live;
 use super::problem::{Outcome, Problem};
+use super::server::LONGEST_HEAD;
 
 /// Makes one request on a connection of its own. Putting it on record is for the caller, and so is
 /// any limit on the answer's time and size.
@@ -35,8 +39,6 @@ where
     tokio::spawn(connection.with_upgrades());
     sender.send_request(request).await.map_err(broken)
 }
-
-const LONGEST_HEAD: usize = 128 << 10;
 
 fn bad_gateway(message: String) -> Problem {
     Problem::new(StatusCode::BAD_GATEWAY, message)

@@ -1,0 +1,37 @@
+//! The name under which clients reach the daemon, and below which each port of a guest's has a host.
+
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result};
+use bellglass_policy::Name;
+
+#[derive(Clone)]
+pub struct Domain {
+    pub name: Name,
+    /// As clients see it, which behind a proxy is not the daemon's.
+    pub port: Option<u16>,
+}
+
+impl Domain {
+    /// As the SDKs put it in a URL.
+    pub fn authority(&self) -> String {
+        match self.port {
+            None | Some(443) => self.name.to_string(),
+            Some(port) => format!("{}:{port}", self.name),
+        }
+    }
+}
+
+impl FromStr for Domain {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (name, port) =
+            text.split_once(':').map_or((text, None), |(name, port)| (name, Some(port)));
+        let port = port
+            .map(str::parse)
+            .transpose()
+            .context("give a name such as example.com or example.com:443")?;
+        Ok(Self { name: name.parse()?, port })
+    }
+}

@@ -1,0 +1,110 @@
+//! Requests for the inside of a sandbox: which one, which of its ports, and whether they have the right.
+
+use std::sync::Arc;
+
+use bellglass_audit::SandboxId;
+use hyper::StatusCode;
+
+use super::body::{Request, header};
+use super::entry::Entry;
+use super::fleet::Fleet;
+use super::problem::{Outcome, Problem};
+use super::visit::{Visit, is_same};
+use super::{envd, interpreter, lock, ports};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Address {
+    /// A signed URL need name none.
+    sandbox: Option<String>,
+    port: u16,
+    /// A page from the guest is safe only under a host of its own.
+    is_by_host: bool,
+}
+
+impl Address {
+    /// By its headers, or else by its host.
+    pub fn of(request: &Request) -> Outcome<Option<Self>> {
+        if let Some(id) = header(request, "e2b-sandbox-id") {
+            let port = header(request, "e2b-sandbox-port").map_or(Ok(envd::PORT), str::parse);
+            let port = port.map_err(|_| Problem::invalid("E2b-Sandbox-Port is not a port"))?;
+            return Ok(Some(Self { sandbox: Some(id.to_owned()), port, is_by_host: false }));
+        }
+        let signed = || Self { sandbox: None, port: envd::PORT, is_by_host: false };
+        let by_host = header(request, "host").and_then(Self::of_host);
+        Ok(by_host.or((request.uri().path() == "/files").then(signed)))
+    }
+
+    /// `PORT-ID`, under any domain.
+    fn of_host(host: &str) -> Option<Self> {
+        let (port, id) = host.split_once('.')?.0.split_once('-')?;
+        let sandbox = Some(id.parse::<SandboxId>().ok()?.to_string());
+        Some(Self { sandbox, port: port.parse().ok()?, is_by_host: true })
+    }
+}
+
+pub async fn answer(fleet: &Fleet, address: Address, request: Request) -> Outcome {
+    let entry = authenticate(fleet, &address, &request)?;
+    entry.settled().await;
+    let visit = Visit::begin(fleet, &entry)?;
+    let live = Arc::clone(&visit.live);
+    let answer = async {
+        match address.port {
+            envd::PORT => envd::answer(visit, request).await,
+            interpreter::PORT => interpreter::answer(visit, request).await,
+            port => ports::answer(visit, port, request).await,
+        }
+    };
+    tokio::select! {
+        biased;
+        outcome = answer => outcome,
+        () = live.ended() => Err(Problem::gone()),
+    }
+}
+
+/// The access token opens every port, and the traffic token all but that for commands and files. Under
+/// its own host, one of the guest's own servers needs neither, unless its sandbox is private.
+fn authenticate(fleet: &Fleet, address: &Address, request: &Request) -> Outcome<Arc<Entry>> {
+    let refusal = |why| Err(Problem::new(StatusCode::UNAUTHORIZED, why));
+    let Address { ref sandbox, port, is_by_host } = *address;
+    let access = header(request, "x-access-token");
+    let Some(id) = sandbox.as_ref().filter(|_| port != envd::PORT || access.is_some()) else {
+        let signer = envd::signer(fleet, request)?;
+        let is_meant = sandbox.as_ref().is_none_or(|id| *id == signer.id);
+        return if is_meant { Ok(signer) } else { refusal("the signature is another sandbox's") };
+    };
+    let entry = fleet.find(id).ok_or_else(Problem::gone)?;
+    let facts = lock(&entry.facts);
+    let traffic = header(request, "e2b-traffic-access-token").filter(|_| port != envd::PORT);
+    let is_public = is_by_host
+        && !facts.narrowing.is_private
+        && ![envd::PORT, interpreter::PORT].contains(&port);
+    if is_public
+        || access.is_some_and(|token| is_same(token, &facts.access_token))
+        || traffic.is_some_and(|token| is_same(token, &facts.traffic_token))
+    {
+        return Ok(entry.clone());
+    }
+    refusal(
+        "give this sandbox's token in X-Access-Token, or for its ports in E2B-Traffic-Access-Token",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_host_names_a_sandbox_only_by_its_whole_first_label(port: u16, id in "[0-9a-fA-F]{24}", domain in "[a-z0-9.:-]{1,20}") {
+            let expected = Address { sandbox: Some(id.to_lowercase()), port, is_by_host: true };
+            prop_assert_eq!(Address::of_host(&format!("{port}-{id}.{domain}")), Some(expected));
+            for other in [format!("api.{port}-{id}.{domain}"), format!("{port}-{id}0.{domain}"), format!("x{port}-{id}.{domain}")] {
+                prop_assert_eq!(Address::of_host(&other), None);
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Passes a client's request to a server in the guest, and the answer back. Both are on record.
+
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
+
+use bellglass_audit::Event;
+use http_body_util::{BodyExt, Either, Full};
+use hyper::body::{Body, Incoming};
+use hyper::header::{CONNECTION, HOST, HeaderMap, HeaderValue, UPGRADE};
+use hyper::upgrade::{self, OnUpgrade};
+use hyper::{Method, StatusCode, Version};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
+
+use super::{bad_gateway, exchange};
+use crate::serve::body::{Outgoing, Request, Response, Upload, filled_by, in_time, next_part};
+use crate::serve::problem::{Outcome, Problem};
+use crate::serve::visit::Visit;
+
+/// They speak of one connection, and not of the message.
+const HOP_BY_HOP: [&str; 8] = [
+    "connection",
+    "expect",
+    "keep-alive",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+
+/// The rest of a longer method or path is left out of the log.
+const LONGEST_LOGGED: usize = 2048;
+
+/// One request and its answer. Its end goes on record when the last of its tasks drops it.
+struct Passage {
+    visit: Visit,
+    request: u64,
+    status: AtomicU16,
+    bytes_in: AtomicU64,
+    bytes_out: AtomicU64,
+}
+
+pub async fn answer(visit: Visit, port: u16, mut request: Request) -> Outcome {
+    if request.method() == Method::CONNECT {
+        return Err(Problem::unsupported("CONNECT to a guest's port"));
+    }
+    let passage = Passage::open(visit, port, &mut request).await?;
+    let client = request.headers().contains_key(UPGRADE).then(|| upgrade::on(&mut request));
+    let (mut head, body) = request.into_parts();
+    head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
+    head.version = Version::HTTP_11;
+    drop_hop_by_hop(&mut head.headers, client.is_some());
+    drop_credentials(&mut head.headers, &passage.visit);
+    head.headers.entry(HOST).or_insert(HeaderValue::from_static("localhost"));
+
+    let request = hyper::Request::from_parts(head, inward(body, passage.clone()));
+    let mut response = exchange(&passage.visit.live, port, request).await?;
+    passage.status.store(response.status().as_u16(), Ordering::Relaxed);
+    let is_upgraded = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    if is_upgraded {
+        let unasked = || bad_gateway(format!("port {port} switched protocols unasked"));
+        tokio::spawn(join(
+            client.ok_or_else(unasked)?,
+            upgrade::on(&mut response),
+            passage.clone(),
+        ));
+    }
+    let (mut head, body) = response.into_parts();
+    drop_hop_by_hop(&mut head.headers, is_upgraded);
+    let mut response = Response::new(outward(body, passage));
+    (*response.status_mut(), *response.headers_mut()) = (head.status, head.headers);
+    Ok(response)
+}
+
+fn drop_hop_by_hop(headers: &mut HeaderMap, keeps_upgrade: bool) {
+    let protocol = headers.get(UPGRADE).cloned().filter(|_| keeps_upgrade);
+    let named = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let named = Vec::from_iter(named.flat_map(|it| it.split(',')).map(|it| it.trim().to_owned()));
+    // A length beside chunks is not the body's.
+    let length = headers.contains_key("transfer-encoding").then_some("content-length");
+    for name in named.iter().map(String::as_str).chain(HOP_BY_HOP).chain(length) {
+        headers.remove(name);
+    }
+    if let Some(protocol) = protocol {
+        headers.insert(UPGRADE, protocol);
+        headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+    }
+}
+
+/// A server of the guest's may have an `X-Access-Token` of its own.
+fn drop_credentials(headers: &mut HeaderMap, visit: &Visit) {
+    if headers.get_all("x-access-token").iter().any(|it| *it == visit.facts.access_token) {
+        headers.remove("x-access-token");
+    }
+    for name in ["e2b-sandbox-id", "e2b-sandbox-port", "e2b-traffic-access-token"] {
+        headers.remove(name);
+    }
+}
+
+fn inward(mut body: Upload, passage: Arc<Passage>) -> Outgoing {
+    if body.size_hint().exact() == Some(0) {
+        return Either::Left(Full::default());
+    }
+    filled_by(|outlet| async move {
+        while let Some(part) = in_time(next_part(&mut body)).await.transpose() {
+            let Ok(part) = part else { return drop(outlet.send(Err(cut_short())).await) };
+            passage.bytes_in.fetch_add(part.len() as u64, Ordering::Relaxed);
+            let _ = outlet.send(Ok(part)).await;
+        }
+    })
+}
+
+fn outward(mut body: Incoming, passage: Arc<Passage>) -> Outgoing {
+    filled_by(|outlet| async move {
+        while let Some(frame) = body.frame().await {
+            let Ok(frame) = frame else { return drop(outlet.send(Err(cut_short())).await) };
+            let part = frame.into_data().unwrap_or_default();
+            passage.bytes_out.fetch_add(part.len() as u64, Ordering::Relaxed);
+            let _ = outlet.send(Ok(part)).await;
+        }
+        // A body that ends with its connection must not pass for whole if the guest was stopped.
+        if passage.visit.live.guest.ending.has_come() {
+            let _ = outlet.send(Err(cut_short())).await;
+        }
+    })
+}
+
+fn cut_short() -> io::Error {
+    io::ErrorKind::UnexpectedEof.into()
+}
+
+/// Carries an upgraded connection until either side closes it.
+async fn join(client: OnUpgrade, server: OnUpgrade, passage: Arc<Passage>) {
+    let Ok((client, server)) = tokio::try_join!(client, server) else { return };
+    let (from_client, to_client) = split(TokioIo::new(client));
+    let (from_server, to_server) = split(TokioIo::new(server));
+    tokio::select! {
+        _ = copy(from_client, to_server, &passage.bytes_in) => {}
+        _ = copy(from_server, to_client, &passage.bytes_out) => {}
+        () = passage.visit.live.ended() => {}
+    }
+}
+
+async fn copy(from: impl AsyncRead, to: impl AsyncWrite, count: &AtomicU64) -> io::Result<()> {
+    let (mut from, mut to, mut buffer) = (pin!(from), pin!(to), vec![0; 16 << 10]);
+    while let len @ 1.. = from.read(&mut buffer).await? {
+        count.fetch_add(len as u64, Ordering::Relaxed);
+        to.write_all(&buffer[..len]).await?;
+        to.flush().await?;
+    }
+    to.shutdown().await
+}
+
+impl Passage {
+    /// The query is left out of the log, since it often holds a credential.
+    async fn open(visit: Visit, port: u16, request: &mut Request) -> Outcome<Arc<Self>> {
+        let [method, path] = [request.method().as_str(), request.uri().path()]
+            .map(|text| text.as_bytes()[..text.len().min(LONGEST_LOGGED)].into());
+        let log = &visit.live.oversight().log;
+        log.pace().await;
+        // A log that takes no more has ended its sandbox.
+        let request =
+            log.write(Event::PortRequested { port, method, path }).map_err(|_| Problem::gone())?;
+        let (status, bytes_in, bytes_out) = Default::default();
+        Ok(Arc::new(Self { visit, request, status, bytes_in, bytes_out }))
+    }
+}
+
+impl Drop for Passage {
+    fn drop(&mut self) {
+        let _ = self.visit.live.oversight().log.write(Event::PortAnswered {
+            request: self.request,
+            status: Some(*self.status.get_mut()).filter(|status| *status != 0),
+            bytes_in: *self.bytes_in.get_mut(),
+            bytes_out: *self.bytes_out.get_mut(),
+        });
+    }
+}
