@@ -19,7 +19,7 @@ use tokio::process::{Child, Command};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
-use crate::plan::{Case, Plan, Scenario};
+use crate::plan::{BURST, Case, Plan, Scenario};
 use crate::worker::Message;
 
 /// In real time. The worker's own limits are of no use when its clock has all but stopped.
@@ -222,7 +222,12 @@ fn home(plan: &Plan) -> PathBuf {
 fn memory_for(plan: &Plan, case: &Case) -> u32 {
     const FOR_ITSELF: u32 = 1024;
     const FOR_A_CLONE: u32 = 16;
-    let clones = if case.scenario == Scenario::Density { plan.clones.into() } else { 0 };
+    let clones = match case.scenario {
+        Scenario::Density => plan.clones.into(),
+        // Its pool fills again while they run.
+        Scenario::Burst => 2 * u32::from(BURST),
+        _ => 0,
+    };
     // Each guest may have a memory file, and so may each VMM. A tmpfs holds half of all memory.
     let guests = 2 * (u32::from(case.concurrency) + 1) * case.memory_mib;
     FOR_ITSELF + guests + clones * FOR_A_CLONE

@@ -6,6 +6,9 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+/// How many creates `burst` sends at once.
+pub const BURST: u8 = 50;
+
 /// Phases repeat closely, and each traced run is slow to read back.
 const MOST_TRACED_RUNS: u32 = 5;
 
@@ -38,6 +41,10 @@ pub enum Scenario {
     Audit,
     /// A download through a sandbox's network stack, and through a TAP device
     Egress,
+    /// From a create to the first command's result, by HTTP, with a warm pool and with none
+    Serve,
+    /// The same for 50 creates at once, and the daemon's memory for each idle sandbox
+    Burst,
 }
 
 impl Scenario {
@@ -48,7 +55,12 @@ impl Scenario {
 
     /// Whether it measures a whole sandbox, as it is installed. A peer has nothing like that.
     pub fn is_of_sandbox(self) -> bool {
-        matches!(self, Self::Run | Self::Audit | Self::Egress)
+        matches!(self, Self::Run | Self::Audit | Self::Egress | Self::Serve | Self::Burst)
+    }
+
+    /// Whether it decides for itself how many guests start at once.
+    pub fn sets_concurrency(self) -> bool {
+        matches!(self, Self::Density | Self::Serve | Self::Burst)
     }
 
     pub fn needs_tap(self) -> bool {
@@ -163,8 +175,8 @@ impl Plan {
         let (mut figures, mut phases) = (Vec::new(), Vec::new());
         for &case in &self.cases {
             let batch = |purpose, runs| Batch { case, purpose, runs };
-            // A run of `density` is long, and warms up with single clones instead.
-            let dense = case.scenario == Scenario::Density;
+            // A run of these is long, and warms up with single guests instead.
+            let dense = matches!(case.scenario, Scenario::Density | Scenario::Burst);
             let runs = self.runs.unwrap_or(if dense { 3 } else { 20 });
             figures.extend(
                 (!dense && self.warm_ups > 0).then(|| batch(Purpose::WarmUp, self.warm_ups.into())),

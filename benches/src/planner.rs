@@ -77,8 +77,8 @@ pub async fn plan(
 }
 
 fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Result<Vec<Scenario>> {
-    const AS_SHIPPED: &str = "`run`, `audit` and `egress` measure bellglass as it is installed, so \
-        they take no --vmm, --kernel, --boot-args or --api-only";
+    const AS_SHIPPED: &str = "`run`, `audit`, `egress`, `serve` and `burst` measure bellglass as it is \
+        installed, so they take no --vmm, --kernel, --boot-args or --api-only";
     let mut chosen = distinct(if asked.is_empty() { Scenario::value_variants() } else { asked });
     let Options { vmm, kernel, boot_args, api_only, peer, .. } = options;
     if vmm.is_some() || kernel.is_some() || boot_args != BOOT_ARGS || *api_only {
@@ -92,7 +92,7 @@ fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Res
             "a peer has no sandbox to measure; leave out --peer"
         );
         notes
-            .push("The peer is absent from `run`, `audit` and `egress`: it has no sandbox.".into());
+            .push("The peer is absent from the scenarios of a whole sandbox, since it has none.".into());
     }
     ensure!(
         !options.peer_huge_cache
@@ -109,10 +109,11 @@ fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Res
             || options.concurrency.contains(&1) && chosen.iter().any(|it| it.has_phases()),
         "--phases needs boot, restore, run or start, with one guest at a time"
     );
-    if chosen.contains(&Scenario::Density) && options.concurrency != [1] {
-        const ONE_BY_ONE: &str = "`density` starts its clones one at a time";
-        ensure!(chosen.len() > 1, "{ONE_BY_ONE}; leave out --concurrency");
-        notes.push(format!("{ONE_BY_ONE}, whatever --concurrency says."));
+    for scenario in chosen.iter().filter(|it| it.sets_concurrency() && options.concurrency != [1]) {
+        let how = if *scenario == Scenario::Burst { "all at once" } else { "one at a time" };
+        let fact = format!("`{scenario}` starts its guests {how}");
+        ensure!(!chosen.iter().all(|it| it.sets_concurrency()), "{fact}; leave out --concurrency");
+        notes.push(format!("{fact}, whatever --concurrency says."));
     }
     Ok(chosen)
 }
@@ -120,7 +121,7 @@ fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Res
 fn sweep(scenarios: &[Scenario], options: &Options) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for &scenario in scenarios {
-        let concurrency = if scenario == Scenario::Density { &[1] } else { &*options.concurrency };
+        let concurrency = if scenario.sets_concurrency() { &[1] } else { &*options.concurrency };
         for cpus in distinct(&options.cpus) {
             for memory_mib in distinct(&options.memory) {
                 let case = |concurrency| Case { scenario, cpus, memory_mib, concurrency };

@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use bellglass_audit::{PublicKey, SigningKey, Store};
+use bellglass_audit::{PublicKey, SandboxId, SigningKey, Store};
 use tempfile::NamedTempFile;
 
 use crate::run_dir;
@@ -102,6 +102,11 @@ impl Home {
         Ok(if self.is_lasting { store.lasting() } else { store })
     }
 
+    /// Where that store has one log, for a reader that must not end any.
+    pub(crate) fn audit_log(&self, log: SandboxId) -> PathBuf {
+        Store::path_in(&self.root.join("audit"), log)
+    }
+
     /// The key that signs this installation's logs, if there is one yet. Nothing is created.
     pub(crate) fn existing_audit_key() -> Result<Option<PublicKey>> {
         let path = Self::named_by_env().map(|home| home.audit_key()).ok().filter(|it| it.exists());
@@ -115,6 +120,11 @@ impl Home {
     /// The key of the authority that guests trust where their TLS is inspected.
     pub(crate) fn authority_key(&self) -> PathBuf {
         self.keys().join("authority.pem")
+    }
+
+    /// The key that projects' secrets are encrypted with.
+    pub(crate) fn secrets_key(&self) -> PathBuf {
+        self.keys().join("secrets.key")
     }
 
     fn keys(&self) -> PathBuf {

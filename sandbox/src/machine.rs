@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
-use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncRead, AsyncReadExt, Interest};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
@@ -65,7 +65,8 @@ impl Machine {
 
     /// Its console and its status went with its parent.
     pub fn adopt(name: &'static str, process: Survivor) -> Result<Self> {
-        let end = AsyncFd::with_interest(process.handle.try_clone()?, Interest::READABLE)?;
+        // It is no pipe, but it is only ever waited on.
+        let end = pipe::Receiver::from_owned_fd_unchecked(process.handle.try_clone()?)?;
         let ((kill, mut killed), (announce, ending)) = (mpsc::channel(1), Ending::channel());
         let machine = Self { pid: Some(process.pid), kill, console: Tail::default(), ending };
         tokio::spawn(async move {

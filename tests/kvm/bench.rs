@@ -112,6 +112,7 @@ fn every_other_scenario_gives_its_readings() {
         ("compute", "arithmetic|first touch of 16 MiB"),
         ("audit", "300 programs, with no log|300 programs, on record|on record, to no log"),
         ("egress", "8 MiB download, by TAP|8 MiB download, through the stack|the stack, to TAP"),
+        ("serve", "with a warm pool|with an empty pool"),
     ];
     let all = scenarios.map(|(scenario, _)| scenario).join(" ");
     let run = Run::of(&format!("{all} --clones=2 --runs=1 --warm-ups=0"), 0);
@@ -145,6 +146,7 @@ fn options_that_would_do_nothing_are_refused() {
         ("boot --clones=5", "only for density"),
         ("block --phases", "--phases needs"),
         ("density --concurrency=2", "one at a time"),
+        ("burst --concurrency=2", "all at once"),
         ("boot --svg=chart", "needs --peer"),
         ("boot --html=missing/page", "cannot write missing/page"),
         ("boot --csv=same --jsonl=same", "both same"),

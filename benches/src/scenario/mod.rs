@@ -4,6 +4,7 @@ mod density;
 mod initcalls;
 mod lifecycle;
 mod oversight;
+mod serve;
 mod tasks;
 
 use anyhow::Result;
@@ -28,6 +29,8 @@ pub fn measure(rig: &Rig, trial: &mut Trial) -> Result<()> {
         Scenario::Compute => tasks::compute,
         Scenario::Audit => oversight::audit,
         Scenario::Egress => oversight::egress,
+        Scenario::Serve => serve::first_result,
+        Scenario::Burst => serve::burst,
     };
     measure(rig, trial)
 }
@@ -37,6 +40,7 @@ pub fn prepare(rig: &Rig, trial: &mut Trial) -> Result<()> {
     match rig.case.scenario {
         Scenario::Restore => rig.new_snapshot(trial).map(|new| _ = rig.snapshot.set(new)),
         Scenario::Run => lifecycle::run_true(rig, trial),
+        Scenario::Serve | Scenario::Burst => serve::prepare(rig, trial),
         _ => Ok(()),
     }
 }

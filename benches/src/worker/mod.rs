@@ -5,6 +5,7 @@
 
 pub mod agent;
 mod api;
+pub mod daemon;
 pub mod memory;
 pub mod network;
 mod phases;

@@ -108,6 +108,10 @@ impl Trial<'_> {
         self.record(name, Unit::Mebibyte, kib / 1024.0);
     }
 
+    pub fn ratio(&mut self, name: &str, ratio: f64) {
+        self.record(name, Unit::Ratio, ratio);
+    }
+
     pub fn ratio_of_last_two(&mut self, name: &str) {
         if let [.., first, second] = &self.readings[..] {
             self.record(name, Unit::Ratio, second.value / first.value);

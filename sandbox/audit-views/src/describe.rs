@@ -250,6 +250,9 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
             size(*bytes_out)
         ),
 
+        Event::SecretGranted { secret, command: 0, hosts, .. } => {
+            format!("{} granted to the sandbox's rules for {}", string(secret), list(hosts))
+        }
         Event::SecretGranted { secret, command, delivery, hosts } => format!(
             "{} granted to command {command} ({}){}",
             string(secret),

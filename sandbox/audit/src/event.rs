@@ -199,7 +199,7 @@ pub enum Event {
     #[serde(rename = "port.answered")]
     PortAnswered { request: u64, status: Option<u16>, bytes_in: u64, bytes_out: u64 },
 
-    /// `grant` is the number of this record.
+    /// `grant` is the number of this record. `command` is 0 for a sandbox's header rules.
     #[serde(rename = "secret.granted")]
     SecretGranted { secret: String, command: u64, delivery: String, hosts: Vec<String> },
     #[serde(rename = "secret.used")]

@@ -115,7 +115,11 @@ impl Store {
     }
 
     pub fn path(&self, id: SandboxId) -> PathBuf {
-        self.folder.join(format!("{id}.jsonl"))
+        Self::path_in(&self.folder, id)
+    }
+
+    pub fn path_in(folder: &Path, id: SandboxId) -> PathBuf {
+        folder.join(format!("{id}.jsonl"))
     }
 
     /// Begins a log. `copy` gets every line too, and must be empty and open for appending.

@@ -29,7 +29,9 @@ use bellglass_policy::{Name, Policy};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::broadcast;
 
+pub use self::dial::is_own;
 pub use self::dns::addresses_of;
+pub use self::dns::upstream::resolve;
 use self::gate::Gate;
 pub use self::redact::{Redacting, Redactor};
 pub use self::secrets::{Granted, Step, Value, Vault};

@@ -14,7 +14,7 @@ use bellglass_protocol::{Event, Exec, Reclaimed, Request, Usage};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 
-pub use self::export::{Destination, ExportLimits, Staged};
+pub use self::export::{Destination, ExportLimits, Screen, Staged};
 pub use self::files::{Answers, FileWriter, Files};
 pub use self::transfer::Import;
 use crate::Size;

@@ -49,35 +49,47 @@ struct Batch {
 impl Guest {
     pub async fn copy_in(&self, import: Import) -> Result<()> {
         let Import { source, target, owner, mode, filter } = import;
+        let host_path = source.clone();
+        self.send_tree(Some(&host_path), &target, owner, mode, move |send| {
+            Packer::pack(&source, filter.as_deref().unwrap_or(&|_, _| true), send)
+        })
+        .await
+    }
+
+    /// As [`Guest::copy_in`], for the tree that `pack` sends. It may block.
+    pub(crate) async fn send_tree(
+        &self,
+        host_path: Option<&Path>,
+        target: &[u8],
+        owner: Option<String>,
+        mode: Option<u16>,
+        pack: impl FnOnce(&mut dyn FnMut(Piece) -> io::Result<()>) -> io::Result<()> + Send + 'static,
+    ) -> Result<()> {
         let operation = FileOperation::Unpack { owner };
-        let files = self.as_agent().with_host_path(&source);
-        let mut answers = files.begin::<()>("write", &target, operation, Err).await?;
+        let files = host_path.into_iter().fold(self.as_agent(), Files::with_host_path);
+        let mut answers = files.begin::<()>("write", target, operation, Err).await?;
         let mut transfer = answers.transfer.take();
         let (sender, mut batches) = mpsc::channel(QUEUE);
         let packing = spawn_blocking(move || {
             let mut batch = Batch::default();
-            let packed = Packer::pack(
-                &source,
-                filter.as_deref().unwrap_or(&|_, _| true),
-                &mut |mut piece| {
-                    if let Piece::Entry(entry) = &mut piece {
-                        entry.attributes.mode = mode.unwrap_or(entry.attributes.mode);
-                        batch.entries += 1;
-                    }
-                    transfer
-                        .iter_mut()
-                        .try_for_each(|it| it.follow(&piece))
-                        .map_err(io::Error::other)?;
-                    batch.frames.extend(encode(&piece).map_err(io::Error::other)?);
-                    batch.is_last = piece == Piece::End;
-                    if batch.frames.len() >= MAX_CHUNK || batch.is_last {
-                        sender
-                            .blocking_send(mem::take(&mut batch))
-                            .map_err(|_| io::ErrorKind::BrokenPipe)?;
-                    }
-                    Ok(())
-                },
-            );
+            let packed = pack(&mut |mut piece| {
+                if let Piece::Entry(entry) = &mut piece {
+                    entry.attributes.mode = mode.unwrap_or(entry.attributes.mode);
+                    batch.entries += 1;
+                }
+                transfer
+                    .iter_mut()
+                    .try_for_each(|it| it.follow(&piece))
+                    .map_err(io::Error::other)?;
+                batch.frames.extend(encode(&piece).map_err(io::Error::other)?);
+                batch.is_last = piece == Piece::End;
+                if batch.frames.len() >= MAX_CHUNK || batch.is_last {
+                    sender
+                        .blocking_send(mem::take(&mut batch))
+                        .map_err(|_| io::ErrorKind::BrokenPipe)?;
+                }
+                Ok(())
+            });
             packed.map(|()| transfer)
         });
         while let Some(Batch { frames, entries, is_last }) = batches.recv().await {

@@ -31,7 +31,7 @@ mod problem;
 mod report;
 mod routes;
 mod server;
-mod templates;
+pub mod templates;
 pub mod tls;
 mod usage;
 mod visit;

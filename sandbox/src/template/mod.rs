@@ -6,7 +6,7 @@ mod dockerfile;
 mod name;
 mod origin;
 mod service;
-mod steps;
+pub(crate) mod steps;
 mod store;
 
 use std::fs::File;

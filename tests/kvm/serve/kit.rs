@@ -1,5 +1,9 @@
 //! What the daemon's tests share.
 
+use std::io::{BufRead, BufReader};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
 use crate::support::cli::{Outcome, bellglass};
@@ -39,10 +43,44 @@ impl Sandbox {
     }
 
     pub fn run(&self, daemon: &Daemon, script: &str) -> Reply {
-        let start = json!({ "process": { "cmd": "sh", "args": ["-c", script] } }).to_string();
-        let body = [&[0], &u32::try_from(start.len()).unwrap().to_be_bytes()[..], start.as_bytes()]
-            .concat();
-        daemon.ask("POST /process.Process/Start", &self.headers(), &body)
+        daemon.ask("POST /process.Process/Start", &self.headers(), &start_message(script))
+    }
+
+    /// What the script writes to stdout, given that it succeeds.
+    #[track_caller]
+    pub fn shell(&self, daemon: &Daemon, script: &str) -> String {
+        let reply = self.run(daemon, script);
+        reply.expect(200, "exit status 0");
+        stdout_of(&reply)
+    }
+
+    /// Leaves the script running, and gives its pid.
+    pub fn launch(&self, daemon: &Daemon, script: &str) -> Value {
+        let stream = daemon.send("POST /process.Process/Start", &self.headers(), &start_message(script));
+        let mut parts = BufReader::new(stream).split(b'}').map(Result::unwrap);
+        let start = String::from_utf8_lossy(&parts.next().unwrap()).into_owned();
+        start.split_once("\"pid\":").expect(&start).1.parse().unwrap()
+    }
+
+    /// A call of `process.Process` that is no stream.
+    pub fn process(&self, daemon: &Daemon, call: &str, message: Value) -> Reply {
+        let [id, token, _] = self.headers();
+        let headers = [id, token, ("Content-Type", "application/json")];
+        daemon.ask(&format!("POST /process.Process/{call}"), &headers, message.to_string().as_bytes())
+    }
+
+    /// Follows a command to its end.
+    pub fn attach(&self, daemon: &Daemon, pid: &Value) -> Reply {
+        let message = frame(&json!({ "process": { "pid": pid } }));
+        daemon.ask("POST /process.Process/Connect", &self.headers(), &message)
+    }
+
+    pub fn act(&self, daemon: &Daemon, verb: &str) -> Reply {
+        daemon.call(KEY, &format!("POST /sandboxes/{}/{verb}", self.id), json!({}))
+    }
+
+    pub fn kill(&self, daemon: &Daemon) {
+        daemon.call(KEY, &format!("DELETE /sandboxes/{}", self.id), json!({})).expect(204, "");
     }
 
     pub fn state(&self, daemon: &Daemon) -> Value {
@@ -53,6 +91,21 @@ impl Sandbox {
     pub fn log(&self) -> Log {
         Log::of(self.id.parse().unwrap())
     }
+}
+
+pub fn start_message(script: &str) -> Vec<u8> {
+    frame(&json!({ "process": { "cmd": "sh", "args": ["-c", script] } }))
+}
+
+fn frame(message: &Value) -> Vec<u8> {
+    let json = message.to_string();
+    [&[0], &u32::try_from(json.len()).unwrap().to_be_bytes()[..], json.as_bytes()].concat()
+}
+
+pub fn stdout_of(stream: &Reply) -> String {
+    let text = stream.text();
+    let parts = text.split("\"stdout\":\"").skip(1).map(|rest| rest.split('"').next().unwrap());
+    String::from_utf8(parts.flat_map(|part| STANDARD.decode(part).unwrap()).collect()).unwrap()
 }
 
 pub fn request(daemon: &Daemon, key: &str, mut extra: Value) -> Reply {

@@ -1,8 +1,11 @@
 //! The daemon's guards, deadlines and restarts, by plain HTTP. The SDKs' own tests have the rest.
 
+mod adoption;
 mod cli;
 mod kit;
 mod network;
+mod pools;
+mod ports;
 mod templates;
 mod web;
 
@@ -20,7 +23,7 @@ use crate::support::eventually;
 
 tests![
     every_route_is_only_for_its_own_tenant_and_within_its_caps => 300,
-    sandboxes_outlast_a_restart_and_the_paused_a_sigkill => 300,
+    sandboxes_outlast_a_restart_and_a_sigkill => 300,
 ];
 tests![long: deadlines_hold_and_a_stuck_guest_or_client_holds_up_nobody => 300];
 
@@ -106,7 +109,7 @@ fn every_route_is_only_for_its_own_tenant_and_within_its_caps() {
         (json!({ "templateID": "../x" }), 404, "no template"),
         (json!({ "templateID": "example.com/image:1" }), 404, "no template"),
         (json!({ "mcp": { "a": 1 } }), 501, "mcp"),
-        (json!({ "network": { "rules": { "a": [] } } }), 501, "rules"),
+        (json!({ "network": { "dnsServers": ["127.0.0.1"] } }), 501, "dnsServers"),
         (json!({ "metadata": { "a": "x".repeat(70_000) } }), 400, "65536 bytes"),
     ] {
         request(&daemon, &other_key, extra).expect(status, words);
@@ -156,7 +159,7 @@ fn every_route_is_only_for_its_own_tenant_and_within_its_caps() {
     Outcome::of(&mut bellglass(&["serve"])).failure(125, &["another daemon"]);
 }
 
-fn sandboxes_outlast_a_restart_and_the_paused_a_sigkill() {
+fn sandboxes_outlast_a_restart_and_a_sigkill() {
     let daemon = Daemon::start(&[]);
     let create = |_| {
         daemon.send(
@@ -184,19 +187,23 @@ fn sandboxes_outlast_a_restart_and_the_paused_a_sigkill() {
     assert_eq!(daemon.end_with(Signal::TERM), Some(0));
 
     let daemon = Daemon::start(&[]);
-    eventually("the parent", || (parent.state(&daemon) == "running").then_some(()));
+    assert_eq!(parent.state(&daemon), "running");
     parent.read(&daemon).expect(200, "before the fork");
     assert!(as_client("ls").contains(&format!("{}  paused", child.id)));
     daemon.end_with(Signal::KILL);
 
     let daemon = Daemon::start(&[]);
-    assert_eq!((parent.state(&daemon), parent.log().end()), (json!("gone"), "abandoned"));
+    parent.read(&daemon).expect(200, "before the fork");
+    parent.kill(&daemon);
+    assert_eq!((parent.log().all("sandbox.adopted").len(), parent.log().end()), (1, "stopped"));
     as_client(&format!("resume {}", child.id));
     child.read(&daemon).expect(200, "the child's");
     as_client(&format!("kill {}", child.id));
     assert_eq!((as_client("ls --json").as_str(), child.log().end()), ("[]\n", "stopped"));
     assert_eq!(daemon.end_with(Signal::INT), Some(0));
-    assert_eq!(fs::read_dir(home().join("serve/paused")).unwrap().count(), 0);
+    for folder in ["serve/paused", "serve/jails"] {
+        assert_eq!(fs::read_dir(home().join(folder)).unwrap().count(), 0, "{folder}");
+    }
     assert_no_run_folder(&home());
 }
 

@@ -25,6 +25,7 @@ class Asynchronous(unittest.IsolatedAsyncioTestCase):
             for check in [self.commands, self.input, self.terminal, self.files, self.watch]:
                 with self.subTest(check.__name__):
                     await asyncio.wait_for(check(sandbox), 90)
+            self.assertEqual((await sandbox.get_metrics())[0].cpu_count, 1)
             await self.pause(sandbox)
         self.assertEqual(await AsyncSandbox.list().next_items(), [])
 

@@ -1,6 +1,7 @@
 // The SDK for JavaScript, whose HTTP, multipart and Connect code are all its own.
 
 import assert from "node:assert/strict";
+import dns from "node:dns";
 import { after, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { AuthenticationError, FileNotFoundError, Sandbox, SandboxNotFoundError, Secret, TimeoutError } from "e2b";
@@ -122,11 +123,38 @@ test("the policy allows, explains and grants", async () => {
   await assert.rejects(commands.run("wget http://closed.example.com/"), { stderr: /bellglass: denied: .*closed\.example\.com/ });
 });
 
-test("what the daemon lacks is refused by name", async () => {
-  await assert.rejects(sandbox.getMetrics(), /501: .*metrics/i);
-  await assert.rejects(sandbox.createSnapshot(), /501: .*snapshot/i);
-  await assert.rejects(sandbox.updateNetwork({ allowOut: [] }), /501: .*network/i);
-  await assert.rejects(Secret.create("name", "value"), /501: .*secret/i);
+// Completes a WebSocket's handshake, and answers a message of four letters with "hello".
+const WEBSOCKET_SERVER = String.raw`#!/bin/sh
+while read -r name value && [ -n "$value" ]; do
+  case $name in [Ss]ec-[Ww]eb[Ss]ocket-[Kk]ey:) key=$(echo "$value" | tr -d '\r') ;; esac
+done
+accept=$(printf %s258EAFA5-E914-47DA-95CA-C5AB0DC85B11 "$key" | sha1sum | cut -c-40 | xxd -r -p | base64)
+printf 'HTTP/1.1 101 OK\r\nUpgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Accept: %s\r\n\r\n' "$accept"
+head -c 10 >/dev/null
+printf '\201\005hello'
+cat >/dev/null`;
+
+test("a guest's ports are at getHost, for pages and WebSockets", async (context) => {
+  // Browsers and curl do this for names below localhost, but not every resolver does.
+  const lookup = dns.lookup;
+  context.mock.method(dns, "lookup", (name, ...rest) => lookup(name.endsWith(".localhost") ? "127.0.0.1" : name, ...rest));
+  await files.write([{ path: "/www/index.html", data: "<p>é" }, { path: "/www/socket", data: WEBSOCKET_SERVER }]);
+  await commands.run("chmod +x /www/socket; httpd -p 3000 -h /www; nc -ll -p 4000 -e /www/socket >&- 2>&- &");
+  await commands.run("until netstat -ltn | grep -q :4000; do sleep 1; done");
+  assert.equal(await (await fetch(`http://${sandbox.getHost(3000)}/`)).text(), "<p>é");
+
+  const socket = new globalThis.WebSocket(`ws://${sandbox.getHost(4000)}/`);
+  const answer = await new Promise((resolve, reject) => {
+    Object.assign(socket, { onopen: () => socket.send("ping"), onmessage: resolve, onerror: reject });
+  });
+  assert.equal(answer.data, "hello");
+  await commands.run("killall nc socket cat; true");
+});
+
+test("a sandbox has metrics, and what the daemon lacks is refused by name", async () => {
+  const [{ cpuCount, memUsed, memTotal }] = await sandbox.getMetrics();
+  assert(cpuCount === 1 && memUsed > 0 && memUsed < memTotal);
+  await assert.rejects(Sandbox.create("minimal", { network: { maskRequestHost: "example.com" } }), /501: .*host/i);
 });
 
 test("a sandbox is paused, resumed, forked, and killed at its deadline", async () => {

@@ -4,6 +4,7 @@ mod interpreter;
 mod network;
 mod page;
 mod templates;
+mod tls;
 
 use std::process::Command;
 use std::{env, fs, io};
@@ -41,7 +42,7 @@ fn node(file: &str) -> Command {
     install_sdks();
     let mut node = Command::new("node");
     node.env_clear().env("PATH", env::var_os("PATH").unwrap());
-    node.args(["--test-reporter=spec", file]);
+    node.args(["--experimental-websocket", "--test-reporter=spec", file]);
     node
 }
 

@@ -1,7 +1,7 @@
 """What the daemon lacks is refused by name, and never ignored."""
 
 from common import Case, shared
-from e2b import Sandbox, Secret, Template, TemplateException, Volume
+from e2b import Sandbox, Secret, TemplateException, Volume
 
 
 class Refusals(Case):
@@ -11,7 +11,6 @@ class Refusals(Case):
             call(*arguments, **options)
 
     def test_options_of_create(self):
-        rules = {"api.example.com": [{"transform": {"headers": {"A": "b"}}}]}
         token = Secret.iam_token(audience="example.com", token_type="JWT-SVID")
         for name, options in [
             ("mcp", {"mcp": {"time": {}}}),
@@ -20,7 +19,6 @@ class Refusals(Case):
             ("resume", {"lifecycle": {"on_timeout": "pause", "auto_resume": True}}),
             ("retention", {"lifecycle": {"on_timeout": "pause", "paused_retention": 3600}}),
             ("memory", {"lifecycle": {"on_timeout": {"action": "pause", "mode": "filesystem"}}}),
-            ("rules", {"network": {"rules": rules}}),
             ("proxy", {"network": {"egress_proxy": {"address": "proxy.example.com:1080"}}}),
             ("dns", {"network": {"dns_servers": ["127.0.0.1"]}}),
             ("host", {"network": {"mask_request_host": "example.com"}}),
@@ -31,23 +29,13 @@ class Refusals(Case):
 
     def test_methods_of_a_sandbox(self):
         sandbox = shared()
-        self.assert_refused("snapshot", sandbox.create_snapshot)
-        self.assert_refused("snapshot", sandbox.list_snapshots().next_items)
-        self.assert_refused("(snapshot|template)", Sandbox.delete_snapshot, "name")
-        self.assert_refused("metrics", sandbox.get_metrics)
-        self.assert_refused("network", sandbox.update_network, {"allow_out": []})
         self.assert_refused("retention", sandbox.set_paused_retention, 3600)
         self.assert_refused("memory", sandbox.pause, mode="filesystem")
         self.assert_refused("(memory|reboot)", sandbox.connect, on_resume="reboot")
         self.assert_refused("memory", sandbox.connect, on_resume={"memory_mb": 256})
 
     def test_other_apis(self):
-        self.assert_refused("secret", Secret.create, "name", "value")
-        self.assert_refused("secret", Secret.list().next_items)
         self.assert_refused("volume", Volume.create, "data")
-        self.assert_refused("template", Template.build, Template().from_template("base"), "name")
-        self.assert_refused("template", Template.exists, "base")
-        self.assert_refused("run_code", Sandbox.create, "code-interpreter-v1")
 
     def test_what_the_sdk_refuses_for_the_version_that_we_report(self):
         files = shared().files

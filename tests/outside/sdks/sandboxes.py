@@ -29,6 +29,7 @@ class Life(Case):
         sandbox = self.create()
         self.check_listing(older, sandbox.sandbox_id)
         self.check_deadline(sandbox)
+        self.check_metrics(sandbox)
         self.check_pause_and_resume(sandbox)
         self.check_fork(sandbox)
         self.check_kill(sandbox)
@@ -90,10 +91,26 @@ class Life(Case):
             left = sandbox.get_info().end_at - datetime.now(UTC)
             self.assertAlmostEqual(left.total_seconds(), expected, delta=60)
 
+    def check_metrics(self, sandbox):
+        before = sandbox.get_metrics()[-1]
+        self.assertEqual(before.cpu_count, 2)
+        self.assertIn(before.mem_total >> 20, range(129, 193))
+        script = "head -c 8000000 /dev/zero >/root/big; sync; while :; do :; done"
+        spinner = sandbox.commands.run(script, background=True)
+
+        def shows_it():
+            last = sandbox.get_metrics()[-1]
+            return last.disk_used >= before.disk_used + 8_000_000 and last.cpu_used_pct > 40
+
+        eventually(shows_it)
+        spinner.kill()
+        self.assertEqual(sandbox.get_metrics(end=before.timestamp)[-1], before)
+        self.assertEqual(sandbox.get_metrics(start=datetime.now(UTC) + timedelta(hours=1)), [])
+
     def check_pause_and_resume(self, sandbox):
         sandbox.files.write("/root/note", "acknowledged")
-        script = "echo ready; until [ -e /tmp/go ]; do sleep 1; done; echo $KEPT >/tmp/went"
-        waiter = sandbox.commands.run(script, background=True, timeout=0)
+        script = "echo ready; read word; echo $KEPT $word"
+        waiter = sandbox.commands.run(script, background=True, stdin=True, timeout=0)
         read_until(waiter, "ready")
         waiter.disconnect()
 
@@ -107,8 +124,10 @@ class Life(Case):
         Sandbox.connect(sandbox.sandbox_id)
         self.assertTrue(sandbox.is_running())
         self.assertEqual(sandbox.files.read("/root/note"), "acknowledged")
-        script = "touch /tmp/go; until [ -s /tmp/went ]; do sleep 1; done; cat /tmp/went"
-        self.assertEqual(self.sh(script, sandbox), "yes\n")
+        self.assertEqual([it.pid for it in sandbox.commands.list()], [waiter.pid])
+        waiter = sandbox.commands.connect(waiter.pid)
+        sandbox.commands.send_stdin(waiter.pid, "again\n")
+        self.assertEqual(waiter.wait().stdout, "yes again\n")
         self.check_offline(sandbox)
 
     def check_fork(self, parent):

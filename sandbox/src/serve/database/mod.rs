@@ -6,7 +6,7 @@ pub mod templates;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use bellglass_audit::{SandboxId, hex};
@@ -72,7 +72,8 @@ impl Project {
 }
 
 /// The daemon and the `project` commands may each have it open.
-pub struct Database(Mutex<Connection>);
+#[derive(Clone)]
+pub struct Database(Arc<Mutex<Connection>>);
 
 impl Database {
     pub fn open(home: &Home) -> Result<Self> {
@@ -83,7 +84,7 @@ impl Database {
             let mut connection = Connection::open(&path)?;
             connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON")?;
             migrate(&mut connection, MIGRATIONS)?;
-            anyhow::Ok(Self(Mutex::new(connection)))
+            anyhow::Ok(Self(Arc::new(Mutex::new(connection))))
         };
         open().with_context(|| format!("cannot use the database {}", path.display()))
     }

@@ -109,8 +109,12 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
         ("SendSignal", .., Some(signal)) if signal == "SIGNAL_SIGKILL" || signal == 9 => {
             process.controls.send(Control::Kill)
         }
-        ("SendSignal", .., Some(signal)) if signal == "SIGNAL_SIGTERM" || signal == 15 => {
+        ("SendSignal", .., Some(signal)) if signal == "SIGNAL_SIGTERM" => {
             process.controls.send(Control::Signal(15))
+        }
+        // The SDKs name only those two. `bellglass exec` passes others on by their numbers.
+        ("SendSignal", .., Some(signal)) if let Ok(number @ 1..=64) = i32::deserialize(&signal) => {
+            process.controls.send(Control::Signal(number))
         }
         _ => {
             return Err(Problem::invalid(format!(

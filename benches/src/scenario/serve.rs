@@ -1,0 +1,79 @@
+//! The daemon, as an SDK's user waits for it.
+
+use std::sync::Barrier;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::plan::BURST;
+use crate::worker::daemon::Daemon;
+use crate::worker::trial::{Trial, now};
+use crate::worker::vm::Rig;
+use crate::worker::{Message, send};
+
+/// Long enough for each sandbox's usage to have been sampled.
+const IDLE: Duration = Duration::from_secs(6);
+
+/// The first sandbox makes the template's snapshot.
+pub fn prepare(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    let _ = rig.daemons_home.set(tempfile::tempdir_in(rig.installation.home.runs())?);
+    Daemon::start(rig, trial, false)?.create_and_run().map(drop)
+}
+
+pub fn first_result(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    for (is_warm, name) in [(true, "with a warm pool"), (false, "with an empty pool")] {
+        let daemon = Daemon::start(rig, trial, is_warm)?;
+        // A daemon's first request also pays for its own page faults.
+        daemon.await_spares(is_warm.into())?;
+        daemon.kill(&daemon.create_and_run()?)?;
+        daemon.await_spares(is_warm.into())?;
+        trial.span(name, || daemon.create_and_run())?;
+        ensure!(daemon.hits()? == 2 * u32::from(is_warm), "the pool was not as it is named");
+    }
+    Ok(())
+}
+
+pub fn burst(rig: &Rig, trial: &mut Trial) -> Result<()> {
+    let daemon = Daemon::start(rig, trial, true)?;
+    // The first meets a pool of one, which it teaches to expect the second.
+    for (name, spares) in [("first burst", 1), ("second burst", BURST)] {
+        daemon.await_spares(spares.into())?;
+        let hits = daemon.hits()?;
+        trial.line_up();
+        let mut results = all_at_once(&daemon)?;
+        results.sort();
+        for (rank, name) in [50, 99].map(|rank| (rank, format!("{name}, p{rank}"))) {
+            trial.time(&name, results[(results.len() * rank).div_ceil(100) - 1].0);
+        }
+        trial.ratio(&format!("{name}, hit rate"), f64::from(daemon.hits()? - hits) / f64::from(BURST));
+        results.iter().try_for_each(|(_, id)| daemon.kill(id))?;
+        send(&Message::Alive)?;
+    }
+    drop(daemon);
+
+    // A new daemon, so that no memory that the bursts freed is there to be used again.
+    let daemon = Daemon::start(rig, trial, false)?;
+    daemon.create_and_run()?;
+    let before = daemon.private_kib()?;
+    (0..BURST).try_for_each(|_| daemon.create_and_run().map(drop))?;
+    thread::sleep(IDLE);
+    trial.size("daemon's memory for each idle sandbox", (daemon.private_kib()? - before) / f64::from(BURST));
+    Ok(())
+}
+
+/// Each one's time to its result, from when all of them began, and its sandbox.
+fn all_at_once(daemon: &Daemon) -> Result<Vec<(Duration, String)>> {
+    let ready = Barrier::new(usize::from(BURST) + 1);
+    let client = || {
+        ready.wait();
+        daemon.create_and_run().map(|id| (now(), id))
+    };
+    thread::scope(|scope| {
+        let clients = Vec::from_iter((0..BURST).map(|_| scope.spawn(client)));
+        let began = now();
+        ready.wait();
+        let results = clients.into_iter().map(|client| client.join().expect("a client panicked"));
+        results.map(|result| result.map(|(ended, id)| (ended - began, id))).collect()
+    })
+}
