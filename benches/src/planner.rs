@@ -91,8 +91,9 @@ fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Res
             !chosen.iter().all(|it| it.is_of_sandbox()),
             "a peer has no sandbox to measure; leave out --peer"
         );
-        notes
-            .push("The peer is absent from the scenarios of a whole sandbox, since it has none.".into());
+        notes.push(
+            "The peer is absent from the scenarios of a whole sandbox, since it has none.".into(),
+        );
     }
     ensure!(
         !options.peer_huge_cache

@@ -30,11 +30,19 @@ pub struct Reply {
 impl Daemon {
     /// It has no pools unless `options` speak of them, since their refills would slow every test.
     pub fn start(options: &[&str]) -> Self {
+        Self::with_variables(options, &[])
+    }
+
+    pub fn with_variables(options: &[&str], variables: &[(&str, &str)]) -> Self {
         let log = scratch().join("log");
         let mut serve = bellglass(&["serve", "--listen=127.0.0.1:0"]);
-        if !options.iter().any(|option| option.starts_with("--pool") || option.starts_with("--warm")) {
+        if !options
+            .iter()
+            .any(|option| option.starts_with("--pool") || option.starts_with("--warm"))
+        {
             serve.arg("--pool-max=0");
         }
+        serve.envs(variables.iter().copied());
         serve.args(options).env("BELLGLASS_API_KEY", KEY).stderr(File::create(&log).unwrap());
         let mut daemon = Self { child: serve.spawn().unwrap(), url: String::new(), log };
         daemon.url = eventually("the daemon", || {
@@ -65,7 +73,8 @@ impl Daemon {
 
     /// A series of `/metrics`, without its prefix. One that is absent is 0.
     pub fn metric(&self, series: &str) -> usize {
-        let (text, start) = (self.ask("GET /metrics", &[], b"").text(), format!("bellglass_{series} "));
+        let (text, start) =
+            (self.ask("GET /metrics", &[], b"").text(), format!("bellglass_{series} "));
         text.lines().find_map(|line| line.strip_prefix(&start)).map_or(0, |it| it.parse().unwrap())
     }
 
@@ -120,7 +129,8 @@ pub fn vmms() -> Vec<(String, Pid)> {
 }
 
 fn request(route: &str, headers: &[(&str, &str)], body: &[u8]) -> Vec<u8> {
-    let headers = String::from_iter(headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
+    let headers =
+        String::from_iter(headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")));
     let head = format!("{route} HTTP/1.0\r\n{headers}Content-Length: {}\r\n\r\n", body.len());
     [head.as_bytes(), body].concat()
 }

@@ -46,7 +46,10 @@ pub fn burst(rig: &Rig, trial: &mut Trial) -> Result<()> {
         for (rank, name) in [50, 99].map(|rank| (rank, format!("{name}, p{rank}"))) {
             trial.time(&name, results[(results.len() * rank).div_ceil(100) - 1].0);
         }
-        trial.ratio(&format!("{name}, hit rate"), f64::from(daemon.hits()? - hits) / f64::from(BURST));
+        trial.ratio(
+            &format!("{name}, hit rate"),
+            f64::from(daemon.hits()? - hits) / f64::from(BURST),
+        );
         results.iter().try_for_each(|(_, id)| daemon.kill(id))?;
         send(&Message::Alive)?;
     }
@@ -58,7 +61,10 @@ pub fn burst(rig: &Rig, trial: &mut Trial) -> Result<()> {
     let before = daemon.private_kib()?;
     (0..BURST).try_for_each(|_| daemon.create_and_run().map(drop))?;
     thread::sleep(IDLE);
-    trial.size("daemon's memory for each idle sandbox", (daemon.private_kib()? - before) / f64::from(BURST));
+    trial.size(
+        "daemon's memory for each idle sandbox",
+        (daemon.private_kib()? - before) / f64::from(BURST),
+    );
     Ok(())
 }
 

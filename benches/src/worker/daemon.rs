@@ -31,7 +31,11 @@ impl Daemon {
         let (cpus, memory, url) = (rig.case.cpus, rig.case.memory_mib, home.join("serve/url"));
         let mut command = Command::new(rig.installation.program(CLI)?);
         command.args(["--host=native", "serve", "--listen=127.0.0.1:0", "--pool-reserve=0"]);
-        command.arg(if is_warm { format!("--warm=minimal:{cpus}:{memory}") } else { "--pool-max=0".into() });
+        command.arg(if is_warm {
+            format!("--warm=minimal:{cpus}:{memory}")
+        } else {
+            "--pool-max=0".into()
+        });
         command.env("BELLGLASS_HOME", home).env("BELLGLASS_API_KEY", KEY);
         let _ = fs::remove_file(&url);
         let mut process = Process::new(trial.spawn(command)?)?;
@@ -40,18 +44,29 @@ impl Daemon {
             Ok(fs::read_to_string(&url).ok())
         })?;
         let wish = json!({ "templateID": "minimal", "cpuCount": cpus, "memoryMB": memory, "timeout": 3600 });
-        Ok(Self { process, address: url.trim_start_matches("http://").parse()?, wish: wish.to_string() })
+        Ok(Self {
+            process,
+            address: url.trim_start_matches("http://").parse()?,
+            wish: wish.to_string(),
+        })
     }
 
     /// Creates a sandbox and runs a command in it, as `commands.run("echo")` does. Gives its id.
     pub fn create_and_run(&self) -> Result<String> {
-        let created: Value = serde_json::from_str(&self.ask("POST /v2/sandboxes", "", self.wish.as_bytes())?)?;
-        let [id, token] = ["sandboxID", "envdAccessToken"].map(|it| created[it].as_str().unwrap_or_default());
-        let headers = format!("E2b-Sandbox-Id: {id}\r\nX-Access-Token: {token}\r\nContent-Type: application/connect+json\r\nConnect-Timeout-Ms: 60000\r\n");
+        let created: Value =
+            serde_json::from_str(&self.ask("POST /v2/sandboxes", "", self.wish.as_bytes())?)?;
+        let [id, token] =
+            ["sandboxID", "envdAccessToken"].map(|it| created[it].as_str().unwrap_or_default());
+        let headers = format!(
+            "E2b-Sandbox-Id: {id}\r\nX-Access-Token: {token}\r\nContent-Type: application/connect+json\r\nConnect-Timeout-Ms: 60000\r\n"
+        );
         let start = br#"{"process":{"cmd":"/bin/bash","args":["-l","-c","echo"]},"stdin":false}"#;
         let message = [&[0], &u32::try_from(start.len())?.to_be_bytes()[..], start].concat();
         let events = self.ask("POST /process.Process/Start", &headers, &message)?;
-        ensure!(events.contains(r#""stdout":"Cg==""#) && events.contains("exit status 0"), "the command gave {events:?}");
+        ensure!(
+            events.contains(r#""stdout":"Cg==""#) && events.contains("exit status 0"),
+            "the command gave {events:?}"
+        );
         Ok(id.to_owned())
     }
 
@@ -83,7 +98,10 @@ impl Daemon {
     fn ask(&self, route: &str, headers: &str, body: &[u8]) -> Result<String> {
         let (mut stream, mut answer) = (TcpStream::connect(self.address)?, Vec::new());
         stream.set_read_timeout(Some(LIMIT))?;
-        let head = format!("{route} HTTP/1.0\r\nX-API-Key: {KEY}\r\n{headers}Content-Length: {}\r\n\r\n", body.len());
+        let head = format!(
+            "{route} HTTP/1.0\r\nX-API-Key: {KEY}\r\n{headers}Content-Length: {}\r\n\r\n",
+            body.len()
+        );
         stream.write_all(&[head.as_bytes(), body].concat())?;
         stream.read_to_end(&mut answer).with_context(|| route.to_owned())?;
         let answer = String::from_utf8_lossy(&answer);

@@ -43,7 +43,8 @@ fn the_living_are_adopted_with_their_commands_and_the_rest_are_cleared_away() {
     operate(&format!("project set default --policy={}", policy.display()));
     let daemon = Daemon::start(&[]);
     let [living, dead, stuck] = [(); 3].map(|()| Sandbox::create(&daemon, KEY, json!({})));
-    let trusted = Sandbox::create(&daemon, KEY, json!({ "envVars": { "REAL": "${e2b.secrets.REAL}" } }));
+    let trusted =
+        Sandbox::create(&daemon, KEY, json!({ "envVars": { "REAL": "${e2b.secrets.REAL}" } }));
     trusted.shell(&daemon, "true");
 
     let reader = living.launch(&daemon, "read line; echo got $line; exit 3");
@@ -99,10 +100,22 @@ fn the_living_are_adopted_with_their_commands_and_the_rest_are_cleared_away() {
 
     let log = living.log();
     assert_eq!((log.end(), log.all("log.recovered").len()), ("stopped", 1));
-    assert_eq!(log.all("command.requested").len(), log.all("command.ended").len() + 1, "{}", log.text);
-    assert_eq!(log.table("command.requested", "kind by").iter().filter(|it| *it == "inherited guest").count(), 4);
+    assert_eq!(
+        log.all("command.requested").len(),
+        log.all("command.ended").len() + 1,
+        "{}",
+        log.text
+    );
+    assert_eq!(
+        log.table("command.requested", "kind by")
+            .iter()
+            .filter(|it| *it == "inherited guest")
+            .count(),
+        4
+    );
     // What ran while no daemon did is on record too, and nothing is twice.
-    let programs = Vec::from_iter(log.all("program.started").iter().map(|it| it["program"].as_u64().unwrap()));
+    let programs =
+        Vec::from_iter(log.all("program.started").iter().map(|it| it["program"].as_u64().unwrap()));
     assert!(programs.windows(2).all(|pair| pair[0] + 1 == pair[1]), "{programs:?}");
     assert_eq!(vmms(), []);
 }
@@ -127,8 +140,12 @@ impl Ledger {
             Some(reply)
         };
         let Some(sandbox) = &self.sandbox else {
-            let reply = call("POST /sandboxes".into(), br#"{"templateID":"minimal","memoryMB":48,"timeout":900}"#)?;
-            (self.sandbox, self.written) = (Some(Sandbox::of(&serde_json::from_slice(&reply.body).ok()?)), 0);
+            let reply = call(
+                "POST /sandboxes".into(),
+                br#"{"templateID":"minimal","memoryMB":48,"timeout":900}"#,
+            )?;
+            (self.sandbox, self.written) =
+                (Some(Sandbox::of(&serde_json::from_slice(&reply.body).ok()?)), 0);
             return Some(());
         };
         let path = format!("/sandboxes/{}", sandbox.id);
@@ -139,8 +156,12 @@ impl Ledger {
                 call(format!("POST {path}/connect"), b"")?;
             }
             5 => {
-                let children: Value = serde_json::from_slice(&call(format!("POST {path}/fork"), b"")?.body).ok()?;
-                call(format!("DELETE /sandboxes/{}", Sandbox::of(&children[0]["sandbox"]).id), b"")?;
+                let children: Value =
+                    serde_json::from_slice(&call(format!("POST {path}/fork"), b"")?.body).ok()?;
+                call(
+                    format!("DELETE /sandboxes/{}", Sandbox::of(&children[0]["sandbox"]).id),
+                    b"",
+                )?;
             }
             11 => {
                 self.sandbox = None;
@@ -148,7 +169,8 @@ impl Ledger {
             }
             _ => {
                 let script = start_message(&format!("/bin/echo kept >/{}", self.written + 1));
-                let reply = daemon.try_ask("POST /process.Process/Start", &sandbox.headers(), &script)?;
+                let reply =
+                    daemon.try_ask("POST /process.Process/Start", &sandbox.headers(), &script)?;
                 self.written += reply.text().contains("exit status 0").then_some(1)?;
             }
         }
@@ -162,12 +184,15 @@ fn a_kill_at_any_moment_leaves_each_sandbox_working_or_gone() {
     for round in 0..=ROUNDS {
         let daemon = Daemon::start(&["--pool-max=1"]);
         let listed = daemon.call(KEY, "GET /v2/sandboxes", json!({})).expect(200, "");
-        let mut listed = Vec::from_iter(listed.as_array().unwrap().iter().map(|it| it["sandboxID"].as_str().unwrap()));
+        let mut listed = Vec::from_iter(
+            listed.as_array().unwrap().iter().map(|it| it["sandboxID"].as_str().unwrap()),
+        );
         for Ledger { sandbox, written, .. } in &ledgers {
             let Some(sandbox) = sandbox else { continue };
             let reply = sandbox.act(&daemon, "connect");
             assert!(reply.status < 300, "round {round}: {reply:?} {}", daemon.log());
-            let all = sandbox.shell(&daemon, &format!("for n in $(seq {written}); do cat /$n; done"));
+            let all =
+                sandbox.shell(&daemon, &format!("for n in $(seq {written}); do cat /$n; done"));
             assert_eq!(all, "kept\n".repeat(*written as usize), "round {round}");
             listed.retain(|id| *id != sandbox.id || round == ROUNDS);
         }
@@ -202,7 +227,9 @@ fn a_kill_at_any_moment_leaves_each_sandbox_working_or_gone() {
     for folder in ["serve/jails", "serve/paused", "audit/kept", "run"] {
         assert_eq!(fs::read_dir(home().join(folder)).unwrap().count(), 0, "{folder}");
     }
-    let logs = Vec::from_iter(installation().home.audit_logs().unwrap().list().unwrap().into_iter().map(Log::of));
+    let logs = Vec::from_iter(
+        installation().home.audit_logs().unwrap().list().unwrap().into_iter().map(Log::of),
+    );
     logs.iter().for_each(|log| assert_eq!(log.verdict(), Verdict::Intact, "{}", log.text));
     assert!(logs.iter().any(|log| !log.all("sandbox.adopted").is_empty()));
 }

@@ -56,7 +56,8 @@ impl Sandbox {
 
     /// Leaves the script running, and gives its pid.
     pub fn launch(&self, daemon: &Daemon, script: &str) -> Value {
-        let stream = daemon.send("POST /process.Process/Start", &self.headers(), &start_message(script));
+        let stream =
+            daemon.send("POST /process.Process/Start", &self.headers(), &start_message(script));
         let mut parts = BufReader::new(stream).split(b'}').map(Result::unwrap);
         let start = String::from_utf8_lossy(&parts.next().unwrap()).into_owned();
         start.split_once("\"pid\":").expect(&start).1.parse().unwrap()
@@ -66,7 +67,11 @@ impl Sandbox {
     pub fn process(&self, daemon: &Daemon, call: &str, message: Value) -> Reply {
         let [id, token, _] = self.headers();
         let headers = [id, token, ("Content-Type", "application/json")];
-        daemon.ask(&format!("POST /process.Process/{call}"), &headers, message.to_string().as_bytes())
+        daemon.ask(
+            &format!("POST /process.Process/{call}"),
+            &headers,
+            message.to_string().as_bytes(),
+        )
     }
 
     /// Follows a command to its end.

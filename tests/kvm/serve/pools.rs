@@ -47,7 +47,9 @@ fn a_pool_follows_demand_and_gives_way_to_memory() {
 
     let burst = || {
         let create = |()| Sandbox::create(&daemon, KEY, json!({}));
-        thread::scope(|scope| [(); 4].map(|()| scope.spawn(move || create(()))).map(|it| it.join().unwrap()))
+        thread::scope(|scope| {
+            [(); 4].map(|()| scope.spawn(move || create(()))).map(|it| it.join().unwrap())
+        })
     };
     let first = burst();
     first.iter().for_each(|sandbox| sandbox.write(&daemon, "used"));
@@ -89,8 +91,10 @@ fn a_pool_follows_demand_and_gives_way_to_memory() {
 fn a_new_generation_replaces_a_pools_spares() {
     let folder = scratch();
     let build = |word: &str| {
-        fs::write(folder.join("Dockerfile"), format!("FROM minimal\nRUN echo {word} >/note")).unwrap();
-        Outcome::of(build("app", &["--memory=48", "-f", "Dockerfile"]).current_dir(&folder)).success();
+        fs::write(folder.join("Dockerfile"), format!("FROM minimal\nRUN echo {word} >/note"))
+            .unwrap();
+        Outcome::of(build("app", &["--memory=48", "-f", "Dockerfile"]).current_dir(&folder))
+            .success();
     };
     let daemon = Daemon::start(&["--pool-max=1"]);
     let create = || Sandbox::create(&daemon, KEY, json!({ "templateID": "app" }));

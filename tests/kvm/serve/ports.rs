@@ -24,13 +24,17 @@ const SERVERS: &str = r#"
 fn ports_are_for_those_who_have_the_right_and_are_on_record() {
     let daemon = Daemon::start(&["--domain=example.com:443"]);
     let [(public, traffic), (private, privates_traffic)] = [true, false].map(|is_public| {
-        let created = request(&daemon, KEY, json!({ "network": { "allowPublicTraffic": is_public } })).expect(201, "");
+        let created =
+            request(&daemon, KEY, json!({ "network": { "allowPublicTraffic": is_public } }))
+                .expect(201, "");
         assert_eq!(created["domain"], "example.com");
         (Sandbox::of(&created), created["trafficAccessToken"].as_str().unwrap().to_owned())
     });
     public.shell(&daemon, SERVERS);
     let host = |sandbox: &Sandbox, port| format!("{port}-{}.example.com", sandbox.id);
-    let get = |sandbox, port, proof: (&str, &str)| daemon.ask("GET /big", &[("Host", &host(sandbox, port)), proof], b"");
+    let get = |sandbox, port, proof: (&str, &str)| {
+        daemon.ask("GET /big", &[("Host", &host(sandbox, port)), proof], b"")
+    };
     let (none, by_traffic) = (("Accept", "*/*"), "E2B-Traffic-Access-Token");
 
     let expected = String::from_iter((1..=100_000).map(|n| format!("{n}\n")));
@@ -41,10 +45,17 @@ fn ports_are_for_those_who_have_the_right_and_are_on_record() {
     for proof in [(by_traffic, &*privates_traffic), ("X-Access-Token", &private.token)] {
         get(&private, 3000, proof).expect(502, "port is not open");
     }
-    for proof in [none, ("X-API-Key", KEY), (by_traffic, "wrong"), (by_traffic, &traffic), ("X-Access-Token", &public.token)] {
+    for proof in [
+        none,
+        ("X-API-Key", KEY),
+        (by_traffic, "wrong"),
+        (by_traffic, &traffic),
+        ("X-Access-Token", &public.token),
+    ] {
         for port in [3000, 49983, 49999] {
             get(&private, port, proof).expect(401, "");
-            let named = [("E2b-Sandbox-Id", &*private.id), ("E2b-Sandbox-Port", &port.to_string()), proof];
+            let named =
+                [("E2b-Sandbox-Id", &*private.id), ("E2b-Sandbox-Port", &port.to_string()), proof];
             daemon.ask("GET /", &named, b"").expect(401, "");
         }
     }
@@ -55,16 +66,31 @@ fn ports_are_for_those_who_have_the_right_and_are_on_record() {
     let named = [("E2b-Sandbox-Id", &*public.id), ("E2b-Sandbox-Port", "3000")];
     daemon.ask("GET /big", &named, b"").expect(401, "");
 
-    let headers = [named[0], named[1], ("X-Access-Token", &public.token), (by_traffic, &traffic), ("Cookie", "theirs")];
+    let headers = [
+        named[0],
+        named[1],
+        ("X-Access-Token", &public.token),
+        (by_traffic, &traffic),
+        ("Cookie", "theirs"),
+    ];
     let echo = daemon.ask("POST /cgi-bin/echo?key=private", &headers, &[7; 300_000]);
     for words in ["QUERY_STRING=key=private", "COOKIE=theirs", "\n300000\n"] {
         echo.expect(418, words);
     }
-    assert!(echo.head.contains("x-own: yes") && !echo.text().contains(&public.token) && !echo.text().contains(&traffic));
+    assert!(
+        echo.head.contains("x-own: yes")
+            && !echo.text().contains(&public.token)
+            && !echo.text().contains(&traffic)
+    );
 
-    let upgrade = format!("GET /chat HTTP/1.1\r\nHost: {}\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n", host(&public, 4000));
+    let upgrade = format!(
+        "GET /chat HTTP/1.1\r\nHost: {}\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n",
+        host(&public, 4000)
+    );
     let mut socket = BufReader::new(daemon.open(upgrade.as_bytes()));
-    let head = Vec::from_iter(socket.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()));
+    let head = Vec::from_iter(
+        socket.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()),
+    );
     assert!(head[0].contains("101") && head.contains(&"upgrade: echo".to_owned()), "{head:?}");
     for message in [b"ping", b"pong"] {
         let mut echoed = [0; 4];
@@ -74,7 +100,9 @@ fn ports_are_for_those_who_have_the_right_and_are_on_record() {
     drop(socket);
     eventually("the socket's end", || (public.log().all("port.answered").len() == 6).then_some(()));
 
-    let metrics = daemon.call(KEY, &format!("GET /sandboxes/{}/metrics", public.id), json!({})).expect(200, "");
+    let metrics = daemon
+        .call(KEY, &format!("GET /sandboxes/{}/metrics", public.id), json!({}))
+        .expect(200, "");
     let [used, total] = ["memUsed", "memTotal"].map(|name| metrics[0][name].as_u64().unwrap());
     assert!(0 < used && used < total && total < 48 << 20, "{metrics}");
 
@@ -84,6 +112,9 @@ fn ports_are_for_those_who_have_the_right_and_are_on_record() {
     let requests = log.table("port.requested", "port method path");
     assert_eq!(requests[4..], ["3000 POST /cgi-bin/echo", "4000 GET /chat"]);
     let answers = log.table("port.answered", "status bytes_in bytes_out");
-    assert_eq!([&answers[0], &answers[1], &answers[5]], [&format!("200 0 {}", expected.len()), "null 0 0", "101 8 8"]);
+    assert_eq!(
+        [&answers[0], &answers[1], &answers[5]],
+        [&format!("200 0 {}", expected.len()), "null 0 0", "101 8 8"]
+    );
     assert!(log.end() == "stopped" && !log.text.contains("key=private"));
 }

@@ -33,7 +33,8 @@ fn an_operators_certificate_is_served_and_a_bad_one_is_refused() {
         let as_saved = |pem: String| format!("\u{feff}{}", pem.replace('\n', "\r\n"));
         fs::write(path(&format!("{name}.ca")), made.cert.pem()).unwrap();
         fs::write(path(&format!("{name}.pem")), as_saved(made.cert.pem())).unwrap();
-        fs::write(path(&format!("{name}.key")), as_saved(made.signing_key.serialize_pem())).unwrap();
+        fs::write(path(&format!("{name}.key")), as_saved(made.signing_key.serialize_pem()))
+            .unwrap();
     }
     for (chain, key, cause) in [
         ("ours.pem", "other.key", "not the key"),
@@ -42,10 +43,18 @@ fn an_operators_certificate_is_served_and_a_bad_one_is_refused() {
         ("missing", "ours.key", "--tls-cert"),
     ] {
         let mut serve = bellglass(&["serve", "--host", HOST, "--listen=127.0.0.1:0"]);
-        Outcome::of(serve.args(["--tls-cert", &path(chain), "--tls-key", &path(key)])).failure(125, &[cause]);
+        Outcome::of(serve.args(["--tls-cert", &path(chain), "--tls-key", &path(key)]))
+            .failure(125, &[cause]);
     }
 
-    let daemon = Daemon::start(&["--host", HOST, "--tls-cert", &path("ours.pem"), "--tls-key", &path("ours.key")]);
+    let daemon = Daemon::start(&[
+        "--host",
+        HOST,
+        "--tls-cert",
+        &path("ours.pem"),
+        "--tls-key",
+        &path("ours.key"),
+    ]);
     let is_trusted_by = |authority| {
         let mut client = Command::new("openssl");
         client.args(["s_client", "-verify_return_error", "-verify_hostname", "api.example.com"]);

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::serve::entry::Entry;
 
 /// The SDKs decide by it what they may ask of a guest. The next ones add file metadata.
-const ENVD_VERSION: &str = "0.5.7";
+pub const ENVD_VERSION: &str = "0.5.7";
 
 /// All that a client needs in order to use it.
 pub fn credentials(entry: &Entry) -> Value {
