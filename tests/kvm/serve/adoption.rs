@@ -113,10 +113,10 @@ fn the_living_are_adopted_with_their_commands_and_the_rest_are_cleared_away() {
             .count(),
         4
     );
-    // What ran while no daemon did is on record too, and nothing is twice.
+    // What ran while no daemon did is on record too, and nothing is twice. Programs have even numbers.
     let programs =
         Vec::from_iter(log.all("program.started").iter().map(|it| it["program"].as_u64().unwrap()));
-    assert!(programs.windows(2).all(|pair| pair[0] + 1 == pair[1]), "{programs:?}");
+    assert!(programs.windows(2).all(|pair| pair[0] + 2 == pair[1]), "{programs:?}");
     assert_eq!(vmms(), []);
 }
 
