@@ -5,9 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::launcher::Launcher;
 use super::{Host, HostChoice};
-use crate::Installation;
+use crate::setup::progress::Step;
 use crate::setup::{self, Artifact, Packages, Sources, Tool};
+use crate::template::Name;
+use crate::{Installation, SandboxConfig, Template};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,9 +24,13 @@ pub struct Arguments {
     /// linux-image, its two linux-headers and its linux-kbuild
     #[arg(long, value_name = "DEB", num_args = 1..)]
     host_kernel_packages: Vec<PathBuf>,
-    /// Also build this built-in template now, and not at its first use
-    #[arg(long, value_name = "NAME", value_parser = ["minimal", "base"])]
+    /// Also build this built-in template now, and not at its first use. If it has a service,
+    /// take its snapshot too
+    #[arg(long, value_name = "NAME", value_parser = ["minimal", "base", "code-interpreter-v1"])]
     template: Option<String>,
+    /// Take that snapshot without the jailer, where the host forbids it
+    #[arg(long, requires = "template")]
+    no_jail: bool,
 }
 
 pub async fn setup(
@@ -31,18 +38,17 @@ pub async fn setup(
     choice: HostChoice,
     arguments: Arguments,
 ) -> Result<u8> {
-    let Arguments { yes, kernel_source, host_kernel_packages, template } = arguments;
+    let Arguments { yes, kernel_source, host_kernel_packages, template, no_jail } = arguments;
+    let open = |name: String| Template::open(&installation.home, &Name::try_from(name)?);
+    let template = template.map(open).transpose()?;
     let sources = Sources { kernel: kernel_source, host_kernel: host_kernel_packages }.checked()?;
     let host = choice.resolve(installation).await?;
     let emulated = matches!(host, Host::Emulated { .. }) || !sources.host_kernel.is_empty();
 
     let cache = &installation.cache;
     let mut stale = needed(emulated);
-    if template.as_deref() == Some(Artifact::BaseTemplate.name())
-        || cache.has(Artifact::BaseTemplate)
-    {
-        stale.push(Artifact::BaseTemplate);
-    }
+    let asked = template.as_ref().and_then(Template::artifact);
+    stale.extend(Artifact::FROM_DEBIAN.iter().filter(|it| asked == Some(**it) || cache.has(**it)));
     stale.retain(|artifact| !setup::is_current(cache, *artifact, &sources));
     let packages = lacking(&stale, &sources, emulated);
     if !packages.is_empty() {
@@ -55,8 +61,25 @@ pub async fn setup(
     for artifact in stale {
         setup::build(cache, artifact, &sources)?;
     }
+    if let Some(template) = template.filter(|template| template.settings.service.is_some()) {
+        let config = SandboxConfig { jailed: !no_jail, ..SandboxConfig::of(template) };
+        take_snapshot(installation, choice, config).await?;
+    }
     eprintln!("Ready. Try: bellglass run -- uname -a");
     Ok(0)
+}
+
+/// A service can take longer to start than an SDK waits for its first sandbox.
+async fn take_snapshot(
+    installation: &Installation,
+    choice: HostChoice,
+    config: SandboxConfig,
+) -> Result<()> {
+    let launcher = Launcher::prepare(installation, choice).await?;
+    let step = Step::start(format!("Warming up {}", config.template.name()), None);
+    launcher.start(config).await?.stop().await;
+    step.finish();
+    Ok(())
 }
 
 /// The quick ones come first, so that their failures do too.

@@ -1,1 +1,105 @@
 //! Code that an interpreter in the guest runs, on record as a command is.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bellglass_audit::CommandKind;
+use bellglass_protocol::{Exec, Exit, SecretValue, Stream};
+
+use super::{Account, Oversight};
+
+pub type Variables = BTreeMap<String, String>;
+
+/// What is asked of an interpreter.
+pub struct Order<'a> {
+    /// A language, or a context's id.
+    pub interpreter: &'a str,
+    pub code: &'a str,
+    pub user: Option<String>,
+    /// The names of its variables.
+    pub variables: Vec<&'a String>,
+    /// None may be delivered only as a file, since a cell has no mounts of its own.
+    pub secrets: &'a [String],
+}
+
+/// When it is dropped, its secrets are revoked and it has an end in the log.
+pub struct Cell {
+    oversight: Arc<Oversight>,
+    account: Account,
+    has_started: bool,
+}
+
+impl Cell {
+    /// Comes before the guest sees the code. Also gives the variables that hold its secrets.
+    pub async fn open(oversight: &Arc<Oversight>, order: Order<'_>) -> Result<(Self, Variables)> {
+        let mut exec = Exec {
+            env: order.variables.iter().map(|name| (name.as_str().into(), Vec::new())).collect(),
+            // Only the interpreter knows where earlier cells have left it.
+            dir: Some(".".into()),
+            user: order.user,
+            ..Exec::new([order.interpreter, order.code])
+        };
+        let mut account =
+            Account::open(oversight, CommandKind::Cell, &mut exec, order.secrets).await?;
+
+        let placeholders = exec.env.split_off(order.variables.len());
+        let values = account.take_values().into_iter().filter(|secret| secret.in_environment);
+        let values = values.map(|SecretValue { name, value, .. }| (name.into_bytes(), value));
+        let mut granted = Variables::new();
+        for (name, value) in placeholders.into_iter().chain(values) {
+            if let Some(name) = order.secrets.iter().find(|secret| secret.as_bytes() == name) {
+                let value = String::from_utf8(value).ok();
+                granted.insert(name.clone(), value.context("a cell's secret must be UTF-8")?);
+            }
+        }
+        Ok((Self { oversight: oversight.clone(), account, has_started: false }, granted))
+    }
+
+    /// Only the first counts, so that a guest cannot fill the log with them.
+    pub fn enter_start(&mut self, pid: u32) -> Result<()> {
+        if std::mem::replace(&mut self.has_started, true) {
+            return Ok(());
+        }
+        self.account.enter_start(Ok((0, pid))).map(drop)
+    }
+
+    /// Gives as much of the stream as is on record and fit to show.
+    pub async fn enter_output(&mut self, stream: Stream, text: String) -> Result<String> {
+        let bytes = self.account.redact(stream, text.into());
+        self.enter(stream, &bytes).await
+    }
+
+    /// For the text of a result or of an error, which is whole and has been redacted.
+    pub async fn enter_value(&mut self, stream: Stream, text: &str) -> Result<()> {
+        self.enter(stream, format!("{text}\n").as_bytes()).await.map(drop)
+    }
+
+    /// Revokes its secrets, and gives what was held back of each stream.
+    pub async fn close_streams(&mut self) -> Result<Vec<(Stream, String)>> {
+        let mut rests = Vec::new();
+        for (stream, rest) in self.account.close_streams() {
+            rests.push((stream, self.enter(stream, &rest).await?));
+        }
+        Ok(rests)
+    }
+
+    /// Its status is 1 if it raised an error. The programs that it ran are logged first.
+    pub async fn enter_end(mut self, has_raised: bool) -> Result<()> {
+        self.oversight.journal.catch_up().await;
+        self.account.enter_end(Ok(Exit::Code(has_raised.into()))).map(drop)
+    }
+
+    /// It was refused, or is no longer heard.
+    pub fn enter_failure(mut self, why: &str) {
+        let _ = self.account.enter_end(Err(anyhow::anyhow!("{why}")));
+    }
+
+    async fn enter(&mut self, stream: Stream, bytes: &[u8]) -> Result<String> {
+        if !bytes.is_empty() {
+            self.account.pace().await;
+            self.account.enter_output(stream, bytes)?;
+        }
+        Ok(String::from_utf8_lossy(bytes).into_owned())
+    }
+}

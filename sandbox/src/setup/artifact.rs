@@ -28,6 +28,8 @@ pub enum Artifact {
     /// Debian's own kernel, which the emulated host runs.
     StockKernel,
     BaseTemplate,
+    /// `base`, with what `run_code` takes.
+    InterpreterTemplate,
 }
 
 impl Display for Artifact {
@@ -36,6 +38,7 @@ impl Display for Artifact {
             Self::Kernel => "the guest kernel",
             Self::MinimalTemplate => "the minimal template",
             Self::BaseTemplate => "the base template",
+            Self::InterpreterTemplate => "the code interpreter's template",
             Self::BlankDisk => "the blank disk",
             Self::StockKernel => "the emulated host's kernel",
         })
@@ -72,11 +75,15 @@ impl Artifact {
     /// What every sandbox needs.
     pub const SANDBOX: [Self; 3] = [Self::MinimalTemplate, Self::BlankDisk, Self::Kernel];
 
+    /// Those that are built only when they are asked for.
+    pub const FROM_DEBIAN: [Self; 2] = [Self::BaseTemplate, Self::InterpreterTemplate];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Kernel => "kernel",
             Self::MinimalTemplate => "minimal",
             Self::BaseTemplate => "base",
+            Self::InterpreterTemplate => "code-interpreter-v1",
             Self::BlankDisk => "blank-disk",
             Self::StockKernel => "stock-kernel",
         }
@@ -85,7 +92,7 @@ impl Artifact {
     pub(crate) fn file(self) -> &'static str {
         match self {
             Self::Kernel | Self::StockKernel => "vmlinux",
-            Self::MinimalTemplate | Self::BaseTemplate => "image.erofs",
+            Self::MinimalTemplate | Self::BaseTemplate | Self::InterpreterTemplate => "image.erofs",
             Self::BlankDisk => "disk.packed",
         }
     }
@@ -97,7 +104,7 @@ impl Artifact {
                 (Tool::KERNEL_BUILD, sources.kernel.is_none().then_some(Tool::KernelSource))
             }
             Self::MinimalTemplate => (Tool::TEMPLATE_BUILD, None),
-            Self::BaseTemplate => (Tool::BOOTSTRAP, Some(Tool::PackageLists)),
+            Self::BaseTemplate | Self::InterpreterTemplate => (Tool::BOOTSTRAP, Some(Tool::PackageLists)),
             Self::BlankDisk => (Tool::DISK_BUILD, None),
             Self::StockKernel => (
                 Tool::STOCK_KERNEL_BUILD,
@@ -116,6 +123,7 @@ impl Artifact {
             Self::Kernel => &recipe::KERNEL,
             Self::MinimalTemplate => &recipe::MINIMAL,
             Self::BaseTemplate => &recipe::BASE,
+            Self::InterpreterTemplate => &recipe::INTERPRETER,
             Self::BlankDisk => &recipe::BLANK_DISK,
             Self::StockKernel => &recipe::STOCK_KERNEL,
         }
@@ -133,6 +141,7 @@ impl Artifact {
                 .context("apt knows of no Linux 6.12; give it with --host-kernel-packages"),
             (Self::MinimalTemplate, _) => Source::file(Tool::StaticBusybox.require()?),
             (Self::BlankDisk | Self::BaseTemplate, _) => Ok(Source::named(&[])),
+            (Self::InterpreterTemplate, _) => Ok(Source::named(&[recipe::BASE.digest.to_owned()])),
         }
     }
 
@@ -145,6 +154,12 @@ impl Artifact {
             Self::StockKernel => {
                 script.arg(Tool::StaticBusybox.require()?).arg(&job.out).args(&source.locations)
             }
+            Self::InterpreterTemplate => {
+                let base = job.recipe.join("base");
+                fs::create_dir(&base)?;
+                recipe::BASE.files.extract(&base)?;
+                script.arg(base).arg(&job.out)
+            }
             _ => script.args(&source.locations).arg(&job.out),
         };
         job.run(&mut script, Step::start(format!("Building {self}"), None))?;
@@ -153,7 +168,7 @@ impl Artifact {
             fs::write(job.out.join(self.file()), disk::pack(&image)?)?;
             fs::remove_file(image)?;
         }
-        if self == Self::BaseTemplate {
+        if Self::FROM_DEBIAN.contains(&self) {
             let archive = job.out.join("root.tar");
             let mut builder = Builder::create(&job.out.join(self.file()), DEFAULT_MAX_SIZE)?;
             builder.add_layer(BufReader::new(File::open(&archive)?))?;

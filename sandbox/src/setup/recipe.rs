@@ -26,6 +26,10 @@ pub static BASE: Recipe = Recipe {
     files: include_dir!("$CARGO_MANIFEST_DIR/../rootfs/base"),
     digest: env!("DIGEST:rootfs/base"),
 };
+pub static INTERPRETER: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../rootfs/code-interpreter"),
+    digest: env!("DIGEST:rootfs/code-interpreter"),
+};
 pub static BLANK_DISK: Recipe = Recipe {
     files: include_dir!("$CARGO_MANIFEST_DIR/../rootfs/blank-disk"),
     digest: env!("DIGEST:rootfs/blank-disk"),

@@ -20,13 +20,16 @@ pub use self::build::{Build, for_image};
 pub use self::dockerfile::Dockerfile;
 pub use self::name::Name;
 pub use self::origin::Origin;
-pub use self::service::{Service, parse_command};
+pub use self::service::{INTERPRETER_PORT, Service, parse_command};
 pub use self::store::{Summary, list, remove};
 use crate::setup::{self, Artifact};
 use crate::{Cache, Home, Installation, Size};
 
 /// What interpreters and compilers need to get anything done.
 const IMAGE_MEMORY_MIB: u32 = 512;
+
+/// Its warm kernel takes a fifth of this.
+const INTERPRETER_MEMORY_MIB: u32 = 1024;
 
 /// One generation of a template. While any clone of this exists, it is not collected.
 #[derive(Clone, Debug)]
@@ -94,11 +97,22 @@ impl Default for Template {
 }
 
 impl Template {
-    fn built_ins() -> [Self; 2] {
+    fn built_ins() -> [Self; 3] {
         let process =
             Process { env: vec![("LANG".into(), "C.UTF-8".into())], ..Process::default() };
         let base = Settings { process, own_run: true, ..Settings::default() };
-        [Self::default(), Self::built_in(Artifact::BaseTemplate, base)]
+        let (user, workdir) = (Some("user".into()), Some("/home/user".into()));
+        let interpreter = Settings {
+            process: Process { user, workdir, ..base.process.clone() },
+            service: Some(Service::interpreter()),
+            memory_mib: INTERPRETER_MEMORY_MIB,
+            ..base.clone()
+        };
+        [
+            Self::default(),
+            Self::built_in(Artifact::BaseTemplate, base),
+            Self::built_in(Artifact::InterpreterTemplate, interpreter),
+        ]
     }
 
     fn built_in(artifact: Artifact, settings: Settings) -> Self {

@@ -15,6 +15,9 @@ use crate::text::{last_lines, quote};
 
 const BETWEEN_CHECKS: Duration = Duration::from_millis(250);
 
+/// Where E2B's SDKs look for the service that runs cells.
+pub const INTERPRETER_PORT: u16 = 49999;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Service {
     /// It may run for ever, or leave a daemon behind and succeed.
@@ -30,6 +33,18 @@ pub fn parse_command(text: &str) -> Vec<String> {
 }
 
 impl Service {
+    /// The one in `rootfs/code-interpreter`. It listens only once its kernel is warm.
+    pub(super) fn interpreter() -> Self {
+        let (port, module) = (INTERPRETER_PORT.to_string(), "bellglass_interpreter");
+        let connect = format!(": </dev/tcp/127.0.0.1/{port}");
+        Self {
+            start: ["/usr/bin/python3", "-Pm", module, &port].map(str::to_owned).into(),
+            ready: ["/bin/bash", "-c", &connect].map(str::to_owned).into(),
+            // Seconds on hardware, but minutes on a busy emulated host.
+            limit: Duration::from_secs(1200),
+        }
+    }
+
     /// Returns once the service is ready. From then on its output is dropped.
     pub(crate) async fn start(&self, guest: &Guest) -> Result<()> {
         let (output, check_output) = (Tail::default(), Tail::default());

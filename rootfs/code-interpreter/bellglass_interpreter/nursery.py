@@ -1,0 +1,91 @@
+"""A process that has done the slow imports, and of which each kernel is a fork."""
+
+import contextlib
+import gc
+import io
+import json
+import os
+import signal
+import site
+import socket
+import sys
+import threading
+from pathlib import Path
+from typing import NoReturn
+
+from . import kernel
+
+
+class Nursery:
+    """Must be made while this process has one thread."""
+
+    def __init__(self) -> None:
+        _warm_up()
+        self._turn = threading.Lock()
+        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        if os.fork() == 0:
+            self._line.close()
+            _serve(theirs)
+        theirs.close()
+
+    def spawn(self, connection_file: Path, cwd: str) -> tuple[int, int]:
+        """Gives a new kernel's pid, which is also its group's, and a descriptor of it."""
+        with self._turn:
+            self._line.send(json.dumps([str(connection_file), cwd]).encode())
+            pid, descriptors, _, _ = socket.recv_fds(self._line, 32, 1)
+        if not descriptors:
+            raise OSError("the process that starts kernels was killed")
+        return int(pid), descriptors[0]
+
+
+def _warm_up() -> None:
+    """Both libraries import much of themselves only at their first use."""
+    os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    import matplotlib.pyplot
+    import pandas
+
+    table = pandas.DataFrame({"a": [0.5]})
+    table.to_html()
+    table.to_string()
+    figure = matplotlib.figure.Figure(figsize=(1, 1))
+    figure.add_subplot().plot(table["a"])
+    figure.savefig(io.BytesIO(), format="png")
+    # A collection would otherwise copy most pages, in every kernel and every clone.
+    gc.freeze()
+
+
+def _serve(line: socket.socket) -> NoReturn:
+    while order := line.recv(1 << 16):
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        if (pid := os.fork()) == 0:
+            line.close()
+            _become_kernel(*json.loads(order))
+        descriptor = os.pidfd_open(pid)
+        socket.send_fds(line, [b"%d" % pid], [descriptor])
+        os.close(descriptor)
+    os._exit(0)
+
+
+def _become_kernel(connection_file: str, cwd: str) -> NoReturn:
+    try:
+        os.setsid()
+        os.chdir(cwd)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        Path("/proc/self/oom_score_adj").write_text("500")
+        # ipykernel copies to these what a cell's programs print.
+        with open(os.devnull, "r+b") as nothing:
+            for descriptor in range(3):
+                os.dup2(nothing.fileno(), descriptor)
+        if _is_outdated():
+            os.execv(sys.executable, [sys.executable, "-Pm", kernel.__name__, connection_file])
+        kernel.run(connection_file)
+    finally:
+        os._exit(1)
+
+
+def _is_outdated() -> bool:
+    """Whether pip has installed another version of something that is imported already."""
+    folders = [Path(site.getusersitepackages()), Path(site.getsitepackages()[0])]
+    return any(entry.stem in sys.modules for folder in folders for entry in folder.glob("*"))
