@@ -1,5 +1,6 @@
 """Reads a chart's data back out of a matplotlib figure that has been drawn."""
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -155,7 +156,7 @@ def _values(axis: Any, numbers: Iterable[Any]) -> list[Any]:
         return [Period(ordinal=int(it), freq=frequency).to_timestamp() for it in numbers]
     from matplotlib.dates import num2date
 
-    return [num2date(it).replace(tzinfo=None) if it == it else None for it in numbers]
+    return [None if math.isnan(it) else num2date(it).replace(tzinfo=None) for it in numbers]
 
 
 class _Names:
@@ -169,15 +170,16 @@ class _Names:
 
     def at(self, place: float) -> str:
         if self._labels:
-            nearest = min(self._labels, key=lambda tick: abs(tick - place))
-            return self._labels.get(place) or self._labels[nearest]
+            if place not in self._labels:
+                place = min(self._labels, key=lambda tick: abs(tick - place))
+            return self._labels[place]
         if _scale(self._axis) == "datetime":
             return str(_values(self._axis, [place])[0].isoformat())
         return f"{place:g}"
 
 
 def _tick_labels(axis: Any) -> list[str]:
-    return list(axis.get_major_formatter().format_ticks(axis.get_ticklocs()))
+    return [str(it) for it in axis.get_major_formatter().format_ticks(axis.get_ticklocs())]
 
 
 def _label(artist: Any, fallback: str) -> str:

@@ -1,5 +1,6 @@
 """Contexts: each has a language, a folder, and an engine that holds its state."""
 
+import functools
 import os
 import secrets
 import select
@@ -26,7 +27,7 @@ class Refusal(Exception):
 class Context:
     def __init__(self, name: str, language: str, cwd: str, start: Callable[[str], Engine]) -> None:
         self.description = {"id": name, "language": language, "cwd": cwd}
-        self._start = lambda: start(cwd)
+        self._start = functools.partial(start, cwd)
         self._engine: Engine | None = None
         self._is_removed = False
         self._turn = threading.Lock()

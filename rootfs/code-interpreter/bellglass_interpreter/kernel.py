@@ -1,5 +1,6 @@
 """What runs in a kernel's own process: ipykernel, and our additions to it."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -7,8 +8,10 @@ import random
 import site
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
+from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelapp import IPKernelApp
 from IPython.core.formatters import BaseFormatter
 from traitlets.config import Config
@@ -21,47 +24,58 @@ class FieldsFormatter(BaseFormatter):  # type: ignore[misc]
         try:
             fields = fields_of(value)
             return json.dumps(fields) if fields else None
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - The other formats must still arrive.
             print(f"bellglass: a result lacks its data: {error}", file=sys.stderr)
             return None
 
 
-class Surroundings:
+class Kernel(IPythonKernel):  # type: ignore[misc]
     """Gives each cell its variables, and each copy of the guest its own random numbers."""
 
-    def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
         self._host_name = ""
         self._lasting: dict[str, str] = {}
-        self._covered: dict[str, str | None] = {}
+        display = self.shell.display_formatter
+        display.formatters[FIELDS] = FieldsFormatter(parent=display)
 
-    def enter(self, _cell: object) -> None:
+    async def do_execute(self, *arguments: Any, **options: Any) -> Any:
+        variables = self.get_parent()["metadata"]
+        self._reseed_if_copied()
+        self._set_lasting(variables["lasting"])
+        # A command may have installed a package since the last cell.
+        importlib.invalidate_caches()
+        with _passing(variables["passing"]):
+            time.tzset()
+            return await super().do_execute(*arguments, **options)
+
+    def _reseed_if_copied(self) -> None:
+        """A clone or a fork has a new host name. A sandbox that is resumed has not."""
         if self._host_name != (host_name := os.uname().nodename):
             self._host_name = host_name
             random.seed()
             if numpy_random := sys.modules.get("numpy.random"):
                 numpy_random.seed()
 
-        variables = self._kernel.get_parent()["metadata"]
-        # Each is set once, so that a cell can change it for later ones.
-        news = dict(variables["lasting"].items() - self._lasting.items())
+    def _set_lasting(self, variables: dict[str, str]) -> None:
+        """Sets each only once, so that a cell can change it for later ones."""
+        news = dict(variables.items() - self._lasting.items())
         self._lasting |= news
         os.environ.update(news)
         paths = news.get("PYTHONPATH", "").split(os.pathsep)
         sys.path[:0] = [path for path in paths if path and path not in sys.path]
-        self._covered = {name: os.environ.get(name) for name in variables["passing"]}
-        os.environ.update(variables["passing"])
-        time.tzset()
-        # A command may have installed a package since the last cell.
-        importlib.invalidate_caches()
 
-    def leave(self, _outcome: object) -> None:
-        while self._covered:
-            name, value = self._covered.popitem()
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+
+@contextlib.contextmanager
+def _passing(variables: dict[str, str]) -> Iterator[None]:
+    covered = {name: os.environ[name] for name in variables if name in os.environ}
+    try:
+        os.environ.update(variables)
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(covered)
 
 
 def run(connection_file: str) -> None:
@@ -70,13 +84,8 @@ def run(connection_file: str) -> None:
         sys.path.insert(sys.path.index(site.getsitepackages()[0]), own_packages)
     sys.argv = ["ipykernel"]
     config = Config(HistoryManager={"enabled": False}, InteractiveShell={"colors": "NoColor"})
-    app = IPKernelApp.instance(config=config, connection_file=connection_file)
+    app = IPKernelApp.instance(config=config, kernel_class=Kernel, connection_file=connection_file)
     app.initialize([])
-    display = app.shell.display_formatter
-    display.formatters[FIELDS] = FieldsFormatter(parent=display)
-    surroundings = Surroundings(app.kernel)
-    app.shell.events.register("pre_run_cell", surroundings.enter)
-    app.shell.events.register("post_run_cell", surroundings.leave)
     app.start()
 
 

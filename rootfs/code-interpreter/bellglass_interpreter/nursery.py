@@ -5,7 +5,6 @@ import gc
 import io
 import json
 import os
-import signal
 import site
 import socket
 import sys
@@ -72,7 +71,6 @@ def _become_kernel(connection_file: str, cwd: str) -> NoReturn:
     try:
         os.setsid()
         os.chdir(cwd)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         Path("/proc/self/oom_score_adj").write_text("500")
         # ipykernel copies to these what a cell's programs print.
         with open(os.devnull, "r+b") as nothing:

@@ -104,7 +104,9 @@ impl Artifact {
                 (Tool::KERNEL_BUILD, sources.kernel.is_none().then_some(Tool::KernelSource))
             }
             Self::MinimalTemplate => (Tool::TEMPLATE_BUILD, None),
-            Self::BaseTemplate | Self::InterpreterTemplate => (Tool::BOOTSTRAP, Some(Tool::PackageLists)),
+            Self::BaseTemplate | Self::InterpreterTemplate => {
+                (Tool::BOOTSTRAP, Some(Tool::PackageLists))
+            }
             Self::BlankDisk => (Tool::DISK_BUILD, None),
             Self::StockKernel => (
                 Tool::STOCK_KERNEL_BUILD,

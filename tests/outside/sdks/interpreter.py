@@ -126,6 +126,14 @@ class Contexts(Cells):
         self.cell(f"mkdir -p {folder}; echo 'x = 5' >{folder}/fresh.py", language="bash")
         self.assertEqual(self.cell("import fresh; fresh.x").text, "5")
 
+    def test_a_new_context_has_a_library_that_pip_has_replaced(self):
+        library = self.cell("import site; site.getusersitepackages()").text + "/pandas.py"
+        self.cell(f"mkdir -p $(dirname {library}); echo 'x = 6' >{library}", language="bash")
+        self.addCleanup(self.cell, f"rm {library}", language="bash")
+        context = shared().create_code_context(request_timeout=300)
+        self.addCleanup(shared().remove_code_context, context)
+        self.assertEqual(self.cell("import pandas; pandas.x", context=context).text, "6")
+
 
 class Copies(Cells):
     def test_state_survives_a_fork_and_a_pause_but_random_numbers_are_not_shared(self):

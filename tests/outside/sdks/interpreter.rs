@@ -27,7 +27,9 @@ fn cells_run_and_are_on_record() {
         Vec::from_iter(log.records.iter().filter(|record| record["command"] == request["seq"]))
     };
 
-    let [started, printed, raised, ended] = story("# on record")[..] else { panic!("{}", log.text) };
+    let [started, printed, raised, ended] = story("# on record")[..] else {
+        panic!("{}", log.text)
+    };
     assert_eq!(started["type"], "command.started");
     assert_eq!([&printed["data"], &raised["data"]], ["said\n", "KeyError: 7\n"]);
     assert_eq!([&ended["status"], &ended["stdout_bytes"]], [1, 5]);

@@ -20,7 +20,11 @@ class Results(Cells):
             pandas.DataFrame({"z": [2**60, 2], "a": [0.1 + 0.2, None], 3: days})
         """
         [result] = self.cell(code).results
-        columns = [("z", [2**60, 2]), ("a", [0.1 + 0.2, None]), ("3", ["2024-02-29T00:00:00", None])]
+        columns = [
+            ("z", [2**60, 2]),
+            ("a", [0.1 + 0.2, None]),
+            ("3", ["2024-02-29T00:00:00", None]),
+        ]
         self.assertEqual(list(result.data.items()), columns)
         self.assertIn("<table", result.html)
 
@@ -39,7 +43,9 @@ class Results(Cells):
     def test_a_result_that_is_too_large_says_what_it_lost(self):
         code = "display({'text/html': 'x' * (8 << 20), 'text/plain': 'y' * 400_000}, raw=True)"
         execution = self.cell(code)
-        self.assertEqual((execution.results[0].html, len(execution.results[0].text)), (None, 400_000))
+        self.assertEqual(
+            (execution.results[0].html, len(execution.results[0].text)), (None, 400_000)
+        )
         self.assertIn("lost its html", execution.logs.stderr[0])
 
     def test_a_line_chart(self):

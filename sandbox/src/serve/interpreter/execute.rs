@@ -48,7 +48,9 @@ pub async fn execute(visit: Visit, wish: Wish) -> Outcome {
     let Wish { code, context_id, language, env_vars } = wish;
     let own = env_vars.unwrap_or_default();
     let interpreter = match (&context_id, &language) {
-        (Some(_), Some(_)) => return Err(Problem::invalid("give a context or a language, not both")),
+        (Some(_), Some(_)) => {
+            return Err(Problem::invalid("give a context or a language, not both"));
+        }
         (id, language) => id.as_deref().or(language.as_deref()).unwrap_or("python"),
     };
     check_name(interpreter)?;
@@ -60,7 +62,8 @@ pub async fn execute(visit: Visit, wish: Wish) -> Outcome {
     secrets.retain(|name| !own.contains_key(name));
     let (mut own, own_secrets) = split_secrets(own, &policy)?;
     secrets.extend(own_secrets);
-    let is_file = |name: &&String| policy.secret(name).is_ok_and(|it| it.delivery == Delivery::File);
+    let is_file =
+        |name: &&String| policy.secret(name).is_ok_and(|it| it.delivery == Delivery::File);
     if let Some(name) = secrets.iter().find(is_file) {
         return Err(Problem::unsupported(format!(
             "a secret's file in run_code, and the policy delivers {name} only so"

@@ -92,9 +92,9 @@ async fn ask(live: &Live, method: Method, path: &str, body: &Value) -> Outcome<I
 async fn read(live: &Live, body: Incoming) -> Outcome<Value> {
     let whole = timeout(PATIENCE, Limited::new(body, LONGEST_ANSWER).collect());
     let bytes = whole.await.map_err(|_| too_slow())?.ok().map(|it| it.to_bytes().to_vec());
-    bytes
-        .and_then(|bytes| serde_json::from_slice(&redacted(live, bytes)).ok())
-        .ok_or_else(|| misbehaves(format!("did not answer with up to {LONGEST_ANSWER} bytes of JSON")))
+    bytes.and_then(|bytes| serde_json::from_slice(&redacted(live, bytes)).ok()).ok_or_else(|| {
+        misbehaves(format!("did not answer with up to {LONGEST_ANSWER} bytes of JSON"))
+    })
 }
 
 /// The redactor knows how JSON spells a value.
