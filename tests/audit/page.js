@@ -1,14 +1,9 @@
 // Usage: node page.js CHECK PAGE. Drives an exported page in Chromium.
 
 import assert from "node:assert/strict";
-import { existsSync } from "node:fs";
 import { pathToFileURL } from "node:url";
-import { chromium } from "playwright-core";
+import { browser } from "./browser.js";
 
-const executablePath = process.env.PATH.split(":").map((folder) => `${folder}/chromium`).find(existsSync);
-assert(executablePath, "chromium is not on PATH; tests/fixtures/browser installs it");
-const args = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"];
-const browser = await chromium.launch({ executablePath, args });
 const page = await browser.newPage({ viewport: { width: 1400, height: 1000 }, offline: true });
 page.setDefaultTimeout(120_000);
 

@@ -15,6 +15,7 @@ tests![
     an_unusable_home_is_refused_with_the_fix,
     a_missing_sibling_is_named,
     every_program_is_static,
+    completions_know_every_commands_options,
 ];
 
 fn bad_options_are_refused_by_name() {
@@ -47,4 +48,19 @@ fn a_missing_sibling_is_named() {
 fn every_program_is_static() {
     assert!(PROGRAMS.iter().all(|name| is_static(&support::program(name))));
     assert!(!is_static(Path::new("/usr/bin/env")));
+}
+
+fn completions_know_every_commands_options() {
+    for shell in ["bash", "elvish", "fish", "powershell", "zsh"] {
+        let script = Outcome::of(&mut bellglass(&["completions", shell])).success();
+        for option in ["cpu-share", "idle-limit", "count", "denied", "max-sandboxes"] {
+            assert!(script.contains(option), "{shell} lacks --{option}");
+        }
+    }
+    let complete = r#"eval "$("$0" completions bash)"; COMP_WORDS=(bellglass exec --t) COMP_CWORD=2
+        _bellglass bellglass --t exec; echo "${COMPREPLY[@]}""#;
+    let mut bash = Command::new("bash");
+    bash.args(["-c", complete]).arg(support::program(BELLGLASS));
+    assert_eq!(Outcome::of(&mut bash).success(), "--tty\n");
+    Outcome::of(&mut bellglass(&["completions", "csh"])).failure(125, &["csh", "zsh"]);
 }

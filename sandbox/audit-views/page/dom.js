@@ -57,3 +57,9 @@ export function seconds(micros) {
 export function grouped(number) {
   return number.toLocaleString("en");
 }
+
+export function switchTheme() {
+  const { style } = document.documentElement;
+  const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  style.colorScheme = isDark ? "light" : "dark";
+}

@@ -29,11 +29,33 @@ export class List {
 
   /** @param {number} length */
   reset(length, selected = -1) {
+    this.#resize(length, selected);
+    this.reveal(Math.max(selected, 0));
+  }
+
+  /**
+   * For a list that grows. If its end was in view it stays so, unless a row is selected.
+   * @param {number} length
+   * @param {number} dropped How many rows have gone from its start.
+   */
+  extend(length, dropped) {
+    const { view } = this;
+    const top = view.scrollTop;
+    const follows = this.selected < 0 && view.scrollHeight - top - view.clientHeight < ROW_HEIGHT;
+    this.#resize(length, Math.max(-1, this.selected - dropped));
+    view.scrollTop = follows ? view.scrollHeight : top - dropped * ROW_HEIGHT;
+    this.draw();
+  }
+
+  /**
+   * @param {number} length
+   * @param {number} selected
+   */
+  #resize(length, selected) {
     this.length = length;
     this.selected = selected;
     this.view.classList.toggle("empty", length === 0);
     this.#spacer.style.height = `${Math.min(length * ROW_HEIGHT, TALLEST)}px`;
-    this.reveal(Math.max(selected, 0));
   }
 
   /** @param {number} index */

@@ -1,5 +1,7 @@
 // The log, as html.rs embeds it. Every string in it is already inert.
 
+import { familyOf } from "./kinds.js";
+
 /**
  * @typedef {[command: number, isError: boolean, text: string]} Output
  * @typedef {[number, number, string, string, string | null, string, string, string, number | null, Output | null]} Row
@@ -13,34 +15,12 @@
  *   panels: {title: string, total: string, lines: Line[], left_out: number}[]}} About
  */
 
-/** @type {Record<string, string>} */
-export const FAMILIES = {
-  command: "Commands", program: "Programs", file: "Files", net: "Network",
-  secret: "Secrets", model: "Models", sandbox: "Sandbox",
-};
-
-/** Gravest first. @type {Record<string, {title: string, tone: string}>} */
-export const CONCERNS = {
-  leak: { title: "Leaked secrets", tone: "bad" },
-  denied: { title: "Denials", tone: "bad" },
-  gap: { title: "Gaps in the log", tone: "warn" },
-  limit: { title: "Limits hit", tone: "warn" },
-  failure: { title: "Failures", tone: "warn" },
-};
-
 /** @param {string} name */
 function embedded(name) {
   return [...document.querySelectorAll(`script.${name}`)].flatMap((block) => {
     block.remove();
     return JSON.parse(block.textContent);
   });
-}
-
-/** @param {string} kind */
-function familyOf(kind) {
-  const family = kind.slice(0, kind.indexOf("."));
-  if (family === "files" || family === "transfer") return "file";
-  return Object.hasOwn(FAMILIES, family) ? family : "sandbox";
 }
 
 /** @type {About} */

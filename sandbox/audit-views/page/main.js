@@ -1,6 +1,7 @@
 // Joins the views to each other, to the details pane and to the keyboard.
 
-import { button, byId, control, make, terms } from "./dom.js";
+import { button, byId, control, make, switchTheme, terms } from "./dom.js";
+import { provenance } from "./kinds.js";
 import { about, events, isUntrusted, processes } from "./log.js";
 import { Replay } from "./replay.js";
 import { drawSummary } from "./summary.js";
@@ -65,7 +66,7 @@ function toReplay(command, time) {
 
 /** @param {import("./log.js").LogEvent} event */
 function trust(event) {
-  const source = event.by === "host" ? "The host observed this." : "The guest reported this; root in the guest could have forged it.";
+  const source = provenance(event.by);
   if (!about.report) return `${source} The log was not verified.`;
   if (isUntrusted(event)) return "The log was tampered with, and no signature holds for this record.";
   return `${source} ${event.index < about.report.signed_through ? "A" : "No"} signature covers the record.`;
@@ -139,9 +140,7 @@ byId("search").addEventListener("input", () => {
   show(currentView === "processes" ? currentView : "timeline", false);
 });
 byId("theme").addEventListener("click", () => {
-  const { style } = document.documentElement;
-  const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  style.colorScheme = isDark ? "light" : "dark";
+  switchTheme();
   timeline.strip.draw();
 });
 document.addEventListener("keydown", onKey);

@@ -1,7 +1,8 @@
 // Events over time, as stacked bars. Dragging across them chooses a span.
 
 import { make } from "./dom.js";
-import { CONCERNS, FAMILIES, duration } from "./log.js";
+import { CONCERNS, FAMILIES } from "./kinds.js";
+import { duration } from "./log.js";
 
 const BAR_WIDTH = 7;
 const MARKS_HEIGHT = 12;

@@ -1,7 +1,8 @@
 // The first view: whether the log can be believed, and what in it needs a look.
 
 import { button, byId, grouped, make, seconds, terms } from "./dom.js";
-import { CONCERNS, about, events, processes } from "./log.js";
+import { CONCERNS } from "./kinds.js";
+import { about, events, processes } from "./log.js";
 
 const MOST_ITEMS = 50;
 

@@ -1,8 +1,9 @@
 // The list of events, and the filters above it.
 
 import { button, byId, control, grouped, make, marked, seconds } from "./dom.js";
+import { CONCERNS, FAMILIES } from "./kinds.js";
 import { List } from "./list.js";
-import { CONCERNS, FAMILIES, duration, events, isUntrusted, processes, subtreeEnd } from "./log.js";
+import { duration, events, isUntrusted, processes, subtreeEnd } from "./log.js";
 import { Strip } from "./strip.js";
 
 /** @typedef {import("./log.js").LogEvent} Shown */

@@ -63,6 +63,11 @@ pub struct Narrator {
 }
 
 impl Narrator {
+    /// For a reading that may begin after the record that names the sandbox.
+    pub(crate) fn of(sandbox: SandboxId) -> Self {
+        Self { sandbox: Some(sandbox), ..Self::default() }
+    }
+
     pub fn entry<'a>(&mut self, record: Record, line: &'a [u8]) -> Entry<'a> {
         #[derive(Default, Deserialize)]
         struct Tag {

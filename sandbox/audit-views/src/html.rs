@@ -18,12 +18,15 @@ use crate::tree::Tree;
 use crate::{Check, Entry, Flaws, Source, inert};
 
 const BODY: &str = include_str!("../page/body.html");
-const STYLE: &str = include_str!("../page/style.css");
-/// Modules, each after those that it imports.
-const SCRIPTS: [&str; 9] = [
-    include_str!("../page/dom.js"),
+pub(crate) const STYLE: &str = include_str!("../page/style.css");
+pub(crate) const DOM: &str = include_str!("../page/dom.js");
+pub(crate) const KINDS: &str = include_str!("../page/kinds.js");
+pub(crate) const LIST: &str = include_str!("../page/list.js");
+const SCRIPTS: [&str; 10] = [
+    DOM,
+    KINDS,
+    LIST,
     include_str!("../page/log.js"),
-    include_str!("../page/list.js"),
     include_str!("../page/strip.js"),
     include_str!("../page/summary.js"),
     include_str!("../page/timeline.js"),
@@ -34,20 +37,35 @@ const SCRIPTS: [&str; 9] = [
 
 const BLOCK_ROWS: usize = 2000;
 const FIELD_LIMIT: usize = 8 << 10;
-const MOST_FIELDS: usize = 64;
+pub(crate) const MOST_FIELDS: usize = 64;
+
+/// A page's one script, and the content security policy that allows only that and its style.
+pub(crate) struct Assets {
+    pub script: String,
+    pub policy: String,
+}
+
+impl Assets {
+    /// Each module must come after those that it imports.
+    pub fn new(modules: &[&str], style: &str) -> Self {
+        let lines = modules.iter().flat_map(|module| module.split_inclusive('\n'));
+        let script = String::from_iter(lines.filter(|line| !line.starts_with("import ")));
+        let [script_hash, style_hash] =
+            [script.as_str(), style].map(|text| STANDARD.encode(digest(&SHA256, text.as_bytes())));
+        let policy = format!(
+            "default-src 'none'; script-src 'sha256-{script_hash}'; style-src 'sha256-{style_hash}'; \
+             base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+        );
+        Self { script, policy }
+    }
+}
 
 pub fn write(source: &mut Source, check: &Check, out: &mut dyn Write) -> Result<Flaws> {
-    // The modules become one, so that the page is one file.
-    let lines = SCRIPTS.iter().flat_map(|script| script.split_inclusive('\n'));
-    let script = String::from_iter(lines.filter(|line| !line.starts_with("import ")));
-    let [script_hash, style_hash] =
-        [script.as_str(), STYLE].map(|text| STANDARD.encode(digest(&SHA256, text.as_bytes())));
+    let Assets { script, policy } = Assets::new(&SCRIPTS, STYLE);
     write!(
         out,
         "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
-         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; \
-         script-src 'sha256-{script_hash}'; style-src 'sha256-{style_hash}'; base-uri 'none'; \
-         form-action 'none'; require-trusted-types-for 'script'\">\n\
+         <meta http-equiv=\"Content-Security-Policy\" content=\"{policy}\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
          <title>Audit log</title>\n<style>{STYLE}</style>\n{BODY}"
     )?;

@@ -1,4 +1,4 @@
-//! Ways to read an audit log: on a terminal, as OCSF, over OTLP, and as a page.
+//! Ways to read an audit log: on a terminal, as OCSF, over OTLP, and as a page, still or live.
 //!
 //! A [`Source`] yields an [`Entry`] for each record, and every view takes its words from the
 //! entry's [`Description`]. A log may be forged from end to end, so nothing here trusts it.
@@ -9,10 +9,12 @@ mod filter;
 pub mod html;
 pub mod inert;
 pub mod listing;
+pub mod live;
 pub mod ocsf;
 pub mod otlp;
 mod overview;
 mod source;
+mod tail;
 pub mod terminal;
 mod tree;
 mod units;
@@ -21,3 +23,4 @@ pub use self::describe::{Concern, Description};
 pub use self::entry::{Entry, Narrator};
 pub use self::filter::{Filter, Moment};
 pub use self::source::{Check, Flaws, Source, Visitor};
+pub use self::tail::{Phase, Tail};

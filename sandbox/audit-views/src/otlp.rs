@@ -4,8 +4,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::Read;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, SystemTime};
+use std::{env, thread};
 
 use anyhow::{Context, Error, Result, anyhow};
 use bellglass_audit::SandboxId;
@@ -32,13 +32,21 @@ const REPLY_BYTES: u64 = 64 << 10;
 pub struct Collector {
     url: Uri,
     headers: HeaderMap,
-    /// How often a batch is sent again before the export fails.
-    pub retries: u32,
+    patience: Patience,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Patience {
+    /// After a passing failure a batch is sent again this often. Then the export fails.
+    Retries(u32),
+    /// The export never fails, since even a bad credential may be mended at the collector. A batch
+    /// that is itself refused counts as rejected, or else it would hold back all that follows.
+    Endless,
 }
 
 impl Collector {
     /// A URL with no path gets `/v1/logs`.
-    pub fn new(url: &str, retries: u32) -> Result<Self> {
+    pub fn new(url: &str, patience: Patience) -> Result<Self> {
         let parse = || {
             let url: Uri = url.trim().parse().ok()?;
             let scheme = url.scheme_str().filter(|it| matches!(*it, "http" | "https"))?;
@@ -48,7 +56,7 @@ impl Collector {
         };
         let url =
             parse().context("give the collector's URL, such as https://otel.example.com:4318")?;
-        Ok(Self { url, headers: HeaderMap::new(), retries })
+        Ok(Self { url, headers: HeaderMap::new(), patience })
     }
 
     /// Takes `NAME=VALUE` or `NAME: VALUE`, in place of any earlier value.
@@ -64,10 +72,15 @@ impl Collector {
         Ok(())
     }
 
-    /// Takes the format of `OTEL_EXPORTER_OTLP_HEADERS`: percent-encoded, with commas between.
-    pub fn set_headers(&mut self, list: &str) -> Result<()> {
-        let mut headers = list.split(',').filter(|header| !header.trim().is_empty());
-        headers.try_for_each(|header| self.set_header(&Vec::from_iter(percent_decode_str(header))))
+    /// Reads OpenTelemetry's variables, whose headers are percent-encoded, with commas between.
+    pub fn set_headers_from_env(&mut self) -> Result<()> {
+        for variable in ["OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_LOGS_HEADERS"] {
+            let list = env::var_os(variable).unwrap_or_default();
+            for header in list.to_string_lossy().split(',').filter(|it| !it.trim().is_empty()) {
+                self.set_header(&Vec::from_iter(percent_decode_str(header))).context(variable)?;
+            }
+        }
+        Ok(())
     }
 
     fn agent(&self) -> Agent {
@@ -139,6 +152,8 @@ pub struct Exporter<'a> {
 
 enum Setback {
     Passing(Error, Option<Duration>),
+    /// Of the batch itself.
+    Refusal(Error),
     Final(Error),
 }
 
@@ -162,19 +177,25 @@ impl<'a> Exporter<'a> {
     }
 
     fn deliver(&self) -> Result<Value> {
-        let (body, mut backoff, mut retries) = (self.body(), FIRST_WAIT, self.collector.retries);
+        use Setback::{Final, Passing, Refusal};
+        let (body, mut backoff, mut patience) = (self.body(), FIRST_WAIT, self.collector.patience);
         loop {
-            let (error, asked) = match self.post(&body) {
-                Ok(reply) => return Ok(reply),
-                Err(Setback::Passing(error, asked)) if retries > 0 => (error, asked),
-                Err(Setback::Passing(error, _) | Setback::Final(error)) => return Err(error),
+            let (error, asked) = match (self.post(&body), &mut patience) {
+                (Ok(reply), _) => return Ok(reply),
+                (Err(Passing(error, asked)), Patience::Retries(left @ 1..)) => {
+                    *left -= 1;
+                    (error, asked)
+                }
+                (Err(Passing(error, asked)), Patience::Endless) => (error, asked),
+                (Err(Final(error)), Patience::Endless) => (error, None),
+                (Err(Passing(error, _) | Refusal(error) | Final(error)), _) => return Err(error),
             };
             // So that many senders do not all come back at once.
             let jitter = (RandomState::new().hash_one(()) % 256) as f64 / 1024.0;
             let wait = backoff.mul_f64(1.0 + jitter).max(asked.unwrap_or_default());
             (self.warn)(&format!("{error}; trying again in {:.1} s", wait.as_secs_f64()));
             thread::sleep(wait);
-            (backoff, retries) = (LONGEST_BACKOFF.min(backoff * 2), retries - 1);
+            backoff = LONGEST_BACKOFF.min(backoff * 2);
         }
     }
 
@@ -211,6 +232,7 @@ impl<'a> Exporter<'a> {
         let asked =
             response.headers().get("retry-after").and_then(|it| retry_after(it.to_str().ok()?));
         Err(match status.as_u16() {
+            400 | 413 => Setback::Refusal(error),
             429 | 502..=504 => Setback::Passing(error, asked),
             _ => Setback::Final(error),
         })
@@ -238,13 +260,19 @@ impl Visitor for Exporter<'_> {
         let (Some(&(first, _)), Some(&(last, _))) = (self.batch.first(), self.batch.last()) else {
             return Ok(());
         };
-        let reply = self.deliver().context(Undelivered { resume_from: first })?;
-        let (partial, sent) = (&reply["partialSuccess"], self.batch.len() as u64);
-        // A 64-bit number may come as a string.
-        let rejected = &partial["rejectedLogRecords"];
-        let rejected = rejected.as_u64().or_else(|| rejected.as_str()?.parse().ok());
-        let rejected = rejected.unwrap_or(0).min(sent);
-        let words = self.collector.quote(partial["errorMessage"].as_str().unwrap_or_default());
+        let sent = self.batch.len() as u64;
+        let (rejected, words) = match self.deliver() {
+            Ok(reply) => {
+                let partial = &reply["partialSuccess"];
+                // A 64-bit number may come as a string.
+                let rejected = &partial["rejectedLogRecords"];
+                let rejected = rejected.as_u64().or_else(|| rejected.as_str()?.parse().ok());
+                let words = partial["errorMessage"].as_str().unwrap_or_default();
+                (rejected.unwrap_or(0).min(sent), self.collector.quote(words))
+            }
+            Err(error) if self.collector.patience == Patience::Endless => (sent, error.to_string()),
+            Err(error) => return Err(error.context(Undelivered { resume_from: first })),
+        };
         if rejected > 0 || !words.is_empty() {
             (self.warn)(&format!(
                 "the collector rejected {rejected} of records {first} to {last}: {words}"

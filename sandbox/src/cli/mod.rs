@@ -2,6 +2,7 @@
 
 mod audit;
 mod client;
+mod completions;
 mod doctor;
 mod grants;
 mod launcher;
@@ -68,6 +69,8 @@ enum Command {
     Setup(setup::Arguments),
     /// Show what this host can do, and the fix for each thing it can't
     Doctor(doctor::Arguments),
+    #[command(flatten)]
+    Completions(completions::Command),
     /// The part of a sandbox that runs on the emulated host
     #[command(hide = true)]
     Tunnel,
@@ -138,10 +141,11 @@ async fn dispatch(Arguments { host, command }: Arguments) -> Result<u8> {
         Command::Doctor(arguments) => doctor::doctor(&installation()?, host, arguments).await,
         Command::Serve(arguments) => serve::serve(installation()?, host, arguments).await,
         Command::Env(arguments) => project::env(arguments),
-        Command::Client(command) => client::run(command),
+        Command::Client(command) => client::run(command).await,
         Command::Project(command) => project::project(command),
         Command::Audit(command) => audit::audit(command),
         Command::Policy(command) => policy::policy(command).await,
+        Command::Completions(command) => completions::completions(command),
         Command::Tunnel => Err(remote::serve(&installation()?).await?),
     }
 }

@@ -1,6 +1,6 @@
 //! Joins a command in a guest to this process's streams, terminal and signals.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::future::pending;
 use std::io::{self, ErrorKind};
@@ -17,7 +17,7 @@ use super::signals::Signals;
 use super::stdio::{self, Chunk};
 use super::terminal::{self, RawMode};
 use crate::clock::until;
-use crate::execution::{Controls, Events, Execution, Progress, Stdin};
+use crate::execution::{Execution, Progress, Stdin};
 use crate::limits::Limit;
 
 /// How much output may wait for a slow reader before the command is held back.
@@ -45,51 +45,68 @@ pub struct Ended {
 }
 
 pub async fn relay(execution: Execution, signals: &mut Signals, tty: bool) -> Result<Ended> {
-    let Execution { stdin, controls, events } = execution;
-    let raw_mode = if tty { RawMode::enter().context("cannot set up the terminal")? } else { None };
-    let deadline = events.deadline();
-    let relay = Relay {
-        controls,
-        tty,
-        backlog: Arc::new(Semaphore::new(BACKLOG)),
-        signalled: Cell::new(false),
-        exited: Cell::new(false),
-        limits_reached: RefCell::default(),
+    let Execution { stdin, controls, mut events } = execution;
+    let (deadline, mut limits_reached) = (events.deadline(), Vec::new());
+    let next = async || {
+        let progress = events.next().await?;
+        if matches!(progress, Progress::Exited(_)) {
+            limits_reached = events.limits_reached().to_vec();
+        }
+        Ok(progress)
     };
-    // The terminal may have changed size while the guest booted.
-    relay.resize();
-
+    let control = |control| controls.send(control);
     let (exit, abandoned) = tokio::select! {
-        exit = relay.output(events) => (exit?, false),
-        error = input(stdin) => match error? {},
-        status = relay.signals(signals) => (Exit::Code(status), true),
+        ended = join(input(stdin), &control, next, signals, tty) => ended?,
         () = until(deadline) => (Exit::TimedOut, false),
     };
-    drop(raw_mode);
-    let mut limits_reached = relay.limits_reached.take();
     if exit == Exit::TimedOut && !limits_reached.contains(&Limit::Time) {
         limits_reached.push(Limit::Time);
     }
     Ok(Ended { status: exit.status(), limits_reached, abandoned })
 }
 
-struct Relay {
-    controls: Controls,
+/// Relays a command, wherever it runs. Also says whether a signal has given up on it.
+pub async fn join(
+    input: impl Future<Output = Result<Infallible>>,
+    control: &dyn Fn(Control),
+    next: impl AsyncFnMut() -> Result<Progress>,
+    signals: &mut Signals,
+    tty: bool,
+) -> Result<(Exit, bool)> {
+    let _raw_mode =
+        if tty { RawMode::enter().context("cannot set up the terminal")? } else { None };
+    let relay = Relay {
+        control,
+        tty,
+        backlog: Arc::new(Semaphore::new(BACKLOG)),
+        signalled: Cell::new(false),
+        exited: Cell::new(false),
+    };
+    // The terminal may have changed size while the guest booted.
+    relay.resize();
+    tokio::select! {
+        exit = relay.output(next) => Ok((exit?, false)),
+        error = input => match error? {},
+        status = relay.signals(signals) => Ok((Exit::Code(status), true)),
+    }
+}
+
+struct Relay<'a> {
+    control: &'a dyn Fn(Control),
     tty: bool,
     backlog: Arc<Semaphore>,
     signalled: Cell<bool>,
     exited: Cell<bool>,
-    limits_reached: RefCell<Vec<Limit>>,
 }
 
-impl Relay {
+impl Relay<'_> {
     /// Returns when the command has ended and its output has been written.
-    async fn output(&self, events: Events) -> Result<Exit> {
+    async fn output(&self, next: impl AsyncFnMut() -> Result<Progress>) -> Result<Exit> {
         let (chunks, failures) = stdio::writer();
         let mut written = std::pin::pin!(self.watch_writes(failures));
         let exit = tokio::select! {
             biased;
-            exit = self.queue(events, chunks) => exit,
+            exit = self.queue(next, chunks) => exit,
             // The writer outlasts the queue, so this is an error.
             Err(error) = &mut written => return Err(error),
         };
@@ -104,15 +121,12 @@ impl Relay {
 
     async fn queue(
         &self,
-        mut events: Events,
+        mut next: impl AsyncFnMut() -> Result<Progress>,
         chunks: mpsc::UnboundedSender<Chunk>,
     ) -> Result<Exit> {
         loop {
-            match events.next().await? {
-                Progress::Exited(exit) => {
-                    self.limits_reached.replace(events.limits_reached().to_vec());
-                    return Ok(exit);
-                }
+            match next().await? {
+                Progress::Exited(exit) => return Ok(exit),
                 Progress::Output(stream, bytes) => {
                     // Even an empty chunk costs memory, and a huge one must still fit.
                     let size = u32::try_from(bytes.len().clamp(64, BACKLOG))?;
@@ -131,12 +145,12 @@ impl Relay {
             if !matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) {
                 return Err(error).context("cannot write the command's output");
             }
-            self.controls.send(Control::CloseOutput(stream));
+            (self.control)(Control::CloseOutput(stream));
         }
         Ok(())
     }
 
-    /// Passes signals on. Returns a status if one of them must end the sandbox itself.
+    /// Passes signals on. Returns a status if one of them gives up on the command.
     async fn signals(&self, signals: &mut Signals) -> u8 {
         let mut last_interrupt: Option<Instant> = None;
         let mut ultimatum: Option<(Instant, u8)> = None;
@@ -168,13 +182,13 @@ impl Relay {
             if !self.signalled.replace(true) {
                 self.backlog.add_permits(BACKLOG_AFTER_SIGNAL);
             }
-            self.controls.send(Control::Signal(received.0.as_raw()));
+            (self.control)(Control::Signal(received.0.as_raw()));
         }
     }
 
     fn resize(&self) {
         if self.tty {
-            self.controls.send(Control::Resize(terminal::size()));
+            (self.control)(Control::Resize(terminal::size()));
         }
     }
 }

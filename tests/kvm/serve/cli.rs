@@ -1,1 +1,224 @@
-//! Tests.
+//! `exec` and `cp`, against a daemon's sandbox.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::kit::{Sandbox, operate};
+use crate::support::cli::{Outcome, Running, bellglass, output_with_input};
+use crate::support::daemon::{Daemon, KEY};
+use crate::support::terminal::Terminal;
+use crate::support::{eventually, scratch};
+
+tests![long: exec_and_cp_act_in_a_sandbox_and_leave_its_life_alone => 400];
+
+struct Shell<'a> {
+    daemon: &'a Daemon,
+    id: &'a str,
+}
+
+impl Shell<'_> {
+    /// `ID` stands for the start of the sandbox's.
+    fn command(&self, words: &str) -> Command {
+        let mut command = bellglass(&[]);
+        command.args(words.replace("ID", &self.id[..6]).split(' '));
+        command.envs([("E2B_API_URL", &*self.daemon.url), ("E2B_API_KEY", KEY)]);
+        command
+    }
+
+    fn script(&self, options: &str, script: &str) -> Command {
+        let mut command = self.command(&format!("exec ID {options}-- sh -c"));
+        command.arg(script);
+        command
+    }
+
+    fn run(&self, script: &str) -> String {
+        Outcome::of(&mut self.script("", script)).success()
+    }
+
+    fn copy(&self, folder: &Path, words: &str) -> Outcome {
+        Outcome::of(self.command(&format!("cp {words}")).current_dir(folder))
+    }
+}
+
+fn exec_and_cp_act_in_a_sandbox_and_leave_its_life_alone() {
+    let daemon = Daemon::start(&[]);
+    let sandbox = Sandbox::create(&daemon, KEY, json!({ "timeout": 290 }));
+    let route = format!("GET /sandboxes/{}", sandbox.id);
+    let ends_at = || daemon.call(KEY, &route, json!({})).expect(200, "")["endAt"].take();
+    let (shell, first_end) = (Shell { daemon: &daemon, id: &sandbox.id }, ends_at());
+    streams_and_statuses(&shell);
+    signals(&shell);
+    a_terminal(&shell);
+    copies(&shell);
+    hostile_copies(&shell);
+    assert_eq!(ends_at(), first_end);
+
+    operate("project set other");
+    let mut stranger = shell.command("exec ID true");
+    Outcome::of(stranger.env("E2B_API_KEY", operate("project key other")))
+        .failure(125, &["no sandbox's id"]);
+
+    let mut cut_off = Running::start(&mut shell.script("", "echo up; sleep 300"));
+    cut_off.expect_line("up");
+    Outcome::of(&mut shell.command("pause ID")).success();
+    cut_off.end().failure(125, &["paused"]);
+    for words in ["exec ID true", "cp ID:/etc/passwd /tmp/never"] {
+        Outcome::of(&mut shell.command(words)).failure(125, &["paused", "bellglass resume"]);
+    }
+    assert_eq!(sandbox.state(&daemon), "paused");
+}
+
+fn noise(len: usize) -> Vec<u8> {
+    Vec::from_iter((0..len).map(|index| (index * index / 7).to_le_bytes()[0]))
+}
+
+fn streams_and_statuses(shell: &Shell) {
+    let input = noise(600_000);
+    let output = output_with_input(&mut shell.script("", "cat; echo oops >&2; exit 7"), &input);
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(7), &b"oops\n"[..]));
+    assert!(output.stdout == input);
+    assert!(output_with_input(&mut shell.command("exec ID true"), &input).status.success());
+
+    let mut settled =
+        shell.script("--user user --dir /tmp -e A=b=c -e B ", "echo $USER $PWD $A $B $C");
+    assert_eq!(
+        Outcome::of(settled.envs([("B", "ours"), ("C", "x")])).success(),
+        "user /tmp b=c ours\n"
+    );
+    for (words, status, why) in [
+        ("exec ID no-such-program", 127, "not found"),
+        ("exec ID /etc/passwd", 126, "cannot run"),
+        ("exec ID --user nemo true", 125, "nemo"),
+        ("exec ID --user user:root true", 125, "no group"),
+        ("exec ID --dir /nowhere true", 125, "/nowhere"),
+        ("exec ID", 125, "COMMAND"),
+    ] {
+        Outcome::of(&mut shell.command(words)).failure(status, &[why]);
+    }
+}
+
+fn signals(shell: &Shell) {
+    let start = |script: &str| {
+        let mut running = Running::start(&mut shell.script("", script));
+        running.expect_line("up");
+        running
+    };
+    for (signal, status) in [(Signal::INT, 130), (Signal::TERM, 143)] {
+        let running = start("echo up; exec sleep 300");
+        running.signal(signal);
+        assert_eq!(running.end().status, Some(status));
+    }
+
+    let mut stubborn = start("trap 'echo no' INT; echo up; while :; do sleep 301 & wait; done");
+    stubborn.signal(Signal::INT);
+    stubborn.expect_line("no");
+    let status = eventually("a second interrupt to count", || {
+        stubborn.signal(Signal::INT);
+        stubborn.child.try_wait().unwrap()
+    });
+    assert_eq!(status.code(), Some(130));
+    eventually("the command's end", || (!shell.run("ps").contains("sleep 301")).then_some(()));
+
+    let Running { mut child, stdout } = start("exec yes up");
+    drop(stdout);
+    assert_eq!(child.wait().unwrap().code(), Some(141));
+}
+
+fn a_terminal(shell: &Shell) {
+    let mut terminal = Terminal::open();
+    terminal.resize(30, 100);
+    let settings = terminal.settings();
+    let script = "trap 'stty size' WINCH; trap 'exit 9' INT; stty size; read name; echo $TERM:$name
+        while :; do sleep 1 & wait; done";
+    let mut child = terminal.spawn(shell.script("-t ", script).env("TERM", "vt220"));
+    terminal.expect("30 100");
+    terminal.type_keys("glass\r");
+    terminal.expect("vt220:glass");
+    terminal.resize(41, 121);
+    terminal.expect("41 121");
+    terminal.type_keys("\x03");
+    assert_eq!(child.wait().unwrap().code(), Some(9));
+    assert_eq!(terminal.settings(), settings);
+}
+
+fn copies(shell: &Shell) {
+    let (here, odd) = (scratch(), "tree/deep/a b+%20&é:\n");
+    for folder in ["tree/deep", "tree/empty", "back"] {
+        fs::create_dir_all(here.join(folder)).unwrap();
+    }
+    let files = [
+        (odd, noise(300_000), 0o644),
+        ("tree/run", b"echo ran".into(), 0o755),
+        ("tree/key", vec![], 0o600),
+    ];
+    for (name, contents, mode) in &files {
+        fs::write(here.join(name), contents).unwrap();
+        fs::set_permissions(here.join(name), Permissions::from_mode(*mode)).unwrap();
+    }
+    symlink("../run", here.join("tree/deep/link")).unwrap();
+    shell.copy(&here, "--user user tree ID:~").success();
+    assert_eq!(shell.run("cd /home/user/tree; deep/link; stat -c %U:%a key"), "ran\nuser:600\n");
+
+    shell.copy(&here, "ID:/home/user/tree back").success();
+    let back = here.join("back");
+    for (name, contents, mode) in &files {
+        assert!(fs::read(back.join(name)).unwrap() == *contents, "{name}");
+        assert_eq!(back.join(name).metadata().unwrap().permissions().mode() & 0o777, *mode);
+    }
+    assert_eq!(back.join("tree/deep/link").read_link().unwrap(), Path::new("../run"));
+    assert!(back.join("tree/empty").is_dir());
+
+    for words in [
+        "tree/run ID:/new/",
+        "ID:/new/run copy",
+        "ID:/home/user/tree/deep/link .",
+        "ID:/proc/version .",
+    ] {
+        shell.copy(&here, words).success();
+    }
+    let read = |name| fs::read_to_string(here.join(name)).unwrap();
+    assert_eq!([read("copy"), read("link")], ["echo ran"; 2]);
+    assert!(read("version").starts_with("Linux"));
+
+    for (words, why) in [
+        ("tree back", "ID:PATH"),
+        ("ID:/a ID:/b", "ID:PATH"),
+        ("missing ID:/", "missing"),
+        ("/dev/null ID:/", "only files"),
+        ("ID:/missing .", "/missing"),
+        ("ID:/home/user/tree back", "not empty"),
+        ("--user user tree/run ID:/etc", "denied"),
+        ("--max-export-size 1M tree ID:/", "only for a copy out"),
+    ] {
+        shell.copy(&here, words).failure(125, &[why]);
+    }
+}
+
+fn hostile_copies(shell: &Shell) {
+    let (here, outside) = (scratch(), scratch().join("file"));
+    shell.run(
+        "mkdir /h; cd /h; mkdir root up pipe big many; ln -s /etc root/l; ln -s ../.. up/l
+        mkfifo pipe/p; truncate -s 1T big/f; touch many/1 many/2 many/3; echo x >file; chmod 6777 file",
+    );
+    for (words, why) in [
+        ("ID:/h/root .", "may lead out"),
+        ("ID:/h/up .", "may lead out"),
+        ("ID:/h/pipe .", "only files"),
+        ("ID:/h/big .", "--max-export-size"),
+        ("--max-export-entries 3 ID:/h/many .", "--max-export-entries"),
+    ] {
+        shell.copy(&here, words).failure(125, &[why]);
+        assert_eq!(here.read_dir().unwrap().count(), 0, "{words}");
+    }
+    fs::write(&outside, "ours").unwrap();
+    symlink(&outside, here.join("file")).unwrap();
+    shell.copy(&here, "ID:/h/file .").failure(125, &["is a link"]);
+    assert_eq!(fs::read_to_string(outside).unwrap(), "ours");
+    shell.copy(&here, "ID:/h/file tame").success();
+    assert_eq!(here.join("tame").metadata().unwrap().permissions().mode() & 0o7777, 0o755);
+}

@@ -1,1 +1,192 @@
-//! Tests.
+//! The ways that audit logs leave the daemon: the page's routes, and OTLP.
+
+use std::io::{BufRead, BufReader};
+use std::net::TcpStream;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::kit::{Sandbox, operate};
+use crate::support::cli::{Outcome, bellglass, home};
+use crate::support::daemon::{Daemon, KEY};
+use crate::support::eventually;
+use crate::support::server::{Request, Response, Server, header, reply};
+
+tests![long:
+    a_log_is_streamed_only_to_a_valid_key_of_its_project => 300,
+    each_record_reaches_the_collector_once_through_faults_and_restarts => 400,
+];
+
+/// Makes a request of the control plane about a sandbox.
+fn order(daemon: &Daemon, method: &str, sandbox: &Sandbox, verb: &str) {
+    let reply = daemon.call(KEY, &format!("{method} /sandboxes/{}{verb}", sandbox.id), json!({}));
+    assert!(reply.status < 300, "{}", reply.text());
+}
+
+struct Feed(BufReader<TcpStream>);
+
+impl Feed {
+    fn open(daemon: &Daemon, route: &str, key: &str) -> Self {
+        Self(BufReader::new(daemon.send(route, &[("X-API-Key", key)], b"")))
+    }
+
+    /// All that comes up to the line with `words`.
+    #[track_caller]
+    fn until(&mut self, words: &str) -> String {
+        let mut text = String::new();
+        while !text.contains(words) {
+            assert!(self.0.read_line(&mut text).unwrap() > 0, "no {words} in {text}");
+        }
+        text
+    }
+}
+
+fn a_log_is_streamed_only_to_a_valid_key_of_its_project() {
+    let daemon = Daemon::start(&[]);
+    let sandbox = Sandbox::create(&daemon, KEY, json!({}));
+    let (overview, log) = ("GET /ui/overview", &*format!("GET /ui/logs/{}", sandbox.id));
+    let page = daemon.ask("GET /ui", &[], b"");
+    page.expect(200, "Sign in");
+    assert!(
+        page.head.contains("default-src 'none'") && page.head.contains("frame-ancestors 'none'")
+    );
+    assert!(
+        !page.head.contains("cookie") && !page.head.contains("access-control"),
+        "{}",
+        page.head
+    );
+
+    operate("project set other");
+    let (other_key, spare_key) = (operate("project key other"), operate("project key default"));
+    for route in [overview, log, "POST /ui"] {
+        daemon.ask(route, &[], b"").expect(401, "X-API-Key");
+        daemon.call(&KEY.replace('7', "8"), route, json!({})).expect(401, "not valid");
+    }
+    let ask = |key: &str, route: &str| daemon.call(key, route, json!({}));
+    assert_eq!(ask(&other_key, overview).expect(200, "other")["sandboxes"], json!([]));
+    ask(&other_key, log).expect(404, "the log was not found");
+    for name in ["0".repeat(24), "..%2fformat".to_owned()] {
+        ask(KEY, &format!("GET /ui/logs/{name}")).expect(404, "the log was not found");
+    }
+    ask(KEY, &format!("{log}?until=-1")).expect(400, "until");
+
+    let (mut ours, mut spare) =
+        (Feed::open(&daemon, log, KEY), Feed::open(&daemon, log, &spare_key));
+    sandbox.run(&daemon, "echo before");
+    spare.until("echo before");
+    operate(&format!("project revoke default {spare_key}"));
+    sandbox.run(&daemon, "echo afterwards");
+    assert!(!spare.until("\"code\":401").contains("afterwards"));
+    ours.until("echo afterwards");
+
+    let mut others = Vec::from_iter((1..16).map(|_| Feed::open(&daemon, log, KEY)));
+    others.iter_mut().for_each(|feed| drop(feed.until("\"start\"")));
+    ask(KEY, log).expect(429, "16 logs");
+    drop(others);
+
+    let listed = || ask(KEY, overview).expect(200, "")["sandboxes"].take();
+    assert_eq!(listed()[0]["state"], "running");
+    order(&daemon, "POST", &sandbox, "/pause");
+    ours.until("\"phase\":\"paused\"");
+    assert_eq!(listed()[0]["state"], "paused");
+    order(&daemon, "POST", &sandbox, "/connect");
+    order(&daemon, "DELETE", &sandbox, "");
+    assert!(ours.until("\"done\"").contains("sandbox.ended"));
+    let [ended] = &listed().as_array().unwrap().clone()[..] else { panic!("{}", listed()) };
+    assert_eq!([&ended["state"], &ended["template"]], ["ended", "minimal"]);
+    ask(&other_key, log).expect(404, "the log was not found");
+
+    let lines = ask(KEY, log).text();
+    let messages = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let rows = messages.flat_map(|message| message["rows"].as_array().cloned().unwrap_or_default());
+    let numbers = Vec::from_iter(rows.map(|row| row["seq"].clone()));
+    assert_eq!(numbers, Vec::from_iter(sandbox.log().records.iter().map(|it| it["seq"].clone())));
+}
+
+const TOKEN: &str = "the-collectors-token";
+
+/// What the collector answers.
+static STATUS: AtomicU16 = AtomicU16::new(200);
+
+/// Each record that it took: its `log.record.uid` and its line.
+static TAKEN: Mutex<Vec<[String; 2]>> = Mutex::new(Vec::new());
+
+fn collect(request: &Request) -> Response {
+    let is_known = header(request, "authorization") == format!("Bearer {TOKEN}");
+    let status = if is_known && request.uri() == "/v1/logs" { STATUS.load(SeqCst) } else { 404 };
+    if status != 200 {
+        return reply(status, &[], format!("no, {TOKEN}"));
+    }
+    let body: Value = serde_json::from_slice(request.body()).unwrap();
+    for record in body["resourceLogs"][0]["scopeLogs"][0]["logRecords"].as_array().unwrap() {
+        TAKEN.lock().unwrap().push(["log.record.uid", "log.record.original"].map(|key| {
+            let found = record["attributes"].as_array().unwrap().iter().find(|it| it["key"] == key);
+            found.unwrap()["value"]["stringValue"].as_str().unwrap().to_owned()
+        }));
+    }
+    reply(200, &[], "{}")
+}
+
+fn taken_from(sandbox: &Sandbox) -> String {
+    let taken = TAKEN.lock().unwrap();
+    let own = taken.iter().filter(|[uid, _]| uid.starts_with(&sandbox.id));
+    String::from_iter(own.map(|[_, line]| format!("{line}\n")))
+}
+
+fn each_record_reaches_the_collector_once_through_faults_and_restarts() {
+    Outcome::of(&mut bellglass(&["serve", "--listen=127.0.0.1:0", "--otlp=nowhere"]))
+        .failure(125, &["--otlp", "URL"]);
+    let collector = Server::start(&["otel.example.com"], collect);
+    let start = || {
+        let headers = format!("Authorization=Bearer%20{TOKEN}");
+        let option = format!("--otlp=http://{}", collector.address);
+        Daemon::with_variables(&[&option], &[("OTEL_EXPORTER_OTLP_HEADERS", &headers)])
+    };
+    let reported = |daemon: &Daemon, words: &str| {
+        let has_them = |event: &Value| event["error"].as_str().unwrap().contains(words);
+        eventually(words, || daemon.events("otlp_failed").into_iter().find(has_them));
+        assert!(!daemon.log().contains(TOKEN));
+    };
+    let daemon = start();
+    let sandbox = Sandbox::create(&daemon, KEY, json!({}));
+    let arrives =
+        |words: &str| eventually(words, || taken_from(&sandbox).contains(words).then_some(()));
+    sandbox.run(&daemon, "echo first");
+    arrives("echo first");
+    order(&daemon, "POST", &sandbox, "/pause");
+    arrives("sandbox.paused");
+
+    // While the collector fails the sandbox works, and the next daemon sends what is owed.
+    STATUS.store(503, SeqCst);
+    order(&daemon, "POST", &sandbox, "/connect");
+    sandbox.run(&daemon, "echo second").expect(200, "exit status 0");
+    reported(&daemon, "503");
+    let metrics = daemon.ask("GET /metrics", &[], b"");
+    metrics.expect(200, "bellglass_otlp_failures_total");
+    metrics.expect(200, "bellglass_otlp_records_total{outcome=\"accepted\"}");
+    order(&daemon, "POST", &sandbox, "/pause");
+    assert_eq!(daemon.end_with(Signal::TERM), Some(0));
+    STATUS.store(401, SeqCst);
+    let daemon = start();
+    reported(&daemon, "401");
+    STATUS.store(200, SeqCst);
+    arrives("echo second");
+    order(&daemon, "POST", &sandbox, "/connect");
+    order(&daemon, "DELETE", &sandbox, "");
+    arrives("sandbox.ended");
+    assert_eq!(taken_from(&sandbox), sandbox.log().text);
+
+    // A batch that is refused must not hold back the rest.
+    STATUS.store(400, SeqCst);
+    let refused = Sandbox::create(&daemon, KEY, json!({}));
+    reported(&daemon, "rejected");
+    STATUS.store(200, SeqCst);
+    order(&daemon, "DELETE", &refused, "");
+    assert_eq!(daemon.end_with(Signal::TERM), Some(0));
+    let rest = taken_from(&refused);
+    assert!(rest.contains("sandbox.ended") && !rest.contains("log.opened"), "{rest}");
+    assert_eq!(home().join("serve/otlp").read_dir().unwrap().count(), 0);
+}

@@ -1,6 +1,5 @@
 //! `bellglass audit export`.
 
-use std::env;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -11,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use bellglass_audit::{Report, Verdict, inert_json};
-use bellglass_audit_views::otlp::{Collector, Delivery, Exporter};
+use bellglass_audit_views::otlp::{Collector, Delivery, Exporter, Patience};
 use bellglass_audit_views::{Check, Entry, Source, html, ocsf};
 
 use super::{Key, conclude, open, warn};
@@ -118,12 +117,9 @@ fn create(path: Option<&Path>, log: &Source) -> Result<File> {
 
 impl Sending {
     fn collector(&self, url: &str) -> Result<Collector> {
-        let mut collector =
-            Collector::new(url, self.retries.unwrap_or(RETRIES)).context("--otlp")?;
-        for variable in ["OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_LOGS_HEADERS"] {
-            let list = env::var_os(variable).unwrap_or_default();
-            collector.set_headers(&list.to_string_lossy()).context(variable)?;
-        }
+        let patience = Patience::Retries(self.retries.unwrap_or(RETRIES));
+        let mut collector = Collector::new(url, patience).context("--otlp")?;
+        collector.set_headers_from_env()?;
         for header in &self.header {
             collector.set_header(header.as_bytes()).context("--header")?;
         }

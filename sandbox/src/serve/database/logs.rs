@@ -12,6 +12,8 @@ pub const SCHEMA: &str = "
         sandbox TEXT NOT NULL,
         project TEXT NOT NULL REFERENCES projects ON DELETE CASCADE
     ) STRICT;
+    CREATE INDEX logs_by_project ON logs (project);
+    CREATE INDEX logs_by_sandbox ON logs (sandbox);
 ";
 
 impl Database {
@@ -20,5 +22,61 @@ impl Database {
         let sql = "INSERT OR IGNORE INTO logs VALUES (?, ?, ?)";
         lock(&self.0).execute(sql, [&log.to_string(), sandbox, project])?;
         Ok(())
+    }
+
+    pub fn owns_log(&self, project: &str, log: SandboxId) -> Result<bool> {
+        let sql = "SELECT 1 FROM logs WHERE id = ? AND project = ?";
+        Ok(lock(&self.0).prepare(sql)?.exists([&log.to_string(), project])?)
+    }
+
+    /// Each of a project's sandboxes that runs or is paused, with its newest log.
+    pub fn current_logs(&self, project: &str) -> Result<Vec<(String, String)>> {
+        let sql = "SELECT id, coalesce(
+                (SELECT id FROM logs WHERE sandbox = sandboxes.id ORDER BY rowid DESC LIMIT 1), id
+            ) FROM sandboxes WHERE project = ?";
+        self.pairs(sql, [project])
+    }
+
+    /// The sandbox and the id of each of a project's other logs, from the last that was begun.
+    pub fn past_logs(&self, project: &str, most: u32) -> Result<Vec<(String, String)>> {
+        let sql = "SELECT sandbox, id FROM logs WHERE project = ? AND (
+                sandbox NOT IN (SELECT id FROM sandboxes)
+                OR rowid < (SELECT max(rowid) FROM logs AS later WHERE later.sandbox = logs.sandbox)
+            ) ORDER BY rowid DESC LIMIT ?";
+        self.pairs(sql, (project, most))
+    }
+
+    fn pairs(&self, sql: &str, values: impl rusqlite::Params) -> Result<Vec<(String, String)>> {
+        let connection = lock(&self.0);
+        let mut rows = connection.prepare(sql)?;
+        Ok(rows.query_map(values, |row| row.try_into())?.collect::<Result<_, _>>()?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Home;
+    use crate::serve::database::Project;
+
+    #[test]
+    fn a_log_is_current_or_past_and_goes_with_its_project() {
+        let scratch = tempfile::tempdir().unwrap();
+        let database = Database::open(&Home::open(scratch.path()).unwrap()).unwrap();
+        let [ended, first, second] = ["a", "b", "c"].map(|digit| digit.repeat(24));
+        database.put_project(&Project::new("ours")).unwrap();
+        database.put_sandbox(&first, "ours", "{}").unwrap();
+        for (log, sandbox) in [(&ended, &ended), (&first, &first), (&second, &first)] {
+            database.note_log(log.parse().unwrap(), sandbox, "ours").unwrap();
+        }
+        assert_eq!(database.current_logs("ours").unwrap(), [(first.clone(), second)]);
+        let past = [&first, &ended].map(|id| (id.clone(), id.clone()));
+        assert_eq!(database.past_logs("ours", 9).unwrap(), past);
+        assert_eq!(database.past_logs("theirs", 9).unwrap(), []);
+
+        database.remove_sandbox(&first).unwrap();
+        database.remove_project("ours").unwrap();
+        database.put_project(&Project::new("ours")).unwrap();
+        assert!(!database.owns_log("ours", ended.parse().unwrap()).unwrap());
     }
 }

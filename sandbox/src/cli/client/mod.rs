@@ -1,17 +1,24 @@
 //! The commands that act on a daemon's sandboxes, as an SDK would.
 
-use std::env;
+mod copy;
+mod envd;
+mod exec;
+mod fetch;
+mod put;
+
 use std::time::Duration;
+use std::{env, fmt};
 
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
-use ureq::http::{Request, Response};
+use ureq::http::{Request, Response, StatusCode};
 use ureq::{Agent, Body};
 
 use super::print;
 use crate::text::printable;
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(600);
+const LONGEST_ANSWER: u64 = 64 << 20;
 
 // Deferred, so that no other command waits for these arguments to be built.
 #[derive(clap::Subcommand)]
@@ -23,6 +30,10 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Run a command in a daemon's sandbox
+    Exec(Box<exec::Arguments>),
+    /// Copy a file or a folder into a daemon's sandbox, or out of it
+    Cp(Box<copy::Arguments>),
     /// Save a sandbox to the disk, and free its memory
     Pause { id: String },
     /// Carry on with a paused sandbox
@@ -54,7 +65,7 @@ struct Client {
     key: String,
 }
 
-pub fn run(command: Command) -> Result<u8> {
+pub async fn run(command: Command) -> Result<u8> {
     let client = Client::from_env()?;
     let act = |id: &str, verb, order| {
         client.call("POST", &format!("{}/{verb}", client.path_of(id)?), &order)
@@ -64,6 +75,8 @@ pub fn run(command: Command) -> Result<u8> {
             let all = client.list()?;
             print(&if json { serde_json::to_string_pretty(&all)? } else { table(&all) })?;
         }
+        Command::Exec(arguments) => return exec::exec(&client, *arguments).await,
+        Command::Cp(arguments) => return copy::copy(&client, *arguments).await,
         Command::Pause { id } => drop(act(&id, "pause", json!({}))?),
         Command::Resume { id, timeout } => {
             drop(act(&id, "connect", json!({ "timeout": timeout }))?)
@@ -93,10 +106,11 @@ impl Client {
             url.starts_with("http://"),
             "E2B_API_URL must be the daemon's own http:// address"
         );
-        let config =
-            Agent::config_builder().http_status_as_error(false).max_redirects(0).proxy(None);
-        let agent = config.timeout_global(Some(ANSWER_LIMIT)).build().into();
-        Ok(Self { agent, url: url.trim_end_matches('/').to_owned(), key })
+        Ok(Self {
+            agent: agent(Some(ANSWER_LIMIT)),
+            url: url.trim_end_matches('/').to_owned(),
+            key,
+        })
     }
 
     fn call(&self, method: &str, path: &str, body: &Value) -> Result<Response<Body>> {
@@ -107,15 +121,7 @@ impl Client {
             "POST" => self.agent.run(request.body(body.to_string())?),
             _ => self.agent.run(request.body(())?),
         };
-        let response =
-            response.with_context(|| format!("cannot reach the daemon at {}", self.url))?;
-        if response.status().is_success() {
-            return Ok(response);
-        }
-        let status = response.status();
-        let problem: Value =
-            read(response).with_context(|| format!("the daemon answered {status}"))?;
-        bail!("{}", cell(&problem["message"]))
+        accept(response, &self.url)
     }
 
     fn list(&self) -> Result<Vec<Value>> {
@@ -146,8 +152,47 @@ impl Client {
     }
 }
 
+fn agent(time_limit: Option<Duration>) -> Agent {
+    let config = Agent::config_builder().http_status_as_error(false).max_redirects(0).proxy(None);
+    config.timeout_global(time_limit).build().into()
+}
+
+/// An error of the daemon's own.
+#[derive(Debug)]
+struct Refusal {
+    status: StatusCode,
+    message: String,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+fn accept(response: Result<Response<Body>, ureq::Error>, url: &str) -> Result<Response<Body>> {
+    let response = response.with_context(|| format!("cannot reach the daemon at {url}"))?;
+    let status = response.status();
+    if status.is_success() {
+        return Ok(response);
+    }
+    let problem: Value = read(response).with_context(|| format!("the daemon answered {status}"))?;
+    bail!(Refusal { status, message: cell(&problem["message"]) })
+}
+
+/// `None` if the daemon refused with this status.
+fn unless<T>(status: StatusCode, outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.downcast_ref().is_some_and(|it: &Refusal| it.status == status) => {
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
+}
+
 fn read<T: serde::de::DeserializeOwned>(response: Response<Body>) -> Result<T> {
-    Ok(serde_json::from_slice(&response.into_body().read_to_vec()?)?)
+    let bytes = response.into_body().into_with_config().limit(LONGEST_ANSWER).read_to_vec()?;
+    Ok(serde_json::from_slice(&bytes)?)
 }
 
 fn cell(value: &Value) -> String {

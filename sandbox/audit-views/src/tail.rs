@@ -1,0 +1,129 @@
+//! A log that is read a little at a time, from any place in it, by one who cannot wait for more.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+
+use anyhow::Result;
+use bellglass_audit::{Event, Record, SandboxId};
+use serde::{Deserialize, Serialize};
+
+use crate::{Entry, Narrator};
+
+/// One step ends with the line that takes it past this.
+const STEP_BYTES: u64 = 256 << 10;
+
+/// Well above the longest record.
+const LONGEST_LINE: u64 = 32 << 20;
+
+/// What the last record that was read says of its sandbox.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    #[default]
+    Running,
+    Paused,
+    Ended,
+}
+
+/// Between steps it holds neither the file nor a line.
+pub struct Tail {
+    /// The next record is the first that begins at or after this byte.
+    pub offset: u64,
+    pub phase: Phase,
+    narrator: Narrator,
+}
+
+impl Tail {
+    /// Programs that started before `offset` are known only by their numbers.
+    pub fn new(log: SandboxId, offset: u64) -> Self {
+        Self { offset, phase: Phase::default(), narrator: Narrator::of(log) }
+    }
+
+    /// Visits the next few records that begin before `end`, each with its offset. Says whether it
+    /// got any further.
+    pub fn step(
+        &mut self,
+        file: &File,
+        end: u64,
+        visit: &mut dyn FnMut(u64, &Entry) -> Result<()>,
+    ) -> Result<bool> {
+        let (start, mut reader, mut line) = (self.offset, BufReader::new(file), Vec::new());
+        // With the byte before it, the first line is either a line's rest or a mere line ending.
+        let mut at = reader.seek(SeekFrom::Start(start.saturating_sub(1)))?;
+        while at < end.min(start.saturating_add(STEP_BYTES)) {
+            line.clear();
+            let len = reader.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? as u64;
+            if !line.ends_with(b"\n") && len < LONGEST_LINE {
+                break;
+            }
+            if let Some(record) =
+                serde_json::from_slice::<Record>(&line).ok().filter(|_| at >= start)
+            {
+                self.phase = match record.event {
+                    Event::Ended { .. } => Phase::Ended,
+                    Event::Paused => Phase::Paused,
+                    _ => Phase::Running,
+                };
+                visit(at, &self.narrator.entry(record, line.trim_ascii()))?;
+            }
+            at += len;
+            self.offset = at;
+        }
+        Ok(self.offset > start)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use bellglass_audit::{Observer, Timestamp};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// Twenty records with a damaged line among them, of which the last is a pause.
+    fn log() -> Vec<u8> {
+        let line = |seq| {
+            let event = if seq == 20 { Event::Paused } else { Event::Checkpoint };
+            let record = Record { seq, time: Timestamp(seq), by: Observer::Host, event };
+            serde_json::to_string(&record).unwrap() + if seq == 7 { "\n{\"seq\n" } else { "\n" }
+        };
+        String::from_iter((1..=20).map(line)).into()
+    }
+
+    fn tail(offset: u64) -> Tail {
+        Tail::new("0".repeat(24).parse().unwrap(), offset)
+    }
+
+    fn numbers(tail: &mut Tail, file: &File, end: u64) -> Vec<u64> {
+        let mut found = Vec::new();
+        let mut note = |_, entry: &Entry| {
+            found.push(entry.record.seq);
+            Ok(())
+        };
+        while tail.step(file, end, &mut note).unwrap() {}
+        found
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn each_record_comes_once_however_the_log_grows_or_is_divided(cut in 0..log().len()) {
+            let (log, mut file, mut growing) = (log(), tempfile::tempfile().unwrap(), tail(0));
+            file.write_all(&log[..cut]).unwrap();
+            let early = numbers(&mut growing, &file, u64::MAX);
+            file.seek(SeekFrom::End(0)).unwrap();
+            file.write_all(&log[cut..]).unwrap();
+            let late = numbers(&mut growing, &file, u64::MAX);
+            prop_assert_eq!([early, late].concat(), Vec::from_iter(1..=20));
+            prop_assert_eq!(growing.phase, Phase::Paused);
+
+            let cut = cut as u64;
+            let halves = [numbers(&mut tail(0), &file, cut), numbers(&mut tail(cut), &file, u64::MAX)];
+            prop_assert_eq!(halves.concat(), Vec::from_iter(1..=20));
+        }
+    }
+}
