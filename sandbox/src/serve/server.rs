@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::body::Incoming;
+use hyper::header::HeaderValue;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
@@ -61,30 +62,35 @@ pub async fn listen(
 async fn take(fleet: &Arc<Fleet>, stream: TcpStream, is_local: bool, tls: Option<TlsAcceptor>) {
     let _ = stream.set_nodelay(true);
     let _ = set_tcp_user_timeout(&stream, STALL_LIMIT_MS);
-    let Some(tls) = tls else { return converse(fleet, stream, true).await };
+    let Some(tls) = tls else { return converse(fleet, stream, Some("http")).await };
     let mut first = [0];
     match timeout(HEAD_LIMIT, stream.peek(&mut first)).await {
         Ok(Ok(1)) if first == [TLS] => {
             if let Ok(Ok(stream)) = timeout(HEAD_LIMIT, tls.accept(stream)).await {
-                converse(fleet, stream, true).await;
+                converse(fleet, stream, Some("https")).await;
             }
         }
-        Ok(Ok(1)) => converse(fleet, stream, is_local).await,
+        Ok(Ok(1)) => converse(fleet, stream, is_local.then_some("http")).await,
         _ => {}
     }
 }
 
+/// With no `scheme`, every request is refused.
 async fn converse(
     fleet: &Arc<Fleet>,
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    is_allowed: bool,
+    scheme: Option<&'static str>,
 ) {
-    let service = service_fn(|request: Request<Incoming>| async move {
-        if !is_allowed {
+    let service = service_fn(|mut request: Request<Incoming>| async move {
+        let Some(scheme) = scheme else {
             let problem =
                 Problem::new(StatusCode::FORBIDDEN, "plain HTTP is only for loopback; use https");
             return Ok(problem.reply(&problem.to_json()));
-        }
+        };
+        request
+            .headers_mut()
+            .entry("x-forwarded-proto")
+            .or_insert(HeaderValue::from_static(scheme));
         Ok::<_, Infallible>(routes::answer(fleet, request.map(Into::into)).await)
     });
     let mut builder = http1::Builder::new();
