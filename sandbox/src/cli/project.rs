@@ -9,7 +9,7 @@ use clap::value_parser;
 
 use super::print;
 use crate::serve::database::{DEFAULT_PROJECT, Database, Project};
-use crate::serve::url_of;
+use crate::serve::{templates, url_of};
 use crate::text::printable;
 use crate::{Home, Policy};
 
@@ -44,7 +44,7 @@ pub enum Command {
     Key { name: String },
     /// Revoke one of a project's keys, or all of them
     Revoke { name: String, key: Option<String> },
-    /// Remove a project that has no sandboxes, and its keys
+    /// Remove a project that has no sandboxes, with its keys, templates and snapshots
     Rm { name: String },
 }
 
@@ -56,7 +56,8 @@ pub struct EnvArguments {
 }
 
 pub fn project(command: Command) -> Result<u8> {
-    let database = Database::open(&Home::from_env()?)?;
+    let home = Home::from_env()?;
+    let database = Database::open(&home)?;
     match command {
         Command::Set { name, policy, max_sandboxes, max_memory, request_rate } => {
             let old = database.project(&name)?.unwrap_or(Project::new(&name));
@@ -79,7 +80,7 @@ pub fn project(command: Command) -> Result<u8> {
                 "the project {name} has no such key"
             );
         }
-        Command::Rm { name } => database.remove_project(&name)?,
+        Command::Rm { name } => templates::remove_project(&home, &database, &name)?,
     }
     Ok(0)
 }

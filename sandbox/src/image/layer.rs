@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use anyhow::{Context, Result};
-use bellglass_protocol::Kind;
+use bellglass_protocol::{Attributes, Kind};
 
 use super::Builder;
 use super::tar::{Archive, Member};
@@ -32,12 +32,24 @@ impl Builder {
                 );
                 self.add(&[folder, hidden].concat(), Kind::Removed, attributes)?;
             } else {
-                let (extent, mut offset) = (self.add(path, kind, attributes)?, 0);
-                while let len @ 1.. = archive.read(&mut buffer).with_context(|| path_text(path))? {
-                    self.write(extent, offset, &buffer[..len])?;
-                    offset += len as u64;
-                }
+                self.add_member(path, kind, attributes, &mut archive, &mut buffer)?;
             }
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_member(
+        &mut self,
+        path: &[u8],
+        kind: Kind,
+        attributes: Attributes,
+        mut contents: impl Read,
+        buffer: &mut [u8],
+    ) -> Result<()> {
+        let (extent, mut offset) = (self.add(path, kind, attributes)?, 0);
+        while let len @ 1.. = contents.read(buffer).with_context(|| path_text(path))? {
+            self.write(extent, offset, &buffer[..len])?;
+            offset += len as u64;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! Files' contents go straight into the image, and everything else into a tree in memory. No name
 //! from an archive ever reaches the host's file system, so none can lead out of the image.
 
+mod bundle;
 mod changes;
 mod compression;
 mod erofs;
@@ -10,6 +11,7 @@ mod layer;
 pub mod tar;
 mod tree;
 
+use std::fmt;
 use std::fs::{File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
@@ -17,6 +19,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use bellglass_protocol::{Attributes, Kind};
 
+pub use self::bundle::Bundle;
 pub use self::changes::Changes;
 pub use self::compression::decompress;
 use self::erofs::BLOCK;
@@ -122,7 +125,7 @@ impl Builder {
     fn reserve(&mut self, size: u64) -> Result<u32> {
         self.size = self.size.saturating_add(size);
         if self.size > self.max_size.0 {
-            bail!(too_large(self.max_size));
+            bail!(TooLarge(self.max_size));
         }
         let block = self.next_block;
         self.next_block = erofs::advance(block, size)?;
@@ -142,12 +145,21 @@ impl Builder {
     }
 }
 
-pub fn too_large(max_size: Size) -> String {
-    format!(
-        "it unpacks to more than {max_size}, and may be a decompression bomb \
-         (`template build --max-size` sets the limit)"
-    )
+#[derive(Debug)]
+pub struct TooLarge(pub Size);
+
+impl fmt::Display for TooLarge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "it unpacks to more than {}, and may be a decompression bomb \
+             (`template build --max-size` sets the limit)",
+            self.0
+        )
+    }
 }
+
+impl std::error::Error for TooLarge {}
 
 #[cfg(test)]
 mod tests;

@@ -2,7 +2,8 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
-use std::sync::{Mutex, PoisonError};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
@@ -11,20 +12,23 @@ use indicatif::{MultiProgress, ProgressBar};
 
 use super::digest::Digest;
 use super::manifest::{self, Descriptor, Part};
-use super::registry::{Registry, broken_off, with_retries};
-use super::{Blob, Image, Reference};
-use crate::Size;
+use super::registry::{Registry, broken_off};
+use super::{Blob, Image, Reference, progress};
 use crate::run_dir::RunDir;
-use crate::setup::progress::transfer_bar;
-use crate::{Home, image};
+use crate::{Home, Policy, Size, image};
 
 const AT_ONCE: usize = 3;
 
 /// A layer that no pull has used for this long is removed by the next.
 const IDLE_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
-pub fn pull(home: &Home, reference: &Reference, max_size: Size) -> Result<Image> {
-    let registry = Registry::new(reference);
+pub fn pull(
+    home: &Home,
+    reference: &Reference,
+    tenant: Option<&Arc<Policy>>,
+    max_size: Size,
+) -> Result<Image> {
+    let registry = Registry::new(reference, tenant);
     let name = reference.digest.as_ref().map_or(reference.tag.clone(), Digest::to_string);
     let json = registry.document(&format!("manifests/{name}"))?;
     if let Some(digest) = &reference.digest {
@@ -35,17 +39,24 @@ pub fn pull(home: &Home, reference: &Reference, max_size: Size) -> Result<Image>
         Part::Config => registry.document(&format!("blobs/{digest}")),
     })?;
     let total = layers.iter().fold(0, |total, layer| layer.size.saturating_add(total));
-    ensure!(total <= max_size.0, image::too_large(max_size));
+    ensure!(total <= max_size.0, image::TooLarge(max_size));
 
-    home.make_folder(&home.layers())?;
+    // From the cache, a manifest that merely named a private layer's digest would be given that layer.
+    let (_scratch, is_quiet) =
+        (tenant.map(|_| RunDir::create(home)).transpose()?, tenant.is_some());
+    let store = _scratch.as_ref().map_or_else(|| home.layers(), |it| it.path().to_owned());
+    home.make_folder(&store)?;
     let (queue, bars) =
         (Mutex::new((1..).zip(&layers).collect::<Vec<_>>().into_iter()), MultiProgress::new());
     let queue = || queue.lock().unwrap_or_else(PoisonError::into_inner);
     let work = || loop {
         let Some((number, layer)) = queue().next() else { return Ok(()) };
         let title = format!("layer {number} of {}", layers.len());
-        let bar = || bars.add(transfer_bar(format!("Downloading {title}"), layer.size));
-        if let Err(error) = fetch(home, &registry, layer, bar) {
+        let bar = || {
+            let bar = progress(format!("Downloading {title}"), layer.size, is_quiet);
+            if is_quiet { bar } else { bars.add(bar) }
+        };
+        if let Err(error) = fetch(home, &store, &registry, layer, bar) {
             *queue() = Vec::new().into_iter();
             return Err(error.context(title));
         }
@@ -57,25 +68,26 @@ pub fn pull(home: &Home, reference: &Reference, max_size: Size) -> Result<Image>
             .try_for_each(|worker| worker.join().ok().context("a download failed")?)
     })?;
     forget_idle(home);
-    let layers = layers.iter().map(|layer| Blob::whole(home.layers().join(layer.digest.hex())));
-    Ok(Image { config, layers: layers.collect::<Result<_, _>>()?, _scratch: None })
+    let layers = layers.iter().map(|layer| Blob::whole(store.join(layer.digest.hex())));
+    Ok(Image { config, layers: layers.collect::<Result<_, _>>()?, _scratch, is_quiet })
 }
 
 /// A layer enters the cache by a rename, once it matches its digest. It is checked at each use.
 fn fetch(
     home: &Home,
+    store: &Path,
     registry: &Registry,
     layer: &Descriptor,
     bar: impl FnOnce() -> ProgressBar,
 ) -> Result<()> {
-    let path = home.layers().join(layer.digest.hex());
+    let path = store.join(layer.digest.hex());
     if Blob::whole(path.clone()).is_ok_and(|blob| blob.verify(&layer.digest).is_ok()) {
         return Ok(File::open(path)?.set_modified(SystemTime::now())?);
     }
     let (folder, bar) = (RunDir::create(home)?, bar());
     let partial = folder.path().join("layer");
     let mut file = File::create_new(&partial)?;
-    with_retries(|| resume(registry, layer, &mut file, &bar))?;
+    registry.with_retries(|| resume(registry, layer, &mut file, &bar))?;
     Blob::whole(partial.clone())?.verify(&layer.digest)?;
     Ok(fs::rename(partial, path)?)
 }

@@ -58,7 +58,7 @@ pub fn open(
             path = _scratch.insert(RunDir::create(home)?).path().join("archive");
             let mut plain = plain.take(max_size.0.saturating_add(1));
             io::copy(&mut plain, &mut File::create_new(&path)?)?;
-            ensure!(plain.limit() > 0, image::too_large(max_size));
+            ensure!(plain.limit() > 0, image::TooLarge(max_size));
         }
         index(&path)?
     };
@@ -69,7 +69,7 @@ pub fn open(
             [_, true] => layout(&files, tag)?,
             _ => bail!("it is neither an OCI layout nor what `docker save` writes"),
         };
-    Ok(Image { config, layers, _scratch })
+    Ok(Image { config, layers, _scratch, is_quiet: false })
 }
 
 fn layout(files: &Files, tag: Option<&str>) -> Result<(Config, Vec<Blob>)> {

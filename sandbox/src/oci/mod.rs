@@ -3,6 +3,7 @@
 mod credentials;
 mod digest;
 mod download;
+mod fence;
 mod local;
 mod manifest;
 mod reference;
@@ -11,18 +12,19 @@ mod registry;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Take};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use indicatif::ProgressBar;
 
 use self::digest::{Digest, Hashing};
 use self::manifest::Config;
 pub use self::manifest::RunConfig;
 pub use self::reference::Reference;
-use crate::Home;
-use crate::Size;
 use crate::image::{self, Builder, DEFAULT_MAX_SIZE};
 use crate::run_dir::RunDir;
 use crate::setup::progress::transfer_bar;
+use crate::{Home, Policy, Size};
 
 /// Real layers shrink to a third or a tenth. Only runs of one byte come near this.
 const MAX_RATIO: u64 = 200;
@@ -33,8 +35,9 @@ const ALWAYS_ALLOWED: u64 = 256 << 20;
 pub struct Image {
     config: Config,
     layers: Vec<Blob>,
-    /// Holds an archive that had to be decompressed.
+    /// Holds an archive that had to be decompressed, or a tenant's layers.
     _scratch: Option<RunDir>,
+    is_quiet: bool,
 }
 
 /// A file, or a part of one.
@@ -68,9 +71,15 @@ impl Blob {
 }
 
 impl Image {
-    /// `max_size` is as for [`Image::max_size`].
-    pub fn pull(home: &Home, reference: &Reference, max_size: Option<Size>) -> Result<Self> {
-        download::pull(home, reference, max_size.unwrap_or(DEFAULT_MAX_SIZE))
+    /// `max_size` is as for [`Image::max_size`]. A pull for a `tenant` is quiet, reaches only what
+    /// that policy allows, and uses neither the operator's logins nor the cache of layers.
+    pub fn pull(
+        home: &Home,
+        reference: &Reference,
+        tenant: Option<&Arc<Policy>>,
+        max_size: Option<Size>,
+    ) -> Result<Self> {
+        download::pull(home, reference, tenant, max_size.unwrap_or(DEFAULT_MAX_SIZE))
     }
 
     /// Opens an OCI layout, a tar archive of one, or what `docker save` wrote.
@@ -101,13 +110,14 @@ impl Image {
         );
         let mut room = max_size.0;
         for (number, (layer, digest)) in (1..).zip(self.layers.iter().zip(digests)) {
-            let bar = transfer_bar(format!("Unpacking layer {number} of {count}"), layer.len);
+            let bar =
+                progress(format!("Unpacking layer {number} of {count}"), layer.len, self.is_quiet);
             let mut unpack = || {
                 let (tar, _) = image::decompress(bar.wrap_read(layer.open()?))?;
                 let mut tar = Hashing::new(tar).take(room.saturating_add(1));
                 let added = builder.add_layer(&mut tar);
                 let added = added.and_then(|()| Ok(io::copy(&mut tar, &mut io::sink())?));
-                room = tar.limit().checked_sub(1).with_context(|| image::too_large(max_size))?;
+                room = tar.limit().checked_sub(1).with_context(|| image::TooLarge(max_size))?;
                 added?;
                 digest.check(&tar.into_inner().finish())
             };
@@ -115,6 +125,10 @@ impl Image {
         }
         Ok(())
     }
+}
+
+fn progress(title: String, len: u64, is_quiet: bool) -> ProgressBar {
+    if is_quiet { ProgressBar::hidden() } else { transfer_bar(title, len) }
 }
 
 fn plausible_size(compressed: u64, chosen: Option<Size>) -> Size {

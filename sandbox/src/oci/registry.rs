@@ -9,12 +9,15 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use serde_json::Value;
 use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::unversioned::transport::DefaultConnector;
 use ureq::{Agent, Body, Proxy};
 
 use super::credentials::{self, Login};
+use super::fence::Fence;
 use super::manifest::{MEDIA_TYPES, read_document};
 use super::reference::{DEFAULT_REGISTRY, Reference, is_loopback};
-use crate::text::printable;
+use crate::Policy;
+use crate::text::{printable, printable_up_to};
 
 const TRIES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -27,6 +30,7 @@ pub struct Registry<'a> {
     /// The scheme and the host.
     origin: String,
     authorization: Mutex<Option<String>>,
+    is_for_tenant: bool,
 }
 
 /// Marks an error that another try may not meet, with the pause that the server asked for.
@@ -43,7 +47,7 @@ impl std::error::Error for Passing {}
 
 impl<'a> Registry<'a> {
     /// Plain HTTP is only for a registry on this machine that speaks nothing else.
-    pub fn new(reference: &'a Reference) -> Self {
+    pub fn new(reference: &'a Reference, tenant: Option<&Arc<Policy>>) -> Self {
         let is_local = is_loopback(&reference.registry);
         #[allow(deprecated, reason = "the other provider is a large C library, slow to build")]
         let tls = TlsConfig::builder()
@@ -52,12 +56,16 @@ impl<'a> Registry<'a> {
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .https_only(!is_local)
-            .proxy(Proxy::try_from_env().filter(|_| !is_local))
+            // A proxy would look names up itself, past the fence.
+            .proxy(Proxy::try_from_env().filter(|_| !is_local && tenant.is_none()))
             .http_status_as_error(false)
             .user_agent(concat!("bellglass/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(Some(SILENCE / 2))
             .timeout_per_read(Some(SILENCE));
-        let agent = config.build().new_agent();
+        let agent = match tenant.cloned().map(Fence) {
+            Some(fence) => Agent::with_parts(config.build(), DefaultConnector::default(), fence),
+            None => config.build().new_agent(),
+        };
         let prefix = if reference.registry == DEFAULT_REGISTRY { "registry-1." } else { "" };
         let mut origin = format!("https://{prefix}{}", reference.registry);
         if is_local
@@ -66,12 +74,33 @@ impl<'a> Registry<'a> {
         {
             origin = format!("http://{}", reference.registry);
         }
-        Self { reference, agent, origin, authorization: Mutex::new(None) }
+        Self {
+            reference,
+            agent,
+            origin,
+            authorization: Mutex::new(None),
+            is_for_tenant: tenant.is_some(),
+        }
     }
 
     /// A manifest or a config.
     pub fn document(&self, path: &str) -> Result<Vec<u8>> {
-        with_retries(|| body(self.get(path, 0)?))
+        self.with_retries(|| body(self.get(path, 0)?))
+    }
+
+    pub fn with_retries<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        for retry in 0..TRIES - 1 {
+            let outcome = attempt();
+            let Some(Passing(why, asked)) = outcome.as_ref().err().and_then(Error::downcast_ref)
+            else {
+                return outcome;
+            };
+            if !self.is_for_tenant {
+                eprintln!("Trying again: {why}");
+            }
+            thread::sleep(asked.unwrap_or(FIRST_PAUSE * (1 << retry)).min(LONGEST_PAUSE));
+        }
+        attempt()
     }
 
     /// One try. The answer starts at `offset` only if its status is 206.
@@ -108,7 +137,8 @@ impl<'a> Registry<'a> {
     /// The `Authorization` that a challenge asks for.
     fn answer(&self, challenge: &str) -> Result<String> {
         let (scheme, parameters) = parse_challenge(challenge);
-        let login = credentials::find(&self.reference.registry)?;
+        let login =
+            if self.is_for_tenant { None } else { credentials::find(&self.reference.registry)? };
         if scheme != "bearer" {
             let Some(Login::Basic(value)) = login else { bail!(self.refusal("it needs a login")) };
             return Ok(value);
@@ -162,6 +192,9 @@ impl<'a> Registry<'a> {
     }
 
     fn refusal(&self, why: &str) -> String {
+        if self.is_for_tenant {
+            return format!("{why}; check the image's name, and that it is public");
+        }
         let (registry, path) = (&self.reference.registry, credentials::config_path());
         format!(
             "the login failed: {why}; check the image's name, and the login for {registry} in {}",
@@ -170,27 +203,16 @@ impl<'a> Registry<'a> {
     }
 
     fn unreachable(&self, error: ureq::Error) -> Error {
-        use ureq::Error::{ConnectionFailed, Io, Protocol, Timeout};
+        use ureq::Error::{ConnectionFailed, Io, Other, Protocol, Timeout};
         let message = printable(&format!("cannot reach {}: {error}", self.reference.registry));
         match error {
+            Other(denial) => anyhow!("{}", printable_up_to(&denial.to_string(), 600)),
             // That is how a certificate's failure arrives.
             Io(ref error) if error.kind() == io::ErrorKind::InvalidData => anyhow!(message),
             Io(_) | Timeout(_) | ConnectionFailed | Protocol(_) => Passing(message, None).into(),
             _ => anyhow!(message),
         }
     }
-}
-
-pub fn with_retries<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    for retry in 0..TRIES - 1 {
-        let outcome = attempt();
-        let Some(Passing(why, asked)) = outcome.as_ref().err().and_then(Error::downcast_ref) else {
-            return outcome;
-        };
-        eprintln!("Trying again: {why}");
-        thread::sleep(asked.unwrap_or(FIRST_PAUSE * (1 << retry)).min(LONGEST_PAUSE));
-    }
-    attempt()
 }
 
 pub fn broken_off(error: impl fmt::Display) -> Error {

@@ -10,19 +10,24 @@ use bellglass_policy::Delivery;
 use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
 
-use super::dockerfile::{Action, Step};
+use super::steps::{Action, Show, Step};
 use super::store::{self, IMAGE};
 use super::{Dockerfile, Name, Origin, Service, Settings, Template, steps};
 use crate::Size;
 use crate::image::{Builder, DEFAULT_MAX_SIZE};
 use crate::oci::Reference;
 use crate::run_dir::RunDir;
-use crate::{Installation, Policy, Sandbox, SandboxConfig};
+use crate::{Home, Installation, Policy, Sandbox, SandboxConfig};
+
+/// Changes the origin's settings, and gives the steps that need a guest.
+type Planner = Box<dyn FnOnce(&mut Settings) -> Result<Vec<Step>> + Send + Sync>;
 
 pub struct Build {
     pub name: Name,
     pub origin: Origin,
     pub dockerfile: Option<Dockerfile>,
+    /// For instructions that are not in a file. They follow the Dockerfile's.
+    pub planner: Option<Planner>,
     /// These four replace the origin's.
     pub service: Option<Service>,
     pub cpus: Option<u8>,
@@ -35,6 +40,8 @@ pub struct Build {
     pub policy: Arc<Policy>,
     /// Whether a step may be given a real value, although it could leave that in the template.
     pub keep_secrets: bool,
+    /// By default, progress goes to standard error.
+    pub show: Show,
 }
 
 impl Build {
@@ -46,6 +53,7 @@ impl Build {
             name,
             origin,
             dockerfile,
+            planner: None,
             service,
             cpus,
             memory_mib,
@@ -54,11 +62,11 @@ impl Build {
             step_limit: Self::STEP_LIMIT,
             policy: Arc::default(),
             keep_secrets: false,
+            show: Arc::new(|line| eprintln!("{line}")),
         }
     }
 
-    /// Shows its progress on standard error. `start` is called only if there are steps to run, or
-    /// a service to snapshot.
+    /// `start` is called only if there are steps to run, or a service to snapshot.
     pub async fn run(
         self,
         installation: &Installation,
@@ -71,7 +79,7 @@ impl Build {
     }
 
     async fn try_run(
-        self,
+        mut self,
         installation: &Installation,
         start: impl AsyncFn(SandboxConfig) -> Result<Sandbox>,
     ) -> Result<()> {
@@ -89,18 +97,24 @@ impl Build {
         settings.disk_size = self.disk_size.or(settings.disk_size);
 
         let steps = self.dockerfile.as_ref().map(|file| file.plan(&mut settings)).transpose()?;
-        if let Some(steps) = steps.filter(|steps| !steps.is_empty()) {
+        let mut steps = steps.unwrap_or_default();
+        if let Some(plan) = self.planner.take() {
+            steps.extend(plan(&mut settings)?);
+        }
+        if !steps.is_empty() {
             steps
                 .iter()
                 .try_for_each(|step| self.check_secrets(step).context(step.place.clone()))?;
-            builder = self.add_steps(builder, &image, &settings, steps, &start).await?;
+            builder = self
+                .add_steps(&installation.home, builder, &image, &settings, steps, &start)
+                .await?;
         }
         settings.own_run = builder.has_contents(b"run");
         spawn_blocking(|| builder.finish()).await??;
 
         let draft = store::draft(&folder, &self.name, settings)?;
         if draft.settings.service.is_some() {
-            eprintln!("Starting the service, and taking the snapshot");
+            (self.show)("Starting the service, and taking the snapshot".into());
             start(self.config(draft.clone())).await?.stop().await;
         }
         let source = match &self.dockerfile {
@@ -132,6 +146,7 @@ impl Build {
     /// with that and the guest's changes.
     async fn add_steps(
         &self,
+        home: &Home,
         builder: Builder,
         image: &Path,
         settings: &Settings,
@@ -150,14 +165,14 @@ impl Build {
 
         let max_size = self.max_size.unwrap_or(DEFAULT_MAX_SIZE);
         let built = async {
-            steps::run(sandbox.guest(), steps, self.step_limit).await?;
+            steps::run(home, sandbox.guest(), steps, self.step_limit, &self.show).await?;
             let builder = spawn_blocking(move || {
                 let mut builder = Builder::create(&image, max_size)?;
                 builder.add_image(&before)?;
                 fs::remove_file(before)?;
                 anyhow::Ok(builder)
             });
-            eprintln!("Collecting the changes");
+            (self.show)("Collecting the changes".into());
             sandbox.guest().add_changes(builder.await??).await
         };
         let built = built.await;

@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
+use super::steps::Fault;
 use super::{Name, Process, Settings, Template};
-use crate::Size;
 use crate::image::{Builder, DEFAULT_MAX_SIZE};
 use crate::oci::{Image, Reference, RunConfig};
-use crate::{Home, Installation};
+use crate::{Home, Installation, Policy, Size};
 
 /// As skopeo and Podman name the kinds of file. Which kind it is shows in the file itself.
 const TRANSPORTS: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
@@ -20,7 +21,12 @@ pub enum Origin {
     Scratch,
     Template(Box<Template>),
     Registry(Reference),
-    Files { path: PathBuf, tag: Option<String> },
+    /// An image that a tenant names, and the policy that its pull is held to.
+    Granted(Reference, Arc<Policy>),
+    Files {
+        path: PathBuf,
+        tag: Option<String>,
+    },
 }
 
 impl Origin {
@@ -73,7 +79,10 @@ impl Origin {
                     builder.add_image(&template.image(cache)?)?;
                     return Ok((builder, template.settings.clone()));
                 }
-                Self::Registry(reference) => Image::pull(home, reference, max_size)?,
+                Self::Registry(reference) => Image::pull(home, reference, None, max_size)?,
+                Self::Granted(reference, policy) => {
+                    Image::pull(home, reference, Some(policy), max_size)?
+                }
                 Self::Files { path, tag } => {
                     Image::open(home, path.clone(), tag.as_deref(), max_size)?
                 }
@@ -87,7 +96,9 @@ impl Origin {
             }
             anyhow::Ok((builder, settings))
         };
-        load().with_context(|| format!("cannot use {self}"))
+        let blame =
+            |error| if matches!(self, Self::Granted(..)) { Fault::of_input(error) } else { error };
+        load().map_err(blame).with_context(|| format!("cannot use {self}"))
     }
 }
 
@@ -115,7 +126,7 @@ impl fmt::Display for Origin {
         match self {
             Self::Scratch => f.write_str("scratch"),
             Self::Template(template) => template.name.fmt(f),
-            Self::Registry(reference) => reference.fmt(f),
+            Self::Registry(reference) | Self::Granted(reference, _) => reference.fmt(f),
             Self::Files { path, tag: None } => path.display().fmt(f),
             Self::Files { path, tag: Some(tag) } => write!(f, "{}:{tag}", path.display()),
         }

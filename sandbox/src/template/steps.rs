@@ -1,26 +1,90 @@
-//! Carries out a Dockerfile's steps in a guest.
+//! Carries out a build's steps in a guest.
 
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
 use std::time::Duration;
+use std::{error, fmt};
 
-use anyhow::{Context, Result, bail};
-use bellglass_protocol::{Exec, Exit, Stream};
+use anyhow::{Context, Error, Result, anyhow, bail};
+use bellglass_protocol::{Exec, Exit, Failure, Stream};
+use tokio::task::spawn_blocking;
 
-use super::dockerfile::{Action, Step};
 use crate::execution::{Execution, Progress};
-use crate::guest::Guest;
+use crate::guest::{Guest, Import};
+use crate::image::{Bundle, TooLarge};
+use crate::run_dir::descriptor_path;
 use crate::text::printable;
+use crate::{Home, Size};
 
 /// A line that has not ended by this length is shown all the same.
 const LONGEST_LINE: usize = 4096;
 
-pub async fn run(guest: &Guest, steps: Vec<Step>, limit: Duration) -> Result<()> {
+/// Takes each line of a build's progress, fit for a terminal.
+pub type Show = Arc<dyn Fn(String) + Send + Sync>;
+
+pub struct Step {
+    /// Where it was asked for, such as a file and a line.
+    pub place: String,
+    pub text: String,
+    pub action: Action,
+}
+
+pub enum Action {
+    Run { exec: Exec, secrets: Vec<String> },
+    Copy(Vec<Import>),
+    Unpack(Unpack),
+    Folder { path: String, owner: Option<String> },
+}
+
+/// As `COPY`, from a tar archive that may be hostile.
+pub struct Unpack {
+    pub archive: Arc<dyn AsRef<File> + Send + Sync>,
+    pub max_size: Size,
+    /// The sources are its entries that lie this far below its root.
+    pub depth: usize,
+    pub target: String,
+    pub owner: Option<String>,
+    pub mode: Option<u16>,
+}
+
+/// A failure that comes of what a build was given, and tells nothing of the host.
+#[derive(Debug)]
+pub struct Fault(pub String);
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl error::Error for Fault {}
+
+impl Fault {
+    /// Marks an error in reading an image or an archive, unless the host's own files gave it.
+    pub fn of_input(error: Error) -> Error {
+        use ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
+        let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+        let is_hosts =
+            causes.any(|it| !matches!(it.kind(), InvalidData | InvalidInput | UnexpectedEof));
+        if is_hosts || error.is::<TooLarge>() { error } else { Self(format!("{error:#}")).into() }
+    }
+}
+
+pub async fn run(
+    home: &Home,
+    guest: &Guest,
+    steps: Vec<Step>,
+    limit: Duration,
+    show: &Show,
+) -> Result<()> {
     let count = steps.len();
     for (number, Step { place, text, action }) in (1..).zip(steps) {
-        eprintln!("Step {number} of {count}: {}", printable(&text));
+        show(format!("Step {number} of {count}: {}", printable(&text)));
         let done = async {
             match action {
                 Action::Run { exec, secrets } => {
-                    command(guest, Exec { time_limit: Some(limit), ..exec }, &secrets).await
+                    command(guest, Exec { time_limit: Some(limit), ..exec }, &secrets, show).await
                 }
                 Action::Folder { path, owner } => {
                     guest.provide_folder(path.as_bytes(), owner).await
@@ -31,19 +95,47 @@ pub async fn run(guest: &Guest, steps: Vec<Step>, limit: Duration) -> Result<()>
                     }
                     Ok(())
                 }
+                Action::Unpack(order) => unpack(home, guest, order).await,
             }
         };
         // As text, so that a step's missing program does not give the build a command's status.
-        done.await.map_err(|error| anyhow::anyhow!("{error:#}")).context(place)?;
+        let as_text = |error: Error| {
+            if error.is::<Failure>() { anyhow!(Fault(format!("{error:#}"))) } else { error }
+        };
+        done.await.map_err(as_text).context(place)?;
     }
     Ok(())
 }
 
-async fn command(guest: &Guest, exec: Exec, secrets: &[String]) -> Result<()> {
+async fn unpack(home: &Home, guest: &Guest, order: Unpack) -> Result<()> {
+    let Unpack { archive, max_size, depth, mut target, owner, mode } = order;
+    // Opened anew, since another build may be reading it too.
+    let (home, file) = (home.clone(), File::open(descriptor_path((*archive).as_ref()))?);
+    let read = move || {
+        let bundle = Bundle::read(&home, file, max_size)?;
+        let sources = bundle.entries_at(depth)?;
+        Ok((Arc::new(bundle), sources))
+    };
+    let (bundle, sources) = spawn_blocking(read).await?.map_err(Fault::of_input)?;
+    if sources.len() > 1 && !target.ends_with('/') {
+        target.push('/');
+    }
+    for source in sources {
+        let bundle = bundle.clone();
+        guest
+            .send_tree(None, target.as_bytes(), owner.clone(), mode, move |send| {
+                bundle.pack(&source, send)
+            })
+            .await?;
+    }
+    Ok(())
+}
+
+async fn command(guest: &Guest, exec: Exec, secrets: &[String], show: &Show) -> Result<()> {
     let Execution { stdin, mut events, .. } = guest.exec_with(exec, secrets).await?;
     stdin.close().await;
     let show =
-        |line: &[u8]| eprintln!("  {}", printable(&String::from_utf8_lossy(line)).trim_end());
+        |line: &[u8]| show(format!("  {}", printable(&String::from_utf8_lossy(line)).trim_end()));
     let mut lines = [Vec::new(), Vec::new()];
     let exit = loop {
         let (line, bytes) = match events.next().await? {
@@ -63,7 +155,7 @@ async fn command(guest: &Guest, exec: Exec, secrets: &[String]) -> Result<()> {
     match (exit, events.limits_reached().first()) {
         // As in a container, nothing that a step started outlasts it.
         (Exit::Code(0), _) => guest.kill(&events).await,
-        (_, Some(limit)) => bail!("the step reached its {limit} limit"),
-        (_, None) => bail!("the step ended with {}", exit.status()),
+        (_, Some(limit)) => bail!(Fault(format!("the step reached its {limit} limit"))),
+        (_, None) => bail!(Fault(format!("the step ended with {}", exit.status()))),
     }
 }

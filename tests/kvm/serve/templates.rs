@@ -1,1 +1,279 @@
-//! Tests.
+//! Projects' own templates and snapshots: whose they are, their limits, and what outlasts a daemon.
+
+#[allow(dead_code, reason = "the tests of registries use the rest")]
+#[path = "../../outside/registries/mock.rs"]
+mod mock;
+
+use std::fs;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use self::mock::Mock;
+use super::kit::{Sandbox, operate, request};
+use crate::kit::policy_file;
+use crate::support::cli::{Outcome, assert_no_run_folder, home};
+use crate::support::daemon::{Daemon, KEY, Reply};
+use crate::support::images::{Layout, build, digest, entries, generations, gzip, layer};
+use crate::support::log::Log;
+use crate::support::{eventually, scratch};
+
+tests![long:
+    templates_are_their_projects_own_and_within_its_caps => 300,
+    a_pull_reaches_only_what_the_policy_allows => 300,
+    snapshots_and_builds_outlast_a_daemon_or_are_cleared_away => 400,
+];
+
+const HOST: (&str, &str) = ("Host", "example.com");
+
+struct Build<'a> {
+    daemon: &'a Daemon,
+    key: &'a str,
+    template: String,
+    path: String,
+}
+
+impl<'a> Build<'a> {
+    fn announce(daemon: &'a Daemon, key: &'a str, name: &str) -> Self {
+        let wish = json!({ "name": name, "memoryMB": 64 });
+        let answer = daemon.call(key, "POST /v3/templates", wish).expect(202, name);
+        let [template, id] = ["templateID", "buildID"].map(|it| answer[it].as_str().unwrap());
+        Self {
+            daemon,
+            key,
+            template: template.into(),
+            path: format!("/templates/{template}/builds/{id}"),
+        }
+    }
+
+    /// The route that takes the files of that hash.
+    fn upload_route(&self, hash: &str) -> String {
+        let route = format!("GET /templates/{}/files/{hash}", self.template);
+        let offer = self.daemon.ask(&route, &[HOST, ("X-API-Key", self.key)], b"").expect(201, "");
+        offer["url"].as_str().unwrap().replace("http://example.com", "PUT ")
+    }
+
+    fn start(&self, recipe: Value) -> Reply {
+        self.daemon.call(self.key, &format!("POST /v2{}", self.path), recipe)
+    }
+
+    fn status(&self) -> Value {
+        self.daemon.call(self.key, &format!("GET {}/status", self.path), json!({})).expect(200, "")
+    }
+
+    /// Why it failed, or else `ready`.
+    fn run(&self, recipe: Value) -> String {
+        // The last build's thread may still be ending.
+        eventually("its turn", || Some(self.start(recipe.clone())).filter(|it| it.status != 429))
+            .expect(202, "");
+        let status =
+            eventually("its end", || Some(self.status()).filter(|it| it["status"] != "building"));
+        status["reason"]["message"].as_str().or(status["status"].as_str()).unwrap().to_owned()
+    }
+}
+
+fn on_minimal(steps: Value) -> Value {
+    json!({ "fromTemplate": "minimal", "steps": steps })
+}
+
+fn templates_are_their_projects_own_and_within_its_caps() {
+    let daemon = Daemon::start(&[]);
+    operate("project set default --request-rate=9999");
+    operate("project set other --max-sandboxes=0");
+    let other_key = operate("project key other");
+    let app = Build::announce(&daemon, KEY, "app");
+    assert_eq!(app.run(on_minimal(json!([{ "type": "USER", "args": ["user"] }]))), "ready");
+    app.start(on_minimal(json!([]))).expect(409, "already");
+
+    let (id, stored) = (&app.template, format!("project.{}", app.template));
+    assert!(home().join("templates").join(&stored).exists());
+    let of_ours = [
+        format!("DELETE /templates/{id}"),
+        format!("DELETE /templates/{stored}"),
+        format!("GET /templates/aliases/{stored}"),
+        "GET /templates/aliases/app".into(),
+        format!("GET /templates/{id}/files/abc"),
+        format!("POST {}", app.path),
+        format!("GET {}/status", app.path),
+    ];
+    let general = ["POST /v3/templates", "GET /v2/templates", "GET /snapshots"].map(str::to_owned);
+    for route in of_ours.iter().chain(&general) {
+        daemon.ask(route, &[], b"").expect(401, "X-API-Key");
+        daemon.call(&KEY.replace('7', "8"), route, json!({})).expect(401, "not valid");
+    }
+    for route in &of_ours {
+        daemon.call(&other_key, route, json!({})).expect(404, "no template");
+    }
+    assert_eq!(daemon.call(&other_key, "GET /v2/templates", json!({})).expect(200, ""), json!([]));
+    let theirs = Build::announce(&daemon, &other_key, "app");
+    let borrowed = app.path.replace(id, &theirs.template);
+    daemon.call(&other_key, &format!("GET {borrowed}/status"), json!({})).expect(404, "build");
+    for name in ["app", id, &stored] {
+        request(&daemon, &other_key, json!({ "templateID": name })).expect(404, "no template");
+        theirs.start(json!({ "fromTemplate": name })).expect(404, "no template");
+    }
+    theirs.start(on_minimal(json!([]))).expect(429, "cap of 0 sandboxes");
+    daemon.call(KEY, "DELETE /templates/minimal", json!({})).expect(403, "operator's");
+
+    let (next, copy) = (
+        Build::announce(&daemon, KEY, "app"),
+        json!([{ "type": "COPY", "args": ["a", "/a"], "filesHash": "abc" }]),
+    );
+    let route = next.upload_route("abc");
+    for forged in
+        [route.replace("abc/", "abd/"), route.replace(id, &theirs.template), format!("{route}0")]
+    {
+        daemon.ask(&forged, &[], b"").expect(401, "URL");
+    }
+    daemon.ask(&theirs.upload_route("abc"), &[], b"").expect(200, "");
+    next.start(on_minimal(copy.clone())).expect(400, "not been uploaded");
+    let announce = |len: u64| {
+        daemon.open(format!("{route} HTTP/1.0\r\nContent-Length: {len}\r\n\r\n").as_bytes())
+    };
+    Reply::read(announce((1 << 30) + 1)).expect(413, "1024 MiB");
+    let under_way = [1 << 30; 2].map(announce);
+    daemon.ask("GET /healthz", &[], b"").expect(200, "");
+    daemon.ask(&route, &[], b"").expect(429, "2048 MiB");
+    drop(under_way);
+
+    let mut escaping = tar::Header::new_gnu();
+    escaping.as_old_mut().name[..10].copy_from_slice(b"../escaped");
+    escaping.set_size(0);
+    escaping.set_cksum();
+    eventually("room", || {
+        (daemon.ask(&route, &[], &gzip(escaping.as_bytes())).status == 200).then_some(())
+    });
+    let why = next.run(on_minimal(copy));
+    assert_eq!(why, r#"instruction 1: "../escaped": a path in an image may not hold `..`"#);
+    assert_eq!(generations().len(), 1);
+
+    let refused = Build::announce(&daemon, KEY, "app");
+    for (recipe, status, words) in [
+        (json!({ "fromImage": "./image.tar" }), 400, "not an image's reference"),
+        (json!({ "fromImage": "oci:/image" }), 400, "not an image's reference"),
+        (json!({}), 400, "either"),
+        (on_minimal(json!([{ "type": "EXPOSE", "args": ["80"] }])), 501, "EXPOSE"),
+        (on_minimal(json!([{ "type": "RUN" }])), 400, "instruction 1"),
+        (on_minimal(json!(vec![json!({ "type": "RUN", "args": [":"] }); 257])), 400, "256 steps"),
+    ] {
+        refused.start(recipe).expect(status, words);
+    }
+    let wish = |name: &str| daemon.call(KEY, "POST /v3/templates", json!({ "name": name }));
+    wish("../a").expect(400, "lower-case");
+    (1..50).for_each(|number| drop(wish(&format!("t{number}")).expect(202, "")));
+    wish("one-more").expect(429, "cap of 50 templates");
+}
+
+fn a_pull_reaches_only_what_the_policy_allows() {
+    let (layers, elsewhere) =
+        ([layer(&[("hello", b"hello")])], Mock::serve(|_| mock::Reply::new(200, "")));
+    let (layout, url) = (Layout::of(&layers, json!({})), format!("http://{}/", elsewhere.address));
+    let manifest = layout.add_image(&layers, json!({}))["digest"].take();
+    let registry = Mock::serve(move |request| {
+        let blob = |digest: &str| mock::Reply::new(200, fs::read(layout.blob(digest)).unwrap());
+        let challenge = |text: &str| mock::Reply::new(401, "").with("WWW-Authenticate", text);
+        match Vec::from_iter(request.target.split('/').skip(2))[..] {
+            ["moved", ..] => mock::Reply::new(307, "").with("Location", &url),
+            ["guarded", ..] => challenge(&format!("Bearer realm=\"{url}\"")),
+            ["private", ..] if request.header("authorization").is_none() => challenge("Basic"),
+            [_, "manifests", _] => blob(manifest.as_str().unwrap()),
+            [name, "blobs", wanted] if name != "hollow" || wanted != digest(&layers[0]) => {
+                blob(wanted)
+            }
+            _ => mock::Reply::new(404, ""),
+        }
+    });
+    let (address, logins) = (&registry.address, scratch());
+    let config = json!({ "auths": { address: { "auth": "YTpi" } } });
+    fs::write(logins.join("config.json"), config.to_string()).unwrap();
+    // The operator's login works, and leaves the layer in the cache.
+    let mut operators = build("private", &["--from", &format!("{address}/private")]);
+    Outcome::of(operators.env("DOCKER_CONFIG", &logins)).success();
+
+    let daemon = Daemon::with_variables(&[], &[("DOCKER_CONFIG", logins.to_str().unwrap())]);
+    let pull = |name: &str| {
+        Build::announce(&daemon, KEY, "app")
+            .run(json!({ "fromImage": format!("{address}/{name}") }))
+    };
+    let before = registry.requests().len();
+    assert!(pull("open").starts_with("no rule allows") && registry.requests().len() == before);
+
+    let policy = policy_file(&format!("allow = ['{address}']"));
+    operate(&format!("project set default --policy={}", policy.display()));
+    let denial = format!("no rule allows {}", elsewhere.address);
+    for (name, words) in [
+        ("moved", &*denial),
+        ("guarded", &denial),
+        ("private", "needs a login; check the image's name, and that it is public"),
+        ("hollow", "layer 1 of 1: the registry answered 404"),
+        ("open", "ready"),
+    ] {
+        let why = pull(name);
+        assert!(why.contains(words) && !why.contains('/'), "{name}: {why}");
+    }
+    assert!(elsewhere.requests().is_empty());
+    assert!(daemon.log().lines().all(|line| line.starts_with('{')), "{}", daemon.log());
+}
+
+fn snapshots_and_builds_outlast_a_daemon_or_are_cleared_away() {
+    let (daemon, snapshots) = (Daemon::start(&[]), home().join("serve/snapshots"));
+    fs::write(home().join("value"), "a-real-value").unwrap();
+    let secret = format!("[secrets.A]\nfile = {:?}\ndeliver = 'env'", home().join("value"));
+    operate(&format!("project set default --policy={}", policy_file(&secret).display()));
+    let original = Sandbox::create(&daemon, KEY, json!({ "envVars": { "A": "${e2b.secrets.A}" } }));
+    let save = || {
+        daemon.call(
+            KEY,
+            &format!("POST /sandboxes/{}/snapshots", original.id),
+            json!({ "name": "saved" }),
+        )
+    };
+    original.write(&daemon, "first");
+    let id = save().expect(201, "saved")["snapshotID"].take();
+    original.write(&daemon, "second");
+    assert_eq!(save().expect(201, "")["snapshotID"], id);
+    eventually("the first one's removal", || (entries(&snapshots).len() == 1).then_some(()));
+    original.run(&daemon, "true").expect(200, "exitCode");
+    save().expect(409, "secret's real value");
+    daemon.call(KEY, "POST /v3/templates", json!({ "name": "saved" })).expect(409, "of a snapshot");
+    daemon.call(KEY, &format!("DELETE /sandboxes/{}", original.id), json!({})).expect(204, "");
+
+    let endless = || on_minimal(json!([{ "type": "RUN", "args": ["echo begun; sleep 999"] }]));
+    let [deleted, killed, third] =
+        ["deleted", "killed", "third"].map(|it| Build::announce(&daemon, KEY, it));
+    deleted.start(endless()).expect(202, "");
+    killed.start(endless()).expect(202, "");
+    third.start(endless()).expect(429, "2 builds at once");
+    let log = eventually("its step", || {
+        let lines = Vec::from_iter(deleted.status()["logs"].as_array().unwrap().clone());
+        lines
+            .contains(&json!("  begun"))
+            .then(|| lines[1].as_str().unwrap().rsplit(' ').next().unwrap().parse())
+    });
+    daemon.call(KEY, "DELETE /templates/deleted", json!({})).expect(204, "");
+    eventually("its end", || daemon.events("build_ended").pop());
+    let log = Log::of(log.unwrap());
+    assert!(log.one("command.requested")["argv"].to_string().contains("sleep 999"));
+    assert_eq!(log.end(), "stopped");
+
+    let (template, path) = (killed.template.clone(), killed.path.clone());
+    daemon.end_with(Signal::KILL);
+    fs::create_dir(snapshots.join(".partial")).unwrap();
+    Outcome::of(&mut build(&format!("project.{}", "0".repeat(20)), &["--from=scratch"])).success();
+    let daemon = Daemon::start(&[]);
+    let status = Build { daemon: &daemon, key: KEY, template, path }.status();
+    assert!(status["status"] == "error" && status["reason"].to_string().contains("daemon stopped"));
+    assert_eq!((entries(&snapshots).len(), generations().len()), (1, 0));
+
+    request(&daemon, KEY, json!({ "templateID": id, "memoryMB": 64 }))
+        .expect(400, "fixes memoryMB");
+    let copy = Sandbox::create(&daemon, KEY, json!({ "templateID": id }));
+    copy.read(&daemon).expect(200, "second");
+    daemon.call(KEY, &format!("DELETE /sandboxes/{}", copy.id), json!({})).expect(204, "");
+    assert_eq!(Build::announce(&daemon, KEY, "kept").run(on_minimal(json!([]))), "ready");
+    Build::announce(&daemon, KEY, "drained").start(endless()).expect(202, "");
+    assert_eq!(daemon.end_with(Signal::TERM), Some(0));
+    operate("project rm default");
+    assert_eq!((entries(&snapshots).len(), generations().len()), (0, 0));
+    assert_no_run_folder(&home());
+}

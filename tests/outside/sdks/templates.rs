@@ -1,1 +1,16 @@
-//! Tests.
+//! Template builds and snapshots, through each SDK.
+
+use super::{against_a_daemon, node, python};
+
+tests![long:
+    templates_in_the_python_sdk_work => 900,
+    templates_in_the_javascript_sdk_work => 600,
+];
+
+fn templates_in_the_python_sdk_work() {
+    against_a_daemon(python(&["templates"]));
+}
+
+fn templates_in_the_javascript_sdk_work() {
+    against_a_daemon(node("templates.js"));
+}

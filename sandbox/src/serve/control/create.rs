@@ -14,13 +14,16 @@ use tokio::task::spawn_blocking;
 use super::describe::credentials;
 use super::network::Network;
 use super::{Others, timeout_of};
-use crate::limits::{CPUS, DEFAULT_DISK_SIZE, MEMORY_MIB};
+use crate::limits::DEFAULT_DISK_SIZE;
 use crate::serve::body::{Request, header, json_reply, read_json};
 use crate::serve::database::Project;
+use crate::serve::database::templates::Traits;
 use crate::serve::entry::Facts;
 use crate::serve::fleet::{Fleet, Seed};
 use crate::serve::grants::{self, split_secrets};
 use crate::serve::problem::{Outcome, Problem};
+use crate::serve::templates::{self, Found, check_shape, usual_process};
+use crate::template::Process;
 use crate::{SandboxConfig, Template};
 
 /// For its metadata, its variables and its hosts together, all of which are kept for its whole life.
@@ -65,31 +68,40 @@ pub async fn create(fleet: Arc<Fleet>, project: Project, request: Request) -> Ou
     let timeout = timeout_of(&fleet, wish.timeout)?;
     let narrowing =
         wish.network.unwrap_or_default().narrowing(wish.allow_internet_access != Some(false))?;
-    let policy = grants::for_request(&fleet, &project, &narrowing)?;
-    let env = wish.env_vars.unwrap_or_default();
-    split_secrets(env.clone(), &policy)?;
+    let policy = Arc::new(grants::for_request(&fleet, &project, &narrowing)?);
 
     let name = wish.template.unwrap_or("base".to_owned());
-    let usual = SandboxConfig::of(open_template(&fleet, &name).await?);
-    let (cpus, memory_mib) =
-        (wish.cpu_count.unwrap_or(usual.cpus), wish.memory_mib.unwrap_or(usual.memory_mib));
-    let most_memory = project.max_memory_mib.min(*MEMORY_MIB.end());
-    if !CPUS.contains(&cpus) || !(*MEMORY_MIB.start()..=most_memory).contains(&memory_mib) {
-        let (least_memory, most_cpus) = (MEMORY_MIB.start(), CPUS.end());
-        return Err(Problem::invalid(format!(
-            "cpuCount must be from 1 to {most_cpus}, and memoryMB from {least_memory} to {most_memory}"
-        )));
-    }
-    // Code that was written for E2B expects its own templates to start there.
-    let process = &usual.template.settings.process;
-    let is_base = matches!(&*name, "base" | "code-interpreter-v1");
+    let (seed, traits, _lock) = match templates::find(&fleet, &project, &name)? {
+        Found::Template(template) => {
+            let usual = SandboxConfig::of(prepare(&fleet, template).await?);
+            let config = SandboxConfig {
+                cpus: wish.cpu_count.unwrap_or(usual.cpus),
+                memory_mib: wish.memory_mib.unwrap_or(usual.memory_mib),
+                jailed: fleet.options.jailed,
+                emulated: fleet.options.emulated,
+                policy: policy.clone(),
+                ..usual
+            };
+            let traits = traits_of(&config);
+            (Seed::Template(config.into()), traits, None)
+        }
+        Found::Snapshot { traits, folder, lock } => {
+            refuse_another("cpuCount", wish.cpu_count.map(u32::from), traits.cpus.into())?;
+            refuse_another("memoryMB", wish.memory_mib, traits.memory_mib)?;
+            (Seed::Snapshot { folder, policy: policy.clone() }, traits, Some(lock))
+        }
+    };
+    let Traits { cpus, memory_mib, disk_mib, user, folder, mut env } = traits;
+    check_shape(&project, Some(cpus), Some(memory_mib))?;
+    env.extend(wish.env_vars.unwrap_or_default());
+    split_secrets(env.clone(), &policy)?;
     let facts = Facts {
-        user: process.user.clone().or(is_base.then(|| "user".to_owned())),
-        folder: process.workdir.clone().or(is_base.then(|| "/home/user".to_owned())),
-        template: name,
+        user,
+        folder,
+        template: name.clone(),
         cpus,
         memory_mib,
-        disk_mib: usual.limits.disk_size.unwrap_or(DEFAULT_DISK_SIZE).0 >> 20,
+        disk_mib,
         metadata: wish.metadata.unwrap_or_default(),
         env,
         narrowing,
@@ -108,24 +120,36 @@ pub async fn create(fleet: Arc<Fleet>, project: Project, request: Request) -> Ou
             "metadata, envVars and network may have {LONGEST_FACTS} bytes together"
         )));
     }
-    let (jailed, emulated) = (fleet.options.jailed, fleet.options.emulated);
-    let config =
-        SandboxConfig { cpus, memory_mib, jailed, emulated, policy: policy.into(), ..usual };
-    let entry = fleet.create(&project, Seed::Template(config.into()), facts, timeout).await?;
+    let entry = fleet.create(&project, seed, facts, timeout).await?;
+    templates::note_start(&fleet, &project, &name);
     Ok(json_reply(StatusCode::CREATED, &credentials(&entry)))
 }
 
-/// Only a template that the operator has. A tenant cannot have the host pull an image.
-async fn open_template(fleet: &Fleet, name: &str) -> Outcome<Template> {
+fn traits_of(config: &SandboxConfig) -> Traits {
+    let Process { user, workdir: folder, .. } = usual_process(&config.template);
+    let disk_mib = config.limits.disk_size.unwrap_or(DEFAULT_DISK_SIZE).0 >> 20;
+    Traits {
+        cpus: config.cpus,
+        memory_mib: config.memory_mib,
+        disk_mib,
+        user,
+        folder,
+        env: BTreeMap::new(),
+    }
+}
+
+fn refuse_another(name: &str, wished: Option<u32>, saved: u32) -> Outcome<()> {
+    match wished {
+        Some(wished) if wished != saved => {
+            Err(Problem::invalid(format!("a snapshot fixes {name}, and this one's is {saved}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A built-in template is made at its first use.
+async fn prepare(fleet: &Fleet, template: Template) -> Outcome<Template> {
     let installation = &fleet.installation;
-    let found = name
-        .parse()
-        .ok()
-        .map(|name| Template::find(&installation.home, &name))
-        .transpose()?
-        .flatten();
-    let template =
-        found.ok_or_else(|| Problem::not_found(format!("there is no template named {name:?}")))?;
     if template.artifact().is_none_or(|artifact| installation.cache.has(artifact)) {
         return Ok(template);
     }

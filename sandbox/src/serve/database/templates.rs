@@ -1,3 +1,191 @@
-//! Projects' own templates and snapshots.
+//! Projects' own templates and snapshots, and the builds of those templates.
 
-pub const SCHEMA: &str = "";
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use bellglass_audit::Timestamp;
+use rusqlite::{OptionalExtension, Params};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Database;
+use crate::serve::lock;
+
+pub const SCHEMA: &str = "
+    CREATE TABLE templates (
+        id TEXT PRIMARY KEY,
+        project TEXT NOT NULL REFERENCES projects ON DELETE CASCADE,
+        name TEXT,
+        is_snapshot INTEGER NOT NULL,
+        facts TEXT NOT NULL,
+        UNIQUE (project, name)
+    ) STRICT;
+    CREATE TABLE builds (
+        id TEXT PRIMARY KEY,
+        template TEXT NOT NULL REFERENCES templates ON DELETE CASCADE,
+        status TEXT NOT NULL,
+        facts TEXT NOT NULL
+    ) STRICT;
+    CREATE INDEX builds_of_template ON builds (template);
+    CREATE TABLE build_lines (
+        build TEXT NOT NULL REFERENCES builds ON DELETE CASCADE,
+        number INTEGER NOT NULL,
+        facts TEXT NOT NULL,
+        PRIMARY KEY (build, number)
+    ) STRICT, WITHOUT ROWID;
+";
+
+/// Of one template's that are not running.
+const KEPT_BUILDS: u32 = 10;
+
+/// A template or a snapshot of a project's. They share one set of names.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Holding {
+    pub id: String,
+    pub project: String,
+    pub name: Option<String>,
+    pub created_at: Timestamp,
+    pub snapshot: Option<Saved>,
+    pub builds: u32,
+    pub starts: u64,
+    pub last_started_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Saved {
+    /// Its folder's name, which is new each time that it is saved.
+    pub version: String,
+    pub sandbox: String,
+    pub traits: Traits,
+}
+
+/// What a new sandbox takes over from whatever it starts from.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Traits {
+    pub cpus: u8,
+    pub memory_mib: u32,
+    pub disk_mib: u64,
+    pub user: Option<String>,
+    pub folder: Option<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Attempt {
+    pub id: String,
+    pub template: String,
+    pub status: Status,
+    pub updated_at: Timestamp,
+    pub cpus: Option<u8>,
+    pub memory_mib: Option<u32>,
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Status {
+    Waiting,
+    Building,
+    Ready,
+    Failed { message: String, step: Option<String> },
+}
+
+impl Status {
+    /// As E2B has it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Waiting => "waiting",
+            Self::Building => "building",
+            Self::Ready => "ready",
+            Self::Failed { .. } => "error",
+        }
+    }
+}
+
+/// One of a build's log.
+pub type Line = (Timestamp, String);
+
+impl Database {
+    /// By its id, or else by its name.
+    pub fn holding(&self, project: &str, name: &str) -> Result<Option<Holding>> {
+        let sql =
+            "SELECT facts FROM templates WHERE project = ?1 AND ?2 IN (id, name) ORDER BY id = ?2";
+        Ok(self.select(sql, [project, name])?.pop())
+    }
+
+    /// The oldest come first.
+    pub fn holdings(&self, project: &str) -> Result<Vec<Holding>> {
+        self.select("SELECT facts FROM templates WHERE project = ? ORDER BY rowid", [project])
+    }
+
+    pub fn count_holdings(&self, project: &str, is_snapshot: bool) -> Result<u32> {
+        let sql = "SELECT count(*) FROM templates WHERE project = ? AND is_snapshot = ?";
+        Ok(lock(&self.0).query_row(sql, (project, is_snapshot), |row| row.get(0))?)
+    }
+
+    pub fn owner_of_holding(&self, id: &str) -> Result<Option<String>> {
+        let sql = "SELECT project FROM templates WHERE id = ?";
+        Ok(lock(&self.0).query_row(sql, [id], |row| row.get(0)).optional()?)
+    }
+
+    pub fn put_holding(&self, holding: &Holding) -> Result<()> {
+        let Holding { id, project, name, snapshot, .. } = holding;
+        let sql = "INSERT INTO templates VALUES (?1, ?2, ?3, ?4, ?5)
+            ON CONFLICT (id) DO UPDATE SET facts = ?5";
+        let facts = serde_json::to_string(holding)?;
+        lock(&self.0).execute(sql, (id, project, name, snapshot.is_some(), facts))?;
+        Ok(())
+    }
+
+    pub fn remove_holding(&self, id: &str) -> Result<()> {
+        lock(&self.0).execute("DELETE FROM templates WHERE id = ?", [id])?;
+        Ok(())
+    }
+
+    /// Forgets the template's oldest, to make room.
+    pub fn add_build(&self, build: &Attempt) -> Result<()> {
+        let (connection, Attempt { id, template, status, .. }) = (lock(&self.0), build);
+        let prune = "DELETE FROM builds WHERE id IN (SELECT id FROM builds
+            WHERE template = ? AND status != 'building' ORDER BY rowid DESC LIMIT -1 OFFSET ?)";
+        connection.execute(prune, (template, KEPT_BUILDS - 1))?;
+        let row = (id, template, status.name(), serde_json::to_string(build)?);
+        connection.execute("INSERT INTO builds VALUES (?, ?, ?, ?)", row)?;
+        Ok(())
+    }
+
+    /// Nothing happens if its template has been removed.
+    pub fn advance_build(&self, build: &Attempt, status: Status, log: &[Line]) -> Result<()> {
+        let build = Attempt { status, updated_at: Timestamp::now(), ..build.clone() };
+        let mut connection = lock(&self.0);
+        let transaction = connection.transaction()?;
+        let row = (build.status.name(), serde_json::to_string(&build)?, &build.id);
+        if transaction.execute("UPDATE builds SET status = ?, facts = ? WHERE id = ?", row)? == 1 {
+            let mut insert = transaction.prepare("INSERT INTO build_lines VALUES (?, ?, ?)")?;
+            for (number, line) in (0u32..).zip(log) {
+                insert.execute((&build.id, number, serde_json::to_string(line)?))?;
+            }
+        }
+        Ok(transaction.commit()?)
+    }
+
+    /// The oldest come first.
+    pub fn builds_of(&self, template: &str) -> Result<Vec<Attempt>> {
+        self.select("SELECT facts FROM builds WHERE template = ? ORDER BY rowid", [template])
+    }
+
+    pub fn unfinished_builds(&self) -> Result<Vec<Attempt>> {
+        self.select("SELECT facts FROM builds WHERE status IN ('waiting', 'building')", [])
+    }
+
+    /// Only a finished build has any here.
+    pub fn build_lines(&self, build: &str, offset: u32, limit: u32) -> Result<Vec<Line>> {
+        let sql =
+            "SELECT facts FROM build_lines WHERE build = ? AND number >= ? ORDER BY number LIMIT ?";
+        self.select(sql, (build, offset, limit))
+    }
+
+    fn select<T: DeserializeOwned>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
+        let connection = lock(&self.0);
+        let mut statement = connection.prepare(sql)?;
+        let rows = statement.query_map(params, |row| row.get::<_, String>(0))?;
+        rows.map(|facts| Ok(serde_json::from_str(&facts?)?)).collect()
+    }
+}

@@ -1,45 +1,140 @@
 //! What a project's sandboxes start from: the operator's templates, and its own builds and snapshots.
+//!
+//! ```text
+//! builds → recipe → runner → the store of templates     under names that `catalog` keeps from tenants
+//!        → uploads
+//! snapshots → a folder for each
+//! ```
+//!
+//! The database says what a project has. Files are written before it does and removed after, so a
+//! crash can only leave files that nothing names, which the next daemon removes.
 
+mod builds;
+mod catalog;
+mod recipe;
+mod runner;
+mod snapshots;
+mod transcript;
+mod uploads;
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use hyper::StatusCode;
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
 
-use super::body::Request;
+pub use self::catalog::{Found, find, note_start, remove_project, usual_process};
+pub use self::snapshots::snapshot;
+pub use self::uploads::upload;
+use super::body::{Request, json_reply};
 use super::database::Project;
-use super::entry::Entry;
+use super::database::templates::{Holding, Status};
 use super::fleet::Fleet;
 use super::problem::{Outcome, Problem};
+use crate::limits::{CPUS, MEMORY_MIB};
 
 /// Uploads carry no key. Their paths start so.
 pub const UPLOADS: &str = "/template-uploads/";
 
+const PAGE: u32 = 100;
+
 #[derive(Default)]
-pub struct Templates {}
+pub struct Templates {
+    running: runner::Running,
+    uploads: uploads::Uploads,
+}
 
 /// Clears up after the last daemon.
-pub fn recover(_fleet: &Arc<Fleet>) -> Result<()> {
-    Ok(())
+pub fn recover(fleet: &Arc<Fleet>) -> Result<()> {
+    for build in fleet.database.unfinished_builds()? {
+        let status = Status::Failed { message: runner::STOPPED.to_owned(), step: None };
+        fleet.database.advance_build(&build, status, &[])?;
+    }
+    tokio::spawn(uploads::expire(Arc::downgrade(fleet)));
+    catalog::sweep(&fleet.installation, &fleet.database)
 }
 
 /// `route` is without its version, and starts with `templates` or `snapshots`.
 pub async fn answer(
-    _fleet: Arc<Fleet>,
-    _project: Project,
+    fleet: Arc<Fleet>,
+    project: Project,
     route: &[&str],
-    _request: Request,
+    request: Request,
 ) -> Outcome {
-    Err(Problem::unsupported(format!("the {} API", route[0])))
+    let decoded = Vec::from_iter(route.iter().map(|it| percent_decode_str(it).decode_utf8_lossy()));
+    let (route, method) =
+        (Vec::from_iter(decoded.iter().map(|it| &**it)), request.method().clone());
+    let own = |name| catalog::own(&fleet, &project, name);
+    match (method.as_str(), &route[..]) {
+        ("GET", ["snapshots"]) => snapshots::list(&fleet, &project, &request),
+        ("GET", ["templates"]) => catalog::list(&fleet, &project, &request),
+        ("POST", ["templates"]) => builds::announce(&fleet, &project, request).await,
+        ("GET", ["templates", "aliases", name]) => catalog::exists(&fleet, &project, name),
+        ("POST" | "DELETE", ["templates", "tags"]) | (_, ["templates", _, "tags", ..]) => {
+            Err(Problem::unsupported("a template's tags"))
+        }
+        ("DELETE", ["templates", name]) => catalog::delete(&fleet, &project, name).await,
+        ("GET", ["templates", name, "files", hash]) => {
+            uploads::offer(&fleet, &own(name)?, hash, &request)
+        }
+        ("POST", ["templates", name, "builds", build]) => {
+            builds::start(&fleet, &project, &own(name)?, build, request).await
+        }
+        ("GET", ["templates", name, "builds", build, "status"]) => {
+            builds::status(&fleet, &own(name)?, build, &request)
+        }
+        ("GET", ["templates", _]) => {
+            Err(Problem::unsupported("a template's info; list the templates"))
+        }
+        ("GET", ["templates", _, "builds"]) => {
+            Err(Problem::unsupported("listing a template's builds"))
+        }
+        _ => Err(Problem::unsupported(format!("{method} /{}", route.join("/")))),
+    }
 }
 
-pub async fn snapshot(
-    _fleet: Arc<Fleet>,
-    _project: Project,
-    _entry: Arc<Entry>,
-    _request: Request,
-) -> Outcome {
-    Err(Problem::unsupported("a sandbox's snapshots"))
+pub fn check_shape(project: &Project, cpus: Option<u8>, memory_mib: Option<u32>) -> Outcome<()> {
+    let (least, most) = (*MEMORY_MIB.start(), project.max_memory_mib.min(*MEMORY_MIB.end()));
+    if cpus.is_none_or(|it| CPUS.contains(&it))
+        && memory_mib.is_none_or(|it| (least..=most).contains(&it))
+    {
+        return Ok(());
+    }
+    Err(Problem::invalid(format!(
+        "cpuCount must be from 1 to {}, and memoryMB from {least} to {most}",
+        CPUS.end()
+    )))
 }
 
-pub async fn upload(_fleet: &Arc<Fleet>, _request: Request) -> Outcome {
-    Err(Problem::unsupported("the templates API"))
+/// Takes `limit` out of a query, which must have nothing else left.
+fn limit_of(mut query: BTreeMap<String, String>) -> Outcome<u32> {
+    let limit = query.remove("limit").map_or(Some(PAGE), |text| text.parse().ok());
+    if let Some(unknown) = query.keys().next() {
+        return Err(Problem::unsupported(format!("the query's {unknown}")));
+    }
+    let limit = limit.filter(|limit| (1..=PAGE).contains(limit));
+    limit.ok_or_else(|| Problem::invalid(format!("limit must be from 1 to {PAGE}")))
+}
+
+/// The part of `all` that the query asks for, the newest first.
+fn page(
+    all: impl Iterator<Item = Holding>,
+    mut query: BTreeMap<String, String>,
+    describe: impl Fn(&Holding) -> Result<Value>,
+) -> Outcome {
+    let (last, limit) = (query.remove("nextToken"), limit_of(query)? as usize);
+    // A place in the order, which stays one when its holding has gone.
+    let placed = all.map(|it| (format!("{:020}{}", it.created_at.0, it.id), it));
+    let mut found =
+        Vec::from_iter(placed.filter(|(at, _)| last.as_ref().is_none_or(|last| at < last)));
+    found.sort_by(|(a, _), (b, _)| b.cmp(a));
+    let items = found.iter().take(limit).map(|(_, holding)| describe(holding));
+    let mut response = json_reply(StatusCode::OK, &json!(items.collect::<Result<Vec<_>>>()?));
+    if found.len() > limit {
+        let token = found[limit - 1].0.parse().expect("it is letters and digits");
+        response.headers_mut().insert("x-next-token", token);
+    }
+    Ok(response)
 }

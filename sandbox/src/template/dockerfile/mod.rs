@@ -14,6 +14,7 @@ use bellglass_protocol::Exec;
 
 use self::syntax::{Instruction, Keyword};
 use super::context::Context;
+use super::steps::{Action, Step};
 use super::{Process, Settings, parse_command};
 use crate::guest::Import;
 use crate::text::clean_path;
@@ -35,19 +36,6 @@ pub struct Dockerfile {
     from: String,
     /// Those after `FROM`.
     instructions: Vec<Instruction>,
-}
-
-pub struct Step {
-    /// The file and the line.
-    pub place: String,
-    pub text: String,
-    pub action: Action,
-}
-
-pub enum Action {
-    Run { exec: Exec, secrets: Vec<String> },
-    Copy(Vec<Import>),
-    Folder { path: String, owner: Option<String> },
 }
 
 impl Dockerfile {
@@ -149,14 +137,12 @@ impl Dockerfile {
     ) -> Result<Option<Action>> {
         let Instruction { keyword, rest, .. } = instruction;
         let process = &mut settings.process;
-        let mut variables = Variables::from([("PATH".to_owned(), DEFAULT_PATH.to_owned())]);
-        variables.extend(arguments.clone().into_iter().chain(process.env.clone()));
+        let variables = variables_of(arguments.clone().into_iter().chain(process.env.clone()));
         match keyword {
             Keyword::Arg => arguments.extend(self.declare(rest, &variables)?),
             Keyword::Env => {
                 for (name, value) in assignments(rest, &variables)? {
-                    process.env.retain(|(old, _)| *old != name);
-                    process.env.push((name, value));
+                    process.set_variable(name, value);
                 }
             }
             Keyword::User => match &words::split(rest, &variables)?[..] {
@@ -165,20 +151,12 @@ impl Dockerfile {
             },
             Keyword::Cmd => settings.cmd = parse_command(rest),
             Keyword::Workdir => {
-                let path = within(process, &words::expand(rest, &variables)?);
+                let path = process.locate(&words::expand(rest, &variables)?);
                 process.workdir = Some(path.clone());
                 return Ok(Some(Action::Folder { path, owner: process.user.clone() }));
             }
             Keyword::Run => {
-                let exec = Exec {
-                    env: variables
-                        .into_iter()
-                        .map(|(name, value)| (name.into(), value.into()))
-                        .collect(),
-                    dir: process.workdir.clone().map(Into::into),
-                    user: process.user.clone(),
-                    ..Exec::new(parse_command(rest))
-                };
+                let exec = process.exec(parse_command(rest), variables);
                 return Ok(Some(Action::Run { exec, secrets: instruction.secrets.clone() }));
             }
             Keyword::Copy => return self.copy(instruction, process, &variables).map(Some),
@@ -234,7 +212,7 @@ impl Dockerfile {
             is_folder || sources.len() == 1,
             "with several sources, the target must end with a slash"
         );
-        let target = within(process, &target) + if is_folder { "/" } else { "" };
+        let target = process.locate(&target) + if is_folder { "/" } else { "" };
 
         let flag = |name| {
             instruction.flags.get(name).map(|value| words::expand(value, variables)).transpose()
@@ -253,6 +231,43 @@ impl Dockerfile {
         };
         Ok(Action::Copy(sources.into_iter().map(import).collect()))
     }
+}
+
+impl Process {
+    pub(crate) fn set_variable(&mut self, name: String, value: String) {
+        self.env.retain(|(old, _)| *old != name);
+        self.env.push((name, value));
+    }
+
+    /// `text` with the values of the variables that it names. `\$` is the only escape.
+    pub(crate) fn expand(&self, text: &str) -> Result<String> {
+        let escaped = text.replace('\\', r"\\").replace(r"\\$", r"\$").replace('"', "\\\"");
+        words::expand(&format!("\"{escaped}\""), &variables_of(self.env.clone()))
+    }
+
+    /// `path` as an absolute one with no `.` or `..`.
+    pub(crate) fn locate(&self, path: &str) -> String {
+        let start = self.workdir.as_deref().filter(|_| !path.starts_with('/')).unwrap_or_default();
+        clean_path(start, path)
+    }
+
+    /// A step that has these settings and `variables`.
+    pub(crate) fn exec(
+        &self,
+        argv: Vec<String>,
+        variables: impl IntoIterator<Item = (String, String)>,
+    ) -> Exec {
+        Exec {
+            env: variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+            dir: self.workdir.clone().map(Into::into),
+            user: self.user.clone(),
+            ..Exec::new(argv)
+        }
+    }
+}
+
+fn variables_of(set: impl IntoIterator<Item = (String, String)>) -> Variables {
+    [("PATH".to_owned(), DEFAULT_PATH.to_owned())].into_iter().chain(set).collect()
 }
 
 /// Adds the arguments that Docker sets by itself.
@@ -281,12 +296,6 @@ fn assignments(text: &str, variables: &Variables) -> Result<Vec<(String, String)
         Ok((name.to_owned(), value.to_owned()))
     };
     words::split(text, variables)?.into_iter().map(pair).collect()
-}
-
-/// `path` as an absolute one with no `.` or `..`.
-fn within(process: &Process, path: &str) -> String {
-    let start = process.workdir.as_deref().filter(|_| !path.starts_with('/')).unwrap_or_default();
-    clean_path(start, path)
 }
 
 #[cfg(test)]

@@ -1,0 +1,91 @@
+//! Holds a tenant's pull to its policy. Every connection's addresses come from here, so that covers
+//! redirects and token services too, and a name cannot lead elsewhere once it has been checked.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bellglass_egress::{is_own, resolve};
+use bellglass_policy::{Host, Policy, Target};
+use tokio::runtime;
+use ureq::config::Config;
+use ureq::http::Uri;
+use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
+use ureq::unversioned::transport::NextTimeout;
+
+/// As many as the client takes.
+const MAX_ADDRESSES: usize = 16;
+
+#[derive(Debug)]
+pub struct Fence(pub Arc<Policy>);
+
+impl Fence {
+    fn addresses(&self, uri: &Uri) -> Result<Vec<SocketAddr>> {
+        let (Self(policy), host) = (self, uri.host().context("a URL has no host")?.parse()?);
+        let port =
+            uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
+        let target = Target { host, port };
+        ensure!(
+            !policy.check_target(&target)?.picky,
+            "the policy allows only some methods or paths at {target}, and a pull needs the whole host"
+        );
+        ensure!(
+            policy.proxy_for(&target).is_none(),
+            "the policy reaches {target} through a proxy, which a pull cannot use"
+        );
+        let addresses = match &target.host {
+            Host::Name(name) if policy.pins.contains_key(name) => {
+                let pins = policy.pins[name].iter();
+                return Ok(pins
+                    .map(|pin| (pin.address, pin.port.unwrap_or(port)).into())
+                    .collect());
+            }
+            Host::Name(name) => {
+                let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+                runtime.block_on(resolve(&policy.network, name))?
+            }
+            Host::Address(address) => vec![*address],
+        };
+        ensure!(!addresses.is_empty(), "{} has no address", target.host);
+        let check = |address| {
+            policy.check_address(&target.host, Some(port), address, is_own)?;
+            Ok((address, port).into())
+        };
+        addresses.into_iter().map(check).collect()
+    }
+}
+
+impl Resolver for Fence {
+    fn resolve(
+        &self,
+        uri: &Uri,
+        _: &Config,
+        _: NextTimeout,
+    ) -> Result<ResolvedSocketAddrs, ureq::Error> {
+        let addresses = self.addresses(uri).map_err(|error| ureq::Error::Other(error.into()))?;
+        let mut resolved = self.empty();
+        addresses.into_iter().take(MAX_ADDRESSES).for_each(|address| resolved.push(address));
+        Ok(resolved)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_the_policy_opens_has_an_address() {
+        let text = "allow = ['pinned.example.com', '127.0.0.1:5000']\n\
+                    [pins]\n'pinned.example.com' = '127.0.0.1:7'";
+        let fence = Fence(Policy::parse(text, "".as_ref()).unwrap().into());
+        let found = |url: &str| match fence.addresses(&url.parse().unwrap()) {
+            Ok(addresses) => format!("{addresses:?}"),
+            Err(error) => error.to_string(),
+        };
+        assert_eq!(found("https://pinned.example.com/v2/"), "[127.0.0.1:7]");
+        assert_eq!(found("http://127.0.0.1:5000/"), "[127.0.0.1:5000]");
+        for url in ["https://pinned.example.com:22/", "http://127.0.0.1:5000@127.0.0.1:5001/"] {
+            assert!(found(url).starts_with("no rule allows"), "{url}");
+        }
+    }
+}
