@@ -2,17 +2,18 @@
 
 use std::io::{self, Cursor};
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bellglass_audit::{Event, Text};
-use bellglass_policy::{Host, Passage, Proxy, Target};
+use bellglass_policy::{Host, Passage, Policy, Proxy, Target};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep};
 
 use crate::gate::{Gate, Stop};
 use crate::meter::{Counts, Metered};
+use crate::permit::Permit;
 use crate::sniff::{LONGEST_OPENING, Opening, sniff};
 use crate::stack::{Stream, Syn};
 use crate::{dial, dns, http, lock, micros, tls};
@@ -55,9 +56,16 @@ pub async fn serve(gate: Arc<Gate>, syn: Syn) {
     let (target, counts) = (Target { host, port: to.port() }, Arc::default());
     let mut record =
         Record { gate, id: None, target, address, counts, began: Instant::now(), stop: None };
-    match record.open(to).await {
-        Ok((connection, server)) => {
-            record.stop = connection.carry(syn.accept(), server).await.err()
+    let mut policies = record.gate.policies.subscribe();
+    let policy = policies.borrow_and_update().clone();
+    match record.open(policy, to).await {
+        Ok((connection, server, permit)) => {
+            record.stop = tokio::select! {
+                // Not a byte more moves once it is withdrawn.
+                biased;
+                stop = permit.withdrawn(policies) => Some(stop),
+                carried = connection.carry(syn.accept(), server, &permit) => carried.err(),
+            }
         }
         Err(stop) => {
             record.stop = Some(stop);
@@ -68,9 +76,12 @@ pub async fn serve(gate: Arc<Gate>, syn: Syn) {
 }
 
 impl Record {
-    async fn open(&mut self, to: SocketAddrV4) -> Result<(Connection, Metered), Stop> {
+    async fn open(
+        &mut self,
+        policy: Arc<Policy>,
+        to: SocketAddrV4,
+    ) -> Result<(Connection, Metered, Permit), Stop> {
         let (gate, target) = (self.gate.clone(), self.target.clone());
-        let policy = &gate.policy;
         if target.host.name().is_none() && dns::is_ours(*to.ip()) {
             let why = format!(
                 "{} came from no lookup of this sandbox's; look the name up again",
@@ -85,11 +96,11 @@ impl Record {
                 let fresh = lock(&gate.names).fresh_answer(name);
                 match fresh {
                     Some(addresses) => addresses,
-                    None => dns::resolve(policy, name).await?,
+                    None => dns::resolve(&policy, name).await?,
                 }
             }
         };
-        dns::check_all(policy, &target.host, Some(target.port), &addresses)?;
+        dns::check_all(&policy, &target.host, Some(target.port), &addresses)?;
 
         let (proxy, port) = (policy.proxy_for(&target), target.port);
         let dial = Event::Dial {
@@ -117,7 +128,8 @@ impl Record {
         };
         self.address = self.address.or(server.peer_addr().ok().map(|peer| peer.ip()));
         let server = Metered::new(server, self.counts.clone(), gate.rate.clone());
-        Ok((Connection { gate, id, target, passage, plain_proxy }, server))
+        let permit = Permit { target: target.clone(), addresses, passage, alias: OnceLock::new() };
+        Ok((Connection { gate, id, target, passage, plain_proxy }, server, permit))
     }
 
     fn name(&self) -> Option<Text> {
@@ -149,7 +161,12 @@ impl Drop for Record {
 
 impl Connection {
     /// None of the guest's bytes goes further before we know what they are.
-    async fn carry(self, mut guest: Stream, mut server: Metered) -> Result<(), Stop> {
+    async fn carry(
+        self,
+        mut guest: Stream,
+        mut server: Metered,
+        permit: &Permit,
+    ) -> Result<(), Stop> {
         let (opening, start) = self.read_opening(&mut guest, &mut server).await?;
         let (reader, writer) = tokio::io::split(guest);
         let mut guest = tokio::io::join(Cursor::new(start).chain(reader), writer);
@@ -172,6 +189,7 @@ impl Connection {
                 let claimed = server_name.as_deref().and_then(|name| name.parse().ok());
                 match (claimed, &target.host) {
                     (Some(claimed), _) if self.agrees_with(&claimed) => {
+                        permit.alias.get_or_init(|| claimed);
                         return self.carry_tls(guest, server).await;
                     }
                     (None, Host::Address(_)) if server_name.is_none() => {
@@ -222,7 +240,7 @@ impl Connection {
 
     async fn carry_tls(self, guest: impl Duplex, server: Metered) -> Result<(), Stop> {
         let gate = self.gate.clone();
-        let Some(inspector) = gate.inspector.as_ref().filter(|_| self.passage.inspect) else {
+        let Some(inspector) = gate.inspector.get().filter(|_| self.passage.inspect) else {
             return relay(guest, server, |_| Ok(()), None).await;
         };
         let host = &self.target.host;
@@ -245,7 +263,7 @@ impl Connection {
         *claimed == self.target.host
             || (self.target.host.name().is_none()
                 && !self.passage.inspect
-                && self.gate.policy.check_target(&by_name).is_ok_and(|passage| !passage.inspect))
+                && self.gate.policy().check_target(&by_name).is_ok_and(|passage| !passage.inspect))
     }
 
     /// Is to be given all that the guest sends, in order.

@@ -1,12 +1,14 @@
 //! What all of one sandbox's flows share.
 
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 use bellglass_audit::{Event, Log, Text};
 use bellglass_policy::{Denial, Policy};
-use tokio::sync::{Semaphore, broadcast};
+use tokio::sync::{Semaphore, broadcast, watch};
 
 use crate::dns::Names;
 use crate::meter::Rate;
@@ -17,11 +19,15 @@ use crate::{Options, Redactor, Vault, model};
 const UNREAD_DENIALS: usize = 32;
 
 pub struct Gate {
-    pub policy: Arc<Policy>,
+    pub policies: watch::Sender<Arc<Policy>>,
     pub log: Log,
     pub vault: Vault,
     pub names: Mutex<Names>,
-    pub inspector: Option<Inspector>,
+    /// Made for the first policy that inspects anything.
+    pub inspector: OnceLock<Inspector>,
+    pub authority_key: PathBuf,
+    /// Whether the guest has been given its certificate, as one that starts with it always is.
+    pub is_trusted: AtomicBool,
     pub rate: Option<Arc<Rate>>,
     pub model_budget: Arc<Semaphore>,
     pub denials: broadcast::Sender<String>,
@@ -41,16 +47,24 @@ impl Gate {
         let for_log = redactor.clone();
         log.redact_with(Arc::new(move |text| for_log.redact(text)));
         let inspector = || Inspector::new(&authority_key, &policy.network.ca_files);
+        let inspector = policy.inspects().then(inspector).transpose()?;
+        let policies = watch::Sender::new(policy);
         Ok(Self {
-            vault: Vault::new(policy.clone(), log.clone(), redactor),
+            vault: Vault::new(policies.subscribe(), log.clone(), redactor),
             names: Mutex::new(Names::restore(bindings)),
-            inspector: policy.inspects().then(inspector).transpose()?,
+            is_trusted: inspector.is_some().into(),
+            inspector: inspector.map(OnceLock::from).unwrap_or_default(),
             rate: bytes_per_second.map(Rate::new).map(Arc::new),
             model_budget: Arc::new(Semaphore::new(model::BUDGET)),
             denials: broadcast::Sender::new(UNREAD_DENIALS),
-            policy,
+            authority_key,
+            policies,
             log,
         })
+    }
+
+    pub fn policy(&self) -> Arc<Policy> {
+        self.policies.borrow().clone()
     }
 
     /// Tells whoever runs the guest, since a refused connection has no room for a reason.

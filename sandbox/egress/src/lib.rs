@@ -13,6 +13,7 @@ mod gate;
 mod http;
 mod meter;
 mod model;
+mod permit;
 mod redact;
 mod secrets;
 mod sniff;
@@ -21,6 +22,7 @@ mod tls;
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
@@ -79,14 +81,44 @@ impl Egress {
         stack::serve(&self.0, nic, stop).await;
     }
 
-    /// The certificate that the guest must trust, in PEM, if the policy has any TLS inspected.
+    /// The certificate that the guest must trust, in PEM, if any policy has had TLS inspected.
     pub fn authority(&self) -> Option<&str> {
-        self.0.inspector.as_ref().map(tls::Inspector::certificate)
+        self.0.inspector.get().map(tls::Inspector::certificate)
+    }
+
+    /// The same, from the amendment that brought it until [`Egress::note_trusted`].
+    pub fn authority_to_trust(&self) -> Option<&str> {
+        self.authority().filter(|_| !self.0.is_trusted.load(Ordering::Relaxed))
+    }
+
+    pub fn note_trusted(&self) {
+        self.0.is_trusted.store(true, Ordering::Relaxed);
     }
 
     /// The one in force.
     pub fn policy(&self) -> Arc<Policy> {
-        self.0.policy.clone()
+        self.0.policy()
+    }
+
+    /// Replaces the policy, unless `record` fails, and cuts each connection that the new one would
+    /// not allow as it is. Its `audit`, `redact` and `ca_files` stay as they were at the start.
+    pub fn amend(
+        &self,
+        mut policy: Policy,
+        record: impl FnOnce(&Policy) -> Result<()>,
+    ) -> Result<()> {
+        let (gate, old) = (&self.0, self.policy());
+        (policy.audit, policy.redact) = (old.audit, old.redact.clone());
+        policy.network.ca_files.clone_from(&old.network.ca_files);
+        let inspector = (policy.inspects() && gate.inspector.get().is_none())
+            .then(|| tls::Inspector::new(&gate.authority_key, &policy.network.ca_files))
+            .transpose()?;
+        record(&policy)?;
+        if let Some(inspector) = inspector {
+            gate.inspector.get_or_init(|| inspector);
+        }
+        gate.policies.send_replace(Arc::new(policy));
+        Ok(())
     }
 
     pub fn vault(&self) -> &Vault {

@@ -47,6 +47,14 @@ pub struct Passage {
     pub has_secrets: bool,
 }
 
+impl Passage {
+    /// Whether a connection that was begun as `other` lacks something that this needs.
+    pub fn asks_more_than(&self, other: &Self) -> bool {
+        let needs = |it: &Self| [it.web_only, it.inspect, it.picky, it.model_api, it.has_secrets];
+        needs(self).into_iter().zip(needs(other)).any(|(ours, theirs)| ours && !theirs)
+    }
+}
+
 impl Policy {
     pub fn check_lookup(&self, name: &Name) -> Result<(), Denial> {
         let host = Host::Name(name.clone());
@@ -66,8 +74,11 @@ impl Policy {
         let rules = Vec::from_iter(self.rules_for(target));
         let first = rules.first().ok_or_else(|| self.no_rule(target))?;
         let picky = rules.iter().all(|rule| rule.is_picky());
-        let has_secrets = self.secrets.iter().flat_map(|it| &it.hosts).any(|it| it.matches(target));
-        let inspect = picky || has_secrets || rules.iter().any(|rule| rule.inspect);
+        let transform = self.transform_for(target);
+        let has_secrets = self.secrets.iter().flat_map(|it| &it.hosts).any(|it| it.matches(target))
+            || transform.is_some_and(|it| it.references().next().is_some());
+        let inspect =
+            picky || has_secrets || transform.is_some() || rules.iter().any(|rule| rule.inspect);
         Ok(Passage {
             line: first.line,
             web_only: inspect

@@ -12,6 +12,7 @@ mod pattern;
 mod policy;
 mod size;
 mod suggest;
+mod transform;
 
 pub use self::decision::{Denial, Passage};
 pub use self::host::{Host, Name, Target};
@@ -19,6 +20,7 @@ pub use self::pattern::Endpoint;
 pub use self::policy::{Audit, Delivery, Network, Pin, Policy, Proxy, Secret, Source};
 pub use self::size::Size;
 pub use self::suggest::Suggestion;
+pub use self::transform::{Filling, Header, Kept, Keyring, OVERRIDES, Reference, Transform};
 
 #[cfg(test)]
 mod tests;

@@ -12,7 +12,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use crate::pattern::{ALL_PORTS, Ports};
-use crate::{Endpoint, Name, Target};
+use crate::{Endpoint, Keyring, Name, Target, Transform};
 
 pub(crate) const WEB_PORTS: [Ports; 2] = [80..=80, 443..=443];
 
@@ -23,6 +23,9 @@ pub struct Policy {
     pub(crate) rules: Vec<Rule>,
     /// A target must also be on each of these lists.
     pub(crate) narrowings: Vec<Vec<Endpoint>>,
+    /// A tenant's, like the keyring. No file has either.
+    pub(crate) transforms: Vec<Transform>,
+    pub keyring: Keyring,
     pub network: Network,
     pub pins: BTreeMap<Name, Vec<Pin>>,
     pub secrets: Vec<Secret>,
@@ -190,14 +193,27 @@ impl Policy {
     pub fn inspects(&self) -> bool {
         self.rules.iter().any(|rule| rule.inspect || rule.is_picky())
             || self.secrets.iter().any(|secret| !secret.hosts.is_empty())
+            || self.transforms.iter().any(|transform| !transform.headers.is_empty())
     }
 
-    /// For the audit log. It leaves out commands and passwords, which may hold a credential.
+    /// For the audit log. It leaves out what may hold a credential: commands, passwords and the
+    /// values of headers.
     pub fn summary(&self) -> Value {
         fn texts<T: ToString>(items: &[T]) -> Vec<String> {
             items.iter().map(T::to_string).collect()
         }
-        let Self { file, rules, narrowings, network, pins, secrets, redact, audit } = self;
+        let Self {
+            file,
+            rules,
+            narrowings,
+            transforms,
+            keyring: _,
+            network,
+            pins,
+            secrets,
+            redact,
+            audit,
+        } = self;
         let rules = rules.iter().map(|rule| {
             let Rule { line, endpoints, methods, paths, inspect, model_api, web_only } = rule;
             json!({
@@ -216,12 +232,16 @@ impl Policy {
                 "hosts": texts(hosts), "headers": headers,
             })
         });
+        let transforms = transforms.iter().map(|Transform { hosts, headers }| {
+            json!({ "hosts": hosts.to_string(), "headers": Vec::from_iter(headers.keys()) })
+        });
         let pins = pins.iter().map(|(name, pins)| (name.to_string(), texts(pins).into()));
         json!({
             "file": file.as_ref().map(|path| path.to_string_lossy()),
             "allow": Vec::from_iter(rules),
             "narrowed_to": Vec::from_iter(narrowings.iter().map(|list| texts(list))),
             "deny": texts(&network.deny),
+            "transforms": Vec::from_iter(transforms),
             "private": texts(&network.private),
             "pins": Value::Object(pins.collect()),
             "resolvers": texts(&network.resolvers),

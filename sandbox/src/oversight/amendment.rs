@@ -1,1 +1,30 @@
 //! Replacing a running sandbox's policy.
+
+use anyhow::Result;
+use bellglass_audit::Event;
+use bellglass_protocol::Request;
+
+use super::Oversight;
+use crate::{Guest, Policy};
+
+impl Oversight {
+    /// Records `policy`, has the caller `keep` it, and puts it in force. If either of the first
+    /// fails, the old one stays. The guest is not asked, so it cannot hold this up.
+    pub fn amend(&self, policy: Policy, keep: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.egress.amend(policy, |policy| {
+            self.log.write(Event::PolicyChanged { policy: policy.summary() })?;
+            keep()
+        })
+    }
+
+    /// What follows an amendment: its secrets go on record, and the guest trusts the proxy.
+    pub async fn settle(&self, guest: &Guest) -> Result<()> {
+        self.egress.vault().review().await;
+        match self.egress.authority_to_trust() {
+            Some(authority) => guest.ask(&Request::Trust(authority.to_owned())).await?,
+            None => return Ok(()),
+        }
+        self.egress.note_trusted();
+        Ok(())
+    }
+}

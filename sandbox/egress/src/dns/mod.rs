@@ -133,13 +133,14 @@ async fn look_up(
     }
     let name =
         query.host_name().ok_or_else(|| Stop::denied("the lookup is not for a host's name"))?;
-    gate.policy.check_lookup(&name)?;
+    let policy = gate.policy();
+    policy.check_lookup(&name)?;
     if query.kind != A {
         return Ok((Code::Fine, None));
     }
-    *addresses = resolve(&gate.policy, &name).await?;
-    check_all(&gate.policy, &Host::Name(name.clone()), None, addresses)?;
-    if addresses.is_empty() && !may_be_proxied(&gate.policy, &name) {
+    *addresses = resolve(&policy, &name).await?;
+    check_all(&policy, &Host::Name(name.clone()), None, addresses)?;
+    if addresses.is_empty() && !may_be_proxied(&policy, &name) {
         return Ok((Code::NoSuchName, None));
     }
     Ok((Code::Fine, Some(lock(&gate.names).bind(&name, addresses.clone()))))

@@ -2,6 +2,7 @@
 
 mod body;
 mod request;
+mod transform;
 mod websocket;
 
 use std::future::pending;
@@ -116,7 +117,7 @@ impl Session {
         let Connection { gate, target, passage, id, .. } = &self.connection;
         gate.log.pace().await;
         let path = request.uri().path_and_query().map_or("", |path| path.as_str()).to_owned();
-        let admitted = request::admit(&self.connection, self.is_tls, &mut request);
+        let admitted = request::admit(&self.connection, self.is_tls, &mut request).await;
         let denial = admitted.as_ref().err();
         let record = Event::Request {
             connection: *id,

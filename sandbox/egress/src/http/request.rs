@@ -3,30 +3,22 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bellglass_audit::Event;
-use bellglass_policy::{Denial, Target};
+use bellglass_policy::{Denial, OVERRIDES, Target};
 use hyper::header::{
     ACCEPT_ENCODING, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION,
     SEC_WEBSOCKET_EXTENSIONS, TE, TRANSFER_ENCODING, UPGRADE,
 };
 use hyper::{Method, Request};
 
+use super::transform;
 use crate::connection::Connection;
 use crate::dial;
-
-/// With these, some servers act on another method or path than the one that was checked.
-const OVERRIDES: [&str; 5] = [
-    "x-http-method-override",
-    "x-http-method",
-    "x-method-override",
-    "x-original-url",
-    "x-rewrite-url",
-];
 
 /// A longer text is not quoted at all: a cut could leave half of a secret, which would not be redacted.
 const LONGEST_QUOTE: usize = 300;
 
 /// Returns the records of the secrets that it has put in.
-pub fn admit<B>(
+pub async fn admit<B>(
     connection: &Connection,
     is_tls: bool,
     request: &mut Request<B>,
@@ -40,7 +32,8 @@ pub fn admit<B>(
     gate.vault.watch(&head, bound, target)?;
 
     check_form(connection, request)?;
-    gate.policy.check_request(target, request.method().as_str(), request.uri().path())?;
+    let policy = gate.policy();
+    policy.check_request(target, request.method().as_str(), request.uri().path())?;
 
     let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
     let origin = connection.plain_proxy.as_ref().map(|_| format!("http://{}", target.host));
@@ -62,7 +55,16 @@ pub fn admit<B>(
     if let Some(proof) = connection.plain_proxy.as_ref().and_then(dial::authorization) {
         headers.insert(PROXY_AUTHORIZATION, proof.try_into().expect("base64 is fit for a header"));
     }
-    if bound.is_some() { add_secrets(connection, headers) } else { Ok(Vec::new()) }
+    let (mut uses, mut set) = (Vec::new(), HeaderMap::new());
+    if is_tls {
+        if let Some(transform) = policy.transform_for(target) {
+            set = transform::replace(connection, transform, headers, &mut uses).await?;
+        }
+        add_secrets(connection, headers, &mut uses)?;
+        // Last, so that no text of a tenant's is ever searched for the operator's placeholders.
+        headers.extend(set);
+    }
+    Ok(uses)
 }
 
 fn check_form<B>(connection: &Connection, request: &Request<B>) -> Result<(), Denial> {
@@ -115,8 +117,11 @@ pub fn is_just_chunked(headers: &HeaderMap) -> bool {
 }
 
 /// Only headers get a value. In a path or a body, a server would store it or hand it on.
-fn add_secrets(connection: &Connection, headers: &mut HeaderMap) -> Result<Vec<Event>, Denial> {
-    let mut uses = Vec::new();
+fn add_secrets(
+    connection: &Connection,
+    headers: &mut HeaderMap,
+    uses: &mut Vec<Event>,
+) -> Result<(), Denial> {
     for (name, value) in headers {
         let (scheme, rest) = value.as_bytes().split_at(value.len().min(6));
         let basic = scheme
@@ -125,7 +130,7 @@ fn add_secrets(connection: &Connection, headers: &mut HeaderMap) -> Result<Vec<E
             .flatten();
         let text = basic.as_deref().unwrap_or(value.as_bytes());
         let Connection { gate, target, id, .. } = connection;
-        let Some(filled) = gate.vault.fill(text, target, name.as_str(), *id, &mut uses)? else {
+        let Some(filled) = gate.vault.fill(text, target, name.as_str(), *id, uses)? else {
             continue;
         };
         let filled = match basic {
@@ -136,5 +141,5 @@ fn add_secrets(connection: &Connection, headers: &mut HeaderMap) -> Result<Vec<E
             .map_err(|_| Denial(format!("the secret's value is not fit for the {name} header")))?;
         value.set_sensitive(true);
     }
-    Ok(uses)
+    Ok(())
 }

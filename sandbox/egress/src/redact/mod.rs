@@ -34,9 +34,15 @@ pub struct Redactor {
 struct Known {
     values: VecDeque<Value>,
     literals: Option<Arc<Literals>>,
+    /// A tenant's are apart, so that they never crowd out the operator's.
+    lent: Option<Arc<Literals>>,
 }
 
 impl Known {
+    fn searches(&self) -> [Option<Arc<Literals>>; 2] {
+        [self.literals.clone(), self.lent.clone()]
+    }
+
     fn add(&mut self, values: Vec<Value>) {
         let mut has_news = false;
         for value in values {
@@ -67,6 +73,12 @@ impl Redactor {
         lock(&self.known).add(vec![value.clone()]);
     }
 
+    /// Replaces a tenant's values. Streams run on meanwhile.
+    pub(crate) fn learn_lent<'a>(&self, values: impl Iterator<Item = &'a Value>) {
+        let literals = Literals::new(values.flat_map(|value| forms::of(value.expose())));
+        lock(&self.known).lent = Some(Arc::new(literals));
+    }
+
     /// For a guest that was copied from `other`'s, and may hold what that one did.
     pub fn learn_from(&self, other: &Self) {
         let copies = lock(&other.known).values.iter().map(|it| Value::new(it.expose())).collect();
@@ -95,7 +107,7 @@ impl Redactor {
 
     /// Whether there is nothing to look for.
     pub fn is_idle(&self) -> bool {
-        self.patterns.is_none() && lock(&self.known).literals.is_none()
+        self.patterns.is_none() && lock(&self.known).searches().iter().all(Option::is_none)
     }
 }
 
@@ -154,12 +166,12 @@ impl Redacting {
     fn drain(&mut self, is_end: bool) -> Vec<u8> {
         let State { held, hidden, released, searched, last } = &mut self.state;
         let mut settled = held.len();
-        let literals = lock(&self.redactor.known).literals.clone();
-        if let Some(literals) = literals {
+        let searches = lock(&self.redactor.known).searches();
+        for literals in searches.into_iter().flatten() {
             hidden.extend(literals.matches(held));
             let open = literals.unfinished(held);
             if !is_end {
-                settled = open;
+                settled = settled.min(open);
             } else if !self.is_for_guest && held.len() - open >= TELLING_START {
                 hidden.push(open..held.len());
             }

@@ -1,6 +1,7 @@
 //! A sandbox's secrets. Values stay here unless the policy says that a program needs one itself.
 
 mod grant;
+mod loans;
 mod source;
 
 use std::fmt::Display;
@@ -10,10 +11,13 @@ use anyhow::{Context, Result};
 use bellglass_audit::{Event, Log};
 use bellglass_policy::{Delivery, Denial, Policy, Secret, Target};
 use memchr::memmem;
-use tokio::task::JoinSet;
+use tokio::sync::watch;
+use tokio::task::{JoinSet, spawn_blocking};
 use zeroize::Zeroizing;
 
 use self::grant::{Grant, PREFIX};
+pub use self::loans::Lent;
+use self::loans::Loans;
 pub use self::source::Value;
 use crate::redact::MAX_VALUES;
 use crate::{Redactor, lock};
@@ -28,7 +32,7 @@ const MAX_IN_A_HEADER: usize = 4;
 pub struct Vault(Arc<Shared>);
 
 struct Shared {
-    policy: Arc<Policy>,
+    policies: watch::Receiver<Arc<Policy>>,
     log: Log,
     redactor: Redactor,
     grants: Mutex<Vec<Arc<Grant>>>,
@@ -36,6 +40,7 @@ struct Shared {
     tasks: Mutex<JoinSet<()>>,
     /// The real values that the guest has been given, oldest first.
     given: Mutex<Vec<Value>>,
+    loans: Arc<tokio::sync::Mutex<Loans>>,
 }
 
 /// What a step gets for a secret.
@@ -75,9 +80,17 @@ impl Drop for Unlent<'_> {
 }
 
 impl Vault {
-    pub(crate) fn new(policy: Arc<Policy>, log: Log, redactor: Redactor) -> Self {
-        let (grants, tasks, given) = Default::default();
-        Self(Arc::new(Shared { policy, log, redactor, grants, tasks, given }))
+    pub(crate) fn new(
+        policies: watch::Receiver<Arc<Policy>>,
+        log: Log,
+        redactor: Redactor,
+    ) -> Self {
+        let (grants, tasks, given, loans) = Default::default();
+        Self(Arc::new(Shared { policies, log, redactor, grants, tasks, given, loans }))
+    }
+
+    fn policy(&self) -> Arc<Policy> {
+        self.0.policies.borrow().clone()
     }
 
     pub fn redactor(&self) -> &Redactor {
@@ -117,8 +130,10 @@ impl Vault {
         names: &[String],
         record: impl FnOnce() -> Result<u64>,
     ) -> Result<Step> {
+        self.review().await;
+        let policy = self.policy();
         let mut secrets: Vec<_> =
-            names.iter().map(|name| self.0.policy.secret(name)).collect::<Result<_>>()?;
+            names.iter().map(|name| policy.secret(name)).collect::<Result<_>>()?;
         secrets.sort_by_key(|secret| &secret.name);
         secrets.dedup();
         let (mut unlent, mut step) = (Unlent { vault: self, values: Vec::new() }, Step::default());
@@ -136,10 +151,27 @@ impl Vault {
         Ok(step)
     }
 
+    /// Brings the record and the redaction of the tenant's own secrets up to date.
+    pub async fn review(&self) {
+        self.review_loans().await;
+    }
+
+    pub(crate) async fn review_loans(&self) -> Lent {
+        let mut loans = self.0.loans.clone().lock_owned().await;
+        let (vault, policy) = (self.clone(), self.policy());
+        if loans.is_empty() && policy.references().is_empty() {
+            return Lent::new();
+        }
+        // A long value is slow to learn, and the tenant chooses it.
+        let review = move || loans.review(&policy, &vault.0.log, &vault.0.redactor);
+        spawn_blocking(review).await.unwrap_or_default()
+    }
+
     /// Revokes every grant, and waits for the commands that revoke minted values.
     pub async fn close(&self) {
         let grants = std::mem::take(&mut *lock(&self.0.grants));
         grants.iter().for_each(|grant| grant.revoke("its sandbox has stopped", None));
+        self.0.loans.lock().await.close(&self.0.log);
         let mut tasks = std::mem::take(&mut *lock(&self.0.tasks));
         while tasks.join_next().await.is_some() {}
     }
@@ -232,7 +264,7 @@ impl Vault {
                 && secret.hosts.iter().any(|it| it.matches(target))
         };
         let mut places = memmem::find_iter(text, PREFIX).peekable();
-        if places.peek().is_none() || !self.0.policy.secrets.iter().any(is_for) {
+        if places.peek().is_none() || !self.policy().secrets.iter().any(is_for) {
             return Ok(None);
         }
         let (grants, mut filled, mut done) = (lock(&self.0.grants), Zeroizing::new(Vec::new()), 0);

@@ -1,5 +1,6 @@
 //! The whole crate, as a guest and the world's servers see it.
 
+mod amendments;
 mod basics;
 mod frames;
 mod grants;
@@ -12,3 +13,4 @@ mod replies;
 mod requests;
 mod streams;
 mod tls;
+mod transforms;

@@ -1,20 +1,25 @@
-//! What a request may say about its sandbox's network.
+//! What a request may say about its sandbox's network, at its start or while it runs.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::Others;
-use crate::serve::body::Request;
+use crate::serve::body::{Request, no_content, read_json};
 use crate::serve::database::Project;
 use crate::serve::entry::Entry;
-use crate::serve::fleet::Fleet;
-use crate::serve::grants::Narrowing;
+use crate::serve::fleet::{Fleet, not_running};
+use crate::serve::grants::{self, Headers, Narrowing};
 use crate::serve::problem::{Outcome, Problem};
 
 /// How the SDKs say "everywhere".
 const ALL_TRAFFIC: &str = "0.0.0.0/0";
+
+/// For its hosts and its rules together.
+const LONGEST: usize = 32 << 10;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -22,17 +27,66 @@ pub struct Network {
     allow_out: Option<Vec<String>>,
     deny_out: Option<Vec<String>>,
     allow_public_traffic: Option<bool>,
+    rules: Option<BTreeMap<String, Vec<Rule>>>,
     #[serde(flatten)]
     others: Others,
 }
 
+#[derive(Deserialize)]
+struct Rule {
+    transform: Option<Transform>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Default, Deserialize)]
+struct Transform {
+    headers: Option<Headers>,
+    #[serde(flatten)]
+    others: Others,
+}
+
+#[derive(Deserialize)]
+struct Update {
+    allow_internet_access: Option<bool>,
+    #[serde(flatten)]
+    network: Network,
+}
+
+/// What it leaves out is cleared. Only whether the sandbox's ports are private stays.
 pub async fn update(
-    _fleet: Arc<Fleet>,
-    _project: Project,
-    _entry: Arc<Entry>,
-    _request: Request,
+    fleet: Arc<Fleet>,
+    project: Project,
+    entry: Arc<Entry>,
+    request: Request,
 ) -> Outcome {
-    Err(Problem::unsupported("a sandbox's network"))
+    let Update { allow_internet_access, network } = read_json(request).await?;
+    let is_private = entry.facts().narrowing.is_private;
+    if network.allow_public_traffic == Some(is_private) {
+        return Err(Problem::unsupported("a change of allowPublicTraffic"));
+    }
+    let narrowing = network.narrowing(allow_internet_access != Some(false))?;
+    let narrowing = Narrowing { is_private, ..narrowing };
+
+    // A pause or a fork has either the old network or the new, in its facts as in its policy.
+    let life = entry.life.lock().await;
+    let live = entry.live().ok_or_else(|| not_running(&life))?;
+    let oversight = live.guest.oversight.as_ref().expect("a sandbox's guest has it");
+    let policy = grants::for_request(&fleet, &project, &narrowing)?;
+    oversight.amend(policy, || fleet.update(&entry, |facts| facts.narrowing = narrowing))?;
+    drop(life);
+
+    tokio::select! {
+        biased;
+        // A resume settles it.
+        () = live.ended() => {}
+        settled = oversight.settle(&live.guest) => settled.map_err(|_| {
+            let why = "the network has been changed, but the guest did not take the proxy's \
+                       certificate, which its rules need; send the update again";
+            Problem::new(StatusCode::CONFLICT, why)
+        })?,
+    }
+    Ok(no_content())
 }
 
 impl Network {
@@ -47,6 +101,27 @@ impl Network {
             None if denies_the_rest => Some(Vec::new()),
             only => only,
         };
-        Ok(Narrowing { only, except, is_private: self.allow_public_traffic == Some(false) })
+        let mut rules = BTreeMap::new();
+        for (host, list) in self.rules.unwrap_or_default() {
+            let list = list.into_iter().map(Rule::headers).collect::<Outcome<_>>()?;
+            if rules.insert(host.to_ascii_lowercase(), list).is_some() {
+                return Err(Problem::invalid(format!("rules: {host} is there twice")));
+            }
+        }
+        let is_private = self.allow_public_traffic == Some(false);
+        let narrowing = Narrowing { only, except, is_private, rules };
+        if json!(narrowing).to_string().len() > LONGEST {
+            return Err(Problem::invalid(format!("network may have {LONGEST} bytes")));
+        }
+        Ok(narrowing)
+    }
+}
+
+impl Rule {
+    fn headers(self) -> Outcome<Headers> {
+        let transform = self.transform.unwrap_or_default();
+        self.others.refuse(&json!({}))?;
+        transform.others.refuse(&json!({}))?;
+        Ok(transform.headers.unwrap_or_default())
     }
 }

@@ -1,0 +1,142 @@
+//! What a sandbox is granted: its project's policy, less what its request took away, and the
+//! headers that its request has the proxy set.
+
+pub mod keyring;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use bellglass_policy::{Filling, Reference, Transform};
+use hyper::StatusCode;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::database::Project;
+use super::fleet::Fleet;
+use super::problem::{Outcome, Problem};
+use crate::Policy;
+
+pub type Headers = BTreeMap<String, String>;
+
+/// What a request made of its project's policy. Nothing in it opens a host.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Narrowing {
+    pub only: Option<Vec<String>>,
+    pub except: Vec<String>,
+    /// Its ports take only requests that have its traffic token.
+    #[serde(default)]
+    pub is_private: bool,
+    /// For each host, the headers of each of its rules, with placeholders for secrets.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub rules: BTreeMap<String, Vec<Headers>>,
+}
+
+impl Narrowing {
+    /// As a sandbox's `network`.
+    pub fn to_json(&self) -> Value {
+        let mut network = json!({ "denyOut": self.except, "allowPublicTraffic": !self.is_private });
+        self.only.iter().for_each(|only| network["allowOut"] = json!(only));
+        for (host, rules) in &self.rules {
+            let shown = |headers: &Headers| {
+                let mut headers = headers.clone();
+                headers.retain(|_, text| !has_random_placeholder(text));
+                json!({ "transform": { "headers": headers } })
+            };
+            network["rules"][host] = rules.iter().map(shown).collect();
+        }
+        network
+    }
+
+    pub fn allows_any(&self) -> bool {
+        self.only.as_ref().is_none_or(|only| !only.is_empty())
+    }
+
+    /// Without the hosts that `policy` has ceased to allow.
+    fn within(mut self, policy: &Policy) -> Self {
+        let is_allowed = |host: &String| host.parse().is_ok_and(|it| policy.has_rule_for(&it));
+        self.only.iter_mut().for_each(|only| only.retain(is_allowed));
+        self
+    }
+
+    fn apply(&self, mut policy: Policy) -> Result<Policy> {
+        let parse =
+            |hosts: &[String]| hosts.iter().map(|host| host.parse()).collect::<Result<Vec<_>>>();
+        if let Some(only) = &self.only {
+            policy = policy.narrowed_to(parse(only).context("allowOut")?).context("allowOut")?;
+        }
+        let transforms = self.rules.iter().map(|(host, rules)| {
+            let headers = rules.iter().flatten().map(|(name, text)| (&**name, &**text));
+            Transform::new(host, headers).with_context(|| format!("rules: {host}"))
+        });
+        policy = policy.transforming(transforms.collect::<Result<_>>()?).context("rules")?;
+        Ok(policy.denying(parse(&self.except).context("denyOut")?))
+    }
+}
+
+fn has_random_placeholder(text: &str) -> bool {
+    Filling::parse(text).is_ok_and(|filling| filling.references().any(Reference::is_random))
+}
+
+fn policy_of(fleet: &Fleet, project: &Project) -> Result<Policy> {
+    // An empty file, so that denials speak of a policy and not of an option of `run`.
+    let mut policy = project
+        .policy
+        .as_ref()
+        .map_or_else(|| Policy::parse("", Path::new("")), |path| Policy::read(path.as_ref()))?;
+    policy.keyring = keyring::of(&fleet.installation.home, &fleet.database, &project.name);
+    Ok(policy)
+}
+
+/// Refuses what the project's policy does not allow, and rules for secrets that it does not have.
+pub fn for_request(fleet: &Fleet, project: &Project, narrowing: &Narrowing) -> Outcome<Policy> {
+    let policy = narrowing.apply(policy_of(fleet, project)?);
+    let policy = policy.map_err(|error| Problem::invalid(format!("{error:#}")))?;
+    policy.references().into_iter().try_for_each(|it| require(&policy, "rules", it))?;
+    Ok(policy)
+}
+
+/// For a sandbox that is resumed or adopted. It loses what the project has lost meanwhile.
+pub fn on_return(fleet: &Fleet, project: &Project, narrowing: &Narrowing) -> Result<Policy> {
+    let policy = policy_of(fleet, project)?;
+    narrowing.clone().within(&policy).apply(policy)
+}
+
+/// Takes out the variables that name one of the policy's secrets, as `Secret.fill` spells that.
+/// Those that name the project's own stay as they are: only a rule turns that text into a value.
+pub fn split_secrets(
+    mut env: BTreeMap<String, String>,
+    policy: &Policy,
+) -> Outcome<(BTreeMap<String, String>, Vec<String>)> {
+    let secrets = env.extract_if(.., |variable, text| {
+        let name = text.strip_prefix(Reference::START).and_then(|it| it.strip_suffix('}'));
+        name == Some(variable) && policy.secret(variable).is_ok()
+    });
+    let secrets = Vec::from_iter(secrets.map(|(variable, _)| variable));
+    for (variable, text) in env.iter().filter(|(_, text)| text.contains(Reference::START)) {
+        let filling = Filling::parse(text);
+        let filling = filling.map_err(|error| Problem::invalid(format!("{variable}: {error}")))?;
+        // One that was deleted under a rule stops only the requests that need it.
+        let named = policy.references();
+        let mut unknown = filling.references().filter(|it| !named.contains(it));
+        unknown.try_for_each(|reference| require(policy, variable, reference))?;
+    }
+    Ok((env, secrets))
+}
+
+/// Refuses all but a secret of the project's own.
+fn require(policy: &Policy, place: &str, reference: &Reference) -> Outcome<()> {
+    let found = policy.keyring.find(reference);
+    if found.map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error))?.is_some() {
+        return Ok(());
+    }
+    let mut names = policy.secrets.iter().map(|secret| &secret.name);
+    let operators = names.find(|name| name.eq_ignore_ascii_case(reference.as_str()));
+    Err(Problem::invalid(match operators {
+        Some(name) => format!(
+            "{place}: {name} is a secret of the operator's, and can only be the whole value of a \
+             variable of that name"
+        ),
+        None => format!("{place}: the project has no secret {reference}"),
+    }))
+}
