@@ -20,9 +20,14 @@ use rustix::process::{
 ///
 /// The child also gets a process group of its own, out of reach of the terminal's Ctrl-C.
 pub fn die_with_parent(command: &mut Command) {
+    signal_at_parents_death(command, Signal::KILL);
+}
+
+/// The same, for a child that must clear up first.
+pub fn signal_at_parents_death(command: &mut Command, signal: Signal) {
     let parent = getpid();
     let arm = move || {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
+        set_parent_process_death_signal(Some(signal))?;
         // The parent may have died before the signal was armed.
         if getppid() == Some(parent) { Ok(()) } else { Err(Errno::SRCH.into()) }
     };

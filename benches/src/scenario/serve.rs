@@ -17,7 +17,6 @@ const IDLE: Duration = Duration::from_secs(6);
 
 /// The first sandbox makes the template's snapshot.
 pub fn prepare(rig: &Rig, trial: &mut Trial) -> Result<()> {
-    let _ = rig.daemons_home.set(tempfile::tempdir_in(rig.installation.home.runs())?);
     Daemon::start(rig, trial, false)?.create_and_run().map(drop)
 }
 
@@ -51,9 +50,10 @@ pub fn burst(rig: &Rig, trial: &mut Trial) -> Result<()> {
             f64::from(daemon.hits()? - hits) / f64::from(BURST),
         );
         results.iter().try_for_each(|(_, id)| daemon.kill(id))?;
-        send(&Message::Alive)?;
     }
     drop(daemon);
+    // Only now, since the counted clock races ahead during a message.
+    send(&Message::Alive)?;
 
     // A new daemon, so that no memory that the bursts freed is there to be used again.
     let daemon = Daemon::start(rig, trial, false)?;

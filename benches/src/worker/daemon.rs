@@ -27,7 +27,7 @@ pub struct Daemon {
 impl Daemon {
     /// With `is_warm` it has a pool of the rig's shape, and otherwise none at all.
     pub fn start(rig: &Rig, trial: &mut Trial, is_warm: bool) -> Result<Self> {
-        let home = rig.daemons_home.get().context("the daemon has no home")?.path();
+        let home = rig.installation.home.root();
         let (cpus, memory, url) = (rig.case.cpus, rig.case.memory_mib, home.join("serve/url"));
         let mut command = Command::new(rig.installation.program(CLI)?);
         command.args(["--host=native", "serve", "--listen=127.0.0.1:0", "--pool-reserve=0"]);
@@ -36,9 +36,9 @@ impl Daemon {
         } else {
             "--pool-max=0".into()
         });
-        command.env("BELLGLASS_HOME", home).env("BELLGLASS_API_KEY", KEY);
+        command.env("BELLGLASS_API_KEY", KEY);
         let _ = fs::remove_file(&url);
-        let mut process = Process::new(trial.spawn(command)?)?;
+        let mut process = Process::new(trial.spawn_ending_by(Signal::TERM, command)?)?;
         let url = wait_for("the daemon", || {
             ensure!(process.child.try_wait()?.is_none(), "the daemon ended");
             Ok(fs::read_to_string(&url).ok())

@@ -8,8 +8,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
-use bellglass_sandbox::child::die_with_parent;
+use bellglass_sandbox::child::signal_at_parents_death;
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::record::{Reading, Unit};
@@ -76,10 +77,15 @@ impl Trial<'_> {
     }
 
     /// Starts a process. [`Self::age`] counts from just before it is forked.
-    pub fn spawn(&mut self, mut command: Command) -> Result<Child> {
+    pub fn spawn(&mut self, command: Command) -> Result<Child> {
+        self.spawn_ending_by(Signal::KILL, command)
+    }
+
+    /// It gets `signal` if this process dies.
+    pub fn spawn_ending_by(&mut self, signal: Signal, mut command: Command) -> Result<Child> {
         let log = self.log.insert(memfd_create("log", MemfdFlags::CLOEXEC)?.into());
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
-        die_with_parent(&mut command);
+        signal_at_parents_death(&mut command, signal);
         self.origin = now();
         command.spawn().with_context(|| {
             let program = command.get_program().display();

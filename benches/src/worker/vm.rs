@@ -41,8 +41,6 @@ pub struct Rig<'a> {
     template: PathBuf,
     /// What `restore` starts from.
     pub snapshot: OnceLock<Snapshot>,
-    /// The state folder of the daemons of `serve` and `burst`, apart from the user's own daemon's.
-    pub daemons_home: OnceLock<TempDir>,
 }
 
 /// How a VMM is told to boot.
@@ -63,8 +61,7 @@ impl<'a> Rig<'a> {
     ) -> Result<Self> {
         let initrd = agent_initrd(installation)?;
         let template = installation.cache.require(Artifact::MinimalTemplate)?;
-        let (snapshot, daemons_home) = Default::default();
-        Ok(Self { installation, plan, vmm, case, initrd, template, snapshot, daemons_home })
+        Ok(Self { installation, plan, vmm, case, initrd, template, snapshot: OnceLock::new() })
     }
 
     /// A sandbox's config, less our additions to Firecracker's format.
