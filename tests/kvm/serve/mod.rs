@@ -104,7 +104,7 @@ fn every_route_is_only_for_its_own_tenant_and_within_its_caps() {
     for (extra, status, words) in [
         (json!({ "memoryMB": 101 }), 400, "from 48 to 100"),
         (json!({ "network": { "allowOut": ["c.example.com"] } }), 400, "can only be narrowed"),
-        (json!({ "envVars": { "A": "${e2b.secrets.A}" } }), 400, "no secret A"),
+        (json!({ "envVars": { "A": "${e2b.secrets.A}" } }), 400, "no secret a"),
         (json!({ "timeout": 999_999 }), 400, "at most 86400"),
         (json!({ "templateID": "../x" }), 404, "no template"),
         (json!({ "templateID": "example.com/image:1" }), 404, "no template"),
