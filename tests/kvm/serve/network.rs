@@ -14,8 +14,10 @@ use crate::support::daemon::{Daemon, KEY, Reply};
 use crate::support::eventually;
 use crate::support::server::{Server, reply};
 
-tests![secrets_are_only_for_their_project_and_never_come_back => 120];
-tests![long: an_update_cuts_at_once_and_outlasts_a_fork_a_pause_and_a_restart => 300];
+tests![long:
+    secrets_are_only_for_their_project_and_never_come_back => 120,
+    an_update_cuts_at_once_and_outlasts_a_fork_a_pause_and_a_restart => 300,
+];
 
 const VALUE: &str = "value-5d1c07e2b9a4";
 
