@@ -28,7 +28,7 @@ use crate::{Cache, Home, Installation, Size};
 /// What interpreters and compilers need to get anything done.
 const IMAGE_MEMORY_MIB: u32 = 512;
 
-/// Its warm kernel takes a fifth of this.
+/// Room for data, beside a kernel that has imported pandas and matplotlib.
 const INTERPRETER_MEMORY_MIB: u32 = 1024;
 
 /// One generation of a template. While any clone of this exists, it is not collected.
