@@ -63,10 +63,10 @@ pub fn find(fleet: &Fleet, project: &Project, name: &str) -> Outcome<Found> {
     template.map(Found::Template).ok_or_else(|| missing(name))
 }
 
-/// Code that was written for E2B expects these two to start as `user`, at home.
+/// Code that was written for E2B expects `base` to start as `user`, at home.
 pub fn usual_process(template: &Template) -> Process {
     let mut process = template.settings.process.clone();
-    if matches!(template.name().as_str(), "base" | "code-interpreter-v1") {
+    if template.name().as_str() == "base" {
         process.user.get_or_insert_with(|| "user".into());
         process.workdir.get_or_insert_with(|| "/home/user".into());
     }
@@ -82,8 +82,7 @@ pub fn note_start(fleet: &Fleet, project: &Project, name: &str) {
         let (starts, last_started_at) = (old.starts + 1, Some(Timestamp::now()));
         fleet.database.put_holding(&Holding { starts, last_started_at, ..old })
     };
-    // The sandbox is none the worse for it.
-    drop(note().map_err(Problem::from));
+    let _ = fleet.database.unsynced(note).inspect_err(report::error);
 }
 
 pub fn own(fleet: &Fleet, project: &Project, name: &str) -> Outcome<Holding> {

@@ -171,7 +171,8 @@ impl Job {
     fn finish(&self, fleet: &Fleet, built: Result<()>) {
         let status = built.map_or_else(|error| explain(&error), |()| Status::Ready);
         let (name, lines) = (status.name(), lock(&self.transcript).finish());
-        drop(fleet.database.advance_build(&self.attempt, status, &lines).map_err(Problem::from));
+        let _ =
+            fleet.database.advance_build(&self.attempt, status, &lines).inspect_err(report::error);
         self.announce("build_ended", json!({ "status": name }));
     }
 

@@ -63,7 +63,7 @@ pub async fn snapshot(
         recorded.inspect_err(|_| drop(spawn_blocking(|| fs::remove_dir_all(folder))))?;
     if old.snapshot.is_some() {
         let home = fleet.installation.home.clone();
-        spawn_blocking(move || catalog::discard(&home, &old).map_err(Problem::from));
+        spawn_blocking(move || catalog::discard(&home, &old).inspect_err(report::error));
     }
     report::event(
         "saved",
