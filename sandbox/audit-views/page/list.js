@@ -11,6 +11,8 @@ export class List {
   selected = -1;
   #rows = make("div", "");
   #spacer = make("div", "", this.#rows);
+  /** Where it last scrolled to for its end, which a view that has since shrunk no longer shows. */
+  #end = -1;
 
   /**
    * @param {HTMLElement} view
@@ -41,9 +43,17 @@ export class List {
   extend(length, dropped) {
     const { view } = this;
     const top = view.scrollTop;
-    const follows = this.selected < 0 && view.scrollHeight - top - view.clientHeight < ROW_HEIGHT;
+    const follows = this.selected < 0 && (top === this.#end || view.scrollHeight - top - view.clientHeight < ROW_HEIGHT);
     this.#resize(length, Math.max(-1, this.selected - dropped));
-    view.scrollTop = follows ? view.scrollHeight : top - dropped * ROW_HEIGHT;
+    if (follows) return this.showEnd();
+    this.#end = -1;
+    view.scrollTop = top - dropped * ROW_HEIGHT;
+    this.draw();
+  }
+
+  showEnd() {
+    this.view.scrollTop = this.view.scrollHeight;
+    this.#end = this.view.scrollTop;
     this.draw();
   }
 

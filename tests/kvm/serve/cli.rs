@@ -202,8 +202,8 @@ fn copies(shell: &Shell) {
 fn hostile_copies(shell: &Shell) {
     let (here, outside) = (scratch(), scratch().join("file"));
     shell.run(
-        "mkdir /h; cd /h; mkdir root up pipe big many; ln -s /etc root/l; ln -s ../.. up/l
-        mkfifo pipe/p; truncate -s 1T big/f; touch many/1 many/2 many/3; echo x >file; chmod 6777 file",
+        "set -e; mkdir /h; cd /h; mkdir root up pipe big many; ln -s /etc root/l; ln -s ../.. up/l
+        mkfifo pipe/p; truncate -s 2G big/f; touch many/1 many/2 many/3; echo x >file; chmod 6777 file",
     );
     for (words, why) in [
         ("ID:/h/root .", "may lead out"),

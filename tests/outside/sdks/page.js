@@ -48,7 +48,9 @@ test("only a key lets a person in, and it is in no cookie", async () => {
   await signIn(key);
   await shows("[aria-label=Running]", sandbox.sandboxId);
   assert.deepEqual(await page.context().storageState(), { cookies: [], origins: [] });
+  const reported = page.waitForEvent("console");
   await assert.rejects(page.evaluate(() => (document.body.innerHTML = "<b>")), /TrustedHTML/);
+  assert.deepEqual([(await reported).text()], problems.splice(0));
 });
 
 test("the timeline grows, and a guest's text stays text", async () => {
@@ -64,7 +66,8 @@ test("the timeline grows, and a guest's text stays text", async () => {
 });
 
 test("the keyboard finds concerns, and filters narrow the rows", async () => {
-  await page.keyboard.press("n");
+  // The first concerns are the SDK's requests for bash, which this template lacks.
+  for (let left = 5; left > 0 && !(await page.textContent("#details")).includes("DENIED"); left--) await page.keyboard.press("n");
   await shows("#details", /DENIED lookup of paste.example.net.*The host observed this/s);
   await shoot("light");
   const background = () => page.evaluate(() => getComputedStyle(document.body).backgroundColor);

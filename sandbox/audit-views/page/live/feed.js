@@ -74,7 +74,7 @@ export class Feed {
   follow() {
     byId("details").hidden = true;
     this.#list.reset(this.#shown.length);
-    this.#list.reveal(this.#shown.length - 1);
+    this.#list.showEnd();
   }
 
   nextConcern() {
@@ -99,7 +99,7 @@ export class Feed {
       signal.throwIfAborted();
       if (start !== undefined) this.#begin(start);
       if (rows?.length) this.#add(rows);
-      if (phase) this.#say(...PHASES[this.#until === null ? phase : "earlier"]);
+      if (phase || done) this.#say(...PHASES[this.#until === null ? (phase ?? "ended") : "earlier"]);
       if (done) return true;
     }
     return false;

@@ -24,7 +24,7 @@ export function sizeOf({ cpus, memory_mib }) {
 
 /** @param {string} time In RFC 3339. */
 export function moment(time) {
-  return `${time.slice(0, 19).replace("T", " ")} UTC`;
+  return `${time.slice(0, 19).replace("T", "\u00a0")}\u00a0UTC`;
 }
 
 export class Fleet {
