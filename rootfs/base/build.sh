@@ -9,7 +9,7 @@ umask 022
 
 out=$1
 packages=(
-  bash ca-certificates curl git less netbase nodejs procps sudo
+  bash ca-certificates curl git iproute2 less netbase nodejs procps sudo
   python3 python-is-python3 python3-pip python3-venv
 )
 
