@@ -143,8 +143,9 @@ fn the_time_limit_holds_when_the_machine_is_frozen() {
 }
 
 fn signals_reach_the_command() {
-    let script =
-        "for s in INT USR1; do trap \"echo $s\" $s; done; echo began; while :; do read _; done";
+    // A signal that comes just before `read` blocks has its trap run only once `read` returns.
+    let script = "for s in INT USR1; do trap \"echo $s\" $s; done; echo began
+        while :; do read -t 1 _; done";
     let mut running = Running::start(&mut run(&[], script));
     running.expect_line("began");
     for (signal, name) in [(Signal::USR1, "USR1"), (Signal::INT, "INT")] {

@@ -1,6 +1,6 @@
 //! A NIC's link is opened afresh by the VMM that restores it.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 
 use super::files::Snapshot;
@@ -17,7 +17,12 @@ fn a_tap_device_gets_its_offloads_back() {
     drop(original);
 
     let clone = snapshot.restore();
-    network::exchange(&clone.guest(), MIB);
+    // The acknowledgements of an upload would pull the mean down.
+    let (mut stream, job) = network::dialled_by(&clone.guest(), "$DIAL </dev/null | sha256sum");
+    let download = noise(1, MIB);
+    stream.write_all(&download).unwrap();
+    drop(stream);
+    assert_eq!(job.output(), digest(&download));
     // Without them, no frame could be larger than the MTU.
     let counters = &clone.metrics()["net_eth0"];
     let count = |what| counters[format!("rx_{what}_count")].as_u64().unwrap();
