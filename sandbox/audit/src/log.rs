@@ -36,6 +36,13 @@ impl Default for Terms {
     }
 }
 
+impl Terms {
+    /// For closing a log, which must be possible however long it is.
+    pub fn unbounded() -> Self {
+        Self { max_bytes: u64::MAX, ..Self::default() }
+    }
+}
+
 /// A record could not be written, so what it was to record must not be done. Nor is any later one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]

@@ -218,8 +218,18 @@ impl Store {
     }
 
     pub fn end_if_abandoned(&self, id: SandboxId) -> Result<()> {
-        let log = self.take_over(id, Terms { max_bytes: u64::MAX, ..Terms::default() })?;
+        let log = self.take_over(id, Terms::unbounded())?;
         Ok(log.map_or(Ok(()), |log| log.end(EndReason::Abandoned, None))?)
+    }
+
+    /// For a paused sandbox that will never be resumed. Any other log is left as it is.
+    pub fn end_if_paused(&self, id: SandboxId) -> Result<()> {
+        let Some((file, report)) = self.seize(id)? else { return Ok(()) };
+        if report.verdict == (Verdict::Unfinished { paused: true }) {
+            File::create(self.mark(id))?;
+            self.carry_on(id, file, report, Terms::unbounded())?.end(EndReason::Stopped, None)?;
+        }
+        Ok(())
     }
 
     /// Carries on with a log whose writer has died, unless it was closed or has been tampered with.

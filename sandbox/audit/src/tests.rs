@@ -207,6 +207,19 @@ fn a_live_log_is_left_alone_and_a_paused_one_resumes_once() {
 }
 
 #[test]
+fn only_a_paused_log_is_ended_as_paused_and_it_then_expires() {
+    let fixture = Fixture::new();
+    let log = fixture.create(Terms::default());
+    fixture.store.end_if_paused(log.id()).unwrap();
+    log.pause().unwrap();
+    for _ in 0..2 {
+        fixture.store.end_if_paused(log.id()).unwrap();
+        assert_eq!(fixture.verify(fixture.bytes(&log)).verdict, Verdict::Intact);
+    }
+    assert_eq!(fixture.store.delete_expired(Timestamp(u64::MAX), 9).unwrap(), 1);
+}
+
+#[test]
 fn a_full_log_refuses_all_that_follows_and_still_gets_its_end() {
     let fixture = Fixture::new();
     let log = fixture.create(Terms { max_bytes: 4096, ..Terms::default() });

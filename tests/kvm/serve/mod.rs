@@ -248,6 +248,8 @@ fn deadlines_hold_and_a_stuck_guest_or_client_holds_up_nobody() {
         (cause("paused", &saved), saved.state(&daemon)),
         (json!("timeout"), json!("paused"))
     );
+    saved.kill(&daemon);
+    assert_eq!(saved.log().end(), "stopped");
     Reply::read(slow).expect(408, "30 s");
     assert!(silent.read_to_end(&mut Vec::new()).is_ok());
 }

@@ -29,6 +29,13 @@ impl Database {
         Ok(lock(&self.0).prepare(sql)?.exists([&log.to_string(), project])?)
     }
 
+    pub fn newest_log(&self, sandbox: &str) -> Result<SandboxId> {
+        let sql = "SELECT coalesce(
+                (SELECT id FROM logs WHERE sandbox = ?1 ORDER BY rowid DESC LIMIT 1), ?1
+            )";
+        lock(&self.0).query_row(sql, [sandbox], |row| row.get::<_, String>(0))?.parse()
+    }
+
     /// Each of a project's sandboxes that runs or is paused, with its newest log.
     pub fn current_logs(&self, project: &str) -> Result<Vec<(String, String)>> {
         let sql = "SELECT id, coalesce(
@@ -69,6 +76,7 @@ mod tests {
         for (log, sandbox) in [(&ended, &ended), (&first, &first), (&second, &first)] {
             database.note_log(log.parse().unwrap(), sandbox, "ours").unwrap();
         }
+        assert_eq!(database.newest_log(&first).unwrap().to_string(), second);
         assert_eq!(database.current_logs("ours").unwrap(), [(first.clone(), second)]);
         let past = [&first, &ended].map(|id| (id.clone(), id.clone()));
         assert_eq!(database.past_logs("ours", 9).unwrap(), past);

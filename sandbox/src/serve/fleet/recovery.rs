@@ -74,8 +74,8 @@ impl Fleet {
         let close = || {
             // The daemon died between a pause's folder and its record, or halfway through a resume.
             if self.find(&log.to_string()).is_some() && self.folder_of(&log.to_string()).exists() {
-                let terms = Terms { max_bytes: u64::MAX, ..Terms::default() };
-                return Ok(store.take_over(log, terms)?.map_or(Ok(()), |log| log.pause())?);
+                let log = store.take_over(log, Terms::unbounded())?;
+                return Ok(log.map_or(Ok(()), |log| log.pause())?);
             }
             store.end_if_abandoned(log)
         };

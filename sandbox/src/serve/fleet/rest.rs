@@ -138,6 +138,7 @@ impl Fleet {
     pub async fn remove(&self, entry: &Entry, life: &mut Life, cause: &str) -> Outcome<()> {
         if matches!(life, Life::Paused { .. }) {
             self.discard_folder(&entry.id)?;
+            drop(self.end_paused_log(entry).await.map_err(Problem::from));
         }
         lock(&self.entries).remove(&entry.id);
         lock(&entry.live).take().inspect(|live| live.end());
@@ -153,6 +154,15 @@ impl Fleet {
                 .map_err(Problem::from),
         );
         announce("ended", entry, cause);
+        Ok(())
+    }
+
+    /// Without an end, it would never expire.
+    async fn end_paused_log(&self, entry: &Entry) -> Result<()> {
+        let store = self.installation.home.audit_logs()?;
+        let log = self.database.newest_log(&entry.id)?;
+        spawn_blocking(move || store.end_if_paused(log)).await??;
+        self.otlp.follow(log);
         Ok(())
     }
 
