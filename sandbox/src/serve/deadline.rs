@@ -1,9 +1,7 @@
 //! Ends a running sandbox at its timeout, its idle limit or its maximum, and clears up after one that died.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use bellglass_audit::Timestamp;
 use tokio::time::{Instant, sleep_until};
 
 use super::entry::Entry;
@@ -40,10 +38,9 @@ pub async fn enforce(fleet: Arc<Fleet>, entry: Arc<Entry>, live: Arc<Live>) {
 fn next(fleet: &Fleet, entry: &Entry, live: &Live) -> (Instant, &'static str) {
     let (facts, options) = (lock(&entry.facts), &fleet.options);
     let now = Instant::now();
-    let left = Duration::from_nanos(facts.ends_at.0.saturating_sub(Timestamp::now().0));
     let deadlines = [
-        (live.began + options.max_lifetime.saturating_sub(facts.has_run_for), "max lifetime"),
-        (now + left, "timeout"),
+        (now + options.max_lifetime.saturating_sub(facts.lifetime()), "max lifetime"),
+        (now + facts.time_left(), "timeout"),
         (live.idle_since() + options.idle_limit, "idle"),
     ];
     deadlines.into_iter().min_by_key(|(at, _)| *at).expect("there are three")

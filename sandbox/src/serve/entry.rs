@@ -55,8 +55,22 @@ pub struct Facts {
     pub ends_at: Timestamp,
     /// Before its last pause.
     pub has_run_for: Duration,
+    /// Its start or its last resume, which may have been under an earlier daemon.
+    pub running_since: Timestamp,
     /// A daemon paused it on its way out, and the next is to resume it.
     pub was_drained: bool,
+}
+
+impl Facts {
+    /// Of one that is running.
+    pub fn lifetime(&self) -> Duration {
+        self.has_run_for
+            + Duration::from_nanos(Timestamp::now().0.saturating_sub(self.running_since.0))
+    }
+
+    pub fn time_left(&self) -> Duration {
+        Duration::from_nanos(self.ends_at.0.saturating_sub(Timestamp::now().0))
+    }
 }
 
 impl Entry {

@@ -14,7 +14,6 @@ use crate::oversight::Oversight;
 
 pub struct Live {
     pub guest: Guest,
-    pub began: Instant,
     pub processes: Processes,
     pub watchers: Watchers,
     pub samples: Samples,
@@ -35,11 +34,10 @@ pub struct InUse(pub Arc<Live>);
 impl Live {
     pub fn new(guest: Guest) -> Arc<Self> {
         let (processes, watchers, accounts, rescheduled, is_over) = Default::default();
-        let (began, usage) = (Instant::now(), Mutex::new((0, Instant::now())));
+        let usage = Mutex::new((0, Instant::now()));
         let (listings, inputs) = (Semaphore::new(2), Semaphore::new(8));
         Arc::new(Self {
             guest,
-            began,
             processes,
             watchers,
             samples: Samples::default(),

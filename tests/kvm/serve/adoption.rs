@@ -18,6 +18,7 @@ use crate::support::{eventually, installation};
 tests![long:
     the_living_are_adopted_with_their_commands_and_the_rest_are_cleared_away => 300,
     a_kill_at_any_moment_leaves_each_sandbox_working_or_gone => 600,
+    time_under_an_earlier_daemon_counts_towards_the_maximum,
 ];
 
 /// Calls the address that it looked up once, until told to stop. Then it says how the calls went.
@@ -118,6 +119,17 @@ fn the_living_are_adopted_with_their_commands_and_the_rest_are_cleared_away() {
         Vec::from_iter(log.all("program.started").iter().map(|it| it["program"].as_u64().unwrap()));
     assert!(programs.windows(2).all(|pair| pair[0] + 2 == pair[1]), "{programs:?}");
     assert_eq!(vmms(), []);
+}
+
+fn time_under_an_earlier_daemon_counts_towards_the_maximum() {
+    let daemon = Daemon::start(&[]);
+    let sandbox = Sandbox::create(&daemon, KEY, json!({ "timeout": 99 }));
+    daemon.end_with(Signal::KILL);
+    thread::sleep(Duration::from_secs(4));
+    // Were the count to begin anew, the idle limit would come first.
+    let daemon = Daemon::start(&["--max-lifetime=4", "--idle-limit=3"]);
+    let ended = eventually("its end", || daemon.events("ended").pop());
+    assert_eq!((&ended["cause"], sandbox.log().end()), (&json!("max lifetime"), "stopped"));
 }
 
 const ROUNDS: u64 = 8;

@@ -113,6 +113,7 @@ pub async fn create(fleet: Arc<Fleet>, project: Project, request: Request) -> Ou
         started_at: Timestamp(0),
         ends_at: Timestamp(0),
         has_run_for: Duration::ZERO,
+        running_since: Timestamp(0),
         was_drained: false,
     };
     if json!(facts).to_string().len() > LONGEST_FACTS {

@@ -132,6 +132,7 @@ impl Fleet {
             started_at: Timestamp::now(),
             ends_at: from_now(timeout),
             has_run_for: Duration::ZERO,
+            running_since: Timestamp::now(),
             ..facts
         };
         let entry =

@@ -4,10 +4,9 @@
 use std::collections::HashMap;
 use std::fs;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bellglass_audit::{SandboxId, Store, Terms, Timestamp};
+use bellglass_audit::{SandboxId, Store, Terms};
 use serde_json::json;
 use tokio::sync::OwnedRwLockWriteGuard;
 
@@ -129,7 +128,7 @@ impl Fleet {
         for (entry, _returning) in drained {
             let resumed = async {
                 let facts = entry.facts();
-                let left = Duration::from_nanos(facts.ends_at.0.saturating_sub(Timestamp::now().0));
+                let left = facts.time_left();
                 match self.database.project(&entry.project)? {
                     _ if facts.pauses_at_deadline && left.is_zero() => Ok(()),
                     Some(project) if !left.is_zero() => {

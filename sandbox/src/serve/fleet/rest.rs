@@ -7,6 +7,7 @@ use std::time::Duration;
 use std::{fs, mem};
 
 use anyhow::{Context, Result};
+use bellglass_audit::Timestamp;
 use serde_json::json;
 use tokio::task::{JoinSet, spawn_blocking};
 
@@ -57,7 +58,8 @@ impl Fleet {
             .await?;
             self.note_log(entry, &sandbox)?;
             self.update(entry, |facts| {
-                (facts.ends_at, facts.was_drained) = (from_now(timeout), false)
+                (facts.ends_at, facts.was_drained) = (from_now(timeout), false);
+                facts.running_since = Timestamp::now();
             })?;
             // From here on it must never again be resumed from that older state.
             self.discard_folder(&entry.id).map(|()| sandbox)
@@ -122,11 +124,10 @@ impl Fleet {
             return Err(Problem::internal(&cause));
         }
         *life = Life::Paused { seat };
-        let ran =
-            lock(&entry.live).take().inspect(|live| live.end()).map(|live| live.began.elapsed());
+        lock(&entry.live).take().inspect(|live| live.end());
         announce("paused", entry, cause);
         let noted = self.update_durably(entry, |facts| {
-            facts.has_run_for += ran.unwrap_or_default();
+            facts.has_run_for = facts.lifetime();
             facts.was_drained = cause == "drain";
         });
         // Its folder and its older record are enough to resume it.
