@@ -175,6 +175,7 @@ impl Vsock {
     pub fn check(&self) -> Result<(), Invalid> {
         let cid = self.guest_cid;
         ensure!(cid >= 3, "guest_cid is {cid}, but 0 to 2 are reserved; use 3 or more");
+        ensure!(cid != u32::MAX, "guest_cid is {cid}, which stands for any guest; use less");
         Ok(())
     }
 }

@@ -12,6 +12,7 @@ const POWER: u32 = 0x6;
 const EXTENDED_FEATURES: u32 = 0x7;
 const PERFORMANCE_COUNTERS: u32 = 0xa;
 const TOPOLOGY: u32 = 0xb;
+const SAVED_STATE: u32 = 0xd;
 const TOPOLOGY_V2: u32 = 0x1f;
 const AMD_FEATURES: u32 = 0x8000_0001;
 const BRAND: RangeInclusive<u32> = 0x8000_0002..=0x8000_0004;
@@ -86,6 +87,7 @@ impl Table {
                 _ => {
                     place(&mut entry, id, topology, vendor);
                     trim(&mut entry, vendor);
+                    hide_unsaved(&mut entry);
                     entries.push(entry);
                 }
             }
@@ -185,6 +187,26 @@ fn trim(entry: &mut kvm_cpuid_entry2, vendor: Vendor) {
     }
 }
 
+/// Hides the registers that a snapshot does not hold: AMX's tiles, and CET's shadow stack pointer.
+/// Some kernels also list half of AMX, which a guest cannot enable without the rest.
+fn hide_unsaved(entry: &mut kvm_cpuid_entry2) {
+    const SHADOW_STACK: u32 = 1 << 7;
+    const BRANCH_TRACKING: u32 = 1 << 20;
+    const AMX: u32 = 1 << 22 | 3 << 24;
+    const CET_STATE: u32 = 3 << 11;
+    const AMX_STATE: u32 = 3 << 17;
+    match (entry.function, entry.index) {
+        (EXTENDED_FEATURES, 0) => {
+            entry.ecx &= !SHADOW_STACK;
+            entry.edx &= !(BRANCH_TRACKING | AMX);
+        }
+        (SAVED_STATE, 0) => entry.eax &= !AMX_STATE,
+        (SAVED_STATE, 1) => entry.ecx &= !CET_STATE,
+        (SAVED_STATE, 11 | 12 | 17 | 18) => [entry.eax, entry.ebx, entry.ecx, entry.edx] = [0; 4],
+        _ => {}
+    }
+}
+
 fn set(register: &mut u32, bits: RangeInclusive<u32>, value: u32) {
     let mask = u32::MAX >> (31 - bits.end()) & u32::MAX << bits.start();
     *register = *register & !mask | value << bits.start() & mask;
@@ -222,6 +244,19 @@ pub mod tests {
         let levels: Vec<_> =
             entries[3..].iter().map(|at| (at.eax, at.ebx, at.ecx, at.edx)).collect();
         assert_eq!(levels, [(1, 2, 0x100, 5), (3, 6, 0x201, 5), (0, 0, 2, 5)]);
+    }
+
+    #[test]
+    fn no_vcpu_is_offered_registers_that_a_snapshot_would_lose() {
+        for vendor in [b"Genu", b"Auth"] {
+            let table = host(vendor, 0, &[(7, 0), (0xd, 0), (0xd, 1), (0xd, 18)]);
+            let table = Table(table.for_vcpu(0, Topology { vcpus: 1, threads_per_core: 1 }));
+            assert_eq!(table.get(7, 0, Register::Ecx) & 0xc0, 0x40);
+            assert_eq!(table.get(7, 0, Register::Edx) & 0x03f0_0000, 0x00a0_0000);
+            assert_eq!(table.get(0xd, 0, Register::Eax), !0x6_0000);
+            assert_eq!(table.get(0xd, 1, Register::Ecx), !0x1800);
+            assert_eq!(table.get(0xd, 18, Register::Eax), 0);
+        }
     }
 
     #[test]

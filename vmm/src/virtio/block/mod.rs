@@ -34,6 +34,8 @@ const ASYNC_WORKERS: usize = 4;
 pub struct Block {
     disk: Arc<Disk>,
     features: u64,
+    /// The driver has declined to flush, and so counts on each write's being on the disk.
+    writes_through: bool,
     serial: Arc<str>,
     limiter: Limiter,
     workers: Workers,
@@ -63,6 +65,7 @@ impl Block {
         Ok(Self {
             disk,
             features: offered.fold(bit(VIRTIO_BLK_F_SEG_MAX), |all, (one, _)| all | bit(*one)),
+            writes_through: false,
             serial: config.drive_id.as_str().into(),
             limiter: Limiter::new(config.rate_limiter.as_ref(), Instant::now()),
             workers: Workers::new(threads, &counters, poller)?,
@@ -115,6 +118,11 @@ impl Device for Block {
         config
     }
 
+    fn activate(&mut self, features: u64) -> Result<(), Fault> {
+        self.writes_through = self.features & !features & bit(VIRTIO_BLK_F_FLUSH) != 0;
+        Ok(())
+    }
+
     fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault> {
         let [queue] = queues else { return Err(MISSING_QUEUE) };
         while let Some(done) = self.workers.collect() {
@@ -131,7 +139,7 @@ impl Device for Block {
                 return Ok(Some(until));
             }
             let Some(chain) = queue.pop()? else { break };
-            let mut request = Request::parse(chain, &self.disk, self.features, &self.serial)?;
+            let mut request = Request::parse(chain, self)?;
             self.limiter.charge(request.bytes());
             match request.try_without_waiting(&self.counters) {
                 Some(done) => queue.complete(done.head, done.written),

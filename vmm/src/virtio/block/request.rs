@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use virtio_bindings::virtio_blk::*;
 
-use super::{Disk, SECTOR};
+use super::{Block, Disk, SECTOR};
 use crate::report::BlockCounters;
 use crate::report::logger::throttled;
 use crate::virtio::{Buffers, Chain, Fault, bit};
@@ -30,6 +30,7 @@ enum Operation {
     },
     Write {
         end: u64,
+        then_flush: bool,
     },
     Flush,
     Discard(Vec<Range<u64>>),
@@ -56,12 +57,8 @@ pub struct Done {
 }
 
 impl Request {
-    pub fn parse(
-        chain: Chain,
-        disk: &Arc<Disk>,
-        features: u64,
-        serial: &str,
-    ) -> Result<Self, Fault> {
+    pub fn parse(chain: Chain, device: &Block) -> Result<Self, Fault> {
+        let Block { disk, features, writes_through, serial, .. } = device;
         let Chain { head, mut readable, writable: mut status } = chain;
         let kind = u32::from_le_bytes(readable.read_array()?);
         let _priority: [u8; 4] = readable.read_array()?;
@@ -79,7 +76,9 @@ impl Request {
         let operation = match (kind, end) {
             (VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT, _) if !misplaced.is_empty() => REFUSED,
             (VIRTIO_BLK_T_IN, Some(end)) => Operation::Read { end },
-            (VIRTIO_BLK_T_OUT, Some(end)) if !offers(VIRTIO_BLK_F_RO) => Operation::Write { end },
+            (VIRTIO_BLK_T_OUT, Some(end)) if !offers(VIRTIO_BLK_F_RO) => {
+                Operation::Write { end, then_flush: *writes_through && !disk.is_in_memory() }
+            }
             (VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT, _) => REFUSED,
             (VIRTIO_BLK_T_FLUSH, _) if offers(VIRTIO_BLK_F_FLUSH) => Operation::Flush,
             (VIRTIO_BLK_T_DISCARD, _) if offers(VIRTIO_BLK_F_DISCARD) => discard(&mut data, disk)?,
@@ -118,7 +117,10 @@ impl Request {
         let Self { disk, data, .. } = self;
         let result = match &self.operation {
             Operation::Read { end } => counters.read_agg.time(|| disk.read(data, *end)),
-            Operation::Write { end } => counters.write_agg.time(|| disk.write(data, *end)),
+            Operation::Write { end, then_flush } => counters.write_agg.time(|| {
+                disk.write(data, *end)
+                    .and_then(|()| if *then_flush { disk.flush() } else { Ok(()) })
+            }),
             Operation::Flush => disk.flush(),
             Operation::Discard(spans) => spans.iter().try_for_each(|span| disk.discard(span)),
             Operation::Answer(_) => Ok(()),
@@ -142,7 +144,8 @@ impl Request {
                 counters.read_bytes.add(self.bytes);
                 Status::Ok
             }
-            (Ok(()), Operation::Write { .. }) => {
+            (Ok(()), Operation::Write { then_flush, .. }) => {
+                counters.flush_count.add((*then_flush).into());
                 counters.write_count.increment();
                 counters.write_bytes.add(self.bytes);
                 Status::Ok

@@ -96,6 +96,17 @@ fn a_read_only_disk_says_so_and_cannot_be_changed() {
 }
 
 #[test]
+fn a_driver_that_declines_to_flush_has_each_write_flushed() {
+    let file = image(ON_DISK, &[0; 512]);
+    for (declined, flushes) in [(0, 0), (bit(VIRTIO_BLK_F_FLUSH), 1)] {
+        let mut guest = attach(file.path(), &full_featured());
+        guest.initialise(declined);
+        assert_eq!(guest.send(VIRTIO_BLK_T_OUT, 0, &[1; 512]), OK);
+        assert_eq!(guest.device.peek(Block::counters).flush_count.get(), flushes);
+    }
+}
+
+#[test]
 fn only_a_writeback_disk_flushes() {
     let file = image(ON_DISK, &[0; 512]);
     for (config, status, flushes) in [(full_featured(), OK, 1), (Drive::default(), UNSUPPORTED, 0)]
