@@ -79,6 +79,10 @@ fn later_layers_hide_and_replace_only_what_came_before() {
         ("a/b c", "a c/ c/d", "a c c/d"),
         ("usr/bin/ bin>usr/bin", "bin/sh", "bin usr usr/bin usr/bin/sh"),
         ("a", "b=a .wh.a", "b"),
+        ("a/keep real/keep", "a>real a/.wh.keep", "a real real/keep"),
+        ("a/b/keep real/b/keep", "a>real a/b/.wh..wh..opq", "a real real/b real/b/keep"),
+        ("real/keep a>real", "a/.wh..wh..opq a/", "a real real/keep"),
+        ("real/gone a>real", "a/.wh.gone", "a real"),
     ] {
         let built = build(&[layer(lower), layer(upper)]).unwrap();
         assert_eq!(listing(&reread(built)), expected, "{lower} + {upper}");
@@ -95,6 +99,19 @@ fn no_path_leads_out_of_the_image() {
         assert!(listed.contains(&format!("{}/{name}", &path[1..])), "{listed}");
     }
     assert_eq!(fs::read_dir(&outside).unwrap().count(), 0);
+}
+
+#[test]
+fn links_cannot_bury_a_file_deeper_than_a_path_can_reach() {
+    let step = "d".repeat(90);
+    let links = layer(&String::from_iter((0..38).map(|n| format!("l{}>l{n}/{step} ", n + 1))));
+    let file = |depth| {
+        let path = format!("l38/{}f", "e/".repeat(depth));
+        build(&[[links.clone(), pax("path", path.as_bytes()), layer("f")].concat()])
+    };
+    reread(file(200).unwrap());
+    let error = format!("{:#}", file(400).err().unwrap());
+    assert!(error.contains("too long"), "{error}");
 }
 
 #[test]

@@ -13,6 +13,9 @@ pub const ROOT: usize = 0;
 /// As many as Linux follows in one path.
 const MAX_LINKS: usize = 40;
 
+/// Links could otherwise bury a folder so deep that its files' paths fill the memory.
+const LONGEST_PATH: usize = 4096;
+
 pub struct Tree {
     /// Some can no longer be reached from the root.
     pub nodes: Vec<Node>,
@@ -95,6 +98,9 @@ impl Tree {
     pub fn hide(&mut self, path: &[u8]) -> Result<()> {
         let names = split(path)?;
         let (name, parents) = names.split_last().context("the root cannot be removed")?;
+        if self.has_replaced(parents)? {
+            return Ok(());
+        }
         let (layer, parent) = (self.layer, self.walk(parents, false)?);
         let Some(Body::Folder(children)) = parent.map(|parent| &mut self.nodes[parent].body) else {
             return Ok(());
@@ -108,9 +114,33 @@ impl Tree {
 
     /// Removes what earlier layers put in a folder.
     pub fn hide_contents(&mut self, folder: &[u8]) -> Result<()> {
-        let folder = self.make_way(&split(folder)?)?;
-        self.prune(folder);
+        let is_link = self.find(folder)?.is_some_and(|node| self.children(node).is_none());
+        let names = split(folder)?;
+        if !is_link && !self.has_replaced(&names)? {
+            let folder = self.make_way(&names)?;
+            self.prune(folder);
+        }
         Ok(())
+    }
+
+    /// Whether this layer has put a link in place of one of these folders. A whiteout below it then
+    /// means what was there before, and not what the link leads to.
+    fn has_replaced(&mut self, names: &[&[u8]]) -> Result<bool> {
+        let mut here = ROOT;
+        for (depth, name) in names.iter().enumerate() {
+            let Some(child) = self.children(here).and_then(|it| it.get(*name)).copied() else {
+                break;
+            };
+            here = match self.nodes[child.node].body {
+                Body::Symlink(_) if child.layer == self.layer => return Ok(true),
+                Body::Symlink(_) => match self.walk(&names[..=depth], false)? {
+                    Some(folder) => folder,
+                    None => break,
+                },
+                _ => child.node,
+            };
+        }
+        Ok(false)
     }
 
     pub fn ensure_folder(&mut self, path: &[u8]) -> Result<()> {
@@ -150,12 +180,12 @@ impl Tree {
     /// image as the root.
     fn walk(&mut self, names: &[&[u8]], create: bool) -> Result<Option<usize>> {
         let mut ahead: Vec<Vec<u8>> = names.iter().rev().map(|name| name.to_vec()).collect();
-        let (mut here, mut behind, mut links) = (ROOT, Vec::new(), 0);
+        let (mut here, mut behind, mut links, mut len) = (ROOT, Vec::new(), 0, 0);
         while let Some(name) = ahead.pop() {
             let node = match (&name[..], self.child(here, &name)) {
                 (b"" | b".", _) => continue,
                 (b"..", _) => {
-                    here = behind.pop().unwrap_or(ROOT);
+                    (here, len) = behind.pop().unwrap_or((ROOT, 0));
                     continue;
                 }
                 (_, Some(node)) => node,
@@ -168,13 +198,15 @@ impl Tree {
                     if create {
                         self.attach(here, &name, node);
                     }
-                    behind.push(std::mem::replace(&mut here, node));
+                    behind.push((here, len));
+                    (here, len) = (node, len + 1 + name.len());
+                    ensure!(len <= LONGEST_PATH, "its path, with links followed, is too long");
                 }
                 Body::Symlink(target) => {
                     links += 1;
                     ensure!(links <= MAX_LINKS, "its path leads through a loop of links");
                     if target.starts_with(b"/") {
-                        (here, behind) = (ROOT, Vec::new());
+                        (here, behind, len) = (ROOT, Vec::new(), 0);
                     }
                     ahead.extend(target.rsplit(|&byte| byte == b'/').map(<[u8]>::to_vec));
                 }

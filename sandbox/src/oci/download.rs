@@ -99,6 +99,10 @@ fn resume(
     bar: &ProgressBar,
 ) -> Result<()> {
     let mut len = file.stream_position()?;
+    // The last try broke off after its last byte.
+    if len > 0 && len == layer.size {
+        return Ok(());
+    }
     let response = registry.get(&format!("blobs/{}", layer.digest), len)?;
     if response.status() != 206 {
         len = 0;

@@ -7,6 +7,7 @@ use std::io::Read;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::digest::Digest;
 use crate::text::printable;
@@ -23,6 +24,7 @@ const MAX_NESTING: usize = 4;
 /// An index has `manifests`, and an image's manifest has the other two.
 #[derive(Deserialize)]
 pub struct Document {
+    #[serde(default, deserialize_with = "of_known_kinds")]
     pub manifests: Option<Vec<Descriptor>>,
     config: Option<Descriptor>,
     layers: Option<Vec<Descriptor>>,
@@ -55,6 +57,7 @@ pub struct Config {
 
 #[derive(Deserialize)]
 pub struct RootFs {
+    r#type: Option<String>,
     #[serde(default, deserialize_with = "or_default")]
     pub diff_ids: Vec<Digest>,
 }
@@ -67,6 +70,20 @@ pub struct RunConfig {
     pub working_dir: Option<String>,
     pub entrypoint: Option<Vec<String>>,
     pub cmd: Option<Vec<String>>,
+}
+
+/// An index may also list kinds of document, and of digest, that are newer than we are.
+fn of_known_kinds<'de, D: serde::Deserializer<'de>>(
+    json: D,
+) -> Result<Option<Vec<Descriptor>>, D::Error> {
+    let is_known = |entry: &Value| {
+        entry["mediaType"].as_str().is_none_or(|kind| MEDIA_TYPES.split(", ").any(|it| it == kind))
+            && entry["digest"].as_str().is_none_or(|digest| digest.starts_with("sha256:"))
+    };
+    let parse = |entries: Vec<Value>| {
+        entries.into_iter().filter(is_known).map(serde_json::from_value).collect::<Result<_, _>>()
+    };
+    Option::deserialize(json)?.map(parse).transpose().map_err(serde::de::Error::custom)
 }
 
 /// Go writes an empty list as `null`.
@@ -91,6 +108,8 @@ impl Config {
         let config: Self = parse(json).context("its config is not a container image's")?;
         let platform = &config.platform;
         ensure!(platform.is_ours(), "its platform is {platform}, but sandboxes run linux/amd64");
+        let is_of_layers = config.rootfs.r#type.as_ref().is_none_or(|kind| kind == "layers");
+        ensure!(is_of_layers, "its root file system is not made of layers");
         Ok(config)
     }
 }
@@ -137,6 +156,9 @@ fn choose(choices: &[Descriptor]) -> Result<&Descriptor> {
     best.ok_or_else(|| {
         let platforms = choices.iter().flat_map(|choice| &choice.platform).take(16);
         let platforms = Vec::from_iter(platforms.map(Platform::to_string)).join(", ");
+        if platforms.is_empty() {
+            return anyhow!("its index lists no image with a SHA-256 digest");
+        }
         anyhow!("it has no image for the platform linux/amd64, only for: {platforms}")
     })
 }
@@ -151,4 +173,32 @@ pub fn read_document(source: impl Read) -> Result<Vec<u8>> {
     source.take(MAX_DOCUMENT + 1).read_to_end(&mut json)?;
     ensure!(json.len() as u64 <= MAX_DOCUMENT, "it is over the limit of 8 MiB");
     Ok(json)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_index_may_list_what_we_do_not_know() {
+        let entry =
+            |kind: &str, digest: &str| json!({ "mediaType": kind, "digest": digest, "size": 1 });
+        let image = "application/vnd.oci.image.manifest.v1+json";
+        let [wanted, other] = [b"a", b"b"].map(|it| Digest::of(it).to_string());
+        let entries = [entry("text/new", &other), entry(image, "sha512:00"), entry(image, &wanted)];
+        let index: Document =
+            parse(json!({ "manifests": entries }).to_string().as_bytes()).unwrap();
+        assert_eq!(choose(&index.manifests.unwrap()).unwrap().digest.to_string(), wanted);
+    }
+
+    #[test]
+    fn a_root_must_be_of_layers() {
+        for (kind, is_ok) in [("layers", true), ("other", false)] {
+            let config =
+                json!({ "os": "linux", "architecture": "amd64", "rootfs": { "type": kind } });
+            assert_eq!(Config::parse(config.to_string().as_bytes()).is_ok(), is_ok);
+        }
+    }
 }

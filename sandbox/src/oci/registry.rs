@@ -107,9 +107,9 @@ impl<'a> Registry<'a> {
     pub fn get(&self, path: &str, offset: u64) -> Result<Response<Body>> {
         let url = format!("{}/v2/{}/{path}", self.origin, self.reference.repository);
         let authorization = || self.authorization.lock().unwrap_or_else(PoisonError::into_inner);
-        let send = || {
+        let send = |url: &str| {
             // A redirect, as to a store of blobs, is followed without the authorization.
-            let mut request = self.agent.get(&url).header("Accept", MEDIA_TYPES);
+            let mut request = self.agent.get(url).header("Accept", MEDIA_TYPES);
             if let Some(value) = authorization().clone() {
                 request = request.header("Authorization", value);
             }
@@ -118,12 +118,16 @@ impl<'a> Registry<'a> {
             }
             request.call().map_err(|error| self.unreachable(error))
         };
-        let mut response = send()?;
-        // This is also how a token that has expired is renewed.
-        if response.status() == 401 && self.is_own(&response) {
+        let mut response = send(&url)?;
+        // This is also how a token that has expired is renewed, and a redirect within the registry
+        // gets its authorization.
+        for _ in 0..2 {
+            if response.status() != 401 || !self.is_own(&response) {
+                break;
+            }
             let value = self.answer(header(&response, "www-authenticate"))?;
             *authorization() = Some(value);
-            response = send()?;
+            response = send(&ureq::ResponseExt::get_uri(&response).to_string())?;
         }
         self.checked(response)
     }

@@ -21,6 +21,7 @@ use crate::support::{eventually, scratch};
 
 tests![
     a_token_is_fetched_renewed_and_kept_from_other_hosts,
+    a_redirect_within_the_registry_keeps_the_login,
     passing_faults_are_retried_and_a_download_resumes,
     lasting_faults_are_named_and_change_nothing,
     a_killed_build_leaves_the_old_template_and_nothing_else,
@@ -101,6 +102,19 @@ fn a_token_is_fetched_renewed_and_kept_from_other_hosts() {
     }
     let seen = store.requests();
     assert!(seen.len() > 3 && seen.iter().all(|request| request.header("authorization").is_none()));
+}
+
+fn a_redirect_within_the_registry_keeps_the_login() {
+    let sound = sound();
+    let registry = Mock::serve(move |request| match request.header("authorization") {
+        None => Reply::new(401, "").with("WWW-Authenticate", "Basic"),
+        Some(_) if request.target.contains("/moved/") => sound(request),
+        Some(_) => {
+            Reply::new(307, "").with("Location", &request.target.replace("/team/", "/moved/"))
+        }
+    });
+    set_docker_config(json!({ "auths": { &registry.address: { "auth": LOGIN } } }));
+    Outcome::of(&mut pull(&registry)).success();
 }
 
 fn passing_faults_are_retried_and_a_download_resumes() {

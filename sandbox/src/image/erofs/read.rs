@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 
 use anyhow::Result;
 use bellglass_protocol::{Attributes, Kind};
@@ -36,9 +37,12 @@ pub fn read(image: &File, builder: &mut Builder) -> Result<()> {
     ensure!(superblock.starts_with(&MAGIC.to_le_bytes()) && superblock[12] == BLOCK_BITS, DAMAGED);
     reader.inodes_at = u64::from(u32::from_le_bytes(at(&superblock, 40)?)) * BLOCK;
 
-    let mut pending = vec![(Vec::new(), u16::from_le_bytes(at(&superblock, 14)?).into())];
+    // A folder's entries share its path, since none of them has been accounted for yet.
+    let root = u16::from_le_bytes(at(&superblock, 14)?).into();
+    let mut pending = vec![(Rc::from([]), Vec::new(), root)];
     let mut first_names = HashMap::<u64, Vec<u8>>::new();
-    while let Some((path, number)) = pending.pop() {
+    while let Some((folder, name, number)) = pending.pop() {
+        let path = [&folder[..], &name[..]].concat();
         let inode = reader.inode(number)?;
         let device = inode.block_or_device;
         let (major, minor) = (device >> 8 & 0xfff, device & 0xff | device >> 12 & !0xff);
@@ -53,9 +57,10 @@ pub fn read(image: &File, builder: &mut Builder) -> Result<()> {
             _ => bail!(DAMAGED),
         };
         if kind == Kind::Folder {
+            let folder = Rc::<[u8]>::from([&path[..], b"/"].concat());
             for block in 0..inode.size.div_ceil(BLOCK) {
                 for (name, number) in entries(&reader.data(&inode, block * BLOCK, BLOCK)?)? {
-                    pending.push(([&path[..], name].join(&b'/'), number));
+                    pending.push((folder.clone(), name.to_vec(), number));
                 }
             }
         } else if inode.has_other_names {
