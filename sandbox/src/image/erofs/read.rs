@@ -39,7 +39,7 @@ pub fn read(image: &File, builder: &mut Builder) -> Result<()> {
 
     // A folder's entries share its path, since none of them has been accounted for yet.
     let root = u16::from_le_bytes(at(&superblock, 14)?).into();
-    let mut pending = vec![(Rc::from([]), Vec::new(), root)];
+    let mut pending = vec![(Rc::<[u8]>::from([]), Vec::new(), root)];
     let mut first_names = HashMap::<u64, Vec<u8>>::new();
     while let Some((folder, name, number)) = pending.pop() {
         let path = [&folder[..], &name[..]].concat();
