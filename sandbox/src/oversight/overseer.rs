@@ -121,6 +121,8 @@ impl Overseer {
         guest: &mut Guest,
     ) -> Result<()> {
         let oversight = self.oversight.clone();
+        // Before the first record that could hold one of a tenant's secrets.
+        oversight.egress.vault().review().await;
         let feed = oversight.journal.attach(guest, &oversight.policy().audit, self.since).await?;
         if let Some(authority) = oversight.egress.authority() {
             guest.ask(&Request::Trust(authority.to_owned())).await?;

@@ -156,7 +156,7 @@ class Oversight(Cells):
             import os, urllib.request as web
             headers = {"Authorization": "Bearer " + os.environ["TOKEN"]}
             print(web.urlopen(web.Request("https://api.example.com/", None, headers)).read())
-            print(end="the-operators", flush=True); print("-secret")
+            print("the-operators" + "-secret")
             {"key": "the-operators" + "-secret"}
         """
         execution = self.cell(code, envs={"TOKEN": Secret.fill("TOKEN")})

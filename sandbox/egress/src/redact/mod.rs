@@ -1,6 +1,9 @@
 //! Takes secrets out of a stream, wherever it is cut. Only what could still become one is held back.
 //!
 //! A byte is hidden if any match covers it, so a short secret never unmasks part of a longer one.
+//!
+//! To hold back or hide the mere start of a value confirms a guess at it, and a guest that reads its
+//! own output could so learn it byte by byte. That is therefore done only for values that it has.
 
 pub mod forms;
 mod search;
@@ -36,6 +39,8 @@ struct Known {
     literals: Option<Arc<Literals>>,
     /// A tenant's are apart, so that they never crowd out the operator's.
     lent: Option<Arc<Literals>>,
+    /// Those that the guest has.
+    given: Option<Arc<Literals>>,
 }
 
 impl Known {
@@ -79,6 +84,12 @@ impl Redactor {
         lock(&self.known).lent = Some(Arc::new(literals));
     }
 
+    /// Says which of the values that it has learnt are in the guest.
+    pub(crate) fn note_given(&self, values: &[Value]) {
+        let literals = Literals::new(values.iter().flat_map(|value| forms::of(value.expose())));
+        lock(&self.known).given = Some(Arc::new(literals));
+    }
+
     /// For a guest that was copied from `other`'s, and may hold what that one did.
     pub fn learn_from(&self, other: &Self) {
         let copies = lock(&other.known).values.iter().map(|it| Value::new(it.expose())).collect();
@@ -120,6 +131,8 @@ pub struct Redacting {
 #[derive(Default)]
 struct State {
     held: Vec<u8>,
+    /// What has gone out before `held`, as far as it could begin a value that the guest lacks.
+    passed: Vec<u8>,
     /// The parts of `held` that are known to be secret.
     hidden: Vec<Range<usize>>,
     // These two count bytes at the start of `held`.
@@ -164,10 +177,13 @@ impl Redacting {
     }
 
     fn drain(&mut self, is_end: bool) -> Vec<u8> {
-        let State { held, hidden, released, searched, last } = &mut self.state;
+        let State { held, passed, hidden, released, searched, last } = &mut self.state;
         let mut settled = held.len();
-        let searches = lock(&self.redactor.known).searches();
-        for literals in searches.into_iter().flatten() {
+        let (awaited, others) = match &*lock(&self.redactor.known) {
+            known if self.is_for_guest => (known.searches(), [None, None]),
+            known => ([known.given.clone(), None], known.searches()),
+        };
+        for literals in awaited.into_iter().flatten() {
             hidden.extend(literals.matches(held));
             let open = literals.unfinished(held);
             if !is_end {
@@ -175,6 +191,16 @@ impl Redacting {
             } else if !self.is_for_guest && held.len() - open >= TELLING_START {
                 hidden.push(open..held.len());
             }
+        }
+        let (behind, mut keep_from) = (passed.len(), usize::MAX);
+        if others.iter().any(Option::is_some) {
+            passed.extend(&*held);
+        }
+        for literals in others.into_iter().flatten() {
+            let within =
+                |it: Range<usize>| it.start.saturating_sub(behind)..it.end.saturating_sub(behind);
+            hidden.extend(literals.matches(passed).map(within));
+            keep_from = keep_from.min(literals.unfinished(passed));
         }
         if let Some(patterns) = &self.redactor.patterns {
             let before = last.map(|(byte, _)| byte);
@@ -198,6 +224,8 @@ impl Redacting {
             done = end;
         }
 
+        passed.truncate(behind + settled);
+        passed.drain(..keep_from.min(passed.len()));
         let moved = |place: usize| place.saturating_sub(settled);
         hidden.iter_mut().for_each(|range| *range = moved(range.start)..moved(range.end));
         hidden.retain(|range| !range.is_empty());

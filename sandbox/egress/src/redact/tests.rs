@@ -10,7 +10,11 @@ const KEY: &str = "p@ss/wörd +\"<9>?~~~";
 fn knowing(values: &[&str], patterns: &[&str]) -> Redactor {
     let patterns = Vec::from_iter(patterns.iter().map(|it| (*it).to_owned()));
     let redactor = Redactor::new(&patterns).unwrap();
-    values.iter().for_each(|value| redactor.learn(&Value::new(*value)));
+    let values = || Vec::from_iter(values.iter().map(|value| Value::new(*value)));
+    values().iter().for_each(|value| redactor.learn(value));
+    if !values().is_empty() {
+        redactor.note_given(&values());
+    }
     redactor
 }
 
@@ -116,6 +120,25 @@ fn a_stream_that_ends_in_a_secret_does_not_show_its_start() {
     assert_eq!(redacted(&redactor, "cut: 0123456789abcde"), "cut: [REDACTED]");
     assert_eq!(redacted(&redactor, "cut: 01234567"), "cut: [REDACTED]");
     assert_eq!(redacted(&redactor, "chance: 0123456"), "chance: 0123456");
+}
+
+#[test]
+fn nothing_confirms_a_guess_at_a_value_that_the_guest_lacks() {
+    let value = "0123456789abcdef";
+    let [operators, tenants] = [(); 2].map(|()| knowing(&["another-value"], &[]));
+    operators.learn(&Value::new(value));
+    tenants.learn_lent([Value::new(value)].iter());
+    for redactor in [operators, tenants] {
+        for len in 0..value.len() {
+            let (mut stream, (guess, rest)) = (redactor.stream(), value.as_bytes().split_at(len));
+            // A last letter may begin a form of the other value.
+            let shown = [stream.push(guess), redactor.stream().push(&[guess, b"~"].concat())];
+            let unknowing = knowing(&["another-value"], &[]).stream().push(guess);
+            assert_eq!(shown, [unknowing, [guess, b"~"].concat()]);
+            assert_eq!(through(redactor.stream(), [guess]).as_bytes(), guess);
+            assert!([stream.push(rest), stream.finish()].concat().ends_with(MARK), "{len}");
+        }
+    }
 }
 
 #[test]

@@ -117,10 +117,15 @@ impl Vault {
 
     fn note_given(&self, value: &Value) {
         let mut given = lock(&self.0.given);
+        let count = given.len();
         given.retain(|known| known.expose() != value.expose());
+        let is_new = given.len() == count;
         given.push(value.clone());
         let excess = given.len().saturating_sub(MAX_VALUES);
         given.drain(..excess);
+        if is_new {
+            self.0.redactor.note_given(&given);
+        }
     }
 
     /// Fetches the named secrets' values. Only then is `record` called, which puts the step's

@@ -73,6 +73,35 @@ pub fn line(json: &str) -> Bytes {
     (line + "\n").into()
 }
 
+/// Edits each string as the text that it stands for, and what lies between them as it is. No tree is
+/// built, since that could take many times the size.
+pub fn edit_texts(mut json: &[u8], edit: impl Fn(&mut Vec<u8>)) -> Vec<u8> {
+    let mut edited = Vec::with_capacity(json.len());
+    while !json.is_empty() {
+        let (piece, is_string) = match json {
+            [b'"', rest @ ..] => {
+                let mut is_escaped = false;
+                let ends = |byte: &u8| {
+                    let is_end = !is_escaped && *byte == b'"';
+                    is_escaped = !is_escaped && *byte == b'\\';
+                    is_end
+                };
+                (rest.iter().position(ends).map_or(json, |end| &json[..end + 2]), true)
+            }
+            _ => (json.split(|byte| *byte == b'"').next().unwrap_or(json), false),
+        };
+        let text = is_string.then(|| serde_json::from_slice::<String>(piece).ok()).flatten();
+        let mut bytes = text.as_ref().map_or(piece, String::as_bytes).to_vec();
+        edit(&mut bytes);
+        match text {
+            Some(_) => edited.extend(json!(String::from_utf8_lossy(&bytes)).to_string().bytes()),
+            None => edited.extend(bytes),
+        }
+        json = &json[piece.len()..];
+    }
+    edited
+}
+
 pub fn output(stream: Stream, text: &str) -> Bytes {
     let kind = if stream == Stream::Stdout { "stdout" } else { "stderr" };
     line(&json!({ "type": kind, "text": text, "timestamp": Timestamp::now().0 }).to_string())
@@ -95,6 +124,14 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn each_text_is_edited_as_it_reads(texts in prop::collection::vec("[ab\"\\\\\né]*", 0..6)) {
+            let edit = |text: &mut Vec<u8>| text.retain(|byte| *byte != b'\n');
+            let edited = edit_texts(json!([1, texts]).to_string().as_bytes(), edit);
+            let expected = Vec::from_iter(texts.iter().map(|text| text.replace('\n', "")));
+            prop_assert_eq!(edited, json!([1, expected]).to_string().into_bytes());
+        }
 
         #[test]
         fn output_comes_out_whole_wherever_the_stream_is_cut(

@@ -15,7 +15,7 @@ use tokio::task::coop::consume_budget;
 use tokio::time::sleep;
 
 use super::events::{self, Event, Kind, Lines};
-use super::{ask, check_name, misbehaves, redacted, words_of};
+use super::{ask, check_name, misbehaves, redacted};
 use crate::oversight::cell::{Cell, Order, Variables};
 use crate::serve::body::{self, Outlet};
 use crate::serve::grants::split_secrets;
@@ -56,7 +56,7 @@ pub async fn execute(visit: Visit, wish: Wish) -> Outcome {
     check_name(interpreter)?;
     check_size(&code, &own)?;
 
-    let oversight = visit.live.guest.oversight.as_ref().expect("a sandbox's guest has it");
+    let oversight = visit.live.oversight();
     let (policy, place) = (oversight.policy(), visit.live.processes.reserve()?);
     let (shared, mut secrets) = split_secrets(visit.facts.env.clone(), &policy)?;
     secrets.retain(|name| !own.contains_key(name));
@@ -86,7 +86,7 @@ pub async fn execute(visit: Visit, wish: Wish) -> Outcome {
     let answer = match ask(&visit.live, Method::POST, "/execute", &request).await {
         Ok(answer) => answer,
         Err(problem) => {
-            cell.enter_failure(&words_of(&problem));
+            cell.enter_failure(problem.message());
             return Err(problem);
         }
     };
@@ -139,7 +139,7 @@ impl Relay<'_> {
         let ended = match relayed {
             Ok(()) => self.cell.enter_end(self.has_raised).await.map_err(|it| live.problem(it)),
             Err(problem) => {
-                self.cell.enter_failure(&words_of(&problem));
+                self.cell.enter_failure(problem.message());
                 Err(problem)
             }
         };
@@ -149,7 +149,7 @@ impl Relay<'_> {
             Err(problem) if problem.status == Problem::gone().status => {
                 Err(io::ErrorKind::ConnectionAborted.into())
             }
-            Err(problem) => Ok(events::error("InterpreterError", &words_of(&problem))),
+            Err(problem) => Ok(events::error("InterpreterError", problem.message())),
         };
         let _ = self.outlet.send(last).await;
     }

@@ -97,25 +97,20 @@ async fn read(live: &Live, body: Incoming) -> Outcome<Value> {
     })
 }
 
-/// The redactor knows how JSON spells a value.
-fn redacted(live: &Live, mut json: Vec<u8>) -> Vec<u8> {
-    live.guest.oversight.iter().for_each(|it| it.egress.vault().redactor().redact(&mut json));
-    json
+fn redacted(live: &Live, json: Vec<u8>) -> Vec<u8> {
+    let redactor = live.oversight().egress.vault().redactor();
+    if redactor.is_idle() { json } else { events::edit_texts(&json, |text| redactor.redact(text)) }
 }
 
 /// The SDKs would take a closed port's 502 for a sandbox that has timed out.
 fn explain_absence(problem: Problem) -> Problem {
-    if !words_of(&problem).contains("port is not open") {
+    if !problem.message().contains("port is not open") {
         return problem;
     }
     Problem::invalid(
         "no interpreter runs in this sandbox. run_code needs the template code-interpreter-v1, \
          or one that was built from it, and its service must not have been killed",
     )
-}
-
-fn words_of(problem: &Problem) -> String {
-    problem.to_json()["message"].as_str().unwrap_or_default().to_owned()
 }
 
 fn too_slow() -> Problem {
