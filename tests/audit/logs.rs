@@ -205,7 +205,7 @@ pub fn hostile(log: &Log) {
         json!(bytes),
     );
     fill(
-        "template generation limit sha256 operation record_type protocol secret delivery header format",
+        "template generation limit sha256 operation record_type protocol secret delivery header format snapshot",
         json!(HOSTILE),
     );
     fill(
@@ -215,7 +215,7 @@ pub fn hostile(log: &Log) {
     fill("cpus memory_mib pid ppid uid euid signal port status program", json!(1));
     fill(
         "signed_through stdin_bytes stdout_bytes stderr_bytes size count request files bytes sent_bytes received_bytes \
-         duration_us connection grant input_tokens output_tokens",
+         duration_us connection grant input_tokens output_tokens bytes_in bytes_out",
         json!(u64::MAX),
     );
     fill("command", json!(3));
@@ -223,7 +223,7 @@ pub fn hostile(log: &Log) {
         command.started command.output command.output_capped command.signalled command.ended program.started file.accessed \
         program.ended guest.events_lost guest.events_lost files.requested transfer.file transfer.file transfer.ended net.lookup \
         net.dial net.connection net.request secret.granted secret.used secret.renewed secret.revoked secret.retired \
-        model.call model.call";
+        port.requested port.answered sandbox.adopted sandbox.saved sandbox.policy model.call model.call";
     log.write_all(kinds.split_whitespace().map(|kind| event(kind, fields.clone()))).unwrap();
     log.end(bellglass_sandbox::audit::EndReason::Failed, Some(bytes)).unwrap();
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::html::{Assets, DOM, KINDS, LIST, MOST_FIELDS, STYLE};
-use crate::{Entry, inert};
+use crate::{Entry, Narrator, inert};
 
 const BODY: &str = include_str!("../page/live/body.html");
 const OWN_STYLE: &str = include_str!("../page/live/style.css");
@@ -42,6 +42,34 @@ pub fn page() -> Page {
 
 /// `Row` in `page/live/feed.js`.
 pub fn row(offset: u64, entry: &Entry) -> Value {
+    let censored = censor(entry).and_then(|line| Some((serde_json::from_slice(&line).ok()?, line)));
+    match censored {
+        Some((record, line)) => whole_row(offset, &Narrator::default().entry(record, &line)),
+        None => whole_row(offset, entry),
+    }
+}
+
+/// A tenant is not to see the host's paths, its network or its errors.
+fn censor(entry: &Entry) -> Option<Vec<u8>> {
+    const SHOWN: [&str; 6] = ["allow", "narrowed_to", "deny", "transforms", "secrets", "audit"];
+    let field = match &*entry.kind {
+        "sandbox.created" | "sandbox.resumed" | "sandbox.adopted" | "sandbox.policy" => "policy",
+        "sandbox.ended" => "detail",
+        "secret.retired" => "error",
+        _ => return None,
+    };
+    let mut record: Value = serde_json::from_slice(entry.line).ok()?;
+    match record.get_mut(field)? {
+        Value::Null => {}
+        Value::Object(policy) if field == "policy" => {
+            policy.retain(|name, _| SHOWN.contains(&&**name))
+        }
+        words => *words = "only the operator's copy says why".into(),
+    }
+    serde_json::to_vec(&record).ok()
+}
+
+fn whole_row(offset: u64, entry: &Entry) -> Value {
     let (mut fields, hash) = entry.fields(FIELD_LIMIT);
     fields.truncate(MOST_FIELDS);
     json!({

@@ -45,7 +45,8 @@ impl Feed {
 }
 
 fn a_log_is_streamed_only_to_a_valid_key_of_its_project() {
-    let daemon = Daemon::start(&[]);
+    let (daemon, policy) = (Daemon::start(&[]), crate::kit::policy_file("allow = ['example.com']"));
+    operate(&format!("project set default --policy={}", policy.display()));
     let sandbox = Sandbox::create(&daemon, KEY, json!({}));
     let (overview, log) = ("GET /ui/overview", &*format!("GET /ui/logs/{}", sandbox.id));
     let page = daemon.ask("GET /ui", &[], b"");
@@ -100,6 +101,7 @@ fn a_log_is_streamed_only_to_a_valid_key_of_its_project() {
     ask(&other_key, log).expect(404, "the log was not found");
 
     let lines = ask(KEY, log).text();
+    assert!(lines.contains("example.com") && !lines.contains("policy.toml"), "{lines}");
     let messages = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     let rows = messages.flat_map(|message| message["rows"].as_array().cloned().unwrap_or_default());
     let numbers = Vec::from_iter(rows.map(|row| row["seq"].clone()));
