@@ -56,6 +56,10 @@ impl Problem {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
     }
 
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
     /// As the control plane and the file routes spell it.
     pub fn to_json(&self) -> Value {
         json!({ "code": self.status.as_u16(), "message": self.message })

@@ -71,7 +71,7 @@ pub async fn update(
     // A pause or a fork has either the old network or the new, in its facts as in its policy.
     let life = entry.life.lock().await;
     let live = entry.live().ok_or_else(|| not_running(&life))?;
-    let oversight = live.guest.oversight.as_ref().expect("a sandbox's guest has it");
+    let oversight = live.oversight();
     let policy = grants::for_request(&fleet, &project, &narrowing)?;
     oversight.amend(policy, || fleet.update(&entry, |facts| facts.narrowing = narrowing))?;
     drop(life);

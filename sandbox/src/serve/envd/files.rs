@@ -71,7 +71,7 @@ async fn write_form(
 ) -> Outcome<Vec<Value>> {
     let (allowance, mut written) = (body.allowance.clone(), Vec::new());
     let mut form = Multipart::new(BodyDataStream::new(body), boundary);
-    while let Some(field) = parse(&allowance, form.next_field()).await? {
+    while let Some(field) = parse(visit, &allowance, form.next_field()).await? {
         if field.name() != Some("file")
             || written.len() == if path.is_some() { 1 } else { MAX_FILES_IN_A_FORM }
         {
@@ -94,10 +94,10 @@ enum Source {
 }
 
 impl Source {
-    async fn next(&mut self) -> Outcome<Option<Bytes>> {
+    async fn next(&mut self, visit: &Visit) -> Outcome<Option<Bytes>> {
         match self {
             Self::Raw(body) => in_time(next_part(body)).await,
-            Self::Field(field, allowance) => parse(allowance, field.chunk()).await,
+            Self::Field(field, allowance) => parse(visit, allowance, field.chunk()).await,
         }
     }
 }
@@ -107,7 +107,7 @@ async fn write(visit: &Visit, path: &str, mut source: Source, is_packed: bool) -
     let mut file = visit.ask(visit.files().write(path.as_bytes())).await?;
     let mut gzip = is_packed.then(|| MultiGzDecoder::new(Vec::new()));
     let not_gzip = |_| Problem::invalid("the body is not whole gzip");
-    while let Some(part) = source.next().await? {
+    while let Some(part) = source.next(visit).await? {
         let Some(gzip) = &mut gzip else {
             visit.ask(file.write(&part)).await?;
             continue;
@@ -129,9 +129,11 @@ fn no_path() -> Problem {
 
 /// Takes one step through a form. Until it has, the parser keeps all that it reads.
 async fn parse<T>(
+    visit: &Visit,
     allowance: &AtomicUsize,
     step: impl Future<Output = multer::Result<T>>,
 ) -> Outcome<T> {
+    let _room = visit.live.inputs.acquire().await;
     allowance.store(4 * LONGEST_MESSAGE, Ordering::Relaxed);
     in_time(async {
         step.await.map_err(|error| Problem::invalid(format!("the form cannot be read: {error}")))

@@ -141,7 +141,7 @@ impl Fleet {
                 Err(_) if self.is_draining() => return,
                 Err(problem) => report::event(
                     "error",
-                    json!({ "sandbox": entry.id, "error": problem.to_json()["message"] }),
+                    json!({ "sandbox": entry.id, "error": problem.message() }),
                 ),
                 Ok(()) => {}
             }

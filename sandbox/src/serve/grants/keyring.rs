@@ -26,10 +26,7 @@ pub fn of(home: &Home, database: &Database, project: &str) -> Keyring {
             let value = value.with_context(|| format!("cannot decrypt the secret {id}"))?;
             anyhow::Ok(Some(Kept { name, value }))
         };
-        find().map_err(|error| {
-            let shown = Problem::internal(&error).to_json();
-            Error::msg(shown["message"].as_str().unwrap_or_default().to_owned())
-        })
+        find().map_err(|error| Error::msg(Problem::internal(&error).message().to_owned()))
     })
 }
 

@@ -192,10 +192,7 @@ fn explain(error: &Error) -> Status {
         (Some(Fault(why)), ..) => (why.clone(), false),
         (_, Some(TooLarge(size)), _) => (format!("the files unpack to more than {size}"), false),
         (.., Some(start)) => (words[start..].replace(" (--ready-timeout)", ""), true),
-        _ => {
-            let mut problem = Problem::internal(error).to_json();
-            (problem["message"].take().as_str().unwrap_or_default().to_owned(), false)
-        }
+        _ => (Problem::internal(error).message().to_owned(), false),
     };
     match place {
         Some(place) => {
