@@ -1,6 +1,9 @@
 //! `bellglass doctor`.
 
+mod production;
+
 use std::fmt::Write as _;
+use std::path::Path;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -30,6 +33,8 @@ struct Report {
     kernel: Option<String>,
     checks: Vec<Check>,
     limits: Vec<Enforcement>,
+    /// Advice, none of which is required.
+    production: Vec<Check>,
 }
 
 #[derive(Serialize)]
@@ -103,6 +108,7 @@ async fn examine(installation: &Installation, choice: HostChoice) -> Report {
         kernel: cache.has(kernel).then(|| cache.path(kernel).display().to_string()),
         checks,
         limits: enforcements(emulated),
+        production: production::checks(Path::new("/")),
     }
 }
 
@@ -150,9 +156,9 @@ fn built(Installation { cache, .. }: &Installation, artifact: Artifact) -> Check
     Check::new(artifact.name(), outcome)
 }
 
-fn table(report: &Report) -> String {
+fn rows(checks: &[Check]) -> String {
     let mut text = String::new();
-    for Check { name, ok, required, detail, fix } in &report.checks {
+    for Check { name, ok, required, detail, fix } in checks {
         let mark = match (ok, required) {
             (true, _) => "ok",
             (false, true) => "FAIL",
@@ -163,10 +169,17 @@ fn table(report: &Report) -> String {
             let _ = writeln!(text, "{:20}fix: {fix}", "");
         }
     }
+    text
+}
+
+fn table(report: &Report) -> String {
+    let mut text = rows(&report.checks);
     text += "\nLimits:\n";
     for Enforcement { name, enforced, detail } in &report.limits {
         let _ = writeln!(text, "{:4}  {name:12}  {detail}", if *enforced { "ok" } else { "no" });
     }
+    text += "\nFor hostile code in production:\n";
+    text += &rows(&report.production);
     text + match (report.ready, report.host) {
         (false, _) => "\nNot ready to run sandboxes.",
         (true, "native") => "\nReady. Sandboxes run on this machine's KVM.",
