@@ -5,6 +5,8 @@
 //! NAME/RECIPE           a link to the one in use, so that finding it hashes no source
 //! NAME/partial/         a build in progress, renamed into place when it is whole
 //! ```
+//!
+//! A package brings finished builds in the same layout. They stand in for those that the cache lacks.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -20,6 +22,7 @@ pub(crate) const DIGEST: &str = "digest";
 #[derive(Clone, Debug)]
 pub struct Cache {
     root: PathBuf,
+    prebuilt: Option<PathBuf>,
 }
 
 impl Cache {
@@ -28,7 +31,12 @@ impl Cache {
     }
 
     pub fn at(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into() }
+        Self { root: root.into(), prebuilt: None }
+    }
+
+    /// With the builds that a package has put beside its programs, if there are any.
+    pub fn beside(self, programs: &Path) -> Self {
+        Self { prebuilt: Some(programs.join("prebuilt")).filter(|folder| folder.is_dir()), ..self }
     }
 
     pub fn root(&self) -> &Path {
@@ -91,6 +99,30 @@ impl Cache {
 
     /// The link to the build in use.
     pub(crate) fn entry(&self, artifact: Artifact) -> PathBuf {
+        let own = self.own_entry(artifact);
+        let prebuilt = self.prebuilt.as_ref().map(|root| Self::at(root).own_entry(artifact));
+        prebuilt.filter(|entry| entry.exists() && !own.exists()).unwrap_or(own)
+    }
+
+    pub(crate) fn own_entry(&self, artifact: Artifact) -> PathBuf {
         self.folder(artifact).join(artifact.recipe_digest())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prebuilt_artifact_is_used_until_the_cache_has_its_own() {
+        let scratch = tempfile::tempdir().unwrap();
+        let [ours, prebuilt] = ["cache", "prebuilt"].map(|it| Cache::at(scratch.path().join(it)));
+        let build = |cache: &Cache| fs::create_dir_all(cache.entry(Artifact::Kernel)).unwrap();
+        build(&prebuilt);
+        let both = ours.clone().beside(scratch.path());
+        assert_eq!(both.path(Artifact::Kernel), prebuilt.path(Artifact::Kernel));
+        assert_eq!(both.path(Artifact::BlankDisk), ours.path(Artifact::BlankDisk));
+        build(&ours);
+        assert_eq!(both.path(Artifact::Kernel), ours.path(Artifact::Kernel));
     }
 }

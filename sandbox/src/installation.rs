@@ -31,7 +31,8 @@ impl Installation {
     }
 
     pub fn with_programs(folder: &Path) -> Result<Self> {
-        Ok(Self { programs: folder.to_owned(), cache: Cache::from_env()?, home: Home::from_env()? })
+        let cache = Cache::from_env()?.beside(folder);
+        Ok(Self { programs: folder.to_owned(), cache, home: Home::from_env()? })
     }
 
     /// The path of one of our programs.

@@ -223,6 +223,7 @@ fn make_kernel(job: &Job, source: &Source, mut script: Command) -> Result<()> {
     let step = Step::start(format!("Building {}", Artifact::Kernel), lines);
     job.run(script.arg(tree).arg(&objects), step)?;
     fs::copy(objects.join("vmlinux"), job.out.join(Artifact::Kernel.file()))?;
+    fs::copy(objects.join(".config"), job.out.join("config"))?;
     Ok(())
 }
 

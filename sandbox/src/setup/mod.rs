@@ -102,7 +102,7 @@ fn try_build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()>
         fs::rename(&job.out, &finished)?;
     }
     symlink(&name, partial.join("link"))?;
-    fs::rename(partial.join("link"), cache.entry(artifact))?;
+    fs::rename(partial.join("link"), cache.own_entry(artifact))?;
     Ok(remove_all(&partial)?)
 }
 
