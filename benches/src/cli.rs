@@ -8,11 +8,12 @@ use clap::{Args, Parser, Subcommand, value_parser};
 use crate::host::Placement;
 use crate::plan::Scenario;
 use crate::report::Outputs;
-use crate::workload;
+use crate::{stress, workload};
 
 /// Measures microVMs, alone or beside any VMM with Firecracker's interface
 ///
-/// Exits with 1 if a run fails or `compare` finds a regression, and with 2 for any other trouble.
+/// Exits with 1 if a run fails, `compare` finds a regression or `stress` a fault, and with 2 for any
+/// other trouble.
 #[derive(Parser)]
 #[command(name = "bellglass-bench", version, arg_required_else_help = true)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
@@ -45,6 +46,11 @@ pub enum Command {
         #[arg(long, value_name = "PERCENT", default_value_t = 3.0, value_parser = percentage)]
         threshold: f64,
     },
+    /// Put the sandbox under load and faults, and check that nothing is lost
+    Stress(stress::Options),
+    /// The same, on the emulated host that it started
+    #[command(hide = true)]
+    StressInside { options: String },
     /// The part that runs where the guests do
     #[command(hide = true)]
     Worker { plan: String },

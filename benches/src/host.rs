@@ -45,6 +45,20 @@ pub enum Host {
     Emulated,
 }
 
+impl Host {
+    /// Settles [`Host::Auto`] for guests that must boot.
+    pub async fn for_guests(self, installation: &Installation) -> Result<Self> {
+        if self == Self::Emulated {
+            return Ok(self);
+        }
+        match probe(installation).await? {
+            Kvm::Works => Ok(Self::Native),
+            Kvm::Unusable { .. } if self == Self::Auto => Ok(Self::Emulated),
+            Kvm::Unusable { reason, fix } => bail!("{reason}: {fix}"),
+        }
+    }
+}
+
 #[derive(Clone, Copy, clap::Args)]
 pub struct Placement {
     /// What times are measured in
@@ -65,11 +79,7 @@ impl Placement {
             (Host::Native, Clock::Counted) => bail!("only the emulated host has a counted clock"),
             (Host::Emulated, _) | (_, Clock::Counted) => Host::Emulated,
             _ if needs_no_boot && kvm_opens() => Host::Native,
-            (asked, Clock::Wall) => match probe(installation).await? {
-                Kvm::Works => Host::Native,
-                Kvm::Unusable { .. } if asked == Host::Auto => Host::Emulated,
-                Kvm::Unusable { reason, fix } => bail!("{reason}: {fix}"),
-            },
+            (asked, Clock::Wall) => asked.for_guests(installation).await?,
         };
         Ok(Self { host, ..self })
     }

@@ -3,8 +3,11 @@
 //! A [`plan::Plan`] says what to run. [`host`] starts a [`worker`] for it, here or on the emulated
 //! host, which runs each [`scenario`] and sends back raw [`record::Sample`]s. Some scenarios also
 //! run this program in their guest, as a [`workload`]. Only [`report`] does arithmetic on samples.
+//!
+//! [`stress`] is apart from all that. It asks whether anything is lost, not how fast.
 
 mod cli;
+mod client;
 mod host;
 mod interface;
 mod manifest;
@@ -14,6 +17,7 @@ mod progress;
 mod record;
 mod report;
 mod scenario;
+mod stress;
 mod worker;
 mod workload;
 
@@ -58,6 +62,8 @@ fn run(Cli { command, scenarios, options }: Cli) -> Result<bool> {
             print(&comparison.to_string())?;
             Ok(comparison.passed())
         }
+        Some(Command::Stress(options)) => stress::run(options),
+        Some(Command::StressInside { options }) => stress::run(serde_json::from_str(&options)?),
         Some(Command::Worker { plan }) => worker::run(&serde_json::from_str(&plan)?).map(|()| true),
         Some(Command::Workload(options)) => workload::serve(&options).map(|()| true),
     }

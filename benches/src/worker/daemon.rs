@@ -1,8 +1,6 @@
-//! A `bellglass serve`, and the few requests that an SDK would make of it.
+//! A `bellglass serve` to be measured.
 
 use std::fs;
-use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
 use std::process::Command;
 use std::thread;
 use std::time::Duration;
@@ -15,13 +13,12 @@ use serde_json::{Value, json};
 use super::LIMIT;
 use super::trial::{Trial, now};
 use super::vm::{Process, Rig};
-
-const KEY: &str = "e2b_00000000000000000000000000000000";
+use crate::client::{Client, KEY, Sandbox};
 
 pub struct Daemon {
     process: Process,
-    address: SocketAddr,
-    wish: String,
+    client: Client,
+    wish: Value,
 }
 
 impl Daemon {
@@ -44,78 +41,40 @@ impl Daemon {
             Ok(fs::read_to_string(&url).ok())
         })?;
         let wish = json!({ "templateID": "minimal", "cpuCount": cpus, "memoryMB": memory, "timeout": 3600 });
-        Ok(Self {
-            process,
-            address: url.trim_start_matches("http://").parse()?,
-            wish: wish.to_string(),
-        })
+        let client = Client { address: url.trim_start_matches("http://").parse()? };
+        Ok(Self { process, client, wish })
     }
 
     /// Creates a sandbox and runs a command in it, as `commands.run("echo")` does. Gives its id.
     pub fn create_and_run(&self) -> Result<String> {
-        let created: Value =
-            serde_json::from_str(&self.ask("POST /v2/sandboxes", "", self.wish.as_bytes())?)?;
-        let [id, token] =
-            ["sandboxID", "envdAccessToken"].map(|it| created[it].as_str().unwrap_or_default());
-        let headers = format!(
-            "E2b-Sandbox-Id: {id}\r\nX-Access-Token: {token}\r\nContent-Type: application/connect+json\r\nConnect-Timeout-Ms: 60000\r\n"
-        );
-        let start = br#"{"process":{"cmd":"/bin/bash","args":["-l","-c","echo"]},"stdin":false}"#;
-        let message = [&[0], &u32::try_from(start.len())?.to_be_bytes()[..], start].concat();
-        let events = self.ask("POST /process.Process/Start", &headers, &message)?;
-        ensure!(
-            events.contains(r#""stdout":"Cg==""#) && events.contains("exit status 0"),
-            "the command gave {events:?}"
-        );
-        Ok(id.to_owned())
+        let sandbox = Sandbox::of(self.client.call("POST /v2/sandboxes", &self.wish)?)?;
+        let ran = self.client.run(&sandbox, "/bin/bash", &["-l", "-c", "echo"])?;
+        ensure!(ran.stdout == b"\n" && ran.status == 0, "the command gave status {}", ran.status);
+        Ok(sandbox.id)
     }
 
     pub fn kill(&self, id: &str) -> Result<()> {
-        self.ask(&format!("DELETE /sandboxes/{id}"), "", b"").map(drop)
+        self.client.call(&format!("DELETE /sandboxes/{id}"), &Value::Null).map(drop)
     }
 
     pub fn hits(&self) -> Result<u32> {
-        self.metric(r#"pool_requests_total{outcome="hit"}"#)
+        self.client.metric(r#"pool_requests_total{outcome="hit"}"#)
     }
 
     pub fn await_spares(&self, count: u32) -> Result<()> {
-        wait_for("a full pool", || Ok((self.metric("spare_vms")? >= count).then_some(())))
+        wait_for("a full pool", || Ok((self.client.metric("spare_vms")? >= count).then_some(())))
     }
 
-    /// Its heap and stacks. The rest is its code, which no sandbox adds to.
     pub fn private_kib(&self) -> Result<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.child.id()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
-        Ok(line.context("its status has no RssAnon")?.trim_end_matches("kB").trim().parse()?)
-    }
-
-    fn metric(&self, series: &str) -> Result<u32> {
-        let (text, start) = (self.ask("GET /metrics", "", b"")?, format!("bellglass_{series} "));
-        Ok(text.lines().find_map(|line| line.strip_prefix(&start)).map_or(Ok(0), str::parse)?)
-    }
-
-    /// Each request has a connection of its own.
-    fn ask(&self, route: &str, headers: &str, body: &[u8]) -> Result<String> {
-        let (mut stream, mut answer) = (TcpStream::connect(self.address)?, Vec::new());
-        stream.set_read_timeout(Some(LIMIT))?;
-        let head = format!(
-            "{route} HTTP/1.0\r\nX-API-Key: {KEY}\r\n{headers}Content-Length: {}\r\n\r\n",
-            body.len()
-        );
-        stream.write_all(&[head.as_bytes(), body].concat())?;
-        stream.read_to_end(&mut answer).with_context(|| route.to_owned())?;
-        let answer = String::from_utf8_lossy(&answer);
-        let (head, body) = answer.split_once("\r\n\r\n").context("the daemon did not answer")?;
-        ensure!(head.get(9..10) == Some("2"), "{route}: {body}");
-        Ok(body.to_owned())
+        private_kib(self.process.child.id())
     }
 }
 
 /// Its VMMs would outlive a SIGKILL.
 impl Drop for Daemon {
     fn drop(&mut self) {
-        let listed = self.ask("GET /sandboxes", "", b"").unwrap_or_default();
-        for sandbox in serde_json::from_str::<Vec<Value>>(&listed).unwrap_or_default() {
+        let listed = self.client.call("GET /sandboxes", &Value::Null).unwrap_or_default();
+        for sandbox in listed.as_array().into_iter().flatten() {
             let _ = self.kill(sandbox["sandboxID"].as_str().unwrap_or_default());
         }
         let _ = kill_process(Pid::from_child(&self.process.child), Signal::TERM);
@@ -123,7 +82,14 @@ impl Drop for Daemon {
     }
 }
 
-fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+/// A process's heap and stacks. The rest of the daemon is its code, which no sandbox adds to.
+pub fn private_kib(pid: u32) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+    Ok(line.context("its status has no RssAnon")?.trim_end_matches("kB").trim().parse()?)
+}
+
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let deadline = now() + LIMIT;
     loop {
         if let Some(found) = probe()? {

@@ -1,0 +1,167 @@
+//! The requests that an SDK would make of `bellglass serve`, each on a connection of its own.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::{fmt, str};
+
+use anyhow::{Context, Error, Result};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::worker::LIMIT;
+
+pub const KEY: &str = "e2b_00000000000000000000000000000000";
+
+#[derive(Clone, Copy)]
+pub struct Client {
+    pub address: SocketAddr,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Sandbox {
+    #[serde(rename = "sandboxID")]
+    pub id: String,
+    #[serde(rename = "envdAccessToken")]
+    token: String,
+}
+
+/// What a command wrote, and its status. That of a signal is -1.
+#[derive(Default, PartialEq)]
+pub struct Ran {
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+    pub status: i64,
+}
+
+/// An error that the product gave, or its silence once it has died. A hang or a lie is neither.
+#[derive(Debug)]
+pub struct Refusal {
+    pub status: Option<u16>,
+    pub text: String,
+}
+
+impl Refusal {
+    pub fn without_status(text: impl fmt::Display) -> Error {
+        Self { status: None, text: text.to_string() }.into()
+    }
+
+    pub fn status_of(error: &Error) -> Option<u16> {
+        error.downcast_ref::<Self>()?.status
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.status.iter().try_for_each(|status| write!(f, "{status} "))?;
+        f.write_str(&self.text)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+impl Sandbox {
+    pub fn of(description: Value) -> Result<Self> {
+        Ok(serde_json::from_value(description)?)
+    }
+
+    pub fn headers(&self) -> String {
+        format!("E2b-Sandbox-Id: {}\r\nX-Access-Token: {}\r\n", self.id, self.token)
+    }
+}
+
+impl Client {
+    /// Of the control plane. An answer without a body is `null`.
+    pub fn call(&self, route: &str, body: &Value) -> Result<Value> {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        match &self.ask(route, "", body.as_bytes())?[..] {
+            [] => Ok(Value::Null),
+            answer => serde_json::from_slice(answer).with_context(|| route.to_owned()),
+        }
+    }
+
+    pub fn run(&self, sandbox: &Sandbox, program: &str, arguments: &[&str]) -> Result<Ran> {
+        const STREAM: &str =
+            "Content-Type: application/connect+json\r\nConnect-Timeout-Ms: 100000\r\n";
+        let start = json!({ "process": { "cmd": program, "args": arguments }, "stdin": false });
+        let start = start.to_string();
+        let message = [&[0], &u32::try_from(start.len())?.to_be_bytes()[..], start.as_bytes()];
+        let headers = sandbox.headers() + STREAM;
+        outcome_of(&self.ask("POST /process.Process/Start", &headers, &message.concat())?)
+    }
+
+    /// A series of `/metrics`, without its prefix. One that is absent is 0.
+    pub fn metric(&self, series: &str) -> Result<u32> {
+        let text = String::from_utf8(self.ask("GET /metrics", "", b"")?)?;
+        let start = format!("bellglass_{series} ");
+        Ok(text.lines().find_map(|line| line.strip_prefix(&start)).map_or(Ok(0), str::parse)?)
+    }
+
+    /// The body of an answer that tells of success.
+    pub fn ask(&self, route: &str, headers: &str, body: &[u8]) -> Result<Vec<u8>> {
+        self.send(route, headers, body).and_then(receive).with_context(|| route.to_owned())
+    }
+
+    /// `route` is a method and a path. HTTP/1.0 keeps the answer's body plain.
+    pub fn send(&self, route: &str, headers: &str, body: &[u8]) -> Result<TcpStream> {
+        let mut stream = TcpStream::connect(self.address).map_err(broken)?;
+        stream.set_read_timeout(Some(LIMIT))?;
+        stream.set_write_timeout(Some(LIMIT))?;
+        let length = body.len();
+        let head = format!(
+            "{route} HTTP/1.0\r\nHost: localhost\r\nX-API-Key: {KEY}\r\n{headers}\
+             Content-Length: {length}\r\n\r\n"
+        );
+        stream.write_all(&[head.as_bytes(), body].concat()).map_err(broken)?;
+        Ok(stream)
+    }
+}
+
+pub fn receive(mut stream: impl Read) -> Result<Vec<u8>> {
+    let mut head = Vec::new();
+    stream.read_to_end(&mut head).map_err(broken)?;
+    let end = head.windows(4).position(|it| it == b"\r\n\r\n");
+    let body = head.split_off(end.ok_or_else(|| Refusal::without_status("no answer"))? + 4);
+    let head = str::from_utf8(&head)?;
+    let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
+    if length.is_some_and(|length| length != body.len().to_string()) {
+        return Err(Refusal::without_status("the answer broke off"));
+    }
+    match head.get(9..12).context("the answer has no status")?.parse()? {
+        200..300 => Ok(body),
+        status => {
+            let text = String::from_utf8_lossy(&body).into_owned();
+            Err(Refusal { status: Some(status), text }.into())
+        }
+    }
+}
+
+fn broken(error: io::Error) -> Error {
+    match error.kind() {
+        ErrorKind::WouldBlock => anyhow::anyhow!("the daemon hung for {LIMIT:?}"),
+        _ => Refusal::without_status(error),
+    }
+}
+
+/// Each frame is a flag, a length and a document.
+fn outcome_of(mut frames: &[u8]) -> Result<Ran> {
+    let mut ran = Ran::default();
+    while let Some(([_, length @ ..], rest)) = frames.split_first_chunk::<5>() {
+        let length = usize::try_from(u32::from_be_bytes(*length))?;
+        let Some((document, rest)) = rest.split_at_checked(length) else { break };
+        let message: Value = serde_json::from_slice(document)?;
+        for (name, bytes) in [("stdout", &mut ran.stdout), ("stderr", &mut ran.stderr)] {
+            let text = message["event"]["data"][name].as_str().unwrap_or_default();
+            STANDARD.decode_vec(text, bytes)?;
+        }
+        if let Some(status) = message["event"]["end"]["exitCode"].as_i64() {
+            return Ok(Ran { status, ..ran });
+        }
+        if !message["error"].is_null() {
+            return Err(Refusal::without_status(&message["error"]));
+        }
+        frames = rest;
+    }
+    Err(Refusal::without_status("the command's stream broke off"))
+}

@@ -1,0 +1,99 @@
+//! What the host was like before a scenario, and must be like again.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fs, process, thread};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+const SETTLING: Duration = Duration::from_secs(10);
+
+/// The folders of a home that hold something only while a sandbox lives.
+const TRANSIENT: [&str; 5] =
+    ["run", "serve/jails", "serve/paused", "serve/snapshots", "audit/kept"];
+
+#[derive(Debug, PartialEq)]
+pub struct Baseline {
+    mounts: usize,
+    cgroups: Vec<String>,
+    interfaces: Vec<String>,
+    /// A warning or an oops sets a bit.
+    kernel_taint: String,
+}
+
+impl Baseline {
+    pub fn take() -> Result<Self> {
+        let mut cgroups = entries(Path::new("/sys/fs/cgroup"));
+        cgroups.retain(|name| name.contains("bellglass"));
+        Ok(Self {
+            mounts: fs::read_to_string("/proc/self/mountinfo")?.lines().count(),
+            cgroups,
+            interfaces: entries(Path::new("/sys/class/net")),
+            kernel_taint: fs::read_to_string("/proc/sys/kernel/tainted")?,
+        })
+    }
+
+    /// For when the daemon has ended.
+    pub fn await_return(&self, home: &Path) -> Result<()> {
+        settle(|| {
+            let orphans = orphans();
+            ensure!(orphans.is_empty(), "these processes are left: {orphans:?}");
+            for folder in TRANSIENT {
+                let left = entries(&home.join(folder));
+                ensure!(left.is_empty(), "{folder} still has {left:?}");
+            }
+            let now = Self::take()?;
+            ensure!(now == *self, "the host was {self:?}, and is {now:?}");
+            Ok(())
+        })
+    }
+}
+
+/// Gives `check` some time to hold.
+pub fn settle(mut check: impl FnMut() -> Result<()>) -> Result<()> {
+    let began = Instant::now();
+    loop {
+        match check() {
+            Err(_) if began.elapsed() < SETTLING => thread::sleep(Duration::from_millis(100)),
+            outcome => return outcome,
+        }
+    }
+}
+
+pub fn entries(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names = Vec::from_iter(entries.map(|it| it.file_name().to_string_lossy().into_owned()));
+    names.sort();
+    names
+}
+
+/// Our children that still run, with their names. Nothing else may be waiting for a child.
+fn orphans() -> Vec<(Pid, String)> {
+    children_of(process::id()).into_iter().filter(|(pid, _)| is_running(*pid)).collect()
+}
+
+/// Of a child of ours, which is reaped if it has ended.
+pub fn is_running(child: Pid) -> bool {
+    matches!(waitpid(Some(child), WaitOptions::NOHANG), Ok(None))
+}
+
+pub fn kill_orphans() {
+    orphans().into_iter().for_each(|(pid, _)| _ = kill_process(pid, Signal::KILL));
+}
+
+pub fn children_of(parent: u32) -> Vec<(Pid, String)> {
+    let child = |number: String| {
+        let stat = fs::read_to_string(format!("/proc/{number}/stat")).ok()?;
+        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        let is_ours = rest.split(' ').nth(1)? == parent.to_string();
+        is_ours.then_some((Pid::from_raw(number.parse().ok()?)?, name.to_owned()))
+    };
+    entries(Path::new("/proc")).into_iter().filter_map(child).collect()
+}
+
+pub fn available_mib() -> Result<u64> {
+    let text = fs::read_to_string("/proc/meminfo")?;
+    let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
+    Ok(line.context("no MemAvailable")?.trim_end_matches("kB").trim().parse::<u64>()? / 1024)
+}

@@ -1,0 +1,87 @@
+//! Shares a scenario's count out among its clients, until that or its time is used up.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use fastrand::Rng;
+
+static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Ends the time of every scenario.
+pub fn interrupt() {
+    IS_INTERRUPTED.store(true, Relaxed);
+}
+
+pub fn is_interrupted() -> bool {
+    IS_INTERRUPTED.load(Relaxed)
+}
+
+pub struct Pace {
+    pub count: u64,
+    pub time: Duration,
+    began: Instant,
+    taken: AtomicU64,
+    has_failed: AtomicBool,
+    next_seed: AtomicU64,
+}
+
+impl Pace {
+    pub fn new(count: u64, time: Duration, seed: u64) -> Self {
+        let next_seed = Rng::with_seed(seed).u64(..).into();
+        Self {
+            count,
+            time,
+            began: Instant::now(),
+            taken: 0.into(),
+            has_failed: false.into(),
+            next_seed,
+        }
+    }
+
+    /// The number of the next thing to do, from 0, if there is to be one.
+    pub fn turn(&self) -> Option<u64> {
+        self.turn_within(1, 1)
+    }
+
+    /// The same, while no more than `parts` in `whole` of the count and of the time are used.
+    pub fn turn_within(&self, parts: u32, whole: u32) -> Option<u64> {
+        let is_over = self.began.elapsed() > self.time * parts / whole;
+        if is_over || is_interrupted() || self.has_failed.load(Relaxed) {
+            return None;
+        }
+        let limit = self.count * u64::from(parts) / u64::from(whole);
+        self.taken.fetch_update(Relaxed, Relaxed, |it| (it < limit).then_some(it + 1)).ok()
+    }
+
+    pub fn reached(&self) -> u64 {
+        self.taken.load(Relaxed)
+    }
+
+    /// Only the scenario's own thread calls this, so that each caller's numbers follow from the seed.
+    pub fn rng(&self) -> Rng {
+        Rng::with_seed(self.next_seed.fetch_add(1, Relaxed))
+    }
+
+    /// Works on all the items at once. An error ends the others' turns.
+    pub fn abreast<Item: Send, Done: Send>(
+        &self,
+        items: impl IntoIterator<Item = Item>,
+        work: impl Fn(Item, &mut Rng) -> Result<Done> + Sync,
+    ) -> Result<Vec<Done>> {
+        thread::scope(|scope| {
+            let lanes = Vec::from_iter(items.into_iter().map(|item| {
+                let (mut rng, work) = (self.rng(), &work);
+                scope.spawn(move || {
+                    work(item, &mut rng).inspect_err(|_| self.has_failed.store(true, Relaxed))
+                })
+            }));
+            lanes
+                .into_iter()
+                .map(|lane| lane.join().map_err(|_| anyhow!("a client panicked"))?)
+                .collect()
+        })
+    }
+}

@@ -1,0 +1,260 @@
+//! What clients do, each entered in the ledger and checked against what it must give.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use super::ledger::Mark;
+use super::mock::sha256;
+use super::options::Plant;
+use super::site::{CANARY, Site};
+use crate::client::{Ran, Refusal, Sandbox};
+use crate::worker::LIMIT;
+
+/// A script, and all that it must give.
+pub struct Job {
+    pub script: String,
+    pub expected: Ran,
+}
+
+impl Job {
+    pub fn printing(script: impl Into<String>, stdout: impl Into<Vec<u8>>) -> Self {
+        Self { script: script.into(), expected: Ran { stdout: stdout.into(), ..Ran::default() } }
+    }
+
+    /// Its two streams are unlike any other's, and from nothing to 40 KiB long.
+    pub fn random(rng: &mut Rng) -> Self {
+        let [(out, stdout), (err, stderr)] = [(); 2].map(|()| {
+            let most = 1 << rng.u32(..=12);
+            numbers(rng.u32(..1 << 29), rng.u32(..most))
+        });
+        let (end, status) = match rng.u8(..) {
+            status @ ..100 => (format!("exit {status}"), status.into()),
+            100..110 => ("kill -9 $$".into(), -1),
+            _ => ("exit 0".into(), 0),
+        };
+        Self {
+            script: format!("{out}; {err} >&2; {end}"),
+            expected: Ran { stdout, stderr, status },
+        }
+    }
+}
+
+/// A command that prints `count` numbers, and what it prints.
+pub fn numbers(after: u32, count: u32) -> (String, Vec<u8>) {
+    let lines = (after + 1..=after + count).map(|number| format!("{number}\n"));
+    (format!("seq {} {}", after + 1, after + count), String::from_iter(lines).into())
+}
+
+/// A refusal as `None`. Any other error is a fault, whatever is being done to the product.
+pub fn unless_refused<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.is::<Refusal>() => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+pub fn same(what: &str, found: &[u8], expected: &[u8]) -> Result<()> {
+    let describe = |bytes: &[u8]| match bytes.len() {
+        ..=200 => format!("\"{}\"", bytes.escape_ascii()),
+        length => format!("{length} bytes with the hash {:.8}", sha256(bytes)),
+    };
+    ensure!(found == expected, "{what} is {}, not {}", describe(found), describe(expected));
+    Ok(())
+}
+
+impl Site<'_> {
+    /// As an SDK does, it asks again after 429, though not for ever.
+    pub fn call(&self, route: &str, body: &Value) -> Result<Value> {
+        for _ in 0..20 {
+            match self.client().call(route, body) {
+                Err(error) if Refusal::status_of(&error) == Some(429) => {
+                    self.overloads.fetch_add(1, Relaxed);
+                    thread::sleep(Duration::from_secs(1));
+                }
+                outcome => return outcome,
+            }
+        }
+        self.client().call(route, body)
+    }
+
+    pub fn create(&self) -> Result<Sandbox> {
+        self.create_with(json!({ "templateID": "minimal" }))
+    }
+
+    pub fn create_with(&self, mut wish: Value) -> Result<Sandbox> {
+        wish["timeout"] = 86400.into();
+        self.admit(self.call("POST /v2/sandboxes", &wish)?)
+    }
+
+    fn admit(&self, description: Value) -> Result<Sandbox> {
+        let sandbox = Sandbox::of(description)?;
+        self.ledger.expect(Mark::Sandbox(sandbox.id.clone()));
+        Ok(sandbox)
+    }
+
+    pub fn kill(&self, id: &str) -> Result<()> {
+        self.call(&format!("DELETE /sandboxes/{id}"), &Value::Null).map(drop)
+    }
+
+    /// It resumes one that is paused.
+    pub fn connect(&self, id: &str) -> Result<Sandbox> {
+        Sandbox::of(
+            self.call(&format!("POST /sandboxes/{id}/connect"), &json!({ "timeout": 86400 }))?,
+        )
+    }
+
+    pub fn pause(&self, sandbox: &Sandbox) -> Result<()> {
+        self.change(sandbox, "paused", "POST pause", &json!({})).map(drop)
+    }
+
+    pub fn fork(&self, sandbox: &Sandbox) -> Result<Sandbox> {
+        let mut children =
+            self.change(sandbox, "forked", "POST fork", &json!({ "timeout": 86400 }))?;
+        match children[0]["sandbox"].take() {
+            Value::Null => Err(Refusal::without_status(children)),
+            child => self.admit(child),
+        }
+    }
+
+    /// Gives the snapshot's id.
+    pub fn save(&self, sandbox: &Sandbox) -> Result<String> {
+        let saved = self.change(sandbox, "saved", "POST snapshots", &json!({}))?;
+        Ok(saved["snapshotID"].as_str().context("the snapshot has no id")?.to_owned())
+    }
+
+    pub fn restore(&self, snapshot: &str) -> Result<Sandbox> {
+        self.create_with(json!({ "templateID": snapshot }))
+    }
+
+    pub fn forget(&self, snapshot: &str) -> Result<()> {
+        self.call(&format!("DELETE /templates/{snapshot}"), &Value::Null).map(drop)
+    }
+
+    pub fn allow_only(&self, sandbox: &Sandbox, host: &str) -> Result<()> {
+        self.change(sandbox, "policy", "PUT network", &json!({ "allowOut": [host] })).map(drop)
+    }
+
+    fn change(&self, sandbox: &Sandbox, kind: &str, verb: &str, body: &Value) -> Result<Value> {
+        let mark = Mark::Change { sandbox: sandbox.id.clone(), kind: format!("sandbox.{kind}") };
+        let route = verb.replace(' ', &format!(" /sandboxes/{}/", sandbox.id));
+        self.ledger.enter(mark, || self.call(&route, body))
+    }
+
+    /// The ids of a page of sandboxes, paused ones included.
+    pub fn sandboxes(&self) -> Result<Vec<String>> {
+        self.list("GET /v2/sandboxes", "sandboxID")
+    }
+
+    pub fn snapshots(&self) -> Result<Vec<String>> {
+        self.list("GET /snapshots", "snapshotID")
+    }
+
+    fn list(&self, route: &str, field: &str) -> Result<Vec<String>> {
+        let listed = self.call(route, &Value::Null)?;
+        let items = listed.as_array().with_context(|| format!("{route} gave {listed}"))?;
+        Ok(items.iter().filter_map(|it| it[field].as_str().map(str::to_owned)).collect())
+    }
+
+    pub fn delete_everything(&self) -> Result<()> {
+        while let page @ [_, ..] = &self.sandboxes()?[..] {
+            page.iter().try_for_each(|id| self.kill(id))?;
+        }
+        self.snapshots()?.iter().try_for_each(|id| self.forget(id))
+    }
+
+    pub fn write(&self, sandbox: &Sandbox, path: &str, contents: &[u8]) -> Result<()> {
+        let route = format!("POST /files?path={path}");
+        let mark = Mark::File { operation: "write".into(), path: path.into() };
+        self.ledger
+            .enter(mark, || self.client().ask(&route, &sandbox.headers(), contents))
+            .map(drop)
+    }
+
+    /// Runs a script in one of the daemon's sandboxes.
+    pub fn shell(&self, sandbox: &Sandbox, script: &str) -> Result<Ran> {
+        self.command(|name| self.client().run(sandbox, "sh", &["-c", script, name]))
+    }
+
+    /// What a script prints, given that it succeeds.
+    pub fn output_of(&self, sandbox: &Sandbox, script: &str) -> Result<String> {
+        let Ran { stdout, stderr, status } = self.shell(sandbox, script)?;
+        ensure!(status == 0, "`{script}` ended with {status}: {}", stderr.escape_ascii());
+        Ok(String::from_utf8(stdout)?)
+    }
+
+    pub fn check(&self, sandbox: &Sandbox, job: &Job) -> Result<()> {
+        self.compare(job, self.shell(sandbox, &job.script)?)
+    }
+
+    pub fn compare(&self, Job { script, expected }: &Job, ran: Ran) -> Result<()> {
+        let compare = || {
+            same("stderr", &ran.stderr, &expected.stderr)?;
+            same("stdout", &ran.stdout, &expected.stdout)?;
+            ensure!(ran.status == expected.status, "the status is {}", ran.status);
+            Ok(())
+        };
+        compare().with_context(|| format!("after `{script:.300}`"))
+    }
+
+    /// Runs a script by `bellglass run`, whose own failure is a refusal.
+    pub fn run(&self, options: &[&str], script: &str, stdin: &[u8]) -> Result<Ran> {
+        self.command(|name| {
+            let mut bellglass = self.place.bellglass(&["run"]);
+            let ran =
+                finish(bellglass.args(options).args(["--", "sh", "-c", script, name]), stdin)?;
+            match ran.status {
+                125 => Err(Refusal::without_status(ran.stderr.escape_ascii())),
+                137 => Ok(Ran { status: -1, ..ran }),
+                _ => Ok(ran),
+            }
+        })
+    }
+
+    /// `start` is given the command's name.
+    fn command(&self, start: impl FnOnce(&str) -> Result<Ran>) -> Result<Ran> {
+        let name = self.name();
+        let mut ran = self.ledger.enter(Mark::Command(name.clone()), || start(&name))?;
+        let streams = [&ran.stdout, &ran.stderr].map(|it| String::from_utf8_lossy(it));
+        ensure!(!streams.iter().any(|it| it.contains(CANARY)), "a command printed the secret");
+        // Notices of denials and limits are the host's, and not in the count.
+        if !streams[1].contains("bellglass: ") {
+            let [stdout, stderr] = [&ran.stdout, &ran.stderr].map(|it| it.len() as u64);
+            let status = Some(ran.status).filter(|status| *status >= 0);
+            self.ledger.expect(Mark::Result { command: name, status, stdout, stderr });
+        }
+        if !ran.stdout.is_empty() && self.plants(Plant::DroppedByte) {
+            ran.stdout.remove(ran.stdout.len() / 2);
+        }
+        Ok(ran)
+    }
+}
+
+/// Runs a program of ours to its end, which must be an exit and come in time.
+pub fn finish(command: &mut Command, stdin: &[u8]) -> Result<Ran> {
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let (pid, mut pipe) = (Pid::from_child(&child), child.stdin.take().context("no pipe")?);
+    let (ended, has_ended) = std::sync::mpsc::channel();
+    let output = thread::scope(|scope| {
+        scope.spawn(move || pipe.write_all(stdin));
+        scope.spawn(move || {
+            has_ended.recv_timeout(LIMIT).map_err(|_| kill_process(pid, Signal::KILL))
+        });
+        let output = child.wait_with_output();
+        let _ = ended.send(());
+        output
+    })?;
+    let said = output.stderr.escape_ascii().to_string();
+    let status =
+        output.status.code().with_context(|| format!("it hung or crashed: {said:.300}"))?;
+    ensure!(!said.contains("panicked at"), "{said}");
+    Ok(Ran { stdout: output.stdout, stderr: output.stderr, status: status.into() })
+}

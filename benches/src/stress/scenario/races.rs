@@ -1,0 +1,130 @@
+//! Several requests at once for one sandbox, whose results must fit some serial order.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+use serde_json::Value;
+
+use crate::client::{Refusal, Sandbox};
+use crate::stress::requests::Job;
+use crate::stress::site::Site;
+use crate::stress::tenant::{clear_sandboxes, clear_snapshots};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    Running,
+    Paused,
+    Gone,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Request {
+    Command,
+    Pause,
+    Connect,
+    Snapshot,
+    Fork,
+    Kill,
+}
+
+/// A request, and why it was refused if it was.
+type Answer = (Request, Option<String>);
+
+impl Request {
+    /// The state that it leaves, or `None` where it must be refused.
+    fn after(self, state: State) -> Option<State> {
+        match (self, state) {
+            (_, State::Gone) => None,
+            (Self::Kill, _) => Some(State::Gone),
+            (Self::Connect, _) => Some(State::Running),
+            (_, State::Paused) => None,
+            (Self::Pause, _) => Some(State::Paused),
+            _ => Some(State::Running),
+        }
+    }
+
+    fn make(self, site: &Site, sandbox: &Sandbox, rng: &mut Rng) -> Result<Answer> {
+        let outcome = match self {
+            Self::Command => site.check(sandbox, &Job::random(rng)),
+            Self::Pause => site.pause(sandbox),
+            Self::Connect => site.connect(&sandbox.id).map(drop),
+            Self::Snapshot => site.save(sandbox).map(drop),
+            Self::Fork => site.fork(sandbox).map(drop),
+            Self::Kill => site.kill(&sandbox.id),
+        };
+        match outcome {
+            Err(error) if error.is::<Refusal>() => Ok((self, Some(format!("{error:#}")))),
+            outcome => outcome.map(|()| (self, None)),
+        }
+    }
+}
+
+pub fn run(site: &Site) -> Result<()> {
+    use Request::{Command, Connect, Fork, Kill, Pause, Snapshot};
+    const CHOICES: [Request; 9] =
+        [Command, Command, Pause, Pause, Connect, Connect, Snapshot, Fork, Kill];
+
+    let began = Instant::now();
+    let (mut rng, mut sandbox, mut state) = (site.pace.rng(), site.create()?, State::Running);
+    site.output_of(&sandbox, "true")?;
+    let spread = began.elapsed().max(Duration::from_millis(10));
+    while site.pace.turn().is_some() {
+        if state == State::Gone {
+            (sandbox, state) = (site.create()?, State::Running);
+        }
+        let requests = [(); 4].map(|()| CHOICES[rng.usize(..CHOICES.len())]);
+        let answers = site.pace.abreast(requests, |request, rng| {
+            thread::sleep(spread.mul_f64(rng.f64()));
+            request.make(site, &sandbox, rng)
+        })?;
+        let end = state_of(site, &sandbox)?;
+        ensure!(
+            fits(state, &answers, end),
+            "no order leads from {state:?} to {end:?} by {answers:?}"
+        );
+        state = end;
+        clear_sandboxes(site, &[&sandbox.id], |_| false)?;
+        clear_snapshots(site, &[])?;
+    }
+    Ok(())
+}
+
+fn state_of(site: &Site, sandbox: &Sandbox) -> Result<State> {
+    match site.call(&format!("GET /sandboxes/{}", sandbox.id), &Value::Null) {
+        Err(error) if Refusal::status_of(&error) == Some(404) => Ok(State::Gone),
+        Ok(description) if description["state"] == "paused" => Ok(State::Paused),
+        outcome => outcome.map(|_| State::Running),
+    }
+}
+
+fn fits(state: State, answers: &[Answer], end: State) -> bool {
+    if answers.is_empty() {
+        return state == end;
+    }
+    answers.iter().enumerate().any(|(index, (request, refusal))| {
+        let (next, rest) =
+            (request.after(state), [&answers[..index], &answers[index + 1..]].concat());
+        next.is_some() == refusal.is_none() && fits(next.unwrap_or(state), &rest, end)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Request::{Command, Connect, Kill, Pause};
+    use super::*;
+
+    #[test]
+    fn only_results_that_some_order_gives_fit() {
+        let refused = || Some(String::new());
+        assert!(fits(
+            State::Running,
+            &[(Command, refused()), (Connect, None), (Pause, None)],
+            State::Running
+        ));
+        assert!(!fits(State::Running, &[(Command, refused()), (Connect, None)], State::Running));
+        assert!(!fits(State::Running, &[(Kill, None), (Kill, None)], State::Gone));
+        assert!(!fits(State::Running, &[(Kill, None), (Pause, None)], State::Paused));
+    }
+}

@@ -1,0 +1,269 @@
+//! One scenario's home, daemon and books, from their opening to the checks that close them.
+
+use std::fs;
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bellglass_sandbox::installation::CLI;
+use bellglass_sandbox::{Home, Installation};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use rustix::process::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::baseline::{self, Baseline, settle};
+use super::daemon::Daemon;
+use super::ledger::{Ledger, Records};
+use super::mock::Mock;
+use super::options::{Options, Plant, Task};
+use super::pace::Pace;
+use super::scenario::Scenario;
+use crate::client::{Client, KEY};
+use crate::worker::daemon::private_kib;
+
+/// The value of the policy's secret.
+pub const CANARY: &str = "canary-5f1e7c0d9b3a4e26";
+
+/// A client's panic is reported by itself.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct Site<'a> {
+    pub options: &'a Options,
+    pub pace: Pace,
+    pub ledger: Ledger,
+    pub mock: Mock,
+    pub daemon: Mutex<Daemon>,
+    pub place: Place<'a>,
+    /// How often the daemon has answered 429.
+    pub overloads: AtomicU64,
+    scenario: Scenario,
+    baseline: Baseline,
+    descriptors: usize,
+    names: AtomicU64,
+    is_planted: AtomicBool,
+    figures: Mutex<Vec<String>>,
+    daemon_kib: Mutex<Vec<f64>>,
+}
+
+/// A folder with a home in it.
+pub struct Place<'a> {
+    pub installation: &'a Installation,
+    pub home: PathBuf,
+    cli: PathBuf,
+    folder: TempDir,
+}
+
+impl<'a> Place<'a> {
+    fn new(installation: &'a Installation, has_own_disk: bool) -> Result<Self> {
+        let folder =
+            tempfile::Builder::new().prefix("stress.").tempdir_in(installation.home.root())?;
+        let home = folder.path().join("home");
+        fs::create_dir(&home)?;
+        if has_own_disk {
+            mount("stress", &home, "tmpfs", MountFlags::empty(), c"mode=700")
+                .context("a disk that can be filled takes root; use sudo, or --host emulated")?;
+        }
+        Ok(Self { installation, home, cli: installation.program(CLI)?, folder })
+    }
+
+    /// A file that is not on the home's disk.
+    pub fn beside(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn bellglass(&self, words: &[&str]) -> Command {
+        let mut command = Command::new(&self.cli);
+        command.args(words).stdin(Stdio::null()).current_dir(self.folder.path());
+        command.env("BELLGLASS_HOME", &self.home).env("BELLGLASS_HOST", "native");
+        command.env("BELLGLASS_API_KEY", KEY).env("CANARY", CANARY);
+        command
+    }
+
+    pub fn start_daemon(&self) -> Result<Daemon> {
+        Daemon::start(self.bellglass(&[]), &self.home, &self.beside("daemon.log"))
+    }
+
+    fn make_project(&self, mock: &Mock) -> Result<()> {
+        let (policy, address) = (self.beside("policy.toml"), mock.address);
+        let text = format!(
+            "allow = ['a.example.com', 'b.example.com']
+            pins = {{ 'a.example.com' = '{address}', 'b.example.com' = '{address}' }}
+            secrets.CANARY = {{ env = 'CANARY', hosts = 'a.example.com' }}"
+        );
+        fs::write(&policy, text)?;
+        let mut command = self.bellglass(&["project", "set", "default", "--max-sandboxes=10000"]);
+        command.args(["--max-memory=2000000", "--request-rate=10000", "--policy"]).arg(policy);
+        let output = command.output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        Ok(())
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        baseline::kill_orphans();
+        // It fails where nothing is mounted.
+        let _ = unmount(&self.home, UnmountFlags::DETACH);
+    }
+}
+
+impl<'a> Site<'a> {
+    pub fn open(installation: &'a Installation, options: &'a Options, task: Task) -> Result<Self> {
+        let Task { scenario, count } = task;
+        let place = Place::new(installation, scenario == Scenario::Exhaustion)?;
+        let (baseline, mock) = (Baseline::take()?, Mock::start()?);
+        place.make_project(&mock)?;
+        let daemon = place.start_daemon()?;
+        let seconds = options.seconds.unwrap_or(scenario.terms().minutes * 60);
+        Ok(Self {
+            descriptors: daemon.descriptors_at_rest()?.len(),
+            pace: Pace::new(count, Duration::from_secs(seconds.into()), options.seed),
+            daemon: daemon.into(),
+            options,
+            mock,
+            place,
+            scenario,
+            baseline,
+            ledger: Ledger::default(),
+            overloads: 0.into(),
+            names: 0.into(),
+            is_planted: false.into(),
+            figures: Mutex::default(),
+            daemon_kib: Mutex::default(),
+        })
+    }
+
+    pub fn home(&self) -> &Path {
+        &self.place.home
+    }
+
+    pub fn client(&self) -> Client {
+        lock(&self.daemon).client
+    }
+
+    /// One that nothing else here has.
+    pub fn name(&self) -> String {
+        format!("job-{}", self.names.fetch_add(1, Relaxed))
+    }
+
+    /// Whether this is the one time to plant that fault.
+    pub fn plants(&self, plant: Plant) -> bool {
+        self.options.plant == Some(plant) && !self.is_planted.swap(true, Relaxed)
+    }
+
+    pub fn report(&self, figure: String) {
+        lock(&self.figures).push(figure);
+    }
+
+    /// Reports a time, which must be `is_good` unless the host is emulated.
+    pub fn judge_time(&self, figure: String, is_good: bool) -> Result<()> {
+        ensure!(is_good || self.options.is_emulated, "{figure}");
+        self.report(figure);
+        Ok(())
+    }
+
+    pub fn has_memory(&self) -> Result<bool> {
+        Ok(baseline::available_mib()? > self.options.reserve_mib())
+    }
+
+    /// For scenarios of a steady load, under which the daemon's memory must not keep growing.
+    pub fn weigh_daemon(&self) -> Result<()> {
+        let pid = lock(&self.daemon).pid().as_raw_pid().cast_unsigned();
+        lock(&self.daemon_kib).push(private_kib(pid)?);
+        Ok(())
+    }
+
+    /// Gives the figures, and every fault. `outcome` is the scenario's own.
+    pub fn close(self, outcome: Result<()>) -> (Vec<String>, Vec<String>) {
+        let checks = [
+            outcome,
+            self.delete_everything(),
+            self.check_descriptors(),
+            self.check_growth(),
+            self.end_daemon(),
+            self.baseline.await_return(self.home()),
+            self.check_records(),
+            self.check_daemon_log(),
+        ];
+        if let overloads @ 1.. = self.overloads.load(Relaxed) {
+            self.report(format!("{overloads} requests got 429, and were made again"));
+        }
+        let faults = checks.into_iter().filter_map(Result::err).map(|error| format!("{error:#}"));
+        (lock(&self.figures).clone(), faults.collect())
+    }
+
+    fn check_descriptors(&self) -> Result<()> {
+        let daemon = lock(&self.daemon);
+        let leak =
+            self.plants(Plant::LeakedDescriptor).then(|| TcpStream::connect(daemon.client.address));
+        let _leak = leak.transpose()?;
+        settle(|| {
+            let (before, now) = (self.descriptors, daemon.descriptors_at_rest()?);
+            ensure!(
+                now.len() <= before,
+                "the daemon had {before} descriptors, and has {}: {now:?}",
+                now.len()
+            );
+            Ok(())
+        })
+    }
+
+    /// The first quarter is left out, in which tables and the heap reach their working size.
+    fn check_growth(&self) -> Result<()> {
+        let mut samples = lock(&self.daemon_kib).clone();
+        let quarter = samples.len() / 4;
+        if quarter < 10 {
+            return Ok(());
+        }
+        let [early, late] = [1, 3].map(|it| median(&mut samples[it * quarter..][..quarter]));
+        let figure =
+            format!("the daemon's memory: {early:.0} KiB early on, and {late:.0} at the end");
+        ensure!(late < early * 1.1 + 1024.0, "{figure}");
+        self.report(figure);
+        Ok(())
+    }
+
+    fn end_daemon(&self) -> Result<()> {
+        let status = lock(&self.daemon).end(Signal::TERM)?;
+        ensure!(status.success(), "the daemon ended with {status}");
+        Ok(())
+    }
+
+    fn check_records(&self) -> Result<()> {
+        let mut records = Records::read(&Home::open(self.home())?.audit_logs()?)?;
+        if self.plants(Plant::MissingRecord) {
+            records.lose_a_command();
+        }
+        self.ledger.compare(&records)?;
+        let endings = records.endings.iter().map(|(reason, count)| format!("{count} {reason}"));
+        let endings = Vec::from_iter(endings).join(", ");
+        let is_calm = records.endings.keys().all(|reason| reason == "stopped");
+        ensure!(is_calm || self.scenario.has_faults(), "sandboxes ended by themselves: {endings}");
+        self.report(format!("{} records, in logs that end: {endings}", records.count));
+        Ok(())
+    }
+
+    fn check_daemon_log(&self) -> Result<()> {
+        for line in fs::read_to_string(self.place.beside("daemon.log"))?.lines() {
+            // A panic is no JSON, and a VMM that seccomp killed is in an error or an ending.
+            let is_sound = serde_json::from_str::<Value>(line)
+                .is_ok_and(|it| it["event"] != "error" || self.scenario.has_faults());
+            let is_clean = !line.contains(CANARY) && !line.contains("seccomp");
+            ensure!(is_sound && is_clean, "the daemon logged {line}");
+        }
+        Ok(())
+    }
+}
+
+pub fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
