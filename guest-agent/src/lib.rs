@@ -8,6 +8,8 @@ mod command;
 mod connection;
 mod files;
 mod input;
+#[cfg(feature = "fuzzing")]
+pub mod internals;
 mod journal;
 mod network;
 mod ports;

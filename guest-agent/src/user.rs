@@ -28,7 +28,7 @@ impl User {
     }
 
     /// A number needs no entry. Naming a group leaves out the user's other groups, as in Docker.
-    fn resolve_in(spec: &str, passwd: &str, groups: &str) -> Result<Self, String> {
+    pub fn resolve_in(spec: &str, passwd: &str, groups: &str) -> Result<Self, String> {
         let (user, group) = spec.split_once(':').map_or((spec, None), |(u, g)| (u, Some(g)));
         let mut user = find_user(user, passwd)
             .ok_or_else(|| format!("there is no user {user:?} in the guest's /etc/passwd"))?;

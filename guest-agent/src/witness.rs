@@ -36,7 +36,7 @@ pub struct Witness {
 
 /// Those that are running, each with its process and its start on the monotonic clock.
 #[derive(Default)]
-struct Programs(HashMap<u64, (u32, u64)>);
+pub struct Programs(HashMap<u64, (u32, u64)>);
 
 impl Witness {
     pub fn open() -> io::Result<Self> {
@@ -70,7 +70,7 @@ impl AsFd for Witness {
 }
 
 impl Programs {
-    fn read(&mut self, mut records: &[u8]) -> Vec<Activity> {
+    pub fn read(&mut self, mut records: &[u8]) -> Vec<Activity> {
         let mut activities = Vec::new();
         while let Some((header, rest)) = records.split_first_chunk::<HEADER>() {
             let [len, kind, flags, pid, ppid, uid, euid, status] =

@@ -21,6 +21,8 @@ pub mod host;
 mod image;
 mod initrd;
 pub mod installation;
+#[cfg(feature = "fuzzing")]
+pub mod internals;
 mod jail;
 pub mod limits;
 mod machine;

@@ -11,6 +11,8 @@ mod cmdline;
 mod config;
 mod control;
 mod http;
+#[cfg(feature = "fuzzing")]
+pub mod internals;
 mod limiter;
 mod listener;
 mod memory;
@@ -22,7 +24,7 @@ mod report;
 mod serial;
 mod snapshot;
 mod sparse;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 mod testing;
 mod virtio;
 mod vm;

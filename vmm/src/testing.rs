@@ -1,12 +1,14 @@
-//! Helpers shared by the unit tests.
+//! Helpers shared by the unit tests and the fuzz targets.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+#[cfg(test)]
 use proptest::test_runner::{Config, RngSeed};
 
 use crate::bus::Line;
 
 /// The same cases on every run, so that a failure is never a matter of luck.
+#[cfg(test)]
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

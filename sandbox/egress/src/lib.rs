@@ -11,6 +11,8 @@ mod dial;
 mod dns;
 mod gate;
 mod http;
+#[cfg(feature = "fuzzing")]
+pub mod internals;
 mod meter;
 mod model;
 mod permit;
@@ -156,7 +158,7 @@ fn micros(duration: std::time::Duration) -> u64 {
     duration.as_micros().try_into().unwrap_or(u64::MAX)
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 mod testing;
 #[cfg(test)]
 mod tests;

@@ -9,7 +9,7 @@ mod compression;
 mod erofs;
 mod layer;
 pub mod tar;
-mod tree;
+pub mod tree;
 
 use std::fmt;
 use std::fs::{File, Permissions};
@@ -76,6 +76,11 @@ impl Builder {
 
     pub fn has_contents(&mut self, folder: &[u8]) -> bool {
         self.tree.has_contents(folder)
+    }
+
+    #[cfg(feature = "fuzzing")]
+    pub fn tree(&self) -> &Tree {
+        &self.tree
     }
 
     pub fn finish(self) -> Result<()> {

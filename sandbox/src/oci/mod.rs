@@ -1,11 +1,11 @@
 //! Gets container images from registries and from files, and checks every digest. All of it blocks.
 
 mod credentials;
-mod digest;
+pub mod digest;
 mod download;
 mod fence;
 mod local;
-mod manifest;
+pub mod manifest;
 mod reference;
 mod registry;
 

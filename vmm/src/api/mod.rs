@@ -1,8 +1,8 @@
 //! Firecracker's HTTP API, on a thread that can do little but talk to its clients.
 
 mod accounting;
-mod routes;
-mod server;
+pub mod routes;
+pub mod server;
 
 use std::io;
 use std::sync::{Arc, Mutex};

@@ -114,7 +114,7 @@ pub fn with_offsets(memory: &Memory) -> impl Iterator<Item = (&Region, u64)> {
         .scan(0, |next, region| Some((region, std::mem::replace(next, *next + region.len()))))
 }
 
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub fn for_tests(ranges: &[Range<u64>]) -> Memory {
     allocate(ranges, &Machine { track_dirty_pages: true, ..Machine::default() }, &Backing::Zeroes)
         .unwrap()

@@ -3,7 +3,7 @@
 //! docs/snapshots.md describes both, and how the format may grow.
 
 pub mod editor;
-mod format;
+pub mod format;
 mod staged;
 #[cfg(test)]
 mod tests;

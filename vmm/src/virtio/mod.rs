@@ -9,7 +9,7 @@ pub mod entropy;
 mod mmio;
 pub mod net;
 mod queue;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod testing;
 pub mod vsock;
 

@@ -354,6 +354,7 @@ impl<D: Device> Driver<D> {
 }
 
 /// What every device must withstand, whatever its requests mean.
+#[cfg(test)]
 pub mod hostile {
     use proptest::prelude::*;
     use proptest::test_runner::TestRunner;

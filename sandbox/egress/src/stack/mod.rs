@@ -1,8 +1,8 @@
 //! Moves frames between the guest's NIC and the tasks that serve its flows.
 
 pub mod packet;
-mod tcp;
-mod wire;
+pub mod tcp;
+pub mod wire;
 
 use std::io;
 use std::net::SocketAddrV4;

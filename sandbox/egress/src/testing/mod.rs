@@ -17,6 +17,7 @@ use std::{fs, panic, thread};
 
 use bellglass_audit::{Log, Reader, SandboxId, Store};
 use bellglass_policy::Policy;
+#[cfg(test)]
 use proptest::test_runner::{Config, RngSeed};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustls::pki_types::CertificateDer;
@@ -201,6 +202,7 @@ pub fn client_hello(server_name: &str) -> Vec<u8> {
     hello
 }
 
+#[cfg(test)]
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

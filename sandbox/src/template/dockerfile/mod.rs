@@ -114,7 +114,7 @@ impl Dockerfile {
     }
 
     /// Applies every instruction to `settings`, and returns the steps that need a guest.
-    pub(super) fn plan(&self, settings: &mut Settings) -> Result<Vec<Step>> {
+    pub(crate) fn plan(&self, settings: &mut Settings) -> Result<Vec<Step>> {
         let (mut arguments, mut steps) = (Variables::new(), Vec::new());
         for instruction in &self.instructions {
             let place = place(&self.path, instruction.line);

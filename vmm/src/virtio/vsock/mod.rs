@@ -3,7 +3,7 @@
 mod connection;
 mod farewell;
 mod host;
-mod packet;
+pub mod packet;
 mod switchboard;
 #[cfg(test)]
 mod tests;

@@ -1,0 +1,50 @@
+//! What a host and its agent take from each other, and what the agent reads in its guest.
+
+mod frames;
+mod trees;
+
+use bellglass_agent::internals::{Programs, User};
+use bellglass_protocol::{Batch, Event};
+
+use crate::Target;
+use crate::input::{noise, sections, seed};
+
+pub const TARGET: Target = Target { run, seeds, words: "root|4294967295|:x:" };
+
+fn run(bytes: &[u8]) {
+    let [mode, style, rest @ ..] = bytes else { return };
+    match mode % 8 {
+        0 => frames::decode(rest, *style),
+        1 => frames::decode(&frames::framed(rest), *style),
+        2 => frames::answer_a_command(frames::framed(rest), *style),
+        3 => {
+            let activities = Programs::default().read(rest);
+            frames::round_trip(&Event::Journal(Batch { through: 0, activities }));
+        }
+        4 => user(rest),
+        5 | 6 => trees::export(rest),
+        _ => trees::apply_as_changes(rest),
+    }
+}
+
+fn user(bytes: &[u8]) {
+    let texts = Vec::from_iter(sections(bytes).into_iter().map(String::from_utf8_lossy));
+    if let [spec, passwd, groups] = &texts[..]
+        && let Ok(user) = User::resolve_in(spec, passwd, groups)
+    {
+        // To the kernel that id means "no change", and so root.
+        assert!(user.uid != u32::MAX && !user.groups.contains(&u32::MAX));
+        assert!(user.groups.contains(&user.gid));
+    }
+}
+
+fn seeds() -> Vec<Vec<u8>> {
+    let mut record = vec![0; 96];
+    record[0] = 104;
+    record.extend(b"/a\0/\0a\0\0");
+    let others = [
+        seed(&[3, 0], &[record.repeat(2)]),
+        seed(&[4, 0], &["app:staff", "app:x:1000:1000::/home/app:/bin/sh", "staff:x:50:app"]),
+    ];
+    [frames::seeds(), others.to_vec(), noise()].concat()
+}
