@@ -25,6 +25,7 @@ mod inside;
 mod interpreter;
 mod live;
 pub mod otlp;
+mod paging;
 pub mod pool;
 mod ports;
 mod problem;

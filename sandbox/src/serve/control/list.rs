@@ -1,17 +1,15 @@
 //! A project's sandboxes, filtered and in pages.
 
 use bellglass_audit::Timestamp;
-use hyper::StatusCode;
 use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use super::describe::{details, state};
-use crate::serve::body::{Request, json_reply, query};
+use crate::serve::body::{Request, query};
 use crate::serve::database::Project;
 use crate::serve::fleet::Fleet;
+use crate::serve::paging::{limit_of, page};
 use crate::serve::problem::{Outcome, Problem};
-
-const PAGE: usize = 100;
 
 /// The old route has no pages, and leaves out the paused.
 pub fn list(fleet: &Fleet, project: &Project, request: &Request, is_paged: bool) -> Outcome {
@@ -29,19 +27,13 @@ pub fn list(fleet: &Fleet, project: &Project, request: &Request, is_paged: bool)
         Some("desc") | None => false,
         Some(_) => return Err(invalid("order")),
     };
-    let limit =
-        query.remove("limit").map(|it| it.parse().ok().filter(|limit| (1..=PAGE).contains(limit)));
-    let limit = limit
-        .unwrap_or(Some(if is_paged { PAGE } else { usize::MAX }))
-        .ok_or_else(|| Problem::invalid(format!("limit must be from 1 to {PAGE}")))?;
     let after = query.remove("startedAfter").map_or(Some(Timestamp(0)), |text| parse_time(&text));
     let after = after.ok_or_else(|| invalid("startedAfter"))?;
     let (metadata, template) =
         (pairs(&query.remove("metadata").unwrap_or_default()), query.remove("template"));
     let last = query.remove("nextToken");
-    if let Some(unknown) = query.keys().next() {
-        return Err(Problem::unsupported(format!("listing by {unknown}")));
-    }
+    let is_whole = !is_paged && !query.contains_key("limit");
+    let limit = limit_of(query).map(|limit| if is_whole { u32::MAX } else { limit })?;
 
     let mut found = Vec::new();
     for entry in fleet.all().into_iter().filter(|entry| entry.project == project.name) {
@@ -60,13 +52,7 @@ pub fn list(fleet: &Fleet, project: &Project, request: &Request, is_paged: bool)
         }
     }
     found.sort_by(|(a, _), (b, _)| if is_ascending { a.cmp(b) } else { b.cmp(a) });
-    let page = found.iter().take(limit).map(|(_, entry)| details(entry));
-    let mut response = json_reply(StatusCode::OK, &page.collect());
-    if found.len() > limit {
-        let token = found[limit - 1].0.parse().expect("it is letters and digits");
-        response.headers_mut().insert("x-next-token", token);
-    }
-    Ok(response)
+    page(&found, limit, |entry| Ok(details(entry)))
 }
 
 /// The SDKs escape each name and value before they make a query of them, which is then a value of ours.

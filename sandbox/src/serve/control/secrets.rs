@@ -14,11 +14,11 @@ use crate::serve::database::Project;
 use crate::serve::database::secrets::Secret;
 use crate::serve::fleet::Fleet;
 use crate::serve::grants::keyring::seal;
+use crate::serve::paging::{limit_of, page};
 use crate::serve::problem::{Outcome, Problem};
 use crate::serve::token;
 
 const MAX_SECRETS: u32 = 200;
-const PAGE: u32 = 100;
 const ID_START: &str = "sec_";
 
 /// Of a name, a key of the metadata, or an idempotency key.
@@ -119,21 +119,10 @@ async fn create(fleet: &Fleet, project: &str, request: Request) -> Outcome {
 
 fn list(fleet: &Fleet, project: &str, request: &Request) -> Outcome {
     let mut query = query(request);
-    let limit = query.remove("limit").map_or(Some(PAGE), |it| it.parse().ok());
-    let limit = limit.filter(|limit| (1..=PAGE).contains(limit));
-    let limit = limit.ok_or_else(|| Problem::invalid(format!("limit must be from 1 to {PAGE}")))?;
-    let last = query.remove("nextToken").unwrap_or_default();
-    if let Some(unknown) = query.keys().next() {
-        return Err(Problem::unsupported(format!("listing secrets by {unknown}")));
-    }
+    let (last, limit) = (query.remove("nextToken").unwrap_or_default(), limit_of(query)?);
     let found = fleet.database.secrets(project, &last, limit + 1)?;
-    let (page, rest) = found.split_at(found.len().min(limit as usize));
-    let mut reply = json_reply(StatusCode::OK, &page.iter().map(|it| describe(it, true)).collect());
-    if let Some(last) = page.last().filter(|_| !rest.is_empty()) {
-        let token = last.name.parse().expect("a name is fit for a header");
-        reply.headers_mut().insert("x-next-token", token);
-    }
-    Ok(reply)
+    let found = Vec::from_iter(found.into_iter().map(|secret| (secret.name.clone(), secret)));
+    page(&found, limit, |secret| Ok(describe(secret, true)))
 }
 
 impl Version {

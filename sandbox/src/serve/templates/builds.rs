@@ -8,13 +8,14 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::recipe::Recipe;
-use super::{catalog, check_shape, limit_of, runner};
+use super::{catalog, check_shape, runner};
 use crate::serve::body::{Request, json_reply, query, read_json, reply};
 use crate::serve::control::Others;
 use crate::serve::database::Project;
 use crate::serve::database::templates::{Attempt, Holding, Status};
 use crate::serve::fleet::Fleet;
 use crate::serve::grants::{self, Narrowing};
+use crate::serve::paging::limit_of;
 use crate::serve::problem::{Outcome, Problem};
 use crate::serve::token;
 use crate::template::{Build, Origin, Settings};

@@ -21,24 +21,22 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use hyper::StatusCode;
 use percent_encoding::percent_decode_str;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 pub use self::catalog::{Found, find, note_start, remove_project, usual_process};
 pub use self::snapshots::snapshot;
 pub use self::uploads::upload;
-use super::body::{Request, json_reply};
+use super::body::Request;
 use super::database::Project;
 use super::database::templates::{Holding, Status};
 use super::fleet::Fleet;
+use super::paging;
 use super::problem::{Outcome, Problem};
 use crate::limits::{CPUS, MEMORY_MIB};
 
 /// Uploads carry no key. Their paths start so.
 pub const UPLOADS: &str = "/template-uploads/";
-
-const PAGE: u32 = 100;
 
 #[derive(Default)]
 pub struct Templates {
@@ -108,33 +106,17 @@ pub fn check_shape(project: &Project, cpus: Option<u8>, memory_mib: Option<u32>)
     )))
 }
 
-/// Takes `limit` out of a query, which must have nothing else left.
-fn limit_of(mut query: BTreeMap<String, String>) -> Outcome<u32> {
-    let limit = query.remove("limit").map_or(Some(PAGE), |text| text.parse().ok());
-    if let Some(unknown) = query.keys().next() {
-        return Err(Problem::unsupported(format!("the query's {unknown}")));
-    }
-    let limit = limit.filter(|limit| (1..=PAGE).contains(limit));
-    limit.ok_or_else(|| Problem::invalid(format!("limit must be from 1 to {PAGE}")))
-}
-
 /// The part of `all` that the query asks for, the newest first.
 fn page(
     all: impl Iterator<Item = Holding>,
     mut query: BTreeMap<String, String>,
     describe: impl Fn(&Holding) -> Result<Value>,
 ) -> Outcome {
-    let (last, limit) = (query.remove("nextToken"), limit_of(query)? as usize);
+    let (last, limit) = (query.remove("nextToken"), paging::limit_of(query)?);
     // A place in the order, which stays one when its holding has gone.
     let placed = all.map(|it| (format!("{:020}{}", it.created_at.0, it.id), it));
     let mut found =
         Vec::from_iter(placed.filter(|(at, _)| last.as_ref().is_none_or(|last| at < last)));
     found.sort_by(|(a, _), (b, _)| b.cmp(a));
-    let items = found.iter().take(limit).map(|(_, holding)| describe(holding));
-    let mut response = json_reply(StatusCode::OK, &json!(items.collect::<Result<Vec<_>>>()?));
-    if found.len() > limit {
-        let token = found[limit - 1].0.parse().expect("it is letters and digits");
-        response.headers_mut().insert("x-next-token", token);
-    }
-    Ok(response)
+    paging::page(&found, limit, describe)
 }
