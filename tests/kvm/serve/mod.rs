@@ -117,6 +117,13 @@ fn every_route_is_only_for_its_own_tenant_and_within_its_caps() {
     let huge =
         format!("POST /sandboxes HTTP/1.0\r\nX-API-Key: {KEY}\r\nContent-Length: 5000000\r\n\r\n");
     Reply::read(daemon.open(huge.as_bytes())).expect(413, "at most");
+    // Neither of these says how long it is, and neither ends.
+    let start = format!("POST /sandboxes HTTP/1.1\r\nHost: a\r\nX-API-Key: {KEY}\r\n");
+    let chunked = "Connection: close\r\nTransfer-Encoding: chunked\r\n\r\n800000\r\n";
+    for (rest, length, status) in [("X-Long: ", 128 << 10, 431), (chunked, (4 << 20) + 1, 413)] {
+        let request = [start.as_bytes(), rest.as_bytes(), &vec![b'a'; length]].concat();
+        Reply::read(daemon.open(&request)).expect(status, "");
+    }
 
     // An answer that comes before the end of its request leaves the connection fit for the next.
     let mut kept = daemon.open(b"POST /sandboxes HTTP/1.1\r\nHost: a\r\nContent-Length: 2\r\n\r\n");
