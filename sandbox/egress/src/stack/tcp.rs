@@ -98,7 +98,7 @@ impl Tcp {
             return Arrival::Asks(Syn { tcp: self.clone(), flow, seq, ip: ip.to_vec() });
         }
         // With no socket for it, the answer is a reset.
-        core.inject(ip);
+        core.inject(flow, ip);
         if is_new { Arrival::OverLimit } else { Arrival::Taken }
     }
 }
@@ -136,10 +136,18 @@ impl Core {
         interface.poll_delay(now, sockets).map(Into::into)
     }
 
-    fn inject(&mut self, ip: &[u8]) {
+    fn inject(&mut self, flow: Flow, ip: &[u8]) {
         let now = self.now();
         let mut wire = Wire::new(&mut self.outbox, Some(ip));
         self.interface.poll_ingress_single(now, &mut wire, &mut self.sockets);
+        // A malformed SYN, or a reset during the handshake, leaves a socket listening. It would
+        // take the next SYN for its address, which may be another flow's and not yet decided on.
+        if let Some(Phase::Accepted(Accepted { handle, .. })) = self.flows.get(&flow)
+            && let socket = self.sockets.get_mut::<Socket>(*handle)
+            && socket.is_listening()
+        {
+            socket.abort();
+        }
     }
 
     fn accepted(&mut self, flow: Flow) -> &mut Accepted {
@@ -160,10 +168,6 @@ impl Accepted {
     }
 
     fn tend(&self, socket: &mut Socket, now: Instant) {
-        // A reset during the handshake sets a socket listening again.
-        if socket.is_listening() {
-            socket.abort();
-        }
         // Once both sides have closed, smoltcp no longer hears that the guest's window has opened.
         let may_close = match socket.state() {
             State::CloseWait => socket.send_queue() == 0,
@@ -202,7 +206,7 @@ impl Syn {
         let handle = core.sockets.add(socket);
         let accepted = Accepted { handle, read_through: self.seq, is_shut: false, dropped: None };
         core.flows.insert(self.flow, Phase::Accepted(accepted));
-        core.inject(&self.ip);
+        core.inject(self.flow, &self.ip);
         Stream { tcp: self.tcp.clone(), flow: self.flow, handle }
     }
 }
@@ -212,7 +216,7 @@ impl Drop for Syn {
         let mut core = self.tcp.core();
         if matches!(core.flows.get(&self.flow), Some(Phase::Undecided)) {
             core.flows.remove(&self.flow);
-            core.inject(&self.ip);
+            core.inject(self.flow, &self.ip);
         }
         self.tcp.news.notify_one();
     }

@@ -12,6 +12,8 @@ use tokio::io::AsyncWriteExt;
 
 use crate::GATEWAY;
 use crate::dns::message::{self, A};
+use crate::stack::packet::{Packet, sort};
+use crate::stack::tcp::{Arrival, Tcp};
 use crate::testing::*;
 
 const FIN: u8 = 1;
@@ -162,6 +164,30 @@ async fn nor_does_half_a_turn_of_the_numbers_get_past_a_window_that_a_fin_has_ov
         }
         rig.guest.send(&raw.frame(ACK, seq, ack, 1000, b"xy"));
         assert!(Peer::new(server.accept().await).rest().await == (payload.repeat(3), true));
+    }
+}
+
+#[tokio::test]
+async fn a_refused_syn_is_not_taken_by_a_socket_whose_own_handshake_has_failed() {
+    let (rig, to) = rig(&Server::manual().await).await;
+    let frame = |port, flags, seq| Raw { guest: &rig.guest, port, to }.frame(flags, seq, 0, 1, b"");
+    let mut bad_option = frame(1000, SYN, 0);
+    bad_option[55] = 0;
+    for (syn, then) in [(frame(1000, SYN, 0), Some(frame(1000, RST, 1))), (bad_option, None)] {
+        let tcp = Tcp::new();
+        let receive = |frame: &[u8]| {
+            let Packet::Tcp { flow, is_syn, seq, ip } = sort(frame) else { panic!() };
+            tcp.receive(flow, is_syn, seq, ip)
+        };
+        let Arrival::Asks(syn) = receive(&syn) else { panic!() };
+        let _stream = syn.accept();
+        then.iter().for_each(|reset| drop(receive(reset)));
+        drop(receive(&frame(1001, SYN, 0)));
+
+        let mut core = tcp.core();
+        core.advance();
+        let reply = TcpPacket::new_checked(&core.outbox.frames()[4 + 14 + 20..]).unwrap();
+        assert!(reply.dst_port() == 1001 && reply.rst());
     }
 }
 
