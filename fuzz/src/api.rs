@@ -23,7 +23,8 @@ pub const TARGET: Target = Target {
     run,
     seeds,
     words: "null|true|-1|1e9|18446744073709551615|\\u0000|\r\n\r\n|Content-Length: |http://|HTTP/1.0|\
-        Expect: 100-continue\r\n|Connection: close\r\n|Transfer-Encoding: |DELETE|pmem|\\\"| -- ",
+        Expect: 100-continue\r\n|Connection: close\r\n|Transfer-Encoding: |DELETE|pmem|\\\"| -- |\
+        --no-api|--load-snapshot |--start-time-us |--describe-snapshot |--help",
 };
 
 const BODY_LIMIT: usize = 600;

@@ -28,8 +28,14 @@ pub struct Target {
 }
 
 impl Target {
+    pub fn prepare(&self) {
+        // SAFETY: no handler is installed. Rust's `main` does the same, but libFuzzer has its own.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+        self.sow();
+    }
+
     /// Fills the folder that `fuzz/run` names, before libFuzzer reads it.
-    pub fn sow(&self) {
+    fn sow(&self) {
         let Some(folder) = env::var_os("BELLGLASS_FUZZ_SEEDS").map(PathBuf::from) else { return };
         for (number, seed) in (self.seeds)().iter().enumerate() {
             fs::write(folder.join(format!("corpus/seed-{number}")), seed).unwrap();
@@ -45,7 +51,7 @@ impl Target {
 macro_rules! target {
     ($name:ident) => {
         use $crate::$name::TARGET;
-        libfuzzer_sys::fuzz_target!(init: TARGET.sow(), |bytes: &[u8]| (TARGET.run)(bytes));
+        libfuzzer_sys::fuzz_target!(init: TARGET.prepare(), |bytes: &[u8]| (TARGET.run)(bytes));
     };
 }
 

@@ -1,5 +1,8 @@
 //! The redactor, on texts made of whole and broken spellings of its values.
 
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
 use arbitrary::Arbitrary;
 use bellglass_egress::internals::{Scrubber, forms, redactor, scrubbing};
 use bellglass_egress::{Redacting, Redactor};
@@ -51,7 +54,7 @@ fn run(bytes: &[u8]) {
     };
     let text = Vec::from_iter(parts.iter().take(16).flat_map(spell));
     let patterns = Vec::from_iter(pattern.map(|choice| pick(&PATTERNS, choice).to_string()));
-    let redactor = redactor(&patterns, &values, is_given);
+    let redactor = knowing(patterns, &values, is_given);
 
     let whole = through(redactor.stream(), [&text[..]]);
     let in_pieces = through(redactor.stream(), pieces(&text, style));
@@ -70,6 +73,20 @@ fn run(bytes: &[u8]) {
     let message = |payload| message(payload, style);
     assert!(on_websocket(&redactor, &message(&text), style / 2) == message(&starred));
     assert!(on_websocket(&redactor, &text, style) == on_websocket(&redactor, &text, u8::MAX));
+}
+
+/// Learning takes far longer than redacting, and most mutations leave the values alone.
+fn knowing(patterns: Vec<String>, values: &[&[u8]], is_given: bool) -> Redactor {
+    type Key = (Vec<String>, Vec<Vec<u8>>, bool);
+    static MADE: Mutex<BTreeMap<Key, Redactor>> = Mutex::new(BTreeMap::new());
+    let mut made = MADE.lock().unwrap();
+    if made.len() == 2000 {
+        made.clear();
+    }
+    let key = (patterns, values.iter().map(|value| value.to_vec()).collect(), is_given);
+    made.entry(key)
+        .or_insert_with_key(|(patterns, ..)| redactor(patterns, values, is_given))
+        .clone()
 }
 
 fn through<'a>(mut stream: Redacting, pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {

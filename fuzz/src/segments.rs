@@ -35,6 +35,10 @@ impl Nudge {
 }
 
 impl Segment<'_> {
+    pub fn has_fin(&self) -> bool {
+        self.flags() & FIN != 0
+    }
+
     fn flags(&self) -> u8 {
         match self {
             Self::Open { .. } => SYN,

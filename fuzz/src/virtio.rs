@@ -10,13 +10,14 @@ use std::time::{Duration, Instant};
 use arbitrary::Arbitrary;
 use bellglass_vmm::internals::memory::{Memory, PAGE, pages, with_offsets};
 use bellglass_vmm::internals::virtio::testing::{Descriptor, Driver, RAM};
+use bellglass_vmm::internals::virtio::vsock::packet::Header;
 use bellglass_vmm::internals::virtio::{Device, Saved, entropy::Entropy, vsock::Vsock};
 use bellglass_vmm::internals::{Listener, Poller, Registers, Served, config};
 use serde_json::Value;
 
-use crate::Target;
 use crate::devices::{balloon, block, net};
 use crate::input::{Bytes, Number, noise, pick, script};
+use crate::{Target, vsock};
 
 pub const TARGET: Target = Target { run, seeds: noise, words: "CONNECT 5\n" };
 
@@ -29,7 +30,14 @@ const STATUS: u32 = 0x70;
 struct Setting {
     device: u8,
     options: u8,
+    /// Otherwise most steps after a fault would be wasted.
+    resets_after_faults: bool,
     limit: Option<[(Number, Number, Number); 2]>,
+}
+
+struct Script<'a> {
+    steps: Vec<Step<'a>>,
+    resets_after_faults: bool,
 }
 
 #[derive(Arbitrary)]
@@ -68,7 +76,8 @@ enum Step<'a> {
     /// A chain that is sound, whatever it says.
     Request {
         queue: u8,
-        readable: Bytes<'a>,
+        opening: Opening,
+        rest: Bytes<'a>,
         writable: Number,
     },
     HostSends {
@@ -84,6 +93,13 @@ enum Step<'a> {
         leaf: u8,
         value: Number,
     },
+}
+
+#[derive(Arbitrary)]
+enum Opening {
+    None,
+    Block { kind: Number, sector: Number },
+    Vsock { op: u8, port: Number, window: Number },
 }
 
 #[derive(Arbitrary)]
@@ -103,7 +119,7 @@ enum Address {
 }
 
 fn run(bytes: &[u8]) {
-    let (Setting { device, options, limit }, steps) = script(bytes);
+    let (Setting { device, options, resets_after_faults, limit }, steps) = script(bytes);
     let bucket = |(size, burst, time): (Number, Number, Number)| {
         Some(config::TokenBucket {
             size: size.0,
@@ -113,6 +129,7 @@ fn run(bytes: &[u8]) {
     };
     let rate_limiter = limit
         .map(|[bytes, ops]| config::RateLimiter { bandwidth: bucket(bytes), ops: bucket(ops) });
+    let script = Script { steps, resets_after_faults };
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("end");
     let listen = || Arc::new(Listener::bind(&path).unwrap());
@@ -120,29 +137,29 @@ fn run(bytes: &[u8]) {
         0 => {
             let drive = config::Drive { rate_limiter, ..block::drive(&path, options) };
             let before = std::fs::read(&path).unwrap();
-            abuse(|_, poller| block::device(&drive, poller), &steps, None);
+            abuse(|_, poller| block::device(&drive, poller), &script, None);
             let after = std::fs::read(&path).unwrap();
             assert!(after.len() == before.len() && (!drive.is_read_only || after == before));
         }
         1 => {
             let listener = listen();
             let make = |_, poller: &_| net::device(&listener, options, rate_limiter, poller);
-            abuse(make, &steps, Some(&path));
+            abuse(make, &script, Some(&path));
         }
         2 => {
-            let listener = listen();
+            let (listener, _dialled) = (listen(), Listener::bind(&folder.path().join("end_5")));
             abuse(
                 |_, poller| Vsock::new(3, listener.clone(), poller).unwrap(),
-                &steps,
+                &script,
                 Some(&path),
             );
         }
-        3 => abuse(|memory, _| balloon::device(memory, options), &steps, None),
-        _ => abuse(|_, _| Entropy::new(&config::Entropy { rate_limiter }), &steps, None),
+        3 => abuse(|memory, _| balloon::device(memory, options), &script, None),
+        _ => abuse(|_, _| Entropy::new(&config::Entropy { rate_limiter }), &script, None),
     }
 }
 
-fn abuse<D: Device>(make: impl Fn(Memory, &Poller) -> D, steps: &[Step], socket: Option<&Path>) {
+fn abuse<D: Device>(make: impl Fn(Memory, &Poller) -> D, script: &Script, socket: Option<&Path>) {
     // The driver's own turns read the rings back, and these may be overwritten.
     let poller = RefCell::new(None);
     let make = |memory, given: &Poller| make(memory, poller.borrow_mut().insert(given.clone()));
@@ -150,7 +167,10 @@ fn abuse<D: Device>(make: impl Fn(Memory, &Poller) -> D, steps: &[Step], socket:
     let queues = driver.device.peek(D::queue_count);
     let (mut now, mut peer, mut slots) = (Instant::now(), None, (0..64).cycle());
     let serve = |driver: &Driver<D>, now| serve(driver, poller.borrow().as_ref().unwrap(), now);
-    for step in steps {
+    for step in &script.steps {
+        if script.resets_after_faults && driver.needs_reset() {
+            driver.initialise(0);
+        }
         match step {
             Step::Register { index, value } => {
                 driver.write(u32::from(index % 72) * 4, value.0 as u32)
@@ -177,10 +197,11 @@ fn abuse<D: Device>(make: impl Fn(Memory, &Poller) -> D, steps: &[Step], socket:
                 let step = step.map_or(1, |step| step.0 as u16);
                 driver.publish(usize::from(*queue) % queues, head.0 as u16, step);
             }
-            Step::Request { queue, readable, writable } => {
+            Step::Request { queue, opening, rest, writable } => {
                 let (queue, slot) = (usize::from(*queue) % queues, slots.next().unwrap());
                 let (head, address) = (16 + 2 * slot, BUFFERS + 256 * u64::from(slot));
-                driver.put(address, readable);
+                let readable = [&opening.spell(rest.len()), rest.0].concat();
+                driver.put(address, &readable);
                 let len = readable.len() as u32;
                 let first = Descriptor { address, len, flags: 1, next: head + 1 };
                 let second = Descriptor { len: writable.0 as u32, flags: 2, ..first };
@@ -266,6 +287,19 @@ fn damage<D: Device>(saved: &mut Value, leaf: u8, number: Number) {
         let text = damaged.to_string().replace("\"damaged\"", &choice);
         if serde_json::from_str::<Saved<D::State>>(&text).is_ok() {
             return *saved = serde_json::from_str(&text).unwrap();
+        }
+    }
+}
+
+impl Opening {
+    fn spell(&self, payload_len: usize) -> Vec<u8> {
+        match *self {
+            Self::None => Vec::new(),
+            Self::Block { kind, sector } => [kind.0, sector.0].map(u64::to_le_bytes).concat(),
+            Self::Vsock { op, port, window } => {
+                let (op, len, buf_alloc) = ((op % 8).into(), payload_len as u32, window.0 as u32);
+                Header { op, len, buf_alloc, ..vsock::header(port.0 as u32, 5) }.to_bytes().into()
+            }
         }
     }
 }

@@ -295,7 +295,7 @@ impl Connection {
     }
 }
 
-fn header(src_port: u32, dst_port: u32) -> Header {
+pub(crate) fn header(src_port: u32, dst_port: u32) -> Header {
     let (src_cid, dst_cid) = (CID.into(), HOST_CID);
     Header { src_cid, dst_cid, src_port, dst_port, kind: STREAM, ..Header::default() }
 }

@@ -60,8 +60,8 @@ const FILES: [&str; 4] = [
     [network]\ndeny = 'c.test'\nprivate = '10.0.0.0/8'\nresolvers = '192.0.2.2:53'
     proxy = 'http://u:p%40@p.test:3128'\nno_proxy = '*.test'\nca_files = '~/ca.pem'",
     "allow = 'a.test'\n[secrets]\nA = { env = 'A', hosts = 'a.test', headers = 'x-key' }
-    B = { file = 'b', deliver = 'file' }\nC = { command = ['c'], revoke = ['d'], hosts = 'a.test' }",
-    "redact = ['k[a-z]{4,}']\n[audit]\nmax_size = '1.5M'\nkeep_days = 1\nsync = true",
+    B = { file = 'b', deliver = 'file' }\nC = { command = ['c'], revoke = ['d'], refresh = '5m', hosts = 'a.test' }",
+    "redact.patterns = ['k[a-z]{4,}']\n[audit]\nrate = '1G'\nmax_size = '1.5M'\nkeep_days = 1\nsync = true",
 ];
 
 pub fn seeds() -> Vec<Vec<u8>> {

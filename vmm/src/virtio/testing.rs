@@ -314,9 +314,8 @@ impl<D: Device> Driver<D> {
                 let chain =
                     self.rings[queue].lent.remove(&head.try_into().unwrap()).unwrap_or_default();
                 let writable = chain.iter().filter(|(_, descriptor)| descriptor.flags & WRITE != 0);
-                let bytes = writable
-                    .flat_map(|(_, at)| self.get(at.address, to_usize(at.len.into())))
-                    .collect();
+                let parts = writable.map(|(_, at)| self.get(at.address, to_usize(at.len.into())));
+                let bytes = Vec::from_iter(parts).concat();
                 let ring = &mut self.rings[queue];
                 ring.free.extend(chain.iter().map(|(index, _)| index));
                 ring.returned.push_back(Used { written: to_usize(written.into()), bytes });
