@@ -284,9 +284,10 @@ impl Writer {
             None => Event::Ended { reason, detail },
         };
         let written = self.append([event], u64::MAX);
-        // Otherwise it stays marked as open, and a later command tries again.
-        if let Some(store) = self.close("the sandbox has ended").filter(|_| written.is_ok()) {
-            store.note_end(id, self.terms.keep_days);
+        match (self.close("the sandbox has ended"), &written) {
+            (Some(store), Ok(_)) => store.note_end(id, self.terms.keep_days),
+            (Some(store), Err(_)) => store.note_failed_end(id),
+            (None, _) => {}
         }
         refusal.map_or(written.map(drop), Err)
     }

@@ -127,18 +127,20 @@ impl Store {
         // An old log that cannot be deleted is no reason to refuse a new one.
         let _ = self.delete_expired(Timestamp::now(), DELETIONS_IN_PASSING);
         let path = self.path(id);
-        let create = || {
-            let file = File::options().append(true).create_new(true).mode(0o600).open(&path)?;
-            file.lock()?;
-            File::create(self.mark(id)).map(|_| file)
+        let cannot_write = || format!("cannot write the audit log {}", path.display());
+        let file = File::options().append(true).create_new(true).mode(0o600).open(&path);
+        let file = file.with_context(cannot_write)?;
+        let begin = || {
+            file.lock().and_then(|()| File::create(self.mark(id))).with_context(cannot_write)?;
+            let log = Log::new(id, Some((self.clone(), file)), terms);
+            log.writer().copy = copy;
+            let (key, keep_days) = (self.key.public().to_string(), terms.keep_days);
+            log.write(Event::LogOpened { format: FORMAT, sandbox: id, key, keep_days })?;
+            Ok(log)
         };
-        let file =
-            create().with_context(|| format!("cannot write the audit log {}", path.display()))?;
-        let log = Log::new(id, Some((self.clone(), file)), terms);
-        log.writer().copy = copy;
-        let (key, keep_days) = (self.key.public().to_string(), terms.keep_days);
-        log.write(Event::LogOpened { format: FORMAT, sandbox: id, key, keep_days })?;
-        Ok(log)
+        // A log with no opening would never verify.
+        begin()
+            .inspect_err(|_| [&path, &self.mark(id)].iter().for_each(|it| _ = fs::remove_file(it)))
     }
 
     /// Carries on with the log of the pause that began at `pausing`, unless it is not here, or has
@@ -202,6 +204,11 @@ impl Store {
 
     pub(crate) fn note_pause(&self, id: SandboxId) {
         let _ = fs::remove_file(self.mark(id));
+    }
+
+    /// Its sandbox is over, so whoever next opens the store may end it.
+    pub(crate) fn note_failed_end(&self, id: SandboxId) {
+        let _ = fs::rename(self.mark(id), self.folder.join(OPEN).join(id.to_string()));
     }
 
     /// If this fails, the next command finds the mark and does it again.

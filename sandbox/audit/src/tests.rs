@@ -65,6 +65,10 @@ fn output(data: impl Into<Text>) -> Event {
     Event::Output { command: 1, stream: Stream::Stdout, data: data.into() }
 }
 
+fn full_disk() -> File {
+    File::options().write(true).open("/dev/full").unwrap()
+}
+
 fn events(bytes: &[u8]) -> Vec<Event> {
     let mut reader = Reader::new(bytes);
     std::iter::from_fn(|| reader.next_record().unwrap().map(|(record, _)| record.event)).collect()
@@ -244,6 +248,31 @@ fn a_copy_that_cannot_be_written_refuses_the_record_in_both() {
     log.end(EndReason::Stopped, None).unwrap_err();
     assert_eq!(fixture.verify(fixture.bytes(&log)).verdict, Verdict::Intact);
     assert_eq!(events(&fixture.bytes(&log)).len(), 2);
+}
+
+#[test]
+fn a_log_that_cannot_be_begun_is_not_left_behind() {
+    let fixture = Fixture::new();
+    let no_room = Terms { max_bytes: 1, ..Terms::default() };
+    for (terms, copy) in [(no_room, None), (Terms::default(), Some(full_disk()))] {
+        assert!(fixture.store.create(SandboxId::random().unwrap(), terms, copy).is_err());
+        assert!(fixture.store.list().unwrap().is_empty());
+        assert!(fixture.store.left_open().unwrap().is_empty());
+    }
+}
+
+#[test]
+fn a_log_with_no_room_for_its_end_gets_one_later_without_waiting_for_a_new_daemon() {
+    let fixture = Fixture::new();
+    let lasting = fixture.store.clone().lasting();
+    lasting.left_open().unwrap();
+    let log = lasting.create(SandboxId::random().unwrap(), Terms::default(), None).unwrap();
+    log.writer().home = Some((lasting.clone(), full_disk()));
+    assert!(log.end(EndReason::Stopped, None).is_err());
+
+    Fixture::open(&fixture.folder);
+    assert_eq!(fixture.verify(fixture.bytes(&log)).verdict, Verdict::Intact);
+    assert!(lasting.left_open().unwrap().is_empty());
 }
 
 #[tokio::test(start_paused = true)]
