@@ -22,10 +22,12 @@ mod jailer;
 #[path = "../shared/kit.rs"]
 mod kit;
 mod limits;
+mod readme;
 #[path = "../shared/run.rs"]
 mod run;
 mod sandbox;
 mod serve;
+mod stress;
 mod templates;
 mod transfers;
 mod vmm;

@@ -19,6 +19,7 @@ tests![long:
     the_living_are_adopted_with_their_commands_and_the_rest_are_cleared_away => 300,
     a_kill_at_any_moment_leaves_each_sandbox_working_or_gone => 600,
     time_under_an_earlier_daemon_counts_towards_the_maximum,
+    one_whose_policy_has_broken_is_adopted_without_a_network,
 ];
 
 /// Calls the address that it looked up once, until told to stop. Then it says how the calls went.
@@ -130,6 +131,25 @@ fn time_under_an_earlier_daemon_counts_towards_the_maximum() {
     let daemon = Daemon::start(&["--max-lifetime=4", "--idle-limit=3"]);
     let ended = eventually("its end", || daemon.events("ended").pop());
     assert_eq!((&ended["cause"], sandbox.log().end()), (&json!("max lifetime"), "stopped"));
+}
+
+fn one_whose_policy_has_broken_is_adopted_without_a_network() {
+    let server = Server::start(&["api.example.com"], |_| reply(200, &[], "hello"));
+    let text = format!("allow = 'api.example.com'\npins.'api.example.com' = '{}'", server.address);
+    let policy = policy_file(&text);
+    operate(&format!("project set default --policy={}", policy.display()));
+    let daemon = Daemon::start(&[]);
+    let sandbox = Sandbox::create(&daemon, KEY, json!({}));
+    let call = "wget -qO- http://api.example.com/ || echo denied";
+    assert_eq!(sandbox.shell(&daemon, call), "hello");
+    daemon.end_with(Signal::KILL);
+
+    fs::write(&policy, text + "\nalow = [").unwrap();
+    server.take_seen();
+    let daemon = Daemon::start(&[]);
+    assert_eq!(sandbox.shell(&daemon, call), "denied\n");
+    assert_eq!(server.take_seen(), [""; 0]);
+    assert!(daemon.events("error").iter().any(|it| it.to_string().contains("alow")));
 }
 
 const ROUNDS: u64 = 8;
