@@ -29,7 +29,8 @@ type Work = fn(&Site, &Sandbox, &mut Rng) -> Result<()>;
 const PLACES: [(&str, Work); 16] = [
     ("a create", |site, _, _| site.create().map(drop)),
     ("a template's snapshot", |site, _, rng| {
-        site.create_with(json!({ "templateID": "minimal", "memoryMB": rng.u32(48..128) })).map(drop)
+        // Not through the daemon, which would keep a pool for each shape.
+        site.run(&[&format!("--memory={}", rng.u32(48..128))], "true", b"").map(drop)
     }),
     ("the audit log", |site, sandbox, rng| {
         let (script, stdout) = numbers(rng.u32(..1000), 20_000);
