@@ -83,7 +83,8 @@ pub fn run(site: &Site) -> Result<()> {
 
     let mut refusals = BTreeMap::new();
     while let Some(turn) = site.pace.turn() {
-        let (round, place) = (turn as usize / PLACES.len(), PLACES[turn as usize % PLACES.len()]);
+        let turn = usize::try_from(turn)?;
+        let (round, place) = (turn / PLACES.len(), PLACES[turn % PLACES.len()]);
         let shortage = match round % 4 {
             0 => Shortage::Disk { pages: 0 },
             1 => Shortage::Disk { pages: rng.u64(1..48) },

@@ -29,7 +29,8 @@ pub fn run(site: &Site) -> Result<()> {
     let whole_run = began.elapsed();
 
     while let Some(turn) = site.pace.turn() {
-        let (victim, delay) = (turn as usize % VICTIMS.len(), whole_run.mul_f64(rng.f64()));
+        let (victim, delay) =
+            (usize::try_from(turn)? % VICTIMS.len(), whole_run.mul_f64(rng.f64()));
         let sandbox = tenants[0].ensure_sandbox(site, &mut rng)?;
         match victim {
             0 => kill_vmm(site, &mut tenants, &sandbox, delay * 2),
