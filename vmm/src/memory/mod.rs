@@ -117,5 +117,5 @@ pub fn with_offsets(memory: &Memory) -> impl Iterator<Item = (&Region, u64)> {
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn for_tests(ranges: &[Range<u64>]) -> Memory {
     allocate(ranges, &Machine { track_dirty_pages: true, ..Machine::default() }, &Backing::Zeroes)
-        .unwrap()
+        .expect("a test's memory is small")
 }

@@ -3,6 +3,7 @@
 //! It is as lazy as the specification allows. It kicks only when the device asks for that, looks
 //! at a used ring only after an interrupt, and serves the device only after an event or at its
 //! deadline. So a lost wake-up hangs a test as it would hang a guest.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;

@@ -1,6 +1,7 @@
 //! A sandbox's egress with all that is around it: a guest, a log, a resolver and servers.
 //!
 //! Everything that can be dialled is on loopback, and no lookup goes further than the stub.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod guest;
 mod message;
