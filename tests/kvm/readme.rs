@@ -7,7 +7,7 @@ use std::{env, fs};
 use serde_json::json;
 
 use crate::kit::policy_file;
-use crate::support::cli::Outcome;
+use crate::support::cli::{Outcome, bellglass};
 use crate::support::images::{Layout, digest, layer};
 use crate::support::server::{Server, reply};
 use crate::support::{busybox, programs, scratch};
@@ -26,6 +26,7 @@ fn each_example_does_what_it_says() {
     let shell = fs::read(busybox()).unwrap();
     let python = [("bin/sh", &shell[..]), ("bin/python", b"#!/bin/sh\necho Python")];
     let image = Layout::of(&[layer(&python)], json!({}));
+    Outcome::of(&mut bellglass(&["template", "build", "python", "--from", image.path()])).success();
     let server = Server::start(&["example.com"], |_| reply(200, &[], "a page"));
     let policy = format!("allow = 'example.com'\npins.'example.com' = '{}'", server.address);
     let allow = format!("--policy {} --allow", policy_file(&policy).display());
@@ -48,7 +49,7 @@ fn each_example_does_what_it_says() {
 
     fs::write(folder.join("keys"), "exit 7\n").unwrap();
     for (example, (status, words)) in examples.into_iter().zip(results) {
-        let example = example.replace("python:3.12", image.path()).replace("--allow", &allow);
+        let example = example.replace("python:3.12", "python").replace("--allow", &allow);
         let mut shell = Command::new("sh");
         shell.args(["-c", &example]).current_dir(&folder);
         shell.env("PATH", format!("{}:{}", programs().display(), env::var("PATH").unwrap()));

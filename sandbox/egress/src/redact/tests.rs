@@ -195,7 +195,7 @@ fn old_values_are_forgotten_but_never_one_that_is_still_lent() {
     let minted = (0..MAX_VALUES).map(|count| Value::new(format!("minted-{count:03}")));
     lock(&redactor.known).values.extend(minted);
     redactor.learn(&Value::new("the-newest"));
-    let shown = redacted(&redactor, "still-lent minted-000 minted-255 the-newest.");
+    let shown = through(redactor.stream(), [&b"still-lent minted-000 minted-255 the-newest."[..]]);
     assert_eq!(shown, "[REDACTED] minted-000 [REDACTED] [REDACTED].");
 }
 

@@ -33,8 +33,9 @@ async fn no_byte_goes_out_unless_the_hello_names_the_host_that_was_looked_up() {
     let pins = format!("pins = {{ 'a.test' = '{0}', 'b.test' = '{0}' }}", server.address);
     let rig = Rig::new(&format!("allow = ['a.test', 'b.test']\n{pins}")).await;
     let mut damaged = client_hello("a.test");
-    // The length of its session id, which is not read until the hello is whole.
-    damaged[43] = 255;
+    // The length of its ciphers, after the session id. It is not read until the hello is whole.
+    let ciphers = 44 + usize::from(damaged[43]);
+    damaged[ciphers] = 255;
     for (hello, words) in [
         (client_hello("other.test"), "its TLS hello asks for other.test"),
         (client_hello("b.test"), "its TLS hello asks for b.test"),
