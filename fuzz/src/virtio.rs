@@ -281,7 +281,8 @@ fn damage<D: Device>(saved: &mut Value, leaf: u8, number: Number) {
         }
     }
     let leaf = leaves.swap_remove(usize::from(leaf) % leaves.len());
-    let choices = [Value::from(number.0), (number.0 as i64).into(), (number.0 % 2 == 0).into()];
+    let choices =
+        [Value::from(number.0), (number.0 as i64).into(), number.0.is_multiple_of(2).into()];
     let original = std::mem::replace(leaf, Value::from("damaged")).to_string();
     for choice in choices.iter().map(Value::to_string).chain([original]) {
         let text = damaged.to_string().replace("\"damaged\"", &choice);

@@ -25,7 +25,10 @@ pub fn run(bytes: &[u8], as_page: bool) {
         assert!(!contains(&shown, "<forged"), "a record's markup reached the page");
     } else {
         let _ = terminal::everything(&mut source, &check, &Filter::default(), &mut shown);
-        let _ = source.read(&mut |entry: &Entry| Ok(assert!(ocsf::event(entry).is_object())));
+        let _ = source.read(&mut |entry: &Entry| {
+            assert!(ocsf::event(entry).is_object());
+            Ok(())
+        });
         let acts = |it: char| (it.is_control() && it != '\n') || it == '\u{202e}';
         assert!(!String::from_utf8(shown).unwrap().contains(acts));
     }
