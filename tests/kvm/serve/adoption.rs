@@ -144,7 +144,7 @@ fn one_whose_policy_has_broken_is_adopted_without_a_network() {
     assert_eq!(sandbox.shell(&daemon, call), "hello");
     daemon.end_with(Signal::KILL);
 
-    fs::write(&policy, text + "\nalow = [").unwrap();
+    fs::write(&policy, text + "\nalow = 1").unwrap();
     server.take_seen();
     let daemon = Daemon::start(&[]);
     assert_eq!(sandbox.shell(&daemon, call), "denied\n");
