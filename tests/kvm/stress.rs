@@ -30,7 +30,7 @@ fn nothing_is_lost_under_load() {
 }
 
 fn nothing_is_lost_to_kills_or_a_full_disk() {
-    assert_sound("kills=8 exhaustion=8");
+    assert_sound("kills=8 exhaustion=16");
 }
 
 fn each_planted_fault_is_found() {

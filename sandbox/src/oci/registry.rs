@@ -70,7 +70,7 @@ impl<'a> Registry<'a> {
         let mut origin = format!("https://{prefix}{}", reference.registry);
         if is_local
             && let Err(error) = agent.get(format!("{origin}/v2/")).call()
-            && !error.to_string().contains("certificate")
+            && !error.to_string().contains("peer certificate")
         {
             origin = format!("http://{}", reference.registry);
         }

@@ -22,6 +22,7 @@ use crate::support::{eventually, scratch};
 tests![
     a_token_is_fetched_renewed_and_kept_from_other_hosts,
     a_redirect_within_the_registry_keeps_the_login,
+    a_plain_registry_needs_no_certificates_on_the_host,
     passing_faults_are_retried_and_a_download_resumes,
     lasting_faults_are_named_and_change_nothing,
     a_killed_build_leaves_the_old_template_and_nothing_else,
@@ -115,6 +116,12 @@ fn a_redirect_within_the_registry_keeps_the_login() {
     });
     set_docker_config(json!({ "auths": { &registry.address: { "auth": LOGIN } } }));
     Outcome::of(&mut pull(&registry)).success();
+}
+
+fn a_plain_registry_needs_no_certificates_on_the_host() {
+    let registry = Mock::serve(sound());
+    let mut pull = pull(&registry);
+    Outcome::of(pull.env("SSL_CERT_FILE", "/dev/null").env("SSL_CERT_DIR", scratch())).success();
 }
 
 fn passing_faults_are_retried_and_a_download_resumes() {

@@ -182,6 +182,7 @@ pub async fn delete(fleet: &Fleet, project: &Project, name: &str) -> Outcome {
         holding => holding?,
     };
     fleet.database.remove_holding(&holding.id)?;
+    fleet.templates.uploads.discard(&holding);
     report::event("template_removed", json!({ "template": holding.id, "project": project.name }));
     let home = fleet.installation.home.clone();
     spawn_blocking(move || discard(&home, &holding)).await.context("the removal failed")??;

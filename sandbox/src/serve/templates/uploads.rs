@@ -68,6 +68,14 @@ impl Uploads {
         self.touch(template, hash, true)
     }
 
+    /// A build that has taken one keeps it until it ends.
+    pub fn discard(&self, template: &Holding) {
+        self.with_shelf(&template.project, |shelf| {
+            let own = shelf.kept.extract_if(|(id, _), _| *id == template.id);
+            own.for_each(|(_, kept)| release(kept));
+        });
+    }
+
     fn touch(&self, template: &Holding, hash: &str, is_spent: bool) -> Option<Arc<Archive>> {
         let mut shelves = lock(&self.shelves);
         let key = (template.id.clone(), hash.to_owned());
