@@ -80,14 +80,8 @@ impl Target {
         Ok(())
     }
 
-    /// User and system time. The first includes the time in the guest.
     fn cpu_seconds(&self) -> Result<f64> {
-        let mut line = [0; 1024];
-        let len = self.stat.read_at(&mut line, 0)?;
-        let line = String::from_utf8_lossy(&line[..len]);
-        let fields = line.rsplit_once(") ").context("its stat is malformed")?.1.split(' ');
-        let ticks: Result<f64, _> = fields.skip(11).take(2).map(str::parse::<f64>).sum();
-        Ok(ticks? * TICK_SECONDS)
+        cpu_seconds(&self.stat)
     }
 
     fn signal(&self, signal: Signal) -> Result<()> {
@@ -99,6 +93,16 @@ impl Target {
             ([PollFd::new(&self.process, PollFlags::IN)], Timespec::try_from(limit)?);
         Ok(rustix::io::retry_on_intr(|| poll(&mut fds, Some(&limit)))? > 0)
     }
+}
+
+/// User and system time, from a `/proc/PID/stat`. The first includes the time in the guest.
+pub fn cpu_seconds(stat: &File) -> Result<f64> {
+    let mut line = [0; 1024];
+    let len = stat.read_at(&mut line, 0)?;
+    let line = String::from_utf8_lossy(&line[..len]);
+    let fields = line.rsplit_once(") ").context("its stat is malformed")?.1.split(' ');
+    let ticks: Result<f64, _> = fields.skip(11).take(2).map(str::parse::<f64>).sum();
+    Ok(ticks? * TICK_SECONDS)
 }
 
 /// Seconds of CPU time in hand.

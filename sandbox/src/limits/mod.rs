@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::cpu::Throttle;
+pub(crate) use self::cpu::{Throttle, cpu_seconds};
 pub(crate) use self::disk_rate::DiskMeter;
 use crate::Size;
 

@@ -1,6 +1,7 @@
 //! A running sandbox's use of its CPUs, memory and disk, as its guest tells it.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -9,13 +10,14 @@ use bellglass_audit::Timestamp;
 use bellglass_protocol::Usage;
 use hyper::StatusCode;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::body::{Request, json_reply, query};
 use super::entry::Entry;
 use super::live::Live;
 use super::lock;
 use super::problem::{Outcome, Problem};
+use crate::limits::cpu_seconds;
 
 const PERIOD: Duration = Duration::from_secs(5);
 
@@ -25,38 +27,58 @@ const KEPT: usize = 720;
 /// For the first sample's share of the CPUs, which takes two readings.
 const MOMENT: Duration = Duration::from_millis(100);
 
+/// A guest that has had no request is not woken for a reading until its VMM has used this much.
+const STIRRING_SECONDS: f64 = 0.05;
+
 /// Readings, oldest first. Each but the first makes a sample with the one before it.
 #[derive(Default)]
 pub struct Samples(Mutex<VecDeque<(Timestamp, Usage)>>);
 
+impl Samples {
+    /// Says how many there are.
+    fn add(&self, usage: Usage) -> usize {
+        let mut readings = lock(&self.0);
+        if readings.len() > KEPT {
+            readings.pop_front();
+        }
+        readings.push_back((Timestamp::now(), usage));
+        readings.len()
+    }
+
+    fn add_idle_period(&self, cpus: u8) {
+        let Some((_, last)) = lock(&self.0).back().copied() else { return };
+        let idle_time = last.idle_time.saturating_add(100 * PERIOD.as_secs() * u64::from(cpus));
+        self.add(Usage { idle_time, ..last });
+    }
+}
+
 /// Returns when the sandbox has stopped running.
-pub async fn keep_sampling(live: Arc<Live>) {
+pub async fn keep_sampling(live: Arc<Live>, vmm: Option<u32>, cpus: u8) {
+    let used = || cpu_seconds(&File::open(format!("/proc/{}/stat", vmm?)).ok()?).ok();
+    let has_slept = |(asked_at, then): (Instant, f64)| {
+        live.idle_since() < asked_at && used().is_some_and(|now| now - then < STIRRING_SECONDS)
+    };
     let sampling = async {
+        let mut last = None;
         loop {
             sleep(PERIOD).await;
+            if last.is_some_and(has_slept) {
+                live.samples.add_idle_period(cpus);
+                continue;
+            }
+            let asked_at = Instant::now();
             // A guest that does not answer has a gap.
-            drop(sample(&live).await);
+            last = sample(&live).await.ok().and_then(|()| Some((asked_at, used()?)));
         }
     };
     tokio::select! { () = live.ended() => {}, never = sampling => never }
 }
 
 async fn sample(live: &Live) -> Result<()> {
-    loop {
-        let usage = live.guest.usage().await?;
-        let count = {
-            let mut readings = lock(&live.samples.0);
-            if readings.len() > KEPT {
-                readings.pop_front();
-            }
-            readings.push_back((Timestamp::now(), usage));
-            readings.len()
-        };
-        if count > 1 {
-            return Ok(());
-        }
+    while live.samples.add(live.guest.usage().await?) < 2 {
         sleep(MOMENT).await;
     }
+    Ok(())
 }
 
 /// A paused sandbox has none.

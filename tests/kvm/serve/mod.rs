@@ -7,6 +7,7 @@ mod network;
 mod pools;
 mod ports;
 mod templates;
+mod usage;
 mod web;
 
 use std::fs;

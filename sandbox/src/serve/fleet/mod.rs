@@ -128,7 +128,7 @@ impl Fleet {
         let live = Live::new(sandbox.guest().clone());
         *lock(&entry.live) = Some(live.clone());
         tokio::spawn(deadline::enforce(self.clone(), entry.clone(), live.clone()));
-        tokio::spawn(usage::keep_sampling(live.clone()));
+        tokio::spawn(usage::keep_sampling(live.clone(), sandbox.vmm_pid(), entry.facts().cpus));
         match past {
             Past::Blank => drop(live.processes.inherited.set(())),
             Past::Used => drop(tokio::spawn(async move { envd::inherit(&live).await })),
