@@ -13,6 +13,7 @@ mod cli;
 mod clock;
 mod connection;
 pub mod cpio;
+mod denials;
 pub mod disk;
 mod execution;
 pub mod guest;

@@ -5,16 +5,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use bellglass_policy::Endpoint;
-use tokio::sync::broadcast::Receiver;
-use tokio::sync::broadcast::error::RecvError;
 
 use super::stdio;
 use crate::Policy;
-use crate::text::printable_up_to;
-
-/// So that a guest cannot bury its own output. The log has them all.
-const SHOWN_DENIALS: usize = 20;
-const LONGEST_DENIAL: usize = 1000;
+use crate::denials::Denials;
 
 #[derive(clap::Args)]
 pub struct Grants {
@@ -41,28 +35,10 @@ impl Grants {
     }
 }
 
-/// Says each denial once. A refused lookup or connection has no room for a reason of its own.
-pub async fn show_denials(mut denials: Receiver<String>) {
+pub async fn show_denials(mut denials: Denials) {
     // The terminal may be raw.
     let end = if io::stderr().is_terminal() { "\r" } else { "" };
-    let mut shown = Vec::new();
-    loop {
-        match denials.recv().await {
-            Ok(denial) if shown.contains(&denial) => {}
-            Ok(_) if shown.len() == SHOWN_DENIALS => {
-                return stdio::report(format_args!(
-                    "further denials are only in the audit log{end}"
-                ));
-            }
-            Ok(denial) => {
-                stdio::report(format_args!(
-                    "denied: {}{end}",
-                    printable_up_to(&denial, LONGEST_DENIAL)
-                ));
-                shown.push(denial);
-            }
-            Err(RecvError::Lagged(_)) => {}
-            Err(RecvError::Closed) => return,
-        }
+    while let Some(line) = denials.next().await {
+        stdio::report(format_args!("{line}{end}"));
     }
 }

@@ -43,7 +43,7 @@ impl<'a> Launcher<'a> {
         let config = SandboxConfig { emulated: self.emulated, ..config };
         let started = Sandbox::start(self.installation, &config).await;
         let sandbox = started.map_err(|error| self.diagnose(&config, error))?;
-        tokio::spawn(show_denials(sandbox.oversight().egress.denials()));
+        tokio::spawn(show_denials(sandbox.oversight().denials()));
         Ok(sandbox)
     }
 

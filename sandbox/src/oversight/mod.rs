@@ -27,6 +27,7 @@ pub use self::overseer::{Origin, Overseer, Setting};
 pub use self::remains::Remains;
 pub use self::transfer::Transfer;
 use crate::Policy;
+use crate::denials::Denials;
 use crate::limits::Limit;
 use crate::text::CUT;
 
@@ -81,6 +82,11 @@ pub struct Held {
 impl Oversight {
     pub fn policy(&self) -> Arc<Policy> {
         self.egress.policy()
+    }
+
+    /// Those from now on.
+    pub fn denials(&self) -> Denials {
+        Denials::new(self.egress.denials())
     }
 
     /// Records `event`, which announces a copy of the guest.

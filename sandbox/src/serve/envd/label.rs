@@ -56,7 +56,7 @@ async fn reclaim_all(live: &Arc<Live>) -> Result<()> {
     let mut after = 0;
     for _ in 0..MAX_RUNNING {
         let (denials, read) =
-            (live.oversight().egress.denials(), |label: &str| serde_json::from_str::<Label>(label));
+            (live.oversight().denials(), |label: &str| serde_json::from_str::<Label>(label));
         let next = live.guest.reclaim(after, |label| Ok(read(label)?.to_exec())).await?;
         let (Some((found, execution)), Ok(place)) = (next, live.processes.reserve()) else { break };
         let mut label = read(&found.label)?;

@@ -153,7 +153,7 @@ async fn start(visit: &Visit, request: Request) -> Outcome<Attachment> {
         ..Exec::new([config.cmd].into_iter().chain(config.args))
     };
 
-    let denials = oversight.egress.denials();
+    let denials = oversight.denials();
     let mut started = guest.exec_labelled(exec.clone(), &secrets, Some(text.clone())).await;
     // The SDKs ask for bash whatever the image has.
     let is_missing = |error: &anyhow::Error| {

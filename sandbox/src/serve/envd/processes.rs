@@ -10,12 +10,13 @@ use hyper::StatusCode;
 use hyper::body::Bytes;
 use serde::Deserialize;
 use serde_json::json;
-use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, broadcast, mpsc};
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::Instant;
 
 use super::connect::frame;
 use super::label::Label;
 use crate::clock::until;
+use crate::denials::Denials;
 use crate::serve::live::Live;
 use crate::serve::lock;
 use crate::serve::problem::{Outcome, Problem};
@@ -31,7 +32,6 @@ const MAX_UNHEARD: usize = 16;
 const BACKLOG: usize = 256 << 10;
 
 const MAX_CLIENTS: usize = 16;
-const SHOWN_DENIALS: usize = 20;
 
 pub struct Processes {
     all: Mutex<Vec<Arc<Process>>>,
@@ -131,7 +131,7 @@ pub fn adopt(
     live: &Arc<Live>,
     execution: Execution,
     label: Label,
-    denials: broadcast::Receiver<String>,
+    denials: Denials,
     place: OwnedSemaphorePermit,
 ) -> Outcome<Attachment> {
     let (
@@ -194,22 +194,12 @@ impl Process {
     }
 
     /// Passes its output on, and gives its last message.
-    async fn pump(
-        &self,
-        live: &Live,
-        mut events: Events,
-        mut denials: broadcast::Receiver<String>,
-    ) -> Outcome<Bytes> {
-        let mut shown = Vec::new();
+    async fn pump(&self, live: &Live, mut events: Events, mut denials: Denials) -> Outcome<Bytes> {
         loop {
             let progress = tokio::select! {
                 biased;
-                // A refused lookup or connection has no room for a reason of its own.
-                Ok(denial) = denials.recv(), if shown.len() < SHOWN_DENIALS => {
-                    if !shown.contains(&denial) {
-                        self.publish(self.notice(&format!("denied: {denial}"))).await;
-                        shown.push(denial);
-                    }
+                Some(line) = denials.next() => {
+                    self.publish(self.notice(&line)).await;
                     continue;
                 }
                 progress = events.next() => progress.map_err(|error| live.problem(error))?,

@@ -10,19 +10,18 @@ use hyper::Method;
 use hyper::body::{Bytes, Incoming};
 use serde::Deserialize;
 use serde_json::json;
-use tokio::sync::broadcast;
 use tokio::task::coop::consume_budget;
 use tokio::time::sleep;
 
 use super::events::{self, Event, Kind, Lines};
 use super::{ask, check_name, misbehaves, redacted};
+use crate::denials::Denials;
 use crate::oversight::cell::{Cell, Order, Variables};
 use crate::serve::body::{self, Outlet};
 use crate::serve::grants::split_secrets;
 use crate::serve::live::Live;
 use crate::serve::problem::{Outcome, Problem};
 use crate::serve::visit::Visit;
-use crate::text::printable_up_to;
 
 /// For its code and its variables together.
 const LONGEST_CELL: usize = 1 << 20;
@@ -33,7 +32,6 @@ const LONGEST_EVENT: usize = 8 << 20;
 const SMALL_EVENT: usize = 256 << 10;
 
 const KEEP_ALIVE: Duration = Duration::from_secs(20);
-const SHOWN_DENIALS: usize = 20;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -76,7 +74,7 @@ pub async fn execute(visit: Visit, wish: Wish) -> Outcome {
 
     let (user, variables) = (visit.user.clone(), lasting.keys().chain(own.keys()).collect());
     let order = Order { interpreter, code: &code, user, variables, secrets: &secrets };
-    let denials = oversight.egress.denials();
+    let denials = oversight.denials();
     let (cell, granted) = visit.ask(Cell::open(oversight, order)).await?;
     own.extend(granted);
     let request = json!({
@@ -130,7 +128,7 @@ struct Relay<'a> {
 }
 
 impl Relay<'_> {
-    async fn run(mut self, answer: Incoming, denials: broadcast::Receiver<String>) {
+    async fn run(mut self, answer: Incoming, denials: Denials) {
         let live = self.live;
         let relayed = tokio::select! {
             relayed = self.relay(answer, denials) => relayed,
@@ -154,12 +152,8 @@ impl Relay<'_> {
         let _ = self.outlet.send(last).await;
     }
 
-    async fn relay(
-        &mut self,
-        mut answer: Incoming,
-        mut denials: broadcast::Receiver<String>,
-    ) -> Outcome<()> {
-        let (mut lines, mut shown, mut room) = (Lines::default(), Vec::new(), None);
+    async fn relay(&mut self, mut answer: Incoming, mut denials: Denials) -> Outcome<()> {
+        let (mut lines, mut room) = (Lines::default(), None);
         loop {
             while let Some(line) = lines.pop() {
                 if self.take(line).await? == Kind::End {
@@ -176,13 +170,8 @@ impl Relay<'_> {
             }
             tokio::select! {
                 biased;
-                // A refused lookup or connection has no room for a reason of its own.
-                Ok(denial) = denials.recv(), if shown.len() < SHOWN_DENIALS => {
-                    if !shown.contains(&denial) {
-                        let words = printable_up_to(&denial, 1000);
-                        self.print(Stream::Stderr, &format!("bellglass: denied: {words}\n")).await;
-                        shown.push(denial);
-                    }
+                Some(line) = denials.next() => {
+                    self.print(Stream::Stderr, &format!("bellglass: {line}\n")).await;
                 }
                 frame = answer.frame() => {
                     let frame = frame.and_then(Result::ok).ok_or_else(Problem::gone)?;
