@@ -1,10 +1,9 @@
 //! What every guest is told before its first command: new entropy, the time, and who it is.
 
-use std::fs::File;
-use std::io::Read;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result};
+use bellglass_audit::random;
 use bellglass_protocol::{Identity, Refresh, Request};
 use serde::{Deserialize, Serialize};
 
@@ -27,12 +26,4 @@ pub fn request(persona: Persona) -> Result<Request> {
     };
     let wall_clock = UNIX_EPOCH.elapsed().context("this machine's clock is before 1970")?;
     Ok(Request::Refresh(Refresh { entropy: random()?, wall_clock, identity }))
-}
-
-pub(crate) fn random<const LEN: usize>() -> Result<[u8; LEN]> {
-    let mut bytes = [0; LEN];
-    File::open("/dev/urandom")
-        .and_then(|mut device| device.read_exact(&mut bytes))
-        .context("cannot read /dev/urandom")?;
-    Ok(bytes)
 }

@@ -60,7 +60,7 @@ fn create(path: &Path) -> Result<()> {
     }
 }
 
-pub(crate) fn random<const LEN: usize>() -> io::Result<[u8; LEN]> {
+pub fn random<const LEN: usize>() -> io::Result<[u8; LEN]> {
     let mut bytes = [0; LEN];
     ring::rand::SecureRandom::fill(&SystemRandom::new(), &mut bytes)
         .map_err(|_| io::Error::other("the kernel gives no random bytes"))?;

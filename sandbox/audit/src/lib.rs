@@ -14,7 +14,7 @@ mod verify;
 pub use self::event::{
     Access, Ancestor, Birth, CommandKind, Direction, EndReason, Event, Stream, ToolCall,
 };
-pub use self::key::{PublicKey, SigningKey};
+pub use self::key::{PublicKey, SigningKey, random};
 pub use self::line::inert_json;
 pub use self::log::{Log, Position, Redact, Refused, Terms};
 pub use self::reader::Reader;

@@ -148,10 +148,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 fn random<const LEN: usize>() -> [u8; LEN] {
-    use ring::rand::{SecureRandom, SystemRandom};
-    let mut bytes = [0; LEN];
-    SystemRandom::new().fill(&mut bytes).expect("Linux has had getrandom since 3.17");
-    bytes
+    bellglass_audit::random().expect("Linux has had getrandom since 3.17")
 }
 
 fn micros(duration: std::time::Duration) -> u64 {

@@ -133,5 +133,5 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// So many random bytes, in hexadecimal.
 fn token<const LEN: usize>() -> Result<String> {
-    crate::refresh::random::<LEN>().map(|bytes| bellglass_audit::hex(&bytes))
+    Ok(bellglass_audit::hex(&bellglass_audit::random::<LEN>()?))
 }

@@ -136,7 +136,7 @@ impl Authority {
         (params.not_before, params.not_after) = (now - DAY, now + DAY);
         params.distinguished_name.push(DnType::CommonName, "bellglass");
         // By default it comes from the key, which all of them share.
-        params.serial_number = Some(crate::refresh::random::<16>()?.to_vec().into());
+        params.serial_number = Some(bellglass_audit::random::<16>()?.to_vec().into());
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Image, Name, Settings, Template};
 use crate::run_dir::RunDir;
-use crate::{Home, Installation, refresh};
+use crate::{Home, Installation};
 
 pub const IMAGE: &str = "image.erofs";
 pub const SNAPSHOTS: &str = "snapshots";
@@ -84,7 +84,7 @@ pub fn publish(home: &Home, folder: RunDir, draft: Template, source: String) -> 
     home.write(&folder.path().join(MANIFEST), &serde_json::to_vec_pretty(&manifest)?)?;
     File::open(folder.path())?.sync_all()?;
 
-    let id = format!("{:016x}", u64::from_le_bytes(refresh::random()?));
+    let id = format!("{:016x}", u64::from_le_bytes(bellglass_audit::random()?));
     [home.templates(), home.generations()]
         .iter()
         .try_for_each(|folder| home.make_folder(folder))?;

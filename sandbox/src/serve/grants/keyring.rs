@@ -5,12 +5,12 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Error, Result, anyhow};
+use bellglass_audit::random;
 use bellglass_policy::{Kept, Keyring};
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use tempfile::NamedTempFile;
 
 use crate::Home;
-use crate::refresh::random;
 use crate::serve::database::Database;
 use crate::serve::problem::Problem;
 

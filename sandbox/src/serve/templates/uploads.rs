@@ -90,7 +90,7 @@ impl Uploads {
     }
 
     fn sign(&self, text: &str) -> Result<String> {
-        let fresh = crate::refresh::random::<32>()?;
+        let fresh = bellglass_audit::random::<32>()?;
         let key = self.key.get_or_init(|| hmac::Key::new(hmac::HMAC_SHA256, &fresh));
         Ok(hex(hmac::sign(key, text.as_bytes()).as_ref()))
     }
