@@ -8,19 +8,17 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use anyhow::{Context, Result};
 use libc::{IFNAMSIZ, c_ulong, ifreq};
-use rustix::process::geteuid;
 
 /// The host and one guest, and no room for more.
 const MASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 252);
 
-/// Makes a TAP device that this user's VMMs may open. It lasts as long as its network namespace.
-pub fn create_tap(name: &str) -> Result<()> {
+/// Makes a TAP device that `owner`'s VMMs may open. It lasts as long as its network namespace.
+pub fn create_tap(name: &str, owner: u32) -> Result<()> {
     let tun = File::options().read(true).write(true).open("/dev/net/tun");
     let tun = tun.context("cannot open /dev/net/tun")?;
     let flags = libc::IFF_TAP | libc::IFF_NO_PI;
     request(tun.as_raw_fd(), libc::TUNSETIFF, name, &flags.to_le_bytes())?;
-    let owner = c_ulong::from(geteuid().as_raw());
-    for (command, number) in [(libc::TUNSETOWNER, owner), (libc::TUNSETPERSIST, 1)] {
+    for (command, number) in [(libc::TUNSETOWNER, c_ulong::from(owner)), (libc::TUNSETPERSIST, 1)] {
         // SAFETY: both commands take a number, and touch no memory of ours.
         check(unsafe { libc::ioctl(tun.as_raw_fd(), command, number) })?;
     }

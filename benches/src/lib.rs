@@ -9,7 +9,7 @@
 mod cli;
 mod client;
 mod host;
-mod interface;
+pub mod interface;
 mod manifest;
 mod plan;
 mod planner;

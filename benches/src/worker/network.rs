@@ -33,7 +33,7 @@ pub fn isolate(lanes: u8) -> Result<()> {
     }
     interface::bring_up("lo", Ipv4Addr::LOCALHOST)?;
     (0..lanes).try_for_each(|lane| {
-        interface::create_tap(&tap(lane))?;
+        interface::create_tap(&tap(lane), geteuid().as_raw())?;
         interface::bring_up(&tap(lane), host_address(lane))
     })
 }

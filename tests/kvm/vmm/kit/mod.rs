@@ -15,7 +15,6 @@ mod host;
 mod jail;
 pub mod network;
 mod process;
-mod tap;
 mod threads;
 mod tiny;
 

@@ -17,7 +17,7 @@ pub fn set_up() {
 
 pub fn set_up_for(owner: u32) {
     enter_namespaces();
-    super::tap::create(TAP, owner);
+    bellglass_bench::interface::create_tap(TAP, owner).unwrap();
     // IPv6 would send frames of its own accord.
     host_sh(&format!(
         "sysctl -e -w net.ipv6.conf.{TAP}.disable_ipv6=1
