@@ -106,6 +106,7 @@ fn nothing_is_installed_without_consent() {
         terminal.expect(if status == 0 { "Ready" } else { "nothing was installed" });
         assert_eq!(setup.wait().unwrap().code(), Some(status));
     }
+    assert!(system.apt_calls().ends_with("erofs-utils --no-remove\n"), "{}", system.apt_calls());
     assert!(system.is_ready());
 }
 

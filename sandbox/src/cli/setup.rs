@@ -14,7 +14,7 @@ use crate::{Installation, SandboxConfig, Template};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Install missing system packages without asking
+    /// Install missing system packages without asking, even if apt must remove others
     #[arg(short, long)]
     yes: bool,
     /// Build the guest kernel from this Linux 6.12 tarball, not from Debian's source package
@@ -56,7 +56,7 @@ pub async fn setup(
         if !yes {
             confirm(&packages)?;
         }
-        packages.install()?;
+        packages.install(yes)?;
     }
     for artifact in stale {
         setup::build(cache, artifact, &sources)?;

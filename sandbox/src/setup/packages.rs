@@ -135,8 +135,12 @@ impl Packages {
         format!("this system has no apt-get, so `bellglass setup` must be given: {remedies}")
     }
 
-    pub fn install(&self) -> Result<()> {
-        for call in self.apt_calls() {
+    /// To settle a conflict apt removes packages, of which our own question says nothing.
+    pub fn install(&self, may_remove: bool) -> Result<()> {
+        for mut call in self.apt_calls() {
+            if call[0] == "install" && !may_remove {
+                call.push("--no-remove");
+            }
             let mut command = Command::new(if geteuid().is_root() { "env" } else { "sudo" });
             command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-y"]).args(&call);
             // Standard output belongs to the command that `bellglass` is asked to run.
