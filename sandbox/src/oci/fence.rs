@@ -71,17 +71,62 @@ impl Resolver for Fence {
 
 #[cfg(test)]
 mod tests {
+    use std::net::UdpSocket;
+    use std::thread;
+
     use super::*;
+
+    fn fence(policy: &str) -> impl Fn(&str) -> String + use<> {
+        let fence = Fence(Policy::parse(policy, "".as_ref()).unwrap().into());
+        move |url| match fence.addresses(&url.parse().unwrap()) {
+            Ok(addresses) => format!("{addresses:?}"),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    /// Answers one lookup, which asks for both kinds of address.
+    fn answer_with(server: &UdpSocket, addresses: &[[u8; 4]]) {
+        const A: [u8; 4] = [0, 1, 0, 1];
+        for _ in 0..2 {
+            let mut query = [0; 512];
+            let (len, from) = server.recv_from(&mut query).unwrap();
+            let mut reply = query[..len].to_vec();
+            reply[2] |= 0x80;
+            for address in addresses.iter().filter(|_| query[..len].ends_with(&A)) {
+                reply.extend([&[0xc0, 12][..], &A, &[0, 0, 0, 0, 0, 4], address].concat());
+                reply[7] += 1;
+            }
+            server.send_to(&reply, from).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_name_is_checked_anew_for_each_connection() {
+        let server = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let found = fence(&format!(
+            "allow = 'registry.example.com'\nnetwork.resolvers = '{}'",
+            server.local_addr().unwrap()
+        ));
+        let found_as = |addresses| {
+            thread::scope(|scope| {
+                scope.spawn(|| answer_with(&server, addresses));
+                found("https://registry.example.com/v2/")
+            })
+        };
+        // These are only values: nothing dials them.
+        assert_eq!(found_as(&[[192, 0, 3, 1]]), "[192.0.3.1:443]");
+        for addresses in [&[[127, 0, 0, 1]][..], &[[192, 0, 3, 1], [10, 0, 0, 1]]] {
+            let refusal = found_as(addresses);
+            assert!(refusal.starts_with("registry.example.com resolves to"), "{refusal}");
+        }
+    }
 
     #[test]
     fn only_what_the_policy_opens_has_an_address() {
-        let text = "allow = ['pinned.example.com', '127.0.0.1:5000']\n\
-                    [pins]\n'pinned.example.com' = '127.0.0.1:7'";
-        let fence = Fence(Policy::parse(text, "".as_ref()).unwrap().into());
-        let found = |url: &str| match fence.addresses(&url.parse().unwrap()) {
-            Ok(addresses) => format!("{addresses:?}"),
-            Err(error) => error.to_string(),
-        };
+        let found = fence(
+            "allow = ['pinned.example.com', '127.0.0.1:5000']\n\
+             [pins]\n'pinned.example.com' = '127.0.0.1:7'",
+        );
         assert_eq!(found("https://pinned.example.com/v2/"), "[127.0.0.1:7]");
         assert_eq!(found("http://127.0.0.1:5000/"), "[127.0.0.1:5000]");
         for url in ["https://pinned.example.com:22/", "http://127.0.0.1:5000@127.0.0.1:5001/"] {

@@ -63,3 +63,34 @@ fn confine(role: Role) {
         exit::now(Code::Failure);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::env;
+    use std::process::Command;
+
+    use super::*;
+    use crate::process::signals;
+
+    const ROLES: [Role; 4] = [Role::Main, Role::Api, Role::Vcpu, Role::Disk];
+    const VICTIM: &str = "BELLGLASS_TEST_PANICKING_ROLE";
+
+    #[test]
+    fn a_panic_behind_any_filter_is_reported_as_a_bug() {
+        // It ends the process, so the test runs itself again for each role.
+        if let Ok(index) = env::var(VICTIM) {
+            signals::install().unwrap();
+            enable_filters();
+            let role = ROLES[index.parse::<usize>().unwrap()];
+            return spawn("victim".into(), role, || panic!("on purpose")).unwrap().join().unwrap();
+        }
+        let name = "process::threads::tests::a_panic_behind_any_filter_is_reported_as_a_bug";
+        for (index, role) in ROLES.iter().enumerate() {
+            let mut again = Command::new(env::current_exe().unwrap());
+            let output = again.arg(name).env(VICTIM, index.to_string()).output().unwrap();
+            let said = String::from_utf8_lossy(&output.stderr);
+            assert_eq!(output.status.code(), Some(Code::Bug as i32), "{role:?}: {said}");
+            assert!(said.contains("internal error") && said.contains("on purpose"), "{said}");
+        }
+    }
+}
