@@ -1,17 +1,16 @@
 //! What `bellglass` does on a KVM, beyond what it does on any host.
 
 use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
-use std::os::unix::process::CommandExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use bellglass_sandbox::installation::PROGRAMS;
 use bellglass_sandbox::setup::Artifact;
 use rustix::process::Signal;
 
 use crate::support::cli::{
-    Outcome, Running, assert_ends, assert_no_run_folder, bellglass, copy_of_cache, doctor, home,
+    NOBODY, Outcome, Running, assert_ends, assert_no_run_folder, bellglass, copy_of_cache, doctor,
+    home, install_for_nobody,
 };
 use crate::support::{self, BELLGLASS};
 
@@ -29,8 +28,6 @@ tests![
     a_guest_that_powers_off_is_an_error,
     output_that_cannot_be_written_is_an_error,
 ];
-
-const NOBODY: u32 = 65534;
 
 fn auto_uses_a_kvm_that_works() {
     let outcome = Outcome::of(&mut bellglass(&["run", "uname", "-sr"]));
@@ -120,17 +117,7 @@ fn roots_vmm_is_jailed_as_another_user() {
 }
 
 fn an_ordinary_users_vmm_is_jailed_too() {
-    let (programs, cache, home) = (support::scratch(), copy_of_cache(), support::scratch());
-    for name in PROGRAMS {
-        fs::copy(support::program(name), programs.join(name)).unwrap();
-    }
-    chown(&home, Some(NOBODY), None).unwrap();
-    let as_nobody = || {
-        let mut command = Command::new(programs.join(BELLGLASS));
-        command.uid(NOBODY).gid(fs::metadata("/dev/kvm").unwrap().gid()).current_dir("/");
-        command.env("BELLGLASS_HOME", &home).env("BELLGLASS_CACHE", cache.root());
-        command
-    };
+    let (as_nobody, home) = (install_for_nobody(), home());
     assert_eq!(jailed_user(as_nobody(), &home), NOBODY);
     let (report, jail) = doctor(&mut as_nobody(), "jail");
     assert!(report["ready"] == true && jail["detail"].to_string().contains("rootless"), "{report}");

@@ -24,6 +24,7 @@ tests![
     a_real_value_is_for_one_step_and_marks_its_sandbox => 300,
     a_builds_steps_obey_the_policy => 300,
 ];
+tests![long: clones_with_one_address_transfer_at_once_and_are_audited_apart => 300];
 
 const CANARY: &str = "canary-7f3a91c25be04d68";
 
@@ -259,6 +260,27 @@ async fn a_real_value_is_for_one_step_and_marks_its_sandbox() {
     assert_eq!(shell(&resumed, KEPT).await, "IN_ENV=[REDACTED]\n");
     let log = Log::of(id);
     assert!(log.text.contains(r#"["/bin/true","[REDACTED]"]"#) && !log.text.contains(CANARY));
+}
+
+async fn clones_with_one_address_transfer_at_once_and_are_audited_apart() {
+    let (_server, policy) = server_and_policy();
+    let parent = start_under(&policy).await;
+    let fetch = async |sandbox: &Sandbox, times: usize| {
+        let wget = "wget -qO- http://api.example.com/large";
+        let script = format!("for _ in $(seq {times}); do {wget}; done | wc -c");
+        assert_eq!(shell(sandbox, &script).await, format!("{}\n", 300_000 * times));
+    };
+    fetch(&parent, 1).await;
+    let [first, second] = parent.fork(2).await.unwrap().try_into().ok().unwrap();
+    tokio::join!(fetch(&parent, 2), fetch(&first, 4), fetch(&second, 5));
+
+    shell(&parent, "httpd -p 8080 -h /etc && wget -qO- http://198.18.0.2:8080/hostname").await;
+    shell(&first, "! wget -qO- http://198.18.0.2:8080/hostname").await;
+    for (sandbox, downloads) in [(parent, 3), (first, 4), (second, 5)] {
+        let id = sandbox.id();
+        sandbox.stop().await;
+        assert_eq!(Log::of(id).all("net.connection").len(), downloads);
+    }
 }
 
 fn a_builds_steps_obey_the_policy() {

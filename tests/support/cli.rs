@@ -2,16 +2,21 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
 use bellglass_sandbox::Cache;
+use bellglass_sandbox::installation::PROGRAMS;
 use bellglass_sandbox::setup::Artifact;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{BELLGLASS, eventually, exits_within, installation, program, scratch};
+
+pub const NOBODY: u32 = 65534;
 
 pub fn bellglass(arguments: &[&str]) -> Command {
     let mut command = Command::new(program(BELLGLASS));
@@ -162,6 +167,24 @@ pub fn copy_of_cache() -> Cache {
         }
     }
     copy
+}
+
+/// Gives this test's home to an ordinary user. The result makes that user's `bellglass` commands.
+pub fn install_for_nobody() -> impl Fn() -> Command {
+    let (programs, cache) = (scratch(), copy_of_cache());
+    for name in PROGRAMS {
+        fs::copy(program(name), programs.join(name)).unwrap();
+    }
+    // Finding the cache has made root's folders there.
+    fs::remove_dir_all(home()).unwrap();
+    fs::create_dir(home()).unwrap();
+    chown(home(), Some(NOBODY), None).unwrap();
+    move || {
+        let mut command = Command::new(programs.join(BELLGLASS));
+        command.uid(NOBODY).gid(fs::metadata("/dev/kvm").unwrap().gid()).current_dir("/");
+        command.env("BELLGLASS_CACHE", cache.root());
+        command
+    }
 }
 
 /// What `doctor --json` says, and its check of the given name.

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::PathBuf;
-use std::process::Child;
+use std::process::{Child, Command};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -34,15 +34,18 @@ impl Daemon {
     }
 
     pub fn with_variables(options: &[&str], variables: &[(&str, &str)]) -> Self {
+        Self::of(bellglass(&[]).envs(variables.iter().copied()), options)
+    }
+
+    pub fn of(bellglass: &mut Command, options: &[&str]) -> Self {
         let log = scratch().join("log");
-        let mut serve = bellglass(&["serve", "--listen=127.0.0.1:0"]);
+        let serve = bellglass.args(["serve", "--listen=127.0.0.1:0"]);
         if !options
             .iter()
             .any(|option| option.starts_with("--pool") || option.starts_with("--warm"))
         {
             serve.arg("--pool-max=0");
         }
-        serve.envs(variables.iter().copied());
         serve.args(options).env("BELLGLASS_API_KEY", KEY).stderr(File::create(&log).unwrap());
         let mut daemon = Self { child: serve.spawn().unwrap(), url: String::new(), log };
         daemon.url = eventually("the daemon", || {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::kit::{Sandbox, operate, start_message, stdout_of};
 use crate::kit::policy_file;
-use crate::support::cli::{assert_ends, home};
+use crate::support::cli::{assert_ends, home, install_for_nobody};
 use crate::support::daemon::{Daemon, KEY, vmms};
 use crate::support::log::Log;
 use crate::support::server::{Server, reply};
@@ -18,6 +18,7 @@ use crate::support::{eventually, installation};
 tests![long:
     the_living_are_adopted_with_their_commands_and_the_rest_are_cleared_away => 300,
     a_kill_at_any_moment_leaves_each_sandbox_working_or_gone => 600,
+    an_ordinary_users_daemon_adopts_its_own,
     time_under_an_earlier_daemon_counts_towards_the_maximum,
     one_whose_policy_has_broken_is_adopted_without_a_network,
 ];
@@ -120,6 +121,24 @@ fn the_living_are_adopted_with_their_commands_and_the_rest_are_cleared_away() {
         Vec::from_iter(log.all("program.started").iter().map(|it| it["program"].as_u64().unwrap()));
     assert!(programs.windows(2).all(|pair| pair[0] + 2 == pair[1]), "{programs:?}");
     assert_eq!(vmms(), []);
+}
+
+fn an_ordinary_users_daemon_adopts_its_own() {
+    let as_nobody = install_for_nobody();
+    let daemon = Daemon::of(&mut as_nobody(), &[]);
+    let sandbox = Sandbox::create(&daemon, KEY, json!({}));
+    sandbox.write(&daemon, "kept");
+    let vmm = vmm_of(&sandbox);
+    daemon.end_with(Signal::KILL);
+
+    let daemon = Daemon::of(&mut as_nobody(), &[]);
+    assert_eq!((sandbox.shell(&daemon, "cat /note").as_str(), vmm_of(&sandbox)), ("kept", vmm));
+    sandbox.act(&daemon, "pause").expect(204, "");
+    assert_ends(vmm.as_raw_pid().cast_unsigned());
+    sandbox.act(&daemon, "connect").expect(201, "");
+    sandbox.read(&daemon).expect(200, "kept");
+    sandbox.kill(&daemon);
+    assert_eq!((sandbox.log().end(), sandbox.log().all("sandbox.adopted").len()), ("stopped", 1));
 }
 
 fn time_under_an_earlier_daemon_counts_towards_the_maximum() {

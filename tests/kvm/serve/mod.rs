@@ -2,6 +2,7 @@
 
 mod adoption;
 mod cli;
+mod forms;
 mod kit;
 mod network;
 mod pools;

@@ -2,6 +2,10 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::io::{Read, Write};
+
+use bellglass_protocol::{AGENT_PORT, encode};
+use bellglass_sandbox::refresh::{self, Persona};
 
 use super::files::{Snapshot, copy_sparse};
 use super::guest_log::assert_reseeded_without_complaint;
@@ -10,6 +14,7 @@ use crate::vmm::kit::network::TAP;
 use crate::vmm::kit::*;
 
 tests![clones_share_nothing_that_they_write => 300, a_nic_moves_to_another_tap];
+tests![long: the_agent_reseeds_clones_that_have_no_vmgenid => 300];
 
 fn clones_share_nothing_that_they_write() {
     let (disk, vsock) = (file_of(&[0; 512]), support::scratch().join(VSOCK));
@@ -44,6 +49,27 @@ fn clones_share_nothing_that_they_write() {
     }
     assert_eq!(fs::read(disk).unwrap(), [0; 512]);
     snapshot.assert_same_memory(&untouched);
+}
+
+fn the_agent_reseeds_clones_that_have_no_vmgenid() {
+    let parent = Vmm::boot(&Config::with_agent().boot_args("acpi=off"));
+    // A young kernel reseeds by itself every few seconds, which would hide a failure.
+    parent.guest().sh("sleep 20");
+    let snapshot = Snapshot::of(&parent);
+    drop(parent);
+    let first_random = |is_refreshed: bool| {
+        let vmm = snapshot.restore();
+        let guest = vmm.guest();
+        if is_refreshed {
+            let mut agent = guest.connect(AGENT_PORT).unwrap();
+            agent.write_all(&encode(&refresh::request(Persona::Kept).unwrap()).unwrap()).unwrap();
+            agent.read_exact(&mut [0]).unwrap();
+        }
+        guest.sh("od -An -tx8 -N16 /dev/urandom")
+    };
+    let distinct = |is_refreshed| HashSet::from([is_refreshed; 4].map(first_random)).len();
+    assert!(distinct(false) < 4, "the control's clones should repeat themselves");
+    assert_eq!(distinct(true), 4);
 }
 
 fn a_nic_moves_to_another_tap() {
