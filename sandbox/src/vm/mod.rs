@@ -29,8 +29,10 @@ use crate::working_set::WorkingSet;
 use crate::{Guest, Installation, SandboxConfig};
 
 /// The console is slow, so it gets only what is critical. `acpi=force` also tells the VMM to leave
-/// devices off the command line. On a ramfs the agent is not copied out of its initrd.
-pub const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 acpi=force rootfstype=ramfs i8042.nokbd i8042.noaux";
+/// devices off the command line. On a ramfs the agent is not copied out of its initrd. The TSC's
+/// watchdog would wake an idle guest twice a second, and without an invariant TSC it uses kvmclock.
+pub const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 acpi=force \
+    rootfstype=ramfs i8042.nokbd i8042.noaux tsc=nowatchdog";
 
 /// Far above any real boot, since a busy emulated host takes seconds.
 const BOOT_LIMIT: Duration = Duration::from_secs(60);
