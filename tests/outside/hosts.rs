@@ -1,7 +1,8 @@
 //! Choosing a host on this machine, whatever its KVM is like, and the emulated host's library API.
 
-use std::fs;
+use std::fs::{self, Permissions};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
 
 use bellglass_sandbox::cpio::Archive;
 use bellglass_sandbox::host::EmulatedHost;
@@ -13,6 +14,7 @@ use crate::support::{self, installation};
 tests![
     auto_picks_a_host_that_works,
     the_emulated_host_sees_only_what_it_is_given,
+    a_host_that_panics_in_its_boot_gets_one_more => 240,
     the_counted_clock_skips_sleeps,
     another_program_reads_our_archives,
 ];
@@ -34,6 +36,30 @@ fn auto_picks_a_host_that_works() {
     } else {
         native.success();
     }
+}
+
+fn a_host_that_panics_in_its_boot_gets_one_more() {
+    let run_with_panics = |panics: usize| {
+        let (folder, path) = (support::scratch(), std::env::var("PATH").unwrap());
+        let (qemu, boots) = (folder.join("qemu-system-x86_64"), folder.join("boots"));
+        let script = format!(
+            r#"#!/bin/sh
+            echo >>"{boots}"
+            if [ "$(wc -l <"{boots}")" -le {panics} ]; then
+                set -- "$@" -append 'console=ttyS0 quiet panic=-1 rdinit=/missing'
+            fi
+            PATH='{path}' exec qemu-system-x86_64 "$@""#,
+            boots = boots.display()
+        );
+        fs::write(&qemu, script).unwrap();
+        fs::set_permissions(&qemu, Permissions::from_mode(0o755)).unwrap();
+        let mut run = bellglass(&["--host", "emulated", "run", "echo", "once"]);
+        let outcome = Outcome::of(run.env("PATH", format!("{}:{path}", folder.display())));
+        assert_eq!(fs::read_to_string(boots).unwrap().lines().count(), 2, "{outcome:?}");
+        outcome
+    };
+    assert_eq!(run_with_panics(1).success(), "once\n");
+    run_with_panics(9).failure(125, &["the emulated host did not start", "Kernel panic"]);
 }
 
 async fn shell(host: &EmulatedHost, script: &str, argument: &[u8]) -> String {

@@ -117,14 +117,6 @@ impl EmulatedHost {
         installation: &Installation,
         mut exec: Exec,
     ) -> Result<(Emulator, Execution)> {
-        let (ours, theirs) = UnixStream::pair()?;
-        // Packing the initrd would hold up the other sandboxes of this thread.
-        let (host, installation) = (self.clone(), installation.clone());
-        let qemu = spawn_blocking(move || host.qemu(&installation, theirs)).await??;
-        let machine = Machine::spawn("QEMU", qemu)?;
-        ours.set_nonblocking(true)?;
-        let mut connection = Connection::new(tokio::net::UnixStream::from_std(ours)?);
-
         let Inside { programs, cache, scratch, .. } = INSIDE;
         let defaults = [
             ("PATH", format!("{programs}:/usr/sbin:/usr/bin:/sbin:/bin")),
@@ -134,16 +126,44 @@ impl EmulatedHost {
         exec.env.splice(..0, defaults.map(|(name, value)| (name.into(), value.into())));
 
         let start = async {
-            machine.expect("its boot", BOOT_LIMIT, connection.greeting()).await?;
-            Execution::start(connection, exec, machine.ending()).await
+            let (machine, connection) = self.boot(installation).await?;
+            match Execution::start(connection, exec, machine.ending()).await {
+                Ok(execution) => Ok((Emulator(machine), execution)),
+                Err(error) => {
+                    machine.stop().await;
+                    Err(error)
+                }
+            }
         };
-        match start.await {
-            Ok(execution) => Ok((Emulator(machine), execution)),
-            Err(error) => {
-                machine.stop().await;
-                Err(error.context("the emulated host did not start"))
+        start.await.context("the emulated host did not start")
+    }
+
+    /// On rare boots the emulated CPU's flags are corrupt, and Linux panics as it patches itself.
+    /// No command has run by then, so a second boot is safe.
+    async fn boot(&self, installation: &Installation) -> Result<(Machine, Connection)> {
+        let mut may_retry = true;
+        loop {
+            let (machine, mut connection) = self.power_on(installation).await?;
+            let Err(error) = machine.expect("its boot", BOOT_LIMIT, connection.greeting()).await
+            else {
+                return Ok((machine, connection));
+            };
+            let has_panicked = String::from_utf8_lossy(&machine.console()).contains("Kernel panic");
+            machine.stop().await;
+            if !(has_panicked && std::mem::take(&mut may_retry)) {
+                return Err(error);
             }
         }
+    }
+
+    async fn power_on(&self, installation: &Installation) -> Result<(Machine, Connection)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        // Packing the initrd would hold up the other sandboxes of this thread.
+        let (host, installation) = (self.clone(), installation.clone());
+        let qemu = spawn_blocking(move || host.qemu(&installation, theirs)).await??;
+        let machine = Machine::spawn("QEMU", qemu)?;
+        ours.set_nonblocking(true)?;
+        Ok((machine, Connection::new(tokio::net::UnixStream::from_std(ours)?)))
     }
 
     fn qemu(&self, installation: &Installation, port: UnixStream) -> Result<Command> {
