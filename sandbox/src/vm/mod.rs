@@ -174,9 +174,11 @@ impl Vm {
 
     /// The far end of the guest's link.
     pub async fn nic(&self) -> Result<UnixStream> {
-        UnixStream::connect(descriptor_path(&self.nic))
-            .await
-            .context("cannot reach the guest's NIC")
+        let link = UnixStream::connect(descriptor_path(&self.nic)).await;
+        let link = link.context("cannot reach the guest's NIC")?;
+        // By default it holds only three full frames. The kernel caps this.
+        rustix::net::sockopt::set_socket_send_buffer_size(&link, 512 << 10)?;
+        Ok(link)
     }
 }
 
