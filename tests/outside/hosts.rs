@@ -1,8 +1,7 @@
 //! Choosing a host on this machine, whatever its KVM is like, and the emulated host's library API.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 
 use bellglass_sandbox::cpio::Archive;
 use bellglass_sandbox::host::EmulatedHost;
@@ -43,16 +42,14 @@ fn a_host_that_panics_in_its_boot_gets_one_more() {
         let (folder, path) = (support::scratch(), std::env::var("PATH").unwrap());
         let (qemu, boots) = (folder.join("qemu-system-x86_64"), folder.join("boots"));
         let script = format!(
-            r#"#!/bin/sh
-            echo >>"{boots}"
+            r#"echo >>"{boots}"
             if [ "$(wc -l <"{boots}")" -le {panics} ]; then
                 set -- "$@" -append 'console=ttyS0 quiet panic=-1 rdinit=/missing'
             fi
             PATH='{path}' exec qemu-system-x86_64 "$@""#,
             boots = boots.display()
         );
-        fs::write(&qemu, script).unwrap();
-        fs::set_permissions(&qemu, Permissions::from_mode(0o755)).unwrap();
+        support::write_script(&qemu, &script);
         let mut run = bellglass(&["--host", "emulated", "run", "echo", "once"]);
         let outcome = Outcome::of(run.env("PATH", format!("{}:{path}", folder.display())));
         assert_eq!(fs::read_to_string(boots).unwrap().lines().count(), 2, "{outcome:?}");

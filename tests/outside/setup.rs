@@ -2,8 +2,8 @@
 //!
 //! The two kernels take minutes, so their builds are borrowed from the real cache.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -61,8 +61,7 @@ impl System {
 
     fn replace(&self, program: &str, script: &str) {
         self.remove(program);
-        fs::write(self.bin.join(program), format!("#!/bin/sh\n{script}\n")).unwrap();
-        fs::set_permissions(self.bin.join(program), Permissions::from_mode(0o755)).unwrap();
+        support::write_script(&self.bin.join(program), script);
     }
 
     fn bellglass(&self, arguments: &[&str]) -> Command {

@@ -14,7 +14,7 @@ fn field(name: &str, path: &str) -> String {
 }
 
 fn a_form_writes_only_what_it_may_and_is_not_buffered_without_end() {
-    let daemon = Daemon::start(&["--pool-max=0"]);
+    let daemon = Daemon::start(&[]);
     let sandbox = Sandbox::create(&daemon, KEY, json!({}));
     let post = |query: &str, form: &str| {
         let [id, token, _] = sandbox.headers();

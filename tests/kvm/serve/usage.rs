@@ -15,7 +15,7 @@ tests![long: an_idle_guest_has_samples_without_being_woken => 240];
 const WAIT: Duration = Duration::from_secs(6);
 
 fn an_idle_guest_has_samples_without_being_woken() {
-    let daemon = Daemon::start(&["--pool-max=0"]);
+    let daemon = Daemon::start(&[]);
     let sandbox = Sandbox::create(&daemon, KEY, json!({}));
     let route = format!("GET /sandboxes/{}/metrics", sandbox.id);
     let samples = || match daemon.call(KEY, &route, Value::Null).expect(200, "") {

@@ -3,11 +3,9 @@
 mod mock;
 mod real;
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -87,12 +85,10 @@ fn a_token_is_fetched_renewed_and_kept_from_other_hosts() {
     let helpers = scratch();
     let answer = r#"{"Username": "user", "Secret": "sesame"}"#;
     let script = format!(
-        "#!/bin/sh\nread -r server\n[ \"$1 $server\" = 'get {}' ] && echo '{answer}'\n",
+        "read -r server\n[ \"$1 $server\" = 'get {}' ] && echo '{answer}'",
         registry.address
     );
-    fs::write(helpers.join("docker-credential-test"), script).unwrap();
-    fs::set_permissions(helpers.join("docker-credential-test"), Permissions::from_mode(0o755))
-        .unwrap();
+    crate::support::write_script(&helpers.join("docker-credential-test"), &script);
     for config in [
         json!({ "auths": { &registry.address: { "auth": LOGIN } } }),
         json!({ "auths": { &registry.address: { "identitytoken": "identity" } } }),
