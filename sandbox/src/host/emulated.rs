@@ -36,6 +36,7 @@ const BOOT_ARGS: &str = "console=ttyS0 quiet panic=-1 mitigations=off tsc=reliab
     cryptomgr.notests initcall_blacklist=jent_mod_init,trace_eval_init";
 
 const BOOT_LIMIT: Duration = Duration::from_secs(120);
+const NOT_STARTED: &str = "the emulated host did not start";
 
 /// Where things are on the emulated host.
 pub struct Inside {
@@ -125,17 +126,14 @@ impl EmulatedHost {
         ];
         exec.env.splice(..0, defaults.map(|(name, value)| (name.into(), value.into())));
 
-        let start = async {
-            let (machine, connection) = self.boot(installation).await?;
-            match Execution::start(connection, exec, machine.ending()).await {
-                Ok(execution) => Ok((Emulator(machine), execution)),
-                Err(error) => {
-                    machine.stop().await;
-                    Err(error)
-                }
+        let (machine, connection) = self.boot(installation).await?;
+        match Execution::start(connection, exec, machine.ending()).await {
+            Ok(execution) => Ok((Emulator(machine), execution)),
+            Err(error) => {
+                machine.stop().await;
+                Err(error.context(NOT_STARTED))
             }
-        };
-        start.await.context("the emulated host did not start")
+        }
     }
 
     /// On rare boots the emulated CPU's flags are corrupt, and Linux panics as it patches itself.
@@ -150,9 +148,10 @@ impl EmulatedHost {
             };
             let has_panicked = String::from_utf8_lossy(&machine.console()).contains("Kernel panic");
             machine.stop().await;
-            if !(has_panicked && std::mem::take(&mut may_retry)) {
-                return Err(error);
+            if !(has_panicked && may_retry) {
+                return Err(error.context(NOT_STARTED));
             }
+            may_retry = false;
         }
     }
 
