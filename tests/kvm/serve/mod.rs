@@ -7,6 +7,7 @@ mod kit;
 mod network;
 mod pools;
 mod ports;
+mod release;
 mod templates;
 mod usage;
 mod web;
