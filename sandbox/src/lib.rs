@@ -32,6 +32,7 @@ mod oversight;
 pub mod refresh;
 mod run_dir;
 mod sandbox;
+mod sealing;
 mod serve;
 pub mod setup;
 mod snapshot;
