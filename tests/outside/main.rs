@@ -9,6 +9,7 @@ mod support;
 
 mod clients;
 mod copies;
+mod daemon_limits;
 #[path = "../shared/files.rs"]
 mod files;
 mod hosts;

@@ -1,0 +1,1 @@
+//! Checks the daemon's audit logs: their segments, and when they expire.

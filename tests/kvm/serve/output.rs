@@ -1,0 +1,1 @@
+//! Checks that no output of a command is lost at a pause or an adoption.
