@@ -41,12 +41,33 @@ pub struct Jail {
     pub is_lasting: bool,
 }
 
+/// How a jail gets the rights to confine its program.
 #[derive(Clone, Copy)]
-enum Confinement {
-    /// The VMM drops to this user and group.
+pub enum Confinement {
+    /// The program drops to this user and group.
     As(u32),
     Rootless,
     None,
+}
+
+impl Confinement {
+    /// The strongest confinement that this user can give to a jail in `folder`.
+    pub fn strongest(folder: &Path) -> Result<Self> {
+        if !may_take_any_id() {
+            return Ok(Self::Rootless);
+        }
+        // Live folders have distinct inodes, so VMMs all but never share an id.
+        Ok(Self::As(FIRST_ID + u32::try_from(fs::metadata(folder)?.ino() % IDS)?))
+    }
+
+    /// The jailer's flags for it. There are none where the jailer is not used.
+    pub fn flags(self) -> Vec<String> {
+        match self {
+            Self::As(id) => vec!["--uid".into(), id.to_string(), "--gid".into(), id.to_string()],
+            Self::Rootless => vec!["--rootless".into()],
+            Self::None => Vec::new(),
+        }
+    }
 }
 
 impl Jail {
@@ -56,14 +77,8 @@ impl Jail {
             RunDir::create_in(&installation.home.jails()).context("cannot make a run folder")?;
         let (root, is_lasting) = (root(), installation.home.is_lasting());
         fs::create_dir_all(folder.path().join(&root))?;
-        let confinement = if !confined {
-            Confinement::None
-        } else if may_take_any_id() {
-            // Live folders have distinct inodes, so VMMs all but never share an id.
-            Confinement::As(FIRST_ID + u32::try_from(fs::metadata(folder.path())?.ino() % IDS)?)
-        } else {
-            Confinement::Rootless
-        };
+        let confinement =
+            if confined { Confinement::strongest(folder.path())? } else { Confinement::None };
         Ok(Self { folder, root, confinement, shown: Vec::new(), is_lasting })
     }
 
@@ -125,13 +140,10 @@ impl Jail {
     /// The command that becomes the VMM. Its own arguments come next.
     pub fn command(&self, installation: &Installation) -> Result<Command> {
         let vmm = installation.program(VMM)?;
-        let identity = match self.confinement {
-            Confinement::As(id) => {
-                vec!["--uid".into(), id.to_string(), "--gid".into(), id.to_string()]
-            }
-            Confinement::Rootless => vec!["--rootless".to_owned()],
-            Confinement::None => return self.unconfined(&vmm),
-        };
+        if matches!(self.confinement, Confinement::None) {
+            return self.unconfined(&vmm);
+        }
+        let identity = self.confinement.flags();
         let mut jailer = Command::new(installation.program(JAILER)?);
         jailer.args(identity).args(["--id", JAIL_ID, "--new-netns", "--exec-file"]).arg(&vmm);
         // A copy would take a fifth of the start, and clones share their guests' pages anyway.
