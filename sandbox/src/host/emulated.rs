@@ -11,6 +11,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -99,15 +100,23 @@ impl Default for EmulatedHost {
 }
 
 /// A running emulated host. Dropping it ends it.
-pub struct Emulator(Machine);
+pub struct Emulator {
+    machine: Machine,
+    scratch: Arc<File>,
+}
 
 impl Emulator {
     pub(super) fn killer(&self) -> Killer {
-        self.0.killer()
+        self.machine.killer()
+    }
+
+    /// The nameless sparse file behind [`Inside::scratch`].
+    pub fn scratch(&self) -> &Arc<File> {
+        &self.scratch
     }
 
     pub async fn stop(self) {
-        self.0.stop().await;
+        self.machine.stop().await;
     }
 }
 
@@ -126,11 +135,11 @@ impl EmulatedHost {
         ];
         exec.env.splice(..0, defaults.map(|(name, value)| (name.into(), value.into())));
 
-        let (machine, connection) = self.boot(installation).await?;
-        match Execution::start(connection, exec, machine.ending()).await {
-            Ok(execution) => Ok((Emulator(machine), execution)),
+        let (emulator, connection) = self.boot(installation).await?;
+        match Execution::start(connection, exec, emulator.machine.ending()).await {
+            Ok(execution) => Ok((emulator, execution)),
             Err(error) => {
-                machine.stop().await;
+                emulator.stop().await;
                 Err(error.context(NOT_STARTED))
             }
         }
@@ -138,16 +147,17 @@ impl EmulatedHost {
 
     /// On rare boots the emulated CPU's flags are corrupt, and Linux panics as it patches itself.
     /// No command has run by then, so a second boot is safe.
-    async fn boot(&self, installation: &Installation) -> Result<(Machine, Connection)> {
+    async fn boot(&self, installation: &Installation) -> Result<(Emulator, Connection)> {
         let mut may_retry = true;
         loop {
-            let (machine, mut connection) = self.power_on(installation).await?;
+            let (emulator, mut connection) = self.power_on(installation).await?;
+            let machine = &emulator.machine;
             let Err(error) = machine.expect("its boot", BOOT_LIMIT, connection.greeting()).await
             else {
-                return Ok((machine, connection));
+                return Ok((emulator, connection));
             };
             let has_panicked = String::from_utf8_lossy(&machine.console()).contains("Kernel panic");
-            machine.stop().await;
+            emulator.stop().await;
             if !(has_panicked && may_retry) {
                 return Err(error.context(NOT_STARTED));
             }
@@ -155,17 +165,18 @@ impl EmulatedHost {
         }
     }
 
-    async fn power_on(&self, installation: &Installation) -> Result<(Machine, Connection)> {
+    async fn power_on(&self, installation: &Installation) -> Result<(Emulator, Connection)> {
         let (ours, theirs) = UnixStream::pair()?;
         // Packing the initrd would hold up the other sandboxes of this thread.
         let (host, installation) = (self.clone(), installation.clone());
-        let qemu = spawn_blocking(move || host.qemu(&installation, theirs)).await??;
-        let machine = Machine::spawn("QEMU", qemu)?;
+        let (qemu, scratch) = spawn_blocking(move || host.qemu(&installation, theirs)).await??;
+        let emulator = Emulator { machine: Machine::spawn("QEMU", qemu)?, scratch: scratch.into() };
         ours.set_nonblocking(true)?;
-        Ok((machine, Connection::new(tokio::net::UnixStream::from_std(ours)?)))
+        Ok((emulator, Connection::new(tokio::net::UnixStream::from_std(ours)?)))
     }
 
-    fn qemu(&self, installation: &Installation, port: UnixStream) -> Result<Command> {
+    /// Returns the command, and the file of its scratch disk.
+    fn qemu(&self, installation: &Installation, port: UnixStream) -> Result<(Command, File)> {
         let Installation { cache, home, .. } = installation;
         let kernel = cache.require(Artifact::StockKernel)?;
         let shares: Vec<_> =
@@ -198,6 +209,7 @@ impl EmulatedHost {
         let drive =
             "if=virtio,format=raw,cache=unsafe,discard=unmap,werror=report,file.locking=off";
         qemu.args(["-drive", &format!("{drive},file=/proc/self/fd/{}", scratch.as_raw_fd())]);
+        let our_scratch = scratch.try_clone()?;
         let mut descriptors = vec![initrd.into(), scratch.into(), OwnedFd::from(port)];
         for Drive { path, writable } in &self.drives {
             let file =
@@ -216,7 +228,7 @@ impl EmulatedHost {
             qemu.arg("-virtfs").arg(virtfs("root", Path::new("/"), ",readonly=on"));
         }
         inherit(&mut qemu, descriptors);
-        Ok(qemu)
+        Ok((qemu, our_scratch))
     }
 
     /// The layout is described in `rootfs/emulated-host/init`.
