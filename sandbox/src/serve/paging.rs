@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use hyper::StatusCode;
 use serde_json::Value;
 
-use super::body::json_reply;
+use super::body::json_array;
 use super::problem::{Outcome, Problem};
 
 const LONGEST: u32 = 100;
@@ -28,8 +27,8 @@ pub fn page<Item>(
     describe: impl Fn(&Item) -> Result<Value>,
 ) -> Outcome {
     let (page, rest) = found.split_at(found.len().min(limit as usize));
-    let items = page.iter().map(|(_, item)| describe(item)).collect::<Result<_>>()?;
-    let mut response = json_reply(StatusCode::OK, &items);
+    let items = page.iter().map(|(_, item)| Ok(describe(item)?.to_string()));
+    let mut response = json_array("", items.collect::<Result<Vec<_>>>()?, "");
     if let Some((place, _)) = page.last().filter(|_| !rest.is_empty()) {
         let token = place.parse().expect("a place is made of ids, names and digits");
         response.headers_mut().insert("x-next-token", token);

@@ -8,41 +8,64 @@ use super::body::{Request, Response, reply};
 use super::fleet::Fleet;
 use super::inside::{self, Address};
 use super::problem::{Outcome, Problem};
-use super::{control, envd, report, templates, web};
+use super::server::Ticket;
+use super::{control, report, templates, web};
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
-pub async fn answer(fleet: &Arc<Fleet>, request: Request) -> Response {
-    let is_rpc = envd::is_rpc(request.uri().path());
-    let response = route(fleet, request).await.unwrap_or_else(|problem| {
-        problem.reply(&if is_rpc { problem.to_rpc_json() } else { problem.to_json() })
-    });
-    report::count("requests_total", &format!("status=\"{}\"", response.status().as_u16()), 1.0);
-    response
-}
-
-async fn route(fleet: &Arc<Fleet>, request: Request) -> Outcome {
+pub async fn answer(fleet: &Arc<Fleet>, ticket: &Arc<Ticket>, request: Request) -> Outcome {
     if let Some(address) = Address::of(&request)? {
         return inside::answer(fleet, address, request).await;
     }
-    match (request.method(), request.uri().path()) {
-        (&Method::GET, "/readyz") if fleet.is_draining() => {
+    let is_get = request.method() == Method::GET;
+    match request.uri().path() {
+        "/readyz" if is_get && fleet.is_draining() => {
             Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, "draining"))
         }
-        (&Method::GET, "/healthz" | "/readyz") => Ok(reply(StatusCode::OK, TEXT, "ok\n")),
-        (&Method::GET, "/metrics") => {
-            let all = fleet.all();
-            let running = all.iter().filter(|entry| entry.is_running()).count();
-            Ok(reply(
-                StatusCode::OK,
-                "text/plain; version=0.0.4",
-                report::metrics(running, all.len() - running, fleet.pools.spares()),
-            ))
+        "/healthz" | "/readyz" if is_get => Ok(reply(StatusCode::OK, TEXT, "ok\n")),
+        "/metrics" if is_get => {
+            if admit_by_key(fleet, ticket, &request).is_err() {
+                ticket.admit_metrics()?;
+            }
+            Ok(metrics(fleet))
         }
-        (_, path) if path == "/ui" || path.starts_with("/ui/") => web::answer(fleet, request).await,
-        (_, path) if path.starts_with(templates::UPLOADS) => {
+        path if path == "/ui" || path.starts_with("/ui/") => {
+            // The page itself needs no key, and `web` refuses the rest without one.
+            if let Ok(project) = control::authenticate(fleet, &request) {
+                ticket.admit_control(&project.name)?;
+                ticket.reserve_answer(0).await?;
+            }
+            web::answer(fleet, request).await
+        }
+        path if path.starts_with(templates::UPLOADS) => {
+            ticket.admit_build_upload()?;
             templates::upload(fleet, request).await
         }
-        _ => control::answer(fleet, request).await,
+        _ if is_get => {
+            admit_by_key(fleet, ticket, &request)?;
+            ticket.reserve_answer(0).await?;
+            control::answer(fleet, request).await
+        }
+        _ => {
+            admit_by_key(fleet, ticket, &request)?;
+            // A change outlasts a client that leaves, and its ticket must count its memory as long.
+            let (fleet, ticket) = (fleet.clone(), ticket.clone());
+            control::to_the_end(async move {
+                let _ticket = ticket;
+                control::answer(&fleet, request).await
+            })
+            .await
+        }
     }
+}
+
+fn admit_by_key(fleet: &Fleet, ticket: &Ticket, request: &Request) -> Outcome<()> {
+    ticket.admit_control(&control::authenticate(fleet, request)?.name)
+}
+
+fn metrics(fleet: &Fleet) -> Response {
+    let all = fleet.all();
+    let running = all.iter().filter(|entry| entry.is_running()).count();
+    let text = report::metrics(running, all.len() - running, fleet.pools.spares());
+    reply(StatusCode::OK, "text/plain; version=0.0.4", text)
 }

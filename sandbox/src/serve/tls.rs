@@ -1,9 +1,11 @@
 //! TLS on the daemon's port, with the operator's certificate or with an authority of its own.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io::Write;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
@@ -20,9 +22,13 @@ use rustls::sign::CertifiedKey;
 use tempfile::NamedTempFile;
 use tokio_rustls::TlsAcceptor;
 
+use super::lock;
 use crate::Home;
 
 const DAY: Duration = Duration::from_secs(86_400);
+
+/// The most certificates that the daemon's authority keeps for further handshakes.
+const MAX_KEPT_CERTIFICATES: usize = 1024;
 
 #[derive(Clone, clap::Args)]
 #[group(skip)]
@@ -36,11 +42,34 @@ pub struct Options {
     /// Its key, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// A proxy takes TLS for the daemon: take plain HTTP from any address, and trust X-Forwarded-Proto
+    #[arg(long)]
+    pub behind_proxy: bool,
+    /// Take plain HTTP from any address. Keys and tokens then cross the network in clear
+    #[arg(long)]
+    plain_http: bool,
 }
 
 impl Options {
     pub fn is_on(&self) -> bool {
         self.tls || self.tls_cert.is_some()
+    }
+
+    /// Says whether plain HTTP is taken from beyond loopback.
+    pub fn allows_plain_http(&self) -> bool {
+        self.plain_http || self.behind_proxy
+    }
+
+    /// Refuses an address at which clients could only send their keys in clear, unless that was asked for.
+    #[allow(dead_code, reason = "`serve` is about to call it")]
+    pub fn check_address(&self, listen: SocketAddr) -> Result<()> {
+        ensure!(
+            listen.ip().to_canonical().is_loopback() || self.is_on() || self.allows_plain_http(),
+            "--listen {listen} is beyond loopback, where plain HTTP would carry keys in clear. Give \
+             --tls or --tls-cert, or --behind-proxy if a proxy takes TLS, or --plain-http on a \
+             network that you trust"
+        );
+        Ok(())
     }
 
     /// `domain` has no port.
@@ -94,6 +123,8 @@ struct Authority {
     domain: String,
     issuer: Issuer<'static, KeyPair>,
     leaf_key: KeyPair,
+    /// The certificates made so far by their name, each with its time since the epoch.
+    certificates: Mutex<HashMap<String, (Duration, Arc<CertifiedKey>)>>,
 }
 
 impl Authority {
@@ -127,12 +158,29 @@ impl Authority {
             domain: domain.to_owned(),
             issuer: Issuer::new(params, key),
             leaf_key: KeyPair::generate()?,
+            certificates: Mutex::default(),
         })
     }
 
-    fn certify(&self, name: &str) -> Result<CertifiedKey> {
+    /// Gives the name's certificate, which is made anew only once half of its life has passed.
+    fn certificate_for(&self, name: &str) -> Result<Arc<CertifiedKey>> {
+        let (mut certificates, now) = (lock(&self.certificates), UNIX_EPOCH.elapsed()?);
+        if let Some((made_at, certificate)) = certificates.get(name)
+            && now.abs_diff(*made_at) < DAY / 2
+        {
+            return Ok(certificate.clone());
+        }
+        if certificates.len() >= MAX_KEPT_CERTIFICATES {
+            certificates.clear();
+        }
+        let certificate = Arc::new(self.certify(name, now)?);
+        certificates.insert(name.to_owned(), (now, certificate.clone()));
+        Ok(certificate)
+    }
+
+    fn certify(&self, name: &str, now: Duration) -> Result<CertifiedKey> {
         let mut params = CertificateParams::new([name.to_owned()])?;
-        let now = date_time_ymd(1970, 1, 1) + UNIX_EPOCH.elapsed()?;
+        let now = date_time_ymd(1970, 1, 1) + now;
         (params.not_before, params.not_after) = (now - DAY, now + DAY);
         params.distinguished_name.push(DnType::CommonName, "bellglass");
         // By default it comes from the key, which all of them share.
@@ -151,6 +199,6 @@ impl ResolvesServerCert for Authority {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let is_ours =
             |name: &&str| name.strip_suffix(&self.domain).is_some_and(|it| it.ends_with('.'));
-        self.certify(hello.server_name().filter(is_ours).unwrap_or(&self.domain)).ok().map(Arc::new)
+        self.certificate_for(hello.server_name().filter(is_ours).unwrap_or(&self.domain)).ok()
     }
 }

@@ -1,5 +1,7 @@
 //! The Connect protocol, with its JSON codec. In a stream, each message follows a flag and its length.
 
+use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::StatusCode;
@@ -13,6 +15,7 @@ use crate::serve::body::{
     next_part, parse_json, too_large,
 };
 use crate::serve::problem::{Outcome, Problem};
+use crate::serve::server::Ticket;
 
 const STREAM: &str = "application/connect+json";
 
@@ -49,46 +52,72 @@ impl Frames {
     /// The next one's flag and its bytes, once they have all come.
     fn pop(&mut self) -> Option<(u8, Vec<u8>)> {
         let end = self.next_len().map(|len| 5 + len).filter(|end| *end <= self.0.len())?;
-        Some((self.0[0], self.0.drain(..end).skip(5).collect()))
+        // The message takes the buffer with it, so that a long one's memory is not kept.
+        let rest = self.0.split_off(end);
+        let mut message = mem::replace(&mut self.0, rest);
+        let flag = message[0];
+        message.drain(..5);
+        Some((flag, message))
     }
 }
 
 /// The messages that a client streams to us.
 pub struct Inbox {
+    ticket: Arc<Ticket>,
     body: Upload,
     frames: Frames,
 }
 
 impl Inbox {
     pub fn of(request: Request) -> Outcome<Self> {
-        check_codec(&request, STREAM)
-            .map(|()| Self { body: request.into_body(), frames: Frames::default() })
+        check_codec(&request, STREAM)?;
+        let ticket = Ticket::of(&request)?;
+        Ok(Self { ticket, body: request.into_body(), frames: Frames::default() })
     }
 
-    pub async fn first<T: DeserializeOwned>(&mut self) -> Outcome<T> {
+    pub async fn first<T: DeserializeOwned + Send + 'static>(&mut self) -> Outcome<T> {
         in_time(self.next()).await?.ok_or_else(|| Problem::invalid("the call has no message"))
     }
 
-    pub async fn next<T: DeserializeOwned>(&mut self) -> Outcome<Option<T>> {
-        loop {
-            if self.frames.next_len() > Some(LONGEST_MESSAGE) {
-                return Err(too_large());
+    /// Waits any time for a message to begin, but only a limited time for the rest of it.
+    pub async fn next<T: DeserializeOwned + Send + 'static>(&mut self) -> Outcome<Option<T>> {
+        self.ticket.keep_message(Vec::new());
+        let len = loop {
+            match self.frames.next_len() {
+                Some(len) if len > LONGEST_MESSAGE => return Err(too_large()),
+                Some(len) => break len,
+                None if self.read_more().await? => {}
+                None => return Ok(None),
             }
-            match self.frames.pop() {
-                Some((0, message)) => return parse_json(&message).map(Some),
-                Some(_) => return Err(Problem::unsupported("compressed messages")),
-                None => {}
+        };
+        let memory = self.ticket.reserve_body(len).await?;
+        let (flag, message) = in_time(async {
+            loop {
+                match self.frames.pop() {
+                    Some(frame) => return Ok(frame),
+                    None => self.read_more().await?,
+                };
             }
-            match next_part(&mut self.body).await? {
-                Some(part) => self.frames.push(&part),
-                None if self.frames.0.is_empty() => return Ok(None),
-                None => return Err(Problem::invalid("the call ends in the middle of a message")),
-            }
+        })
+        .await?;
+        if flag != 0 {
+            return Err(Problem::unsupported("compressed messages"));
         }
+        parse_json(&self.ticket, message, memory).await.map(Some)
+    }
+
+    /// Reads the next part of the body, and says whether there was one.
+    async fn read_more(&mut self) -> Outcome<bool> {
+        match next_part(&mut self.body).await? {
+            Some(part) => self.frames.push(&part),
+            None if self.frames.0.is_empty() => return Ok(false),
+            None => return Err(Problem::invalid("the call ends in the middle of a message")),
+        }
+        Ok(true)
     }
 }
 
-pub async fn read_unary<T: DeserializeOwned>(request: Request) -> Outcome<T> {
+pub async fn read_unary<T: DeserializeOwned + Send + 'static>(request: Request) -> Outcome<T> {
     check_codec(&request, "application/json")?;
     body::read_json(request).await
 }
@@ -155,7 +184,7 @@ mod tests {
             let (mut frames, mut found) = (Frames::default(), Vec::<String>::new());
             for part in stream.chunks(size) {
                 frames.push(part);
-                found.extend(std::iter::from_fn(|| frames.pop()).map(|(_, json)| parse_json::<String>(&json).unwrap()));
+                found.extend(std::iter::from_fn(|| frames.pop()).map(|(_, json)| serde_json::from_slice::<String>(&json).unwrap()));
             }
             prop_assert_eq!(found, texts);
         }

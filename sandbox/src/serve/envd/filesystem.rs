@@ -1,22 +1,30 @@
 //! The calls of `filesystem.Filesystem`, but for watches.
 
 use std::borrow::Cow;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use bellglass_audit::Timestamp;
 use bellglass_protocol::{Attributes, Entry, Failure, FailureKind, Kind};
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::task::coop::consume_budget;
 
 use super::connect::{read_unary, unary};
 use super::{Visit, watch};
-use crate::serve::body::Request;
+use crate::serve::body::{Request, json_array};
 use crate::serve::problem::{Outcome, Problem};
+use crate::serve::server::Ticket;
 use crate::text::clean_path;
 
 /// A listing is one message, of which a guest must not choose the size.
 const LONGEST_LISTING: usize = 16 << 20;
+
+/// A listing up to this long needs no memory reserved for it.
+const SHORT_LISTING: usize = 256 << 10;
+
+/// The most levels that a listing goes down. A greater depth may be asked of a tree that has fewer.
+const MAX_DEPTH: u32 = 128;
 
 /// About what an entry takes beside its path.
 const ENTRY_COST: usize = 384;
@@ -37,6 +45,7 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
     if !["Stat", "ListDir", "MakeDir", "Move", "Remove"].contains(&call) {
         return watch::answer(visit, call, request).await;
     }
+    let ticket = Ticket::of(&request)?;
     let Call { path: given, destination, depth } = read_unary(request).await?;
     // An empty path would be the user's whole folder.
     if ["Move", "Remove"].contains(&call)
@@ -46,7 +55,7 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
     }
     let (mut path, files) = (visit.resolve(&given).await?, visit.files());
     match call {
-        "ListDir" => return Ok(unary(&json!({ "entries": list(&visit, path, depth).await? }))),
+        "ListDir" => return list(&visit, &ticket, path, depth).await,
         "Remove" => {
             return match visit.ask(files.remove(path.as_bytes(), true)).await {
                 Err(problem) if problem.status != StatusCode::NOT_FOUND => Err(problem),
@@ -79,11 +88,16 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
 }
 
 /// Links below `path` are not followed.
-async fn list(visit: &Visit, path: String, depth: u32) -> Outcome<Vec<Value>> {
+async fn list(visit: &Visit, ticket: &Ticket, path: String, depth: u32) -> Outcome {
     let _turn = visit.live.listings.acquire().await;
     let mut folders = VecDeque::from([(path, 1)]);
-    let (mut found, mut len) = (Vec::new(), 0);
+    let (mut found, mut len, mut memory) = (BTreeMap::new(), 0, None);
     while let Some((folder, level)) = folders.pop_front() {
+        if level > MAX_DEPTH {
+            return Err(Problem::invalid(format!(
+                "a listing may be at most {MAX_DEPTH} levels deep; ask for less depth"
+            )));
+        }
         let mut entries = visit.ask(visit.files().list(folder.as_bytes())).await?;
         // All of them first: on an emulated host, a connection that is not read holds up the others.
         let mut all = Vec::new();
@@ -97,6 +111,9 @@ async fn list(visit: &Visit, path: String, depth: u32) -> Outcome<Vec<Value>> {
                     "the listing is over {LONGEST_LISTING} bytes; ask for less depth"
                 )));
             }
+            if len > SHORT_LISTING && memory.is_none() {
+                memory = Some(ticket.reserve_answer(LONGEST_LISTING).await?);
+            }
             all.push(Entry {
                 attributes: Attributes { xattrs: Vec::new(), ..entry.attributes },
                 ..entry
@@ -109,11 +126,13 @@ async fn list(visit: &Visit, path: String, depth: u32) -> Outcome<Vec<Value>> {
                 folders.push_back((path.clone(), level + 1));
             }
             let described = describe(visit, &entry, &path).await?;
-            found.push((path, described));
+            // NUL sorts first, so each folder is followed by all that is in it. The number keeps apart
+            // two names that differ only in bytes that are not UTF-8.
+            found.insert((path.replace('/', "\0"), found.len()), described.to_string());
+            consume_budget().await;
         }
     }
-    found.sort_by(|(a, _), (b, _)| a.split('/').cmp(b.split('/')));
-    Ok(found.into_iter().map(|(_, described)| described).collect())
+    Ok(json_array(r#"{"entries":"#, found.into_values(), "}"))
 }
 
 /// The type of what is at the end of any links, if anything is.

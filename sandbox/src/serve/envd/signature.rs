@@ -1,4 +1,6 @@
 //! URLs that let their bearer read or write one file.
+//!
+//! One without an expiry, which is the SDKs' default, lasts as long as the token that signed it.
 
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
@@ -13,37 +15,69 @@ use crate::serve::entry::Entry;
 use crate::serve::fleet::Fleet;
 use crate::serve::lock;
 use crate::serve::problem::{Outcome, Problem};
+use crate::serve::server::Ticket;
 use crate::serve::visit::is_same;
 
-/// The sandbox whose token signed the request. The URL does not say which, so each is tried.
+/// Finds the sandbox whose token signed a request that names none, by trying each.
 pub fn signer(fleet: &Fleet, request: &Request) -> Outcome<Arc<Entry>> {
-    let refusal = |why| Problem::new(StatusCode::UNAUTHORIZED, why);
-    let query = query(request);
-    let field = |name| query.get(name).map_or("", String::as_str);
-    let given = query.get("signature").filter(|_| request.uri().path() == "/files");
-    let given = given
-        .ok_or_else(|| refusal("give the sandbox's id and its access token, or a signed URL"))?;
-    let mut suffix = String::new();
-    if let Some(expiry) = query.get("signature_expiration") {
-        let expiry: u64 = expiry.parse().unwrap_or(0);
-        if expiry < UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() {
-            return Err(refusal("the signed URL has expired"));
+    let signature = Signature::of(request)?;
+    let search = || fleet.all().into_iter().find(|entry| signature.is_by(entry));
+    Ticket::of(request)?.search_for_signer(search)?.ok_or_else(not_valid)
+}
+
+/// Gives the sandbox `id`, if its token signed the request.
+#[allow(dead_code, reason = "inside.rs is about to call it")]
+pub fn signer_named(fleet: &Fleet, id: &str, request: &Request) -> Outcome<Arc<Entry>> {
+    let signature = Signature::of(request)?;
+    fleet.find(id).filter(|entry| signature.is_by(entry)).ok_or_else(not_valid)
+}
+
+/// A request's signature, and the text that it covers on each side of the token.
+struct Signature {
+    given: String,
+    /// The client chooses the length of this part, so it is hashed only once.
+    before_token: Sha256,
+    after_token: String,
+}
+
+impl Signature {
+    fn of(request: &Request) -> Outcome<Self> {
+        let mut query = query(request);
+        let given = query.remove("signature").filter(|_| request.uri().path() == "/files");
+        let given = given.ok_or_else(|| {
+            refusal("give the sandbox's id and its access token, or a signed URL")
+        })?;
+        let mut after_token = String::new();
+        if let Some(expiry) = query.get("signature_expiration") {
+            let expiry: u64 = expiry.parse().unwrap_or(0);
+            if expiry < UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() {
+                return Err(refusal("the signed URL has expired"));
+            }
+            after_token = format!(":{expiry}");
         }
-        suffix = format!(":{expiry}");
+        let [path, user] = ["path", "username"].map(|name| query.remove(name).unwrap_or_default());
+        // The parts are joined by colons, so one in a user could pass a path's end off as the operation.
+        if user.contains(':') {
+            return Err(Problem::invalid("a signed URL takes a user without a group"));
+        }
+        let operation = if request.method() == Method::GET { "read" } else { "write" };
+        let before_token = Sha256::new_with_prefix(format!("{path}:{operation}:{user}:"));
+        Ok(Self { given, before_token, after_token })
     }
-    // The parts are joined by colons, so one in a user could pass a path's end off as the operation.
-    if field("username").contains(':') {
-        return Err(Problem::invalid("a signed URL takes a user without a group"));
-    }
-    let operation = if request.method() == Method::GET { "read" } else { "write" };
-    // What the client chose the length of is hashed only once.
-    let start =
-        Sha256::new_with_prefix(format!("{}:{operation}:{}:", field("path"), field("username")));
-    let has_signed = |entry: &Arc<Entry>| {
-        let digest =
-            start.clone().chain_update(&lock(&entry.facts).access_token).chain_update(&suffix);
+
+    fn is_by(&self, entry: &Entry) -> bool {
+        let mut digest = self.before_token.clone();
+        digest.update(&lock(&entry.facts).access_token);
+        digest.update(&self.after_token);
         let expected = format!("v1_{}", STANDARD_NO_PAD.encode(digest.finalize()));
-        given.len() == expected.len() && is_same(given, &expected)
-    };
-    fleet.all().into_iter().find(has_signed).ok_or_else(|| refusal("the signature is not valid"))
+        self.given.len() == expected.len() && is_same(&self.given, &expected)
+    }
+}
+
+fn not_valid() -> Problem {
+    refusal("the signature is not valid")
+}
+
+fn refusal(why: &str) -> Problem {
+    Problem::new(StatusCode::UNAUTHORIZED, why)
 }

@@ -18,19 +18,45 @@ use crate::serve::{lock, token};
 
 const MAX_WATCHES: usize = 64;
 
-/// For a watch that is polled. The guest holds more, until its own queue overflows.
-const WAITING_EVENTS: usize = 1024;
+/// The bytes of events that are kept for a watch that is polled, which is about 1,000 events. The
+/// guest holds more, until its own queue overflows.
+const WAITING_BYTES: usize = 64 << 10;
+
+/// About what an event takes beside its name.
+const EVENT_COST: usize = 48;
 
 const LONGEST_PATH: usize = 4096;
 
 pub struct Watchers {
-    polled: Mutex<HashMap<String, mpsc::Receiver<Outcome<Value>>>>,
+    polled: Mutex<HashMap<String, mpsc::UnboundedReceiver<Outcome<WaitingEvent>>>>,
     places: Arc<Semaphore>,
 }
 
 impl Default for Watchers {
     fn default() -> Self {
         Self { polled: Mutex::default(), places: Arc::new(Semaphore::new(MAX_WATCHES)) }
+    }
+}
+
+impl Watchers {
+    /// Says whether no watch is open, polled or streamed.
+    #[allow(dead_code, reason = "the check for idleness is about to call it")]
+    pub fn is_empty(&self) -> bool {
+        self.places.available_permits() == MAX_WATCHES
+    }
+}
+
+struct Event {
+    kind: &'static str,
+    name: String,
+}
+
+/// An event that waits to be polled, with its part of [`WAITING_BYTES`].
+type WaitingEvent = (Event, OwnedSemaphorePermit);
+
+impl Event {
+    fn to_json(&self) -> Value {
+        json!({ "name": self.name, "type": format!("EVENT_TYPE_{}", self.kind) })
     }
 }
 
@@ -63,20 +89,22 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
                 let _in_use = visit;
                 send(&outlet, frame(&json!({ "start": {} }))).await;
                 loop {
-                    send(&outlet, frame(&json!({ "filesystem": watch.next().await? }))).await;
+                    let event = watch.next().await?.to_json();
+                    send(&outlet, frame(&json!({ "filesystem": event }))).await;
                 }
             }))
         }
         "CreateWatcher" => {
             let mut watch = Watch::begin(&visit, read_unary(request).await?).await?;
-            let (id, (sender, events)) = (token::<8>()?, mpsc::channel(WAITING_EVENTS));
+            let (id, (sender, events)) = (token::<8>()?, mpsc::unbounded_channel());
             lock(polled).insert(id.clone(), events);
             tokio::spawn(async move {
                 let live = watch.live.clone();
+                let memory = Arc::new(Semaphore::new(WAITING_BYTES));
                 let forward = async {
-                    while let event = watch.next().await
+                    while let event = watch.next_within(&memory).await
                         && let is_last = event.is_err()
-                        && sender.send(event).await.is_ok()
+                        && sender.send(event).is_ok()
                         && !is_last
                     {}
                     // Its place is taken until its client removes it.
@@ -95,7 +123,8 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
             if events.is_err() {
                 polled.remove(&watcher_id);
             }
-            Ok(unary(&json!({ "events": events? })))
+            let events = Vec::from_iter(events?.iter().map(|(event, _)| event.to_json()));
+            Ok(unary(&json!({ "events": events })))
         }
         "RemoveWatcher" => {
             let Call { watcher_id, .. } = read_unary(request).await?;
@@ -121,7 +150,15 @@ impl Watch {
         Ok(Self { changes, live: Arc::clone(&visit.live), _place })
     }
 
-    async fn next(&mut self) -> Outcome<Value> {
+    /// Gives the next event once `memory` has room for it.
+    async fn next_within(&mut self, memory: &Arc<Semaphore>) -> Outcome<WaitingEvent> {
+        let event = self.next().await?;
+        let cost = u32::try_from(EVENT_COST + event.name.len()).expect("names are limited");
+        let room = memory.clone().acquire_many_owned(cost).await;
+        Ok((event, room.expect("the semaphore is never closed")))
+    }
+
+    async fn next(&mut self) -> Outcome<Event> {
         let change = self.changes.next().await.map_err(|error| self.live.problem(error))?;
         let (kind, name) = match change {
             Some(Change::Created(name) | Change::MovedTo(name)) => ("CREATE", name),
@@ -135,6 +172,6 @@ impl Watch {
             Some(Change::Watching) | None => return Err(Problem::not_found("the watch has ended")),
         };
         let name = String::from_utf8_lossy(&name[..name.len().min(LONGEST_PATH)]).into_owned();
-        Ok(json!({ "name": name, "type": format!("EVENT_TYPE_{kind}") }))
+        Ok(Event { kind, name })
     }
 }

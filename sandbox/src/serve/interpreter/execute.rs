@@ -1,6 +1,7 @@
 //! `POST /execute`: puts a cell on record, and relays its events.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bellglass_policy::Delivery;
@@ -21,6 +22,7 @@ use crate::serve::body::{self, Outlet};
 use crate::serve::grants::split_secrets;
 use crate::serve::live::Live;
 use crate::serve::problem::{Outcome, Problem};
+use crate::serve::server::{SMALL_MESSAGE, Ticket};
 use crate::serve::visit::Visit;
 
 /// For its code and its variables together.
@@ -28,7 +30,7 @@ const LONGEST_CELL: usize = 1 << 20;
 
 const LONGEST_EVENT: usize = 8 << 20;
 
-/// Only a few of a sandbox's cells may hold a longer one at once.
+/// A longer event waits for its sandbox's turn and for its project's memory.
 const SMALL_EVENT: usize = 256 << 10;
 
 const KEEP_ALIVE: Duration = Duration::from_secs(20);
@@ -42,7 +44,7 @@ pub struct Wish {
     env_vars: Option<Variables>,
 }
 
-pub async fn execute(visit: Visit, wish: Wish) -> Outcome {
+pub async fn execute(visit: Visit, ticket: Arc<Ticket>, wish: Wish) -> Outcome {
     let Wish { code, context_id, language, env_vars } = wish;
     let own = env_vars.unwrap_or_default();
     let interpreter = match (&context_id, &language) {
@@ -91,7 +93,10 @@ pub async fn execute(visit: Visit, wish: Wish) -> Outcome {
     // If the client leaves, this is dropped. The guest sees that, and interrupts the cell.
     Ok(body::stream("application/x-ndjson", |outlet| async move {
         let _place = place;
-        Relay { live: &visit.live, outlet, cell, has_raised: false }.run(answer, denials).await;
+        // The request has been passed on, so its memory is free long before the cell ends.
+        ticket.keep_message(Vec::new());
+        let relay = Relay { live: &visit.live, ticket, outlet, cell, has_raised: false };
+        relay.run(answer, denials).await;
     }))
 }
 
@@ -122,6 +127,7 @@ fn parse(line: Vec<u8>) -> Outcome<(Event, String)> {
 
 struct Relay<'a> {
     live: &'a Live,
+    ticket: Arc<Ticket>,
     outlet: Outlet,
     cell: Cell,
     has_raised: bool,
@@ -166,7 +172,8 @@ impl Relay<'_> {
                 return Err(misbehaves(format!("sent an event of over {LONGEST_EVENT} bytes")));
             }
             if lines.held() > SMALL_EVENT && room.is_none() {
-                room = self.live.listings.acquire().await.ok();
+                let turn = self.live.listings.acquire().await;
+                room = Some((turn, self.ticket.wait_for_answer_memory(LONGEST_EVENT).await));
             }
             tokio::select! {
                 biased;
@@ -225,8 +232,11 @@ impl Relay<'_> {
         }
     }
 
+    /// Sends a line in parts, so that a long one is gone by the time that its memory is given back.
     /// If the client has left, this task is about to be ended.
     async fn send(&self, line: Bytes) {
-        let _ = self.outlet.send(Ok(line)).await;
+        for part in line.chunks(SMALL_MESSAGE) {
+            let _ = self.outlet.send(Ok(Bytes::copy_from_slice(part))).await;
+        }
     }
 }

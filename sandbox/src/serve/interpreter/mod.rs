@@ -18,8 +18,9 @@ use tokio::time::timeout;
 
 use super::body::{Request, json_reply, read_json};
 use super::live::Live;
-use super::ports::exchange;
+use super::ports::{Unanswered, exchange};
 use super::problem::{Outcome, Problem};
+use super::server::Ticket;
 use super::visit::Visit;
 pub use crate::template::INTERPRETER_PORT as PORT;
 
@@ -41,7 +42,10 @@ struct NewContext {
 pub async fn answer(visit: Visit, request: Request) -> Outcome {
     let (method, path) = (request.method().clone(), request.uri().path().to_owned());
     let body = match (method.as_str(), &Vec::from_iter(path.split('/').skip(1))[..]) {
-        ("POST", ["execute"]) => return execute::execute(visit, read_json(request).await?).await,
+        ("POST", ["execute"]) => {
+            let ticket = Ticket::of(&request)?;
+            return execute::execute(visit, ticket, read_json(request).await?).await;
+        }
         ("GET", ["contexts"]) => json!({}),
         ("POST", ["contexts"]) => {
             let NewContext { language, cwd } = read_json(request).await?;
@@ -103,8 +107,8 @@ fn redacted(live: &Live, json: Vec<u8>) -> Vec<u8> {
 }
 
 /// The SDKs would take a closed port's 502 for a sandbox that has timed out.
-fn explain_absence(problem: Problem) -> Problem {
-    if !problem.message().contains("port is not open") {
+fn explain_absence(unanswered: Unanswered) -> Problem {
+    if let Unanswered::Failed(problem) = unanswered {
         return problem;
     }
     Problem::invalid(

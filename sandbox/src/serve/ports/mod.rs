@@ -1,5 +1,6 @@
 //! HTTP to a port of the guest's.
 
+mod credentials;
 mod proxy;
 
 use std::error::Error;
@@ -10,10 +11,29 @@ use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 
-pub use self::proxy::answer;
+pub use self::proxy::{answer, record_size};
 use super::live::Live;
-use super::problem::{Outcome, Problem};
+use super::problem::Problem;
 use super::server::LONGEST_HEAD;
+
+/// Why a port gave no answer.
+pub enum Unanswered {
+    /// Nothing listens on this port.
+    Closed(u16),
+    Failed(Problem),
+}
+
+impl From<Unanswered> for Problem {
+    fn from(unanswered: Unanswered) -> Self {
+        match unanswered {
+            // The SDKs look for the last four words.
+            Unanswered::Closed(port) => {
+                bad_gateway(format!("the sandbox is running, but on {port} the port is not open"))
+            }
+            Unanswered::Failed(problem) => problem,
+        }
+    }
+}
 
 /// Makes one request on a connection of its own. Putting it on record is for the caller, and so is
 /// any limit on the answer's time and size.
@@ -21,16 +41,17 @@ pub async fn exchange<B>(
     live: &Live,
     port: u16,
     request: hyper::Request<B>,
-) -> Outcome<hyper::Response<Incoming>>
+) -> Result<hyper::Response<Incoming>, Unanswered>
 where
     B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
 {
     let stream = live.guest.dial(port).await.map_err(|error| match error.is::<Failure>() {
-        // The SDKs look for the last four words.
-        true => bad_gateway(format!("the sandbox is running, but on {port} the port is not open")),
-        false => live.problem(error),
+        true => Unanswered::Closed(port),
+        false => Unanswered::Failed(live.problem(error)),
     })?;
-    let broken = |error| bad_gateway(format!("port {port} gave no answer in HTTP: {error}"));
+    let broken = |error| {
+        Unanswered::Failed(bad_gateway(format!("port {port} gave no answer in HTTP: {error}")))
+    };
     let (mut sender, connection) = http1::Builder::new()
         .max_buf_size(LONGEST_HEAD)
         .handshake(TokioIo::new(stream))

@@ -4,6 +4,7 @@ use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
+use std::time::Duration;
 
 use bellglass_audit::Event;
 use http_body_util::{BodyExt, Either, Full};
@@ -13,8 +14,9 @@ use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Method, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
+use tokio::time::{Instant, timeout};
 
-use super::{bad_gateway, exchange};
+use super::{bad_gateway, credentials, exchange};
 use crate::serve::body::{Outgoing, Request, Response, Upload, filled_by, in_time, next_part};
 use crate::serve::problem::{Outcome, Problem};
 use crate::serve::visit::Visit;
@@ -34,6 +36,12 @@ const HOP_BY_HOP: [&str; 8] = [
 /// The rest of a longer method or path is left out of the log.
 const LONGEST_LOGGED: usize = 2048;
 
+/// At least what the two records of a request take in the log, apart from its method and its path.
+const RECORDS_SIZE: usize = 640;
+
+/// The time that a port may take to begin its answer, once no more of the request reaches it.
+const ANSWER_LIMIT: Duration = Duration::from_secs(600);
+
 /// One request and its answer. Its end goes on record when the last of its tasks drops it.
 struct Passage {
     visit: Visit,
@@ -52,12 +60,19 @@ pub async fn answer(visit: Visit, port: u16, mut request: Request) -> Outcome {
     let (mut head, body) = request.into_parts();
     head.uri = head.uri.path_and_query().cloned().map(Into::into).unwrap_or_default();
     head.version = Version::HTTP_11;
+    let is_to_own_host = credentials::is_to_own_host(&head.headers, port);
     drop_hop_by_hop(&mut head.headers, client.is_some());
-    drop_credentials(&mut head.headers, &passage.visit);
+    let facts = &passage.visit.facts;
+    let tokens = [facts.access_token.as_str(), facts.traffic_token.as_str()];
+    credentials::screen_request(&mut head.headers, tokens, is_to_own_host);
     head.headers.entry(HOST).or_insert(HeaderValue::from_static("localhost"));
 
     let request = hyper::Request::from_parts(head, inward(body, passage.clone()));
-    let mut response = exchange(&passage.visit.live, port, request).await?;
+    let answer = exchange(&passage.visit.live, port, request);
+    let mut response = unless_stalled(answer, &passage.bytes_in).await.ok_or_else(|| {
+        let late = format!("port {port} gave no answer within {} s", ANSWER_LIMIT.as_secs());
+        Problem::new(StatusCode::GATEWAY_TIMEOUT, late)
+    })??;
     passage.status.store(response.status().as_u16(), Ordering::Relaxed);
     let is_upgraded = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     if is_upgraded {
@@ -70,9 +85,39 @@ pub async fn answer(visit: Visit, port: u16, mut request: Request) -> Outcome {
     }
     let (mut head, body) = response.into_parts();
     drop_hop_by_hop(&mut head.headers, is_upgraded);
+    credentials::screen_answer(&mut head.headers, is_to_own_host);
     let mut response = Response::new(outward(body, passage));
     (*response.status_mut(), *response.headers_mut()) = (head.status, head.headers);
     Ok(response)
+}
+
+/// Gives the most bytes that a request to a port adds to the audit log.
+pub fn record_size(request: &Request) -> u32 {
+    // No byte takes more than three in the log, however it is escaped.
+    let size = RECORDS_SIZE + 3 * logged_texts(request).map(<[u8]>::len).iter().sum::<usize>();
+    u32::try_from(size).expect("the texts are limited")
+}
+
+/// Gives a request's method and path. The query is left out, since it often holds a credential.
+fn logged_texts(request: &Request) -> [&[u8]; 2] {
+    [request.method().as_str(), request.uri().path()]
+        .map(|text| &text.as_bytes()[..text.len().min(LONGEST_LOGGED)])
+}
+
+/// Waits for `answer`, unless [`ANSWER_LIMIT`] passes in which `bytes_sent` does not grow.
+async fn unless_stalled<T>(answer: impl Future<Output = T>, bytes_sent: &AtomicU64) -> Option<T> {
+    let mut answer = pin!(answer);
+    let (mut last_count, mut last_growth) = (0, Instant::now());
+    while last_growth.elapsed() < ANSWER_LIMIT {
+        if let Ok(answer) = timeout(Duration::from_secs(1), &mut answer).await {
+            return Some(answer);
+        }
+        let count = bytes_sent.load(Ordering::Relaxed);
+        if count > last_count {
+            (last_count, last_growth) = (count, Instant::now());
+        }
+    }
+    None
 }
 
 fn drop_hop_by_hop(headers: &mut HeaderMap, keeps_upgrade: bool) {
@@ -87,16 +132,6 @@ fn drop_hop_by_hop(headers: &mut HeaderMap, keeps_upgrade: bool) {
     if let Some(protocol) = protocol {
         headers.insert(UPGRADE, protocol);
         headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
-    }
-}
-
-/// A server of the guest's may have an `X-Access-Token` of its own.
-fn drop_credentials(headers: &mut HeaderMap, visit: &Visit) {
-    if headers.get_all("x-access-token").iter().any(|it| *it == visit.facts.access_token) {
-        headers.remove("x-access-token");
-    }
-    for name in ["e2b-sandbox-id", "e2b-sandbox-port", "e2b-traffic-access-token"] {
-        headers.remove(name);
     }
 }
 
@@ -155,10 +190,8 @@ async fn copy(from: impl AsyncRead, to: impl AsyncWrite, count: &AtomicU64) -> i
 }
 
 impl Passage {
-    /// The query is left out of the log, since it often holds a credential.
     async fn open(visit: Visit, port: u16, request: &mut Request) -> Outcome<Arc<Self>> {
-        let [method, path] = [request.method().as_str(), request.uri().path()]
-            .map(|text| text.as_bytes()[..text.len().min(LONGEST_LOGGED)].into());
+        let [method, path] = logged_texts(request).map(Into::into);
         let log = &visit.live.oversight().log;
         log.pace().await;
         // A log that takes no more has ended its sandbox.
@@ -177,5 +210,28 @@ impl Drop for Passage {
             bytes_in: *self.bytes_in.get_mut(),
             bytes_out: *self.bytes_out.get_mut(),
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+
+    use tokio::time::sleep;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_time_for_an_answer_starts_at_the_end_of_the_upload() {
+        let (began, bytes_sent) = (Instant::now(), AtomicU64::new(0));
+        let silent_after_a_long_upload = async {
+            for _ in 0..100 {
+                sleep(Duration::from_secs(10)).await;
+                bytes_sent.fetch_add(1, Ordering::Relaxed);
+            }
+            pending::<()>().await;
+        };
+        assert_eq!(unless_stalled(silent_after_a_long_upload, &bytes_sent).await, None);
+        assert_eq!(began.elapsed().as_secs(), 1000 + ANSWER_LIMIT.as_secs());
     }
 }

@@ -1,5 +1,7 @@
 //! Requests and responses: their bodies, within limits, and their queries and headers.
 
+mod json;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::pin::Pin;
@@ -12,11 +14,11 @@ use http_body_util::{BodyExt, Either, Full};
 use hyper::StatusCode;
 use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
 use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+pub use self::json::{parse_json, read_json};
 use super::problem::{Outcome, Problem};
 
 /// For a JSON body, or one message of a stream.
@@ -113,6 +115,18 @@ pub fn json_reply(status: StatusCode, body: &Value) -> Response {
     reply(status, "application/json", body.to_string())
 }
 
+/// Joins values that are JSON already. A long list takes far less memory as text than as a tree.
+pub fn json_array(start: &str, items: impl IntoIterator<Item = String>, end: &str) -> Response {
+    let mut json = format!("{start}[");
+    for (index, item) in items.into_iter().enumerate() {
+        if index > 0 {
+            json.push(',');
+        }
+        json.push_str(&item);
+    }
+    reply(StatusCode::OK, "application/json", json + "]" + end)
+}
+
 pub fn no_content() -> Response {
     reply(StatusCode::NO_CONTENT, "text/plain", "")
 }
@@ -159,30 +173,6 @@ pub fn too_large() -> Problem {
         StatusCode::PAYLOAD_TOO_LARGE,
         format!("a message may have at most {LONGEST_MESSAGE} bytes"),
     )
-}
-
-/// No body counts as `{}`.
-pub async fn read_json<T: DeserializeOwned>(request: Request) -> Outcome<T> {
-    let (mut body, mut bytes) = (request.into_body(), Vec::new());
-    if body.size_hint().lower() > LONGEST_MESSAGE as u64 {
-        return Err(too_large());
-    }
-    in_time(async {
-        while let Some(part) = next_part(&mut body).await? {
-            bytes.extend(part);
-            if bytes.len() > LONGEST_MESSAGE {
-                return Err(too_large());
-            }
-        }
-        Ok(())
-    })
-    .await?;
-    parse_json(if bytes.is_empty() { b"{}" } else { &bytes })
-}
-
-pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Outcome<T> {
-    serde_json::from_slice(bytes)
-        .map_err(|error| Problem::invalid(format!("the request's JSON: {error}")))
 }
 
 pub fn header<'a>(request: &'a Request, name: &str) -> Option<&'a str> {
