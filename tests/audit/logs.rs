@@ -48,7 +48,7 @@ fn finish(log: &Log, command: u64, status: u8) {
 }
 
 fn say(log: &Log, command: u64, stream: Stream, data: impl Into<Text>) {
-    log.write(Event::Output { command, stream, data: data.into() }).unwrap();
+    log.write(Event::Output { command, stream, data: data.into(), source: None }).unwrap();
 }
 
 fn fetch(log: &Log, host: &str, received: u64, meanwhile: impl FnOnce(u64)) {
@@ -193,7 +193,7 @@ pub fn story(log: &Log) {
 pub fn hostile(log: &Log) {
     let bytes = Text([HOSTILE.as_bytes(), b"\xff"].concat());
     let mut fields = json!({
-        "at": TIME, "birth": "forked", "stream": "stdout", "access": "read", "direction": "out", "children": [log.id()],
+        "at": TIME, "since": TIME, "birth": "forked", "stream": "stdout", "access": "read", "direction": "out", "children": [log.id()],
         "ancestor": { "sandbox": log.id(), "seq": 1, "hash": HOSTILE }, "addresses": [], "argv": [bytes], "env": [bytes],
         "hosts": [HOSTILE], "limits": { HOSTILE: HOSTILE }, "policy": [HOSTILE], "tool_calls": [{ "name": bytes, "arguments": bytes }],
     });
@@ -223,7 +223,8 @@ pub fn hostile(log: &Log) {
         command.started command.output command.output_capped command.signalled command.ended program.started file.accessed \
         program.ended guest.events_lost guest.events_lost files.requested transfer.file transfer.file transfer.ended net.lookup \
         net.dial net.connection net.request secret.granted secret.used secret.renewed secret.revoked secret.retired \
-        port.requested port.answered sandbox.adopted sandbox.saved sandbox.policy model.call model.call";
+        port.requested port.answered sandbox.adopted sandbox.saved sandbox.policy model.call model.call \
+        log.refused net.resolving net.failed";
     log.write_all(kinds.split_whitespace().map(|kind| event(kind, fields.clone()))).unwrap();
     log.end(bellglass_sandbox::audit::EndReason::Failed, Some(bytes)).unwrap();
 }

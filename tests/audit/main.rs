@@ -3,9 +3,11 @@
 #![allow(clippy::unwrap_used, reason = "a helper's panic fails its test")]
 
 mod logs;
+mod masks;
 mod ocsf;
 mod otlp;
 mod page;
+mod segments;
 mod show;
 mod verify;
 

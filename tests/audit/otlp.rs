@@ -4,32 +4,47 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
 use std::time::Duration;
 
 use bellglass_sandbox::audit::EndReason;
+use rcgen::{CertifiedKey, generate_simple_self_signed};
+use rustls::pki_types::PrivateKeyDer;
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::Value;
 
 use crate::{Host, Ran, assert_inert, logs};
 
 const OK: (&str, &str) = ("200 OK", "{}");
+const MOST_REQUESTS: usize = 200;
 const HANG_UP: (&str, &str) = ("", "");
 
 struct Post {
     head: String,
+    len: u64,
     /// The log's lines that it carries.
     lines: Vec<String>,
 }
 
+type Answer = (&'static str, &'static str);
+
 /// Gives each reply, a status with any headers and a body, to one request. Returns the arguments
 /// that export to it.
-fn collector(replies: &[(&'static str, &'static str)]) -> (String, Receiver<Post>) {
+fn collector(replies: &[Answer]) -> (String, Receiver<Post>) {
+    let mut replies = Vec::from(replies).into_iter();
+    collector_that(move |_| replies.next().unwrap())
+}
+
+fn collector_that(
+    mut answer: impl FnMut(&Post) -> Answer + Send + 'static,
+) -> (String, Receiver<Post>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let export = format!("export --otlp http://{}", listener.local_addr().unwrap());
-    let ((posts, received), replies) = (channel(), replies.to_vec());
+    let (posts, received) = channel();
     thread::spawn(move || {
-        for (status, reply) in replies {
+        for _ in 0..MOST_REQUESTS {
             let mut stream = BufReader::new(listener.accept().unwrap().0);
             let mut head = String::new();
             while stream.read_line(&mut head).unwrap() > 2 {}
@@ -40,7 +55,9 @@ fn collector(replies: &[(&'static str, &'static str)]) -> (String, Receiver<Post
             let attributes = records.iter().flat_map(|it| it["attributes"].as_array().unwrap());
             let originals = attributes.filter(|it| it["key"] == "log.record.original");
             let lines = originals.map(|it| it["value"]["stringValue"].as_str().unwrap().to_owned());
-            let _ = posts.send(Post { head, lines: lines.collect() });
+            let post = Post { head, len: len.unwrap(), lines: lines.collect() };
+            let (status, reply) = answer(&post);
+            let _ = posts.send(post);
             if !status.is_empty() {
                 let len = reply.len();
                 let reply = format!(
@@ -128,4 +145,97 @@ fn a_followed_log_is_sent_as_it_grows() {
     log.end(EndReason::Stopped, None).unwrap();
     assert!(next().contains("sandbox.ended"));
     Ran::from(child.wait_with_output().unwrap()).exited(0).says("accepted: 2;");
+}
+
+#[test]
+fn a_batch_that_is_too_large_or_has_a_bad_record_is_divided() {
+    let (host, path) = Host::with(|log| {
+        let long = "x".repeat(10_000);
+        log.write_all((1..200).map(|number| logs::started(number, None, &["cc", &long]))).unwrap();
+        log.write(logs::started(200, None, &["unwelcome"])).unwrap();
+    });
+    let answer = |post: &Post| match post {
+        _ if post.len > 300_000 => ("413 Content Too Large", ""),
+        _ if post.lines.concat().contains("unwelcome") => ("400 Bad Request", "no"),
+        _ => OK,
+    };
+    let (export, posts) = collector_that(answer);
+    host.run(&export).exited(1).says("accepted: 201; rejected: 1");
+    let posts = Vec::from_iter(posts.try_iter());
+    assert!((900_000..1 << 20).contains(&posts[0].len), "{}", posts[0].len);
+    let taken = posts.iter().filter(|post| answer(post) == OK).flat_map(|post| &post.lines);
+    let text = fs::read_to_string(path).unwrap();
+    assert!(taken.eq(text.lines().filter(|line| !line.contains("unwelcome"))));
+}
+
+#[test]
+fn only_a_collectors_answer_counts_as_success() {
+    let (host, _) = Host::with(logs::story);
+    for page in [("200 OK", "<h1>Sign in</h1>"), ("200 OK\r\ncontent-type: text/html", "")] {
+        host.run(&collector(&[page]).0).exited(125).says("is not a collector's").says("--from 1");
+    }
+    host.run(&collector(&[("204 No Content", "")]).0).exited(0);
+}
+
+#[test]
+fn a_url_with_a_path_is_a_base_unless_the_collector_says_otherwise() {
+    let (host, _) = Host::with(|log| logs::build(log, 300));
+    let paths = |path: &str, replies: &[Answer]| {
+        let (export, posts) = collector(replies);
+        host.run(&format!("{export}{path}")).exited(0);
+        Vec::from_iter(posts.try_iter().map(|post| post.head.split(' ').nth(1).unwrap().to_owned()))
+    };
+    assert_eq!(paths("/otlp/", &[OK, OK]), ["/otlp/v1/logs"; 2]);
+    assert_eq!(paths("/otlp/v1/logs", &[OK, OK]), ["/otlp/v1/logs"; 2]);
+    assert_eq!(paths("/own", &[("404 Not Found", ""), OK, OK]), ["/own/v1/logs", "/own", "/own"]);
+}
+
+#[test]
+fn the_headers_for_logs_replace_the_general_ones() {
+    let ((host, _), (export, posts)) = (Host::with(logs::story), collector(&[OK]));
+    let mut command = host.command(&export);
+    command.env("OTEL_EXPORTER_OTLP_HEADERS", "traces-key=theirs");
+    command.env("OTEL_EXPORTER_OTLP_LOGS_HEADERS", "logs-key=ours");
+    Ran::from(command.output().unwrap()).exited(0);
+    let head = posts.recv().unwrap().head;
+    assert!(head.contains("logs-key: ours") && !head.contains("theirs"), "{head}");
+}
+
+#[test]
+fn the_variables_for_the_timeout_and_the_certificate_are_used() {
+    let (host, _) = Host::with(logs::story);
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut command =
+        host.command(&format!("export --retries 0 --otlp http://{}", silent.local_addr().unwrap()));
+    let mut child =
+        command.env("OTEL_EXPORTER_OTLP_TIMEOUT", "50").stderr(Stdio::piped()).spawn().unwrap();
+    let (mut stream, _) = silent.accept().unwrap();
+    // Without the variable, the command would outwait this.
+    stream.set_read_timeout(Some(Duration::from_secs(25))).unwrap();
+    let hung_up = stream.read_to_end(&mut Vec::new());
+    hung_up.inspect_err(|_| child.kill().unwrap()).unwrap();
+    Ran::from(child.wait_with_output().unwrap()).exited(125).says("timeout");
+
+    let CertifiedKey { cert, signing_key } =
+        generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    fs::write(host.path("ca.pem"), cert.pem()).unwrap();
+    let key = PrivateKeyDer::try_from(signing_key.serialize_der()).unwrap();
+    #[allow(deprecated, reason = "the other provider is a large C library, slow to build")]
+    let config =
+        ServerConfig::builder().with_no_client_auth().with_single_cert(vec![cert.into()], key);
+    let (config, listener) = (Arc::new(config.unwrap()), TcpListener::bind("127.0.0.1:0").unwrap());
+    let export = format!("export --otlp https://{}", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        for socket in listener.incoming().take(2) {
+            let mut tls =
+                StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), socket.unwrap());
+            // A client that distrusts the certificate makes both of these fail.
+            let _ = tls.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}");
+            let _ = tls.read_to_end(&mut Vec::new());
+        }
+    });
+    let distrusted = host.run(&export).exited(125).says("certificate");
+    assert!(!distrusted.stderr.contains("trying again"), "{distrusted:?}");
+    let trusting = host.command(&export).env("OTEL_EXPORTER_OTLP_CERTIFICATE", "ca.pem").output();
+    Ran::from(trusting.unwrap()).exited(0);
 }

@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
-use bellglass_sandbox::audit::{EndReason, Event};
+use bellglass_sandbox::Home;
+use bellglass_sandbox::audit::{EndReason, Event, SandboxId, Terms};
 use serde_json::{Value, json};
 
 use crate::logs::{self, HOSTILE, ended, started};
@@ -125,8 +126,45 @@ fn a_forged_ancestry_gives_a_bounded_tree() {
     let tree = host.stdout("show --tree");
     assert_eq!(tree.matches("knot").count(), 4);
     assert!(tree.contains("#9 (its start is not in this log)  [exited 0"));
-    assert!(tree.lines().last().unwrap().contains("(depth 100000) #100010"));
+    let last = tree.lines().last().unwrap();
+    assert!(last.contains("(depth ") && last.contains(") #100010"), "{last}");
     assert!(tree.lines().all(|line| line.len() < 500));
+}
+
+#[test]
+fn a_long_log_is_shown_in_bounded_memory_with_every_program() {
+    let (host, _) = Host::with(|log| {
+        log.write(started(1, None, &["make"])).unwrap();
+        let long = "x".repeat(300);
+        let compile = |number| [started(number, Some(1), &["cc", &long]), ended(number, 0)];
+        log.write_all((2..70_000).flat_map(compile).chain([ended(1, 3)])).unwrap();
+    });
+    let mut child = host.command("show").stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let tree = Vec::from_iter(lines.by_ref().take_while(|line| !line.starts_with("Timeline")));
+    // The command now waits for room in the pipe.
+    let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
+    drop(lines);
+    assert!(child.wait().unwrap().success());
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    assert!(peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 48 << 10, "{peak}");
+
+    let count = |words| tree.iter().filter(|line| line.contains(words)).count();
+    assert_eq!(count("─ #"), 69_998);
+    assert_eq!([count("(next part"), count("#1 make  [no end in this part]")], [3, 3]);
+    assert_eq!(count("#1 make  [exited 3"), 1);
+}
+
+#[test]
+fn the_json_listing_escapes_what_a_terminal_would_act_on() {
+    let host = Host::new();
+    let home = host.path("home\u{9b}\u{202e}");
+    let store = Home::open(&home).unwrap().audit_logs().unwrap();
+    let log = store.create(SandboxId::random().unwrap(), Terms::default(), None).unwrap();
+    let ran = Ran::from(host.command("ls --json").env("BELLGLASS_HOME", home).output().unwrap());
+    assert_inert(&ran.stdout);
+    let listed: Value = serde_json::from_str(&ran.stdout).unwrap();
+    assert_eq!(listed[0]["path"].as_str(), store.path(log.id()).to_str());
 }
 
 #[test]

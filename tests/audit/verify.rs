@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::{Host, Ran, logs};
+use crate::{Host, Ran, logs, segments};
 
 #[test]
 fn each_verdict_has_its_status() {
@@ -59,15 +59,40 @@ fn an_export_destroys_nothing() {
 }
 
 #[test]
+fn a_failed_export_leaves_the_old_file() {
+    let (host, path) = Host::with(logs::story);
+    let opening = fs::read_to_string(path).unwrap().lines().next().unwrap().to_owned();
+    fs::write(host.path("empty"), "").unwrap();
+    fs::write(host.path("long"), format!("{opening}\n{}", "{ }\n".repeat(250_000))).unwrap();
+    fs::create_dir(host.path("out")).unwrap();
+    fs::write(host.path("out/old"), "a good export").unwrap();
+    std::os::unix::fs::symlink("out/old", host.path("link")).unwrap();
+    for (words, problem) in [
+        ("--html empty", "it has no records"),
+        ("--ocsf empty", "it has no records"),
+        ("--html long", "a page holds at most 250000 records"),
+    ] {
+        host.run(&format!("export {words} -o link")).exited(125).says(problem);
+        assert_eq!(fs::read_to_string(host.path("out/old")).unwrap(), "a good export");
+    }
+    host.run("export --ocsf -o link").exited(0);
+    assert_eq!(fs::read_to_string(host.path("out/old")).unwrap(), host.stdout("export --ocsf"));
+    assert_eq!(host.path("out").read_dir().unwrap().count(), 1);
+}
+
+#[test]
 fn the_manual_has_every_type_and_field() {
     let manual = include_str!("../../docs/audit.md");
-    for record in Host::with(logs::hostile).0.json_lines("show --json") {
+    let hosts = [Host::with(logs::hostile).0, segments::rolled().0];
+    for record in hosts.iter().flat_map(|host| host.json_lines("show --json")) {
         let start = format!("| `{}` |", record["type"].as_str().unwrap());
         let row = manual.lines().find(|line| line.starts_with(&start)).expect(&start);
         let mut listed =
             Vec::from_iter(row.split('|').nth(2).unwrap().split('`').skip(1).step_by(2));
         let common = ["seq", "time", "by", "type", "hash", "signature"];
         let fields = record.as_object().unwrap().keys().filter(|it| !common.contains(&it.as_str()));
+        // Only the daemon's output has this field.
+        listed.retain(|field| *field != "source");
         listed.sort_unstable();
         assert_eq!(listed, Vec::from_iter(fields), "{start}");
     }

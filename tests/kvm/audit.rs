@@ -28,7 +28,7 @@ tests![
     reading_a_file_that_was_copied_up_meanwhile_is_no_flood,
     a_commands_whole_life_is_on_record,
     forks_and_pauses_name_their_ancestors => 300,
-    a_flood_is_slowed_and_then_stopped_with_its_log_whole,
+    a_flood_is_slowed_and_its_log_rolls_on,
     what_was_seen_before_a_sigkill_is_in_the_log => 300,
 ];
 
@@ -302,22 +302,21 @@ async fn forks_and_pauses_name_their_ancestors() {
     assert_eq!([&parent, &child, &copy].map(Log::end), ["stopped"; 3]);
 }
 
-fn a_flood_is_slowed_and_then_stopped_with_its_log_whole() {
+fn a_flood_is_slowed_and_its_log_rolls_on() {
     let (policy, copy) =
-        (policy_file("[audit]\nmax_size = '1M'\nrate = '64K'"), scratch().join("copy"));
-    let flood = "word=$(printf %050000d 0); while :; do /bin/true $word; done";
+        (policy_file("[audit]\nmax_size = '64K'\nrate = '64K'"), scratch().join("copy"));
+    let flood = "word=$(printf %050000d 0); for i in 0 1 2 3 4 5 6 7 8 9; do /bin/true $word; done; echo done";
     let mut run = bellglass(&["run", "--cold", "--memory=48", "--policy"]);
     run.arg(policy).arg("--audit").arg(&copy).args(["sh", "-c", flood]);
-    Outcome::of(&mut run)
-        .failure(125, &["the sandbox was stopped", "audit log is full", "max_size"]);
+    assert_eq!(Outcome::of(&mut run).success(), "done\n");
 
     let log = Log::newest();
-    assert_eq!((log.end(), &log.text), ("log_failed", &Log::at(&copy).text));
-    assert!((700 << 10..1025 << 10).contains(&log.text.len()));
+    assert_eq!((log.end(), &log.text), ("stopped", &Log::at(&copy).text));
+    assert!(log.text.len() > 500_000 && !log.all("log.continued").is_empty());
     // What exceeds the first four seconds' worth was waited for.
     let time = |kind| serde_json::from_value::<Timestamp>(log.one(kind)["time"].clone()).unwrap().0;
     let seconds = (time("sandbox.ended") - time("log.opened")) / 1_000_000_000;
-    assert!(log.text.len() as u64 <= (seconds + 5) * (64 << 10), "{seconds} s");
+    assert!(log.text.len() as u64 <= (seconds + 6) * (64 << 10), "{seconds} s");
     Outcome::of(&mut run).failure(125, &["is not empty"]);
     assert_eq!(log.text, Log::at(&copy).text);
     let unwritable = ["run", "--audit=/dev/stdout", "echo", "ran"];

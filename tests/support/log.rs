@@ -1,9 +1,9 @@
 //! Reads audit logs as a user's script would.
 
-use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use bellglass_sandbox::audit::{SandboxId, Verdict, verify};
+use bellglass_sandbox::audit::{LogFile, SandboxId, Store, Verdict, verify};
 use serde_json::Value;
 
 use super::installation;
@@ -13,9 +13,16 @@ pub struct Log {
     pub records: Vec<Value>,
 }
 
+/// Opens the logs as `bellglass audit` does, which ends those whose writers have died.
+fn store() -> Store {
+    let store = installation().home.audit_logs().unwrap();
+    store.tidy();
+    store
+}
+
 impl Log {
     pub fn path_of(id: SandboxId) -> PathBuf {
-        installation().home.audit_logs().unwrap().path(id)
+        store().path(id)
     }
 
     pub fn of(id: SandboxId) -> Self {
@@ -23,11 +30,11 @@ impl Log {
     }
 
     pub fn newest() -> Self {
-        Self::of(installation().home.audit_logs().unwrap().list().unwrap()[0])
+        Self::of(store().list().unwrap()[0])
     }
 
     pub fn at(path: &Path) -> Self {
-        let text = fs::read_to_string(path).unwrap();
+        let text = io::read_to_string(LogFile::open(path).unwrap()).unwrap();
         let lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
         Self { records: lines.map(|line| serde_json::from_str(line).unwrap()).collect(), text }
     }
@@ -52,7 +59,7 @@ impl Log {
     }
 
     pub fn verdict(&self) -> Verdict {
-        let key = installation().home.audit_logs().unwrap().key().public();
+        let key = store().key().public();
         verify(self.text.as_bytes(), &key).unwrap().verdict
     }
 

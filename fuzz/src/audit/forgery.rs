@@ -16,8 +16,12 @@ static GENUINE: LazyLock<(Vec<u8>, PublicKey)> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
     let store = Store::open(&folder.path().join("logs"), &folder.path().join("key")).unwrap();
     let log = store.create("0".repeat(24).parse().unwrap(), Terms::default(), None).unwrap();
-    let output =
-        |data: &[u8]| Event::Output { command: 1, stream: Stream::Stdout, data: data.into() };
+    let output = |data: &[u8]| Event::Output {
+        command: 1,
+        stream: Stream::Stdout,
+        data: data.into(),
+        source: None,
+    };
     log.write_all([output(b"one"), Event::Checkpoint, output(b"\xff"), Event::Pausing]).unwrap();
     log.end(EndReason::Stopped, None).unwrap();
     (fs::read(store.path(log.id())).unwrap(), store.key().public())

@@ -1,6 +1,8 @@
-//! Audit logs: the verifier on a signed one that is tampered with, and the views on any.
+//! Audit logs: the verifier on a signed one that is tampered with, the views on any, and the
+//! masking of URLs on any text.
 
 mod forgery;
+mod masks;
 mod views;
 
 use crate::Target;
@@ -13,8 +15,12 @@ pub const TARGET: Target = Target {
         9999-12-31T23:59:59Z|,\"hash\":\"|\",\"signature\":\"|sandbox.ended|\u{feff}",
 };
 
+/// The first byte of an input for the masks.
+const MASKS: u8 = 5;
+
 fn run(bytes: &[u8]) {
     match bytes {
+        [MASKS, rest @ ..] => masks::run(rest),
         [mode, rest @ ..] if mode % 2 == 0 => forgery::run(rest),
         [mode, rest @ ..] => views::run(rest, mode & 2 != 0),
         [] => {}
@@ -26,5 +32,6 @@ fn seeds() -> Vec<Vec<u8>> {
     views::logs()
         .flat_map(|log| [1, 3].map(|mode| seed(&[mode], &[&log])))
         .chain(forgeries)
+        .chain([seed(&[MASKS], &["git clone https://u:p/q@example.com/r?a=b&c=d"])])
         .collect()
 }

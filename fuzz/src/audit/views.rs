@@ -43,6 +43,11 @@ const LOGS: [&str; 6] = [
 {"seq":5,"time":@,"by":"host","type":"sandbox.ended","reason":"failed","detail":$"#,
     r#""log.checkpoint"
 "log.recovered","signed_through":1,"torn":$
+"log.refused","since":@,"reason":$
+"log.rolled","segment":2
+"log.continued","segment":2,"sandbox":"000000000000000000000001","previous_hash":$,"pausing":{"seq":1,"hash":$}
+"net.resolving","name":$
+"net.failed","error":$
 "sandbox.pausing"
 "sandbox.paused"
 "sandbox.resumed","policy":$

@@ -72,6 +72,7 @@ fn error(event: &Event) -> Option<&Text> {
         Event::Lookup { error, .. }
         | Event::Connection { error, .. }
         | Event::SecretRetired { error, .. } => error.as_ref(),
+        Event::NetworkFailed { error } => Some(error),
         _ => None,
     }
 }
@@ -81,7 +82,9 @@ fn concern(event: &Event) -> Option<Concern> {
         _ if denial(event).is_some() => Concern::Denied,
         _ if error(event).is_some() => Concern::Failure,
         Event::SecretRevoked { leaked_to: Some(_), .. } => Concern::Leak,
-        Event::EventsLost { .. } | Event::Recovered { .. } => Concern::Gap,
+        Event::EventsLost { .. } | Event::Recovered { .. } | Event::RecordsRefused { .. } => {
+            Concern::Gap
+        }
         Event::Limit { .. }
         | Event::OutputCapped { .. }
         | Event::CommandEnded { timed_out: true, .. } => Concern::Limit,
@@ -107,6 +110,11 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
             "the writer died; the records after {signed_through} were signed later{}",
             after(", and a torn line was removed: ", torn.as_ref().map(text))
         ),
+        Event::RecordsRefused { since, reason } => {
+            format!("every record was refused since {since}: {}", text(reason))
+        }
+        Event::Rolled { segment } => format!("the log goes on in segment {segment}"),
+        Event::Continued { segment, .. } => format!("start of segment {segment}"),
         Event::Created { birth, ancestor, template, generation, .. } => format!(
             "{} from template {}{}{}; {}",
             match birth {
@@ -147,7 +155,7 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
             after(", as ", user.as_ref().map(text))
         ),
         Event::CommandStarted { command, pid } => format!("command {command} runs as pid {pid}"),
-        Event::Output { command, stream, data } => {
+        Event::Output { command, stream, data, .. } => {
             let stream = if *stream == Stream::Stdout { "stdout" } else { "stderr" };
             format!("command {command} {stream}: {}", text(data))
         }
@@ -204,6 +212,8 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
             if *complete { "" } else { ", and was cut short" }
         ),
 
+        Event::Resolving { name } => format!("asking the resolver for {}", text(name)),
+        Event::NetworkFailed { .. } => "the sandbox's network".to_owned(),
         Event::Lookup { name, record_type, addresses, .. } => format!(
             "lookup of {} ({}){}",
             text(name),

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bellglass_audit::{Event, Stream};
@@ -35,7 +35,13 @@ const SCRIPTS: [&str; 10] = [
     include_str!("../page/main.js"),
 ];
 
+/// The most records in a page. Its process tree is built in memory, and a browser holds all of it.
+const MOST_RECORDS: u64 = 250_000;
+
+// A block of JSON ends at whichever of these it reaches first.
 const BLOCK_ROWS: usize = 2000;
+const BLOCK_BYTES: usize = 4 << 20;
+
 const FIELD_LIMIT: usize = 8 << 10;
 pub(crate) const MOST_FIELDS: usize = 64;
 
@@ -61,6 +67,11 @@ impl Assets {
 }
 
 pub fn write(source: &mut Source, check: &Check, out: &mut dyn Write) -> Result<Flaws> {
+    ensure!(
+        !source.is_longer_than(MOST_RECORDS)?,
+        "a page holds at most {MOST_RECORDS} records; export a part of this log, as with \
+         `bellglass audit show LOG --json --since TIME --until TIME | bellglass audit export --html -`"
+    );
     let Assets { script, policy } = Assets::new(&SCRIPTS, STYLE);
     write!(
         out,
@@ -71,11 +82,13 @@ pub fn write(source: &mut Source, check: &Check, out: &mut dyn Write) -> Result<
     )?;
 
     let (mut overview, mut tree, mut rows) = (Overview::default(), Tree::default(), Vec::new());
-    let mut held = BTreeMap::new();
+    let (mut held, mut block_bytes) = (BTreeMap::new(), 0);
     let flaws = source.read(&mut |entry: &Entry| {
         overview.add(entry);
         rows.push(row(entry, tree.add(entry, true), &mut held));
-        if rows.len() == BLOCK_ROWS {
+        block_bytes += entry.line.len();
+        if rows.len() == BLOCK_ROWS || block_bytes >= BLOCK_BYTES {
+            block_bytes = 0;
             embed(out, "events", &std::mem::take(&mut rows))?;
         }
         Ok(())
@@ -108,7 +121,7 @@ fn row(entry: &Entry, node: Option<usize>, held: &mut Held) -> Value {
     let Entry { record, kind, description, .. } = entry;
     let (mut fields, hash) = entry.fields(FIELD_LIMIT);
     let mut output = None;
-    if let Event::Output { command, stream, data } = &record.event {
+    if let Event::Output { command, stream, data, .. } = &record.event {
         let is_error = *stream == Stream::Stderr;
         let bytes = held.entry((*command, is_error)).or_default();
         bytes.extend(&data.0);

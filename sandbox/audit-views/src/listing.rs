@@ -1,10 +1,9 @@
 //! The logs of a store, for `audit ls`. Only the two ends of each are read.
 
-use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Read, Seek, SeekFrom};
+use std::io::{self, BufReader, ErrorKind, Read};
 
 use anyhow::{Context, Result};
-use bellglass_audit::{Event, Reader, Record, SandboxId, Store, Timestamp};
+use bellglass_audit::{Event, LogFile, Reader, Record, SandboxId, Store, Timestamp};
 use serde::Serialize;
 
 use crate::describe::{end_reason, string};
@@ -43,9 +42,9 @@ pub fn list(store: &Store) -> Result<Vec<Listed>> {
 
 fn glance(store: &Store, id: SandboxId) -> io::Result<Listed> {
     let path = store.path(id);
-    let mut file = File::open(&path)?;
+    let mut file = LogFile::open(&path)?;
     let (mut began, mut template, mut command) = (None, None, None);
-    let mut reader = Reader::new(BufReader::new(&file));
+    let mut reader = Reader::new(BufReader::new(&mut file));
     for _ in 0..HEAD_RECORDS {
         let Ok(Some((record, _))) = reader.next_record() else { break };
         began.get_or_insert(record.time);
@@ -59,15 +58,15 @@ fn glance(store: &Store, id: SandboxId) -> io::Result<Listed> {
         }
     }
 
-    let (bytes, mut tail) = (file.metadata()?.len(), Vec::new());
-    file.seek(SeekFrom::Start(bytes.saturating_sub(TAIL_BYTES)))?;
-    (&file).take(TAIL_BYTES).read_to_end(&mut tail)?;
+    let (bytes, mut tail) = (file.size()?, Vec::new());
+    file.seek_to(bytes.saturating_sub(TAIL_BYTES))?;
+    (&mut file).take(TAIL_BYTES).read_to_end(&mut tail)?;
     let mut lines = tail.rsplit(|byte| *byte == b'\n');
     let last = lines.find_map(|line| serde_json::from_slice::<Record>(line).ok());
     let state = match last.as_ref().map(|record| &record.event) {
         Some(Event::Ended { reason, .. }) => end_reason(*reason),
         Some(Event::Paused) => "paused",
-        _ if has_writer(&file)? => "running",
+        _ if has_writer(file.first())? => "running",
         _ => "unfinished",
     };
     let (records, path) = (last.map(|record| record.seq), path.display().to_string());

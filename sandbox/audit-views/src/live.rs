@@ -53,9 +53,11 @@ pub fn row(offset: u64, entry: &Entry) -> Value {
 fn censor(entry: &Entry) -> Option<Vec<u8>> {
     const SHOWN: [&str; 6] = ["allow", "narrowed_to", "deny", "transforms", "secrets", "audit"];
     let field = match &*entry.kind {
+        _ if entry.is_abridged => return None,
         "sandbox.created" | "sandbox.resumed" | "sandbox.adopted" | "sandbox.policy" => "policy",
         "sandbox.ended" => "detail",
-        "secret.retired" => "error",
+        "secret.retired" | "net.failed" => "error",
+        "log.refused" => "reason",
         _ => return None,
     };
     let mut record: Value = serde_json::from_slice(entry.line).ok()?;

@@ -113,6 +113,7 @@ impl Mapper<'_> {
             Event::Limit { .. }
             | Event::EventsLost { .. }
             | Event::Recovered { .. }
+            | Event::RecordsRefused { .. }
             | Event::SecretRevoked { leaked_to: Some(_), .. } => {
                 let uid = format!("{}:{}", self.sandbox, record.seq);
                 let info = json!({ "uid": uid, "title": description.summary, "types": [kind] });
@@ -243,9 +244,13 @@ impl Mapper<'_> {
 
             Event::LogOpened { .. }
             | Event::Checkpoint
+            | Event::Rolled { .. }
+            | Event::Continued { .. }
             | Event::Output { .. }
             | Event::OutputCapped { .. }
             | Event::TransferEnded { .. }
+            | Event::Resolving { .. }
+            | Event::NetworkFailed { .. }
             | Event::PortRequested { .. }
             | Event::PortAnswered { .. }
             | Event::Unknown => (BASE, OTHER, json!({})),

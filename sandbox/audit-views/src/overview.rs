@@ -12,6 +12,10 @@ use crate::{Concern, Entry};
 /// The most lines that a panel lists.
 const PANEL_LINES: usize = 200;
 
+/// The most hosts, models or secrets that are counted apart. A guest can make up any number.
+const MOST_NAMES: usize = 10_000;
+const OTHERS: &str = "(all others)";
+
 #[derive(Default)]
 pub struct Overview {
     pub sandbox: Option<SandboxId>,
@@ -60,7 +64,7 @@ impl Overview {
             *self.concerns.entry(concern).or_default() += 1;
         }
         let denials = u64::from(entry.description.concern == Some(Concern::Denied));
-        let mut host = |name, more| tally(self.hosts.entry(name).or_default(), more);
+        let mut host = |name, more| tally(counts_of(&mut self.hosts, name), more);
         match event {
             Event::Created { template, generation, ancestor, .. } if self.origin.is_empty() => {
                 let generation =
@@ -96,7 +100,7 @@ impl Overview {
                 );
             }
             Event::ModelCall { model, host, input_tokens, output_tokens, .. } => tally(
-                self.models.entry(text(model.as_ref().unwrap_or(host))).or_default(),
+                counts_of(&mut self.models, text(model.as_ref().unwrap_or(host))),
                 [1, input_tokens.unwrap_or(0), output_tokens.unwrap_or(0)],
             ),
             Event::SecretGranted { secret, .. } => self.secret(secret, [0, 0]),
@@ -115,7 +119,7 @@ impl Overview {
     }
 
     fn secret(&mut self, name: &str, more: [u64; 2]) {
-        tally(self.secrets.entry(string(name)).or_default(), more);
+        tally(counts_of(&mut self.secrets, string(name)), more);
     }
 
     pub fn facts(&self) -> Vec<(&'static str, String)> {
@@ -177,8 +181,14 @@ fn panel<const N: usize>(
     }
     lines.sort_by_key(|line| !line.alarming);
     lines.truncate(PANEL_LINES);
-    let total = format!("{}: {}", count(counts.len() as u64, noun), spell(sum).0);
+    let at_least = if counts.len() > MOST_NAMES { "at least " } else { "" };
+    let total = format!("{at_least}{}: {}", count(counts.len() as u64, noun), spell(sum).0);
     Panel { title, total, left_out: (counts.len() - lines.len()) as u64, lines }
+}
+
+fn counts_of<const N: usize>(all: &mut BTreeMap<String, [u64; N]>, name: String) -> &mut [u64; N] {
+    let has_room = all.len() < MOST_NAMES || all.contains_key(&name);
+    all.entry(if has_room { name } else { OTHERS.to_owned() }).or_insert([0; N])
 }
 
 fn tally<const N: usize>(sums: &mut [u64; N], more: [u64; N]) {

@@ -1,12 +1,13 @@
 //! Where a view's records come from: a file or a pipe, as it is or as it grows.
 
 use std::fs::{File, TryLockError};
-use std::io::{self, BufReader, Read, Seek};
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use bellglass_audit::{Event, PublicKey, Reader, Report, Verdict, verify};
+use bellglass_audit::{Event, LogFile, PublicKey, Reader, Report, Verdict, verify};
 
 use crate::{Entry, Narrator};
 
@@ -56,22 +57,40 @@ impl Check {
 }
 
 pub struct Source {
-    file: File,
+    log: LogFile,
     /// Every reading stops here, so that what is shown is what was verified.
     len: Option<u64>,
 }
 
 impl Source {
+    /// A log that is all in one file or pipe.
     pub fn new(file: File) -> Self {
-        Self { file, len: None }
+        Self { log: file.into(), len: None }
     }
 
-    pub fn file(&self) -> &File {
-        &self.file
+    /// The log that starts at `path`, with any later segments.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self { log: LogFile::open(path)?, len: None })
+    }
+
+    pub fn log(&self) -> &LogFile {
+        &self.log
     }
 
     pub fn is_pipe(&self) -> bool {
-        self.file.metadata().is_ok_and(|it| !it.is_file())
+        self.log.first().metadata().is_ok_and(|it| !it.is_file())
+    }
+
+    /// Whether the log has more than `most` lines that are not blank. It reads no further than that.
+    pub(crate) fn is_longer_than(&mut self, most: u64) -> Result<bool> {
+        let (mut log, mut lines) = (self.rewound()?, 0);
+        while lines <= most {
+            match log.skip_until(b'\n').context("cannot read the log")? {
+                0 => return Ok(false),
+                len => lines += u64::from(len > "\r\n".len()),
+            }
+        }
+        Ok(true)
     }
 
     pub fn check(&mut self, key: Option<&PublicKey>) -> Result<Check> {
@@ -108,9 +127,10 @@ impl Source {
     pub fn follow(&mut self, visitor: &mut dyn Visitor) -> Result<Flaws> {
         let is_pipe = self.is_pipe();
         if !is_pipe {
-            self.file.rewind()?;
+            self.log.seek_to(0)?;
         }
-        let mut reading = Reading::new(BufReader::new(&self.file));
+        let first = self.log.first().try_clone()?;
+        let mut reading = Reading::new(BufReader::new(&mut self.log));
         // A pipe cannot say that it is about to keep us waiting.
         reading.is_eager = is_pipe;
         let mut is_written = !is_pipe;
@@ -122,20 +142,20 @@ impl Source {
             }
             thread::sleep(POLL);
             // The next round finds whatever the writer added before it let go.
-            is_written = has_writer(&self.file)?;
+            is_written = has_writer(&first)?;
         }
     }
 
     /// A pipe is first copied to a file, since most views take two passes.
-    fn rewound(&mut self) -> Result<BufReader<io::Take<&File>>> {
+    fn rewound(&mut self) -> Result<BufReader<io::Take<&mut LogFile>>> {
         if self.is_pipe() {
             let mut copy = tempfile::tempfile().context("cannot make a temporary file")?;
-            io::copy(&mut self.file, &mut copy).context("cannot read the log")?;
-            self.file = copy;
+            io::copy(&mut self.log, &mut copy).context("cannot read the log")?;
+            self.log = copy.into();
         }
-        let len = *self.len.get_or_insert(self.file.metadata()?.len());
-        self.file.rewind()?;
-        Ok(BufReader::with_capacity(1 << 16, (&self.file).take(len)))
+        let len = *self.len.get_or_insert(self.log.size()?);
+        self.log.seek_to(0)?;
+        Ok(BufReader::with_capacity(1 << 16, (&mut self.log).take(len)))
     }
 }
 
@@ -156,7 +176,7 @@ struct Reading<R> {
     is_eager: bool,
 }
 
-impl<R: io::BufRead> Reading<R> {
+impl<R: BufRead> Reading<R> {
     fn new(log: R) -> Self {
         let (narrator, records, flaws, is_closed, is_eager) = Default::default();
         Self { reader: Reader::new(log), narrator, records, flaws, is_closed, is_eager }

@@ -1,10 +1,9 @@
 //! A log that is read a little at a time, from any place in it, by one who cannot wait for more.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{BufRead, BufReader, Read};
 
 use anyhow::Result;
-use bellglass_audit::{Event, Record, SandboxId};
+use bellglass_audit::{LogFile, SandboxId};
 use serde::{Deserialize, Serialize};
 
 use crate::{Entry, Narrator};
@@ -14,6 +13,9 @@ const STEP_BYTES: u64 = 256 << 10;
 
 /// Well above the longest record.
 const LONGEST_LINE: u64 = 32 << 20;
+
+/// A longer line gives an abridged entry, since parsing can take fifty times a line's size.
+const LONGEST_PARSED_LINE: usize = 512 << 10;
 
 /// What the last record that was read says of its sandbox.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,41 +45,51 @@ impl Tail {
     /// got any further.
     pub fn step(
         &mut self,
-        file: &File,
+        file: &mut LogFile,
         end: u64,
         visit: &mut dyn FnMut(u64, &Entry) -> Result<()>,
     ) -> Result<bool> {
-        let (start, mut reader, mut line) = (self.offset, BufReader::new(file), Vec::new());
+        let (start, mut line) = (self.offset, Vec::new());
         // With the byte before it, the first line is either a line's rest or a mere line ending.
-        let mut at = reader.seek(SeekFrom::Start(start.saturating_sub(1)))?;
+        let mut at = start.saturating_sub(1);
+        file.seek_to(at)?;
+        let mut reader = BufReader::new(file);
         while at < end.min(start.saturating_add(STEP_BYTES)) {
             line.clear();
             let len = reader.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? as u64;
             if !line.ends_with(b"\n") && len < LONGEST_LINE {
                 break;
             }
-            if let Some(record) =
-                serde_json::from_slice::<Record>(&line).ok().filter(|_| at >= start)
+            if at >= start
+                && let Some(entry) = self.entry(line.trim_ascii())
             {
-                self.phase = match record.event {
-                    Event::Ended { .. } => Phase::Ended,
-                    Event::Paused => Phase::Paused,
+                self.phase = match &*entry.kind {
+                    "sandbox.ended" => Phase::Ended,
+                    "sandbox.paused" => Phase::Paused,
                     _ => Phase::Running,
                 };
-                visit(at, &self.narrator.entry(record, line.trim_ascii()))?;
+                visit(at, &entry)?;
             }
             at += len;
             self.offset = at;
         }
         Ok(self.offset > start)
     }
+
+    fn entry<'a>(&mut self, line: &'a [u8]) -> Option<Entry<'a>> {
+        if line.len() > LONGEST_PARSED_LINE {
+            return self.narrator.abridged_entry(line);
+        }
+        Some(self.narrator.entry(serde_json::from_slice(line).ok()?, line))
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
+    use std::fs::File;
+    use std::io::{Seek, SeekFrom, Write};
 
-    use bellglass_audit::{Observer, Timestamp};
+    use bellglass_audit::{Event, Observer, Record, Timestamp};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -103,8 +115,27 @@ mod tests {
             found.push(entry.record.seq);
             Ok(())
         };
+        let file = &mut file.try_clone().unwrap().into();
         while tail.step(file, end, &mut note).unwrap() {}
         found
+    }
+
+    #[test]
+    fn a_huge_record_is_abridged_for_the_page_but_keeps_its_line() {
+        let event = Event::Resolving { name: "x".repeat(LONGEST_PARSED_LINE).into() };
+        let record = Record { seq: 7, time: Timestamp(0), by: Observer::Host, event };
+        let (line, mut file) =
+            (serde_json::to_string(&record).unwrap(), tempfile::tempfile().unwrap());
+        writeln!(file, "{line}").unwrap();
+        let mut rows = Vec::new();
+        let mut note = |offset, entry: &Entry| {
+            assert_eq!(entry.line, line.as_bytes());
+            rows.push(crate::live::row(offset, entry));
+            Ok(())
+        };
+        tail(0).step(&mut file.into(), u64::MAX, &mut note).unwrap();
+        assert_eq!((&rows[0]["seq"], &rows[0]["kind"]), (&7.into(), &"net.resolving".into()));
+        assert_eq!(rows[0]["fields"], serde_json::json!([]));
     }
 
     proptest! {

@@ -1,16 +1,19 @@
 //! A log as text, for `audit show`.
 
-use std::io::Write;
+use std::io::{self, BufWriter, Seek, Write};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::overview::Overview;
-use crate::tree::Tree;
+use crate::tree::{Node, Tree};
 use crate::units::count;
 use crate::{Check, Entry, Filter, Flaws, Source, Visitor, inert};
 
 /// Deeper programs give their depth as a number, or the output would grow with its square.
 const DEEPEST_INDENT: usize = 20;
+
+/// The tree is drawn before the header is known. Past this size, it waits in a temporary file.
+const TREE_IN_MEMORY: usize = 4 << 20;
 
 /// The header, the tree and the timeline.
 pub fn everything(
@@ -19,7 +22,9 @@ pub fn everything(
     filter: &Filter,
     out: &mut dyn Write,
 ) -> Result<Flaws> {
-    let (overview, tree, _) = survey(source, filter)?;
+    let mut tree = BufWriter::new(tempfile::spooled_tempfile(TREE_IN_MEMORY));
+    let (overview, _) = survey(source, filter, &mut tree)?;
+    tree.rewind().context("cannot write a temporary file")?;
     let mut facts = Vec::from_iter(overview.sandbox.map(|id| ("Sandbox", id.to_string())));
     facts.extend(overview.facts());
     let panels = overview.panels().into_iter().filter(|panel| !panel.lines.is_empty());
@@ -31,31 +36,40 @@ pub fn everything(
         writeln!(out, "{name:9} {value}")?;
     }
     writeln!(out, "\nProcess tree")?;
-    draw(tree, out)?;
+    io::copy(tree.get_mut(), out)?;
     writeln!(out, "\nTimeline (UTC)")?;
     source.read(&mut lines(filter, Spelling::Words, out))
 }
 
 pub fn tree(source: &mut Source, filter: &Filter, out: &mut dyn Write) -> Result<Flaws> {
-    let (_, tree, flaws) = survey(source, filter)?;
-    draw(tree, out).map(|()| flaws)
+    survey(source, filter, out).map(|(_, flaws)| flaws)
 }
 
-fn survey(source: &mut Source, filter: &Filter) -> Result<(Overview, Tree, Flaws)> {
+/// Sums the log up, and meanwhile draws its tree.
+fn survey(source: &mut Source, filter: &Filter, out: &mut dyn Write) -> Result<(Overview, Flaws)> {
     let (mut overview, mut tree, mut test) = (Overview::default(), Tree::default(), filter.test());
+    let mut has_rows = false;
+    let mut draw_part = |part: Tree, if_running: &str| {
+        let rows = part.into_rows();
+        if has_rows && !rows.is_empty() {
+            writeln!(out, "(next part of the tree)")?;
+        }
+        has_rows |= !rows.is_empty();
+        draw(rows, if_running, out)
+    };
     let flaws = source.read(&mut |entry: &Entry| {
         overview.add(entry);
         tree.add(entry, test(entry));
-        Ok(())
+        tree.take_full_part().map_or(Ok(()), |part| draw_part(part, "no end in this part"))
     })?;
-    Ok((overview, tree, flaws))
-}
-
-fn draw(tree: Tree, out: &mut dyn Write) -> Result<()> {
-    let rows = tree.into_rows();
-    if rows.is_empty() {
+    draw_part(tree, "no end recorded")?;
+    if !has_rows {
         writeln!(out, "(no commands or programs)")?;
     }
+    Ok((overview, flaws))
+}
+
+fn draw(rows: Vec<(usize, Node)>, if_running: &str, out: &mut dyn Write) -> Result<()> {
     let mut rails = Vec::new();
     for (_, node) in rows {
         rails.truncate(node.depth.saturating_sub(1));
@@ -68,7 +82,7 @@ fn draw(tree: Tree, out: &mut dyn Write) -> Result<()> {
             }
             depth => write!(out, "(depth {depth}) ")?,
         }
-        let outcome = node.outcome.as_deref().unwrap_or("no end recorded");
+        let outcome = node.outcome.as_deref().unwrap_or(if_running);
         writeln!(out, "{} {}  [{outcome}]", node.name, node.label)?;
     }
     Ok(())

@@ -4,6 +4,7 @@
 //! number can make a cycle. Nothing here recurses.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 
 use bellglass_audit::Event;
 use serde::Serialize;
@@ -12,7 +13,13 @@ use crate::Entry;
 use crate::describe::{command_line, outcome, text};
 use crate::entry::file_name;
 
-#[derive(Default, Serialize)]
+/// A terminal's tree is drawn in parts of this many nodes, so that its memory is bounded.
+const PART_NODES: usize = 20_000;
+
+/// How many nodes that have no end yet are carried from one part to the next.
+const CARRIED_NODES: usize = 2000;
+
+#[derive(Clone, Default, Serialize)]
 pub struct Node {
     /// `command 4`, or `#7` for a program.
     pub name: String,
@@ -36,6 +43,7 @@ pub struct Node {
 pub struct Tree {
     nodes: Vec<Node>,
     added: usize,
+    is_later_part: bool,
     commands: HashMap<u64, usize>,
     programs: HashMap<u64, usize>,
     /// By pid: a command and its first program, whichever is waiting for the other.
@@ -114,6 +122,34 @@ impl Tree {
         Some(index)
     }
 
+    /// If the tree is as large as a part may be, returns it, and goes on with only the nodes that
+    /// are still running.
+    pub fn take_full_part(&mut self) -> Option<Self> {
+        if self.nodes.len() < PART_NODES {
+            return None;
+        }
+        let is_running = |index: &usize| {
+            let node = &self.nodes[*index];
+            node.start.is_some() && node.end.is_none()
+        };
+        let carried = Vec::from_iter((0..self.nodes.len()).filter(is_running).take(CARRIED_NODES));
+        let new_index = |old: usize| carried.binary_search(&old).ok();
+        let carry = |old: &usize| {
+            let node = &self.nodes[*old];
+            Node { parent: node.parent.and_then(new_index), is_wanted: false, ..node.clone() }
+        };
+        let next = Self {
+            nodes: carried.iter().map(carry).collect(),
+            added: self.added,
+            is_later_part: true,
+            commands: reindex(&self.commands, new_index),
+            programs: reindex(&self.programs, new_index),
+            lone_commands: reindex(&self.lone_commands, new_index),
+            lone_programs: reindex(&self.lone_programs, new_index),
+        };
+        Some(std::mem::replace(self, next))
+    }
+
     /// Each node before its children, with the number that [`Tree::add`] gave it.
     pub fn into_rows(mut self) -> Vec<(usize, Node)> {
         for index in 0..self.nodes.len() {
@@ -145,8 +181,9 @@ impl Tree {
 
     fn program(&mut self, program: u64) -> usize {
         self.programs.get(&program).copied().unwrap_or_else(|| {
+            let scope = if self.is_later_part { "part" } else { "log" };
             let (name, label) =
-                (format!("#{program}"), "(its start is not in this log)".to_owned());
+                (format!("#{program}"), format!("(its start is not in this {scope})"));
             let index = self.push(Node { name, label, observer: "guest", ..Node::default() });
             self.programs.insert(program, index);
             index
@@ -157,4 +194,12 @@ impl Tree {
         self.nodes.push(node);
         self.nodes.len() - 1
     }
+}
+
+/// Keeps the entries whose nodes have a new index.
+fn reindex<K: Copy + Eq + Hash>(
+    nodes: &HashMap<K, usize>,
+    new_index: impl Fn(usize) -> Option<usize>,
+) -> HashMap<K, usize> {
+    nodes.iter().filter_map(|(key, old)| Some((*key, new_index(*old)?))).collect()
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Observer, SandboxId, Text, Timestamp};
+use crate::{Observer, Position, SandboxId, Text, Timestamp};
 
 /// A field that is `None` is `null`, or may be missing in a log from before it was added.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,6 +19,23 @@ pub enum Event {
     /// The writer died. The records after `signed_through` were signed only now.
     #[serde(rename = "log.recovered")]
     Recovered { signed_through: u64, torn: Option<Text> },
+    /// The log could not be written from `since` until this record, and refused every record.
+    #[serde(rename = "log.refused")]
+    RecordsRefused { since: Timestamp, reason: Text },
+    /// The last record of a full segment. The log goes on in the segment with this number.
+    #[serde(rename = "log.rolled")]
+    Rolled { segment: u32 },
+    /// The first record of each segment after the first. It repeats what a writer needs from the
+    /// earlier segments, so that carrying on with a log reads only its last one.
+    #[serde(rename = "log.continued")]
+    Continued {
+        segment: u32,
+        sandbox: SandboxId,
+        keep_days: Option<u32>,
+        previous_hash: String,
+        /// The last `sandbox.pausing` record so far.
+        pausing: Option<Position>,
+    },
 
     #[serde(rename = "sandbox.created")]
     Created {
@@ -74,7 +91,14 @@ pub enum Event {
     #[serde(rename = "command.started")]
     CommandStarted { command: u64, pid: u32 },
     #[serde(rename = "command.output")]
-    Output { command: u64, stream: Stream, data: Text },
+    Output {
+        command: u64,
+        stream: Stream,
+        data: Text,
+        /// Where `data` ends in the guest's stream. Only the daemon's commands have it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        source: Option<OutputSource>,
+    },
     /// No more of this command's output is kept.
     #[serde(rename = "command.output_capped")]
     OutputCapped { command: u64 },
@@ -154,6 +178,12 @@ pub enum Event {
     #[serde(rename = "transfer.ended")]
     TransferEnded { request: u64, direction: Direction, files: u64, bytes: u64, complete: bool },
 
+    /// Comes before a name goes to the host's resolver, for a lookup or for a connection.
+    #[serde(rename = "net.resolving")]
+    Resolving { name: Text },
+    /// The sandbox's network stack has stopped, and the sandbox runs on without a network.
+    #[serde(rename = "net.failed")]
+    NetworkFailed { error: Text },
     /// `denied` says why, here and below.
     #[serde(rename = "net.lookup")]
     Lookup {
@@ -223,8 +253,9 @@ pub enum Event {
         format: Option<String>,
         model: Option<Text>,
         streamed: bool,
-        /// Whether the whole reply was seen and understood.
+        /// Whether the whole of a successful reply was seen and understood, with all its tool calls.
         complete: bool,
+        /// All tokens of the prompt, among them those read from the cache and written to it.
         input_tokens: Option<u64>,
         output_tokens: Option<u64>,
         cache_read_tokens: Option<u64>,
@@ -288,11 +319,20 @@ pub enum EndReason {
     Other,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stream {
     Stdout,
     Stderr,
+}
+
+/// A place in a command's stream. It lets the next host skip what the guest sends again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OutputSource {
+    /// The guest's id for the command, which stays the same across pauses.
+    pub id: u64,
+    /// How many bytes the command had written to the stream, before redaction.
+    pub end: u64,
 }
 
 /// How the file had been opened.
@@ -334,95 +374,16 @@ impl Event {
         }
     }
 
-    pub(crate) fn redact(&mut self, redact: &dyn Fn(&mut Vec<u8>)) {
-        let joined =
-            |argv: &[Text]| Vec::from_iter(argv.iter().map(|word| &word.0[..])).join(&b' ');
-        let mut line = self.argv().map(|argv| joined(argv));
-        self.texts().into_iter().for_each(|text| redact(&mut text.0));
-        line.iter_mut().for_each(redact);
-        // A shell splits a value that has spaces in it, and no one word is then the secret.
-        if let Some((argv, line)) =
-            self.argv().zip(line).filter(|(argv, line)| joined(argv) != *line)
-        {
-            *argv = line.split(|byte| *byte == b' ').map(Text::from).collect();
-            argv.iter_mut().for_each(|word| redact(&mut word.0));
-        }
-    }
-
-    fn argv(&mut self) -> Option<&mut Vec<Text>> {
-        match self {
-            Self::CommandRequested { argv, .. } | Self::ProgramStarted { argv, .. } => Some(argv),
-            _ => None,
-        }
-    }
-
-    /// Every field that could hold a secret. Output is left out: it is redacted as a stream.
-    fn texts(&mut self) -> Vec<&mut Text> {
-        fn all<'a>(texts: impl IntoIterator<Item = Option<&'a mut Text>>) -> Vec<&'a mut Text> {
-            texts.into_iter().flatten().collect()
-        }
-        match self {
-            Self::Ended { detail: text, .. }
-            | Self::CommandEnded { error: text, .. }
-            | Self::SecretRetired { error: text, .. } => all([text.as_mut()]),
-            Self::FileAccessed { path, .. } | Self::FileTransferred { path, .. } => vec![path],
-            Self::CommandRequested { argv, dir, user, env, .. } => {
-                argv.iter_mut().chain([dir]).chain(user).chain(env).collect()
-            }
-            Self::ProgramStarted { path, dir, argv, .. } => {
-                argv.iter_mut().chain([path, dir]).collect()
-            }
-            Self::FilesRequested { path, to, user, host_path, .. } => {
-                all([Some(path), to.as_mut(), user.as_mut(), host_path.as_mut()])
-            }
-            Self::Lookup { name, denied, error, .. } => {
-                all([Some(name), denied.as_mut(), error.as_mut()])
-            }
-            Self::Dial { name, .. } => all([name.as_mut()]),
-            Self::Connection { name, denied, error, .. } => {
-                all([name.as_mut(), denied.as_mut(), error.as_mut()])
-            }
-            Self::Request { host, method, path, denied, .. } => {
-                all([Some(host), Some(method), Some(path), denied.as_mut()])
-            }
-            Self::PortRequested { method, path, .. } => vec![method, path],
-            Self::SecretUsed { host, .. } => vec![host],
-            Self::SecretRevoked { reason, leaked_to, .. } => {
-                all([Some(reason), leaked_to.as_mut()])
-            }
-            Self::ModelCall { host, path, model, tool_calls, .. } => {
-                let tools = tool_calls.iter_mut();
-                let tools = tools.flat_map(|call| [Some(&mut call.name), call.arguments.as_mut()]);
-                all([Some(host), Some(path), model.as_mut()].into_iter().chain(tools))
-            }
-            Self::LogOpened { .. }
-            | Self::Checkpoint
-            | Self::Recovered { .. }
-            | Self::Created { .. }
-            | Self::Forked { .. }
-            | Self::Pausing
-            | Self::Paused
-            | Self::Resumed { .. }
-            | Self::Adopted { .. }
-            | Self::Saved { .. }
-            | Self::PolicyChanged { .. }
-            | Self::PortAnswered { .. }
-            | Self::Limit { .. }
-            | Self::CommandStarted { .. }
-            | Self::Output { .. }
-            | Self::OutputCapped { .. }
-            | Self::Signalled { .. }
-            | Self::ProgramEnded { .. }
-            | Self::EventsLost { .. }
-            | Self::TransferEnded { .. }
-            | Self::SecretGranted { .. }
-            | Self::SecretRenewed { .. }
-            | Self::Unknown => Vec::new(),
-        }
-    }
-
     /// These, and no others, carry a signature.
     pub(crate) fn is_signed(&self) -> bool {
-        matches!(self, Self::Checkpoint | Self::Paused | Self::Ended { .. })
+        matches!(
+            self,
+            Self::Checkpoint
+                | Self::RecordsRefused { .. }
+                | Self::Rolled { .. }
+                | Self::Continued { .. }
+                | Self::Paused
+                | Self::Ended { .. }
+        )
     }
 }

@@ -2,8 +2,10 @@
 
 use std::fs;
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
 use anyhow::{Context, Error, Result, anyhow};
@@ -12,6 +14,9 @@ use base64::engine::general_purpose::STANDARD;
 use ring::rand::SystemRandom;
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
+use crate::lock;
+use crate::syncer::sync_folder;
+
 /// Comes before a record's hash in what is signed, so that a signature means nothing elsewhere.
 const PURPOSE: &str = "bellglass audit 1 ";
 
@@ -19,9 +24,33 @@ const PURPOSE: &str = "bellglass audit 1 ";
 const PRIVATE_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 const PUBLIC_PREFIX: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 
+/// A file's device, inode and time of change, which together tell when it has been replaced.
+type FileVersion = (u64, u64, i64, i64);
+
+/// The key that this process loaded last.
+static LOADED: Mutex<Option<(FileVersion, Arc<SigningKey>)>> = Mutex::new(None);
+
 pub struct SigningKey(Ed25519KeyPair);
 
 impl SigningKey {
+    /// Like [`SigningKey::open`], but reads the file again only if it has changed, since each start
+    /// of a sandbox needs the key.
+    pub(crate) fn shared(path: &Path) -> Result<Arc<Self>> {
+        let version = || {
+            let file = fs::metadata(path).ok()?;
+            Some((file.dev(), file.ino(), file.ctime(), file.ctime_nsec()))
+        };
+        let current = version();
+        if let Some((loaded, key)) = &*lock(&LOADED)
+            && current == Some(*loaded)
+        {
+            return Ok(key.clone());
+        }
+        let key = Arc::new(Self::open(path)?);
+        *lock(&LOADED) = current.or_else(version).map(|version| (version, key.clone()));
+        Ok(key)
+    }
+
     /// Makes the file if there is none, for its owner's eyes only.
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
@@ -50,13 +79,15 @@ impl SigningKey {
 
 fn create(path: &Path) -> Result<()> {
     let der = [PRIVATE_PREFIX, &random::<32>()?].concat();
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().context("it has no folder")?)?;
+    let folder = path.parent().context("it has no folder")?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(encode("PRIVATE KEY", &der).as_bytes())?;
     file.as_file().sync_all()?;
     match file.persist_noclobber(path) {
         // Another process was first, and has perhaps already signed with its key.
         Err(lost) if lost.error.kind() != ErrorKind::AlreadyExists => Err(lost.into()),
-        _ => Ok(()),
+        // If a power cut took the key's name, no log that it has signed could be verified.
+        _ => Ok(sync_folder(folder)?),
     }
 }
 

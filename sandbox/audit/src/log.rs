@@ -1,18 +1,22 @@
-//! The writer of one log. A record is in the file when the call that writes it returns.
+//! The handle through which a sandbox's log is written.
+//!
+//! A record is in the file when the call that writes it returns. No such call waits for the disk:
+//! syncs run on the blocking pool, and [`Log::sync`] awaits one.
 
-use std::fs::File;
-use std::io::Write;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::{EndReason, Event, Record, SandboxId, Store, Text, Timestamp, line};
+use crate::syncer::Syncer;
+use crate::writer::Writer;
+use crate::{EndReason, Event, SandboxId, Text, lock};
 
-// A checkpoint follows this many records, or the first of them by this long.
-const CHECKPOINT_RECORDS: u64 = 1000;
+/// A checkpoint follows the first unsigned record by this long at most.
 const CHECKPOINT_DELAY: Duration = Duration::from_secs(1);
 
 /// A guest may get this far ahead of its rate before it is slowed down.
@@ -21,12 +25,12 @@ const BURST: Duration = Duration::from_secs(4);
 /// What the operator has set for one log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
-    /// Past this, only the end is written.
+    /// The size at which a segment is closed, and the log rolls on to the next.
     pub max_bytes: u64,
     pub bytes_per_second: u64,
     /// After its end. `None` is for ever.
     pub keep_days: Option<u32>,
-    /// Waits for the disk after each write.
+    /// Whether each write is synced, and [`Log::wait_for_disk`] waits for that.
     pub sync: bool,
 }
 
@@ -37,16 +41,17 @@ impl Default for Terms {
 }
 
 impl Terms {
-    /// For closing a log, which must be possible however long it is.
+    /// The terms for closing a log whose policy is unknown. They never begin a new segment.
     pub fn unbounded() -> Self {
         Self { max_bytes: u64::MAX, ..Self::default() }
     }
 }
 
-/// A record could not be written, so what it was to record must not be done. Nor is any later one.
+/// A record could not be written, so what it was to record must not be done. Every later record is
+/// refused too, until [`Log::recover`] succeeds.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct Refused(String);
+pub struct Refused(pub(crate) String);
 
 /// A record's place in the chain.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,56 +69,55 @@ pub struct Log(Arc<Shared>);
 struct Shared {
     id: SandboxId,
     writer: Mutex<Writer>,
+    syncer: Arc<Syncer>,
+    /// Tasks that await a sync queue here, so that one log takes one thread of the blocking pool.
+    sync_queue: tokio::sync::Mutex<()>,
     /// There is something to sign, or a refusal.
     news: Notify,
-}
-
-pub(crate) struct Writer {
-    /// Without one, records go nowhere.
-    pub home: Option<(Store, File)>,
-    pub copy: Option<File>,
-    pub terms: Terms,
-    pub position: Position,
-    pub len: u64,
-    pub unsigned: u64,
-    pub redact: Option<Redact>,
-    /// When all that was written will have been paid for, at the rate.
-    pub paid_at: Instant,
-    pub refusal: Option<Refused>,
-    pub is_closed: bool,
+    sync_due: Notify,
 }
 
 impl Log {
-    pub(crate) fn new(id: SandboxId, home: Option<(Store, File)>, terms: Terms) -> Self {
-        let (copy, position, len, unsigned, redact, refusal, is_closed) = Default::default();
-        let paid_at = Instant::now();
-        let writer = Writer {
-            home,
-            copy,
-            terms,
-            position,
-            len,
-            unsigned,
-            redact,
-            paid_at,
-            refusal,
-            is_closed,
-        };
-        Self(Arc::new(Shared { id, writer: Mutex::new(writer), news: Notify::new() }))
+    pub(crate) fn new(writer: Writer) -> Self {
+        Self(Arc::new(Shared {
+            id: writer.id,
+            syncer: writer.syncer.clone(),
+            writer: Mutex::new(writer),
+            sync_queue: tokio::sync::Mutex::default(),
+            news: Notify::new(),
+            sync_due: Notify::new(),
+        }))
     }
 
     /// For a guest that is no sandbox of its own, such as one that only makes a snapshot.
     pub fn discarding() -> Self {
-        Self::new(SandboxId::NONE, None, Terms::default())
+        Self::new(Writer::new(SandboxId::NONE, None, Terms::default()))
     }
 
     pub fn id(&self) -> SandboxId {
         self.0.id
     }
 
+    /// The size in bytes of all the log's segments together.
+    #[allow(clippy::len_without_is_empty, reason = "a log always has its opening record")]
+    pub fn len(&self) -> u64 {
+        self.writer().len
+    }
+
+    /// Whether the log has been paused or ended.
+    pub fn is_closed(&self) -> bool {
+        self.writer().is_closed()
+    }
+
     /// From now on, every text in a record goes through `redact` first.
     pub fn redact_with(&self, redact: Redact) {
         self.writer().redact = Some(redact);
+    }
+
+    /// Uses `redact`, in place of what [`Log::redact_with`] was given, for the fields that say what
+    /// ran and where it went: a program's path, hosts, methods, users and the names of variables.
+    pub fn redact_names_with(&self, redact: Redact) {
+        self.writer().redact_names = Some(redact);
     }
 
     /// Returns the record's number.
@@ -123,50 +127,77 @@ impl Log {
 
     /// Returns a reference to the record that cannot come to mean another.
     pub fn write_marked(&self, event: Event) -> Result<Position, Refused> {
-        self.append([event])
+        self.change(|writer| writer.write([event]))
     }
 
     /// Writes all of them or none, and returns the number of the last.
     pub fn write_all(&self, events: impl IntoIterator<Item = Event>) -> Result<u64, Refused> {
-        self.append(events).map(|position| position.seq)
+        self.change(|writer| writer.write(events)).map(|position| position.seq)
     }
 
-    fn append(&self, events: impl IntoIterator<Item = Event>) -> Result<Position, Refused> {
-        let mut writer = self.writer();
-        if let Some(refusal) = &writer.refusal {
-            return Err(refusal.clone());
-        }
-        let (was_signed, room) = (writer.unsigned == 0, writer.terms.max_bytes);
-        let written = writer.append(events, room);
-        if let Err(refusal) = &written {
-            writer.refusal = Some(refusal.clone());
-        }
-        if was_signed || written.is_err() {
-            self.0.news.notify_one();
-        }
-        written
-    }
-
-    /// Whoever writes at a guest's bidding waits here, which holds the guest to the log's rate.
+    /// Whoever writes at a guest's bidding waits here, which holds the guest to the log's rate, and
+    /// with [`Terms::sync`] to the disk's.
     pub async fn pace(&self) {
         let debt = self.debt();
         if !debt.is_zero() {
             sleep(debt).await;
         }
+        // After a failure, the next write is refused.
+        let _ = self.wait_for_disk().await;
     }
 
-    /// How long [`Log::pace`] would wait.
+    /// How long [`Log::pace`] would wait for the log's rate.
     pub fn debt(&self) -> Duration {
         self.writer().paid_at.saturating_duration_since(Instant::now() + BURST)
     }
 
-    /// Writes checkpoints as they fall due. Returns once the log takes no more records.
+    /// With [`Terms::sync`], waits until all records so far are on the disk, and otherwise returns
+    /// at once. A caller awaits it between a record and the action that the record announces.
+    pub async fn wait_for_disk(&self) -> Result<(), Refused> {
+        if !self.writer().terms.sync {
+            return Ok(());
+        }
+        self.sync().await?;
+        // The sync that covered the caller's record may have been another task's, and have failed.
+        self.writer().refusal().map_or(Ok(()), Err)
+    }
+
+    /// Waits until all records so far are on the disk. An end or a pause is acknowledged only
+    /// after this. If it fails, the log refuses records as it does after a failed write.
+    pub async fn sync(&self) -> Result<(), Refused> {
+        let writes = self.0.syncer.writes();
+        let _turn = self.0.sync_queue.lock().await;
+        if self.0.syncer.is_durable(writes) {
+            return Ok(());
+        }
+        let log = self.clone();
+        let synced = spawn_blocking(move || log.sync_blocking()).await;
+        synced.unwrap_or_else(|error| Err(Refused(format!("cannot sync the audit log: {error}"))))
+    }
+
+    pub(crate) fn sync_blocking(&self) -> Result<(), Refused> {
+        self.0.syncer.sync().or_else(|error| {
+            let refusal = Refused(format!("cannot sync the audit log: {error}"));
+            self.change(|writer| Err(writer.refuse(refusal)))
+        })
+    }
+
+    /// Writes checkpoints as they fall due, and syncs each. Returns once the log takes no records,
+    /// and may be called again after [`Log::recover`].
     pub async fn keep_signed(&self) -> Refused {
+        tokio::select! {
+            biased;
+            refusal = self.write_checkpoints() => refusal,
+            never = self.keep_synced() => match never {},
+        }
+    }
+
+    async fn write_checkpoints(&self) -> Refused {
         let mut due = None;
         loop {
             let (unsigned, refusal) = {
                 let writer = self.writer();
-                (writer.unsigned, writer.refusal.clone())
+                (writer.unsigned, writer.refusal())
             };
             if let Some(refusal) = refusal {
                 return refusal;
@@ -175,126 +206,97 @@ impl Log {
             if unsigned == 0 {
                 due = None;
                 news.await;
-            } else if *due.get_or_insert(Instant::now() + CHECKPOINT_DELAY) <= Instant::now() {
+                continue;
+            }
+            let deadline = *due.get_or_insert(Instant::now() + CHECKPOINT_DELAY);
+            if deadline <= Instant::now() {
                 let _ = self.write(Event::Checkpoint);
             } else {
-                let _ = timeout_at(due.expect("it was just set"), news).await;
+                let _ = timeout_at(deadline, news).await;
             }
         }
     }
 
-    /// Closes the log for good. The first reason stands, and a refusal comes before any.
-    pub fn end(&self, reason: EndReason, detail: Option<Text>) -> Result<(), Refused> {
-        self.0.news.notify_one();
-        self.writer().end(self.0.id, reason, detail)
+    async fn keep_synced(&self) -> Infallible {
+        loop {
+            self.0.sync_due.notified().await;
+            // A failure becomes the log's refusal.
+            let _ = self.sync().await;
+        }
     }
 
-    /// Closes the log until [`Store::resume`].
+    /// Lets a log that has refused records take them again, if the disk now has room and takes a
+    /// signed record of the refusal. A closed log stays closed.
+    pub fn recover(&self) -> Result<(), Refused> {
+        self.change(Writer::recover)
+    }
+
+    /// Closes the log for good, and starts a sync. The first reason stands, and a refusal that
+    /// still holds comes before any.
+    pub fn end(&self, reason: EndReason, detail: Option<Text>) -> Result<(), Refused> {
+        self.change_and_sync(|writer| writer.end(reason, detail))
+    }
+
+    /// Closes the log until [`Store::resume`](crate::Store::resume), and starts a sync. After a
+    /// failure the log is still open, and the call may be repeated.
     pub fn pause(&self) -> Result<(), Refused> {
-        self.write(Event::Paused)?;
-        self.0.news.notify_one();
-        if let Some(store) = self.writer().close("the sandbox is paused") {
-            store.note_pause(self.0.id);
+        self.change_and_sync(Writer::pause)
+    }
+
+    /// Makes dropping the log leave it without an end, for the next daemon to take over. It also
+    /// signs the records so far, and starts a sync.
+    pub fn detach(&self) {
+        // Records that cannot be signed now are signed by whoever takes the log over.
+        let _ = self.change_and_sync(Writer::detach);
+    }
+
+    /// Works on the writer, and wakes [`Log::keep_signed`] if that has anything to do.
+    fn change<T>(
+        &self,
+        work: impl FnOnce(&mut Writer) -> Result<T, Refused>,
+    ) -> Result<T, Refused> {
+        let mut writer = self.writer();
+        let was_signed = writer.unsigned == 0;
+        let outcome = work(&mut writer);
+        if was_signed || outcome.is_err() || writer.is_closed() {
+            self.0.news.notify_one();
         }
-        Ok(())
+        if std::mem::take(&mut writer.is_sync_due) {
+            self.0.sync_due.notify_one();
+        }
+        outcome
+    }
+
+    fn change_and_sync(
+        &self,
+        work: impl FnOnce(&mut Writer) -> Result<(), Refused>,
+    ) -> Result<(), Refused> {
+        let outcome = self.change(work);
+        self.0.start_sync();
+        outcome
     }
 
     pub(crate) fn writer(&self) -> MutexGuard<'_, Writer> {
-        self.0.writer.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.writer)
+    }
+}
+
+impl Shared {
+    fn start_sync(&self) {
+        if !self.syncer.is_durable(self.syncer.writes()) {
+            self.syncer.start_sync();
+        }
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let writer = self.writer.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let _ = writer.end(self.id, EndReason::Stopped, None);
-    }
-}
-
-impl Writer {
-    fn append(
-        &mut self,
-        events: impl IntoIterator<Item = Event>,
-        room: u64,
-    ) -> Result<Position, Refused> {
-        let Some((store, file)) = &mut self.home else { return Ok(Position::default()) };
-        let (mut position, mut unsigned) = (self.position.clone(), self.unsigned);
-        let (mut lines, time) = (Vec::new(), Timestamp::now());
-        let mut add = |mut event: Event| {
-            if let Some(redact) = &self.redact {
-                event.redact(&**redact);
-            }
-            unsigned = if event.is_signed() { 0 } else { unsigned + 1 };
-            let record = Record { seq: position.seq + 1, time, by: event.observer(), event };
-            let hash = line::write(&mut lines, &record, &position.hash, store.key());
-            position = Position { seq: record.seq, hash };
-            (position.clone(), unsigned)
-        };
-        let mut last = Position::default();
-        for event in events {
-            let (added, unsigned) = add(event);
-            last = added;
-            if unsigned >= CHECKPOINT_RECORDS {
-                add(Event::Checkpoint);
-            }
+        let mut writer = lock(&self.writer);
+        if writer.is_detached {
+            writer.unlock();
+        } else if !writer.is_closed() {
+            let _ = writer.end(EndReason::Stopped, None);
+            self.start_sync();
         }
-
-        let len = lines.len() as u64;
-        if self.len + len > room {
-            return Err(Refused(format!(
-                "the audit log is full at {room} bytes (max_size, under [audit] in the policy)"
-            )));
-        }
-        let sync = self.terms.sync;
-        let store = |mut file: &File| {
-            file.write_all(&lines)?;
-            if sync && file.metadata()?.is_file() { file.sync_data() } else { Ok(()) }
-        };
-        let copied = |()| self.copy.as_ref().map_or(Ok(()), store).map_err(|it| ("'s copy", it));
-        if let Err((which, error)) = store(file).map_err(|it| ("", it)).and_then(copied) {
-            // A part of a line would be in the way of the end, for which there may yet be room.
-            for file in [Some(&*file), self.copy.as_ref()].into_iter().flatten() {
-                let _ = file.set_len(self.len);
-            }
-            if !which.is_empty() {
-                self.copy = None;
-            }
-            return Err(Refused(format!("cannot write the audit log{which}: {error}")));
-        }
-        let cost = Duration::from_secs_f64(len as f64 / self.terms.bytes_per_second as f64);
-        self.paid_at = self.paid_at.max(Instant::now()) + cost;
-        (self.position, self.unsigned, self.len) = (position, unsigned, self.len + len);
-        Ok(last)
-    }
-
-    fn end(
-        &mut self,
-        id: SandboxId,
-        reason: EndReason,
-        detail: Option<Text>,
-    ) -> Result<(), Refused> {
-        if self.is_closed {
-            return Ok(());
-        }
-        let refusal = self.refusal.clone();
-        let event = match &refusal {
-            Some(Refused(why)) => {
-                Event::Ended { reason: EndReason::LogFailed, detail: Some(why.as_str().into()) }
-            }
-            None => Event::Ended { reason, detail },
-        };
-        let written = self.append([event], u64::MAX);
-        match (self.close("the sandbox has ended"), &written) {
-            (Some(store), Ok(_)) => store.note_end(id, self.terms.keep_days),
-            (Some(store), Err(_)) => store.note_failed_end(id),
-            (None, _) => {}
-        }
-        refusal.map_or(written.map(drop), Err)
-    }
-
-    fn close(&mut self, why: &str) -> Option<Store> {
-        (self.is_closed, self.copy) = (true, None);
-        self.refusal.get_or_insert_with(|| Refused(why.to_owned()));
-        self.home.take().map(|(store, _)| store)
     }
 }

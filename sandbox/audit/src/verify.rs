@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::io::BufRead;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::reader::check_format;
@@ -35,6 +35,9 @@ pub struct Report {
     pub signed_through: u64,
     /// Whether records that a crash had left unsigned were signed afterwards.
     pub recovered: bool,
+    /// The number of the segment that the last record in order says comes next.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub missing_segment: Option<u32>,
     #[serde(skip)]
     pub(crate) keep_days: Option<u32>,
     #[serde(skip)]
@@ -49,8 +52,20 @@ struct Envelope<'a> {
     kind: Cow<'a, str>,
 }
 
+/// Checks a whole log: all its segments, one after the other.
+///
 /// An error means that nothing was found out, as with the wrong key or a later format.
 pub fn verify(log: impl BufRead, key: &PublicKey) -> Result<Report> {
+    verify_from(log, key, None)
+}
+
+/// Checks a log from the start of the `later` segment, given by its sandbox and number, or else
+/// from its own start. That segment's signed first record vouches for the chain before it.
+pub(crate) fn verify_from(
+    log: impl BufRead,
+    key: &PublicKey,
+    mut later: Option<(SandboxId, u32)>,
+) -> Result<Report> {
     let mut report = Report {
         verdict: Verdict::Unfinished { paused: false },
         sandbox: None,
@@ -58,11 +73,15 @@ pub fn verify(log: impl BufRead, key: &PublicKey) -> Result<Report> {
         last_hash: String::new(),
         signed_through: 0,
         recovered: false,
+        missing_segment: None,
         keep_days: None,
         last_pausing: None,
     };
     let mut reader = Reader::new(log);
     while let Some(line) = reader.next_line()? {
+        if let Some((sandbox, segment)) = later.take() {
+            ensure!(report.start_at(line, sandbox, segment), "segment {segment} is not this log's");
+        }
         report.verdict = report.admit(line, key)?;
         if matches!(report.verdict, Verdict::Tampered { .. }) {
             return Ok(report);
@@ -87,6 +106,22 @@ fn tampered(record: u64, problem: impl Into<String>) -> Verdict {
 }
 
 impl Report {
+    /// Takes the state of the chain from a segment's first line, which is checked afterwards like
+    /// any other. Returns whether the line opens the given segment.
+    fn start_at(&mut self, line: &[u8], id: SandboxId, number: u32) -> bool {
+        let Ok(Record { seq, event, .. }) = serde_json::from_slice(line) else { return false };
+        let Event::Continued { segment, sandbox, keep_days, previous_hash, pausing } = event else {
+            return false;
+        };
+        self.records = seq.saturating_sub(1);
+        self.signed_through = self.records;
+        self.last_hash = previous_hash;
+        self.sandbox = Some(sandbox);
+        self.keep_days = keep_days;
+        self.last_pausing = pausing;
+        (sandbox, segment) == (id, number)
+    }
+
     /// What the verdict would be if this line were the last.
     fn admit(&mut self, line: &[u8], key: &PublicKey) -> Result<Verdict> {
         let expected = self.records + 1;
@@ -98,6 +133,10 @@ impl Report {
         else {
             return Ok(tampered(expected, "was changed or added: its line is not a record"));
         };
+        if let Some(segment) = self.missing_segment.filter(|_| seq != expected) {
+            let problem = format!("was removed or moved: segment {segment} is not in its place");
+            return Ok(tampered(expected, problem));
+        }
         if seq != expected {
             return Ok(tampered(
                 expected,
@@ -114,8 +153,15 @@ impl Report {
         if seq == 1 && !self.open(line, key)? {
             return Ok(tampered(seq, "is not the opening of a log"));
         }
-        let must_be_signed =
-            matches!(&*kind, "log.checkpoint" | "sandbox.paused" | "sandbox.ended");
+        let must_be_signed = matches!(
+            &*kind,
+            "log.checkpoint"
+                | "log.refused"
+                | "log.rolled"
+                | "log.continued"
+                | "sandbox.paused"
+                | "sandbox.ended"
+        );
         match parts.signature {
             Some(signature) if key.has_signed(&hash, signature) => self.signed_through = seq,
             None if !must_be_signed => {}
@@ -128,6 +174,13 @@ impl Report {
         }
         if kind == "sandbox.pausing" {
             self.last_pausing = Some(Position { seq, hash: hash.clone() });
+        }
+        self.missing_segment = None;
+        if kind == "log.rolled"
+            && let Ok(Record { event: Event::Rolled { segment }, .. }) =
+                serde_json::from_slice(line)
+        {
+            self.missing_segment = Some(segment);
         }
         (self.records, self.last_hash) = (seq, hash);
         self.recovered |= kind == "log.recovered";
@@ -179,6 +232,9 @@ impl fmt::Display for Report {
                  The {records} before it show no tampering.",
                 records + 1
             )?,
+        }
+        if let Some(segment) = self.missing_segment {
+            write!(f, " It goes on in segment {segment}, which is missing.")?;
         }
         if signed_through < records {
             write!(f, " No signature covers records {} to {records}.", signed_through + 1)?;

@@ -181,6 +181,7 @@ impl Account {
             command,
             stream,
             data: bytes[..len].into(),
+            source: None,
         });
         let capped = self.room.is_none().then_some(Event::OutputCapped { command });
         output.into_iter().chain(capped).try_for_each(|event| self.write(event))

@@ -72,7 +72,7 @@ impl Recollection {
         match event {
             Event::Resumed { .. } => *self = Self::default(),
             Event::CommandRequested { .. } => _ = self.commands.insert(seq, [0; 2]),
-            Event::Output { command, stream, data } => {
+            Event::Output { command, stream, data, .. } => {
                 let written = self.commands.get_mut(&command);
                 written.into_iter().for_each(|it| it[stream as usize] += data.0.len() as u64);
             }

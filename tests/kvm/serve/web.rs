@@ -174,7 +174,10 @@ fn each_record_reaches_the_collector_once_through_faults_and_restarts() {
     STATUS.store(401, SeqCst);
     let daemon = start();
     reported(&daemon, "401");
+    // The specification forbids repeating that request, so it is left to the next daemon.
+    assert_eq!(daemon.end_with(Signal::TERM), Some(0));
     STATUS.store(200, SeqCst);
+    let daemon = start();
     arrives("echo second");
     order(&daemon, "POST", &sandbox, "/connect");
     order(&daemon, "DELETE", &sandbox, "");
@@ -190,5 +193,6 @@ fn each_record_reaches_the_collector_once_through_faults_and_restarts() {
     assert_eq!(daemon.end_with(Signal::TERM), Some(0));
     let rest = taken_from(&refused);
     assert!(rest.contains("sandbox.ended") && !rest.contains("log.opened"), "{rest}");
-    assert_eq!(home().join("serve/otlp").read_dir().unwrap().count(), 0);
+    let is_kept = |sandbox: &Sandbox| home().join("serve/otlp").join(&sandbox.id).exists();
+    assert_eq!([&sandbox, &refused].map(is_kept), [false, true]);
 }

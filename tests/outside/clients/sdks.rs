@@ -33,7 +33,7 @@ const RULES: &str = "
 const APIS: [(&str, &str, &str, [Option<u64>; 4]); 3] = [
     ("openai", "/v1/chat/completions", "chat-001", [Some(11), Some(12), Some(3), None]),
     ("openai", "/v1/responses", "responses-001", [Some(21), Some(22), Some(4), None]),
-    ("anthropic", "/v1/messages", "messages-001", [Some(31), Some(32), Some(5), Some(6)]),
+    ("anthropic", "/v1/messages", "messages-001", [Some(31 + 5 + 6), Some(32), Some(5), Some(6)]),
 ];
 
 fn the_model_sdks_work_without_their_keys_and_each_call_is_on_record() {

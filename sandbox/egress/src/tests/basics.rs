@@ -40,7 +40,11 @@ async fn http_requests_and_their_bodies_pass_and_are_recorded() {
     let body = bellglass_audit::hex(&noise(1 << 20));
     assert!(client.post("A.test.:80", "/two", "", &body).await.text() == body);
     drop(client);
-    rig.record("net.request", json!({"method": "GET", "path": "/one?x=1", "denied": null})).await;
+    rig.record(
+        "net.request",
+        json!({"method": "GET", "path": "/one?x=[REDACTED]", "denied": null}),
+    )
+    .await;
     rig.record("net.request", json!({"method": "POST", "host": "a.test", "port": 80})).await;
     rig.record("net.connection", json!({"denied": null, "error": null})).await;
     assert_eq!(server.connections(), 1);

@@ -68,7 +68,7 @@ fn assert_sample(record: &Value, format: &str, streamed: bool) {
     let expected = json!({
         "format": format, "model": "model-1", "streamed": streamed, "complete": true,
         "input_tokens": 11, "output_tokens": 22, "cache_read_tokens": 3,
-        "cache_write_tokens": (format == "anthropic").then_some(4),
+        "cache_write_tokens": 4,
         "tool_calls": [
             {"name": "shell", "arguments": r#"{"run":"ls"}"#},
             {"name": "read", "arguments": "{}"},
@@ -83,7 +83,7 @@ fn assert_sample(record: &Value, format: &str, streamed: bool) {
 
 #[tokio::test]
 async fn openai_chat() {
-    let usage = json!({"prompt_tokens": 11, "completion_tokens": 22, "prompt_tokens_details": {"cached_tokens": 3}});
+    let usage = json!({"prompt_tokens": 11, "completion_tokens": 22, "prompt_tokens_details": {"cached_tokens": 3, "cache_write_tokens": 4}});
     let tools = json!([
         {"type": "function", "function": {"name": "shell", "arguments": r#"{"run":"ls"}"#}},
         {"type": "function", "function": {"name": "read", "arguments": "{}"}},
@@ -109,7 +109,7 @@ async fn openai_chat() {
 }
 
 fn responses_events() -> [Value; 5] {
-    let usage = json!({"input_tokens": 11, "output_tokens": 22, "input_tokens_details": {"cached_tokens": 3}});
+    let usage = json!({"input_tokens": 11, "output_tokens": 22, "input_tokens_details": {"cached_tokens": 3, "cache_write_tokens": 4}});
     let output = json!([
         {"type": "message", "content": [{"type": "output_text", "text": "hello"}]},
         {"type": "function_call", "name": "shell", "arguments": r#"{"run":"ls"}"#},
@@ -136,7 +136,7 @@ async fn openai_responses() {
 async fn anthropic_messages() {
     let message = |content: Value, output: u8| {
         let usage = json!({
-            "input_tokens": 11, "output_tokens": output,
+            "input_tokens": 11 - 3 - 4, "output_tokens": output,
             "cache_read_input_tokens": 3, "cache_creation_input_tokens": 4,
         });
         json!({"type": "message", "model": "model-1", "content": content, "usage": usage})
@@ -161,7 +161,7 @@ async fn anthropic_messages() {
         more(1, json!({"type": "input_json_delta", "partial_json": r#"{"run":"#})),
         more(1, json!({"type": "input_json_delta", "partial_json": r#""ls"}"#})),
         start(2, tool("read", json!({}))),
-        more(2, json!({"type": "input_json_delta", "partial_json": "{}"})),
+        more(2, json!({"type": "input_json_delta", "partial_json": ""})),
         json!({"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": {"output_tokens": 22}}),
         json!({"type": "message_stop"}),
     ];
@@ -200,4 +200,73 @@ async fn tool_calls_are_bounded_and_redacted() {
     assert_eq!((tools.len(), &record["complete"]), (64, &json!(false)));
     assert_eq!(tools[0]["arguments"], "*".repeat(CANARY.len()));
     assert_eq!(tools[1], json!({"name": "shell", "arguments": null}));
+}
+
+#[tokio::test]
+async fn a_built_in_tool_is_recorded_with_what_the_model_asked_of_it() {
+    let patch = json!({"type": "update_file", "path": "a", "diff": "+b"});
+    let output = json!([
+        {"type": "shell_call", "id": "1", "call_id": "2", "action": {"commands": ["ls"]}},
+        {"type": "shell_call_output", "output": []},
+        {"type": "apply_patch_call", "status": "completed", "operation": patch},
+        {"type": "code_interpreter_call", "code": "1 + 1", "outputs": ["2"]},
+        {"type": "program", "code": "run()", "fingerprint": "3"},
+        {"type": "tool_search_call", "arguments": {"query": "mail"}},
+    ]);
+    let reply = json!({"object": "response", "status": "completed", "output": output});
+    let record = Call::whole(&ok("", reply.to_string())).await;
+    let call =
+        |name: &str, arguments: Value| json!({"name": name, "arguments": arguments.to_string()});
+    let expected = json!([
+        call("shell_call", json!({"action": {"commands": ["ls"]}})),
+        call("apply_patch_call", json!({"operation": patch})),
+        call("code_interpreter_call", json!({"code": "1 + 1"})),
+        call("program", json!({"code": "run()"})),
+        call("tool_search_call", json!({"query": "mail"})),
+    ]);
+    assert_eq!((&record["tool_calls"], &record["complete"]), (&expected, &json!(true)));
+}
+
+#[tokio::test]
+async fn arguments_that_come_whole_or_as_the_older_function_call_are_recorded() {
+    let arguments = r#"{"url":"https://u:hunter2@example.com/?key=1"}"#;
+    let masked = r#"{"url":"https://[REDACTED]@example.com/?key=[REDACTED]"}"#;
+    let input: Value = serde_json::from_str(arguments).unwrap();
+    let block = json!({"type": "tool_use", "name": "fetch", "input": input});
+    let anthropic = [
+        json!({"type": "message_start", "message": {"type": "message", "content": []}}),
+        json!({"type": "content_block_start", "index": 0, "content_block": block}),
+        json!({"type": "message_stop"}),
+    ];
+    let chunk = |function: Value| json!({"choices": [{"delta": {"function_call": function}}]});
+    let openai =
+        [chunk(json!({"name": "fetch"})), chunk(json!({"arguments": arguments})), json!("[DONE]")];
+    for events in [anthropic, openai] {
+        let record = Call::streamed(&events).await;
+        assert_eq!(record["tool_calls"], json!([{"name": "fetch", "arguments": masked}]));
+        assert_eq!(record["complete"], true);
+    }
+}
+
+#[tokio::test]
+async fn a_reply_that_failed_or_has_another_format_is_not_complete() {
+    let long = json!({"function": {"name": "shell", "arguments": "x".repeat(20_000)}});
+    for reply in [
+        json!({"candidates": [{"content": {"parts": [{"functionCall": {"name": "shell"}}]}}]}),
+        json!({"object": "thread.run", "required_action": {}}),
+        json!({"object": "response", "status": "failed", "output": []}),
+        json!({"object": "response", "status": "queued", "output": []}),
+        json!({"object": "response", "output": [{"type": "a_later_kind"}]}),
+        json!({"choices": [{"message": {"tool_calls": [long]}}]}),
+    ] {
+        assert_eq!(Call::whole(&ok("", reply.to_string())).await["complete"], false, "{reply}");
+    }
+    let response = json!({"object": "response", "output": []});
+    for events in [
+        [json!({"type": "response.failed", "response": response}), json!("[DONE]")],
+        [json!({"choices": [], "error": {"message": "overloaded"}}), json!("[DONE]")],
+        [json!({"candidates": []}), json!("[DONE]")],
+    ] {
+        assert_eq!(Call::streamed(&events).await["complete"], false, "{events:?}");
+    }
 }

@@ -6,7 +6,7 @@ use bellglass_audit::Terms;
 use super::value::{Value, flag};
 use crate::{Audit, Size};
 
-/// Below these, a sandbox could not even start a command.
+/// Below these, a log would be a great many files, and a sandbox could not even start a command.
 const LEAST_SIZE: Size = Size(64 << 10);
 const LEAST_RATE: Size = Size(16 << 10);
 

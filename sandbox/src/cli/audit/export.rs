@@ -1,18 +1,16 @@
 //! `bellglass audit export`.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::os::fd::AsFd;
+use std::io::{BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bellglass_audit::{Report, Verdict, inert_json};
 use bellglass_audit_views::otlp::{Collector, Delivery, Exporter, Patience};
 use bellglass_audit_views::{Check, Entry, Source, html, ocsf};
 
+use super::destination::Destination;
 use super::{Key, conclude, open, warn};
 
 const RETRIES: u32 = 8;
@@ -77,57 +75,31 @@ pub fn export(arguments: Arguments) -> Result<u8> {
         return sending.send(collector, &mut source);
     }
 
-    // What is no log must not cost the file that is already there.
+    // A page's head must not reach stdout if what follows is no log.
     source.named_key().context("cannot read the log")?;
-    let out = &mut BufWriter::with_capacity(1 << 16, create(output.as_deref(), &source)?);
+    let destination = Destination::open(output.as_deref(), source.log())?;
+    let mut out = BufWriter::with_capacity(1 << 16, destination.file());
     let flaws = match arguments.html {
-        true => html::write(&mut source, &check, out)?,
+        true => html::write(&mut source, &check, &mut out)?,
         false => source.read(&mut |entry: &Entry| {
-            inert_json(&mut *out, &ocsf::event(entry))?;
+            inert_json(&mut out, &ocsf::event(entry))?;
             Ok(writeln!(out)?)
         })?,
     };
     out.flush().context("cannot write the export")?;
+    drop(out);
+    destination.finish().context("cannot write the export")?;
     Ok(conclude(flaws))
-}
-
-/// An export holds all that its log does, so it is as private.
-fn create(path: Option<&Path>, log: &Source) -> Result<File> {
-    let path = path.filter(|path| *path != "-");
-    let file = match path {
-        Some(path) => File::options()
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(path)
-            .with_context(|| format!("cannot write {}", path.display()))?,
-        None => io::stdout().as_fd().try_clone_to_owned()?.into(),
-    };
-    let (ours, logs) = (file.metadata()?, log.file().metadata()?);
-    ensure!(
-        (ours.dev(), ours.ino()) != (logs.dev(), logs.ino()),
-        "the export would overwrite the log itself; give -o another file"
-    );
-    if path.is_some() && ours.is_file() {
-        file.set_len(0)?;
-    }
-    Ok(file)
 }
 
 impl Sending {
     fn collector(&self, url: &str) -> Result<Collector> {
-        let patience = Patience::Retries(self.retries.unwrap_or(RETRIES));
-        let mut collector = Collector::new(url, patience).context("--otlp")?;
-        collector.set_headers_from_env()?;
-        for header in &self.header {
-            collector.set_header(header.as_bytes()).context("--header")?;
-        }
-        Ok(collector)
+        Collector::new(url, &Vec::from_iter(self.header.iter().map(|header| header.as_bytes())))
     }
 
     fn send(&self, collector: Collector, source: &mut Source) -> Result<u8> {
-        let mut exporter = Exporter::new(collector, &warn);
+        let patience = Patience::Retries(self.retries.unwrap_or(RETRIES));
+        let mut exporter = Exporter::new(collector, patience, &warn);
         exporter.from = self.from.unwrap_or(0);
         let read = if self.follow { Source::follow } else { Source::read };
         let status = conclude(read(source, &mut exporter)?);

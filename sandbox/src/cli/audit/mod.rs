@@ -1,16 +1,17 @@
 //! `bellglass audit`.
 
+mod destination;
 mod export;
 mod show;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use bellglass_audit::{PublicKey, Store, Timestamp, Verdict};
-use bellglass_audit_views::{Check, Flaws, Source, listing};
+use bellglass_audit::{Expiry, PublicKey, Store, Timestamp, Verdict};
+use bellglass_audit_views::{Check, Flaws, Source, inert, listing};
 use serde_json::json;
 
 use super::{print, stdio};
@@ -71,12 +72,7 @@ pub fn audit(command: Command) -> Result<u8> {
         Command::Verify { log, key, json } => verify(&log, &key, json),
         Command::Export(arguments) => export::export(*arguments),
         Command::Key => print(store()?.key().public().to_pem().trim_end()).map(|()| 0),
-        Command::Prune => {
-            let deleted = store()?.delete_expired(Timestamp::now(), usize::MAX);
-            let deleted = deleted.context("cannot delete an expired log")?;
-            let plural = if deleted == 1 { "" } else { "s" };
-            print(&format!("Deleted {deleted} expired log{plural}.")).map(|()| 0)
-        }
+        Command::Prune => prune().map(|()| 0),
     };
     outcome.or_else(|error| match error.downcast_ref::<io::Error>().map(io::Error::kind) {
         Some(ErrorKind::BrokenPipe) => Ok(0),
@@ -84,13 +80,34 @@ pub fn audit(command: Command) -> Result<u8> {
     })
 }
 
+/// Opens this installation's logs, and ends those whose writers have died.
 fn store() -> Result<Store> {
-    Home::from_env()?.audit_logs()
+    let store = Home::from_env()?.audit_logs()?;
+    store.tidy();
+    Ok(store)
 }
 
 fn list(json: bool) -> Result<()> {
     let all = listing::list(&store()?)?;
-    print(&if json { serde_json::to_string_pretty(&all)? } else { listing::table(&all) })
+    if !json {
+        return print(&listing::table(&all));
+    }
+    let text = serde_json::to_string_pretty(&all)?;
+    print(&Vec::from_iter(text.lines().map(|line| inert::json(line.as_bytes()))).join("\n"))
+}
+
+fn prune() -> Result<()> {
+    let expiry = store()?.delete_expired(Timestamp::now(), usize::MAX);
+    let Expiry { deleted, unsent } = expiry.context("cannot delete an expired log")?;
+    let plural = if deleted == 1 { "" } else { "s" };
+    print(&format!("Deleted {deleted} expired log{plural}."))?;
+    if unsent > 0 {
+        print(&format!(
+            "Kept {unsent} that the daemon's collector does not have whole. \
+             To give one up, delete its bookmark in serve/otlp, in the state folder."
+        ))?;
+    }
+    Ok(())
 }
 
 fn verify(log: &Path, key: &Key, json: bool) -> Result<u8> {
@@ -143,8 +160,7 @@ pub fn open(log: Option<&Path>) -> Result<Source> {
             )
         }
     };
-    let file = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(Source::new(file))
+    Source::open(&path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 fn warn(message: &str) {

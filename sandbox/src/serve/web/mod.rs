@@ -24,6 +24,11 @@ use super::problem::{Outcome, Problem};
 
 const MAX_STREAMS: usize = 16;
 
+/// How many logs are read at once, for all projects together. Each reading may hold a huge line.
+const MAX_READINGS: usize = 2;
+
+static READINGS: Semaphore = Semaphore::const_new(MAX_READINGS);
+
 static PAGE: LazyLock<Page> = LazyLock::new(live::page);
 
 #[derive(Default)]
@@ -82,12 +87,13 @@ impl Reader {
         })
     }
 
-    /// Does `work` off the daemon's thread. It keeps the turn even if its client leaves.
+    /// Does `work` off the daemon's thread. It keeps its turn even if its client leaves.
     async fn read<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let turn = self.turn.clone().lock_owned().await;
-        spawn_blocking(move || (work(), turn).0).await?
+        let reading = READINGS.acquire().await?;
+        spawn_blocking(move || (work(), turn, reading).0).await?
     }
 }

@@ -1,12 +1,11 @@
 //! A project's sandboxes and pools, as `Overview` in the page's `fleet.js`.
 
 use std::cmp::Reverse;
-use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 
 use anyhow::Result;
-use bellglass_audit::{Event, Reader, Timestamp};
+use bellglass_audit::{Event, LogFile, Reader, Timestamp};
 use bellglass_audit_views::live::label;
 use serde_json::{Value, json};
 
@@ -20,7 +19,11 @@ const MOST_ENDED: u32 = 50;
 const MOST_METADATA: usize = 8;
 
 pub async fn of(fleet: &Fleet, project: &str) -> Result<Value> {
-    let logs = fleet.database.current_logs(project)?.into_iter();
+    let (reader, database, name) =
+        (fleet.web.reader(project), fleet.database.clone(), project.to_owned());
+    let query = move || Ok((database.current_logs(&name)?, database.past_logs(&name, MOST_ENDED)?));
+    let (logs, past) = reader.read(query).await?;
+    let logs = logs.into_iter();
     let mut current = Vec::from_iter(logs.filter_map(|(id, log)| Some((fleet.find(&id)?, log))));
     current.sort_by_cached_key(|(entry, _)| {
         (entry.live().is_none(), Reverse(lock(&entry.facts).started_at))
@@ -28,7 +31,6 @@ pub async fn of(fleet: &Fleet, project: &str) -> Result<Value> {
     let left_out = current.drain(MOST_CURRENT.min(current.len())..).count();
     let mut sandboxes = Vec::from_iter(current.iter().map(|(entry, log)| describe(entry, log)));
 
-    let past = fleet.database.past_logs(project, MOST_ENDED)?;
     let home = fleet.installation.home.clone();
     let recall = move |(sandbox, log): (String, String)| {
         let (started_at, template) = beginning(&home.audit_log(log.parse().ok()?))?;
@@ -38,7 +40,7 @@ pub async fn of(fleet: &Fleet, project: &str) -> Result<Value> {
         }))
     };
     let ended = move || Ok(Vec::from_iter(past.into_iter().filter_map(recall)));
-    sandboxes.extend(fleet.web.reader(project).read(ended).await?);
+    sandboxes.extend(reader.read(ended).await?);
     let pools = fleet.pools.seen_by(project);
     Ok(json!({ "project": project, "sandboxes": sandboxes, "left_out": left_out, "pools": pools }))
 }
@@ -62,7 +64,7 @@ fn describe(entry: &Entry, log: &str) -> Value {
 
 /// When a log's sandbox was made and from which template, unless the log has been deleted.
 fn beginning(log: &Path) -> Option<(Timestamp, String)> {
-    let mut reader = Reader::new(BufReader::new(File::open(log).ok()?));
+    let mut reader = Reader::new(BufReader::new(LogFile::open(log).ok()?));
     let opened = reader.next_record().ok()??.0.time;
     match reader.next_record().ok()??.0.event {
         Event::Created { template, .. } => Some((opened, template)),

@@ -1,12 +1,11 @@
 //! A log's records as lines of JSON, for the page's `feed.js`: first where they start, and then
 //! the rows of each step, until they are done or refused.
 
-use std::fs::File;
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bellglass_audit::SandboxId;
+use bellglass_audit::{LogFile, SandboxId};
 use bellglass_audit_views::{Phase, Tail, live};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -30,7 +29,6 @@ struct Timeline {
     reader: Arc<Reader>,
     /// Its key is checked anew before each message.
     request: Request,
-    file: Arc<File>,
     until: Option<u64>,
 }
 
@@ -44,17 +42,17 @@ pub async fn stream(fleet: &Arc<Fleet>, project: &str, log: &str, request: Reque
     let until = until.map_err(|_| Problem::invalid("until must be a number of bytes"))?;
     let (reader, path) = (fleet.web.reader(project), fleet.installation.home.audit_log(log));
     let place = reader.reserve_stream()?;
-    let open = move || match File::open(path) {
-        Ok(file) => Ok(Some((file.metadata()?.len(), file))),
+    let open = move || match LogFile::open(&path) {
+        Ok(file) => Ok(Some((file.size()?, file))),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error.into()),
     };
     let (len, file) = reader.read(open).await?.ok_or_else(missing)?;
     let tail = Tail::new(log, until.unwrap_or(len).min(len).saturating_sub(WINDOW));
-    let timeline = Timeline { fleet: fleet.clone(), reader, request, file: file.into(), until };
+    let timeline = Timeline { fleet: fleet.clone(), reader, request, until };
     Ok(body::stream("application/x-ndjson", |outlet| async move {
         send(&outlet, line(&json!({ "start": tail.offset }))).await;
-        let outcome = timeline.follow(tail, &outlet).await;
+        let outcome = timeline.follow(file, tail, &outlet).await;
         let last = outcome.map_or_else(|problem| problem.to_json(), |()| json!({ "done": true }));
         send(&outlet, line(&last)).await;
         drop(place);
@@ -62,20 +60,20 @@ pub async fn stream(fleet: &Arc<Fleet>, project: &str, log: &str, request: Reque
 }
 
 impl Timeline {
-    async fn follow(self, mut tail: Tail, outlet: &Outlet) -> Outcome<()> {
+    async fn follow(self, mut file: LogFile, mut tail: Tail, outlet: &Outlet) -> Outcome<()> {
         let mut last_sent = Instant::now();
         loop {
-            let (file, end) = (self.file.clone(), self.until.unwrap_or(u64::MAX));
+            let end = self.until.unwrap_or(u64::MAX);
             let step = move || {
                 let mut rows = Vec::new();
-                let has_moved = tail.step(&file, end, &mut |offset, entry| {
+                let has_moved = tail.step(&mut file, end, &mut |offset, entry| {
                     rows.push(live::row(offset, entry));
                     Ok(())
                 })?;
-                Ok((line(&json!({ "rows": rows, "phase": tail.phase })), has_moved, tail))
+                Ok((line(&json!({ "rows": rows, "phase": tail.phase })), has_moved, file, tail))
             };
-            let (message, has_moved, moved) = self.reader.read(step).await?;
-            tail = moved;
+            let (message, has_moved);
+            (message, has_moved, file, tail) = self.reader.read(step).await?;
             // After the reading, so that nothing gets out that was written once the key had gone.
             authenticate(&self.fleet, &self.request)?;
             if has_moved || last_sent.elapsed() > KEEP_ALIVE {

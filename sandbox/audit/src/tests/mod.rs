@@ -1,5 +1,7 @@
+//! Tests of writing, keeping and verifying logs.
+
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,6 +10,9 @@ use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
 use super::*;
+
+mod failures;
+mod segments;
 
 struct Fixture {
     folder: TempDir,
@@ -29,7 +34,13 @@ impl Fixture {
     }
 
     fn bytes(&self, log: &Log) -> Vec<u8> {
-        fs::read(self.store.path(log.id())).unwrap()
+        self.bytes_of(log.id())
+    }
+
+    fn bytes_of(&self, id: SandboxId) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        LogFile::open(&self.store.path(id)).unwrap().read_to_end(&mut bytes).unwrap();
+        bytes
     }
 
     /// An opening, five outputs, a checkpoint, five more and the end.
@@ -52,21 +63,17 @@ impl Fixture {
         }
     }
 
-    /// Puts `bytes` where a writer that died would have left them, and has the store opened.
+    /// Puts `bytes` where a writer that died would have left them, and has the store tidied.
     fn abandon(&self, id: SandboxId, bytes: &[u8]) -> Vec<u8> {
         fs::write(self.store.path(id), bytes).unwrap();
         fs::write(self.folder.path().join(format!("logs/open/{id}")), "").unwrap();
-        Self::open(&self.folder);
-        fs::read(self.store.path(id)).unwrap()
+        self.store.tidy();
+        self.bytes_of(id)
     }
 }
 
 fn output(data: impl Into<Text>) -> Event {
-    Event::Output { command: 1, stream: Stream::Stdout, data: data.into() }
-}
-
-fn full_disk() -> File {
-    File::options().write(true).open("/dev/full").unwrap()
+    Event::Output { command: 1, stream: Stream::Stdout, data: data.into(), source: None }
 }
 
 fn events(bytes: &[u8]) -> Vec<Event> {
@@ -194,7 +201,7 @@ fn a_live_log_is_left_alone_and_a_paused_one_resumes_once() {
     let fixture = Fixture::new();
     let log = fixture.create(Terms::default());
     let before = fixture.bytes(&log);
-    Fixture::open(&fixture.folder);
+    fixture.store.tidy();
     assert_eq!(fixture.bytes(&log), before);
 
     let pause = |log: &Log| (log.write_marked(Event::Pausing).unwrap(), log.pause().unwrap()).0;
@@ -220,59 +227,7 @@ fn only_a_paused_log_is_ended_as_paused_and_it_then_expires() {
         fixture.store.end_if_paused(log.id()).unwrap();
         assert_eq!(fixture.verify(fixture.bytes(&log)).verdict, Verdict::Intact);
     }
-    assert_eq!(fixture.store.delete_expired(Timestamp(u64::MAX), 9).unwrap(), 1);
-}
-
-#[test]
-fn a_full_log_refuses_all_that_follows_and_still_gets_its_end() {
-    let fixture = Fixture::new();
-    let log = fixture.create(Terms { max_bytes: 4096, ..Terms::default() });
-    let refusal = log.write(output("x".repeat(4096))).unwrap_err();
-    assert!(refusal.to_string().contains("max_size"));
-    assert_eq!(log.write(output("small")), Err(refusal.clone()));
-    assert_eq!(log.end(EndReason::Stopped, None), Err(refusal));
-    assert_eq!(fixture.verify(fixture.bytes(&log)).verdict, Verdict::Intact);
-    let last = events(&fixture.bytes(&log)).pop();
-    assert!(matches!(last, Some(Event::Ended { reason: EndReason::LogFailed, .. })));
-}
-
-#[test]
-fn a_copy_that_cannot_be_written_refuses_the_record_in_both() {
-    let fixture = Fixture::new();
-    let (reader, writer) = std::io::pipe().unwrap();
-    let copy = File::from(std::os::fd::OwnedFd::from(writer));
-    let log =
-        fixture.store.create(SandboxId::random().unwrap(), Terms::default(), Some(copy)).unwrap();
-    drop(reader);
-    assert!(log.write(output("unheard")).unwrap_err().to_string().contains("copy"));
-    log.end(EndReason::Stopped, None).unwrap_err();
-    assert_eq!(fixture.verify(fixture.bytes(&log)).verdict, Verdict::Intact);
-    assert_eq!(events(&fixture.bytes(&log)).len(), 2);
-}
-
-#[test]
-fn a_log_that_cannot_be_begun_is_not_left_behind() {
-    let fixture = Fixture::new();
-    let no_room = Terms { max_bytes: 1, ..Terms::default() };
-    for (terms, copy) in [(no_room, None), (Terms::default(), Some(full_disk()))] {
-        assert!(fixture.store.create(SandboxId::random().unwrap(), terms, copy).is_err());
-        assert!(fixture.store.list().unwrap().is_empty());
-        assert!(fixture.store.left_open().unwrap().is_empty());
-    }
-}
-
-#[test]
-fn a_log_with_no_room_for_its_end_gets_one_later_without_waiting_for_a_new_daemon() {
-    let fixture = Fixture::new();
-    let lasting = fixture.store.clone().lasting();
-    lasting.left_open().unwrap();
-    let log = lasting.create(SandboxId::random().unwrap(), Terms::default(), None).unwrap();
-    log.writer().home = Some((lasting.clone(), full_disk()));
-    assert!(log.end(EndReason::Stopped, None).is_err());
-
-    Fixture::open(&fixture.folder);
-    assert_eq!(fixture.verify(fixture.bytes(&log)).verdict, Verdict::Intact);
-    assert!(lasting.left_open().unwrap().is_empty());
+    assert_eq!(fixture.store.delete_expired(Timestamp(u64::MAX), 9).unwrap().deleted, 1);
 }
 
 #[tokio::test(start_paused = true)]
@@ -324,6 +279,21 @@ fn texts_are_redacted_before_they_are_hashed() {
     let expected = Event::Ended { reason: EndReason::Stopped, detail: Some("ab".into()) };
     assert_eq!(events(&fixture.bytes(&log)).pop(), Some(expected));
     assert_eq!(fixture.verify(fixture.bytes(&log)).verdict, Verdict::Intact);
+}
+
+#[test]
+fn names_have_a_redactor_of_their_own() {
+    let fixture = Fixture::new();
+    let log = fixture.create(Terms::default());
+    log.redact_with(Arc::new(|text| text.retain(|byte| *byte != b'a')));
+    log.redact_names_with(Arc::new(|text| text.retain(|byte| *byte != b'b')));
+    let request = |method: &str, path: &str| Event::PortRequested {
+        port: 80,
+        method: method.into(),
+        path: path.into(),
+    };
+    log.write(request("abc", "abc")).unwrap();
+    assert_eq!(events(&fixture.bytes(&log)).pop(), Some(request("ac", "bc")));
 }
 
 #[test]

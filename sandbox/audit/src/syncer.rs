@@ -1,0 +1,115 @@
+//! Makes what a log has written durable. It has locks of its own, so that no write waits for a sync.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::{io, mem};
+
+use tokio::runtime::Handle;
+
+use crate::lock;
+
+#[derive(Default)]
+pub struct Syncer {
+    state: Mutex<State>,
+    /// A sync holds this throughout, so that the next cannot return while files are still in flight.
+    turn: Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The files and folders that have changed since the last sync began, oldest first.
+    files: Vec<Arc<File>>,
+    folders: Vec<PathBuf>,
+    /// How many writes there have been, and how many of those are durable.
+    writes: u64,
+    durable_writes: u64,
+    /// The error of a sync that nobody waited for. The kernel reports such an error only once.
+    unreported: Option<io::Error>,
+}
+
+impl Syncer {
+    pub fn note_write(&self, file: &Arc<File>) {
+        let mut state = lock(&self.state);
+        state.writes += 1;
+        if !state.files.iter().any(|known| Arc::ptr_eq(known, file)) {
+            state.files.push(file.clone());
+        }
+    }
+
+    /// Has the next sync cover a folder that has a new entry.
+    pub fn note_folder(&self, folder: PathBuf) {
+        let mut state = lock(&self.state);
+        if !state.folders.contains(&folder) {
+            state.folders.push(folder);
+        }
+    }
+
+    pub fn writes(&self) -> u64 {
+        lock(&self.state).writes
+    }
+
+    /// Whether so many of the first writes are on the disk.
+    pub fn is_durable(&self, writes: u64) -> bool {
+        let state = lock(&self.state);
+        state.durable_writes >= writes && state.unreported.is_none()
+    }
+
+    /// Blocks until all writes so far are on the disk.
+    pub fn sync(&self) -> io::Result<()> {
+        let _turn = lock(&self.turn);
+        let earlier = lock(&self.state).unreported.take();
+        earlier.map_or_else(|| self.sync_changes(), Err)
+    }
+
+    /// Starts a sync on the blocking pool. Outside an async runtime, it syncs at once.
+    pub fn start_sync(self: &Arc<Self>) {
+        let job = SyncOnDrop(self.clone());
+        match Handle::try_current() {
+            Ok(runtime) => drop(runtime.spawn_blocking(move || drop(job))),
+            Err(_) => drop(job),
+        }
+    }
+
+    fn sync_changes(&self) -> io::Result<()> {
+        let mut state = lock(&self.state);
+        let (mut files, mut folders) = (mem::take(&mut state.files), mem::take(&mut state.folders));
+        let writes = state.writes;
+        drop(state);
+
+        let synced = files
+            .iter()
+            .try_for_each(|file| sync_file(file))
+            .and_then(|()| folders.iter().try_for_each(|folder| sync_folder(folder)));
+        let mut state = lock(&self.state);
+        if synced.is_ok() {
+            state.durable_writes = writes;
+        } else {
+            state.files.retain(|newer| !files.iter().any(|file| Arc::ptr_eq(file, newer)));
+            files.append(&mut state.files);
+            state.files = files;
+            state.folders.append(&mut folders);
+        }
+        synced
+    }
+}
+
+/// A runtime that shuts down drops the jobs that it has not begun, so this job's work is its drop.
+struct SyncOnDrop(Arc<Syncer>);
+
+impl Drop for SyncOnDrop {
+    fn drop(&mut self) {
+        let _turn = lock(&self.0.turn);
+        if let Err(error) = self.0.sync_changes() {
+            lock(&self.0.state).unreported = Some(error);
+        }
+    }
+}
+
+fn sync_file(file: &File) -> io::Result<()> {
+    if file.metadata()?.is_file() { file.sync_data() } else { Ok(()) }
+}
+
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    File::open(folder)?.sync_all()
+}
