@@ -53,7 +53,8 @@ pub async fn serve(gate: Arc<Gate>, syn: Syn) {
     let name = lock(&gate.names).name_at((*to.ip()).into());
     let address = name.is_none().then_some((*to.ip()).into());
     let host = name.map_or(Host::Address((*to.ip()).into()), Host::Name);
-    let (target, counts) = (Target { host, port: to.port() }, Arc::default());
+    let target = Target { host, port: to.port() };
+    let counts = Arc::new(Counts::within(gate.bytes_transferred.clone()));
     let mut record =
         Record { gate, id: None, target, address, counts, began: Instant::now(), stop: None };
     let mut policies = record.gate.policies.subscribe();

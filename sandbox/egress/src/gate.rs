@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
@@ -29,6 +29,8 @@ pub struct Gate {
     /// Whether the guest has been given its certificate, as one that starts with it always is.
     pub is_trusted: AtomicBool,
     pub rate: Option<Arc<Rate>>,
+    /// The sum of all its connections' counts.
+    pub bytes_transferred: Arc<AtomicU64>,
     pub model_budget: Arc<Semaphore>,
     pub denials: broadcast::Sender<String>,
 }
@@ -55,6 +57,7 @@ impl Gate {
             is_trusted: inspector.is_some().into(),
             inspector: inspector.map(OnceLock::from).unwrap_or_default(),
             rate: bytes_per_second.map(Rate::new).map(Arc::new),
+            bytes_transferred: Arc::default(),
             model_budget: Arc::new(Semaphore::new(model::BUDGET)),
             denials: broadcast::Sender::new(UNREAD_DENIALS),
             authority_key,

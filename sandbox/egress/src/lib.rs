@@ -17,7 +17,7 @@ mod meter;
 mod model;
 mod permit;
 mod redact;
-mod secrets;
+pub mod secrets;
 mod sniff;
 mod stack;
 mod tls;
@@ -134,6 +134,11 @@ impl Egress {
 
     pub fn bindings(&self) -> Bindings {
         lock(&self.0.names).bindings()
+    }
+
+    /// The payload bytes that all of its connections have carried so far, in both directions.
+    pub fn bytes_transferred(&self) -> u64 {
+        self.0.bytes_transferred.load(Ordering::Relaxed)
     }
 
     /// Whether the limit on its rate has held the guest back.

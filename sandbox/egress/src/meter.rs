@@ -52,10 +52,23 @@ impl Rate {
     }
 }
 
-#[derive(Default)]
+/// The bytes that one connection has carried.
 pub struct Counts {
     pub sent: AtomicU64,
     pub received: AtomicU64,
+    /// The sum over all of the sandbox's connections.
+    total: Arc<AtomicU64>,
+}
+
+impl Counts {
+    pub fn within(total: Arc<AtomicU64>) -> Self {
+        Self { sent: 0.into(), received: 0.into(), total }
+    }
+
+    fn add(&self, direction: &AtomicU64, len: usize) {
+        direction.fetch_add(len as u64, Ordering::Relaxed);
+        self.total.fetch_add(len as u64, Ordering::Relaxed);
+    }
 }
 
 pub struct Metered {
@@ -102,7 +115,7 @@ impl AsyncRead for Metered {
         let (before, piece) = (buf.filled().len(), self.piece_of(buf.remaining()));
         ready!(Pin::new(&mut (&mut self.stream).take(piece as u64)).poll_read(cx, buf))?;
         let len = buf.filled().len() - before;
-        self.counts.received.fetch_add(len as u64, Ordering::Relaxed);
+        self.counts.add(&self.counts.received, len);
         self.next_read = self.rate.as_ref().and_then(|rate| rate.charge(len));
         Poll::Ready(Ok(()))
     }
@@ -117,7 +130,7 @@ impl AsyncWrite for Metered {
         ready!(wait(&mut self.next_write, cx));
         let piece = &bytes[..self.piece_of(bytes.len())];
         let len = ready!(Pin::new(&mut self.stream).poll_write(cx, piece))?;
-        self.counts.sent.fetch_add(len as u64, Ordering::Relaxed);
+        self.counts.add(&self.counts.sent, len);
         self.next_write = self.rate.as_ref().and_then(|rate| rate.charge(len));
         Poll::Ready(Ok(len))
     }
