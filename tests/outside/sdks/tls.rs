@@ -12,7 +12,10 @@ use crate::support::daemon::{Daemon, KEY};
 use crate::support::scratch;
 
 tests![long: the_python_sdk_works_by_domain_alone => 300];
-tests![an_operators_certificate_is_served_and_a_bad_one_is_refused];
+tests![
+    an_operators_certificate_is_served_and_a_bad_one_is_refused,
+    a_names_certificate_is_made_only_once,
+];
 
 fn the_python_sdk_works_by_domain_alone() {
     let daemon = Daemon::start(&["--host", HOST, "--tls"]);
@@ -23,6 +26,18 @@ fn the_python_sdk_works_by_domain_alone() {
     let verdict = tests.current_dir(HERE).stdout(io::stderr()).status().unwrap();
     assert!(verdict.success(), "{}", daemon.log());
     assert_eq!(daemon.end_with(Signal::TERM), Some(0));
+}
+
+fn a_names_certificate_is_made_only_once() {
+    let daemon = Daemon::start(&["--host", HOST, "--tls"]);
+    let [first, other, again] = ["api.localhost", "other.localhost", "api.localhost"].map(|name| {
+        let mut client = Command::new("openssl");
+        client.args(["s_client", "-servername", name, "-connect", &daemon.url["http://".len()..]]);
+        let said = Outcome::of(&mut client).stdout;
+        said.split("CERTIFICATE-----").nth(1).expect(&said).to_owned()
+    });
+    assert_eq!(first, again);
+    assert_ne!(first, other);
 }
 
 fn an_operators_certificate_is_served_and_a_bad_one_is_refused() {
