@@ -1,5 +1,6 @@
 //! Requests and responses: their bodies, within limits, and their queries and headers.
 
+mod form;
 mod json;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+pub use self::form::FormFeeder;
 pub use self::json::{parse_json, read_json};
 use super::problem::{Outcome, Problem};
 

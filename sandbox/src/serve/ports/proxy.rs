@@ -194,9 +194,10 @@ impl Passage {
         let [method, path] = logged_texts(request).map(Into::into);
         let log = &visit.live.oversight().log;
         log.pace().await;
-        // A log that takes no more has ended its sandbox.
-        let request =
-            log.write(Event::PortRequested { port, method, path }).map_err(|_| Problem::gone())?;
+        // A request that is not on record is not passed on.
+        let unrecorded = |refusal| visit.live.problem(anyhow::Error::from(refusal));
+        let request = log.write(Event::PortRequested { port, method, path }).map_err(unrecorded)?;
+        log.wait_for_disk().await.map_err(unrecorded)?;
         let (status, bytes_in, bytes_out) = Default::default();
         Ok(Arc::new(Self { visit, request, status, bytes_in, bytes_out }))
     }
