@@ -17,6 +17,7 @@ pub const KEY: &str = "e2b_00000000000000000000000000000000";
 #[derive(Clone, Copy)]
 pub struct Client {
     pub address: SocketAddr,
+    pub key: &'static str,
 }
 
 #[derive(Clone, Deserialize)]
@@ -72,6 +73,11 @@ impl Sandbox {
 }
 
 impl Client {
+    /// Makes a client of the project `default`, for a daemon that has written `url`.
+    pub fn at(url: &str) -> Result<Self> {
+        Ok(Self { address: url.trim_start_matches("http://").parse()?, key: KEY })
+    }
+
     /// Of the control plane. An answer without a body is `null`.
     pub fn call(&self, route: &str, body: &Value) -> Result<Value> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
@@ -103,18 +109,22 @@ impl Client {
         self.send(route, headers, body).and_then(receive).with_context(|| route.to_owned())
     }
 
-    /// `route` is a method and a path. HTTP/1.0 keeps the answer's body plain.
     pub fn send(&self, route: &str, headers: &str, body: &[u8]) -> Result<TcpStream> {
         let mut stream = TcpStream::connect(self.address).map_err(broken)?;
         stream.set_read_timeout(Some(LIMIT))?;
         stream.set_write_timeout(Some(LIMIT))?;
-        let length = body.len();
-        let head = format!(
-            "{route} HTTP/1.0\r\nHost: localhost\r\nX-API-Key: {KEY}\r\n{headers}\
-             Content-Length: {length}\r\n\r\n"
-        );
+        let head = self.head(route, headers, body.len());
         stream.write_all(&[head.as_bytes(), body].concat()).map_err(broken)?;
         Ok(stream)
+    }
+
+    /// `route` is a method and a path. HTTP/1.0 keeps the answer's body plain.
+    pub fn head(&self, route: &str, headers: &str, length: usize) -> String {
+        let host = if headers.contains("Host: ") { "" } else { "Host: localhost\r\n" };
+        format!(
+            "{route} HTTP/1.0\r\n{host}X-API-Key: {}\r\n{headers}Content-Length: {length}\r\n\r\n",
+            self.key
+        )
     }
 }
 

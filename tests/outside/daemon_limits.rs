@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::process::Command;
 use std::sync::mpsc;
 use std::time::Duration;
 use std::{fs, thread};
@@ -12,7 +13,7 @@ use serde_json::json;
 use crate::HOST;
 use crate::support::cli::{Outcome, bellglass};
 use crate::support::daemon::{Daemon, KEY, Reply};
-use crate::support::eventually;
+use crate::support::{eventually, program};
 
 tests![
     json_is_limited_in_values_and_depth_before_it_is_parsed,
@@ -23,6 +24,8 @@ tests![
     plain_http_beyond_loopback_needs_an_option,
     urls_are_built_only_from_headers_that_can_be_trusted,
 ];
+
+tests![long: a_hostile_tenant_stays_within_the_daemons_memory_and_stalls_no_other => 400];
 
 const WITH_KEY: [(&str, &str); 1] = [("X-API-Key", KEY)];
 
@@ -183,4 +186,11 @@ fn urls_are_built_only_from_headers_that_can_be_trusted() {
             offer(host).expect(400, "one Host header");
         }
     }
+}
+
+/// The scenario judges the daemon's memory and the neighbour's work, but no time.
+fn a_hostile_tenant_stays_within_the_daemons_memory_and_stalls_no_other() {
+    let mut bench = Command::new(program("bellglass-bench"));
+    let report = Outcome::of(bench.args(["stress", "hostile=1", "--host", HOST])).success();
+    assert!(report.contains("hostile: nothing lost, 1 of 1"), "{report}");
 }

@@ -39,7 +39,7 @@ impl Daemon {
             ensure!(child.try_wait()?.is_none(), "the daemon ended: {}", last_line(log));
             Ok(fs::read_to_string(&url).ok())
         })?;
-        Ok(Self { child, client: Client { address: url.trim_start_matches("http://").parse()? } })
+        Ok(Self { child, client: Client::at(&url)? })
     }
 
     pub fn pid(&self) -> Pid {

@@ -1,11 +1,11 @@
 //! What was asked for and what was acknowledged, to hold the audit logs against.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::io;
 use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
-use bellglass_sandbox::audit::{Store, Verdict, verify};
+use bellglass_sandbox::audit::{LogFile, Store, Verdict, verify};
 use serde_json::Value;
 
 use super::site::{CANARY, lock};
@@ -97,9 +97,11 @@ pub struct Records {
 impl Records {
     /// Each log must verify up to its end, and hold no secret.
     pub fn read(store: &Store) -> Result<Self> {
+        // This ends the logs whose writers were killed.
+        store.tidy();
         let mut records = Self::default();
         for id in store.list()? {
-            let log = fs::read_to_string(store.path(id))?;
+            let log = io::read_to_string(LogFile::open(&store.path(id))?)?;
             let report = verify(log.as_bytes(), &store.key().public())?;
             ensure!(report.verdict == Verdict::Intact, "the log {id}: {report}");
             ensure!(!log.contains(CANARY), "the log {id} holds the secret");

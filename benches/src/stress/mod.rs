@@ -17,7 +17,7 @@ mod tenant;
 
 use std::env;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use bellglass_sandbox::host::{EmulatedHost, INSIDE};
@@ -26,6 +26,7 @@ use bellglass_sandbox::{Installation, Progress};
 use rustix::process::{getpid, set_child_subreaper};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 
 pub use self::options::Options;
 use self::options::Task;
@@ -40,16 +41,24 @@ pub fn run(options: Options) -> Result<bool> {
         let installation = Installation::from_env()?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
-        let stop =
-            async move { tokio::select!(_ = interrupt.recv() => (), _ = terminate.recv() => ()) };
-        if options.host.for_guests(&installation).await? == Host::Emulated {
-            return emulated(&installation, options, stop).await;
-        }
-        tokio::spawn(async {
-            stop.await;
+        tokio::spawn(async move {
+            tokio::select!(_ = interrupt.recv() => (), _ = terminate.recv() => ());
             pace::interrupt();
         });
-        spawn_blocking(move || here(&installation, &options)).await?
+        let host = options.host.for_guests(&installation).await?;
+        let is_here = |task: &Task| host == Host::Native || task.scenario.measures_the_daemon();
+        let (tasks, emulated_tasks): (Vec<_>, Vec<_>) =
+            options.tasks().into_iter().partition(is_here);
+        let mut is_sound = true;
+        if !emulated_tasks.is_empty() {
+            let options = Options { tasks: emulated_tasks, ..options.clone() };
+            is_sound &= emulated(&installation, options).await?;
+        }
+        if !tasks.is_empty() {
+            let options = Options { tasks, host, ..options };
+            is_sound &= spawn_blocking(move || here(&installation, &options)).await??;
+        }
+        Ok(is_sound)
     })
 }
 
@@ -81,11 +90,7 @@ fn carry_out(installation: &Installation, options: &Options, task: Task) -> Resu
 }
 
 /// Runs this program there.
-async fn emulated(
-    installation: &Installation,
-    options: Options,
-    stop: impl Future<Output = ()>,
-) -> Result<bool> {
+async fn emulated(installation: &Installation, options: Options) -> Result<bool> {
     let this = env::current_exe()?;
     let program = Path::new(INSIDE.programs).join(this.file_name().unwrap_or_default());
     let wanted = options.tasks().iter().map(|task| task.memory_mib()).max().unwrap_or_default();
@@ -105,6 +110,11 @@ async fn emulated(
                 Progress::Exited(Exit::Code(code @ (0 | 1))) => return Ok(code == 0),
                 Progress::Exited(exit) => bail!("it failed on the emulated host ({exit:?})"),
             }
+        }
+    };
+    let stop = async {
+        while !pace::is_interrupted() {
+            sleep(Duration::from_millis(100)).await;
         }
     };
     let outcome = tokio::select!(outcome = relay => outcome, () = stop => Ok(false));

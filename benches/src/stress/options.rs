@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::scenario::Scenario;
 use crate::host::Host;
 
-#[derive(Args, Serialize, Deserialize)]
+#[derive(Clone, Args, Serialize, Deserialize)]
 #[group(skip)]
 #[command(after_help = Scenario::table())]
 pub struct Options {

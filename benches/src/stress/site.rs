@@ -25,6 +25,7 @@ use super::options::{Options, Plant, Task};
 use super::pace::Pace;
 use super::scenario::Scenario;
 use crate::client::{Client, KEY};
+use crate::host::Host;
 use crate::worker::daemon::private_kib;
 
 /// The value of the policy's secret.
@@ -58,11 +59,13 @@ pub struct Place<'a> {
     pub installation: &'a Installation,
     pub home: PathBuf,
     cli: PathBuf,
+    /// The value of `--host` for every command.
+    host: &'static str,
     folder: TempDir,
 }
 
 impl<'a> Place<'a> {
-    fn new(installation: &'a Installation, has_own_disk: bool) -> Result<Self> {
+    fn new(installation: &'a Installation, host: Host, has_own_disk: bool) -> Result<Self> {
         let folder =
             tempfile::Builder::new().prefix("stress.").tempdir_in(installation.home.root())?;
         let home = folder.path().join("home");
@@ -71,7 +74,8 @@ impl<'a> Place<'a> {
             mount("stress", &home, "tmpfs", MountFlags::empty(), c"mode=700")
                 .context("a disk that can be filled takes root; use sudo, or --host emulated")?;
         }
-        Ok(Self { installation, home, cli: installation.program(CLI)?, folder })
+        let host = if host == Host::Emulated { "emulated" } else { "native" };
+        Ok(Self { installation, home, cli: installation.program(CLI)?, host, folder })
     }
 
     /// A file that is not on the home's disk.
@@ -82,9 +86,16 @@ impl<'a> Place<'a> {
     pub fn bellglass(&self, words: &[&str]) -> Command {
         let mut command = Command::new(&self.cli);
         command.args(words).stdin(Stdio::null()).current_dir(self.folder.path());
-        command.env("BELLGLASS_HOME", &self.home).env("BELLGLASS_HOST", "native");
+        command.env("BELLGLASS_HOME", &self.home).env("BELLGLASS_HOST", self.host);
         command.env("BELLGLASS_API_KEY", KEY).env("CANARY", CANARY);
         command
+    }
+
+    /// Runs a command of the operator's, which must succeed, and gives what it prints.
+    pub fn operate(&self, words: &[&str]) -> Result<String> {
+        let output = self.bellglass(words).output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        Ok(String::from_utf8(output.stdout)?)
     }
 
     pub fn start_daemon(&self) -> Result<Daemon> {
@@ -99,11 +110,10 @@ impl<'a> Place<'a> {
             secrets.CANARY = {{ env = 'CANARY', hosts = 'a.example.com' }}"
         );
         fs::write(&policy, text)?;
-        let mut command = self.bellglass(&["project", "set", "default", "--max-sandboxes=10000"]);
-        command.args(["--max-memory=2000000", "--request-rate=10000", "--policy"]).arg(policy);
-        let output = command.output()?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        Ok(())
+        let policy = policy.to_string_lossy();
+        let project = ["project", "set", "default", "--policy", &policy];
+        let caps = ["--max-sandboxes=10000", "--max-memory=2000000", "--request-rate=10000"];
+        self.operate(&[&project[..], &caps].concat()).map(drop)
     }
 }
 
@@ -118,7 +128,7 @@ impl Drop for Place<'_> {
 impl<'a> Site<'a> {
     pub fn open(installation: &'a Installation, options: &'a Options, task: Task) -> Result<Self> {
         let Task { scenario, count } = task;
-        let place = Place::new(installation, scenario == Scenario::Exhaustion)?;
+        let place = Place::new(installation, options.host, scenario == Scenario::Exhaustion)?;
         let (baseline, mock) = (Baseline::take()?, Mock::start()?);
         place.make_project(&mock)?;
         let daemon = place.start_daemon()?;
@@ -190,6 +200,7 @@ impl<'a> Site<'a> {
             self.check_growth(),
             self.end_daemon(),
             self.baseline.await_return(self.home()),
+            self.check_quarantine(),
             self.check_records(),
             self.check_daemon_log(),
         ];
@@ -234,6 +245,17 @@ impl<'a> Site<'a> {
     fn end_daemon(&self) -> Result<()> {
         let status = lock(&self.daemon).end(Signal::TERM)?;
         ensure!(status.success(), "the daemon ended with {status}");
+        Ok(())
+    }
+
+    /// A daemon sets aside what it cannot recover, which takes a fault.
+    fn check_quarantine(&self) -> Result<()> {
+        let set_aside = baseline::entries(&self.home().join("serve/quarantine"));
+        if !set_aside.is_empty() {
+            let figure = format!("the daemon set aside {set_aside:?}");
+            ensure!(self.scenario.has_faults(), "{figure}");
+            self.report(figure);
+        }
         Ok(())
     }
 

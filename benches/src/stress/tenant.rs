@@ -137,7 +137,7 @@ pub fn clear_snapshots(site: &Site, kept: &[&str]) -> Result<()> {
 }
 
 /// A sandbox that does not work must not stay listed.
-pub fn await_end(site: &Site, id: &str) -> Result<()> {
+fn await_end(site: &Site, id: &str) -> Result<()> {
     settle(|| {
         ensure!(!site.sandboxes()?.iter().any(|it| it == id), "{id} is listed, but does not work");
         Ok(())

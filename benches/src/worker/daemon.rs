@@ -41,8 +41,7 @@ impl Daemon {
             Ok(fs::read_to_string(&url).ok())
         })?;
         let wish = json!({ "templateID": "minimal", "cpuCount": cpus, "memoryMB": memory, "timeout": 3600 });
-        let client = Client { address: url.trim_start_matches("http://").parse()? };
-        Ok(Self { process, client, wish })
+        Ok(Self { process, client: Client::at(&url)?, wish })
     }
 
     /// Creates a sandbox and runs a command in it, as `commands.run("echo")` does. Gives its id.
@@ -84,9 +83,15 @@ impl Drop for Daemon {
 
 /// A process's heap and stacks. The rest of the daemon is its code, which no sandbox adds to.
 pub fn private_kib(pid: u32) -> Result<f64> {
+    status_kib(pid, "RssAnon")
+}
+
+/// Reads one of the sizes in a process's `status` file.
+pub fn status_kib(pid: u32, field: &str) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
-    Ok(line.context("its status has no RssAnon")?.trim_end_matches("kB").trim().parse()?)
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    let line = line.with_context(|| format!("its status has no {field}"))?;
+    Ok(line.trim_end_matches("kB").trim().parse()?)
 }
 
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {

@@ -1,6 +1,7 @@
 //! Requests to a guest's own servers, and who may make them.
 
 use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 
 use serde_json::json;
 
@@ -8,18 +9,34 @@ use super::kit::{Sandbox, request};
 use crate::support::daemon::{Daemon, KEY};
 use crate::support::eventually;
 
-tests![long: ports_are_for_those_who_have_the_right_and_are_on_record => 300];
+tests![long:
+    ports_are_for_those_who_have_the_right_and_are_on_record => 300,
+    a_port_gets_no_credential_and_its_visitors_no_more_than_their_share => 300,
+];
 
 /// On 3000, a file and a page that repeats its request. On 4000, an upgrade to an echo. On 5000, no HTTP.
 const SERVERS: &str = r#"
     mkdir -p /www/cgi-bin; cd /www; seq 100000 >big
-    printf '%s\n' '#!/bin/sh' 'printf "Status: 418 Teapot\r\nX-Own: yes\r\n\r\n"; env; head -c $CONTENT_LENGTH | wc -c' >cgi-bin/echo
+    printf '%s\n' '#!/bin/sh' 'printf "Status: 418 Teapot\r\nX-Own: yes\r\nSet-Cookie: a=b; dOmain = example.com; Secure\r\n\r\n"; env; head -c $CONTENT_LENGTH | wc -c' >cgi-bin/echo
     printf '%s\n' '#!/bin/sh' 'while read -r line && [ ${#line} -gt 1 ]; do :; done' \
         'printf "HTTP/1.1 101 OK\r\nUpgrade: echo\r\nConnection: upgrade\r\n\r\n"; exec cat' >upgrade
     chmod +x cgi-bin/echo upgrade; httpd -p 127.0.0.1:3000
     nc -ll -p 4000 -e /www/upgrade >&- 2>&- &
     nc -ll -p 5000 -e /bin/echo nonsense >&- 2>&- &
     until [ $(netstat -ltn | grep -c 000) = 3 ]; do sleep 0.1; done"#;
+
+/// Opens a connection to the echo.
+fn upgrade(daemon: &Daemon, host: &str) -> BufReader<TcpStream> {
+    let request = format!(
+        "GET /chat HTTP/1.1\r\nHost: {host}\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n"
+    );
+    let mut socket = BufReader::new(daemon.open(request.as_bytes()));
+    let head = Vec::from_iter(
+        socket.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()),
+    );
+    assert!(head[0].contains("101") && head.contains(&"upgrade: echo".to_owned()), "{head:?}");
+    socket
+}
 
 fn ports_are_for_those_who_have_the_right_and_are_on_record() {
     let daemon = Daemon::start(&["--domain=example.com:443"]);
@@ -71,6 +88,7 @@ fn ports_are_for_those_who_have_the_right_and_are_on_record() {
         named[1],
         ("X-Access-Token", &public.token),
         (by_traffic, &traffic),
+        ("Host", &host(&public, 3000)),
         ("Cookie", "theirs"),
     ];
     let echo = daemon.ask("POST /cgi-bin/echo?key=private", &headers, &[7; 300_000]);
@@ -83,15 +101,7 @@ fn ports_are_for_those_who_have_the_right_and_are_on_record() {
             && !echo.text().contains(&traffic)
     );
 
-    let upgrade = format!(
-        "GET /chat HTTP/1.1\r\nHost: {}\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n",
-        host(&public, 4000)
-    );
-    let mut socket = BufReader::new(daemon.open(upgrade.as_bytes()));
-    let head = Vec::from_iter(
-        socket.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty()),
-    );
-    assert!(head[0].contains("101") && head.contains(&"upgrade: echo".to_owned()), "{head:?}");
+    let mut socket = upgrade(&daemon, &host(&public, 4000));
     for message in [b"ping", b"pong"] {
         let mut echoed = [0; 4];
         socket.get_mut().write_all(message).and_then(|()| socket.read_exact(&mut echoed)).unwrap();
@@ -117,4 +127,55 @@ fn ports_are_for_those_who_have_the_right_and_are_on_record() {
         [&format!("200 0 {}", expected.len()), "null 0 0", "101 8 8"]
     );
     assert!(log.end() == "stopped" && !log.text.contains("key=private"));
+}
+
+fn a_port_gets_no_credential_and_its_visitors_no_more_than_their_share() {
+    let daemon = Daemon::start(&["--domain=example.com:443"]);
+    let host_of = |sandbox: &Sandbox, port| format!("{port}-{}.example.com", sandbox.id);
+    let offline = Sandbox::create(&daemon, KEY, json!({ "allow_internet_access": false }));
+    daemon.ask("GET /", &[("Host", &host_of(&offline, 3000))], b"").expect(401, "token");
+    offline.kill(&daemon);
+
+    let wish = json!({
+        "allow_internet_access": false, "network": { "allowPublicTraffic": true }, "memoryMB": 128,
+    });
+    let sandbox = Sandbox::create(&daemon, KEY, wish);
+    sandbox.shell(&daemon, SERVERS);
+    let (host, bearer) = (host_of(&sandbox, 3000), format!("bearer {KEY}"));
+    let echo = |headers: &[(&str, &str)]| {
+        let reply = daemon.ask("POST /cgi-bin/echo", headers, b"x");
+        reply.expect(418, "");
+        reply
+    };
+    for (name, value) in
+        [("X-API-Key", KEY), ("Authorization", &bearer), ("X-API-Key", &sandbox.token)]
+    {
+        let seen = echo(&[("Host", &host), (name, value)]).text();
+        assert!(!seen.contains(KEY) && !seen.contains(&sandbox.token), "{seen}");
+    }
+    let own = echo(&[("Host", &host), ("X-API-Key", "the-guests-own")]);
+    own.expect(418, "the-guests-own");
+    assert!(own.head.contains("set-cookie: a=b; secure"), "{}", own.head);
+    // By headers a request goes to the daemon's own host, which all sandboxes share.
+    let [id, token, _] = sandbox.headers();
+    let shared = echo(&[id, token, ("E2b-Sandbox-Port", "3000"), ("Cookie", "the-daemons")]);
+    assert!(!shared.text().contains("the-daemons"), "{}", shared.text());
+    assert!(!shared.head.contains("set-cookie"), "{}", shared.head);
+
+    let visitors = Vec::from_iter((0..128).map(|_| upgrade(&daemon, &host_of(&sandbox, 4000))));
+    let visit = || daemon.ask("GET /missing", &[("Host", &host)], b"");
+    visit().expect(429, "128 for a sandbox");
+    echo(&[("Host", &host), token]);
+    assert_eq!(sandbox.shell(&daemon, "echo still"), "still\n");
+    drop(visitors);
+    eventually("a free place", || (visit().status == 404).then_some(()));
+
+    sandbox.shell(&daemon, &format!("mkdir -p /deep{}", "/d".repeat(128)));
+    let list = |depth: u32| {
+        let call = json!({ "path": "/deep", "depth": depth }).to_string();
+        let headers = [id, token, ("Content-Type", "application/json")];
+        daemon.ask("POST /filesystem.Filesystem/ListDir", &headers, call.as_bytes())
+    };
+    assert_eq!(list(3).expect(200, "")["entries"][2]["path"], "/deep/d/d/d");
+    list(1000).expect(400, "at most 128 levels");
 }

@@ -3,13 +3,16 @@
 //! Each shortage leaves a little room, so that it is met at another point of the work each time.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use fastrand::Rng;
 use rustix::fs::statvfs;
+use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_remount};
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
 use serde_json::{Value, json};
 
 use crate::client::{Refusal, Sandbox};
@@ -18,10 +21,16 @@ use crate::stress::ledger::Mark;
 use crate::stress::mock::{archive, noise, sha256};
 use crate::stress::requests::{Job, finish, numbers, unless_refused};
 use crate::stress::site::{Site, lock};
-use crate::stress::tenant::{Files, await_end, clear_sandboxes, clear_snapshots};
+use crate::stress::tenant::{Files, clear_sandboxes, clear_snapshots};
 
 /// Three times at each place with a full disk, and once without descriptors.
 pub const COUNT: u64 = 4 * PLACES.len() as u64;
+
+/// A guest with no room for its records is frozen, and its work waits. The shortage ends after this long.
+const LONGEST_SHORTAGE: Duration = Duration::from_secs(15);
+
+/// How often a daemon that is stopping may try to pause a sandbox.
+const DRAIN_ATTEMPTS: usize = 5;
 
 /// What is to be done in a shortage, given a sandbox that is running.
 type Work = fn(&Site, &Sandbox, &mut Rng) -> Result<()>;
@@ -64,11 +73,14 @@ const PLACES: [(&str, Work); 16] = [
         operate(site, &["audit", "export", &sandbox.id, "--html", "-o", &page])
     }),
     (DRAIN, |site, sandbox, _| {
-        site.ledger
-            .allow(Mark::Change { sandbox: sandbox.id.clone(), kind: "sandbox.paused".into() });
+        let pause = Mark::Change { sandbox: sandbox.id.clone(), kind: "sandbox.paused".into() };
+        (0..DRAIN_ATTEMPTS).for_each(|_| site.ledger.allow(pause.clone()));
         let status = lock(&site.daemon).end(Signal::TERM)?;
         ensure!(status.code().is_some(), "the daemon crashed ({status})");
-        Ok(())
+        match site.home().join("serve/paused").join(&sandbox.id).exists() {
+            true => Ok(()),
+            false => Err(Refusal::without_status("the sandbox was left running")),
+        }
     }),
 ];
 const RESUME: &str = "a resume";
@@ -93,7 +105,7 @@ pub fn run(site: &Site) -> Result<()> {
         };
         let was_hit = try_in(site, shortage, place, &mut rng)
             .and_then(|was_hit| {
-                clear_sandboxes(site, &[], |_| true)?;
+                clear_sandboxes(site, &[], |_| false)?;
                 clear_snapshots(site, &[&snapshot]).map(|()| was_hit)
             })
             .with_context(|| format!("{}, short of {shortage:?}", place.0))?;
@@ -110,33 +122,28 @@ pub fn run(site: &Site) -> Result<()> {
     Ok(())
 }
 
-/// Whether the shortage was felt. Afterwards the sandbox is whole or gone, and the work can be done.
+/// Whether the shortage was felt. Afterwards the sandbox is whole, and the work can be done.
 fn try_in(
     site: &Site,
     shortage: Shortage,
     (name, work): (&str, Work),
     rng: &mut Rng,
 ) -> Result<bool> {
-    let (mut sandbox, mut files) = (site.create()?, Files::default());
+    let (sandbox, mut files) = (site.create()?, Files::default());
     files.add(site, &sandbox, rng)?;
     if name == RESUME {
         site.pause(&sandbox)?;
     }
     lock(&site.daemon).descriptors_at_rest()?;
 
-    shortage.begin(site)?;
-    let outcome = unless_refused(work(site, &sandbox, rng));
-    shortage.end(site, name == DRAIN)?;
-    let mut was_hit = outcome?.is_none();
-
-    match site.connect(&sandbox.id).and_then(|it| files.check(site, &it)) {
-        Err(error) if error.is::<Refusal>() => {
-            ensure!(name != RESUME || !was_hit, "a paused sandbox is lost: {error:#}");
-            await_end(site, &sandbox.id)?;
-            (sandbox, was_hit) = (site.create()?, true);
-        }
-        outcome => outcome?,
+    let (was_refused, has_stalled) = shortage.during(site, || work(site, &sandbox, rng))?;
+    if name == DRAIN {
+        *lock(&site.daemon) = site.place.start_daemon()?;
     }
+    // A frozen guest runs on a moment after there is room again.
+    settle(|| site.connect(&sandbox.id).and_then(|it| files.check(site, &it)))
+        .context("the sandbox is lost")?;
+    let was_hit = was_refused || has_stalled;
     if was_hit && name != DRAIN {
         // A guest's file system may have turned read-only.
         site.kill(&sandbox.id)?;
@@ -157,34 +164,45 @@ enum Shortage {
 }
 
 impl Shortage {
-    fn begin(self, site: &Site) -> Result<()> {
+    /// Does `work` in this shortage. Says whether it was refused, and whether it outlasted the shortage.
+    fn during(self, site: &Site, work: impl FnOnce() -> Result<()>) -> Result<(bool, bool)> {
+        let daemon = lock(&site.daemon).pid();
+        self.begin(site, daemon)?;
+        let (working, work_ended) = mpsc::channel::<()>();
+        thread::scope(|scope| {
+            let relief = scope.spawn(move || {
+                let waited = work_ended.recv_timeout(LONGEST_SHORTAGE);
+                self.end(site, daemon).map(|()| waited == Err(RecvTimeoutError::Timeout))
+            });
+            let outcome = unless_refused(work());
+            drop(working);
+            let has_stalled = relief.join().map_err(|_| anyhow!("the shortage did not end"))??;
+            Ok((outcome?.is_none(), has_stalled))
+        })
+    }
+
+    fn begin(self, site: &Site, daemon: Pid) -> Result<()> {
         match self {
             Self::Disk { pages } => settle(|| {
                 let disk = statvfs(site.home())?;
                 resize(site, &((disk.f_blocks - disk.f_bfree + pages) * disk.f_frsize).to_string())
             }),
             Self::Descriptors { spare } => {
-                let folder = format!("/proc/{}/fd", lock(&site.daemon).pid().as_raw_pid());
-                let open = entries(folder.as_ref());
+                let open = entries(format!("/proc/{}/fd", daemon.as_raw_pid()).as_ref());
                 // The limit is on their numbers, of which the lowest free one is taken.
                 let mut free = (0_u64..).filter(|number| !open.contains(&number.to_string()));
-                limit_descriptors(site, free.nth(usize::try_from(spare)?))
+                limit_descriptors(daemon, free.nth(usize::try_from(spare)?))
             }
         }
     }
 
-    fn end(self, site: &Site, has_daemon_ended: bool) -> Result<()> {
+    fn end(self, site: &Site, daemon: Pid) -> Result<()> {
         match self {
-            Self::Disk { .. } => resize(site, "50%")?,
-            Self::Descriptors { .. } if has_daemon_ended => {}
+            Self::Disk { .. } => resize(site, "50%"),
             Self::Descriptors { .. } => {
-                limit_descriptors(site, getrlimit(Resource::Nofile).maximum)?
+                limit_descriptors(daemon, getrlimit(Resource::Nofile).maximum)
             }
         }
-        if has_daemon_ended {
-            *lock(&site.daemon) = site.place.start_daemon()?;
-        }
-        Ok(())
     }
 }
 
@@ -192,9 +210,13 @@ fn resize(site: &Site, size: &str) -> Result<()> {
     Ok(mount_remount(site.home(), MountFlags::empty(), format!("size={size}"))?)
 }
 
-fn limit_descriptors(site: &Site, current: Option<u64>) -> Result<()> {
+/// It does nothing if the daemon has been stopped.
+fn limit_descriptors(daemon: Pid, current: Option<u64>) -> Result<()> {
     let limit = Rlimit { current, maximum: getrlimit(Resource::Nofile).maximum };
-    Ok(prlimit(Some(lock(&site.daemon).pid()), Resource::Nofile, limit).map(drop)?)
+    match prlimit(Some(daemon), Resource::Nofile, limit) {
+        Ok(_) | Err(Errno::SRCH) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// A flush that the guest is told has succeeded must be on the disk.

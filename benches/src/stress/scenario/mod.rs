@@ -1,8 +1,10 @@
 //! The scenarios, with their full counts and their time boxes.
 
 mod abuse;
+mod attacks;
 mod egress;
 mod exhaustion;
+mod hostile;
 mod kills;
 mod lifecycle;
 mod races;
@@ -30,6 +32,7 @@ pub enum Scenario {
     Kills,
     Exhaustion,
     Abuse,
+    Hostile,
     Egress,
     Races,
     Soak,
@@ -58,6 +61,7 @@ impl Scenario {
             Self::Kills => terms(1000, "SIGKILLs", 20, kills::run),
             Self::Exhaustion => terms(exhaustion::COUNT, "shortages", 10, exhaustion::run),
             Self::Abuse => terms(100, "abusive guests", 10, abuse::run),
+            Self::Hostile => terms(hostile::COUNT, "turns of attacks", 15, hostile::run),
             Self::Egress => terms(20_000, "requests", 10, egress::run),
             Self::Races => terms(2000, "races", 10, races::run),
             Self::Soak => terms(1_000_000, "mixed steps", 120, lifecycle::soak),
@@ -71,6 +75,12 @@ impl Scenario {
     /// Whether the daemon may have errors to log, and sandboxes may end by themselves.
     pub fn has_faults(self) -> bool {
         matches!(self, Self::Kills | Self::Exhaustion | Self::Abuse)
+    }
+
+    /// Whether its daemon stays on this machine when the guests need an emulated host. That keeps the
+    /// emulator's slowness out of the daemon's own times.
+    pub fn measures_the_daemon(self) -> bool {
+        self == Self::Hostile
     }
 
     /// For `--help`.

@@ -1,0 +1,122 @@
+//! One tenant does its worst, while a second keeps working and a probe times `/healthz`.
+//!
+//! The first turn makes all the [`attacks`](super::attacks) at once, and each later turn one alone.
+
+use std::fs;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use rustix::process::setpriority_process;
+
+use super::attacks::{ATTACKS, Attack, Attacker};
+use crate::client::Sandbox;
+use crate::stress::requests::Job;
+use crate::stress::site::{Site, lock};
+use crate::worker::daemon::status_kib;
+
+/// All attacks at once, and then each alone.
+pub const COUNT: u64 = 1 + ATTACKS.len() as u64;
+
+const TURN: Duration = Duration::from_secs(10);
+const PROBE_INTERVAL: Duration = Duration::from_millis(10);
+
+/// The targets. Only memory is judged, since a time also depends on what else the machine does.
+const MOST_MIB: f64 = 256.0;
+const SLOWEST_PROBE: Duration = Duration::from_millis(50);
+
+/// The attacker's threads give way to all others, as if they ran on a machine of their own.
+const ATTACKERS_NICENESS: i32 = 19;
+
+/// What one thread does during a turn.
+enum Role<'a> {
+    Attacker(&'a Attack),
+    Neighbour,
+    Probe,
+}
+
+/// How long each of a thread's requests took.
+type Times = Vec<Duration>;
+
+pub fn run(site: &Site) -> Result<()> {
+    let (neighbour, attacker) = (site.create()?, Attacker::prepare(site)?);
+    let (mut most_mib, mut slowest_probe) = (0.0_f64, Duration::ZERO);
+    while let Some(turn) = site.pace.turn() {
+        let (name, attacks) = match usize::try_from(turn % COUNT)?.checked_sub(1) {
+            None => ("all at once", &ATTACKS[..]),
+            Some(index) => (ATTACKS[index].name, &ATTACKS[index..=index]),
+        };
+        let pid = lock(&site.daemon).pid().as_raw_pid().cast_unsigned();
+        // This sets the process's peak to what it has now.
+        fs::write(format!("/proc/{pid}/clear_refs"), "5")?;
+        let (probes, commands) = make_turn(site, &attacker, attacks, &neighbour).context(name)?;
+        let peak_mib = status_kib(pid, "VmHWM")? / 1024.0;
+        let [p99, slowest] = [99, 100].map(|rank| percentile(&probes, rank));
+        site.report(format!(
+            "{name}: {peak_mib:.0} MiB; /healthz {p99:.1?} at p99 and {slowest:.1?} at most; \
+             the neighbour ran {} commands, the slowest in {:.1?}",
+            commands.len(),
+            percentile(&commands, 100),
+        ));
+        (most_mib, slowest_probe) = (most_mib.max(peak_mib), slowest_probe.max(slowest));
+    }
+    attacker.kill_sandboxes()?;
+
+    let verdict = if slowest_probe <= SLOWEST_PROBE { "within" } else { "OVER" };
+    site.report(format!(
+        "/healthz took at most {slowest_probe:.1?}, {verdict} the target of {SLOWEST_PROBE:?}"
+    ));
+    let figure = format!("the daemon's peak was {most_mib:.0} MiB, of {MOST_MIB} allowed");
+    ensure!(most_mib < MOST_MIB, "{figure}");
+    site.report(figure);
+    Ok(())
+}
+
+/// Gives the times of the probes, and those of the neighbour's commands.
+fn make_turn(
+    site: &Site,
+    attacker: &Attacker,
+    attacks: &[Attack],
+    neighbour: &Sandbox,
+) -> Result<(Times, Times)> {
+    let lanes = attacks.iter().flat_map(|it| (0..it.clients).map(move |_| Role::Attacker(it)));
+    let roles = [Role::Probe, Role::Neighbour].into_iter().chain(lanes);
+    let (ends_at, has_failed) = (Instant::now() + TURN, AtomicBool::new(false));
+    let mut times = site.pace.abreast(roles, |role, rng| {
+        if let Role::Attacker(_) = role {
+            // On Linux this is for the calling thread alone.
+            setpriority_process(None, ATTACKERS_NICENESS)?;
+        }
+        let mut times = Times::new();
+        while times.is_empty() || (Instant::now() < ends_at && !has_failed.load(Relaxed)) {
+            let began = Instant::now();
+            let outcome = match role {
+                Role::Attacker(attack) => attacker.strike(attack, ends_at),
+                Role::Neighbour => work(site, neighbour, rng).context("the neighbour"),
+                Role::Probe => site.client().ask("GET /healthz", "", b"").map(drop),
+            };
+            outcome.inspect_err(|_| has_failed.store(true, Relaxed))?;
+            times.push(began.elapsed());
+            if let Role::Probe = role {
+                thread::sleep(PROBE_INTERVAL);
+            }
+        }
+        Ok(times)
+    })?;
+    Ok((times.remove(0), times.remove(0)))
+}
+
+/// Uses the control plane and a sandbox, as the second tenant. No refusal is excused.
+fn work(site: &Site, sandbox: &Sandbox, rng: &mut Rng) -> Result<()> {
+    site.client().ask(&format!("GET /sandboxes/{}", sandbox.id), "", b"")?;
+    site.check(sandbox, &Job::random(rng))
+}
+
+fn percentile(times: &[Duration], rank: usize) -> Duration {
+    let mut times = times.to_vec();
+    times.sort();
+    times[(times.len() * rank).div_ceil(100) - 1]
+}
