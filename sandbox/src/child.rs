@@ -8,11 +8,13 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
+use anyhow::{Result, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{
     Pid, PidfdFlags, Signal, getpid, getppid, pidfd_open, pidfd_send_signal,
-    set_parent_process_death_signal,
+    set_parent_process_death_signal, setsid,
 };
 
 /// Has the kernel kill the child when the thread that spawns it ends, so that thread must be one
@@ -37,23 +39,31 @@ pub fn signal_at_parents_death(command: &mut Command, signal: Signal) {
 
 /// Has the child say in `record` who it is, before it can do anything else. So however soon we die,
 /// it can be found as a [`Survivor`].
+///
+/// The record has two lines: the boot's id with the record's format, and the child's `/proc` stat.
 pub(crate) fn outlive_parent(command: &mut Command, record: &Path) -> io::Result<()> {
     let mut record = File::create_new(record)?;
-    record.write_all(&fs::read(BOOT_ID)?)?;
+    let boot = fs::read_to_string(BOOT_ID)?;
+    record.write_all(format!("{} {RECORD_FORMAT}\n", boot.trim_end()).as_bytes())?;
     let sign = move || {
+        // In our session, a child that is stopped when we die would get SIGHUP, and end.
+        setsid()?;
         let stat = rustix::fs::open(c"/proc/self/stat", OFlags::CLOEXEC, Mode::empty())?;
         let mut line = [0; 1024];
         let len = rustix::io::read(stat, &mut line)?;
         record.write_all(&line[..len])
     };
-    // SAFETY: `sign` only opens, reads and writes files, and neither allocates nor takes a lock.
-    unsafe { command.process_group(0).pre_exec(sign) };
+    // SAFETY: `sign` only makes system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(sign) };
     Ok(())
 }
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
-/// A process that outlived its parent. Dropping it kills it.
+/// The version of what [`outlive_parent`] writes. A record that names none has this one.
+const RECORD_FORMAT: &str = "1";
+
+/// A process that outlived its parent.
 pub(crate) struct Survivor {
     pub pid: u32,
     /// Becomes readable when it ends.
@@ -61,28 +71,51 @@ pub(crate) struct Survivor {
 }
 
 impl Survivor {
-    /// Its number may be another's by now, but not together with its boot and its start time.
-    pub fn find(record: &Path) -> Option<Self> {
-        let record = fs::read_to_string(record).ok()?;
-        let stat = record.strip_prefix(&fs::read_to_string(BOOT_ID).ok()?)?;
-        let pid: u32 = stat.split_once(' ')?.0.parse().ok()?;
-        let handle = pidfd_open(Pid::from_raw(pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
-        let now = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    /// Finds the process that wrote `record`, unless it never started or has ended.
+    pub fn find(record: &Path) -> Result<Option<Self>> {
+        let record = match fs::read(record) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            record => record?,
+        };
+        let record = String::from_utf8_lossy(&record);
+        let Some((head, stat)) = record.split_once('\n') else { return Ok(None) };
+        let (boot, format) = head.split_once(' ').unwrap_or((head, RECORD_FORMAT));
+        ensure!(format == RECORD_FORMAT, "the record of its process has the format {format:?}");
+        if boot != fs::read_to_string(BOOT_ID)?.trim_end() {
+            return Ok(None);
+        }
+        let Some(pid) = stat.split(' ').next().and_then(|pid| Pid::from_raw(pid.parse().ok()?))
+        else {
+            return Ok(None);
+        };
+        let handle = match pidfd_open(pid, PidfdFlags::empty()) {
+            // The number is free, or is a thread's.
+            Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => return Ok(None),
+            handle => handle?,
+        };
+        let survivor = Self { pid: pid.as_raw_pid().cast_unsigned(), handle };
+        // The number may be another process's by now, but not together with the start time.
+        let now = match fs::read(format!("/proc/{}/stat", survivor.pid)) {
+            Err(_) if survivor.has_ended() => return Ok(None),
+            now => now?,
+        };
         let started_at =
             |stat: &str| stat.rsplit_once(") ")?.1.split(' ').nth(19)?.parse::<u64>().ok();
-        (started_at(stat)? == started_at(&String::from_utf8_lossy(&now))?)
-            .then(|| Self { pid, handle })
+        Ok((started_at(stat) == started_at(&String::from_utf8_lossy(&now))).then_some(survivor))
     }
 
-    pub fn kill(&self) {
-        // It may have ended already.
-        let _ = pidfd_send_signal(&self.handle, Signal::KILL);
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { pid: self.pid, handle: self.handle.try_clone()? })
     }
-}
 
-impl Drop for Survivor {
-    fn drop(&mut self) {
-        self.kill();
+    /// It is no error if the process has ended.
+    pub fn signal(&self, signal: Signal) {
+        let _ = pidfd_send_signal(&self.handle, signal);
+    }
+
+    pub fn has_ended(&self) -> bool {
+        let mut handle = [PollFd::new(&self.handle, PollFlags::IN)];
+        poll(&mut handle, Some(&Timespec::default())) == Ok(1)
     }
 }
 
@@ -116,9 +149,16 @@ mod tests {
         fields[19] = "1";
         for other in [format!("{head}) {}", fields.join(" ")), format!("0{text}"), String::new()] {
             fs::write(&forged, other).unwrap();
-            assert!(Survivor::find(&forged).is_none());
+            assert!(Survivor::find(&forged).unwrap().is_none());
         }
-        assert_eq!(Survivor::find(&record).unwrap().pid, child.id());
+        fs::write(&forged, text.replacen(" 1\n", " 2\n", 1)).unwrap();
+        let refusal = Survivor::find(&forged).err().unwrap();
+        assert!(refusal.to_string().contains("format"), "{refusal}");
+
+        fs::write(&record, text.replacen(" 1\n", "\n", 1)).unwrap();
+        let survivor = Survivor::find(&record).unwrap().unwrap();
+        assert_eq!((survivor.pid, survivor.has_ended()), (child.id(), false));
+        survivor.signal(Signal::KILL);
         assert_eq!(child.wait().unwrap().signal(), Some(Signal::KILL.as_raw()));
     }
 }

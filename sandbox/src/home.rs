@@ -96,9 +96,10 @@ impl Home {
         self.root.join("blank-disks")
     }
 
-    /// Every sandbox's audit log. Opening it ends those whose writers have died.
+    /// Every sandbox's audit log.
     pub fn audit_logs(&self) -> Result<Store> {
         let store = Store::open(&self.root.join("audit"), &self.audit_key())?;
+        let store = store.with_bookmarks(self.daemon().join("otlp"));
         Ok(if self.is_lasting { store.lasting() } else { store })
     }
 

@@ -82,12 +82,20 @@ impl Jail {
         Ok(Self { folder, root, confinement, shown: Vec::new(), is_lasting })
     }
 
-    /// A lasting one whose maker has died, and its VMM if that lives. No other can be started in it.
-    pub fn inherit(folder: PathBuf) -> Result<(Self, Option<Survivor>)> {
+    /// Opens a lasting jail whose daemon has died. No other VMM can be started in it, and it stays
+    /// when this is dropped, until [`Jail::take_ownership`].
+    pub fn inherit(folder: PathBuf) -> Result<Self> {
         let (folder, confinement) = (RunDir::inherit(folder)?, Confinement::None);
-        let jail = Self { folder, root: root(), confinement, shown: Vec::new(), is_lasting: true };
-        let vmm = Survivor::find(&jail.beside(PROCESS));
-        Ok((jail, vmm))
+        Ok(Self { folder, root: root(), confinement, shown: Vec::new(), is_lasting: true })
+    }
+
+    pub fn take_ownership(&mut self) {
+        self.folder.take_ownership();
+    }
+
+    /// The VMM of a lasting jail, if it still runs.
+    pub fn find_vmm(&self) -> Result<Option<Survivor>> {
+        Survivor::find(&self.beside(PROCESS))
     }
 
     /// A path that lasts as long as the jail, and that the VMM cannot reach.

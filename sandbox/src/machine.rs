@@ -2,10 +2,12 @@
 
 use std::io;
 use std::process::{Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow};
+use rustix::process::Signal;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::unix::pipe;
 use tokio::sync::{mpsc, watch};
@@ -26,6 +28,8 @@ pub struct Machine {
     kill: mpsc::Sender<()>,
     console: Tail,
     ending: Ending,
+    /// Whether dropping this kills the process. It is false only until an adoption is complete.
+    is_owned: Arc<AtomicBool>,
 }
 
 impl Machine {
@@ -47,7 +51,8 @@ impl Machine {
         let (kill, mut killed) = mpsc::channel(1);
         let (announce, ending) = Ending::channel();
         let console = Tail::default();
-        let machine = Self { pid: child.id(), kill, console: console.clone(), ending };
+        let is_owned = Arc::new(true.into());
+        let machine = Self { pid: child.id(), kill, console: console.clone(), ending, is_owned };
         tokio::spawn(async move {
             let errors = Tail::default();
             let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
@@ -63,21 +68,33 @@ impl Machine {
         Ok(machine)
     }
 
-    /// Its console and its status went with its parent.
-    pub fn adopt(name: &'static str, process: Survivor) -> Result<Self> {
+    /// Watches a process whose console and status went with its parent. Dropping the result leaves
+    /// the process running, until [`Machine::take_ownership`].
+    pub(crate) fn adopt(name: &'static str, process: Survivor) -> Result<Self> {
         // It is no pipe, but it is only ever waited on.
         let end = pipe::Receiver::from_owned_fd_unchecked(process.handle.try_clone()?)?;
         let ((kill, mut killed), (announce, ending)) = (mpsc::channel(1), Ending::channel());
-        let machine = Self { pid: Some(process.pid), kill, console: Tail::default(), ending };
+        let is_owned = Arc::new(AtomicBool::new(false));
+        let (pid, console) = (Some(process.pid), Tail::default());
+        let machine = Self { pid, kill, console, ending, is_owned: is_owned.clone() };
         tokio::spawn(async move {
             tokio::select! {
                 _ = end.readable() => {}
-                _ = killed.recv() => process.kill(),
+                _ = killed.recv() => {
+                    if !is_owned.load(Ordering::Relaxed) {
+                        return;
+                    }
+                    process.signal(Signal::KILL);
+                }
             }
             let _ = end.readable().await;
             announce.send_replace(Some(format!("{name} has ended")));
         });
         Ok(machine)
+    }
+
+    pub(crate) fn take_ownership(&self) {
+        self.is_owned.store(true, Ordering::Relaxed);
     }
 
     pub fn pid(&self) -> Option<u32> {
@@ -126,6 +143,7 @@ impl Machine {
 }
 
 /// Lets another than its owner kill a [`Machine`].
+#[derive(Clone)]
 pub struct Killer(mpsc::WeakSender<()>);
 
 impl Killer {

@@ -18,6 +18,8 @@ const PREFIX: &str = "bellglass.";
 pub struct RunDir {
     path: PathBuf,
     lock: File,
+    /// Whether dropping this removes the folder.
+    is_owned: bool,
 }
 
 impl RunDir {
@@ -35,15 +37,21 @@ impl RunDir {
             };
             lock.lock()?;
             if lock.metadata()?.nlink() > 0 && path.exists() {
-                return Ok(Self { path, lock });
+                return Ok(Self { path, lock, is_owned: true });
             }
         }
     }
 
-    /// Takes over a dead owner's. A child that it had just forked holds the lock until it executes.
+    /// Locks a dead owner's folder, which stays when this is dropped, until
+    /// [`RunDir::take_ownership`]. A child that the owner had just forked holds the lock until it
+    /// executes.
     pub fn inherit(path: PathBuf) -> io::Result<Self> {
         let lock = File::open(&path)?;
-        lock.lock().map(|()| Self { path, lock })
+        lock.lock().map(|()| Self { path, lock, is_owned: false })
+    }
+
+    pub fn take_ownership(&mut self) {
+        self.is_owned = true;
     }
 
     pub fn path(&self) -> &Path {
@@ -58,8 +66,10 @@ impl RunDir {
 
 impl Drop for RunDir {
     fn drop(&mut self) {
-        // What cannot be removed now is left to the next sweep.
-        let _ = fs::remove_dir_all(&self.path);
+        if self.is_owned {
+            // What cannot be removed now is left to the next sweep.
+            let _ = fs::remove_dir_all(&self.path);
+        }
     }
 }
 
@@ -77,7 +87,7 @@ pub fn sweep(home: &Home) -> io::Result<()> {
             && let Ok(lock) = File::open(&path)
             && lock.try_lock().is_ok()
         {
-            drop(RunDir { path, lock });
+            drop(RunDir { path, lock, is_owned: true });
         }
     }
     Ok(())

@@ -9,8 +9,12 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bellglass_audit::random;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
 use crate::Home;
@@ -22,13 +26,10 @@ const VERSION: u8 = 2;
 /// Encrypts `value`. The `context` says what the value is and whose, and [`unseal`] must be given
 /// the same, so that a sealed value cannot be moved to another owner.
 pub fn seal(home: &Home, context: &str, value: &[u8]) -> Result<Vec<u8>> {
-    let path = home.secrets_key();
-    if !path.try_exists()? {
-        make_key(home, &path).with_context(|| format!("cannot make {}", path.display()))?;
-    }
+    prepare_key(home)?;
     let nonce = random::<NONCE_LEN>()?;
     let mut ciphertext = value.to_vec();
-    read_key(&path)?
+    read_key(&home.secrets_key())?
         .seal_in_place_append_tag(
             Nonce::assume_unique_for_key(nonce),
             Aad::from(context),
@@ -55,6 +56,26 @@ pub fn unseal(home: &Home, context: &str, sealed: &[u8]) -> Result<Vec<u8>> {
             anyhow!("the sealed value is damaged, or its key was not {}", path.display())
         })?;
     Ok(opened.to_vec())
+}
+
+/// Encrypts `value` as JSON, and returns it in base64 so that it can stand in other JSON.
+pub fn seal_json(home: &Home, context: &str, value: &impl Serialize) -> Result<String> {
+    Ok(STANDARD.encode(seal(home, context, &serde_json::to_vec(value)?)?))
+}
+
+/// Decrypts what [`seal_json`] returned for the same `context`.
+pub fn unseal_json<T: DeserializeOwned>(home: &Home, context: &str, sealed: &str) -> Result<T> {
+    let sealed = STANDARD.decode(sealed).context("the sealed value is not base64")?;
+    Ok(serde_json::from_slice(&unseal(home, context, &sealed)?)?)
+}
+
+/// Makes the home's key unless it has one.
+pub fn prepare_key(home: &Home) -> Result<()> {
+    let path = home.secrets_key();
+    if !path.try_exists()? {
+        make_key(home, &path).with_context(|| format!("cannot make {}", path.display()))?;
+    }
+    Ok(())
 }
 
 fn read_key(path: &Path) -> Result<LessSafeKey> {

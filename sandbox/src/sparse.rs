@@ -3,9 +3,16 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
+
+/// The unit in which [`for_each_chunk`] reads.
+pub(crate) const BLOCK: usize = 4096;
+
+/// The most that [`for_each_chunk`] reads at once.
+pub(crate) const CHUNK: usize = 1 << 20;
 
 /// The parts of the first `len` bytes that are not holes, in order. Moves the file's offset.
 pub fn extents(file: &File, len: u64) -> impl Iterator<Item = io::Result<Range<u64>>> {
@@ -20,6 +27,30 @@ pub fn extents(file: &File, len: u64) -> impl Iterator<Item = io::Result<Range<u
         let hole = seek(file, SeekFrom::Hole(start)).map(|hole| hole.clamp(start + 1, len));
         Some(hole.inspect(|&hole| end = hole).map(|hole| start..hole).map_err(Into::into))
     })
+}
+
+/// Reads all that is not a hole, in order, and gives `visit` each chunk with its offset.
+///
+/// A chunk starts at a multiple of [`BLOCK`], and is whole blocks unless it ends the file.
+pub(crate) fn for_each_chunk(
+    file: &File,
+    mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    let len = file.metadata()?.len();
+    let mut buffer = vec![0; CHUNK];
+    let mut offset = 0;
+    for extent in extents(file, len) {
+        let Range { start, end } = extent?;
+        offset = offset.max(start - start % BLOCK as u64);
+        let end = end.next_multiple_of(BLOCK as u64).min(len);
+        while offset < end {
+            let size = usize::try_from(end - offset).map_or(CHUNK, |left| left.min(CHUNK));
+            file.read_exact_at(&mut buffer[..size], offset)?;
+            visit(offset, &buffer[..size])?;
+            offset += size as u64;
+        }
+    }
+    Ok(())
 }
 
 /// Makes the empty file `to` a copy of the first `len` bytes of `from`. Moves both their offsets.
@@ -40,7 +71,7 @@ pub fn copy(from: &File, mut to: &File, len: u64) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{FileExt, MetadataExt};
+    use std::os::unix::fs::MetadataExt;
 
     use super::*;
 

@@ -11,7 +11,10 @@ use serde_json::{Value, json};
 use crate::text::printable;
 
 /// A snapshot of a large guest takes minutes on a slow disk.
-const LIMIT: Duration = Duration::from_secs(600);
+const SNAPSHOT_LIMIT: Duration = Duration::from_secs(600);
+
+/// Any other request is answered at once, unless the VMM is stopped to pay for its CPU share.
+const LIMIT: Duration = Duration::from_secs(60);
 
 /// The most that is read of an answer, which a subverted VMM could make endless.
 const MAX_ANSWER: u64 = 16 << 10;
@@ -32,7 +35,8 @@ pub fn create_snapshot(socket: &Path, kind: &str, state: &str, memory: &str) -> 
         "mem_file_path": memory,
         "sync_snapshot_files": false,
     });
-    call(socket, "PUT /snapshot/create", &body).context("the VMM took no snapshot")
+    call_within(SNAPSHOT_LIMIT, socket, "PUT /snapshot/create", &body)
+        .context("the VMM took no snapshot")
 }
 
 pub(crate) fn limit_drive(socket: &Path, id: &str, limiter: &Value) -> Result<()> {
@@ -55,8 +59,12 @@ pub fn load_request(state: &str, memory: &str) -> Value {
 }
 
 fn call(socket: &Path, route: &str, body: &Value) -> Result<()> {
+    call_within(LIMIT, socket, route, body)
+}
+
+fn call_within(limit: Duration, socket: &Path, route: &str, body: &Value) -> Result<()> {
     let mut stream = UnixStream::connect(socket)?;
-    stream.set_read_timeout(Some(LIMIT))?;
+    stream.set_read_timeout(Some(limit))?;
     let body = body.to_string();
     let request = format!("{route} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
     stream.write_all(request.as_bytes())?;

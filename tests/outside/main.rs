@@ -10,6 +10,7 @@ mod support;
 mod clients;
 mod copies;
 mod daemon_limits;
+mod daemon_state;
 #[path = "../shared/files.rs"]
 mod files;
 mod hosts;

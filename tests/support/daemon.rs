@@ -46,7 +46,10 @@ impl Daemon {
         {
             serve.arg("--pool-max=0");
         }
-        serve.args(options).env("BELLGLASS_API_KEY", KEY).stderr(File::create(&log).unwrap());
+        if serve.get_envs().all(|(name, _)| name != "BELLGLASS_API_KEY") {
+            serve.env("BELLGLASS_API_KEY", KEY);
+        }
+        serve.args(options).stderr(File::create(&log).unwrap());
         let mut daemon = Self { child: serve.spawn().unwrap(), url: String::new(), log };
         daemon.url = eventually("the daemon", || {
             assert!(daemon.child.try_wait().unwrap().is_none(), "{}", daemon.log());

@@ -8,32 +8,20 @@ use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 
 use super::print;
+use super::shape::Rates;
+use crate::limits::Limits;
+use crate::serve::database::keys::KeySummary;
 use crate::serve::database::{DEFAULT_PROJECT, Database, Project};
 use crate::serve::{templates, url_of};
 use crate::text::printable;
-use crate::{Home, Policy};
+use crate::{Home, Policy, Size};
 
 // Deferred, so that no other command waits for these arguments to be built.
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 pub enum Command {
     /// Make a project, or change what is given of one
-    Set {
-        #[arg(value_parser = parse_name)]
-        name: String,
-        /// What its sandboxes may reach, and their secrets [default: nothing]
-        #[arg(long, value_name = "FILE")]
-        policy: Option<PathBuf>,
-        /// How many sandboxes it may have, running or paused [default: 100]
-        #[arg(long, value_name = "N")]
-        max_sandboxes: Option<u32>,
-        /// How much memory its running sandboxes may have together [default: 16384]
-        #[arg(long, value_name = "MiB")]
-        max_memory: Option<u32>,
-        /// How many requests it may make of the control plane in a second [default: 100]
-        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-        request_rate: Option<u32>,
-    },
+    Set(Box<Settings>),
     /// List the projects
     Ls {
         /// Print a JSON array
@@ -42,10 +30,66 @@ pub enum Command {
     },
     /// Print a new API key. It cannot be shown again
     Key { name: String },
-    /// Revoke one of a project's keys, or all of them
-    Revoke { name: String, key: Option<String> },
+    /// List a project's keys, by their ids
+    Keys {
+        name: String,
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Revoke one of a project's keys, or all of them, and the sandbox tokens that they were given
+    Revoke {
+        name: String,
+        #[arg(value_name = "KEY_OR_ID")]
+        key: Option<String>,
+    },
     /// Remove a project that has no sandboxes, with its keys, templates and snapshots
     Rm { name: String },
+}
+
+#[derive(clap::Args)]
+pub struct Settings {
+    #[arg(value_parser = parse_name)]
+    name: String,
+    /// What its sandboxes may reach, and their secrets [default: nothing]
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// How many sandboxes it may have, running or paused [default: 100]
+    #[arg(long, value_name = "N")]
+    max_sandboxes: Option<u32>,
+    /// How much memory its running sandboxes may have together [default: 16384]
+    #[arg(long, value_name = "MiB")]
+    max_memory: Option<u32>,
+    /// How many vCPUs they may have together [default: twice --max-sandboxes, and at least 32]
+    #[arg(long, value_name = "N")]
+    max_cpus: Option<u32>,
+    /// How much of the disk its sandboxes, snapshots, templates and logs may take [default: 100G]
+    #[arg(long, value_name = "SIZE")]
+    max_disk: Option<Size>,
+    /// How many requests it may make of the control plane in a second [default: 100]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    request_rate: Option<u32>,
+    #[command(flatten, next_help_heading = "Limits on each of its sandboxes")]
+    rates: Rates,
+    /// Lift each of these four limits that is not given here, for new sandboxes
+    #[arg(long)]
+    lift_limits: bool,
+}
+
+impl Settings {
+    fn apply_to(self, old: Project) -> Result<Project> {
+        let kept_limits = if self.lift_limits { Limits::default() } else { old.limits };
+        Ok(Project {
+            name: self.name,
+            policy: self.policy.map(check_policy).transpose()?.or(old.policy),
+            max_sandboxes: self.max_sandboxes.unwrap_or(old.max_sandboxes),
+            max_memory_mib: self.max_memory.unwrap_or(old.max_memory_mib),
+            request_rate: self.request_rate.unwrap_or(old.request_rate),
+            max_cpus: self.max_cpus.or(old.max_cpus),
+            max_disk: self.max_disk.unwrap_or(old.max_disk),
+            limits: self.rates.limits().or(kept_limits),
+        })
+    }
 }
 
 #[derive(clap::Args)]
@@ -59,21 +103,20 @@ pub fn project(command: Command) -> Result<u8> {
     let home = Home::from_env()?;
     let database = Database::open(&home)?;
     match command {
-        Command::Set { name, policy, max_sandboxes, max_memory, request_rate } => {
-            let old = database.project(&name)?.unwrap_or(Project::new(&name));
-            database.put_project(&Project {
-                policy: policy.map(check_policy).transpose()?.or(old.policy),
-                max_sandboxes: max_sandboxes.unwrap_or(old.max_sandboxes),
-                max_memory_mib: max_memory.unwrap_or(old.max_memory_mib),
-                request_rate: request_rate.unwrap_or(old.request_rate),
-                name,
-            })?;
+        Command::Set(settings) => {
+            let old = database.project(&settings.name)?.unwrap_or(Project::new(&settings.name));
+            database.put_project(&settings.apply_to(old)?)?;
         }
         Command::Ls { json } => {
             let all = database.projects()?;
             print(&if json { serde_json::to_string_pretty(&all)? } else { table(&all) })?;
         }
-        Command::Key { name } => print(&database.new_key(&name)?)?,
+        Command::Key { name } => print(&database.new_key(&name, "project key")?)?,
+        Command::Keys { name, json } => {
+            ensure!(database.project(&name)?.is_some(), "there is no project named {name}");
+            let keys = database.keys(&name)?;
+            print(&if json { serde_json::to_string_pretty(&keys)? } else { table_of_keys(&keys) })?;
+        }
         Command::Revoke { name, key } => {
             ensure!(
                 database.revoke_keys(&name, key.as_deref())? > 0,
@@ -98,7 +141,7 @@ pub fn env(EnvArguments { project }: EnvArguments) -> Result<u8> {
         .into_iter()
         .filter_map(|name| std::env::var(name).ok())
         .find(is_its_own);
-    let key = known.map_or_else(|| database.new_key(&project), Ok)?;
+    let key = known.map_or_else(|| database.new_key(&project, "env"), Ok)?;
     // The domain keeps an SDK that ignores the URLs from sending its key and its code to E2B's cloud.
     print(&format!(
         "export E2B_API_URL='{url}'\nexport E2B_SANDBOX_URL='{url}'\nexport E2B_API_KEY={key}\nexport E2B_DOMAIN=localhost"
@@ -123,14 +166,25 @@ fn parse_name(text: &str) -> Result<String> {
 
 fn table(all: &[Project]) -> String {
     let width = all.iter().map(|project| project.name.len()).max().unwrap_or(0).max(4);
-    let rows = all.iter().map(|Project { name, policy, max_sandboxes, max_memory_mib, request_rate }| {
-        let policy = policy.as_deref().map_or("none".to_owned(), printable);
-        format!("{name:width$}  {max_sandboxes:>9}  {max_memory_mib:>10}  {request_rate:>10}  {policy}")
-    });
-    Vec::from_iter(
-        [format!("{:width$}  SANDBOXES  MEMORY MiB  REQUESTS/S  POLICY", "NAME")]
-            .into_iter()
-            .chain(rows),
-    )
-    .join("\n")
+    let mut text =
+        format!("{:width$}  SANDBOXES  MEMORY MiB  VCPUS       DISK  REQUESTS/S  POLICY", "NAME");
+    for project in all {
+        let Project { name, max_sandboxes, max_memory_mib, request_rate, .. } = project;
+        let (cpus, disk) = (project.cpu_cap(), project.max_disk.to_string());
+        let policy = project.policy.as_deref().map_or("none".to_owned(), printable);
+        text += &format!(
+            "\n{name:width$}  {max_sandboxes:>9}  {max_memory_mib:>10}  {cpus:>5}  {disk:>9}  \
+             {request_rate:>10}  {policy}"
+        );
+    }
+    text
+}
+
+fn table_of_keys(keys: &[KeySummary]) -> String {
+    let mut text = format!("{:12}  {:17}  MADE", "ID", "SOURCE");
+    for KeySummary { id, source, created_at } in keys {
+        let made = created_at.map_or("unknown".to_owned(), |time| time.to_string());
+        text += &format!("\n{id}  {:17}  {made}", source.as_deref().unwrap_or("unknown"));
+    }
+    text
 }

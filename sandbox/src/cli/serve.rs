@@ -5,21 +5,25 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use clap::value_parser;
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 
 use super::shape::parse_seconds;
 use super::signals::Signals;
 use super::{Host, HostChoice, setup::needed};
-use crate::Installation;
 use crate::serve::{self, Domain, Options};
 use crate::setup::{self, Tool};
+use crate::{Installation, Size};
 
 /// Longer than any sandbox needs, and far from what a clock can hold.
 const LONGEST_LIMIT: Duration = Duration::from_secs(366 * 86_400);
 
+const STOP_SIGNALS: [Signal; 3] = [Signal::TERM, Signal::INT, Signal::QUIT];
+
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Where to take requests. Any other address than loopback needs TLS, ours or a proxy's
+    /// Where to take requests. Any other address than loopback needs --tls, --tls-cert, --behind-proxy
+    /// or --plain-http
     #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:8787")]
     listen: SocketAddr,
     /// The name that leads here, as do all below it. Guests' ports are at PORT-ID.NAME
@@ -29,12 +33,18 @@ pub struct Arguments {
     tls: serve::tls::Options,
     #[command(flatten)]
     pools: serve::pool::Options,
-    /// Pause or kill a sandbox that has had no request for this long
+    /// Pause a sandbox that has done nothing for this long. Its next request wakes it
     #[arg(long, value_name = "SECONDS", default_value = "900", value_parser = parse_limit)]
     idle_limit: Duration,
-    /// Kill a sandbox that has run for this long in all
+    /// Pause a sandbox that has run for this long since it was created or resumed
     #[arg(long, value_name = "SECONDS", default_value = "86400", value_parser = parse_limit)]
     max_lifetime: Duration,
+    /// How much memory all running sandboxes may have together [default: nine tenths of the host's]
+    #[arg(long, value_name = "MiB", value_parser = value_parser!(u64).range(1..))]
+    max_memory: Option<u64>,
+    /// How much of the home's file system to keep free [default: a tenth of it, up to 2G]
+    #[arg(long, value_name = "SIZE")]
+    disk_reserve: Option<Size>,
     /// Run VMMs without the jailer, where the host forbids it. That gives up a layer of defence
     #[arg(long)]
     no_jail: bool,
@@ -47,8 +57,19 @@ pub async fn serve(
     choice: HostChoice,
     arguments: Arguments,
 ) -> Result<u8> {
-    let Arguments { listen, domain, tls, pools, idle_limit, max_lifetime, no_jail, otlp } =
-        arguments;
+    let Arguments {
+        listen,
+        domain,
+        tls,
+        pools,
+        idle_limit,
+        max_lifetime,
+        max_memory,
+        disk_reserve,
+        no_jail,
+        otlp,
+    } = arguments;
+    tls.check_address(listen)?;
     let emulated = match choice.resolve(&installation).await? {
         Host::Native => false,
         Host::Emulated { .. } if choice == HostChoice::Emulated => true,
@@ -72,11 +93,15 @@ pub async fn serve(
         jailed: !no_jail,
         idle_limit,
         max_lifetime,
+        max_memory_mib: max_memory,
+        disk_reserve,
         first_key,
         otlp,
     };
     let mut signals = Signals::take_over()?;
-    serve::serve(installation, options, async { _ = signals.next_fatal().await }).await.map(|()| 0)
+    // Other signals, such as a closed terminal's or a log rotation's, must not stop the daemon.
+    let stop = async || while !STOP_SIGNALS.contains(&signals.next().await.0) {};
+    serve::serve(installation, options, stop).await.map(|()| 0)
 }
 
 fn parse_limit(text: &str) -> Result<Duration> {

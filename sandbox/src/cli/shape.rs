@@ -33,8 +33,9 @@ pub struct Shape {
     pub no_jail: bool,
 }
 
+// The limits that slow a sandbox down. `run` gives them to one, and `project set` to each of a project's.
 #[derive(clap::Args)]
-pub struct LimitOptions {
+pub struct Rates {
     /// Let the sandbox keep at most this many of the host's cores busy, such as 0.5
     #[arg(long, value_name = "CORES", value_parser = parse_share)]
     cpu_share: Option<f64>,
@@ -47,15 +48,27 @@ pub struct LimitOptions {
     /// Let it send and receive at most this much in a second, such as 5M
     #[arg(long, value_name = "SIZE", value_parser = |text: &str| parse_size(text, NET_RATE))]
     net_rate: Option<Size>,
+}
+
+#[derive(clap::Args)]
+pub struct LimitOptions {
+    #[command(flatten)]
+    rates: Rates,
     /// Kill the command when it has written more than this to its two output streams
     #[arg(long, value_name = "SIZE")]
     max_output: Option<Size>,
 }
 
+impl Rates {
+    pub fn limits(&self) -> Limits {
+        let Self { cpu_share, disk_rate, disk_iops, net_rate } = *self;
+        Limits { cpu_share, disk_rate, disk_iops, net_rate, ..Limits::default() }
+    }
+}
+
 impl LimitOptions {
     pub fn with_disk(&self, disk_size: Option<Size>) -> Limits {
-        let Self { cpu_share, disk_rate, disk_iops, net_rate, max_output } = *self;
-        Limits { cpu_share, disk_size, disk_rate, disk_iops, net_rate, output: max_output }
+        Limits { disk_size, output: self.max_output, ..self.rates.limits() }
     }
 }
 

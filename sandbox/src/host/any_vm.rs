@@ -1,10 +1,15 @@
 //! All that a [`Sandbox`](crate::Sandbox) asks of its VM, on either host.
 
+use std::fs::File;
+use std::sync::{Arc, Mutex, Weak};
+
 use anyhow::Result;
 use bellglass_protocol::Ready;
 
 use super::remote::RemoteVm;
+use crate::freezer::Freezer;
 use crate::limits::Limit;
+use crate::machine::Killer;
 use crate::oversight::Overseer;
 use crate::refresh::Persona;
 use crate::snapshot::{Record, Snapshot};
@@ -41,13 +46,43 @@ impl AnyVm {
         })
     }
 
-    /// Gives `overseer` its NIC, its agent and the means to kill it.
-    pub async fn submit_to(&mut self, overseer: &mut Overseer) -> Result<()> {
+    /// Gives `overseer` its NIC, its agent and the means to freeze it and to kill it.
+    pub async fn submit_to(&mut self, overseer: &mut Overseer, freezer: Freezer) -> Result<()> {
+        let killer = self.killer();
         match self {
             Self::Native(vm) => {
-                overseer.begin(vm.nic().await?, vm.vmm.killer(), &mut vm.guest).await
+                overseer.begin(vm.nic().await?, killer, freezer, &mut vm.guest).await?;
+                // An adoption that fails before this point leaves the VM for the next attempt.
+                vm.take_ownership();
+                Ok(())
             }
-            Self::Emulated(vm) => overseer.begin(vm.nic().await?, vm.killer(), &mut vm.guest).await,
+            Self::Emulated(vm) => {
+                overseer.begin(vm.nic().await?, killer, freezer, &mut vm.guest).await
+            }
+        }
+    }
+
+    pub fn killer(&self) -> Killer {
+        match self {
+            Self::Native(vm) => vm.vmm.killer(),
+            Self::Emulated(vm) => vm.killer(),
+        }
+    }
+
+    /// A VM must have only one freezer, which its clones share.
+    pub fn new_freezer(&self) -> Freezer {
+        let recorder: Arc<Mutex<dyn Record + Send>> = match self {
+            Self::Native(vm) => vm.recorder.clone(),
+            Self::Emulated(vm) => vm.recorder.clone(),
+        };
+        Freezer::new(Arc::downgrade(&recorder), self.guest().clone())
+    }
+
+    /// The sparse file on this machine that grows as the guest writes to its disk.
+    pub fn disk(&self) -> Weak<File> {
+        match self {
+            Self::Native(vm) => Arc::downgrade(&vm.disk),
+            Self::Emulated(vm) => Arc::downgrade(vm.disk()),
         }
     }
 

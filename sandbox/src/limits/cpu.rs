@@ -23,7 +23,7 @@ const SAVINGS: Duration = Duration::from_millis(500);
 /// The unit of `/proc/PID/stat`.
 const TICK_SECONDS: f64 = 0.01;
 
-/// Its thread ends with the process.
+/// Its thread ends with the process, or when this is dropped.
 pub struct Throttle {
     has_stopped: Arc<AtomicBool>,
 }
@@ -64,10 +64,10 @@ impl Target {
         open().context("this host cannot enforce a CPU share, which needs pidfds and /proc")
     }
 
-    fn hold(&self, share: f64, has_stopped: &AtomicBool) -> Result<()> {
+    fn hold(&self, share: f64, has_stopped: &Arc<AtomicBool>) -> Result<()> {
         let mut budget = Budget::new(share);
         let (mut then, mut used) = (Instant::now(), self.cpu_seconds()?);
-        while !self.ends_within(PERIOD)? {
+        while !self.ends_within(PERIOD)? && Arc::strong_count(has_stopped) > 1 {
             let (now, total) = (Instant::now(), self.cpu_seconds()?);
             if let Some(pause) = budget.settle(now - then, total - used) {
                 has_stopped.store(true, Ordering::Relaxed);

@@ -39,6 +39,18 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// Each of these limits, or else the one in `others`.
+    pub(crate) fn or(self, others: Self) -> Self {
+        Self {
+            cpu_share: self.cpu_share.or(others.cpu_share),
+            disk_size: self.disk_size.or(others.disk_size),
+            disk_rate: self.disk_rate.or(others.disk_rate),
+            disk_iops: self.disk_iops.or(others.disk_iops),
+            net_rate: self.net_rate.or(others.net_rate),
+            output: self.output.or(others.output),
+        }
+    }
+
     pub(crate) fn limit_disk_rate(&self) -> bool {
         self.disk_rate.is_some() || self.disk_iops.is_some()
     }

@@ -14,7 +14,7 @@ use bellglass_protocol::{
     Activity, Batch, Event, Exit, Fate, JournalControl, JournalRequest, Request,
 };
 use tokio::sync::{Mutex, Notify, OwnedMutexGuard, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::Guest;
 use crate::connection::{Connection, unexpected};
@@ -25,8 +25,13 @@ const MAX_ACTIVITIES: usize = 8192;
 /// How long a guest gets to send what it has, when it is about to be copied or killed.
 const CATCHING_UP: Duration = Duration::from_secs(2);
 
+/// How often a log that cannot be written is tried again.
+pub const LOG_RETRY_DELAY: Duration = Duration::from_secs(1);
+
 #[derive(Default)]
 pub struct Journal {
+    /// Whether a batch that the log refuses is kept until the log works again.
+    pub waits_for_log: bool,
     state: watch::Sender<State>,
     hurry: Notify,
     /// Is taken to write a batch. Until the first, it holds the last entry that an earlier host wrote,
@@ -69,8 +74,8 @@ pub struct Feed(Connection);
 pub type Hold = OwnedMutexGuard<Option<Mark>>;
 
 impl Journal {
-    pub fn after(last_logged: Option<Mark>) -> Self {
-        Self { turn: Arc::new(last_logged.into()), ..Self::default() }
+    pub fn after(last_logged: Option<Mark>, waits_for_log: bool) -> Self {
+        Self { turn: Arc::new(last_logged.into()), waits_for_log, ..Self::default() }
     }
 
     /// Without `since`, what the guest has done so far is dropped.
@@ -145,13 +150,22 @@ impl Journal {
 
     async fn write(&self, Batch { through, activities }: Batch, log: &Log) -> Result<()> {
         ensure!(activities.len() <= MAX_ACTIVITIES, "it sent over {MAX_ACTIVITIES} events at once");
-        let (mut turn, entries) =
-            (self.turn.lock().await, Vec::from_iter(activities.into_iter().map(entry)));
-        let last =
-            turn.take().and_then(|last| entries.iter().position(|it| Mark::of(it) == Some(last)));
-        log.write_all(entries.into_iter().skip(last.map_or(0, |last| last + 1)))?;
-        self.state.send_modify(|state| state.logged = through);
-        Ok(())
+        let entries = Vec::from_iter(activities.into_iter().map(entry));
+        loop {
+            let mut turn = self.turn.lock().await;
+            let last =
+                turn.and_then(|last| entries.iter().position(|it| Mark::of(it) == Some(last)));
+            match log.write_all(entries[last.map_or(0, |last| last + 1)..].iter().cloned()) {
+                Ok(_) => {
+                    *turn = None;
+                    self.state.send_modify(|state| state.logged = through);
+                    return Ok(());
+                }
+                Err(refusal) if !self.waits_for_log => return Err(refusal.into()),
+                Err(_) => drop(turn),
+            }
+            sleep(LOG_RETRY_DELAY).await;
+        }
     }
 }
 

@@ -26,10 +26,10 @@ use self::journal::{Hold, Journal};
 pub use self::overseer::{Origin, Overseer, Setting};
 pub use self::remains::Remains;
 pub use self::transfer::Transfer;
-use crate::Policy;
 use crate::denials::Denials;
 use crate::limits::Limit;
 use crate::text::CUT;
+use crate::{Home, Policy};
 
 /// Where common programs look for the authorities to trust. An image's own files are left alone.
 const TRUST_VARIABLES: &[(&str, &str)] = &[
@@ -64,12 +64,19 @@ pub struct Heritage {
     bindings: Bindings,
     /// The real values that the guest was given. Its memory may hold them, so they must be redacted
     /// for as long as any copy of it runs.
-    values: Vec<Vec<u8>>,
+    pub values: Vec<Vec<u8>>,
 }
 
 impl Heritage {
     pub fn has_held_value(&self) -> bool {
         !self.values.is_empty()
+    }
+
+    /// Opens the log of the paused sandbox, unless it is not in this home or has been carried on
+    /// already. It verifies the log, and so blocks.
+    pub fn reopen_log(&self, home: &Home, policy: &Policy) -> Result<Option<Log>> {
+        let Ancestor { sandbox, seq, hash } = self.ancestor.clone();
+        home.audit_logs()?.resume(sandbox, &Position { seq, hash }, policy.audit.terms)
     }
 }
 
@@ -96,6 +103,7 @@ impl Oversight {
         self.journal.catch_up().await;
         let (journal, _journal) = self.journal.hold().await;
         let Position { seq, hash } = self.log.write_marked(event)?;
+        self.log.wait_for_disk().await?;
         let heritage = Heritage {
             ancestor: Ancestor { sandbox: self.log.id(), seq, hash },
             journal,

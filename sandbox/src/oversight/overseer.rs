@@ -7,16 +7,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
-use bellglass_audit::{Birth, EndReason, Event, Log, Position, Refused, SandboxId};
+use bellglass_audit::{Birth, EndReason, Event, Log, Refused, SandboxId};
 use bellglass_egress::{Egress, Options};
 use bellglass_protocol::Request;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use super::journal::{Feed, Journal};
+use super::journal::{Feed, Journal, LOG_RETRY_DELAY};
 use super::{Heritage, Oversight, Remains};
+use crate::freezer::{FreezeReason, Freezer};
 use crate::limits::Limit;
 use crate::machine::{Ending, Killer};
 use crate::snapshot::Traits;
@@ -45,7 +46,8 @@ pub enum Origin<'a> {
         parent: Option<&'a Oversight>,
         heritage: &'a Heritage,
     },
-    Pause(&'a Heritage),
+    /// A resume, with the paused log if [`Heritage::reopen_log`] could carry that on.
+    Pause(&'a Heritage, Option<&'a Log>),
     Orphan(&'a Remains),
 }
 
@@ -55,7 +57,29 @@ pub struct Overseer {
     /// Where in the guest's journal to begin.
     since: Option<u64>,
     has_begun: bool,
+    unstarted: Unstarted,
     watch: Option<(oneshot::Sender<Close>, JoinHandle<Result<()>>)>,
+}
+
+/// What becomes of the log of a sandbox that fails to start.
+#[derive(Clone, Copy)]
+enum Unstarted {
+    End,
+    /// The sandbox is still paused, and the next resume carries its log on.
+    Pause,
+    /// The guest still runs, and the next adoption takes its log over.
+    Detach,
+}
+
+impl Unstarted {
+    /// The error that stopped the start is the one to report, so a failure here is dropped.
+    fn close(self, log: &Log, reason: EndReason, error: Option<&Error>) {
+        match self {
+            Self::End => _ = log.end(reason, error.map(|error| format!("{error:#}").into())),
+            Self::Pause => _ = log.pause(),
+            Self::Detach => log.detach(),
+        }
+    }
 }
 
 enum Close {
@@ -68,11 +92,16 @@ impl Overseer {
     pub fn open(home: &Home, setting: Setting, origin: Origin) -> Result<Self> {
         let (heritage, remains) = match origin {
             Origin::Template { .. } => (None, None),
-            Origin::Fork { heritage, .. } | Origin::Pause(heritage) => (Some(heritage), None),
+            Origin::Fork { heritage, .. } | Origin::Pause(heritage, _) => (Some(heritage), None),
             Origin::Orphan(remains) => (None, Some(remains)),
         };
         let bindings = heritage.map(|it| &it.bindings).or(remains.map(|it| &it.bindings));
         let (log, policy) = (open_log(home, &setting, origin)?, setting.policy);
+        let unstarted = match origin {
+            Origin::Pause(_, Some(_)) => Unstarted::Pause,
+            Origin::Orphan(_) => Unstarted::Detach,
+            _ => Unstarted::End,
+        };
         let egress = Egress::new(Options {
             policy,
             log: log.clone(),
@@ -80,14 +109,15 @@ impl Overseer {
             bytes_per_second: setting.traits.limits.net_rate.map(|rate| rate.0),
             bindings: bindings.cloned().unwrap_or_default(),
         });
-        let egress = egress.inspect_err(|error| end_failed(&log, error))?;
+        let egress =
+            egress.inspect_err(|error| unstarted.close(&log, EndReason::Failed, Some(error)))?;
         heritage.iter().for_each(|heritage| egress.vault().inherit(&heritage.values));
         if let Origin::Fork { parent: Some(parent), .. } = origin {
             egress.vault().redactor().learn_from(parent.egress.vault().redactor());
         }
         let (granting, slowed_by, halted, is_closed) = Default::default();
         let oversight = Oversight {
-            journal: Journal::after(remains.and_then(|it| it.last_logged)),
+            journal: Journal::after(remains.and_then(|it| it.last_logged), home.is_lasting()),
             log,
             egress,
             granting,
@@ -99,6 +129,7 @@ impl Overseer {
             oversight: Arc::new(oversight),
             since: heritage.map(|it| it.journal).or(remains.map(|_| 0)),
             has_begun: false,
+            unstarted,
             watch: None,
         })
     }
@@ -109,7 +140,7 @@ impl Overseer {
 
     /// Records that the guest did not start.
     pub fn fail(&self, error: Error) -> Error {
-        end_failed(&self.oversight.log, &error);
+        self.unstarted.close(&self.oversight.log, EndReason::Failed, Some(&error));
         self.oversight.explain(error)
     }
 
@@ -118,9 +149,11 @@ impl Overseer {
         &mut self,
         nic: impl AsyncRead + AsyncWrite + Send + 'static,
         killer: Killer,
+        freezer: Freezer,
         guest: &mut Guest,
     ) -> Result<()> {
         let oversight = self.oversight.clone();
+        oversight.log.wait_for_disk().await?;
         // Before the first record that could hold one of a tenant's secrets.
         oversight.egress.vault().review().await;
         let feed = oversight.journal.attach(guest, &oversight.policy().audit, self.since).await?;
@@ -129,7 +162,7 @@ impl Overseer {
         }
         guest.oversight = Some(oversight.clone());
         let (close, closing) = oneshot::channel();
-        let duty = Duty { oversight, killer, ending: guest.ending.clone() };
+        let duty = Duty { oversight, killer, freezer, ending: guest.ending.clone() };
         self.has_begun = true;
         self.watch = Some((close, tokio::spawn(duty.watch(feed, nic, closing))));
         Ok(())
@@ -165,7 +198,7 @@ impl Drop for Overseer {
     fn drop(&mut self) {
         // The start was cancelled, or its failure has ended the log already.
         if !self.has_begun {
-            let _ = self.oversight.log.end(EndReason::Interrupted, None);
+            self.unstarted.close(&self.oversight.log, EndReason::Interrupted, None);
         }
     }
 }
@@ -173,6 +206,7 @@ impl Drop for Overseer {
 struct Duty {
     oversight: Arc<Oversight>,
     killer: Killer,
+    freezer: Freezer,
     ending: Ending,
 }
 
@@ -199,8 +233,27 @@ impl Duty {
             Close::End(reason, detail) => log.end(reason, detail.map(Into::into)),
             Close::Pause => log.pause(),
         };
+        let synced = log.sync().await;
         self.oversight.is_closed.send_replace(true);
-        Ok(closed?)
+        Ok(closed.and(synced)?)
+    }
+
+    /// Keeps the log signed, and returns when a log that cannot be written is to end the sandbox.
+    /// That never happens in the daemon, where the guest is frozen until its log works again.
+    async fn keep_log(&self) -> Refused {
+        let Oversight { log, journal, .. } = &*self.oversight;
+        loop {
+            let refusal = log.keep_signed().await;
+            if !journal.waits_for_log {
+                return refusal;
+            }
+            // If the VMM does not obey, the guest still gets nothing that would need a record.
+            let _ = self.freezer.freeze(FreezeReason::AuditLog).await;
+            while log.recover().is_err() {
+                sleep(LOG_RETRY_DELAY).await;
+            }
+            let _ = self.freezer.thaw(FreezeReason::AuditLog).await;
+        }
     }
 
     async fn wait(&self, feed: Feed, closing: oneshot::Receiver<Close>) -> Close {
@@ -210,7 +263,7 @@ impl Duty {
         let pump = async { self.ending.explain(journal.pump(feed, log).await).await };
         tokio::select! {
             biased;
-            refusal = log.keep_signed() => halt(EndReason::LogFailed, refusal.to_string()),
+            refusal = self.keep_log() => halt(EndReason::LogFailed, refusal.to_string()),
             close = closing => close.unwrap_or(Close::End(EndReason::Stopped, Some(CUT_SHORT.to_owned()))),
             reason = self.ending.wait() => Close::End(EndReason::GuestEnded, Some(reason.to_string())),
             error = pump => match error.downcast::<Refused>() {
@@ -236,12 +289,11 @@ fn open_log(home: &Home, setting: &Setting, origin: Origin) -> Result<Log> {
         }
         Origin::Fork { id, heritage, .. } => (id, Birth::Forked, Some(heritage), None),
         Origin::Orphan(remains) => return Ok(remains.log.clone()),
-        Origin::Pause(heritage @ Heritage { ancestor, .. }) => {
-            let pausing = Position { seq: ancestor.seq, hash: ancestor.hash.clone() };
-            if let Some(log) = store.resume(ancestor.sandbox, &pausing, terms)? {
-                log.write(Event::Resumed { policy: policy.summary() })?;
-                return Ok(log);
-            }
+        Origin::Pause(_, Some(log)) => {
+            log.write(Event::Resumed { policy: policy.summary() }).inspect_err(|_| log.detach())?;
+            return Ok(log.clone());
+        }
+        Origin::Pause(heritage, None) => {
             (SandboxId::random()?, Birth::Resumed, Some(heritage), None)
         }
     };
@@ -276,9 +328,4 @@ fn open_copy(path: &Path) -> Result<File> {
         "it is not empty, and a log is never overwritten; name a new file"
     );
     Ok(file)
-}
-
-fn end_failed(log: &Log, error: &Error) {
-    // The first error is the one to report.
-    let _ = log.end(EndReason::Failed, Some(format!("{error:#}").into()));
 }

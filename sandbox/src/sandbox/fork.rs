@@ -44,7 +44,7 @@ impl Sandbox {
                 insists || !heritage.has_held_value(),
                 "it has just been given a secret's real value"
             );
-            let folder = self.vm.record(|recorder| {
+            let folder = self.record(|recorder| {
                 recorder.copy_and_run_on(folder.path())?;
                 recorder.add_image(folder.path())?;
                 Ok(folder)

@@ -5,21 +5,26 @@ mod orphan;
 mod saved;
 mod spare;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use anyhow::Result;
 use bellglass_audit::{EndReason, SandboxId};
+use bellglass_egress::Bindings;
 use bellglass_protocol::{Exec, Ready};
 
 pub(crate) use self::orphan::Orphan;
 pub use self::saved::NotPaused;
+pub(crate) use self::saved::RestoreOptions;
 pub(crate) use self::spare::Spare;
 use crate::execution::Execution;
+use crate::freezer::Freezer;
 use crate::host::AnyVm;
 use crate::limits::{Limit, Limits};
+use crate::machine::Killer;
 use crate::oversight::{Origin, Overseer, Oversight, Setting};
-use crate::snapshot::Traits;
+use crate::snapshot::{Record, Traits};
 use crate::template::Settings;
 use crate::{Guest, Installation, Policy, Template};
 
@@ -63,7 +68,10 @@ impl Default for SandboxConfig {
 pub struct Sandbox {
     vm: AnyVm,
     overseer: Overseer,
+    freezer: Freezer,
     makeup: Makeup,
+    /// The addresses that the guest had for names when it started. Its log has the later ones.
+    first_bindings: Bindings,
 }
 
 /// What a copy of a sandbox is started with, beside its snapshot.
@@ -108,6 +116,20 @@ impl Sandbox {
         self.overseer.oversight()
     }
 
+    pub(crate) fn freezer(&self) -> &Freezer {
+        &self.freezer
+    }
+
+    /// Ends the VM at once, whoever is using the sandbox.
+    pub(crate) fn killer(&self) -> Killer {
+        self.vm.killer()
+    }
+
+    /// The sparse file that grows as the guest writes to its disk, while the sandbox exists.
+    pub(crate) fn disk(&self) -> Weak<File> {
+        self.vm.disk()
+    }
+
     /// As [`Guest::exec`].
     pub async fn exec(&self, exec: Exec) -> Result<Execution> {
         self.guest().exec(exec).await
@@ -146,25 +168,32 @@ impl Sandbox {
     }
 
     /// Takes charge of a guest that has just started.
-    async fn oversee(overseer: Overseer, vm: Result<AnyVm>, makeup: Makeup) -> Result<Self> {
-        let vm =
-            vm.and_then(|vm| orphan::leave_note(&vm, overseer.oversight(), &makeup).map(|()| vm));
-        Self::take_charge(overseer, vm, makeup).await
-    }
-
-    async fn take_charge(
-        mut overseer: Overseer,
-        vm: Result<AnyVm>,
-        makeup: Makeup,
-    ) -> Result<Self> {
+    async fn oversee(mut overseer: Overseer, vm: Result<AnyVm>, makeup: Makeup) -> Result<Self> {
         let mut vm = vm.map_err(|error| overseer.fail(error))?;
-        match vm.submit_to(&mut overseer).await {
-            Ok(()) => Ok(Self { vm, overseer, makeup }),
+        let freezer = vm.new_freezer();
+        let first_bindings = overseer.oversight().egress.bindings();
+        match vm.submit_to(&mut overseer, freezer.clone()).await {
+            Ok(()) => Ok(Self { vm, overseer, freezer, makeup, first_bindings }),
             Err(error) => {
                 vm.stop().await;
                 Err(overseer.fail(error.context("the sandbox did not start")))
             }
         }
+    }
+
+    /// Runs a job that takes a snapshot. A guest that was frozen is frozen afterwards too.
+    async fn record<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&dyn Record) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let freezer = self.freezer.clone();
+        let job = move |recorder: &dyn Record| {
+            let outcome = job(recorder);
+            // The snapshot is good even if the VMM has ended since.
+            let _ = freezer.refreeze(recorder);
+            outcome
+        };
+        self.vm.record(job).await
     }
 }
 

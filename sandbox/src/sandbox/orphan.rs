@@ -1,6 +1,5 @@
 //! A sandbox whose daemon was killed. Its guest has run on, with nothing at the far end of its NIC.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -11,11 +10,12 @@ use tokio::task::spawn_blocking;
 
 use super::{Makeup, Sandbox};
 use crate::host::AnyVm;
-use crate::oversight::{Origin, Oversight, Remains};
+use crate::oversight::{Origin, Remains};
 use crate::snapshot::Traits;
-use crate::{Home, Installation, Policy, vm};
+use crate::vm::{self, LeftJail};
+use crate::{Installation, Policy};
 
-/// As things were when its guest started. The log has what happened since. A later field needs a default.
+/// The sandbox as it was when its guest started. The log has what happened since.
 #[derive(Serialize, Deserialize)]
 struct Note {
     log: SandboxId,
@@ -24,44 +24,46 @@ struct Note {
     bindings: Bindings,
 }
 
-/// Dropping it ends the guest, and leaves its log open.
+/// Dropping it, or failing to adopt it, leaves the guest running and its log open.
 pub struct Orphan {
-    vm: vm::Orphan,
-    note: Note,
+    pub jail: Arc<LeftJail>,
+    note: vm::Note<Note>,
 }
 
-/// An emulated host, the real values of secrets and the meters of limits all go with the daemon, so a
-/// guest that has any is not to be adopted.
-pub(super) fn leave_note(vm: &AnyVm, oversight: &Oversight, makeup: &Makeup) -> Result<()> {
-    let Makeup { traits, jailed, .. } = makeup;
-    match vm {
-        AnyVm::Native(vm) if !oversight.has_held_value() && !traits.limits.can_slow() => vm
-            .leave_note(|| Note {
-                log: oversight.log.id(),
-                traits: traits.clone(),
-                jailed: *jailed,
-                bindings: oversight.egress.bindings(),
-            }),
-        _ => Ok(()),
+impl Sandbox {
+    /// Lets the next daemon adopt this sandbox, unless it is on an emulated host, which ends with
+    /// this process.
+    pub(crate) fn allow_adoption(&self) -> Result<()> {
+        let AnyVm::Native(vm) = &self.vm else { return Ok(()) };
+        vm.leave_note(Note {
+            log: self.id(),
+            traits: self.makeup.traits.clone(),
+            jailed: self.makeup.jailed,
+            bindings: self.first_bindings.clone(),
+        })
     }
 }
 
 impl Orphan {
-    /// Each by its log. Every other VM that the last daemon left is ended.
-    pub fn all(home: &Home) -> Result<HashMap<SandboxId, Self>> {
-        let all = vm::Orphan::all::<Note>(home)?.into_iter();
-        Ok(all.map(|(vm, note)| (note.log, Self { vm, note })).collect())
+    /// The sandbox in `jail`, unless its daemon never called [`Sandbox::allow_adoption`].
+    pub fn of(jail: &Arc<LeftJail>) -> Result<Option<Self>> {
+        Ok(jail.note()?.map(|note| Self { jail: jail.clone(), note }))
+    }
+
+    pub fn log(&self) -> SandboxId {
+        self.note.owners.log
     }
 
     /// As with a resume, the policy is today's.
-    pub async fn adopt(self, installation: &Installation, policy: Arc<Policy>) -> Result<Sandbox> {
-        let Self { vm, note: Note { log, traits, jailed, bindings } } = self;
-        let (store, terms) = (installation.home.audit_logs()?, policy.clone());
-        let remains =
-            spawn_blocking(move || Remains::gather(&store, log, &terms, bindings)).await??;
-        let makeup = Makeup { installation: installation.clone(), traits, jailed };
+    pub async fn adopt(&self, installation: &Installation, policy: Arc<Policy>) -> Result<Sandbox> {
+        let Note { log, ref traits, jailed, ref bindings } = self.note.owners;
+        // The guest comes first, so that attempts on one that does not answer add nothing to its log.
+        let vm = self.jail.adopt(&self.note, traits).await?;
+        let (home, terms, bindings) = (installation.home.clone(), policy.clone(), bindings.clone());
+        let gather = move || Remains::gather(&home.audit_logs()?, log, &terms, bindings);
+        let remains = spawn_blocking(gather).await??;
+        let makeup = Makeup { installation: installation.clone(), traits: traits.clone(), jailed };
         let overseer = makeup.overseer(policy, Origin::Orphan(&remains))?;
-        let vm = vm.adopt(&makeup.traits).await.map(|vm| AnyVm::Native(vm.into()));
-        Sandbox::take_charge(overseer, vm, makeup).await
+        Sandbox::oversee(overseer, Ok(AnyVm::Native(vm.into())), makeup).await
     }
 }

@@ -6,10 +6,12 @@ use std::{error, fmt};
 
 use anyhow::{Context, Error, Result, ensure};
 use bellglass_audit::{Event, SandboxId};
+use tokio::task::spawn_blocking;
 
 use super::{Makeup, Sandbox};
 use crate::host::AnyVm;
-use crate::oversight::Origin;
+use crate::limits::Limits;
+use crate::oversight::{Heritage, Origin};
 use crate::refresh::Persona;
 use crate::snapshot::paused::{self, Then};
 use crate::{Installation, Policy};
@@ -34,22 +36,27 @@ impl fmt::Debug for NotPaused {
 
 impl error::Error for NotPaused {}
 
+/// What a saved guest is restored under. None of it is taken from the guest's folder.
+pub(crate) struct RestoreOptions {
+    pub jailed: bool,
+    pub policy: Arc<Policy>,
+    /// Each of these that is set replaces the limit that the guest was saved with.
+    pub limits: Limits,
+    /// Whether a guest that was saved on an emulated host may be restored on one.
+    pub allows_emulation: bool,
+}
+
 impl Sandbox {
     /// Moves the sandbox into `folder`, which must not exist, and ends its VMM.
     ///
-    /// Commands that are running lose their connections and their secrets, and run on after
+    /// The guest need not answer. Commands that are running lose their connections and their secrets, and run on after
     /// [`Sandbox::resume`].
     pub async fn pause(self, folder: &Path) -> Result<(), NotPaused> {
         let oversight = self.oversight();
         let written = async {
             self.limits_reached().await?;
             let (heritage, held) = oversight.bequeath(Event::Pausing).await?;
-            let (folder, traits) = (folder.to_owned(), self.makeup.traits.clone());
-            self.vm
-                .record(move |recorder| {
-                    paused::write(recorder, &folder, traits, heritage, Then::Stay)
-                })
-                .await?;
+            self.write(folder, heritage, Then::Stay).await?;
             Ok(held)
         };
         match written.await {
@@ -81,7 +88,17 @@ impl Sandbox {
         jailed: bool,
         policy: Arc<Policy>,
     ) -> Result<Self> {
-        let resume = Self::load(installation, folder, jailed, policy, Persona::Kept);
+        let limits = Limits::default();
+        let options = RestoreOptions { jailed, policy, limits, allows_emulation: true };
+        Self::resume_with(installation, folder, options).await
+    }
+
+    pub(crate) async fn resume_with(
+        installation: &Installation,
+        folder: &Path,
+        options: RestoreOptions,
+    ) -> Result<Self> {
+        let resume = Self::load(installation, folder, options, Persona::Kept);
         resume.await.with_context(|| format!("cannot resume from {}", folder.display()))
     }
 
@@ -92,10 +109,7 @@ impl Sandbox {
             let saved = Event::Saved { snapshot: name.to_owned() };
             let (heritage, _held) = self.oversight().bequeath(saved).await?;
             ensure!(!heritage.has_held_value(), "it has held a secret's real value");
-            let (folder, traits) = (folder.to_owned(), self.makeup.traits.clone());
-            self.vm
-                .record(move |it| paused::write(it, &folder, traits, heritage, Then::RunOn))
-                .await
+            self.write(folder, heritage, Then::RunOn).await
         };
         save.await
             .map_err(|error| self.oversight().explain(error).context("cannot save the sandbox"))
@@ -105,26 +119,51 @@ impl Sandbox {
     pub(crate) async fn start_from(
         installation: &Installation,
         folder: &Path,
-        jailed: bool,
-        policy: Arc<Policy>,
+        options: RestoreOptions,
     ) -> Result<Self> {
-        Self::load(installation, folder, jailed, policy, Persona::New).await
+        Self::load(installation, folder, options, Persona::New).await
+    }
+
+    async fn write(&self, folder: &Path, heritage: Heritage, then: Then) -> Result<()> {
+        let (home, folder) = (self.makeup.installation.home.clone(), folder.to_owned());
+        let (traits, freezer) = (self.makeup.traits.clone(), self.freezer.clone());
+        self.record(move |recorder| {
+            paused::write(&home, recorder, &folder, (traits, heritage), then)?;
+            if then == Then::Stay {
+                freezer.note_saved();
+            }
+            Ok(())
+        })
+        .await
     }
 
     async fn load(
         installation: &Installation,
         folder: &Path,
-        jailed: bool,
-        policy: Arc<Policy>,
+        RestoreOptions { jailed, policy, limits, allows_emulation }: RestoreOptions,
         persona: Persona,
     ) -> Result<Self> {
-        let paused = paused::read(&installation.home, folder).await?;
-        let (snapshot, heritage) = (paused.snapshot(), &paused.heritage);
+        let (home, folder, terms) = (installation.home.clone(), folder.to_owned(), policy.clone());
+        let read = move || {
+            let paused = paused::read(&home, &folder)?;
+            ensure!(
+                allows_emulation || !paused.snapshot().traits.emulated,
+                "it was saved on an emulated host, and needs `--host emulated`"
+            );
+            let log = match persona {
+                Persona::New => None,
+                Persona::Kept => paused.heritage.reopen_log(&home, &terms)?,
+            };
+            Ok((paused, log))
+        };
+        let (paused, log) = spawn_blocking(read).await??;
+        let (mut snapshot, heritage) = (paused.snapshot(), &paused.heritage);
+        snapshot.traits.limits = limits.or(snapshot.traits.limits);
         let traits = snapshot.traits.clone();
         let makeup = Makeup { installation: installation.clone(), traits, jailed };
         let origin = match persona {
             Persona::New => Origin::Fork { id: SandboxId::random()?, parent: None, heritage },
-            Persona::Kept => Origin::Pause(heritage),
+            Persona::Kept => Origin::Pause(heritage, log.as_ref()),
         };
         let overseer = makeup.overseer(policy, origin)?;
         let vm = AnyVm::restore(installation, &snapshot, jailed, persona).await;

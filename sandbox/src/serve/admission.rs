@@ -1,6 +1,8 @@
-//! Holds each project to its caps, and shares the host's starts fairly between projects.
+//! Holds each project to its caps and all to the host's memory, and has projects take turns at
+//! starting and pausing guests.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -17,25 +19,42 @@ const BURST: Duration = Duration::from_secs(2);
 /// The SDKs give up on a request after twice this.
 const QUEUE_LIMIT: Duration = Duration::from_secs(30);
 
-/// A quarter of the daemon's connections.
-const MAX_VISITS: usize = 1024;
+/// A pause writes all of a guest's memory, so more at once would only fill the disk sooner.
+const PAUSES_FOR_EACH: usize = 2;
 
 pub struct Admission {
     tenants: Mutex<HashMap<String, Arc<Tenant>>>,
     starts: Arc<Semaphore>,
     starts_for_each: usize,
+    pauses: Arc<Semaphore>,
+    /// The memory of all projects' running sandboxes, and its cap.
+    memory_mib: Counter,
+    max_memory_mib: u64,
 }
 
 struct Tenant {
-    usage: Mutex<Usage>,
+    sandboxes: Counter,
+    memory_mib: Counter,
+    cpus: Counter,
     /// When its requests so far will have been paid for.
     paid_at: Mutex<Option<Instant>>,
-    /// Is held by its one start that waits for the host. So projects take turns, whatever their number of starts.
-    turn: tokio::sync::Mutex<()>,
-    /// Half of the host's, so that its slow starts cannot keep every other project's from beginning.
-    starts: Arc<Semaphore>,
-    visits: Arc<Semaphore>,
+    starts: Queue,
+    pauses: Queue,
 }
+
+/// One project's way to a few places that all projects share.
+struct Queue {
+    /// Is held by the project's one job that waits for a place. So projects take turns, however
+    /// many jobs each has.
+    turn: tokio::sync::Mutex<()>,
+    /// Half of the places, so that the project's slow jobs cannot keep all others from beginning.
+    own: Arc<Semaphore>,
+}
+
+/// A place at the head of a [`Queue`], until it is dropped.
+pub type Turn = [OwnedSemaphorePermit; 2];
+
+type Counter = Arc<AtomicU64>;
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
@@ -43,37 +62,49 @@ pub struct Usage {
     pub memory_mib: u64,
 }
 
-/// Part of a project's caps, until it is dropped.
-pub struct Share {
-    tenant: Arc<Tenant>,
-    usage: Usage,
+/// Part of a project's caps and of the host's, until it is dropped.
+#[derive(Default)]
+pub struct Share(Vec<(Counter, u64)>);
+
+impl Share {
+    /// Adds `amount` to a counter, and says whether that takes it past `cap`.
+    fn add(&mut self, counter: &Counter, amount: u64, cap: u64) -> bool {
+        self.0.push((counter.clone(), amount));
+        counter.fetch_add(amount, Ordering::Relaxed) + amount > cap && amount > 0
+    }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        let mut usage = lock(&self.tenant.usage);
-        usage.sandboxes -= self.usage.sandboxes;
-        usage.memory_mib -= self.usage.memory_mib;
+        for (counter, amount) in &self.0 {
+            counter.fetch_sub(*amount, Ordering::Relaxed);
+        }
+    }
+}
+
+impl Queue {
+    fn new(places: usize) -> Self {
+        Self { turn: tokio::sync::Mutex::default(), own: Arc::new(Semaphore::new(places)) }
+    }
+
+    async fn wait_for(&self, shared: &Arc<Semaphore>) -> Turn {
+        const OPEN: &str = "no semaphore here is ever closed";
+        let _turn = self.turn.lock().await;
+        let own = self.own.clone().acquire_owned().await.expect(OPEN);
+        [own, shared.clone().acquire_owned().await.expect(OPEN)]
     }
 }
 
 impl Admission {
-    pub fn new(starts_for_each: usize) -> Self {
+    pub fn new(starts_for_each: usize, max_memory_mib: u64) -> Self {
         Self {
             tenants: Mutex::default(),
             starts: Arc::new(Semaphore::new(2 * starts_for_each)),
             starts_for_each,
+            pauses: Arc::new(Semaphore::new(2 * PAUSES_FOR_EACH)),
+            memory_mib: Counter::default(),
+            max_memory_mib,
         }
-    }
-
-    /// Leave for one request inside a sandbox, until its answer has ended.
-    pub fn visit(&self, project: &str) -> Outcome<OwnedSemaphorePermit> {
-        let full = |_| {
-            Problem::overloaded(format!(
-                "the project has its limit of {MAX_VISITS} requests under way"
-            ))
-        };
-        self.tenant(project).visits.clone().try_acquire_owned().map_err(full)
     }
 
     pub fn count_request(&self, project: &Project) -> Outcome<()> {
@@ -92,47 +123,70 @@ impl Admission {
     }
 
     pub fn reserve(&self, project: &Project, wanted: Usage) -> Outcome<Share> {
+        self.reserve_with_cpus(project, wanted, 0)
+    }
+
+    pub fn reserve_with_cpus(&self, project: &Project, wanted: Usage, cpus: u8) -> Outcome<Share> {
         let Project { max_sandboxes, max_memory_mib, .. } = *project;
-        let share = self.occupy(&project.name, wanted);
-        let usage = *lock(&share.tenant.usage);
-        let cap = if wanted.sandboxes > 0 && usage.sandboxes > max_sandboxes {
+        let (tenant, max_cpus) = (self.tenant(&project.name), project.cpu_cap());
+        let mut share = Share::default();
+        let cap = if share.add(&tenant.sandboxes, wanted.sandboxes.into(), max_sandboxes.into()) {
             format!("{max_sandboxes} sandboxes, running or paused; kill one")
-        } else if wanted.memory_mib > 0 && usage.memory_mib > max_memory_mib.into() {
+        } else if share.add(&tenant.memory_mib, wanted.memory_mib, max_memory_mib.into()) {
             format!("{max_memory_mib} MiB of memory; kill or pause a sandbox, or ask for less")
+        } else if share.add(&tenant.cpus, cpus.into(), max_cpus.into()) {
+            format!("{max_cpus} vCPUs; kill or pause a sandbox, or ask for fewer")
+        } else if share.add(&self.memory_mib, wanted.memory_mib, self.max_memory_mib) {
+            return Err(self.refuse_for_host_memory(wanted.memory_mib));
         } else {
             return Ok(share);
         };
-        Err(Problem::overloaded(format!("that would pass the project's cap of {cap}")))
+        Err(Problem::over_cap(format!("that would pass the project's cap of {cap}")))
     }
 
-    /// For what exists already, whatever the caps now are.
-    pub fn occupy(&self, project: &str, usage: Usage) -> Share {
-        let tenant = self.tenant(project);
-        let mut total = lock(&tenant.usage);
-        total.sandboxes += usage.sandboxes;
-        total.memory_mib += usage.memory_mib;
-        drop(total);
-        Share { tenant, usage }
+    /// Counts what exists already, whatever the caps now are.
+    pub fn occupy(&self, project: &str, usage: Usage, cpus: u8) -> Share {
+        let (tenant, mut share) = (self.tenant(project), Share::default());
+        share.add(&tenant.sandboxes, usage.sandboxes.into(), u64::MAX);
+        share.add(&tenant.memory_mib, usage.memory_mib, u64::MAX);
+        share.add(&tenant.cpus, cpus.into(), u64::MAX);
+        share.add(&self.memory_mib, usage.memory_mib, u64::MAX);
+        share
     }
 
     /// Waits for leave to start a guest.
-    pub async fn queue(&self, project: &str) -> Outcome<[OwnedSemaphorePermit; 2]> {
+    pub async fn queue(&self, project: &str) -> Outcome<Turn> {
         let tenant = self.tenant(project);
-        let wait = async {
-            let _turn = tenant.turn.lock().await;
-            let own = tenant.starts.clone().acquire_owned().await.ok()?;
-            Some([own, self.starts.clone().acquire_owned().await.ok()?])
-        };
-        let permit = timeout(QUEUE_LIMIT, wait).await.ok().flatten();
-        permit.ok_or_else(|| Problem::overloaded("the host is busy starting other sandboxes"))
+        let turn = timeout(QUEUE_LIMIT, tenant.starts.wait_for(&self.starts)).await;
+        turn.map_err(|_| Problem::overloaded("the host is busy starting other sandboxes"))
+    }
+
+    /// Waits for leave to pause a guest, however long that takes.
+    pub async fn queue_pause(&self, project: &str) -> Turn {
+        self.tenant(project).pauses.wait_for(&self.pauses).await
+    }
+
+    /// Other projects' sandboxes may end, so waiting can help, unless the host is too small anyway.
+    fn refuse_for_host_memory(&self, wanted_mib: u64) -> Problem {
+        let most = self.max_memory_mib;
+        if wanted_mib > most {
+            return Problem::over_cap(format!(
+                "the host has only {most} MiB of memory for sandboxes; ask for less"
+            ));
+        }
+        Problem::overloaded("the host's memory is taken by running sandboxes; try again later")
     }
 
     fn tenant(&self, project: &str) -> Arc<Tenant> {
         let new = || {
-            let (usage, paid_at, turn) = Default::default();
-            let [starts, visits] =
-                [self.starts_for_each, MAX_VISITS].map(Semaphore::new).map(Arc::new);
-            Arc::new(Tenant { usage, paid_at, turn, starts, visits })
+            Arc::new(Tenant {
+                sandboxes: Counter::default(),
+                memory_mib: Counter::default(),
+                cpus: Counter::default(),
+                paid_at: Mutex::default(),
+                starts: Queue::new(self.starts_for_each),
+                pauses: Queue::new(PAUSES_FOR_EACH),
+            })
         };
         lock(&self.tenants).entry(project.to_owned()).or_insert_with(new).clone()
     }
@@ -147,7 +201,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_project_with_many_starts_does_not_keep_another_waiting() {
-        let (admission, mut starts) = (Arc::new(Admission::new(1)), JoinSet::new());
+        let (admission, mut starts) = (Arc::new(Admission::new(1, 0)), JoinSet::new());
         for project in [&["greedy"; 60][..], &["hungry"; 60], &["modest"; 2]].concat() {
             let admission = admission.clone();
             starts.spawn(async move {
@@ -162,24 +216,47 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn pauses_run_a_few_at_a_time_and_none_is_refused() {
+        let (admission, mut pauses) = (Arc::new(Admission::new(64, 0)), JoinSet::new());
+        for project in ["a", "b", "c", "d"].repeat(50) {
+            let admission = admission.clone();
+            pauses.spawn(async move {
+                let _turn = admission.queue_pause(project).await;
+                sleep(Duration::from_secs(1)).await;
+            });
+        }
+        let began = Instant::now();
+        pauses.join_all().await;
+        assert_eq!(began.elapsed().as_secs(), 200 / 4);
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn caps_and_rates_are_each_projects_own_and_free_up_again() {
         let project = |name| Project {
             max_sandboxes: 2,
             max_memory_mib: 300,
+            max_cpus: Some(3),
             request_rate: 5,
             ..Project::new(name)
         };
-        let (admission, ours, theirs) = (Admission::new(1), project("ours"), project("theirs"));
-        let sandbox = |memory_mib| Usage { sandboxes: 1, memory_mib };
-        let first = admission.reserve(&ours, sandbox(200)).unwrap();
-        assert!(admission.reserve(&ours, sandbox(101)).is_err());
-        let _second = admission.reserve(&ours, sandbox(100)).unwrap();
-        assert!(
-            admission.reserve(&ours, sandbox(0)).is_err()
-                && admission.reserve(&theirs, sandbox(300)).is_ok()
-        );
+        let (admission, ours, theirs) =
+            (Admission::new(1, 500), project("ours"), project("theirs"));
+        let reserve = |project, memory_mib, cpus| {
+            admission.reserve_with_cpus(project, Usage { sandboxes: 1, memory_mib }, cpus)
+        };
+        let assert_refused = |project, memory_mib, cpus, words| {
+            let refusal = reserve(project, memory_mib, cpus).err().unwrap();
+            assert!(refusal.message().contains(words), "{refusal:?}");
+        };
+        let first = reserve(&ours, 200, 2).unwrap();
+        assert_refused(&ours, 101, 1, "300 MiB of memory");
+        assert_refused(&ours, 100, 2, "3 vCPUs");
+        let _second = reserve(&ours, 100, 1).unwrap();
+        assert_refused(&ours, 0, 0, "2 sandboxes");
+        assert_refused(&theirs, 201, 1, "the host's memory");
+        reserve(&theirs, 200, 3).unwrap();
         drop(first);
-        assert!(admission.reserve(&ours, sandbox(200)).is_ok());
+        reserve(&ours, 200, 2).unwrap();
 
         let passed = |project| (0..99).filter(|_| admission.count_request(project).is_ok()).count();
         assert_eq!([passed(&ours), passed(&ours), passed(&theirs)], [10, 0, 10]);

@@ -1,47 +1,126 @@
-//! Ends a running sandbox at its timeout, its idle limit or its maximum, and clears up after one that died.
+//! The task that does to one sandbox whatever falls due with time.
+//!
+//! It destroys a sandbox only at a timeout that asked for that, or once its guest has ended. The
+//! other limits pause it, and whatever fails is tried again.
 
+use std::future::pending;
 use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
-use super::entry::Entry;
-use super::fleet::Fleet;
-use super::live::Live;
-use super::lock;
+use super::entry::{Entry, Life};
+use super::fleet::{Fleet, PauseCause};
+use super::problem::Outcome;
+use super::{idle, lock};
+use crate::clock::until;
 
-pub async fn enforce(fleet: Arc<Fleet>, entry: Arc<Entry>, live: Arc<Live>) {
-    let (cause, mut life) = loop {
-        let at = next(&fleet, &entry, &live).0;
-        tokio::select! {
-            biased;
-            () = live.ended() => return,
-            _ = live.guest.ending.wait() => {}
-            () = live.rescheduled.notified() => continue,
-            () = sleep_until(at) => {}
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+enum Duty {
+    /// The cause is for the daemon's log.
+    Remove(&'static str),
+    Pause(PauseCause),
+    /// Adopts an orphan, or resumes a sandbox that the last daemon suspended.
+    Wake,
+}
+
+/// Runs for as long as the sandbox exists.
+pub async fn enforce(fleet: Arc<Fleet>, entry: Arc<Entry>) {
+    let (mut retry_at, mut retry_delay) = (Instant::now(), FIRST_RETRY_DELAY);
+    loop {
+        let mut life = entry.life.lock().await;
+        if matches!(*life, Life::Gone) {
+            return;
         }
-        // A client's pause, kill or new timeout may come first.
-        let life = entry.life.lock().await;
-        match next(&fleet, &entry, &live) {
-            _ if !entry.live().is_some_and(|now| Arc::ptr_eq(&now, &live)) => return,
-            _ if live.guest.ending.has_come() => break ("guest ended", life),
-            (at, cause) if at <= Instant::now() => break (cause, life),
-            _ => {}
-        }
-    };
-    let pauses = matches!(cause, "timeout" | "idle") && lock(&entry.facts).pauses_at_deadline;
-    // One that cannot be paused must not run on for ever.
-    if !pauses || fleet.put_to_rest(&entry, &mut life, cause).await.is_err() {
-        drop(fleet.remove(&entry, &mut life, cause).await);
+        let outcome = match next_duty(&fleet, &entry, &life, retry_at) {
+            Some((at, duty)) if at <= Instant::now() => match duty {
+                Duty::Remove(cause) => fleet.remove(&entry, &mut life, cause).await,
+                Duty::Pause(cause) => fleet.pause_or_freeze(&entry, &mut life, cause).await,
+                Duty::Wake => {
+                    drop(life);
+                    fleet.wake_in_turn(&entry).await
+                }
+            },
+            later => {
+                drop(life);
+                wait(&fleet, &entry, later.map(|(at, _)| at)).await;
+                continue;
+            }
+        };
+        (retry_at, retry_delay) = after(&outcome, retry_delay);
     }
 }
 
-fn next(fleet: &Fleet, entry: &Entry, live: &Live) -> (Instant, &'static str) {
-    let (facts, options) = (lock(&entry.facts), &fleet.options);
-    let now = Instant::now();
-    let deadlines = [
-        (now + options.max_lifetime.saturating_sub(facts.lifetime()), "max lifetime"),
-        (now + facts.time_left(), "timeout"),
-        (live.idle_since() + options.idle_limit, "idle"),
-    ];
-    deadlines.into_iter().min_by_key(|(at, _)| *at).expect("there are three")
+/// When the next attempt may be made, and the delay that would follow its failure.
+fn after(outcome: &Outcome<()>, delay: Duration) -> (Instant, Duration) {
+    match outcome {
+        Ok(()) => (Instant::now(), FIRST_RETRY_DELAY),
+        Err(_) => (Instant::now() + delay, LONGEST_RETRY_DELAY.min(2 * delay)),
+    }
+}
+
+/// Returns at `deadline`, or when the sandbox has changed. It suspends a sandbox that falls idle.
+async fn wait(fleet: &Arc<Fleet>, entry: &Arc<Entry>, deadline: Option<Instant>) {
+    let live = entry.live();
+    let has_fallen_idle = async {
+        let Some(live) = &live else { return pending().await };
+        tokio::select! {
+            _ = live.guest.ending.wait() => None,
+            () = idle::wait(live, fleet.options.idle_limit) => Some(live),
+        }
+    };
+    let idle = tokio::select! {
+        () = entry.changed.notified() => None,
+        () = until(deadline) => None,
+        idle = has_fallen_idle => idle,
+    };
+    if let Some(live) = idle {
+        let mut life = entry.life.lock().await;
+        // A client's pause or kill may have come first.
+        if entry.live().is_some_and(|now| Arc::ptr_eq(&now, live)) && !fleet.is_draining() {
+            let _ = fleet.put_to_rest(entry, &mut life, PauseCause::Idle).await;
+            // If the sandbox still runs, it is tried again after another idle limit.
+            live.note_use();
+        }
+    }
+}
+
+/// The earliest duty. Of two that are due, the timeout's comes first.
+fn next_duty(
+    fleet: &Fleet,
+    entry: &Entry,
+    life: &Life,
+    retry_at: Instant,
+) -> Option<(Instant, Duty)> {
+    let (facts, now) = (lock(&entry.facts), Instant::now());
+    let lifetime_ends = now + fleet.options.max_lifetime.saturating_sub(facts.lifetime());
+    let timeout_ends = now + facts.time_left();
+    let at_timeout = match facts.pauses_at_deadline {
+        true => Duty::Pause(PauseCause::Timeout),
+        false => Duty::Remove("timeout"),
+    };
+    let duties = match life {
+        Life::Running { sandbox, .. } if sandbox.guest().ending.has_come() => {
+            vec![(now, Duty::Remove("guest ended"))]
+        }
+        // The drain itself pauses what still runs.
+        _ if fleet.is_draining() => Vec::new(),
+        Life::Running { .. } => {
+            vec![(timeout_ends, at_timeout), (lifetime_ends, Duty::Pause(PauseCause::MaxLifetime))]
+        }
+        Life::Suspended { .. } if !facts.was_drained => vec![(timeout_ends, at_timeout)],
+        Life::Suspended { .. } | Life::Orphaned { .. } => {
+            vec![(timeout_ends, at_timeout), (now, Duty::Wake)]
+        }
+        Life::Paused { .. } | Life::Gone => Vec::new(),
+    };
+    // Removing a running sandbox cannot fail, so it never waits for another duty's retry.
+    let delay = |(at, duty): (Instant, Duty)| match (duty, life) {
+        (Duty::Remove(_), Life::Running { .. }) => (at, duty),
+        _ => (at.max(retry_at), duty),
+    };
+    duties.into_iter().map(delay).min_by_key(|(at, _)| *at)
 }

@@ -1,37 +1,74 @@
 //! One sandbox as the daemon knows it, running or paused.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bellglass_audit::Timestamp;
 use serde::{Deserialize, Serialize};
-use tokio::sync::RwLock;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
 
 use super::admission::Share;
-use super::grants::Narrowing;
+use super::fleet::TokenHolders;
+use super::grants::{LogSettings, Narrowing};
 use super::live::Live;
+use super::problem::Problem;
 use super::{Domain, lock};
 use crate::Sandbox;
+use crate::sandbox::Orphan;
 
 pub struct Entry {
     pub id: String,
     pub project: String,
     /// Below which its ports have their hosts.
     pub domain: String,
-    pub facts: Mutex<Facts>,
+    /// Requests share them, and a change replaces them.
+    pub facts: Mutex<Arc<Facts>>,
     /// Is held for the whole of a pause, a resume, a fork or a kill.
     pub life: tokio::sync::Mutex<Life>,
     /// Apart from `life`, so that asking about a sandbox never waits for it.
     pub live: Mutex<Option<Arc<Live>>>,
-    /// Is held for writing while a new daemon adopts it, or resumes it after a drain.
-    pub returning: Arc<RwLock<()>>,
+    /// Whether `life` is [`Life::Paused`], for the same reason.
+    is_paused: AtomicBool,
+    /// Wakes the task that enforces its deadlines, when its state or its facts have changed.
+    pub changed: Notify,
+    /// Tells of each time that its tokens are replaced.
+    pub token_changes: watch::Sender<()>,
+    /// How many bytes of the host's disk it took when it was last measured.
+    pub disk_use: AtomicU64,
+    /// When and why waking it last failed. The requests that were waiting then get the same answer.
+    pub wake_failure: Mutex<Option<(Instant, Problem)>>,
 }
 
 pub enum Life {
-    Running { sandbox: Box<Sandbox>, seat: Share, memory: Share },
-    Paused { seat: Share },
+    Running {
+        sandbox: Box<Sandbox>,
+        shares: Shares,
+    },
+    /// The daemon has paused it, for being idle or at a shutdown. To its clients it is running, and
+    /// it keeps its shares, so that waking it is never refused.
+    Suspended {
+        shares: Shares,
+    },
+    /// Its guest has outlived an earlier daemon, and this one has not yet adopted it.
+    Orphaned {
+        orphan: Box<Orphan>,
+        shares: Shares,
+    },
+    Paused {
+        seat: Share,
+    },
     Gone,
+}
+
+/// What a running sandbox takes of its project's caps and of the host.
+pub struct Shares {
+    /// Its place among the project's sandboxes, which a paused one keeps.
+    pub seat: Share,
+    /// Its memory and its vCPUs.
+    pub _compute: Share,
 }
 
 /// What the database keeps of it, as JSON. A later field needs a default.
@@ -47,22 +84,28 @@ pub struct Facts {
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
     pub narrowing: Narrowing,
+    /// What its policy last said of its log, for a time when that policy cannot be read.
+    pub log_settings: Option<LogSettings>,
     pub pauses_at_deadline: bool,
     pub access_token: String,
     pub traffic_token: String,
-    pub idempotency_key: Option<String>,
+    #[serde(default)]
+    pub token_holders: TokenHolders,
     pub started_at: Timestamp,
     pub ends_at: Timestamp,
-    /// Before its last pause.
+    /// How long it ran from a client's last create or resume until it was last suspended.
     pub has_run_for: Duration,
     /// Its start or its last resume, which may have been under an earlier daemon.
     pub running_since: Timestamp,
-    /// A daemon paused it on its way out, and the next is to resume it.
+    /// If it has a paused folder, a daemon is to resume it unasked.
     pub was_drained: bool,
+    /// If it has a paused folder, the next request for it is to resume it.
+    #[serde(default)]
+    pub was_idle: bool,
 }
 
 impl Facts {
-    /// Of one that is running.
+    /// How long a running sandbox has run since a client created or resumed it.
     pub fn lifetime(&self) -> Duration {
         self.has_run_for
             + Duration::from_nanos(Timestamp::now().0.saturating_sub(self.running_since.0))
@@ -71,33 +114,46 @@ impl Facts {
     pub fn time_left(&self) -> Duration {
         Duration::from_nanos(self.ends_at.0.saturating_sub(Timestamp::now().0))
     }
+
+    /// Starts the count of its lifetime anew, and has it run for `timeout`.
+    pub fn begin_run(&mut self, timeout: Duration) {
+        // In this order, a timeout as long as the maximum lifetime falls due first.
+        self.ends_at = from_now(timeout);
+        self.running_since = Timestamp::now();
+        self.has_run_for = Duration::ZERO;
+    }
 }
 
 impl Entry {
     pub fn new(id: String, project: String, domain: &Domain, facts: Facts) -> Arc<Self> {
-        let (live, returning) = Default::default();
         Arc::new(Self {
             id,
             project,
             domain: domain.authority(),
-            facts: facts.into(),
+            facts: Arc::new(facts).into(),
             life: Life::Gone.into(),
-            live,
-            returning,
+            live: Mutex::default(),
+            is_paused: false.into(),
+            changed: Notify::new(),
+            token_changes: watch::Sender::default(),
+            disk_use: 0.into(),
+            wake_failure: Mutex::default(),
         })
     }
 
-    /// To its clients, one that is returning has never stopped.
+    /// Whether its clients see it as running, which they do unless it is [`Life::Paused`].
     pub fn is_running(&self) -> bool {
-        self.live().is_some() || self.returning.try_read().is_err()
+        !self.is_paused.load(Ordering::Relaxed)
     }
 
-    /// Whatever acts on it waits here first.
-    pub async fn settled(&self) {
-        drop(self.returning.read().await);
+    /// Changes its state. `life` is the locked [`Entry::life`].
+    pub fn set_life(&self, life: &mut Life, next: Life) {
+        self.is_paused.store(matches!(next, Life::Paused { .. }), Ordering::Relaxed);
+        *life = next;
+        self.changed.notify_one();
     }
 
-    pub fn facts(&self) -> Facts {
+    pub fn facts(&self) -> Arc<Facts> {
         lock(&self.facts).clone()
     }
 

@@ -1,5 +1,6 @@
 //! Requests for the inside of a sandbox: which one, which of its ports, and whether they have the right.
 
+use std::future::pending;
 use std::sync::Arc;
 
 use bellglass_audit::SandboxId;
@@ -10,7 +11,7 @@ use super::entry::Entry;
 use super::fleet::Fleet;
 use super::problem::{Outcome, Problem};
 use super::visit::{Visit, is_same};
-use super::{envd, interpreter, lock, ports};
+use super::{envd, interpreter, ports, server};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Address {
@@ -42,9 +43,17 @@ impl Address {
     }
 }
 
-pub async fn answer(fleet: &Fleet, address: Address, request: Request) -> Outcome {
-    let entry = authenticate(fleet, &address, &request)?;
-    entry.settled().await;
+pub async fn answer(fleet: &Arc<Fleet>, address: Address, request: Request) -> Outcome {
+    fleet.apply_revocations()?;
+    let (entry, is_public) = authenticate(fleet, &address, &request)?;
+    let mut token_changes = entry.token_changes.subscribe();
+    server::close_connection_when(&request, async move {
+        if token_changes.changed().await.is_err() {
+            pending::<()>().await;
+        }
+    });
+    server::admit_inside(&request, &entry, address.port, is_public).await?;
+    fleet.wake(&entry).await?;
     let visit = Visit::begin(fleet, &entry)?;
     let live = Arc::clone(&visit.live);
     let answer = async {
@@ -63,30 +72,35 @@ pub async fn answer(fleet: &Fleet, address: Address, request: Request) -> Outcom
 
 /// The access token opens every port, and the traffic token all but that for commands and files. Under
 /// its own host, one of the guest's own servers needs neither, unless its sandbox is private.
-fn authenticate(fleet: &Fleet, address: &Address, request: &Request) -> Outcome<Arc<Entry>> {
-    let refusal = |why| Err(Problem::new(StatusCode::UNAUTHORIZED, why));
+///
+/// Returns the sandbox, and whether the request gets in only because the port is public.
+fn authenticate(
+    fleet: &Fleet,
+    address: &Address,
+    request: &Request,
+) -> Outcome<(Arc<Entry>, bool)> {
     let Address { ref sandbox, port, is_by_host } = *address;
     let access = header(request, "x-access-token");
-    let Some(id) = sandbox.as_ref().filter(|_| port != envd::PORT || access.is_some()) else {
-        let signer = envd::signer(fleet, request)?;
-        let is_meant = sandbox.as_ref().is_none_or(|id| *id == signer.id);
-        return if is_meant { Ok(signer) } else { refusal("the signature is another sandbox's") };
-    };
+    let Some(id) = sandbox else { return Ok((envd::signer(fleet, request)?, false)) };
+    if port == envd::PORT && access.is_none() {
+        return Ok((envd::signer_named(fleet, id, request)?, false));
+    }
     let entry = fleet.find(id).ok_or_else(Problem::gone)?;
-    let facts = lock(&entry.facts);
+    let facts = entry.facts();
     let traffic = header(request, "e2b-traffic-access-token").filter(|_| port != envd::PORT);
-    let is_public = is_by_host
-        && !facts.narrowing.is_private
-        && ![envd::PORT, interpreter::PORT].contains(&port);
-    if is_public
-        || access.is_some_and(|token| is_same(token, &facts.access_token))
+    if access.is_some_and(|token| is_same(token, &facts.access_token))
         || traffic.is_some_and(|token| is_same(token, &facts.traffic_token))
     {
-        return Ok(entry.clone());
+        return Ok((entry, false));
     }
-    refusal(
+    if is_by_host && !facts.narrowing.is_private && ![envd::PORT, interpreter::PORT].contains(&port)
+    {
+        return Ok((entry, true));
+    }
+    Err(Problem::new(
+        StatusCode::UNAUTHORIZED,
         "give this sandbox's token in X-Access-Token, or for its ports in E2B-Traffic-Access-Token",
-    )
+    ))
 }
 
 #[cfg(test)]

@@ -1,19 +1,35 @@
 //! What a sandbox has only while it runs: its guest, its commands, its watches and its last use.
 
-use std::sync::{Arc, Mutex};
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, Weak};
 
-use tokio::sync::{Notify, OnceCell, Semaphore, watch};
+use hyper::StatusCode;
+use tokio::sync::{OnceCell, Semaphore, watch};
 use tokio::time::Instant;
 
 use super::envd::{Accounts, Processes, Watchers};
-use super::lock;
-use super::problem::Problem;
+use super::problem::{Outcome, Problem};
 use super::usage::Samples;
-use crate::Guest;
+use super::{disk, lock};
+use crate::freezer::{FreezeReason, Freezer};
+use crate::machine::Killer;
 use crate::oversight::Oversight;
+use crate::{Guest, Policy, Sandbox};
 
 pub struct Live {
     pub guest: Guest,
+    pub freezer: Freezer,
+    pub killer: Killer,
+    pub vmm_pid: Option<u32>,
+    disk: Weak<File>,
+    /// At least as many bytes as the memory file that the guest was restored from holds.
+    pub restored_bytes: u64,
+    /// Whether the paused folder that it was resumed from is still there.
+    pub has_older_folder: AtomicBool,
+    /// The version of its project's policy file that its own policy was last compared with.
+    pub reviewed_policy: Mutex<Weak<Policy>>,
     pub processes: Processes,
     pub watchers: Watchers,
     pub samples: Samples,
@@ -21,8 +37,6 @@ pub struct Live {
     /// These two bound the calls at once that each hold much memory.
     pub listings: Semaphore,
     pub inputs: Semaphore,
-    /// Its deadline may have moved.
-    pub rescheduled: Notify,
     /// How many requests are under way, and when the last one ended.
     usage: Mutex<(usize, Instant)>,
     is_over: watch::Sender<bool>,
@@ -32,22 +46,48 @@ pub struct Live {
 pub struct InUse(pub Arc<Live>);
 
 impl Live {
-    pub fn new(guest: Guest) -> Arc<Self> {
-        let (processes, watchers, accounts, rescheduled, is_over) = Default::default();
-        let usage = Mutex::new((0, Instant::now()));
-        let (listings, inputs) = (Semaphore::new(2), Semaphore::new(8));
+    pub fn new(sandbox: &Sandbox, restored_bytes: u64) -> Arc<Self> {
         Arc::new(Self {
-            guest,
-            processes,
-            watchers,
+            guest: sandbox.guest().clone(),
+            freezer: sandbox.freezer().clone(),
+            killer: sandbox.killer(),
+            vmm_pid: sandbox.vmm_pid(),
+            disk: sandbox.disk(),
+            restored_bytes,
+            has_older_folder: false.into(),
+            reviewed_policy: Mutex::default(),
+            processes: Processes::default(),
+            watchers: Watchers::default(),
             samples: Samples::default(),
-            accounts,
-            listings,
-            inputs,
-            rescheduled,
-            usage,
-            is_over,
+            accounts: OnceCell::new(),
+            listings: Semaphore::new(2),
+            inputs: Semaphore::new(8),
+            usage: Mutex::new((0, Instant::now())),
+            is_over: watch::Sender::default(),
         })
+    }
+
+    /// How much of the host's disk the guest's own disk takes.
+    pub fn disk_bytes(&self) -> u64 {
+        let disk = self.disk.upgrade().and_then(|disk| disk.metadata().ok());
+        disk.map_or(0, |disk| disk.blocks() * 512)
+    }
+
+    /// A request for a frozen guest is refused, since it would wait without end.
+    pub fn refuse_if_frozen(&self) -> Outcome<()> {
+        let unavailable = |why| Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, why));
+        match self.freezer.reason() {
+            None | Some(FreezeReason::Saved) => Ok(()),
+            Some(FreezeReason::DiskSpace) => {
+                Err(disk::no_space("the sandbox is frozen until its project has disk space again"))
+            }
+            Some(FreezeReason::AuditLog) => {
+                unavailable("the sandbox is frozen until the host can write its audit log again")
+            }
+            Some(FreezeReason::PauseFailed) => {
+                unavailable("the sandbox is frozen until it can be paused; connect to it to go on")
+            }
+        }
     }
 
     pub fn oversight(&self) -> &Arc<Oversight> {
@@ -57,6 +97,11 @@ impl Live {
     pub fn enter(self: &Arc<Self>) -> InUse {
         lock(&self.usage).0 += 1;
         InUse(self.clone())
+    }
+
+    /// Starts the idle limit anew.
+    pub fn note_use(&self) {
+        lock(&self.usage).1 = Instant::now();
     }
 
     pub fn idle_since(&self) -> Instant {

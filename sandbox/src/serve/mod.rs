@@ -16,24 +16,29 @@ mod body;
 mod control;
 pub mod database;
 mod deadline;
+mod disk;
 mod domain;
 mod entry;
 mod envd;
 mod fleet;
 mod grants;
+mod idle;
 mod inside;
 mod interpreter;
 mod live;
+mod memory;
 pub mod otlp;
 mod paging;
 pub mod pool;
 mod ports;
 mod problem;
+mod quarantine;
 mod report;
 mod routes;
 mod server;
 pub mod templates;
 pub mod tls;
+mod upkeep;
 mod usage;
 mod visit;
 mod web;
@@ -41,17 +46,17 @@ mod web;
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::thread;
 use std::time::Duration;
+use std::{process, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::json;
 use tokio::net::TcpListener;
 
 use self::database::Database;
 pub use self::domain::Domain;
 use self::fleet::Fleet;
-use crate::{Home, Installation};
+use crate::{Home, Installation, Size};
 
 const LOCK: &str = "lock";
 const URL: &str = "url";
@@ -63,20 +68,25 @@ pub struct Options {
     pub pools: pool::Options,
     pub emulated: bool,
     pub jailed: bool,
-    /// How long a sandbox may go without a request.
+    /// How long a sandbox may be idle before it is suspended.
     pub idle_limit: Duration,
-    /// How long it may run in all.
+    /// How long it may run after a create or a resume before it is paused.
     pub max_lifetime: Duration,
+    /// How much memory all running sandboxes may have, in place of what the host has.
+    pub max_memory_mib: Option<u64>,
+    /// How much of the home's file system stays free, in place of the default.
+    pub disk_reserve: Option<Size>,
     /// A key for the project `default`.
     pub first_key: Option<String>,
     pub otlp: otlp::Options,
 }
 
-/// Serves until `stop` is ready, and then pauses every sandbox for the next daemon.
+/// Serves until `stop` returns, and then pauses every sandbox for the next daemon. If `stop` returns
+/// again, a drain that cannot finish gives up.
 pub async fn serve(
     mut installation: Installation,
     mut options: Options,
-    stop: impl Future<Output = ()>,
+    mut stop: impl AsyncFnMut(),
 ) -> Result<()> {
     let (database, folder) = (Database::open(&installation.home)?, installation.home.daemon());
     let lock = File::create(folder.join(LOCK))?;
@@ -84,9 +94,15 @@ pub async fn serve(
     let is_free = |_| lock.try_lock().map_err(|_| thread::sleep(Duration::from_millis(10))).is_ok();
     ensure!((0..10).any(is_free), "another daemon is using {}", installation.home.root().display());
     let _ = fs::remove_file(folder.join(URL));
-    if let Some(key) = &options.first_key {
-        database.add_first_key(key).context("BELLGLASS_API_KEY")?;
+    if let Some(key) = &options.first_key
+        && !database.set_variable_key(key).context("BELLGLASS_API_KEY")?
+    {
+        report::error(&anyhow!(
+            "BELLGLASS_API_KEY has been revoked, and opens nothing; replace it"
+        ));
     }
+    database.prepare_for_daemon()?;
+    let second_connection = Database::open(&installation.home)?;
     let listener = TcpListener::bind(options.listen).await;
     let listener =
         listener.with_context(|| format!("cannot listen on {} (--listen)", options.listen))?;
@@ -98,7 +114,7 @@ pub async fn serve(
     let fleet = Fleet::new(installation, database, options)?;
     let url = format!("http://{address}");
     fleet.installation.home.write(&folder.join(URL), url.as_bytes())?;
-    fleet.recover()?;
+    fleet.recover().await?;
     let _ = templates::recover(&fleet).inspect_err(report::error);
     let keeper = fleet.clone();
     tokio::spawn(async move { keeper.pools.keep().await });
@@ -107,16 +123,25 @@ pub async fn serve(
         json!({ "url": url, "domain": fleet.options.domain.authority(), "emulated": fleet.options.emulated }),
     );
     let drained = async {
-        stop.await;
+        stop().await;
         report::event("draining", json!({}));
-        fleet.drain().await;
+        let left_running = fleet.drain(stop()).await;
+        let _ = fleet.database.sync().await.inspect_err(report::error);
         fleet.otlp.flush().await;
+        left_running
     };
-    tokio::select! {
-        () = drained => report::event("stopped", json!({})),
+    let left_running = tokio::select! {
+        left_running = drained => left_running,
         never = server::listen(&fleet, listener, tls) => match never {},
-    }
+        never = upkeep::run(&fleet, second_connection) => match never {},
+    };
+    report::event("stopped", json!({ "not_paused": left_running }));
     report::flush();
+    if left_running > 0 {
+        // Returning would drop those sandboxes, which ends them. The next daemon adopts them as it
+        // would after a crash, unless they were on an emulated host.
+        process::exit(if fleet.options.emulated { 125 } else { 0 });
+    }
     Ok(())
 }
 

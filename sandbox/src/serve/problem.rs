@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use bellglass_protocol::{Failure, FailureKind};
 use hyper::StatusCode;
-use hyper::header::RETRY_AFTER;
+use hyper::header::{HeaderValue, RETRY_AFTER};
 use serde_json::{Value, json};
 
 use super::body::{Response, json_reply};
@@ -20,11 +20,13 @@ pub type Outcome<T = Response> = Result<T, Problem>;
 pub struct Problem {
     pub status: StatusCode,
     message: String,
+    /// Whether the same request would be refused again, however long its client waited.
+    is_lasting: bool,
 }
 
 impl Problem {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: printable_up_to(&message.to_string(), 1000) }
+        Self { status, message: printable_up_to(&message.to_string(), 1000), is_lasting: false }
     }
 
     pub fn invalid(message: impl Display) -> Self {
@@ -41,6 +43,12 @@ impl Problem {
 
     pub fn overloaded(message: impl Display) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, message)
+    }
+
+    /// A refusal at a cap that only the client or the operator can make room under. The SDKs are
+    /// told not to retry it.
+    pub fn over_cap(message: impl Display) -> Self {
+        Self { is_lasting: true, ..Self::overloaded(message) }
     }
 
     pub fn gone() -> Self {
@@ -84,7 +92,12 @@ impl Problem {
 
     pub fn reply(&self, body: &Value) -> Response {
         let mut response = json_reply(self.status, body);
-        if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+        if self.is_lasting {
+            response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
+        } else if matches!(
+            self.status,
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
+        ) {
             response.headers_mut().insert(RETRY_AFTER, 1.into());
         }
         response

@@ -1,7 +1,8 @@
 //! A request that has the right to go inside its sandbox.
 
+use std::sync::Arc;
+
 use sha2::{Digest, Sha256};
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::entry::{Entry, Facts};
 use super::envd::Accounts;
@@ -13,10 +14,9 @@ use crate::guest::Files;
 /// While it lasts, the sandbox is not idle.
 pub struct Visit {
     pub live: InUse,
-    pub facts: Facts,
+    pub facts: Arc<Facts>,
     /// Whom it acts as.
     pub user: Option<String>,
-    _place: OwnedSemaphorePermit,
 }
 
 /// How long it takes says nothing about where they differ.
@@ -26,9 +26,10 @@ pub fn is_same(given: &str, secret: &str) -> bool {
 
 impl Visit {
     pub fn begin(fleet: &Fleet, entry: &Entry) -> Outcome<Self> {
-        let _place = fleet.admission.visit(&entry.project)?;
         let (live, facts) = (entry.live().ok_or_else(Problem::gone)?.enter(), entry.facts());
-        Ok(Self { live, user: facts.user.clone(), facts, _place })
+        live.refuse_if_frozen()?;
+        fleet.discard_older_folder(entry, &live)?;
+        Ok(Self { live, user: facts.user.clone(), facts })
     }
 
     pub fn files(&self) -> Files<'_> {

@@ -3,6 +3,8 @@
 //! Whatever can [`Record`] fills one. It becomes a template's, in a [`Slot`], or a [`paused`] sandbox, or
 //! it lasts only while a fork's children start. No VMM can ever write to a file in one.
 
+mod checksum;
+mod encryption;
 pub mod fingerprint;
 pub mod paused;
 mod record;

@@ -1,40 +1,64 @@
-//! A sandbox at rest: a snapshot with its own image and a manifest, which needs nothing else.
+//! The folder of a paused or saved sandbox: a snapshot with its own image and a manifest.
+//!
+//! The manifest has a checksum of each other file. If the guest has held a secret's real value,
+//! its memory, its disk and those values are encrypted, and the folder needs its home's key.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
+use std::mem;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
 
-use super::{DISK, IMAGE, MEMORY, Record, STATE, STORE, Snapshot, Traits, copy, sync};
-use crate::Home;
+use super::{DISK, IMAGE, MEMORY, Record, STATE, STORE, Snapshot, Traits};
+use super::{checksum, copy, encryption, sync};
 use crate::oversight::Heritage;
 use crate::run_dir::RunDir;
+use crate::{Home, sealing, versioned};
 
 const MANIFEST: &str = "sandbox.json";
 
+/// How the name of a folder begins until it is whole.
+pub const PARTIAL: &str = ".bellglass-partial.";
+
 /// The version of the folder's layout. The state file has a version of its own.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
+
+/// The first format that was released. It has no checksums, and nothing in it is encrypted.
+const OLDEST_FORMAT: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
-    format: u32,
     #[serde(flatten)]
     traits: Traits,
     heritage: Heritage,
+    /// The checksum of each file's plain contents, by the file's name.
+    #[serde(default)]
+    checksums: BTreeMap<String, u32>,
+    /// The sealed [`Secrets`] in base64, if the guest's files are encrypted.
+    sealed: Option<String>,
 }
 
-/// The files with the guest's memory and disk. If they may hold a secret's real value, then so does
-/// the manifest.
+#[derive(Serialize, Deserialize)]
+struct Secrets {
+    /// The real values that the guest was given, which must still be redacted after a resume.
+    values: Vec<Vec<u8>>,
+    file_key: encryption::Key,
+}
+
+const SEALING_CONTEXT: &str = "a paused sandbox's secrets";
+
+/// The files with the guest's memory and disk.
 fn guest_files(traits: &Traits) -> &'static [&'static str] {
     if traits.emulated { &[STORE] } else { &[STATE, MEMORY, DISK] }
 }
 
+/// A folder that has been read and checked.
 pub struct Paused {
     folder: PathBuf,
-    /// Of private files, which a jailed VMM could not read where they are.
+    /// Plain copies of the guest's files, where a VMM could not read those in the folder.
     copies: Option<RunDir>,
     traits: Traits,
     pub heritage: Heritage,
@@ -47,24 +71,19 @@ impl Paused {
     }
 }
 
-/// What the manifest of any version holds.
-#[derive(Deserialize)]
-struct Version {
-    format: u32,
-}
-
 /// What a guest does once it has been saved.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Then {
     Stay,
     RunOn,
 }
 
-/// `folder` appears whole or not at all. If it does not, the guest runs on.
+/// Saves a guest. The `folder` appears whole or not at all, and if it does not, the guest runs on.
 pub fn write(
+    home: &Home,
     recorder: &dyn Record,
     folder: &Path,
-    traits: Traits,
-    heritage: Heritage,
+    (traits, heritage): (Traits, Heritage),
     then: Then,
 ) -> Result<()> {
     let folder = path::absolute(folder)?;
@@ -72,28 +91,24 @@ pub fn write(
     let parent = (folder.parent().filter(|_| is_new))
         .with_context(|| format!("{} exists already; name a new folder", folder.display()))?;
     let mut staging = tempfile::Builder::new()
-        .prefix(".bellglass-partial.")
+        .prefix(PARTIAL)
         .permissions(Permissions::from_mode(0o700))
         .tempdir_in(parent)
         .with_context(|| format!("cannot make a folder in {}", parent.display()))?;
 
     let partial = staging.path();
     recorder.add_image(partial)?;
-    let private = if heritage.has_held_value() {
-        [guest_files(&traits), &[MANIFEST]].concat()
-    } else {
-        Vec::new()
+    let publish = || {
+        write_manifest(home, partial, traits.clone(), heritage.clone())?;
+        sync(partial)?;
+        fs::rename(partial, &folder)?;
+        // The guest runs on after a failure, so no folder may be left that says that it is paused.
+        File::open(parent)
+            .and_then(|parent| parent.sync_all())
+            .inspect_err(|_| _ = fs::rename(&folder, partial))?;
+        anyhow::Ok(())
     };
-    let close = |name| fs::set_permissions(partial.join(name), Permissions::from_mode(0o400));
-    let manifest = serde_json::to_vec(&Manifest { format: FORMAT, traits, heritage })?;
-    let finish = || {
-        fs::write(partial.join(MANIFEST), &manifest)
-            .and_then(|()| private.iter().copied().try_for_each(close))
-            .and_then(|()| sync(partial))
-            .and_then(|()| fs::rename(partial, &folder))
-            .and_then(|()| File::open(parent)?.sync_all())
-            .with_context(|| format!("cannot write {}", folder.display()))
-    };
+    let finish = || publish().with_context(|| format!("cannot write {}", folder.display()));
     match then {
         Then::Stay => recorder.copy_and_hold(partial, &finish)?,
         Then::RunOn => recorder.copy_and_run_on(partial).and_then(|()| finish())?,
@@ -102,30 +117,84 @@ pub fn write(
     Ok(())
 }
 
-pub async fn read(home: &Home, folder: &Path) -> Result<Paused> {
+/// Completes a folder that has the guest's files, and encrypts those if they may hold a secret.
+fn write_manifest(
+    home: &Home,
+    folder: &Path,
+    traits: Traits,
+    mut heritage: Heritage,
+) -> Result<()> {
+    let mut checksums = BTreeMap::from([(IMAGE.into(), checksum::of_image(&folder.join(IMAGE))?)]);
+    for name in guest_files(&traits) {
+        checksums.insert((*name).to_owned(), checksum::of_file(&folder.join(name))?);
+    }
+    let mut sealed = None;
+    if heritage.has_held_value() {
+        let values = mem::take(&mut heritage.values);
+        let secrets = Secrets { values, file_key: bellglass_audit::random()? };
+        for name in guest_files(&traits) {
+            let (plain, encrypted) = (folder.join(name), folder.join("encrypted"));
+            encryption::encrypt(&secrets.file_key, name, &plain, &encrypted)?;
+            fs::rename(encrypted, plain)?;
+        }
+        sealed = Some(sealing::seal_json(home, SEALING_CONTEXT, &secrets)?);
+    }
+    let manifest = Manifest { traits, heritage, checksums, sealed };
+    Ok(fs::write(folder.join(MANIFEST), versioned::to_json(FORMAT, &manifest)?)?)
+}
+
+/// Reads a folder that [`write`] made, and checks each of its files. Blocks.
+pub fn read(home: &Home, folder: &Path) -> Result<Paused> {
     let folder = path::absolute(folder)?;
-    let json = fs::read(folder.join(MANIFEST))
-        .with_context(|| format!("it is not a paused sandbox: cannot read its {MANIFEST}"))?;
-    let damaged = || format!("its {MANIFEST} is damaged");
-    let Version { format } = serde_json::from_slice(&json).with_context(damaged)?;
-    ensure!(format == FORMAT, "it has format {format}, but this build reads format {FORMAT}");
-    let Manifest { traits, heritage, .. } = serde_json::from_slice(&json).with_context(damaged)?;
-    for name in guest_files(&traits).iter().chain(&[IMAGE]) {
+    let Manifest { traits, mut heritage, checksums, sealed } = read_manifest(&folder)?;
+    let names = guest_files(&traits);
+    for name in names.iter().chain(&[IMAGE]) {
         ensure!(folder.join(name).is_file(), "its {name} file is missing");
     }
-    let mut paused = Paused { folder, copies: None, traits, heritage };
-    // QEMU reads a store with our own rights.
-    if !paused.heritage.has_held_value() || paused.traits.emulated {
-        return Ok(paused);
-    }
-    let copies = RunDir::create(home)?;
-    let copying = move || {
-        for name in guest_files(&paused.traits) {
-            let file = File::open(paused.folder.join(name))?;
-            copy(&file, file.metadata()?.len(), &copies.path().join(name))?;
+
+    let mut copies = None;
+    if let Some(sealed) = sealed {
+        let Secrets { values, file_key } = sealing::unseal_json(home, SEALING_CONTEXT, &sealed)
+            .context("it has held a secret, and needs the key of the home that paused it")?;
+        heritage.values = values;
+        let plain = copies.insert(RunDir::create(home)?).path();
+        for name in names {
+            encryption::decrypt(&file_key, name, &folder.join(name), &plain.join(name))
+                .with_context(|| format!("cannot decrypt its {name} file"))?;
         }
-        paused.copies = Some(copies);
-        Ok(paused)
-    };
-    spawn_blocking(copying).await?
+    } else if heritage.has_held_value() {
+        // In the oldest format such files are plain, and closed to the user that a VMM runs as.
+        let plain = copies.insert(RunDir::create(home)?).path();
+        for name in names {
+            let file = File::open(folder.join(name))?;
+            copy(&file, file.metadata()?.len(), &plain.join(name))?;
+        }
+    }
+
+    let paused = Paused { folder, copies, traits, heritage };
+    verify(&paused.snapshot(), &checksums)?;
+    Ok(paused)
+}
+
+fn read_manifest(folder: &Path) -> Result<Manifest> {
+    let json = fs::read(folder.join(MANIFEST))
+        .with_context(|| format!("it is not a paused sandbox: cannot read its {MANIFEST}"))?;
+    let unusable = || format!("its {MANIFEST} is damaged or too new");
+    let format = versioned::format_of(FORMAT, &json).with_context(unusable)?;
+    ensure!(format >= OLDEST_FORMAT, "it has format {format}, which no release wrote");
+    serde_json::from_slice(&json).with_context(unusable)
+}
+
+fn verify(snapshot: &Snapshot, checksums: &BTreeMap<String, u32>) -> Result<()> {
+    for (name, expected) in checksums {
+        let found = match name.as_str() {
+            IMAGE => checksum::of_image(&snapshot.image),
+            name => checksum::of_file(&snapshot.folder.join(name)),
+        };
+        ensure!(
+            found.with_context(|| format!("cannot read its {name} file"))? == *expected,
+            "its {name} file has changed since it was written; restore the folder from a backup"
+        );
+    }
+    Ok(())
 }

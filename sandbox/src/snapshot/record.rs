@@ -21,6 +21,9 @@ pub trait Record {
     /// Fills `folder`. The guest stays paused, and may be so after a failure too.
     fn copy_and_stay(&self, folder: &Path) -> Result<()>;
 
+    /// Stops the guest's vCPUs. It is no error if they are stopped.
+    fn hold(&self) -> Result<()>;
+
     /// It is no error if the guest is running.
     fn run_on(&self) -> Result<()>;
 

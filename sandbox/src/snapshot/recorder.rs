@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
@@ -28,7 +29,7 @@ pub struct Recorder {
     /// The jail's folder.
     pub root: File,
     pub image: File,
-    pub disk: File,
+    pub disk: Arc<File>,
     pub disk_len: u64,
     pub memory_len: u64,
 }
@@ -51,16 +52,16 @@ impl Record for Recorder {
         copied
     }
 
+    fn hold(&self) -> Result<()> {
+        vmm_api::pause(&descriptor_path(&self.api))
+    }
+
     fn run_on(&self) -> Result<()> {
         vmm_api::resume(&descriptor_path(&self.api))
     }
 }
 
 impl Recorder {
-    pub fn hold(&self) -> Result<()> {
-        vmm_api::pause(&descriptor_path(&self.api))
-    }
-
     /// Pauses a guest that was restored with tracking, and gives the pages that it has written.
     pub fn changes(&self) -> Result<File> {
         let api = descriptor_path(&self.api);

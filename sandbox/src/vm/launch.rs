@@ -3,15 +3,17 @@
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bellglass_egress::{GATEWAY, GUEST, MTU};
-use bellglass_protocol::{Exec, Failure, GREETING_PORT, Request};
+use bellglass_protocol::{Exec, Failure, GREETING_PORT, Ready, Request};
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 
 use super::meters::Meters;
-use super::{API, BOOT_ARGS, BOOT_LIMIT, NIC, Parts, VSOCK, Vm, orphan};
+use super::{API, BOOT_ARGS, BOOT_LIMIT, METRICS, NIC, Parts, VSOCK, Vm, dial, orphan};
 use crate::connection::Connection;
 use crate::initrd::agent_initrd;
 use crate::installation::VMM;
@@ -26,7 +28,8 @@ use crate::snapshot::{
 use crate::working_set::WorkingSet;
 use crate::{Installation, SandboxConfig, disk, sparse, vmm_api};
 
-const METRICS: &str = "metrics";
+/// How long a restore waits for the agent's greeting before it starts to dial the agent instead.
+const GREETING_DELAY: Duration = Duration::from_millis(500);
 
 /// All that a boot is made from.
 pub struct Boot<'a> {
@@ -73,7 +76,9 @@ impl<'a> Boot<'a> {
         let folder = folder.to_owned();
         let taken = async {
             warm_up(&original).await?;
-            original.record(move |recorder| recorder.copy_and_hold(&folder, &|| Ok(()))).await
+            // Every clone's start would be slower without the greeting, so this waits for its promise.
+            let _open_in_the_snapshot = original.ask(&Request::GreetAgain).await?;
+            original.with_recorder(move |it| it.copy_and_hold(&folder, &|| Ok(()))).await
         };
         let taken = taken.await;
         original.stop().await;
@@ -124,9 +129,7 @@ impl<'a> Boot<'a> {
         disk::format_from(&blank_disk, &disk)?;
         let traits = self.traits(limits);
         let launch = Launch { installation, jail, image: &self.image, disk, traits };
-        let vm = launch
-            .run("the guest's boot", "--config-file", &self.description(), Persona::New)
-            .await?;
+        let vm = launch.run(Way::Boot, &self.description(), Persona::New).await?;
 
         let settings = &config.template.settings;
         let furnished = async {
@@ -238,7 +241,26 @@ async fn load(
     let mut request = vmm_api::load_request(STATE, MEMORY);
     request[field] = value;
     let launch = Launch { installation, jail, image, disk, traits: traits.clone() };
-    launch.run("the guest's restore", "--load-snapshot", &request.to_string(), persona).await
+    launch.run(Way::Restore, &request.to_string(), persona).await
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Boot,
+    Restore,
+}
+
+/// Returns once the agent of a restored guest takes connections. An agent that was too busy to answer
+/// when its guest was saved sends no greeting.
+async fn reach_silent_agent(jail: &Jail) -> Ready {
+    loop {
+        sleep(GREETING_DELAY).await;
+        if let Ok(vsock) = jail.pin_socket(VSOCK)
+            && dial(vsock.into()).await.is_ok()
+        {
+            return Ready { init_at: Duration::ZERO, ready_at: Duration::ZERO };
+        }
+    }
 }
 
 struct Launch<'a> {
@@ -250,8 +272,12 @@ struct Launch<'a> {
 }
 
 impl Launch<'_> {
-    /// Gives `json` to the VMM under `flag`, and returns once the guest is fit to take commands.
-    async fn run(self, what: &str, flag: &str, json: &str, persona: Persona) -> Result<Vm> {
+    /// Gives `json` to the VMM, and returns once the guest is fit to take commands.
+    async fn run(self, way: Way, json: &str, persona: Persona) -> Result<Vm> {
+        let (what, flag) = match way {
+            Way::Boot => ("the guest's boot", "--config-file"),
+            Way::Restore => ("the guest's restore", "--load-snapshot"),
+        };
         let Self { installation, mut jail, image, disk, traits } = self;
         jail.show(image.to_owned(), IMAGE);
         jail.create_file("vm.json")?.write_all(json.as_bytes())?;
@@ -260,8 +286,10 @@ impl Launch<'_> {
         let image =
             File::open(image).with_context(|| format!("cannot read {}", image.display()))?;
         let (root, disk_len) = (jail.open_root()?, disk.metadata()?.len());
+        let metrics = traits.limits.limit_disk_rate().then(|| jail.create_file(METRICS));
+        let metrics = metrics.transpose()?;
         if jail.is_lasting {
-            orphan::keep_disks(&jail, &disk, (&image, image_path))?;
+            orphan::keep_files(&jail, &disk, (&image, image_path), metrics.as_ref())?;
         }
 
         let greetings = jail
@@ -269,15 +297,18 @@ impl Launch<'_> {
             .context("cannot listen for the guest")?;
         let mut command = jail.command(installation)?;
         command.args(["--api-sock", API, flag, "vm.json"]);
-        let mut metrics = None;
-        if traits.limits.limit_disk_rate() {
-            metrics = Some(jail.create_file(METRICS)?);
+        if metrics.is_some() {
             command.args(["--metrics-path", METRICS]);
         }
         let vmm = jail.spawn(command)?;
 
         let greeting = async {
-            let ready = Connection::new(greetings.accept().await?.0).greeting().await?;
+            let greeting = async { Connection::new(greetings.accept().await?.0).greeting().await };
+            let ready = tokio::select! {
+                biased;
+                ready = greeting => ready?,
+                ready = reach_silent_agent(&jail), if way == Way::Restore => ready,
+            };
             let (vsock, api) = (jail.pin_socket(VSOCK)?, jail.pin_socket(API)?);
             let meters = Meters::start(traits.limits, &vmm, &api, metrics).await?;
             Ok((ready, vsock, jail.pin_socket(NIC)?, api, meters))
@@ -290,7 +321,7 @@ impl Launch<'_> {
             }
         };
         let memory_len = u64::from(traits.memory_mib) << 20;
-        let recorder = Recorder { api, root, image, disk, disk_len, memory_len };
+        let recorder = Recorder { api, root, image, disk: disk.into(), disk_len, memory_len };
         let vm = Vm::of(Parts { vmm, ready, vsock, nic, meters, recorder, jail }, &traits);
         // Not on the greeting's connection, which any process in a restored guest could have made.
         if let Err(error) = vm.ask(&refresh::request(persona)?).await {

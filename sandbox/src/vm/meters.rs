@@ -10,7 +10,6 @@ use tokio::task::spawn_blocking;
 use crate::limits::{DiskMeter, Limit, Limits, Throttle};
 use crate::machine::Machine;
 
-#[derive(Default)]
 pub struct Meters {
     cpu: Option<Throttle>,
     disk: Option<Arc<Mutex<DiskMeter>>>,

@@ -5,6 +5,7 @@ mod launch;
 mod meters;
 mod orphan;
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -14,10 +15,11 @@ use bellglass_protocol::{AGENT_PORT, Ready, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 pub use self::launch::Boot;
 use self::meters::Meters;
-pub use self::orphan::Orphan;
+pub use self::orphan::{LeftJail, Note};
 use crate::connection::Connection;
 use crate::jail::Jail;
 use crate::limits::Limit;
@@ -45,6 +47,12 @@ const VSOCK: &str = "vsock";
 const NIC: &str = "nic";
 const API: &str = "api";
 
+/// The file in which a VMM says whether its disk's rate has been limited.
+const METRICS: &str = "metrics";
+
+/// How long a snapshot waits for the agent to promise a greeting after a restore.
+const GREETING_PROMISE_LIMIT: Duration = Duration::from_secs(2);
+
 /// Dropping it ends the guest and deletes its disk. [`Vm::stop`] also waits for that.
 pub struct Vm {
     pub vmm: Machine,
@@ -54,7 +62,8 @@ pub struct Vm {
     nic: OwnedFd,
     meters: Meters,
     /// Locked for a whole snapshot, so that no other resumes the guest in the middle of it.
-    recorder: Arc<Mutex<Recorder>>,
+    pub recorder: Arc<Mutex<Recorder>>,
+    pub disk: Arc<File>,
     jail: Jail,
 }
 
@@ -74,11 +83,12 @@ impl Vm {
         Parts { vmm, ready, vsock, nic, meters, recorder, jail }: Parts,
         traits: &Traits,
     ) -> Self {
+        let disk = recorder.disk.clone();
         let (vsock, recorder) = (Arc::new(vsock), Arc::new(Mutex::new(recorder)));
         let socket = vsock.clone();
         let guest = Guest::over(move || dial(socket.clone()));
         let guest = guest.of_sandbox(vmm.ending(), traits.process.clone(), &traits.limits);
-        Self { vmm, ready, guest, vsock, nic, meters, recorder, jail }
+        Self { vmm, ready, guest, vsock, nic, meters, recorder, disk, jail }
     }
 
     /// Boots a guest or clones its template's snapshot, which is made first if need be.
@@ -136,16 +146,23 @@ impl Vm {
     }
 
     pub async fn stop(self) {
-        self.vmm.stop().await;
+        let Self { vmm, recorder, disk, jail, .. } = self;
+        vmm.stop().await;
+        // Freeing a large disk takes long.
+        let _ = spawn_blocking(move || drop((jail, recorder, disk))).await;
     }
 
     /// Runs `job` on a thread, where it carries on if this is cancelled. So the guest is never
     /// left paused halfway.
+    ///
+    /// The agent is asked to greet whoever restores the snapshot, which makes a restore quicker. A
+    /// snapshot needs no consent from the guest, so it is taken even if the agent does not answer.
     pub async fn record<T: Send + 'static>(
         &self,
         job: impl FnOnce(&Recorder) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let _open_in_the_snapshot = self.ask(&Request::GreetAgain).await?;
+        let promise = timeout(GREETING_PROMISE_LIMIT, self.ask(&Request::GreetAgain));
+        let _open_in_the_snapshot = promise.await;
         self.with_recorder(job).await
     }
 
@@ -157,7 +174,12 @@ impl Vm {
         let recorder = self.recorder.clone();
         let job =
             spawn_blocking(move || job(&recorder.lock().unwrap_or_else(PoisonError::into_inner)));
-        self.vmm.expect("the snapshot", SNAPSHOT_LIMIT, async { Ok(job.await?) }).await?
+        // Each request to the VMM has a time limit. The job as a whole has none, since it cannot be
+        // stopped, and would go on to pause a guest that its caller took for running.
+        match job.await? {
+            Err(_) if self.vmm.ending().has_come() => Err(self.vmm.ending().wait().await),
+            outcome => outcome,
+        }
     }
 
     async fn ask(&self, request: &Request) -> Result<Connection> {

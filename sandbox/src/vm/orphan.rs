@@ -1,101 +1,153 @@
-//! A VM that outlived the daemon that started it.
+//! The jails that an earlier daemon left, and the VMMs that may still run in them.
 //!
-//! All that the next one needs is beside its jail, where the VMM cannot change it.
+//! All that the next daemon needs is beside each jail, where the VMM cannot change it. Nothing here
+//! ends a VMM or deletes its disk except [`LeftJail::destroy`].
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::PoisonError;
 
 use anyhow::{Context, Result};
 use bellglass_protocol::Ready;
 use rustix::fs::{AtFlags, CWD, linkat};
+use rustix::process::Signal;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::meters::Meters;
-use super::{API, NIC, Parts, VSOCK, Vm};
-use crate::Home;
+use super::{API, METRICS, NIC, Parts, VSOCK, Vm};
 use crate::child::Survivor;
 use crate::jail::{self, Jail};
 use crate::machine::Machine;
 use crate::run_dir::descriptor_path;
 use crate::snapshot::{DISK, IMAGE, Recorder, Traits};
+use crate::versioned;
 
 const NOTE: &str = "sandbox.json";
+const NOTE_FORMAT: u32 = 1;
 
+/// The file that makes a VM adoptable. The sandbox layer's own part of it is `owners`.
 #[derive(Serialize, Deserialize)]
-struct Note<T> {
+pub struct Note<T> {
     ready: Ready,
     disk_len: u64,
-    owners: T,
+    pub owners: T,
 }
 
-/// Dropping it ends the guest and deletes its disk.
-pub struct Orphan {
-    vmm: Survivor,
-    jail: Jail,
-    ready: Ready,
-    disk_len: u64,
+/// A jail whose daemon has gone.
+pub struct LeftJail {
+    folder: PathBuf,
+    /// The VMM, unless it has ended.
+    vmm: Option<Survivor>,
 }
 
-pub(super) fn keep_disks(
+/// Links the VMM's files beside its jail, so that the next daemon need not trust what is inside.
+pub(super) fn keep_files(
     jail: &Jail,
     disk: &File,
     (image, image_path): (&File, &Path),
+    metrics: Option<&File>,
 ) -> Result<()> {
     let link = |file, name| {
         linkat(CWD, descriptor_path(file), CWD, jail.beside(name), AtFlags::SYMLINK_FOLLOW)
     };
     link(disk, DISK).context("cannot link the guest's disk")?;
-    // One on another file system is in the cache, from which nothing is removed.
+    if let Some(metrics) = metrics {
+        link(metrics, METRICS).context("cannot link the VMM's metrics")?;
+    }
+    // An image on another file system is in the cache, which keeps what a sandbox uses.
     Ok(link(image, IMAGE).or_else(|_| symlink(image_path.canonicalize()?, jail.beside(IMAGE)))?)
 }
 
 impl Vm {
-    /// Lets the next daemon adopt it, if it is a daemon's. `owners` comes back with its [`Orphan`].
-    pub fn leave_note<T: Serialize>(&self, owners: impl FnOnce() -> T) -> Result<()> {
-        if self.jail.is_lasting {
-            let disk_len = self.recorder.lock().unwrap_or_else(PoisonError::into_inner).disk_len;
-            let note = Note { ready: self.ready, disk_len, owners: owners() };
-            fs::write(self.jail.beside(NOTE), serde_json::to_vec(&note)?)?;
-        }
-        Ok(())
+    /// Lets the next daemon adopt this VM. `owners` comes back from [`LeftJail::note`].
+    pub fn leave_note(&self, owners: impl Serialize) -> Result<()> {
+        let disk_len = self.disk.metadata()?.len();
+        let note = versioned::to_json(NOTE_FORMAT, &Note { ready: self.ready, disk_len, owners })?;
+        let partial = self.jail.beside("sandbox.partial");
+        fs::write(&partial, note)?;
+        Ok(fs::rename(partial, self.jail.beside(NOTE))?)
+    }
+
+    /// Completes an adoption. From now on, dropping this VM ends it and deletes its disk.
+    pub fn take_ownership(&mut self) {
+        self.vmm.take_ownership();
+        self.jail.take_ownership();
     }
 }
 
-impl Orphan {
-    /// Those with a note. Every other jail of `home`'s is cleared away, with its VMM.
-    pub fn all<T: DeserializeOwned>(home: &Home) -> Result<Vec<(Self, T)>> {
-        home.make_folder(&home.jails())?;
-        let mut found = Vec::new();
-        for folder in fs::read_dir(home.jails())? {
-            let (jail, vmm) = Jail::inherit(folder?.path())?;
-            let note = serde_json::from_slice(&fs::read(jail.beside(NOTE)).unwrap_or_default());
-            if let (Some(vmm), Ok(Note { ready, disk_len, owners })) = (vmm, note) {
-                found.push((Self { vmm, jail, ready, disk_len }, owners));
-            }
-        }
-        Ok(found)
+impl LeftJail {
+    pub fn open(folder: PathBuf) -> Result<Self> {
+        let vmm = Jail::inherit(folder.clone())?.find_vmm()?;
+        Ok(Self { folder, vmm })
     }
 
-    /// `traits` must have no limit that slows a VMM down, since that limit's meter is gone.
-    pub async fn adopt(self, traits: &Traits) -> Result<Vm> {
-        let Self { vmm, jail, ready, disk_len } = self;
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The guest's private disk.
+    pub fn disk(&self) -> PathBuf {
+        self.folder.join(DISK)
+    }
+
+    pub fn has_vmm(&self) -> bool {
+        self.vmm.as_ref().is_some_and(|vmm| !vmm.has_ended())
+    }
+
+    /// A jail has no note until its sandbox is in the database, so no client knows of such a one.
+    pub fn note<T: DeserializeOwned>(&self) -> Result<Option<Note<T>>> {
+        let json = match fs::read(self.folder.join(NOTE)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            json => json?,
+        };
+        let note = versioned::from_json(NOTE_FORMAT, &json);
+        note.map(Some).with_context(|| format!("cannot read its {NOTE}"))
+    }
+
+    /// Stops the VMM until a daemon adopts it, since nothing holds it to its limits meanwhile.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+    }
+
+    /// Ends the VMM and deletes its disk. Blocks.
+    pub fn destroy(&self) -> Result<()> {
+        self.signal(Signal::KILL);
+        fs::remove_dir_all(&self.folder)
+            .with_context(|| format!("cannot remove {}", self.folder.display()))
+    }
+
+    /// Connects to the VM. Until [`Vm::take_ownership`], dropping the result leaves the VM as it is.
+    pub async fn adopt<T>(&self, note: &Note<T>, traits: &Traits) -> Result<Vm> {
+        let process = self.vmm.as_ref().context("the VMM has ended")?.try_clone()?;
+        process.signal(Signal::CONT);
+        let jail = Jail::inherit(self.folder.clone())?;
         let recorder = Recorder {
             api: jail.pin_socket(API)?,
             root: jail.open_root()?,
-            image: File::open(jail.beside(IMAGE)).context("its image is gone")?,
-            disk: File::open(jail.beside(DISK))?,
-            disk_len,
+            image: File::open(jail.beside(IMAGE)).context("the guest's image is gone")?,
+            disk: File::open(jail.beside(DISK)).context("the guest's disk is gone")?.into(),
+            disk_len: note.disk_len,
             memory_len: u64::from(traits.memory_mib) << 20,
         };
         let (vsock, nic) = (jail.pin_socket(VSOCK)?, jail.pin_socket(NIC)?);
-        let (vmm, meters) = (Machine::adopt(jail::NAME, vmm)?, Meters::default());
-        let vm = Vm::of(Parts { vmm, ready, vsock, nic, meters, recorder, jail }, traits);
-        // The daemon may have died in the middle of a snapshot.
+        let vmm = Machine::adopt(jail::NAME, process)?;
+        let metrics = traits.limits.limit_disk_rate().then(|| File::open(jail.beside(METRICS)));
+        let meters =
+            Meters::start(traits.limits, &vmm, &recorder.api, metrics.transpose()?).await?;
+        let parts = Parts { vmm, ready: note.ready, vsock, nic, meters, recorder, jail };
+        let vm = Vm::of(parts, traits);
+        // The daemon may have died while the guest was frozen, or in the middle of a snapshot.
         vm.wake().await?;
         vm.recorder.lock().unwrap_or_else(PoisonError::into_inner).tidy();
         Ok(vm)
+    }
+
+    fn signal(&self, signal: Signal) {
+        if let Some(vmm) = &self.vmm {
+            vmm.signal(signal);
+        }
     }
 }

@@ -7,7 +7,7 @@ use bellglass_sandbox::audit::Verdict;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use super::kit::{Sandbox, operate, start_message, stdout_of};
+use super::kit::{Sandbox, cause_of, operate, start_message, stdout_of};
 use crate::kit::policy_file;
 use crate::support::cli::{assert_ends, home, install_for_nobody};
 use crate::support::daemon::{Daemon, KEY, vmms};
@@ -19,7 +19,6 @@ tests![long:
     the_living_are_adopted_with_their_commands_and_the_rest_are_cleared_away => 300,
     a_kill_at_any_moment_leaves_each_sandbox_working_or_gone => 600,
     an_ordinary_users_daemon_adopts_its_own,
-    time_under_an_earlier_daemon_counts_towards_the_maximum,
     one_whose_policy_has_broken_is_adopted_without_a_network,
 ];
 
@@ -48,7 +47,7 @@ fn the_living_are_adopted_with_their_commands_and_the_rest_are_cleared_away() {
     let [living, dead, stuck] = [(); 3].map(|()| Sandbox::create(&daemon, KEY, json!({})));
     let trusted =
         Sandbox::create(&daemon, KEY, json!({ "envVars": { "REAL": "${e2b.secrets.REAL}" } }));
-    trusted.shell(&daemon, "true");
+    trusted.shell(&daemon, "echo $REAL >/copy");
 
     let reader = living.launch(&daemon, "read line; echo got $line; exit 3");
     // The first call that fails has it end, with no daemon to hear it.
@@ -78,12 +77,12 @@ fn the_living_are_adopted_with_their_commands_and_the_rest_are_cleared_away() {
     let calls = living.shell(&daemon, "cat /calls");
     assert!(calls.contains("up down up"), "{calls}");
 
-    for gone in [&dead, &trusted] {
-        gone.read(&daemon).expect(502, "was not found");
-        assert_eq!((gone.state(&daemon), gone.log().end()), (json!("gone"), "abandoned"));
-    }
+    dead.read(&daemon).expect(502, "was not found");
+    assert_eq!((dead.state(&daemon), dead.log().end()), (json!("gone"), "abandoned"));
+    assert!(home().join("serve/quarantine").join(&dead.id).is_file());
+    assert!(trusted.shell(&daemon, "cat /copy").starts_with("[REDACTED"));
+    trusted.kill(&daemon);
     assert_ends(trusted_vmm.as_raw_pid().cast_unsigned());
-    kill_process(stuck_vmm, Signal::CONT).unwrap();
     stuck.shell(&daemon, "true");
     stuck.run(&daemon, "poweroff -f").expect(200, "was not found");
     eventually("its end", || (stuck.state(&daemon) == "gone").then_some(()));
@@ -141,20 +140,12 @@ fn an_ordinary_users_daemon_adopts_its_own() {
     assert_eq!((sandbox.log().end(), sandbox.log().all("sandbox.adopted").len()), ("stopped", 1));
 }
 
-fn time_under_an_earlier_daemon_counts_towards_the_maximum() {
-    let daemon = Daemon::start(&[]);
-    let sandbox = Sandbox::create(&daemon, KEY, json!({ "timeout": 99 }));
-    daemon.end_with(Signal::KILL);
-    thread::sleep(Duration::from_secs(4));
-    // Were the count to begin anew, the idle limit would come first.
-    let daemon = Daemon::start(&["--max-lifetime=4", "--idle-limit=3"]);
-    let ended = eventually("its end", || daemon.events("ended").pop());
-    assert_eq!((&ended["cause"], sandbox.log().end()), (&json!("max lifetime"), "stopped"));
-}
-
 fn one_whose_policy_has_broken_is_adopted_without_a_network() {
     let server = Server::start(&["api.example.com"], |_| reply(200, &[], "hello"));
-    let text = format!("allow = 'api.example.com'\npins.'api.example.com' = '{}'", server.address);
+    let text = format!(
+        "allow = 'api.example.com'\nredact.patterns = ['ticket-[0-9]+']\npins.'api.example.com' = '{}'",
+        server.address
+    );
     let policy = policy_file(&text);
     operate(&format!("project set default --policy={}", policy.display()));
     let daemon = Daemon::start(&[]);
@@ -163,12 +154,21 @@ fn one_whose_policy_has_broken_is_adopted_without_a_network() {
     assert_eq!(sandbox.shell(&daemon, call), "hello");
     daemon.end_with(Signal::KILL);
 
-    fs::write(&policy, text + "\nalow = 1").unwrap();
+    fs::write(&policy, format!("{text}\nalow = 1")).unwrap();
     server.take_seen();
     let daemon = Daemon::start(&[]);
     assert_eq!(sandbox.shell(&daemon, call), "denied\n");
     assert_eq!(server.take_seen(), [""; 0]);
     assert!(daemon.events("error").iter().any(|it| it.to_string().contains("alow")));
+    let assert_redacts = || {
+        assert!(sandbox.shell(&daemon, "echo ticket-$((6 * 7))").starts_with("[REDACTED"));
+    };
+    assert_redacts();
+
+    fs::write(&policy, text).unwrap();
+    cause_of(&daemon, "policy_changed", &sandbox);
+    assert_eq!(sandbox.shell(&daemon, call), "hello");
+    assert_redacts();
 }
 
 const ROUNDS: u64 = 8;

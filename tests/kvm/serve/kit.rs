@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::cli::{Outcome, bellglass};
 use crate::support::daemon::{Daemon, KEY, Reply};
+use crate::support::eventually;
 use crate::support::log::Log;
 
 pub struct Sandbox {
@@ -96,6 +97,12 @@ impl Sandbox {
     pub fn log(&self) -> Log {
         Log::of(self.id.parse().unwrap())
     }
+}
+
+/// Waits for the daemon to log `event` for the sandbox, and gives the first such event's cause.
+pub fn cause_of(daemon: &Daemon, event: &str, sandbox: &Sandbox) -> Value {
+    let find = || daemon.events(event).into_iter().find(|it| it["sandbox"] == sandbox.id);
+    eventually(event, find)["cause"].take()
 }
 
 pub fn start_message(script: &str) -> Vec<u8> {

@@ -1,7 +1,9 @@
-//! The daemon's guards, deadlines and restarts, by plain HTTP. The SDKs' own tests have the rest.
+//! The daemon's guards and restarts, by plain HTTP. The SDKs' own tests have the rest.
 
 mod adoption;
+mod capacity;
 mod cli;
+mod deadlines;
 mod forms;
 mod kit;
 mod logs;
@@ -9,21 +11,23 @@ mod network;
 mod output;
 mod pools;
 mod ports;
+mod recovery;
 mod release;
+mod revocation;
 mod secrets;
 mod templates;
 mod usage;
 mod web;
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::Write;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::json;
 
 use self::kit::{Sandbox, as_client, operate, request};
 use crate::kit::policy_file;
-use crate::support::cli::{Outcome, assert_no_run_folder, bellglass, children, home};
+use crate::support::cli::{Outcome, assert_no_run_folder, bellglass, home};
 use crate::support::daemon::{Daemon, KEY, Reply};
 use crate::support::eventually;
 
@@ -31,7 +35,6 @@ tests![
     every_route_is_only_for_its_own_tenant_and_within_its_caps => 300,
     sandboxes_outlast_a_restart_and_a_sigkill => 300,
 ];
-tests![long: deadlines_hold_and_a_stuck_guest_or_client_holds_up_nobody => 300];
 
 const CONTROL: [&str; 10] = [
     "GET ",
@@ -103,7 +106,7 @@ fn every_route_is_only_for_its_own_tenant_and_within_its_caps() {
 
     let over = request(&daemon, &other_key, json!({}));
     over.expect(429, "cap of 1 sandboxes");
-    assert!(over.head.contains("retry-after: 1"));
+    assert!(over.head.contains("should-retry: false"));
     daemon
         .call(&other_key, &format!("POST /sandboxes/{}/fork", theirs.id), json!({}))
         .expect(429, "cap");
@@ -126,7 +129,7 @@ fn every_route_is_only_for_its_own_tenant_and_within_its_caps() {
     // Neither of these says how long it is, and neither ends.
     let start = format!("POST /sandboxes HTTP/1.1\r\nHost: a\r\nX-API-Key: {KEY}\r\n");
     let chunked = "Connection: close\r\nTransfer-Encoding: chunked\r\n\r\n800000\r\n";
-    for (rest, length, status) in [("X-Long: ", 128 << 10, 431), (chunked, (4 << 20) + 1, 413)] {
+    for (rest, length, status) in [("X-Long: ", 32 << 10, 431), (chunked, (4 << 20) + 1, 413)] {
         let request = [start.as_bytes(), rest.as_bytes(), &vec![b'a'; length]].concat();
         Reply::read(daemon.open(&request)).expect(status, "");
     }
@@ -184,6 +187,13 @@ fn sandboxes_outlast_a_restart_and_a_sigkill() {
     let [parent, retry] =
         [0, 1].map(create).map(|stream| Sandbox::of(&Reply::read(stream).expect(201, "")));
     assert_eq!(parent.id, retry.id);
+    let create_again = |daemon: &Daemon, body: &[u8]| {
+        daemon.ask("POST /sandboxes", &[("X-API-Key", KEY), ("Idempotency-Key", "once")], body)
+    };
+    let reordered = br#"{ "memoryMB": 48, "templateID": "minimal" }"#;
+    create_again(&daemon, reordered).expect(201, &parent.id);
+    let offline = br#"{"templateID":"minimal","memoryMB":48,"allow_internet_access":false}"#;
+    create_again(&daemon, offline).expect(409, "a different request");
     parent.write(&daemon, "before the fork");
     let child = as_client(&format!("fork {}", &parent.id[..8]));
     let connect = |daemon: &Daemon, id: &str| {
@@ -208,6 +218,7 @@ fn sandboxes_outlast_a_restart_and_a_sigkill() {
     let daemon = Daemon::start(&[]);
     parent.read(&daemon).expect(200, "before the fork");
     parent.kill(&daemon);
+    create_again(&daemon, reordered).expect(409, "has ended");
     assert_eq!((parent.log().all("sandbox.adopted").len(), parent.log().end()), (1, "stopped"));
     as_client(&format!("resume {}", child.id));
     child.read(&daemon).expect(200, "the child's");
@@ -218,51 +229,4 @@ fn sandboxes_outlast_a_restart_and_a_sigkill() {
         assert_eq!(fs::read_dir(home().join(folder)).unwrap().count(), 0, "{folder}");
     }
     assert_no_run_folder(&home());
-}
-
-fn deadlines_hold_and_a_stuck_guest_or_client_holds_up_nobody() {
-    let daemon = Daemon::start(&["--idle-limit=15", "--max-lifetime=25"]);
-    let mut silent = daemon.open(b"GET /sandboxes HTTP/1.1\r\n");
-    let slow = daemon.open(
-        format!("POST /sandboxes HTTP/1.0\r\nX-API-Key: {KEY}\r\nContent-Length: 9\r\n\r\n{{")
-            .as_bytes(),
-    );
-
-    let busy = Sandbox::create(&daemon, KEY, json!({}));
-    let vmm = Pid::from_raw(children(daemon.child.id())[0].cast_signed()).unwrap();
-    kill_process(vmm, Signal::STOP).unwrap();
-    daemon
-        .call(KEY, &format!("POST /sandboxes/{}/timeout", busy.id), json!({ "timeout": 25 }))
-        .expect(204, "");
-    let stuck = daemon.send("GET /files?path=/note", &busy.headers(), b"");
-
-    let [brief, saved] = [false, true]
-        .map(|pauses| Sandbox::create(&daemon, KEY, json!({ "timeout": 1, "autoPause": pauses })));
-    let crashing = Sandbox::create(&daemon, KEY, json!({}));
-    crashing.run(&daemon, "poweroff -f").expect(200, "was not found");
-    let idle = Sandbox::create(&daemon, KEY, json!({ "timeout": 10 }));
-    daemon
-        .call(KEY, &format!("POST /sandboxes/{}/timeout", idle.id), json!({ "timeout": 25 }))
-        .expect(204, "");
-
-    Reply::read(stuck).expect(502, "was not found");
-    let cause = |event, sandbox: &Sandbox| {
-        eventually(event, || {
-            daemon.events(event).into_iter().find(|it| it["sandbox"] == sandbox.id)
-        })["cause"]
-            .take()
-    };
-    assert_eq!(
-        [&brief, &crashing, &idle].map(|it| cause("ended", it)),
-        ["timeout", "guest ended", "idle"]
-    );
-    assert_eq!(cause("ended", &busy), "max lifetime");
-    assert_eq!(
-        (cause("paused", &saved), saved.state(&daemon)),
-        (json!("timeout"), json!("paused"))
-    );
-    saved.kill(&daemon);
-    assert_eq!(saved.log().end(), "stopped");
-    Reply::read(slow).expect(408, "30 s");
-    assert!(silent.read_to_end(&mut Vec::new()).is_ok());
 }

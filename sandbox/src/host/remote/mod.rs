@@ -51,7 +51,7 @@ pub struct RemoteVm {
     tunnel: Arc<Tunnel>,
     limits: Limits,
     /// Locked for a whole snapshot, since there is one drive for them all.
-    recorder: Arc<Mutex<RemoteRecorder>>,
+    pub(super) recorder: Arc<Mutex<RemoteRecorder>>,
 }
 
 impl RemoteVm {
@@ -153,6 +153,11 @@ impl RemoteVm {
 
     pub async fn nic(&self) -> Result<DuplexStream> {
         self.tunnel.connect(Socket::Nic).await
+    }
+
+    /// The emulated host's own disk, which holds the guest's.
+    pub fn disk(&self) -> &Arc<File> {
+        self.emulator.scratch()
     }
 
     pub fn killer(&self) -> Killer {

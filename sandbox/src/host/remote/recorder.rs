@@ -37,6 +37,10 @@ impl Record for RemoteRecorder {
         self.copy(folder, true)
     }
 
+    fn hold(&self) -> Result<()> {
+        self.ask(Question::Hold)
+    }
+
     fn run_on(&self) -> Result<()> {
         self.ask(Question::RunOn)
     }

@@ -5,22 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use bellglass_audit::Timestamp;
+use bellglass_audit::{Timestamp, hex};
 use hyper::StatusCode;
+use hyper::header::HeaderValue;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
 
 use super::describe::credentials;
 use super::network::Network;
 use super::{Others, timeout_of};
 use crate::limits::DEFAULT_DISK_SIZE;
-use crate::serve::body::{Request, header, json_reply, read_json};
-use crate::serve::database::Project;
+use crate::serve::body::{Request, json_reply, read_json};
 use crate::serve::database::templates::Traits;
-use crate::serve::entry::Facts;
-use crate::serve::fleet::{Fleet, Seed};
-use crate::serve::grants::{self, split_secrets};
+use crate::serve::database::{Creation, Project};
+use crate::serve::entry::{Entry, Facts};
+use crate::serve::fleet::{Fleet, Seed, TokenHolders};
+use crate::serve::grants::{self, LogSettings, split_secrets};
 use crate::serve::problem::{Outcome, Problem};
 use crate::serve::templates::{self, Found, check_shape, usual_process};
 use crate::template::Process;
@@ -28,6 +30,11 @@ use crate::{SandboxConfig, Template};
 
 /// For its metadata, its variables and its hosts together, all of which are kept for its whole life.
 const LONGEST_FACTS: usize = 64 << 10;
+
+/// Of its metadata, and again of its variables. Each takes far more memory than a short text does.
+const MAX_ENTRIES: usize = 1024;
+
+const LONGEST_IDEMPOTENCY_KEY: usize = 255;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -48,18 +55,19 @@ struct Wish {
     others: Others,
 }
 
-pub async fn create(fleet: Arc<Fleet>, project: Project, request: Request) -> Outcome {
-    let idempotency_key = header(&request, "idempotency-key").map(str::to_owned);
-    let wish: Wish = read_json(request).await?;
-    // A retry that overtakes its first attempt waits for that.
-    let _only_attempt = fleet.attempt(&project, idempotency_key.as_deref()).await;
-    let earlier = idempotency_key.as_ref().and_then(|key| {
-        fleet.all().into_iter().find(|it| {
-            it.project == project.name && it.facts().idempotency_key.as_ref() == Some(key)
-        })
-    });
-    if let Some(entry) = earlier {
-        return Ok(json_reply(StatusCode::CREATED, &credentials(&entry)));
+pub async fn create(fleet: Arc<Fleet>, project: Project, key: String, request: Request) -> Outcome {
+    let idempotency_key = request.headers().get("idempotency-key").cloned();
+    let body: Value = read_json(request).await?;
+    let creation = idempotency_key.map(|key| creation_of(&key, &body)).transpose()?;
+    let wish: Wish = serde_json::from_value(body)
+        .map_err(|error| Problem::invalid(format!("the request's JSON: {error}")))?;
+    let mut _only_attempt = None;
+    if let Some(creation) = &creation {
+        // A retry that overtakes its first attempt waits for that.
+        _only_attempt = Some(fleet.attempt(&project, &creation.idempotency_key).await);
+        if let Some(entry) = earlier_result(&fleet, &project, creation)? {
+            return Ok(json_reply(StatusCode::CREATED, &credentials(&fleet, &entry, &key)?));
+        }
     }
 
     wish.others.refuse(
@@ -80,6 +88,7 @@ pub async fn create(fleet: Arc<Fleet>, project: Project, request: Request) -> Ou
                 jailed: fleet.options.jailed,
                 emulated: fleet.options.emulated,
                 policy: policy.clone(),
+                limits: project.limits.or(usual.limits),
                 ..usual
             };
             let traits = traits_of(&config);
@@ -94,8 +103,9 @@ pub async fn create(fleet: Arc<Fleet>, project: Project, request: Request) -> Ou
     let Traits { cpus, memory_mib, disk_mib, user, folder, mut env } = traits;
     check_shape(&project, Some(cpus), Some(memory_mib))?;
     env.extend(wish.env_vars.unwrap_or_default());
+    check_variables(&env)?;
     split_secrets(env.clone(), &policy)?;
-    let facts = Facts {
+    let mut facts = Facts {
         user,
         folder,
         template: name.clone(),
@@ -106,24 +116,73 @@ pub async fn create(fleet: Arc<Fleet>, project: Project, request: Request) -> Ou
         env,
         narrowing,
         pauses_at_deadline: wish.auto_pause == Some(true),
-        idempotency_key,
+        log_settings: None,
         // These are set when it has started.
         access_token: String::new(),
         traffic_token: String::new(),
+        token_holders: TokenHolders::default(),
         started_at: Timestamp(0),
         ends_at: Timestamp(0),
         has_run_for: Duration::ZERO,
         running_since: Timestamp(0),
         was_drained: false,
+        was_idle: false,
     };
     if json!(facts).to_string().len() > LONGEST_FACTS {
         return Err(Problem::invalid(format!(
             "metadata, envVars and network may have {LONGEST_FACTS} bytes together"
         )));
     }
-    let entry = fleet.create(&project, seed, facts, timeout).await?;
+    if facts.metadata.len().max(facts.env.len()) > MAX_ENTRIES {
+        return Err(Problem::invalid(format!(
+            "metadata and envVars may have {MAX_ENTRIES} entries each"
+        )));
+    }
+    facts.log_settings = Some(LogSettings::of(&policy));
+    let entry = fleet.create(&project, seed, facts, timeout, creation.as_ref()).await?;
     templates::note_start(&fleet, &project, &name);
-    Ok(json_reply(StatusCode::CREATED, &credentials(&entry)))
+    Ok(json_reply(StatusCode::CREATED, &credentials(&fleet, &entry, &key)?))
+}
+
+/// The hash is of the parsed body, so that the order and the spacing of its fields do not count.
+fn creation_of(idempotency_key: &HeaderValue, body: &Value) -> Outcome<Creation> {
+    let key = idempotency_key.to_str().ok().filter(|key| key.len() <= LONGEST_IDEMPOTENCY_KEY);
+    let key = key.ok_or_else(|| {
+        Problem::invalid(format!(
+            "an Idempotency-Key is at most {LONGEST_IDEMPOTENCY_KEY} characters of ASCII"
+        ))
+    })?;
+    let request_hash = hex(&Sha256::digest(body.to_string()));
+    Ok(Creation { idempotency_key: key.to_owned(), request_hash })
+}
+
+/// The sandbox that an earlier request with the same idempotency key made.
+fn earlier_result(
+    fleet: &Fleet,
+    project: &Project,
+    creation: &Creation,
+) -> Outcome<Option<Arc<Entry>>> {
+    let earlier = fleet.database.creation(&project.name, &creation.idempotency_key)?;
+    let Some((id, request_hash)) = earlier else { return Ok(None) };
+    let conflict = |why| Problem::new(StatusCode::CONFLICT, format!("{why}; use a new key"));
+    if request_hash.is_some_and(|hash| hash != creation.request_hash) {
+        return Err(conflict("the Idempotency-Key was used for a different request".to_owned()));
+    }
+    let ended = || conflict(format!("the Idempotency-Key made the sandbox {id}, which has ended"));
+    fleet.find(&id).map(Some).ok_or_else(ended)
+}
+
+/// A variable that no process can have would fail every command of the sandbox.
+fn check_variables(env: &BTreeMap<String, String>) -> Outcome<()> {
+    for (name, value) in env {
+        if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+            return Err(Problem::invalid(format!(
+                "envVars: {name:?} cannot be a variable; a name is not empty and has no = or NUL, \
+                 and a value has no NUL"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn traits_of(config: &SandboxConfig) -> Traits {

@@ -3,16 +3,19 @@
 use serde_json::{Value, json};
 
 use crate::serve::entry::Entry;
+use crate::serve::fleet::Fleet;
+use crate::serve::problem::Outcome;
 
 /// The SDKs decide by it what they may ask of a guest. The next ones add file metadata.
 pub const ENVD_VERSION: &str = "0.5.7";
 
-/// All that a client needs in order to use it.
-pub fn credentials(entry: &Entry) -> Value {
+/// All that a client needs in order to use it. Revoking the client's `key` takes that away again.
+pub fn credentials(fleet: &Fleet, entry: &Entry, key: &str) -> Outcome<Value> {
+    fleet.note_token_holder(entry, key)?;
     let (facts, mut described) = (entry.facts(), details(entry));
-    described["envdAccessToken"] = facts.access_token.into();
-    described["trafficAccessToken"] = facts.traffic_token.into();
-    described
+    described["envdAccessToken"] = facts.access_token.as_str().into();
+    described["trafficAccessToken"] = facts.traffic_token.as_str().into();
+    Ok(described)
 }
 
 pub fn details(entry: &Entry) -> Value {

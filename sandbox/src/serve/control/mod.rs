@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use self::describe::credentials;
 use super::body::{Request, header, json_reply, no_content, read_json};
 use super::database::Project;
-use super::entry::{Entry, Life, from_now};
+use super::entry::{Entry, Life};
 use super::fleet::{Fleet, not_running};
 use super::problem::{Outcome, Problem};
 use super::{templates, usage};
@@ -30,6 +30,8 @@ const MAX_FORKS: usize = 100;
 struct Order {
     timeout: Option<u32>,
     count: Option<usize>,
+    #[serde(rename = "requireHealthyGuest")]
+    requires_healthy_guest: Option<bool>,
     #[serde(flatten)]
     others: Others,
 }
@@ -63,20 +65,30 @@ pub async fn answer(fleet: &Arc<Fleet>, request: Request) -> Outcome {
         let entry = fleet.find(id).filter(|entry| entry.project == project.name);
         entry.ok_or_else(|| not_running(&Life::Gone))
     };
-    if let ["sandboxes", id, ..] = route[..]
-        && (method != Method::GET || route.len() > 2)
+    if let ["sandboxes", id, ref action @ ..] = route[..]
         && let Ok(entry) = find(id)
     {
-        entry.settled().await;
+        if let ["fork" | "snapshots" | "metrics" | "network"] = action {
+            fleet.wake(&entry).await?;
+        }
+        if let Some(live) = entry.live() {
+            live.note_use();
+        }
     }
+    if method != Method::GET {
+        fleet.policies.refresh(&project).await;
+    }
+    let key = key_of(&request)?.to_owned();
     let fleet = fleet.clone();
     match (method.as_str(), &route[..]) {
-        ("POST", ["sandboxes"]) => to_the_end(create::create(fleet, project, request)).await,
+        ("POST", ["sandboxes"]) => to_the_end(create::create(fleet, project, key, request)).await,
         ("GET", ["sandboxes"]) => list::list(&fleet, &project, &request, versioned.is_some()),
         ("GET", ["sandboxes", "metrics"]) => {
             Err(Problem::unsupported("many sandboxes' metrics at once"))
         }
-        ("GET", ["sandboxes", id]) => Ok(json_reply(StatusCode::OK, &credentials(&*find(id)?))),
+        ("GET", ["sandboxes", id]) => {
+            Ok(json_reply(StatusCode::OK, &credentials(&fleet, &*find(id)?, &key)?))
+        }
         ("DELETE", ["sandboxes", id]) => {
             let entry = find(id)?;
             to_the_end(async move { fleet.kill(&entry).await.map(|()| no_content()) }).await
@@ -86,7 +98,8 @@ pub async fn answer(fleet: &Arc<Fleet>, request: Request) -> Outcome {
             ["sandboxes", id, verb @ ("connect" | "resume" | "timeout" | "pause" | "fork")],
         ) => {
             let (entry, verb, order) = (find(id)?, (*verb).to_owned(), read_json(request).await?);
-            to_the_end(async move { act(&fleet, &project, &entry, &verb, order).await }).await
+            to_the_end(async move { act(&fleet, (&project, &key), &entry, &verb, order).await })
+                .await
         }
         ("POST", ["sandboxes", id, "snapshots"]) => {
             let entry = find(id)?;
@@ -98,9 +111,11 @@ pub async fn answer(fleet: &Arc<Fleet>, request: Request) -> Outcome {
             to_the_end(network::update(fleet, project, entry, request)).await
         }
         (_, ["templates" | "snapshots", ..]) => {
-            templates::answer(fleet, project, &route, request).await
+            once_synced(&fleet, templates::answer(fleet.clone(), project, &route, request)).await
         }
-        (_, ["secrets", rest @ ..]) => secrets::answer(&fleet, &project, rest, request).await,
+        (_, ["secrets", rest @ ..]) => {
+            once_synced(&fleet, secrets::answer(&fleet, &project, rest, request)).await
+        }
         (_, ["sandboxes", id, what, ..]) => {
             find(id).and(Err(Problem::unsupported(format!("a sandbox's {what}"))))
         }
@@ -112,11 +127,25 @@ pub async fn answer(fleet: &Arc<Fleet>, request: Request) -> Outcome {
 }
 
 pub fn authenticate(fleet: &Fleet, request: &Request) -> Outcome<Project> {
+    let project = fleet.database.project_of(key_of(request)?)?;
+    project.ok_or_else(|| Problem::new(StatusCode::UNAUTHORIZED, "the API key is not valid"))
+}
+
+fn key_of(request: &Request) -> Outcome<&str> {
     let bearer = || header(request, "authorization")?.strip_prefix("Bearer ");
-    let refusal = |why| Problem::new(StatusCode::UNAUTHORIZED, why);
-    let key = header(request, "x-api-key").or_else(bearer);
-    let key = key.ok_or_else(|| refusal("give a key in X-API-Key; `bellglass env` prints one"))?;
-    fleet.database.project_of(key)?.ok_or_else(|| refusal("the API key is not valid"))
+    header(request, "x-api-key").or_else(bearer).ok_or_else(|| {
+        Problem::new(
+            StatusCode::UNAUTHORIZED,
+            "give a key in X-API-Key; `bellglass env` prints one",
+        )
+    })
+}
+
+/// Holds an answer back until what it tells of would outlast a power cut.
+async fn once_synced(fleet: &Fleet, answer: impl Future<Output = Outcome>) -> Outcome {
+    let response = answer.await?;
+    fleet.database.sync().await?;
+    Ok(response)
 }
 
 /// A client that leaves must not leave a sandbox halfway between two states.
@@ -126,7 +155,7 @@ pub async fn to_the_end(work: impl Future<Output = Outcome> + Send + 'static) ->
 
 async fn act(
     fleet: &Arc<Fleet>,
-    project: &Project,
+    (project, key): (&Project, &str),
     entry: &Arc<Entry>,
     verb: &str,
     order: Order,
@@ -134,22 +163,25 @@ async fn act(
     let facts = entry.facts();
     let usual = json!({
         "memory": true, "cpuCount": facts.cpus, "memoryMB": facts.memory_mib, "autoPause": facts.pauses_at_deadline,
-        // No guest is paused unless its agent has just answered.
-        "requireHealthyGuest": true,
     });
     order.others.refuse(&usual)?;
     if (order.count.is_some() && verb != "fork") || (order.timeout.is_some() && verb == "pause") {
         return Err(Problem::invalid("only fork takes a count, and pause takes no timeout"));
     }
+    if order.requires_healthy_guest.is_some() && verb != "pause" {
+        return Err(Problem::invalid("only pause takes requireHealthyGuest"));
+    }
     let timeout = timeout_of(fleet, order.timeout)?;
     match verb {
-        "pause" => fleet.pause(entry).await.map(|()| no_content()),
+        "pause" => {
+            if order.requires_healthy_guest == Some(true) {
+                require_answer(entry).await?;
+            }
+            fleet.pause(entry).await.map(|()| no_content())
+        }
         "timeout" => {
-            let life = entry.life.lock().await;
             order.timeout.ok_or_else(|| Problem::invalid("give a timeout, in seconds"))?;
-            entry.live().ok_or_else(|| not_running(&life))?;
-            fleet.update(entry, |facts| facts.ends_at = from_now(timeout))?;
-            Ok(no_content())
+            fleet.set_timeout(entry, timeout).await.map(|()| no_content())
         }
         "fork" => {
             let count =
@@ -157,17 +189,29 @@ async fn act(
             let count = count
                 .ok_or_else(|| Problem::invalid(format!("count must be from 1 to {MAX_FORKS}")))?;
             let children = fleet.fork(project, entry, count, timeout).await?;
-            let children = children.iter().map(|child| json!({ "sandbox": credentials(child) }));
-            Ok(json_reply(StatusCode::CREATED, &children.collect()))
+            let describe =
+                |child: &Arc<Entry>| Ok(json!({ "sandbox": credentials(fleet, child, key)? }));
+            let children = children.iter().map(describe).collect::<Outcome<_>>()?;
+            Ok(json_reply(StatusCode::CREATED, &children))
         }
         _ => {
             let is_new = fleet.connect(project, entry, timeout).await? || verb == "resume";
             Ok(json_reply(
                 if is_new { StatusCode::CREATED } else { StatusCode::OK },
-                &credentials(entry),
+                &credentials(fleet, entry, key)?,
             ))
         }
     }
+}
+
+/// A pause needs no answer from the guest, unless its client asks for one.
+async fn require_answer(entry: &Entry) -> Outcome<()> {
+    let Some(live) = entry.live() else { return Ok(()) };
+    live.refuse_if_frozen()?;
+    live.guest.usage().await.map(drop).map_err(|_| {
+        let why = "the guest does not answer, so it was not paused; leave out requireHealthyGuest";
+        Problem::new(StatusCode::SERVICE_UNAVAILABLE, why)
+    })
 }
 
 fn timeout_of(fleet: &Fleet, seconds: Option<u32>) -> Outcome<Duration> {

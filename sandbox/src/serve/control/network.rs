@@ -53,7 +53,7 @@ struct Update {
     network: Network,
 }
 
-/// What it leaves out is cleared. Only whether the sandbox's ports are private stays.
+/// What it leaves out is cleared. But private ports stay private, unless it says otherwise.
 pub async fn update(
     fleet: Arc<Fleet>,
     project: Project,
@@ -61,12 +61,10 @@ pub async fn update(
     request: Request,
 ) -> Outcome {
     let Update { allow_internet_access, network } = read_json(request).await?;
-    let is_private = entry.facts().narrowing.is_private;
-    if network.allow_public_traffic == Some(is_private) {
-        return Err(Problem::unsupported("a change of allowPublicTraffic"));
-    }
-    let narrowing = network.narrowing(allow_internet_access != Some(false))?;
-    let narrowing = Narrowing { is_private, ..narrowing };
+    let stays_private =
+        entry.facts().narrowing.is_private && network.allow_public_traffic.is_none();
+    let mut narrowing = network.narrowing(allow_internet_access != Some(false))?;
+    narrowing.is_private |= stays_private;
 
     // A pause or a fork has either the old network or the new, in its facts as in its policy.
     let life = entry.life.lock().await;
@@ -108,7 +106,8 @@ impl Network {
                 return Err(Problem::invalid(format!("rules: {host} is there twice")));
             }
         }
-        let is_private = self.allow_public_traffic == Some(false);
+        // A public port is a way out for data, so a sandbox with no internet has one only by asking.
+        let is_private = self.allow_public_traffic.map_or(denies_the_rest, |is_public| !is_public);
         let narrowing = Narrowing { only, except, is_private, rules };
         if json!(narrowing).to_string().len() > LONGEST {
             return Err(Problem::invalid(format!("network may have {LONGEST} bytes")));

@@ -8,8 +8,9 @@ use bellglass_policy::Reference;
 use rusqlite::OptionalExtension;
 use serde::{Deserialize, Serialize};
 
-use super::Database;
+use super::{Database, PLAIN};
 use crate::serve::lock;
+use crate::versioned;
 
 pub const SCHEMA: &str = "
     CREATE TABLE secrets (
@@ -45,7 +46,7 @@ impl Database {
         let sql = "SELECT facts FROM secrets WHERE project = ? AND name > ? ORDER BY name LIMIT ?";
         let mut all = connection.prepare(sql)?;
         let all = all.query_map((project, last, most), |row| row.get::<_, String>(0))?;
-        all.map(|facts| Ok(serde_json::from_str(&facts?)?)).collect()
+        all.map(|facts| versioned::from_json(PLAIN, facts?.as_bytes())).collect()
     }
 
     pub fn count_secrets(&self, project: &str) -> Result<u32> {
@@ -56,7 +57,7 @@ impl Database {
     pub fn secret(&self, project: &str, id_or_name: &str) -> Result<Option<Secret>> {
         let sql = "SELECT facts FROM secrets WHERE project = ? AND lower(?) IN (id, name)";
         let facts = lock(&self.0).query_row(sql, [project, id_or_name], |row| row.get(0));
-        Ok(facts.optional()?.map(|facts: String| serde_json::from_str(&facts)).transpose()?)
+        facts.optional()?.map(|it: String| versioned::from_json(PLAIN, it.as_bytes())).transpose()
     }
 
     /// Its id, its name and its value.
@@ -71,7 +72,8 @@ impl Database {
     }
 
     pub fn put_secret(&self, project: &str, secret: &Secret, sealed: &[u8]) -> Result<()> {
-        let (Secret { id, name, reference, .. }, facts) = (secret, serde_json::to_string(secret)?);
+        let Secret { id, name, reference, .. } = secret;
+        let facts = versioned::to_json(PLAIN, secret)?;
         let sql = "INSERT INTO secrets VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (id) DO UPDATE
             SET facts = ?5, sealed = ?6";
         lock(&self.0).execute(sql, (id, project, name, reference, facts, sealed))?;

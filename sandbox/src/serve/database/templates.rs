@@ -8,8 +8,9 @@ use rusqlite::{OptionalExtension, Params};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Database;
-use crate::serve::lock;
+use super::{Database, PLAIN};
+use crate::serve::{lock, report};
+use crate::versioned;
 
 pub const SCHEMA: &str = "
     CREATE TABLE templates (
@@ -100,20 +101,25 @@ impl Status {
     }
 }
 
-/// One of a build's log.
+/// One line of a build's log. It is stored in the format of its build's record.
 pub type Line = (Timestamp, String);
 
 impl Database {
     /// By its id, or else by its name.
     pub fn holding(&self, project: &str, name: &str) -> Result<Option<Holding>> {
-        let sql =
-            "SELECT facts FROM templates WHERE project = ?1 AND ?2 IN (id, name) ORDER BY id = ?2";
-        Ok(self.select(sql, [project, name])?.pop())
+        let sql = "SELECT id, facts FROM templates WHERE project = ?1 AND ?2 IN (id, name) ORDER BY id = ?2";
+        self.select(sql, [project, name])?.pop().transpose()
     }
 
-    /// The oldest come first.
+    /// Those that can be read, the oldest first.
     pub fn holdings(&self, project: &str) -> Result<Vec<Holding>> {
-        self.select("SELECT facts FROM templates WHERE project = ? ORDER BY rowid", [project])
+        let sql = "SELECT id, facts FROM templates WHERE project = ? ORDER BY rowid";
+        Ok(self.select(sql, [project])?.into_iter().flatten().collect())
+    }
+
+    /// Every project's templates and snapshots, each with the error that keeps it from being read.
+    pub fn all_holdings(&self) -> Result<Vec<Result<Holding>>> {
+        self.select("SELECT id, facts FROM templates", [])
     }
 
     pub fn count_holdings(&self, project: &str, is_snapshot: bool) -> Result<u32> {
@@ -130,7 +136,11 @@ impl Database {
         let Holding { id, project, name, snapshot, .. } = holding;
         let sql = "INSERT INTO templates VALUES (?1, ?2, ?3, ?4, ?5)
             ON CONFLICT (id) DO UPDATE SET facts = ?5";
-        let facts = serde_json::to_string(holding)?;
+        // A snapshot's record has its sandbox's variables.
+        let facts = match snapshot {
+            Some(_) => self.seal(id, holding)?,
+            None => versioned::to_json(PLAIN, holding)?,
+        };
         lock(&self.0).execute(sql, (id, project, name, snapshot.is_some(), facts))?;
         Ok(())
     }
@@ -146,7 +156,7 @@ impl Database {
         let prune = "DELETE FROM builds WHERE id IN (SELECT id FROM builds
             WHERE template = ? AND status != 'building' ORDER BY rowid DESC LIMIT -1 OFFSET ?)";
         connection.execute(prune, (template, KEPT_BUILDS - 1))?;
-        let row = (id, template, status.name(), serde_json::to_string(build)?);
+        let row = (id, template, status.name(), versioned::to_json(PLAIN, build)?);
         connection.execute("INSERT INTO builds VALUES (?, ?, ?, ?)", row)?;
         Ok(())
     }
@@ -156,7 +166,7 @@ impl Database {
         let build = Attempt { status, updated_at: Timestamp::now(), ..build.clone() };
         let mut connection = lock(&self.0);
         let transaction = connection.transaction()?;
-        let row = (build.status.name(), serde_json::to_string(&build)?, &build.id);
+        let row = (build.status.name(), versioned::to_json(PLAIN, &build)?, &build.id);
         if transaction.execute("UPDATE builds SET status = ?, facts = ? WHERE id = ?", row)? == 1 {
             let mut insert = transaction.prepare("INSERT INTO build_lines VALUES (?, ?, ?)")?;
             for (number, line) in (0u32..).zip(log) {
@@ -168,24 +178,40 @@ impl Database {
 
     /// The oldest come first.
     pub fn builds_of(&self, template: &str) -> Result<Vec<Attempt>> {
-        self.select("SELECT facts FROM builds WHERE template = ? ORDER BY rowid", [template])
+        self.select_builds("template = ?", [template])
     }
 
     pub fn unfinished_builds(&self) -> Result<Vec<Attempt>> {
-        self.select("SELECT facts FROM builds WHERE status IN ('waiting', 'building')", [])
+        self.select_builds("status IN ('waiting', 'building')", [])
     }
 
     /// Only a finished build has any here.
     pub fn build_lines(&self, build: &str, offset: u32, limit: u32) -> Result<Vec<Line>> {
         let sql =
             "SELECT facts FROM build_lines WHERE build = ? AND number >= ? ORDER BY number LIMIT ?";
-        self.select(sql, (build, offset, limit))
-    }
-
-    fn select<T: DeserializeOwned>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
         let connection = lock(&self.0);
         let mut statement = connection.prepare(sql)?;
-        let rows = statement.query_map(params, |row| row.get::<_, String>(0))?;
+        let rows = statement.query_map((build, offset, limit), |row| row.get::<_, String>(0))?;
         rows.map(|facts| Ok(serde_json::from_str(&facts?)?)).collect()
+    }
+
+    /// The builds that meet an SQL `condition`. One that cannot be read is reported and left out.
+    fn select_builds(&self, condition: &str, params: impl Params) -> Result<Vec<Attempt>> {
+        let sql = format!("SELECT id, facts FROM builds WHERE {condition} ORDER BY rowid");
+        let builds = self.select(&sql, params)?.into_iter();
+        Ok(builds.filter_map(|build| build.inspect_err(report::error).ok()).collect())
+    }
+
+    /// `sql` selects an id and facts. Each row is read, or fails to be, by itself.
+    fn select<T: DeserializeOwned>(
+        &self,
+        sql: &str,
+        params: impl Params,
+    ) -> Result<Vec<Result<T>>> {
+        let connection = lock(&self.0);
+        let mut statement = connection.prepare(sql)?;
+        let rows = statement.query_map(params, |row| <(String, String)>::try_from(row))?;
+        let read = |(id, facts): (String, String)| self.read_facts(&id, &facts);
+        Ok(rows.map(|row| read(row?)).collect())
     }
 }

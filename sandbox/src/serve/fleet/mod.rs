@@ -1,37 +1,53 @@
-//! Every sandbox of the daemon's, and each change of its state: its [`birth`], its [`rest`] or end,
-//! and its [`recovery`] by the next daemon.
+//! Every sandbox of the daemon's, and each change of its state.
 //!
 //! A sandbox is paused if its folder exists, which arrives and leaves by one rename. So after a crash
 //! the disk alone says which of the database's sandboxes can still be resumed.
 
 mod birth;
+mod drain;
+mod end;
+mod pause;
 mod recovery;
-mod rest;
+mod resume;
+mod tokens;
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::thread;
+use std::{fs, io, thread};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use hyper::StatusCode;
 use serde_json::json;
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, Semaphore};
+use tokio::task::spawn_blocking;
 
 pub use self::birth::Seed;
+pub use self::pause::PauseCause;
+pub use self::tokens::TokenHolders;
 use super::admission::{Admission, Share, Usage};
-use super::database::Database;
-use super::entry::{Entry, Facts, Life};
+use super::database::{Database, Project};
+use super::disk::Disk;
+use super::entry::{Entry, Facts, Life, Shares};
+use super::grants::PolicyCache;
 use super::live::Live;
 use super::otlp::Otlp;
 use super::pool::Pools;
 use super::problem::{Outcome, Problem};
 use super::templates::Templates;
 use super::web::Web;
-use super::{Options, deadline, envd, lock, report, usage};
-use crate::{Installation, Sandbox};
+use super::{Options, deadline, envd, lock, memory, report, token, usage};
+use crate::sandbox::RestoreOptions;
+use crate::{Installation, Policy, Sandbox};
 
 const SEAT: Usage = Usage { sandboxes: 1, memory_mib: 0 };
+
+/// How many suspended sandboxes a new daemon resumes at once unasked. A request does not wait for them.
+const UNASKED_RESUMES: usize = 2;
+
+/// How many random bytes end the name of a paused folder that is being deleted.
+const DISCARD_SUFFIX_LEN: usize = 4;
 
 type Turn = tokio::sync::Mutex<()>;
 
@@ -39,6 +55,8 @@ pub struct Fleet {
     pub installation: Installation,
     pub database: Database,
     pub admission: Admission,
+    pub disk: Disk,
+    pub policies: PolicyCache,
     pub options: Options,
     pub pools: Pools,
     pub templates: Templates,
@@ -47,15 +65,22 @@ pub struct Fleet {
     entries: Mutex<HashMap<String, Arc<Entry>>>,
     /// The creations under way, by their project and idempotency key.
     attempts: Mutex<HashMap<(String, String), Weak<Turn>>>,
+    /// The number of the last revocation of a key that every sandbox has been checked against.
+    last_revocation: AtomicU32,
+    unasked_resumes: Semaphore,
     is_draining: AtomicBool,
     /// Whatever starts a guest holds it for reading.
     starting: RwLock<()>,
 }
 
-/// Whether a guest may have commands from before it came to us.
+/// What a guest had done before it came to this daemon.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Past {
+    /// It is a new clone of a template, with no commands.
     Blank,
+    /// It comes from a saved folder that takes so many bytes.
+    Saved(u64),
+    /// It is a fork, or has been adopted.
     Used,
 }
 
@@ -65,20 +90,25 @@ impl Fleet {
         database: Database,
         options: Options,
     ) -> Result<Arc<Self>> {
-        let (entries, attempts, is_draining, starting, templates, web) = Default::default();
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let max_memory_mib = options.max_memory_mib.map_or_else(memory::for_sandboxes, Ok)?;
         Ok(Arc::new(Self {
-            admission: Admission::new(thread::available_parallelism().map_or(1, usize::from)),
+            admission: Admission::new(cores, max_memory_mib),
+            disk: Disk::new(&installation.home, options.disk_reserve)?,
+            policies: PolicyCache::default(),
             otlp: Otlp::new(&options.otlp, &installation.home)?,
             pools: Pools::open(&installation, &options)?,
             installation,
             database,
             options,
-            templates,
-            web,
-            entries,
-            attempts,
-            is_draining,
-            starting,
+            templates: Templates::default(),
+            web: Web::default(),
+            entries: Mutex::default(),
+            attempts: Mutex::default(),
+            last_revocation: 0.into(),
+            unasked_resumes: Semaphore::new(UNASKED_RESUMES),
+            is_draining: false.into(),
+            starting: RwLock::default(),
         }))
     }
 
@@ -94,20 +124,22 @@ impl Fleet {
         self.is_draining.load(Ordering::Relaxed)
     }
 
-    /// Changes its facts, in the database first.
+    /// Changes its facts, in the database first. That outlasts the daemon, but not yet a power cut,
+    /// which ends a running sandbox anyway.
     pub fn update(&self, entry: &Entry, change: impl FnOnce(&mut Facts)) -> Result<()> {
-        // A power cut ends a running sandbox anyway.
-        self.database.unsynced(|| self.update_durably(entry, change))
+        let mut facts = lock(&entry.facts);
+        let mut changed = Facts::clone(&facts);
+        change(&mut changed);
+        self.database.put_sandbox(&entry.id, &entry.project, &changed)?;
+        *facts = Arc::new(changed);
+        entry.changed.notify_one();
+        Ok(())
     }
 
-    fn update_durably(&self, entry: &Entry, change: impl FnOnce(&mut Facts)) -> Result<()> {
-        let mut facts = lock(&entry.facts);
-        let mut changed = facts.clone();
-        change(&mut changed);
-        self.database.put_sandbox(&entry.id, &entry.project, &serde_json::to_string(&changed)?)?;
-        *facts = changed;
-        entry.live().inspect(|live| live.rescheduled.notify_one());
-        Ok(())
+    /// Changes the facts of a sandbox that is or will be on the disk, and so outlasts a power cut.
+    async fn update_durably(&self, entry: &Entry, change: impl FnOnce(&mut Facts)) -> Result<()> {
+        self.update(entry, change)?;
+        self.database.sync().await
     }
 
     /// Whatever starts a guest holds this, and a drain waits for it.
@@ -118,27 +150,85 @@ impl Fleet {
         })
     }
 
-    fn set_running(
-        self: &Arc<Self>,
-        entry: &Arc<Entry>,
-        sandbox: Sandbox,
-        (seat, memory): (Share, Share),
-        past: Past,
-    ) -> Life {
-        let live = Live::new(sandbox.guest().clone());
-        *lock(&entry.live) = Some(live.clone());
-        tokio::spawn(deadline::enforce(self.clone(), entry.clone(), live.clone()));
-        tokio::spawn(usage::keep_sampling(live.clone(), sandbox.vmm_pid(), entry.facts().cpus));
-        match past {
-            Past::Blank => drop(live.processes.inherited.set(())),
-            Past::Used => drop(tokio::spawn(async move { envd::inherit(&live).await })),
-        }
-        self.otlp.follow(sandbox.id());
-        Life::Running { sandbox: sandbox.into(), seat, memory }
+    /// Makes a sandbox known, and starts the task that enforces its deadlines.
+    fn insert(self: &Arc<Self>, entry: &Arc<Entry>) {
+        lock(&self.entries).insert(entry.id.clone(), entry.clone());
+        tokio::spawn(deadline::enforce(self.clone(), entry.clone()));
     }
 
-    fn note_log(&self, entry: &Entry, sandbox: &Sandbox) -> Result<()> {
-        self.database.unsynced(|| self.database.note_log(sandbox.id(), &entry.id, &entry.project))
+    /// Puts a guest that has started into service. `life` is the locked [`Entry::life`].
+    fn set_running(&self, entry: &Entry, life: &mut Life, guest: (Sandbox, Past), shares: Shares) {
+        let (sandbox, past) = guest;
+        let (cpus, memory_mib) = {
+            let facts = lock(&entry.facts);
+            (facts.cpus, facts.memory_mib)
+        };
+        let restored_bytes = match past {
+            Past::Blank => super::disk::TEMPLATE_MEMORY,
+            Past::Saved(bytes) => bytes,
+            Past::Used => u64::from(memory_mib) << 20,
+        };
+        let live = Live::new(&sandbox, restored_bytes);
+        *lock(&entry.live) = Some(live.clone());
+        tokio::spawn(usage::keep_sampling(live.clone(), sandbox.vmm_pid(), cpus));
+        if past == Past::Blank {
+            let _ = live.processes.inherited.set(());
+        } else {
+            tokio::spawn(async move { envd::inherit(&live).await });
+        }
+        self.otlp.follow(sandbox.id());
+        entry.set_life(life, Life::Running { sandbox: sandbox.into(), shares });
+    }
+
+    /// Takes what a new running sandbox needs of its project's caps and of the host's.
+    fn reserve(&self, project: &Project, facts: &Facts) -> Outcome<Shares> {
+        let seat = self.admission.reserve(project, SEAT)?;
+        Ok(Shares { seat, _compute: self.reserve_compute(project, facts)? })
+    }
+
+    fn reserve_compute(&self, project: &Project, facts: &Facts) -> Outcome<Share> {
+        self.admission.reserve_with_cpus(project, memory_of(facts), facts.cpus)
+    }
+
+    fn restore_options(&self, project: &Project, policy: Arc<Policy>) -> RestoreOptions {
+        let Options { jailed, emulated, .. } = self.options;
+        RestoreOptions { jailed, policy, limits: project.limits, allows_emulation: emulated }
+    }
+
+    fn project_of(&self, entry: &Entry) -> Result<Project> {
+        self.database.project(&entry.project)?.context("the sandbox's project is gone")
+    }
+
+    fn paused_folders(&self) -> PathBuf {
+        self.installation.home.daemon().join("paused")
+    }
+
+    fn folder_of(&self, id: &str) -> PathBuf {
+        self.paused_folders().join(id)
+    }
+
+    /// Deletes a sandbox's paused folder, if it has one. That needs no free space, and it has failed
+    /// only if the folder is still there. The future ends when the folder cannot come back.
+    fn discard_folder(&self, id: &str) -> Result<impl Future<Output = ()> + use<>> {
+        let bin = self.folder_of(&format!("{id}.{}", token::<DISCARD_SUFFIX_LEN>()?));
+        let renamed = match fs::rename(self.folder_of(id), &bin) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            renamed => Some(renamed.context("cannot delete a paused sandbox's folder")?),
+        };
+        let parent = self.paused_folders();
+        let deletion = renamed.map(|()| {
+            spawn_blocking(move || {
+                fs::File::open(parent)?.sync_all()?;
+                fs::remove_dir_all(bin)
+            })
+        });
+        Ok(async move {
+            if let Some(deletion) = deletion
+                && let Ok(Err(error)) = deletion.await
+            {
+                report::error(&anyhow::Error::from(error).context("cannot delete a paused folder"));
+            }
+        })
     }
 }
 
@@ -146,7 +236,7 @@ fn memory_of(facts: &Facts) -> Usage {
     Usage { sandboxes: 0, memory_mib: facts.memory_mib.into() }
 }
 
-fn announce(event: &str, entry: &Entry, cause: &str) {
+pub fn announce(event: &str, entry: &Entry, cause: &str) {
     report::event(event, json!({ "sandbox": entry.id, "project": entry.project, "cause": cause }));
     report::count("changes_total", &format!("event=\"{event}\",cause=\"{cause}\""), 1.0);
 }
@@ -156,6 +246,7 @@ pub fn not_running(life: &Life) -> Problem {
         Life::Paused { .. } => {
             Problem::new(StatusCode::CONFLICT, "the sandbox is paused; connect to it first")
         }
-        _ => Problem::not_found("the sandbox was not found"),
+        Life::Gone => Problem::not_found("the sandbox was not found"),
+        _ => Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the sandbox is not ready; try again"),
     }
 }

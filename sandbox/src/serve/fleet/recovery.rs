@@ -1,156 +1,281 @@
-//! What a daemon does with all that the last one left: it adopts the living, resumes the drained, and
-//! clears up after the dead.
+//! What a daemon does with all that the last one left.
+//!
+//! It destroys only what no client can know of. What it cannot read stays where it is, and what has
+//! no owner is set aside. Either is reported, and neither keeps the rest from being recovered.
 
-use std::collections::HashMap;
-use std::fs;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::{fs, mem};
 
 use anyhow::{Context, Result};
-use bellglass_audit::{SandboxId, Store, Terms};
-use serde_json::json;
-use tokio::sync::OwnedRwLockWriteGuard;
+use bellglass_audit::{SandboxId, Terms};
+use tokio::task::spawn_blocking;
 
-use super::{Fleet, Past, SEAT, announce, memory_of};
+use super::{DISCARD_SUFFIX_LEN, Fleet, Past, SEAT, announce, memory_of};
 use crate::sandbox::Orphan;
-use crate::serve::entry::{Entry, Facts, Life};
-use crate::serve::{grants, lock, report};
+use crate::serve::entry::{Entry, Facts, Life, Shares};
+use crate::serve::problem::{Outcome, Problem};
+use crate::serve::{disk, grants, lock, quarantine, report};
+use crate::snapshot::paused::PARTIAL;
+use crate::vm::LeftJail;
 
-/// An entry that its clients must wait for.
-type Returning = (Arc<Entry>, OwnedRwLockWriteGuard<()>);
+/// What was found in the folder of jails.
+#[derive(Default)]
+struct Jails {
+    /// Each by the id of its sandbox.
+    orphans: HashMap<String, Orphan>,
+    /// The logs of guests that still run, which must stay open.
+    logs_in_use: HashSet<SandboxId>,
+    /// Whether a jail could not be read. It may be that of any sandbox that seems to have none.
+    has_unreadable: bool,
+}
 
 impl Fleet {
     /// Returns before any guest is asked anything, so that a stuck one holds up only its own clients.
-    pub fn recover(self: &Arc<Self>) -> Result<()> {
+    /// A failure comes before any sandbox has been taken over.
+    pub async fn recover(self: &Arc<Self>) -> Result<()> {
         let home = &self.installation.home;
-        home.make_folder(&self.folder_of(""))?;
-        let (store, mut drained) = (home.audit_logs()?, Vec::new());
-        let mut orphans = self.orphans()?;
-        let mut open_logs = store.left_open()?;
+        home.make_folder(&self.paused_folders())?;
+        let rows = self.database.sandboxes::<Facts>()?;
+        let open_logs = home.audit_logs()?.left_open()?;
+        let mut jails = self.find_jails()?;
+        let recorded = HashSet::from_iter(rows.iter().map(|row| row.id.clone()));
+        self.sweep_paused_folders(&recorded)?;
 
-        for (id, project, facts) in self.database.sandboxes()? {
-            let facts: Facts = serde_json::from_str(&facts)
-                .with_context(|| format!("the record of {id} is damaged"))?;
-            let (entry, orphan) =
-                (Entry::new(id.clone(), project, &self.options.domain, facts), orphans.remove(&id));
-            lock(&self.entries).insert(id, entry.clone());
-            let hold =
-                || (entry.clone(), entry.returning.clone().try_write_owned().expect("it is new"));
-            if self.folder_of(&entry.id).try_exists()? {
-                let seat = self.admission.occupy(&entry.project, SEAT);
-                *entry.life.try_lock().expect("it is new") = Life::Paused { seat };
-                drained.extend(entry.facts().was_drained.then(hold));
-            } else if let Some((log, orphan)) = orphan {
-                open_logs.retain(|open| *open != log);
-                tokio::spawn(self.clone().adopt(hold(), log, orphan));
+        let mut found = Vec::new();
+        for row in rows {
+            let orphan = jails.orphans.remove(&row.id);
+            let facts = match row.facts {
+                Ok(facts) => facts,
+                Err(error) => {
+                    jails.leave(orphan);
+                    quarantine::report_left(&format!("the sandbox {}", row.id), &error);
+                    continue;
+                }
+            };
+            let entry = Entry::new(row.id, row.project, &self.options.domain, facts);
+            match self.recover_one(&entry, orphan, &mut jails) {
+                Ok(Some(life)) => found.push((entry, life)),
+                Ok(None) => {}
+                Err(error) => quarantine::report_left(&format!("the sandbox {}", entry.id), &error),
+            }
+        }
+        for (id, orphan) in mem::take(&mut jails.orphans) {
+            let why = anyhow::anyhow!("the database has no record of the sandbox {id}");
+            if orphan.jail.has_vmm() {
+                quarantine::report_left(&orphan.jail.folder().display().to_string(), &why);
+                jails.leave(Some(orphan));
             } else {
-                self.forget(&entry);
+                quarantine::set_aside(home, orphan.jail.folder(), &why);
             }
         }
-        drop(orphans);
-        open_logs.into_iter().for_each(|log| self.close_log(&store, log));
-        // A folder with no record is what a kill had not yet removed.
-        for folder in fs::read_dir(self.folder_of(""))? {
-            let folder = folder?;
-            if folder.file_name().to_str().and_then(|id| self.find(id)).is_none() {
-                fs::remove_dir_all(folder.path())?;
+        for log in open_logs {
+            if !jails.logs_in_use.contains(&log) && !jails.has_unreadable {
+                self.close_left_log(log).await;
             }
         }
-        tokio::spawn(self.clone().carry_on(drained));
+        for (entry, life) in found {
+            entry.set_life(&mut *entry.life.lock().await, life);
+            self.insert(&entry);
+        }
         Ok(())
     }
 
-    /// Each with its log, by its sandbox.
-    fn orphans(&self) -> Result<HashMap<String, (SandboxId, Orphan)>> {
-        let mut found = HashMap::new();
-        for (log, orphan) in Orphan::all(&self.installation.home)? {
-            found.extend(self.database.sandbox_of_log(log)?.map(|id| (id, (log, orphan))));
+    /// The state of a sandbox that has a record, unless it has been lost or cannot be found yet.
+    fn recover_one(
+        &self,
+        entry: &Entry,
+        orphan: Option<Orphan>,
+        jails: &mut Jails,
+    ) -> Result<Option<Life>> {
+        let facts = entry.facts();
+        let seat = self.admission.occupy(&entry.project, SEAT, 0);
+        let shares = |seat| Shares {
+            seat,
+            _compute: self.admission.occupy(&entry.project, memory_of(&facts), facts.cpus),
+        };
+        let folder = self.folder_of(&entry.id);
+        if folder.try_exists()? {
+            // The daemon died in a pause or a resume. No client has seen the guest since this folder.
+            if let Some(orphan) = orphan {
+                let _ = orphan.jail.destroy().inspect_err(report::error);
+            }
+            let log = self
+                .installation
+                .home
+                .audit_logs()?
+                .size_on_disk(self.database.newest_log(&entry.id)?);
+            entry.disk_use.store(disk::size_of_folder(&folder) + log, Ordering::Relaxed);
+            return Ok(Some(match facts.was_drained || facts.was_idle {
+                true => Life::Suspended { shares: shares(seat) },
+                false => Life::Paused { seat },
+            }));
         }
-        Ok(found)
+        match orphan {
+            Some(orphan) if orphan.jail.has_vmm() => {
+                jails.logs_in_use.insert(orphan.log());
+                Ok(Some(Life::Orphaned { orphan: orphan.into(), shares: shares(seat) }))
+            }
+            None if jails.has_unreadable => {
+                anyhow::bail!("its jail may be one that cannot be read")
+            }
+            orphan => {
+                self.forget(entry, orphan.as_ref());
+                Ok(None)
+            }
+        }
     }
 
-    /// One that cannot be closed now, as on a full disk, is left for the next daemon.
-    fn close_log(&self, store: &Store, log: SandboxId) {
-        let close = || {
-            // The daemon died between a pause's folder and its record, or halfway through a resume.
-            if self.find(&log.to_string()).is_some() && self.folder_of(&log.to_string()).exists() {
-                let log = store.take_over(log, Terms::unbounded())?;
+    fn find_jails(&self) -> Result<Jails> {
+        let (home, mut jails) = (&self.installation.home, Jails::default());
+        home.make_folder(&home.jails())?;
+        for entry in fs::read_dir(home.jails())? {
+            let folder = entry?.path();
+            if !folder.is_dir() {
+                quarantine::set_aside(home, &folder, &anyhow::anyhow!("it is not a jail"));
+                continue;
+            }
+            let read = LeftJail::open(folder.clone()).map(Arc::new).map(|jail| {
+                let sandbox = self.sandbox_in(&jail);
+                (jail, sandbox)
+            });
+            match read {
+                Ok((_, Ok(Some((id, orphan))))) => {
+                    // Of two jails of one sandbox, only the later can still have its VMM.
+                    let (kept, earlier) = match jails.orphans.remove(&id) {
+                        Some(other) if other.jail.has_vmm() => (other, Some(orphan)),
+                        other => (orphan, other),
+                    };
+                    if let Some(earlier) = earlier {
+                        let _ = earlier.jail.destroy().inspect_err(report::error);
+                    }
+                    jails.orphans.insert(id, kept);
+                }
+                // A pool's VM, a build's, or one whose start no client has heard of.
+                Ok((jail, Ok(None))) => _ = jail.destroy().inspect_err(report::error),
+                Ok((jail, Err(error))) if !jail.has_vmm() => {
+                    quarantine::set_aside(home, &folder, &error);
+                }
+                Ok((jail, Err(error))) => {
+                    jail.freeze();
+                    jails.has_unreadable = true;
+                    quarantine::report_left(&folder.display().to_string(), &error);
+                }
+                Err(error) => {
+                    jails.has_unreadable = true;
+                    quarantine::report_left(&folder.display().to_string(), &error);
+                }
+            }
+        }
+        Ok(jails)
+    }
+
+    /// The sandbox in a jail, with its id.
+    fn sandbox_in(&self, jail: &Arc<LeftJail>) -> Result<Option<(String, Orphan)>> {
+        let Some(orphan) = Orphan::of(jail)? else { return Ok(None) };
+        let id = self.database.sandbox_of_log(orphan.log())?;
+        Ok(Some((id.unwrap_or_else(|| orphan.log().to_string()), orphan)))
+    }
+
+    /// Deletes what an unfinished pause or deletion left, and sets aside all else that has no record.
+    fn sweep_paused_folders(&self, recorded: &HashSet<String>) -> Result<()> {
+        let is_being_deleted = |name: &str| {
+            name.split_once('.').is_some_and(|(id, suffix)| {
+                id.parse::<SandboxId>().is_ok()
+                    && suffix.len() == 2 * DISCARD_SUFFIX_LEN
+                    && suffix.bytes().all(|byte| byte.is_ascii_hexdigit())
+            })
+        };
+        for entry in fs::read_dir(self.paused_folders())? {
+            let entry = entry?;
+            let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+            if name.starts_with(PARTIAL) || is_being_deleted(&name) {
+                let removed = fs::remove_dir_all(&path);
+                let removed = removed.with_context(|| format!("cannot remove {}", path.display()));
+                let _ = removed.inspect_err(report::error);
+            } else if !recorded.contains(&name) {
+                let why = anyhow::anyhow!("the database has no record of it");
+                quarantine::set_aside(&self.installation.home, &path, &why);
+            }
+        }
+        Ok(())
+    }
+
+    /// Closes a log that an earlier daemon left open. One that cannot be closed now, as on a full
+    /// disk, is left for the next daemon.
+    pub(super) async fn close_left_log(&self, log: SandboxId) {
+        let close = async {
+            let store = self.installation.home.audit_logs()?;
+            let sandbox = self.database.sandbox_of_log(log)?.unwrap_or_else(|| log.to_string());
+            // The daemon died between a pause's folder and its record, or soon after a resume.
+            if self.folder_of(&sandbox).try_exists()? {
+                let log =
+                    spawn_blocking(move || store.take_over(log, Terms::unbounded())).await??;
                 return Ok(log.map_or(Ok(()), |log| log.pause())?);
             }
-            store.end_if_abandoned(log)
+            spawn_blocking(move || store.end_if_abandoned(log)).await?
         };
-        match close() {
+        match close.await {
             Ok(()) => self.otlp.follow(log),
             Err(error) => report::error(&error.context(format!("cannot close the log {log}"))),
         }
     }
 
-    fn forget(&self, entry: &Entry) {
+    /// Drops the record of a sandbox whose VMM has ended with no daemon there. Its memory is lost,
+    /// but its disk is set aside, unless its timeout would have destroyed that by now.
+    fn forget(&self, entry: &Entry, orphan: Option<&Orphan>) {
+        let facts = entry.facts();
+        if let Some(Orphan { jail, .. }) = orphan {
+            let is_wanted = facts.pauses_at_deadline || !facts.time_left().is_zero();
+            let why = anyhow::anyhow!("it is the disk of {}, whose VMM has ended", entry.id);
+            let home = &self.installation.home;
+            if !is_wanted || quarantine::set_aside_as(home, &jail.disk(), &entry.id, &why) {
+                let _ = jail.destroy().inspect_err(report::error);
+            }
+        }
         lock(&self.entries).remove(&entry.id);
-        let _ = self.database.remove_sandbox(&entry.id).inspect_err(report::error);
+        let removed = self.database.forget_creation_of(&entry.project, &entry.id);
+        let _ = removed.and(self.database.remove_sandbox(&entry.id)).inspect_err(report::error);
         announce("ended", entry, "daemon died");
     }
 
-    async fn adopt(
-        self: Arc<Self>,
-        (entry, _returning): Returning,
-        log: SandboxId,
-        orphan: Orphan,
-    ) {
-        let facts = entry.facts();
-        let shares = [SEAT, memory_of(&facts)].map(|it| self.admission.occupy(&entry.project, it));
+    /// Tries to adopt an orphan. After a failure it is still one, unless its VMM has ended.
+    pub(super) async fn adopt(&self, entry: &Entry, life: &mut Life) -> Outcome<()> {
+        let Life::Orphaned { orphan, .. } = &*life else { return Ok(()) };
         let adoption = async {
-            let project = self.database.project(&entry.project)?.context("its project is gone")?;
-            // A policy that cannot be read just now is no reason to lose the sandbox.
-            let policy = grants::on_return(&self, &project, &facts.narrowing);
-            let policy = policy.inspect_err(report::error).unwrap_or_default();
+            let project = self.project_of(entry)?;
+            let policy = grants::on_unasked_return(self, &project, &entry.facts()).await?;
             orphan.adopt(&self.installation, policy.into()).await
         };
         match adoption.await {
             Ok(sandbox) => {
-                let mut life = entry.life.lock().await;
-                *life = self.set_running(&entry, sandbox, shares.into(), Past::Used);
-                announce("adopted", &entry, "daemon died");
+                if let Life::Orphaned { shares, .. } = mem::replace(life, Life::Gone) {
+                    self.set_running(entry, life, (sandbox, Past::Used), shares);
+                }
+                announce("adopted", entry, "daemon died");
+                Ok(())
+            }
+            Err(_) if !orphan.jail.has_vmm() => {
+                self.close_left_log(orphan.log()).await;
+                self.forget(entry, Some(orphan));
+                entry.set_life(life, Life::Gone);
+                Err(Problem::gone())
             }
             Err(error) => {
-                report::error(&error.context(format!("cannot adopt {}", entry.id)));
-                if let Ok(store) = self.installation.home.audit_logs()
-                    && store.left_open().is_ok_and(|open| open.contains(&log))
-                {
-                    self.close_log(&store, log);
-                }
-                self.forget(&entry);
+                orphan.jail.freeze();
+                Err(Problem::internal(&error.context(format!("cannot adopt {}", entry.id))))
             }
         }
     }
+}
 
-    /// Resumes those that the last daemon paused, one by one so that none waits in the queue for long.
-    async fn carry_on(self: Arc<Self>, drained: Vec<Returning>) {
-        for (entry, _returning) in drained {
-            let resumed = async {
-                let facts = entry.facts();
-                let left = facts.time_left();
-                match self.database.project(&entry.project)? {
-                    _ if facts.pauses_at_deadline && left.is_zero() => Ok(()),
-                    Some(project) if !left.is_zero() => {
-                        self.connect(&project, &entry, left).await.map(drop)
-                    }
-                    _ => self.kill(&entry).await,
-                }
-            };
-            match resumed.await {
-                Err(_) if self.is_draining() => return,
-                Err(problem) => report::event(
-                    "error",
-                    json!({ "sandbox": entry.id, "error": problem.message() }),
-                ),
-                Ok(()) => {}
-            }
-            // It is listed as paused, and so is kept like any other that is.
-            if entry.live().is_none() && self.find(&entry.id).is_some() {
-                let _ = self
-                    .update_durably(&entry, |facts| facts.was_drained = false)
-                    .inspect_err(report::error);
-            }
+impl Jails {
+    /// Leaves a guest frozen where it is, with its log open, for a daemon that can adopt it.
+    fn leave(&mut self, orphan: Option<Orphan>) {
+        if let Some(orphan) = orphan.filter(|orphan| orphan.jail.has_vmm()) {
+            orphan.jail.freeze();
+            self.logs_in_use.insert(orphan.log());
         }
     }
 }

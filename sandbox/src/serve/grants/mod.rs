@@ -1,7 +1,10 @@
 //! What a sandbox is granted: its project's policy, less what its request took away, and the
 //! headers that its request has the proxy set.
 
+mod cache;
 pub mod keyring;
+mod log_settings;
+mod review;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,9 +15,14 @@ use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use self::cache::PolicyCache;
+pub use self::log_settings::LogSettings;
+pub use self::review::review_running;
 use super::database::Project;
+use super::entry::Facts;
 use super::fleet::Fleet;
 use super::problem::{Outcome, Problem};
+use super::report;
 use crate::Policy;
 
 pub type Headers = BTreeMap<String, String>;
@@ -79,13 +87,12 @@ fn has_random_placeholder(text: &str) -> bool {
 }
 
 fn policy_of(fleet: &Fleet, project: &Project) -> Result<Policy> {
-    // An empty file, so that denials speak of a policy and not of an option of `run`.
-    let mut policy = project
-        .policy
-        .as_ref()
-        .map_or_else(|| Policy::parse("", Path::new("")), |path| Policy::read(path.as_ref()))?;
+    Ok(with_keyring(fleet, project, (*fleet.policies.get(project)?).clone()))
+}
+
+fn with_keyring(fleet: &Fleet, project: &Project, mut policy: Policy) -> Policy {
     policy.keyring = keyring::of(&fleet.installation.home, &fleet.database, &project.name);
-    Ok(policy)
+    policy
 }
 
 /// Refuses what the project's policy does not allow, and rules for secrets that it does not have.
@@ -100,6 +107,22 @@ pub fn for_request(fleet: &Fleet, project: &Project, narrowing: &Narrowing) -> O
 pub fn on_return(fleet: &Fleet, project: &Project, narrowing: &Narrowing) -> Result<Policy> {
     let policy = policy_of(fleet, project)?;
     narrowing.clone().within(&policy).apply(policy)
+}
+
+/// As [`on_return`], where no client has asked for the return. A policy that cannot be read is then
+/// no reason to keep the sandbox from its clients, so it gets one that grants nothing.
+pub async fn on_unasked_return(fleet: &Fleet, project: &Project, facts: &Facts) -> Result<Policy> {
+    fleet.policies.refresh(project).await;
+    match (on_return(fleet, project, &facts.narrowing), &facts.log_settings) {
+        (Err(error), Some(log_settings)) => {
+            report::error(&error);
+            let mut policy = with_keyring(fleet, project, Policy::parse("", Path::new(""))?);
+            log_settings.apply_to(&mut policy);
+            // Its rules open no host. They name the tenant's secrets, which must still be redacted.
+            facts.narrowing.clone().within(&policy).apply(policy)
+        }
+        (outcome, _) => outcome,
+    }
 }
 
 /// Takes out the variables that name one of the policy's secrets, as `Secret.fill` spells that.

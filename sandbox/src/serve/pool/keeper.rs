@@ -7,10 +7,10 @@ use anyhow::Result;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use super::{Key, Pool, Pools, memory};
+use super::{Key, Pool, Pools};
 use crate::Template;
 use crate::sandbox::Spare;
-use crate::serve::{lock, report};
+use crate::serve::{lock, memory, report};
 
 /// How often it looks at the host's memory and for new generations.
 const PERIOD: Duration = Duration::from_secs(1);

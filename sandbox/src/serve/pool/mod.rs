@@ -4,7 +4,6 @@
 
 mod demand;
 mod keeper;
-mod memory;
 mod options;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -13,20 +12,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
+use serde_json::json;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use self::demand::Demand;
 pub use self::options::Options;
 use super::{lock, report};
+use crate::limits::Limits;
 use crate::sandbox::Spare;
 use crate::{Installation, SandboxConfig, Template};
 
 /// Tenants choose their shapes. Past this many, the pool that was drawn on longest ago goes.
 const MAX_POOLS: usize = 32;
 
-/// A template's name, CPUs and memory.
-type Key = (String, u8, u32);
+/// A template's name, CPUs and memory, and the rates that its spares are held to, as JSON.
+type Key = (String, u8, u32, String);
 
 pub struct Pools {
     installation: Installation,
@@ -122,7 +123,7 @@ impl Pools {
     pub fn seen_by(&self, project: &str) -> Vec<Summary> {
         let all = lock(&self.all);
         let seen = all.iter().filter(|(_, it)| it.is_permanent || it.projects.contains(project));
-        Vec::from_iter(seen.map(|((template, cpus, memory_mib), pool)| Summary {
+        Vec::from_iter(seen.map(|((template, cpus, memory_mib, _), pool)| Summary {
             template: template.clone(),
             cpus: *cpus,
             memory_mib: *memory_mib,
@@ -191,9 +192,10 @@ impl Pool {
         let is_new = generation != self.generation;
         if is_new {
             self.evict(0, "new generation");
-            let SandboxConfig { cpus, memory_mib, emulated, jailed, .. } = self.config;
+            let SandboxConfig { cpus, memory_mib, emulated, jailed, limits, .. } = self.config;
             let usual = SandboxConfig::of(template.clone());
-            self.config = SandboxConfig { cpus, memory_mib, emulated, jailed, ..usual };
+            let limits = Limits { disk_size: usual.limits.disk_size, ..limits };
+            self.config = SandboxConfig { cpus, memory_mib, emulated, jailed, limits, ..usual };
             (self.generation, self.delay) = (generation, None);
         }
         is_new
@@ -213,7 +215,8 @@ impl Pool {
 }
 
 fn key_of(config: &SandboxConfig) -> Key {
-    (config.template.name().to_string(), config.cpus, config.memory_mib)
+    let rates = json!(Limits { disk_size: None, ..config.limits }).to_string();
+    (config.template.name().to_string(), config.cpus, config.memory_mib, rates)
 }
 
 fn count_evictions(count: usize, cause: &str) {

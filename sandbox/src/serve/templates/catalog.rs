@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use bellglass_audit::Timestamp;
 use hyper::StatusCode;
 use serde_json::{Value, json};
@@ -18,7 +18,8 @@ use crate::serve::database::templates::{Holding, Saved, Traits};
 use crate::serve::database::{Database, Project};
 use crate::serve::fleet::Fleet;
 use crate::serve::problem::{Outcome, Problem};
-use crate::serve::{report, token};
+use crate::serve::{quarantine, report, token};
+use crate::snapshot::paused::PARTIAL;
 use crate::template::{self, Name, Process};
 use crate::{Home, Installation, Template};
 
@@ -82,7 +83,7 @@ pub fn note_start(fleet: &Fleet, project: &Project, name: &str) {
         let (starts, last_started_at) = (old.starts + 1, Some(Timestamp::now()));
         fleet.database.put_holding(&Holding { starts, last_started_at, ..old })
     };
-    let _ = fleet.database.unsynced(note).inspect_err(report::error);
+    let _ = note().inspect_err(report::error);
 }
 
 pub fn own(fleet: &Fleet, project: &Project, name: &str) -> Outcome<Holding> {
@@ -114,7 +115,7 @@ pub fn claim(
         }
     }
     if fleet.database.count_holdings(&project.name, is_snapshot)? >= MAX_HOLDINGS {
-        return Err(Problem::overloaded(format!(
+        return Err(Problem::over_cap(format!(
             "that would pass the project's cap of {MAX_HOLDINGS} {kind}s; delete one"
         )));
     }
@@ -182,10 +183,12 @@ pub async fn delete(fleet: &Fleet, project: &Project, name: &str) -> Outcome {
         holding => holding?,
     };
     fleet.database.remove_holding(&holding.id)?;
+    fleet.database.sync().await?;
     fleet.templates.uploads.discard(&holding);
     report::event("template_removed", json!({ "template": holding.id, "project": project.name }));
     let home = fleet.installation.home.clone();
     spawn_blocking(move || discard(&home, &holding)).await.context("the removal failed")??;
+    fleet.measure_templates(&project.name).await?;
     Ok(no_content())
 }
 
@@ -210,24 +213,50 @@ pub fn discard(home: &Home, holding: &Holding) -> Result<()> {
     template::remove(home, &name).or_else(|error| if is_stored() { Err(error) } else { Ok(()) })
 }
 
-/// Removes the files that the database does not name. Nothing may be under way.
+/// Sets aside the snapshots that the database does not name, and reports such templates. The database
+/// may be an older backup, so only an unfinished snapshot is deleted. Nothing may be under way.
 pub fn sweep(installation: &Installation, database: &Database) -> Result<()> {
     let (home, mut kept) = (&installation.home, HashSet::new());
-    for project in database.projects()? {
-        let holdings = database.holdings(&project.name)?.into_iter();
-        kept.extend(holdings.map(|it| it.snapshot.map_or(it.id, |saved| saved.version)));
-    }
-    for entry in fs::read_dir(snapshots(home)?)? {
-        let entry = entry?;
-        if !kept.contains(&*entry.file_name().to_string_lossy()) {
-            fs::remove_dir_all(entry.path())?;
+    let mut has_unreadable = false;
+    for holding in database.all_holdings()? {
+        match holding {
+            Ok(it) => _ = kept.insert(it.snapshot.map_or(it.id, |saved| saved.version)),
+            Err(error) => {
+                quarantine::report_left("a template or a snapshot", &error);
+                has_unreadable = true;
+            }
         }
     }
-    let mut stored = template::list(installation)?.into_iter().map(|summary| summary.name);
-    stored.try_for_each(|name| match id_in(&name) {
-        Some(id) if !kept.contains(id) => template::remove(home, &name),
-        _ => Ok(()),
+    let unrecorded = anyhow!("the database has no record of it");
+    for entry in fs::read_dir(snapshots(home)?)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if name.starts_with(PARTIAL) {
+            fs::remove_dir_all(entry.path())?;
+        } else if !kept.contains(&name) && !has_unreadable {
+            quarantine::set_aside(home, &entry.path(), &unrecorded);
+        }
+    }
+    for summary in template::list(installation)? {
+        if id_in(&summary.name).is_some_and(|id| !kept.contains(id)) && !has_unreadable {
+            let why = anyhow!("{unrecorded}; `bellglass template rm` removes it");
+            quarantine::report_left(&format!("the template {}", summary.name), &why);
+        }
+    }
+    Ok(())
+}
+
+/// The folder with the files of a snapshot, or of a template's present generation.
+pub fn folder_of(home: &Home, holding: &Holding) -> Result<PathBuf> {
+    Ok(match &holding.snapshot {
+        Some(saved) => snapshots(home)?.join(&saved.version),
+        None => home.templates().join(stored_name(&holding.id).as_str()),
     })
+}
+
+/// Whether a name in the store of templates is that of a project's template.
+pub fn is_projects(stored: &str) -> bool {
+    stored.parse().is_ok_and(|name| id_in(&name).is_some())
 }
 
 pub fn snapshots(home: &Home) -> Result<PathBuf> {

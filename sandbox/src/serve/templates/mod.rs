@@ -7,7 +7,7 @@
 //! ```
 //!
 //! The database says what a project has. Files are written before it does and removed after, so a
-//! crash can only leave files that nothing names, which the next daemon removes.
+//! crash can only leave files that nothing names, which the next daemon sets aside.
 
 mod builds;
 mod catalog;
@@ -24,7 +24,9 @@ use anyhow::Result;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-pub use self::catalog::{Found, find, note_start, remove_project, usual_process};
+pub use self::catalog::{
+    Found, find, folder_of, is_projects, note_start, remove_project, usual_process,
+};
 pub use self::snapshots::snapshot;
 pub use self::uploads::upload;
 use super::body::Request;

@@ -13,6 +13,7 @@ use crate::serve::body::{Request, json_reply, query, read_json};
 use crate::serve::control::Others;
 use crate::serve::database::Project;
 use crate::serve::database::templates::{Holding, Saved, Traits};
+use crate::serve::disk::Asker;
 use crate::serve::entry::{Entry, Facts, Life};
 use crate::serve::fleet::{Fleet, not_running};
 use crate::serve::problem::{Outcome, Problem};
@@ -37,7 +38,10 @@ pub async fn snapshot(
     let claim = || catalog::claim(&fleet, &project, wish.name.as_deref(), true);
 
     let (_open, life) = (fleet.stay_open()?, entry.life.lock().await);
-    let Life::Running { sandbox, .. } = &*life else { return Err(not_running(&life)) };
+    let (Life::Running { sandbox, .. }, Some(live)) = (&*life, entry.live()) else {
+        return Err(not_running(&life));
+    };
+    live.refuse_if_frozen()?;
     if sandbox.oversight().has_held_value() {
         let refusal = "the sandbox has held a secret's real value, and cannot be saved";
         return Err(Problem::new(StatusCode::CONFLICT, refusal));
@@ -45,11 +49,13 @@ pub async fn snapshot(
     let (first, version) = (claim()?, token::<8>()?);
     let folder = catalog::snapshots(&fleet.installation.home)?.join(&version);
     let turn = fleet.admission.queue(&project.name).await?;
+    let space = fleet.claim_disk(Asker::Client(&project), fleet.room_to_save(&entry, &live))?;
     let saved = sandbox.save(&folder, first.name.as_ref().unwrap_or(&first.id)).await;
     saved.map_err(|error| Problem::internal(&error))?;
-    drop((turn, life));
+    drop((turn, space, life));
 
-    let Facts { cpus, memory_mib, disk_mib, user, folder: workdir, env, .. } = entry.facts();
+    let Facts { cpus, memory_mib, disk_mib, user, folder: workdir, env, .. } =
+        Facts::clone(&entry.facts());
     let traits = Traits { cpus, memory_mib, disk_mib, user, folder: workdir, env };
     let saved = Saved { version, sandbox: entry.id.clone(), traits };
     // Its name, or the last place under the cap, may have been taken meanwhile.
@@ -61,10 +67,12 @@ pub async fn snapshot(
     });
     let (old, new) =
         recorded.inspect_err(|_| drop(spawn_blocking(|| fs::remove_dir_all(folder))))?;
+    fleet.database.sync().await?;
     if old.snapshot.is_some() {
         let home = fleet.installation.home.clone();
         spawn_blocking(move || catalog::discard(&home, &old).inspect_err(report::error));
     }
+    let _ = fleet.measure_templates(&project.name).await.inspect_err(report::error);
     report::event(
         "saved",
         json!({ "sandbox": entry.id, "project": project.name, "snapshot": new.id }),

@@ -1,7 +1,29 @@
-//! How much more memory the daemon and its VMMs could take.
+//! How much memory the daemon and its VMMs may take, and how much of it is left.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+/// How many MiB running guests may have together: all that the host and our cgroups allow, less a
+/// tenth for the host itself. If they had more, the host could have to kill one to free memory.
+pub fn for_sandboxes() -> Result<u64> {
+    let total = total_under(Path::new("/"));
+    total.map(|mib| mib - mib / 10).context("cannot read /proc/meminfo; give --max-memory")
+}
+
+fn total_under(root: &Path) -> Option<u64> {
+    let host = number(&root.join("proc/meminfo"), "MemTotal:").map(|kib| kib << 10);
+    let limits = cgroups(root).into_iter().filter_map(|it| number(&it.join("memory.max"), ""));
+    limits.chain(host).min().map(|bytes| bytes >> 20)
+}
+
+/// The folders of our cgroup and of those above it.
+fn cgroups(root: &Path) -> Vec<PathBuf> {
+    let membership = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
+    let ours = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    Path::new(ours).ancestors().map(|cgroup| root.join("sys/fs/cgroup").join(cgroup)).collect()
+}
 
 /// In MiB: the least that the host, our cgroup and those above it have left.
 pub fn available() -> Option<u64> {
@@ -10,10 +32,8 @@ pub fn available() -> Option<u64> {
 
 fn available_under(root: &Path) -> Option<u64> {
     let host = number(&root.join("proc/meminfo"), "MemAvailable:").map(|kib| kib << 10);
-    let membership = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-    let ours = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-    let cgroups = Path::new(ours).ancestors().filter_map(|cgroup| {
-        let read = |file, name| number(&root.join("sys/fs/cgroup").join(cgroup).join(file), name);
+    let cgroups = cgroups(root).into_iter().filter_map(|cgroup| {
+        let read = |file, name| number(&cgroup.join(file), name);
         let limit = read("memory.max", "")?;
         let droppable = read("memory.stat", "inactive_file ")?;
         Some(limit.saturating_add(droppable).saturating_sub(read("memory.current", "")?))
@@ -44,10 +64,12 @@ mod tests {
         write("proc/self/cgroup", "0::/slice/ours\n");
         write("sys/fs/cgroup/slice/ours/memory.max", "max\n");
         assert_eq!(available_under(root.path()), Some(100));
+        assert_eq!(total_under(root.path()), Some(9765));
 
         write("sys/fs/cgroup/slice/memory.max", &format!("{}\n", 50 << 20));
         write("sys/fs/cgroup/slice/memory.current", &format!("{}\n", 45 << 20));
         write("sys/fs/cgroup/slice/memory.stat", &format!("anon 1\ninactive_file {}\n", 2 << 20));
         assert_eq!(available_under(root.path()), Some(7));
+        assert_eq!(total_under(root.path()), Some(50));
     }
 }
