@@ -1,4 +1,6 @@
-//! The ways in which a guest ends the process.
+//! The ways in which a guest, or its host, ends the process.
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::kit::*;
 
@@ -7,7 +9,8 @@ tests![
     a_triple_fault_exits_0,
     a_poweroff_exits_0,
     a_panic_exits_1_and_says_so,
-    ctrl_alt_del_reboots
+    ctrl_alt_del_reboots,
+    a_task_limit_exits_1_and_says_so,
 ];
 
 fn end_by(args: &str, script: &str) -> Vmm {
@@ -55,5 +58,23 @@ fn ctrl_alt_del_reboots() {
         vmm.api().act("SendCtrlAltDel");
         vmm.exits_with(0);
         assert_has(&vmm.log(), "the guest rebooted");
+    }
+}
+
+fn a_task_limit_exits_1_and_says_so() {
+    // mov al, 0xfe; out 0x64, al
+    let rebooting = tiny_kernel(&[0xb0, 0xfe, 0xe6, 0x64]);
+    let config = Config::bare(&rebooting).machine(json!({"vcpu_count": 2, "mem_size_mib": 8}));
+    // The VMM has three threads here, and a recent KVM adds one. Root itself is exempt.
+    for tasks in 2..=4 {
+        let limit = Rlimit { current: Some(tasks), ..getrlimit(Resource::Nproc) };
+        setrlimit(Resource::Nproc, limit).unwrap();
+        let user = 54_320 + u32::try_from(tasks).unwrap();
+        let mut vmm = Jail::new(user).boot(&config, &[], &["--no-api"]);
+        match (tasks, vmm.wait().code()) {
+            (2 | 3, Some(1)) => assert_has(&vmm.stderr(), "the task limit is reached"),
+            (3 | 4, Some(0)) => {}
+            other => panic!("{other:?}"),
+        }
     }
 }

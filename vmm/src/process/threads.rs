@@ -12,6 +12,10 @@ use crate::report::logger;
 
 const STACK_SIZE: usize = 512 << 10;
 
+/// The cause and the fix when Linux answers a request for a new thread with `EAGAIN`.
+pub const TASK_LIMIT: &str = "the task limit is reached; raise RLIMIT_NPROC, the cgroup's pids.max \
+    (TasksMax under systemd) or kernel.threads-max";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Main,
@@ -42,7 +46,11 @@ pub fn spawn(
             *lock(&UNCONFINED) -= 1;
             CONFINED.notify_all();
             work();
-        })?;
+        });
+    let handle = handle.map_err(|error| match error.kind() {
+        io::ErrorKind::WouldBlock => io::Error::other(TASK_LIMIT),
+        _ => error,
+    })?;
     *unconfined += 1;
     Ok(handle)
 }

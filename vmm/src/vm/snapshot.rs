@@ -82,10 +82,7 @@ impl Vm {
         let kvm = kvm::open()?;
         cpu::check_host(&kvm, &features)?;
         let machine = Machine::create(&kvm, blueprint, memory, backing, features)?;
-        // All exist before any is set, so that KVM keeps their time stamp counters in step.
-        for (state, fd) in vcpus.iter().zip(&machine.vcpus) {
-            state.restore(fd)?;
-        }
+        VcpuState::restore_all(&vcpus, &machine.vcpus)?;
         kvm::map_ahead(&machine.vcpus[0], prefault);
         chips.restore(&machine.fd, vcpus[0].moment_on(&machine.vcpus[0]), catch_up)?;
 

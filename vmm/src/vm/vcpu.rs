@@ -26,6 +26,8 @@ pub type Ending = Result<Halt, Failure>;
 pub enum Failure {
     #[error("KVM cannot run the guest: {0}")]
     Run(kvm_ioctls::Error),
+    #[error("KVM cannot start its own thread for the guest: {}", threads::TASK_LIMIT)]
+    TaskLimit,
     #[error(
         "KVM could not carry out the guest's instruction (KVM_EXIT_INTERNAL_ERROR); either the \
          guest ran wild, or this host's KVM lacks hardware virtualisation"
@@ -65,7 +67,7 @@ impl Vcpu {
         let (commands, inbox) = channel();
         let name = format!("fc_vcpu {id}");
         let thread =
-            threads::spawn(name, Role::Vcpu, move || obey(Kickable::new(fd), &inbox, &board))?;
+            threads::spawn(name, Role::Vcpu, move || obey(id, Kickable::new(fd), &inbox, &board))?;
         Ok(Self { commands, thread })
     }
 
@@ -97,7 +99,7 @@ pub fn save(vcpus: &[Vcpu]) -> Option<Result<Vec<VcpuState>, cpu::Error>> {
     vcpus.iter().map(ask).collect()
 }
 
-fn obey(mut vcpu: Kickable, inbox: &Receiver<Command>, board: &Board) {
+fn obey(id: u8, mut vcpu: Kickable, inbox: &Receiver<Command>, board: &Board) {
     let mut running = false;
     loop {
         let command = if running { inbox.try_recv().ok() } else { inbox.recv().ok() };
@@ -113,7 +115,7 @@ fn obey(mut vcpu: Kickable, inbox: &Receiver<Command>, board: &Board) {
             }
             None if !running => return,
             None => {
-                if let Some(ending) = run(&mut vcpu.0, board) {
+                if let Some(ending) = run(id, &mut vcpu.0, board) {
                     COUNTERS.vcpu.failures.add(ending.is_err().into());
                     return (board.on_end)(ending);
                 }
@@ -122,9 +124,9 @@ fn obey(mut vcpu: Kickable, inbox: &Receiver<Command>, board: &Board) {
     }
 }
 
-/// Runs the guest until it ends or is kicked. KVM finishes an interrupted I/O instruction before
-/// it honours a kick, so a vCPU that returns `None` is between two instructions.
-fn run(vcpu: &mut VcpuFd, board: &Board) -> Option<Ending> {
+/// Runs the guest until it ends or KVM returns early. KVM finishes an interrupted I/O instruction
+/// before it honours a kick, so a vCPU that returns `None` is between two instructions.
+fn run(id: u8, vcpu: &mut VcpuFd, board: &Board) -> Option<Ending> {
     let counters = &COUNTERS.vcpu;
     loop {
         let halt = match vcpu.run() {
@@ -151,8 +153,12 @@ fn run(vcpu: &mut VcpuFd, board: &Board) -> Option<Ending> {
             Ok(VcpuExit::InternalError) => return Some(Err(Failure::Internal)),
             Ok(VcpuExit::FailEntry(reason, _)) => return Some(Err(Failure::Entry(reason))),
             Ok(other) => return Some(Err(Failure::Unexpected(format!("{other:?}")))),
-            // A secondary CPU has just been woken by the first.
-            Err(error) if error.errno() == libc::EAGAIN => None,
+            // EAGAIN has two meanings. A secondary CPU that waits for its start has been woken, or
+            // KVM could not create the thread that it needs before any vCPU runs. The first vCPU
+            // never waits for a start, so it is the one that can tell.
+            Err(error) if error.errno() == libc::EAGAIN => {
+                return (id == 0).then_some(Err(Failure::TaskLimit));
+            }
             Err(error) if error.errno() == libc::EINTR => {
                 vcpu.set_kvm_immediate_exit(0);
                 return None;

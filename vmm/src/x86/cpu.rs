@@ -20,6 +20,11 @@ pub enum Error {
     Template(#[from] Invalid),
     #[error("KVM refuses MSR {0:#x}; the CPU template or the snapshot needs a host that has it")]
     Msr(u32),
+    #[error(
+        "KVM does not keep the guest's saved time stamp counter, so the guest's clock would jump; \
+         load the snapshot on another host or kernel"
+    )]
+    Tsc,
 }
 
 pub(super) fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
@@ -96,7 +101,7 @@ pub(super) fn read_msr(vcpu: &VcpuFd, index: u32) -> Result<u64, Error> {
     }
 }
 
-fn write_msr(vcpu: &VcpuFd, (index, data): (u32, u64)) -> Result<(), Error> {
+pub(super) fn write_msr(vcpu: &VcpuFd, (index, data): (u32, u64)) -> Result<(), Error> {
     match vcpu.set_msrs(&one_msr(index, data)).map_err(refused("write an MSR"))? {
         0 => Err(Error::Msr(index)),
         _ => Ok(()),

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::cpuid::Table;
+use super::cpuid::{Table, Vendor};
 use crate::config::Register::{self, Eax, Ebx, Ecx, Edx};
 use crate::config::{Invalid, ensure};
 
@@ -50,7 +50,7 @@ impl Features {
             "the snapshot was taken on a {then:?} CPU, but this host's is {now:?}"
         );
         for &(leaf, subleaf, register, bits) in &self.flags {
-            let lacking = bits & !host.get(leaf, subleaf, register);
+            let lacking = bits & !offered(host, leaf, subleaf, register);
             ensure!(
                 lacking == 0,
                 "this host lacks a CPU feature that the guest was given: CPUID leaf {leaf:#x}, subleaf \
@@ -59,6 +59,20 @@ impl Features {
             );
         }
         Ok(())
+    }
+}
+
+/// The features in one register that a restored guest can use on this host.
+fn offered(host: &Table, leaf: u32, subleaf: u32, register: Register) -> u32 {
+    const SPEC_CTRL: u32 = 1 << 26;
+    const AMD_IBPB_AND_IBRS: u32 = 1 << 12 | 1 << 14;
+    let listed = host.get(leaf, subleaf, register);
+    // Only older kernels list Intel's bit for these two on an AMD CPU. The MSRs are the same.
+    let has_amds_bits = host.vendor() == Vendor::Amd
+        && host.get(0x8000_0008, 0, Ebx) & AMD_IBPB_AND_IBRS == AMD_IBPB_AND_IBRS;
+    match (leaf, subleaf, register) {
+        (0x7, 0, Edx) if has_amds_bits => listed | SPEC_CTRL,
+        _ => listed,
     }
 }
 
@@ -84,5 +98,18 @@ mod tests {
         let error = features.check(&with(b"Genu", 0b1011)).unwrap_err().0;
         assert!(error.contains("leaf 0x7, subleaf 0, Ebx bits 0x4"), "{error}");
         assert!(features.check(&with(b"Auth", u32::MAX)).is_err());
+    }
+
+    #[test]
+    fn an_amd_host_need_not_keep_listing_intels_bit_for_speculation_control() {
+        let old_kernel = host(b"Auth", 0, &[(7, 0), (0x8000_0008, 0)]);
+        let mut new_kernel = old_kernel.clone();
+        new_kernel.0[2].edx &= !(1 << 26);
+        assert_eq!(Features::used(&old_kernel, &old_kernel).check(&new_kernel), Ok(()));
+
+        let [mut guest, mut without_ibrs] = [old_kernel.clone(), new_kernel];
+        (guest.0[3].ebx, without_ibrs.0[3].ebx) = (0, 1 << 12);
+        let error = Features::used(&guest, &old_kernel).check(&without_ibrs).unwrap_err().0;
+        assert!(error.contains("leaf 0x7, subleaf 0, Edx bits 0x4000000"), "{error}");
     }
 }

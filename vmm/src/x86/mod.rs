@@ -17,5 +17,6 @@ pub mod pit;
 pub mod state;
 
 mod templates;
+mod tsc;
 
 pub use boot::{BootError, Platform, prepare_boot};

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code, reason = "KVM_SET_XSAVE reads a structure whose size can vary")]
 
+use std::ops::{Range, RangeInclusive};
 use std::time::SystemTime;
 
 use kvm_bindings::*;
@@ -10,14 +11,30 @@ use serde::{Deserialize, Serialize};
 
 use super::clocks::{self, Moment, TSC};
 use super::cpu::{Error, read_msr, refused};
+use super::cpuid::Table;
+use super::tsc;
+use crate::config::Register::{self, Ecx, Edx};
 use crate::raw::Raw;
 
 const TSC_DEADLINE: u32 = 0x6e0;
 /// Hyper-V's registers, which KVM lists though no guest of ours has them.
-const HYPER_V: std::ops::Range<u32> = 0x4000_0000..0x4000_0200;
+const HYPER_V: Range<u32> = 0x4000_0000..0x4000_0200;
 /// The memory type registers, which KVM keeps but does not list.
-const MTRRS: [std::ops::RangeInclusive<u32>; 5] =
+const MTRRS: [RangeInclusive<u32>; 5] =
     [0x200..=0x20f, 0x250..=0x250, 0x258..=0x259, 0x268..=0x26f, 0x2ff..=0x2ff];
+/// Where system management mode keeps its state. No guest of ours can enter that mode.
+const SMBASE: u32 = 0x9e;
+/// MSRs that a guest can reach only through a CPUID feature: a leaf, a register and a bit.
+const MSRS_OF_FEATURES: [(RangeInclusive<u32>, (u32, Register, u32)); 4] = [
+    // ARCH_CAPABILITIES.
+    (0x10a..=0x10a, (0x7, Edx, 29)),
+    // PERF_CAPABILITIES.
+    (0x345..=0x345, (0x1, Ecx, 15)),
+    // The capabilities of VMX.
+    (0x480..=0x491, (0x1, Ecx, 5)),
+    // The TSC ratio of SVM.
+    (0xc000_0104..=0xc000_0104, (0x8000_0001, Ecx, 2)),
+];
 /// Hosts of one model differ by a little, which a guest's time keeping absorbs.
 const TSC_TOLERANCE_PPM: u64 = 250;
 
@@ -84,11 +101,28 @@ impl VcpuState {
         Moment::when_tsc_was(vcpu, tsc_in(&self.msrs), self.tsc_khz)
     }
 
-    /// The order matters: the CPUID decides what the rest may hold, the system registers place the
-    /// APIC, the APIC arms the deadline MSR, and setting registers would drop pending events.
-    pub fn restore(&self, vcpu: &VcpuFd) -> Result<(), Error> {
-        let entries: Vec<_> = self.cpuid.iter().map(|entry| entry.0).collect();
-        let cpuid = CpuId::from_entries(&entries).map_err(|_| kvm_ioctls::Error::new(libc::E2BIG));
+    /// Gives each of `vcpus` its state. There must be one of each, and at least one.
+    pub fn restore_all(states: &[Self], vcpus: &[VcpuFd]) -> Result<(), Error> {
+        for (state, vcpu) in states.iter().zip(vcpus) {
+            state.restore_model(vcpu)?;
+        }
+        // The counters were read one after another. With the highest of them, none runs back.
+        let highest = states.iter().map(|state| tsc_in(&state.msrs)).max().unwrap_or(0);
+        tsc::set_all(vcpus, highest, states[0].tsc_khz)?;
+        for (state, vcpu) in states.iter().zip(vcpus) {
+            state.restore_registers(vcpu)?;
+        }
+        Ok(())
+    }
+
+    fn cpuid(&self) -> Table {
+        Table(self.cpuid.iter().map(|entry| entry.0).collect())
+    }
+
+    /// Sets the CPUID and the TSC's rate, which decide what the registers may hold.
+    fn restore_model(&self, vcpu: &VcpuFd) -> Result<(), Error> {
+        let cpuid =
+            CpuId::from_entries(&self.cpuid().0).map_err(|_| kvm_ioctls::Error::new(libc::E2BIG));
         cpuid.and_then(|cpuid| vcpu.set_cpuid2(&cpuid)).map_err(refused("set the CPUID"))?;
 
         let host_khz = vcpu.get_tsc_khz().map_err(refused("read the TSC's rate"))?;
@@ -98,6 +132,12 @@ impl VcpuState {
             vcpu.set_tsc_khz(self.tsc_khz)
                 .map_err(refused("scale this host's TSC to the snapshot's rate"))?;
         }
+        Ok(())
+    }
+
+    /// Sets all but the TSC. The order matters: the system registers place the APIC, the APIC arms
+    /// the deadline MSR, and setting registers would drop pending events.
+    fn restore_registers(&self, vcpu: &VcpuFd) -> Result<(), Error> {
         let mp_state = kvm_mp_state { mp_state: self.mp_state };
         vcpu.set_regs(&self.regs.0).map_err(refused("set the registers"))?;
         vcpu.set_sregs(&self.sregs.0).map_err(refused("set the system registers"))?;
@@ -108,11 +148,24 @@ impl VcpuState {
         vcpu.set_xcrs(&self.xcrs.0).map_err(refused("set XCR0"))?;
         vcpu.set_debug_regs(&self.debug_regs.0).map_err(refused("set the debug registers"))?;
         vcpu.set_lapic(&self.lapic.0).map_err(refused("set the local APIC"))?;
-        write_msrs(vcpu, &self.msrs)?;
+        let (cpuid, mut msrs) = (self.cpuid(), self.msrs.clone());
+        msrs.retain(|&(index, _)| index != TSC && is_reachable(index, &cpuid));
+        write_msrs(vcpu, &msrs)?;
         // KVM's note of the pause, which quiets lockup detectors, is in nothing that can be saved.
         // This fails if the guest has no kvmclock.
         let _ = vcpu.kvmclock_ctrl();
         vcpu.set_vcpu_events(&self.events.0).map_err(refused("set pending events"))
+    }
+}
+
+/// Whether a guest with this CPUID can use an MSR.
+///
+/// KVM gives values to some that the guest cannot use, so snapshots hold them. Another kernel or
+/// CPU may refuse those values, as Linux does from 6.13 on, and the guest loses nothing by that.
+fn is_reachable(msr: u32, cpuid: &Table) -> bool {
+    match MSRS_OF_FEATURES.iter().find(|(msrs, _)| msrs.contains(&msr)) {
+        Some(&(_, (leaf, register, bit))) => cpuid.get(leaf, 0, register) & (1 << bit) != 0,
+        None => msr != SMBASE,
     }
 }
 
@@ -200,5 +253,24 @@ impl ChipState {
         let gap = self.saved_at.elapsed().ok().filter(|_| catch_up).unwrap_or_default();
         let clock = self.clock_ns.saturating_add(u64::try_from(gap.as_nanos()).unwrap_or(u64::MAX));
         clocks::set_kvmclock_at(vm, moment.unwrap_or_else(Moment::now), clock)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::x86::cpuid::Topology;
+    use crate::x86::cpuid::tests::host;
+
+    #[test]
+    fn only_msrs_that_the_guest_can_use_are_restored() {
+        let reachable = |vendor| {
+            let host = host(vendor, 0, &[(7, 0), (0x8000_0001, 0)]);
+            let guest = Table(host.for_vcpu(0, Topology { vcpus: 1, threads_per_core: 1 }));
+            let msrs = [SMBASE, 0x10a, 0x345, 0x480, TSC_DEADLINE];
+            Vec::from_iter(msrs.into_iter().filter(|&msr| is_reachable(msr, &guest)))
+        };
+        assert_eq!(reachable(b"Genu"), [0x10a, TSC_DEADLINE]);
+        assert_eq!(reachable(b"Auth"), [TSC_DEADLINE]);
     }
 }

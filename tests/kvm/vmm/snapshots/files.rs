@@ -69,10 +69,16 @@ impl Snapshot {
         Self { state: file_of(bytes), memory: self.memory.clone() }
     }
 
+    /// The JSON in the state file.
+    pub fn document(&self) -> Value {
+        let bytes = fs::read(&self.state).unwrap();
+        serde_json::from_slice(&bytes[16..bytes.len() - 4]).unwrap()
+    }
+
     /// The same memory, with a well-formed state file of this version whose JSON has been edited.
     pub fn rewritten(&self, version: u32, edit: impl FnOnce(&mut Value)) -> Self {
         let old = fs::read(&self.state).unwrap();
-        let mut state = serde_json::from_slice(&old[16..old.len() - 4]).unwrap();
+        let mut state = self.document();
         edit(&mut state);
         let json = state.to_string().into_bytes();
         let len = u32::try_from(json.len()).unwrap();

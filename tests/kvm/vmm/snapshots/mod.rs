@@ -11,6 +11,7 @@ mod generations;
 mod guest_log;
 mod interruptions;
 mod lazy;
+mod msrs;
 mod nics;
 mod prefault;
 mod refusals;
