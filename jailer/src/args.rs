@@ -1,6 +1,8 @@
 //! The command line. All of it is checked before anything is changed.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
+use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -44,6 +46,8 @@ pub struct Options {
     pub bind_exec_file: bool,
     pub new_netns: bool,
     pub die_with: Option<Pid>,
+    pub kept_descriptors: BTreeSet<RawFd>,
+    pub plain_program: bool,
     pub vmm_args: Vec<OsString>,
 }
 
@@ -51,6 +55,8 @@ pub struct Bind {
     pub source: PathBuf,
     pub target: JailPath,
     pub writable: bool,
+    /// Whether it may be mapped as code, as a shared library is.
+    pub is_code: bool,
 }
 
 /// The command line as far as it has been read.
@@ -121,12 +127,18 @@ impl Draft {
             "--daemonize" => options.daemonize = true,
             "--new-pid-ns" => options.new_pid_ns = true,
             "--rootless" => options.rootless = true,
-            "--bind" | "--ro-bind" => options.binds.push(Bind {
+            "--bind" | "--ro-bind" | "--lib-bind" => options.binds.push(Bind {
                 source: value()?.into(),
                 target: JailPath::new(value()?)?,
                 writable: flag == "--bind",
+                is_code: flag == "--lib-bind",
             }),
             "--bind-exec-file" => options.bind_exec_file = true,
+            "--keep-fd" => match number(&value()?)? {
+                ..3 => return Err("expected a descriptor above 2".into()),
+                descriptor => _ = options.kept_descriptors.insert(descriptor),
+            },
+            "--plain-program" => options.plain_program = true,
             "--new-netns" => options.new_netns = true,
             "--die-with-parent" => {
                 let pid = Pid::from_raw(number::<i32>(&value()?)?.max(0));

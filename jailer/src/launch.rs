@@ -112,14 +112,15 @@ impl<'a> Launch<'a> {
         let Self { config, start, .. } = self;
         let program = Path::new("/").join(config.exec_name.as_path());
         confine(config, &program)?;
-        let error = Command::new(program)
-            .env_clear()
-            .args(["--id", &config.id.to_string()])
-            .args(["--start-time-us", &start.monotonic.as_micros().to_string()])
-            .args(["--start-time-cpu-us", &start.cpu.as_micros().to_string()])
-            .args(["--parent-cpu-time-us", &start.parent_cpu.as_micros().to_string()])
-            .args(&config.options.vmm_args)
-            .exec();
+        let mut command = Command::new(program);
+        if !config.options.plain_program {
+            command
+                .args(["--id", &config.id.to_string()])
+                .args(["--start-time-us", &start.monotonic.as_micros().to_string()])
+                .args(["--start-time-cpu-us", &start.cpu.as_micros().to_string()])
+                .args(["--parent-cpu-time-us", &start.parent_cpu.as_micros().to_string()]);
+        }
+        let error = command.env_clear().args(&config.options.vmm_args).exec();
         let hint = match error.kind() {
             io::ErrorKind::PermissionDenied => "executable by --uid, and not on a noexec mount",
             _ => "a statically linked program",

@@ -50,7 +50,8 @@ pub fn main() -> ExitCode {
 
 /// Returns only on failure, or in the parent of a VMM that was forked.
 fn jail(config: &Config, start: StartTime) -> Result<()> {
-    sys::close_inherited_descriptors().context("cannot close inherited descriptors")?;
+    sys::close_inherited_descriptors(&config.options.kept_descriptors)
+        .context("cannot close inherited descriptors")?;
     let launch = Launch::prepare(config, start)?;
     cgroup::join(config)?;
     namespace::enter(config)?;

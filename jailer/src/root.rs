@@ -43,10 +43,10 @@ pub fn build(config: &Config) -> Result<Dir> {
     let owner = (config.uid, config.gid);
     let jail = Jail { root: mount_on_itself(root.give_to(owner)?)?, owner };
     jail.root.subdir(&Name::new("run")?)?.give_to(owner)?;
-    if options.rootless {
-        jail.bind_devices()?;
-    } else {
-        jail.create_devices()?;
+    match (options.plain_program, options.rootless) {
+        (true, _) => {}
+        (false, true) => jail.bind_devices()?,
+        (false, false) => jail.create_devices()?,
     }
     if options.bind_exec_file {
         jail.bind(exec_file, &JailPath::new(exec_name.as_path())?, MOUNT_ATTR_RDONLY)?;
@@ -55,7 +55,8 @@ pub fn build(config: &Config) -> Result<Dir> {
     }
     for bind in &options.binds {
         let access = if bind.writable { 0 } else { MOUNT_ATTR_RDONLY };
-        jail.bind(&bind.source, &bind.target, access | MOUNT_ATTR_NOEXEC)?;
+        let execution = if bind.is_code { 0 } else { MOUNT_ATTR_NOEXEC };
+        jail.bind(&bind.source, &bind.target, access | execution)?;
     }
     Ok(jail.root)
 }

@@ -1,16 +1,34 @@
 //! The system calls that rustix has no safe form of. The jailer never starts a thread.
 #![allow(unsafe_code, reason = "these calls are safe only in a program of the jailer's shape")]
 
+use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 
-/// Must be called before the jailer opens anything.
-pub fn close_inherited_descriptors() -> io::Result<()> {
-    // SAFETY: nothing in this process owns a descriptor above 2 yet.
-    succeeded(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) })
+/// Closes every descriptor above 2 but those in `kept`, which must be open and above 2.
+///
+/// It must be called before the jailer opens anything.
+pub fn close_inherited_descriptors(kept: &BTreeSet<RawFd>) -> io::Result<()> {
+    let close = |first: u32, last: u32| {
+        // SAFETY: nothing in this process owns a descriptor above 2 yet.
+        succeeded(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })
+    };
+    let mut next = 3;
+    for &descriptor in kept {
+        // SAFETY: this only reads a descriptor's flags, and fails if there is no such descriptor.
+        if unsafe { libc::fcntl(descriptor, libc::F_GETFD) } < 0 {
+            return Err(io::Error::other(format!("--keep-fd {descriptor} is not open")));
+        }
+        let descriptor = descriptor.cast_unsigned();
+        if next < descriptor {
+            close(next, descriptor - 1)?;
+        }
+        next = descriptor + 1;
+    }
+    close(next, u32::MAX)
 }
 
 pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {

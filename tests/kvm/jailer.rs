@@ -24,6 +24,7 @@ tests![
     the_operators_own_paths_may_be_links,
     an_ordinary_user_gets_a_jail_with_bound_files,
     a_host_that_forbids_the_jail_is_told_the_fix,
+    a_plain_program_gets_only_what_it_is_given,
     the_vmm_dies_with_its_parent,
     cgroup_v2_values_are_set_and_an_existing_parent_is_joined,
     cgroup_v1_values_are_set_in_each_hierarchy,
@@ -355,6 +356,26 @@ fn a_host_that_forbids_the_jail_is_told_the_fix() {
     fails(site.shell(&format!("unshare -r sh -c '{forbid}'")), "sysctl user.max_user_namespaces=");
 }
 
+fn a_plain_program_gets_only_what_it_is_given() {
+    let site = Site::new();
+    let binds = "--lib-bind sh /library --ro-bind sh /data";
+    let descriptors = "3<sh 4<sh 5<sh 6<sh 7<sh";
+    let _program = Waiting::start(site.jailer(&format!(
+        "{AS_USER} --plain-program {binds} --keep-fd 6 --keep-fd 3 -- -c '{WAIT}' {descriptors}"
+    )));
+    let pid = site.pid();
+    assert_eq!(names(format!("/proc/{pid}/fd")), ["0", "1", "2", "3", "6"]);
+    assert_eq!(names(site.jail("")), ["data", "library", "run", "sh", "sh.pid"]);
+    assert_eq!(proc(pid, "cmdline"), [format!("/sh\0-c\0{WAIT}\0")]);
+
+    let mounts = proc(pid, "mounts");
+    let options = |path: &str| {
+        let mount = mounts.iter().find(|mount| mount.contains(&format!(" {path} "))).unwrap();
+        (mount.contains(" ro,"), mount.contains("noexec"))
+    };
+    assert_eq!([options("/library"), options("/data")], [(true, false), (true, true)]);
+}
+
 fn the_vmm_dies_with_its_parent() {
     for mode in [AS_USER, "--uid 0 --gid 0", "--rootless"] {
         let site = Site::with_script(WAIT);
@@ -437,6 +458,8 @@ fn bad_arguments_are_refused_before_anything_is_made() {
         ("--parent-cgroup /abs", "relative path"),
         ("--parent-cgroup a/../..", "relative path"),
         ("--resource-limit core=0", "fsize=N or no-file=N"),
+        ("--keep-fd 2", "above 2"),
+        ("--rootless --keep-fd 99", "--keep-fd 99 is not open"),
         ("--bind sh ../out", "not a plain name"),
         ("--rootless --netns x --new-netns", "either"),
         ("--rootless --daemonize --die-with-parent 1", "cannot go with"),
