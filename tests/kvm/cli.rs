@@ -78,9 +78,18 @@ fn a_forbidden_kvm_is_reported_with_its_fix() {
     let stand_in = support::scratch().join("kvm");
     File::create(&stand_in).unwrap().set_permissions(Permissions::from_mode(0o000)).unwrap();
     let script = "mount --bind \"$STAND_IN\" /dev/kvm; exec setpriv --bounding-set=-dac_override";
-    let (report, kvm) = doctor(unshared(&["--mount"], script).env("STAND_IN", stand_in), "kvm");
-    assert_eq!(report["host"], "emulated");
+    let forbidden = || {
+        let mut command = unshared(&["--mount"], script);
+        command.env("STAND_IN", &stand_in);
+        command
+    };
+    let (report, kvm) = doctor(&mut forbidden(), "kvm");
+    assert!(report["host"] == "native" && report["ready"] == false, "{report}");
     assert!(kvm["fix"].as_str().unwrap().contains("adduser"), "{kvm}");
+
+    let outcome = Outcome::of(forbidden().args(["run", "true"]));
+    outcome.failure(125, &["may not open /dev/kvm", "adduser", "--host emulated"]);
+    assert!(!outcome.emulated, "{outcome:?}");
 }
 
 /// Checks the jail of the VMM that `command` starts, and returns that VMM's user.

@@ -50,7 +50,7 @@ fn a_host_that_panics_in_its_boot_gets_one_more() {
             boots = boots.display()
         );
         support::write_script(&qemu, &script);
-        let mut run = bellglass(&["--host", "emulated", "run", "echo", "once"]);
+        let mut run = bellglass(&["--host", "emulated", "run", "--no-jail", "echo", "once"]);
         let outcome = Outcome::of(run.env("PATH", format!("{}:{path}", folder.display())));
         assert_eq!(fs::read_to_string(boots).unwrap().lines().count(), 2, "{outcome:?}");
         outcome
@@ -74,10 +74,15 @@ async fn the_emulated_host_sees_only_what_it_is_given() {
     fs::create_dir(&shared).unwrap();
     fs::write(&private, "copied\n").unwrap();
     let host = EmulatedHost {
+        jailed: false,
         shares: vec![shared.clone()],
         files: vec![(private, "deep/file".into())],
         ..EmulatedHost::default()
     };
+    let jailed = EmulatedHost { jailed: true, ..host.clone() };
+    let refusal = jailed.run(&installation(), Exec::new(["true"])).await.err().unwrap();
+    assert!(refusal.to_string().contains("cannot see this machine's folders"), "{refusal}");
+
     let script = r#"test ! -e "$0/../private" && test ! -e /usr/bin && test -c /dev/kvm &&
         unshare -r -m sh -c 'mount -t tmpfs tmpfs /tmp && cd /tmp && mkdir old && pivot_root . old' &&
         cp /opt/bellglass/files/deep/file "$0" && grep -c ' 9p ' /proc/mounts"#;

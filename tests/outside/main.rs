@@ -11,6 +11,7 @@ mod clients;
 mod copies;
 mod daemon_limits;
 mod daemon_state;
+mod emulator_jail;
 #[path = "../shared/files.rs"]
 mod files;
 mod hosts;

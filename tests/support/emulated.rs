@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -15,12 +16,16 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail};
 use bellglass_sandbox::host::{EmulatedHost, Emulator, INSIDE};
 use bellglass_sandbox::protocol::{Exec, Stream};
+use bellglass_sandbox::setup::Artifact;
 use bellglass_sandbox::{Cache, Execution, Home, Installation, Progress};
 use tokio::runtime::Runtime;
 
 use super::harness::{self, Test};
 
 const AS_WORKER: &str = "--worker";
+
+/// Set by `tests/linux-6.1` to a build of `rootfs/stock-kernel`, for the emulated hosts to boot.
+const HOST_KERNEL: &str = "BELLGLASS_TEST_HOST_KERNEL";
 
 /// How long past a test's own limit its host may take to answer.
 const GRACE: Duration = Duration::from_secs(60);
@@ -35,7 +40,7 @@ pub fn main(choose: impl FnOnce(&Installation) -> Option<EmulatedHost>) -> ExitC
         let home = home.insert(tempfile::tempdir().unwrap());
         let installation = Installation {
             programs: super::programs().to_owned(),
-            cache: Cache::from_env().unwrap(),
+            cache: cache_in(home.path()),
             home: Home::open(home.path()).unwrap(),
         };
         let Some(host) = choose(&installation) else { return harness::here() };
@@ -45,6 +50,23 @@ pub fn main(choose: impl FnOnce(&Installation) -> Option<EmulatedHost>) -> ExitC
                 .unwrap_or_else(|error| Err(format!("the emulated host failed: {error:#}")))
         })
     })
+}
+
+/// The usual cache or, for another host kernel, a view of it in `folder` that has that kernel.
+fn cache_in(folder: &Path) -> Cache {
+    let usual = Cache::from_env().unwrap();
+    let Some(kernel) = env::var_os(HOST_KERNEL) else { return usual };
+    let view = Cache::at(folder.join("cache"));
+    let link = |artifact, build: &Path| {
+        let entry = view.path(artifact).parent().unwrap().to_owned();
+        fs::create_dir_all(entry.parent().unwrap()).unwrap();
+        symlink(build, entry).unwrap();
+    };
+    for artifact in Artifact::SANDBOX {
+        link(artifact, usual.path(artifact).parent().unwrap());
+    }
+    link(Artifact::StockKernel, kernel.as_ref());
+    view
 }
 
 type Verdict = Result<(), String>;
@@ -80,7 +102,7 @@ impl Worker {
         programs.retain(|path| path.extension().is_none() && is_named(path, "bellglass-"));
         programs.push(this.clone());
         let files = stock_kernel_files(&installation.cache);
-        let host = EmulatedHost { programs, files, host_root: true, ..host };
+        let host = EmulatedHost { programs, files, host_root: true, jailed: false, ..host };
 
         let program = Path::new(INSIDE.programs).join(this.file_name().unwrap());
         let mut exec = Exec::new([program.into_os_string().into_vec(), AS_WORKER.into()]);

@@ -58,9 +58,10 @@ impl<'a> Launcher<'a> {
             return error
                 .context(format!("{} is damaged (`bellglass setup` mends it)", path.display()));
         }
-        match (config.jailed && !self.emulated).then(|| jail::check(self.installation)) {
+        let program = if self.emulated { "the emulator" } else { "the VMM" };
+        match config.jailed.then(|| jail::check(self.installation)) {
             Some(Err(refusal)) => anyhow!(
-                "this host does not let the VMM be jailed: {refusal:#}\n\
+                "this host does not let {program} be jailed: {refusal:#}\n\
                  Mend that, or pass --no-jail to run with one layer of defence fewer."
             ),
             _ => error,

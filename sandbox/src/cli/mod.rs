@@ -78,7 +78,7 @@ enum Command {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
 enum HostChoice {
-    /// This machine's if it can boot Linux, or else an emulated one's
+    /// This machine's, or an emulated one's if this machine has none that can boot Linux
     #[default]
     Auto,
     /// This machine's

@@ -14,20 +14,19 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bellglass_protocol::Exec;
-use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::task::spawn_blocking;
 
+use super::qemu_jail::QemuJail;
 use super::tsc;
-use crate::child::inherit;
 use crate::connection::Connection;
 use crate::cpio::Archive;
 use crate::execution::Execution;
 use crate::installation::PROGRAMS;
 use crate::limits::blank_disk;
 use crate::machine::{Killer, Machine};
-use crate::setup::{Artifact, Tool};
+use crate::setup::Artifact;
 use crate::{Cache, Installation, Size, disk};
 
 const INIT: &[u8] = include_bytes!("../../../rootfs/emulated-host/init");
@@ -61,16 +60,18 @@ pub const INSIDE: Inside = Inside {
 #[derive(Clone, Debug)]
 pub struct EmulatedHost {
     pub memory_mib: u32,
+    /// Without its jail, QEMU has all of this user's files and this machine's network.
+    pub jailed: bool,
     /// Advances every clock by 1 ns for each instruction, so that timings repeat.
     pub counted_clock: bool,
     /// More static programs, to copy beside ours.
     pub programs: Vec<PathBuf>,
     /// Files to copy to [`Inside::files`], each under a relative path.
     pub files: Vec<(PathBuf, PathBuf)>,
-    /// Folders to share, writable, each at its own path.
+    /// Folders to share, writable, each at its own path. A jailed host can have none.
     pub shares: Vec<PathBuf>,
     /// Shows this machine's whole root, with writes thrown away, and adds TAP, veth and loop.
-    /// That is for our own tests: the emulator is no security boundary.
+    /// That is for our own tests, and a jailed host cannot have it.
     pub host_root: bool,
     /// The size of [`Inside::scratch`], in place of 8 GiB.
     pub scratch_size: Option<Size>,
@@ -88,6 +89,7 @@ impl Default for EmulatedHost {
     fn default() -> Self {
         Self {
             memory_mib: 1024,
+            jailed: true,
             counted_clock: false,
             programs: Vec::new(),
             files: Vec::new(),
@@ -120,6 +122,13 @@ impl Emulator {
     }
 }
 
+/// A QEMU that is ready to be started, and the files that it will use.
+struct Launch {
+    qemu: Command,
+    jail: QemuJail,
+    scratch: File,
+}
+
 impl EmulatedHost {
     /// Boots the machine, and starts its one command as root. `exec`'s time limit starts then.
     pub async fn run(
@@ -150,10 +159,11 @@ impl EmulatedHost {
     async fn boot(&self, installation: &Installation) -> Result<(Emulator, Connection)> {
         let mut may_retry = true;
         loop {
-            let (emulator, mut connection) = self.power_on(installation).await?;
+            let (emulator, mut connection, jail) = self.power_on(installation).await?;
             let machine = &emulator.machine;
-            let Err(error) = machine.expect("its boot", BOOT_LIMIT, connection.greeting()).await
-            else {
+            let booted = machine.expect("its boot", BOOT_LIMIT, connection.greeting()).await;
+            spawn_blocking(|| jail.remove()).await?;
+            let Err(error) = booted else {
                 return Ok((emulator, connection));
             };
             let has_panicked = String::from_utf8_lossy(&machine.console()).contains("Kernel panic");
@@ -165,28 +175,63 @@ impl EmulatedHost {
         }
     }
 
-    async fn power_on(&self, installation: &Installation) -> Result<(Emulator, Connection)> {
+    async fn power_on(
+        &self,
+        installation: &Installation,
+    ) -> Result<(Emulator, Connection, QemuJail)> {
         let (ours, theirs) = UnixStream::pair()?;
         // Packing the initrd would hold up the other sandboxes of this thread.
         let (host, installation) = (self.clone(), installation.clone());
-        let (qemu, scratch) = spawn_blocking(move || host.qemu(&installation, theirs)).await??;
+        let Launch { qemu, jail, scratch } =
+            spawn_blocking(move || host.prepare(&installation, theirs)).await??;
         let emulator = Emulator { machine: Machine::spawn("QEMU", qemu)?, scratch: scratch.into() };
         ours.set_nonblocking(true)?;
-        Ok((emulator, Connection::new(tokio::net::UnixStream::from_std(ours)?)))
+        Ok((emulator, Connection::new(tokio::net::UnixStream::from_std(ours)?), jail))
     }
 
-    /// Returns the command, and the file of its scratch disk.
-    fn qemu(&self, installation: &Installation, port: UnixStream) -> Result<(Command, File)> {
+    fn prepare(&self, installation: &Installation, port: UnixStream) -> Result<Launch> {
+        ensure!(
+            !self.jailed || (self.shares.is_empty() && !self.host_root),
+            "a jailed emulated host cannot see this machine's folders; set `jailed` to false"
+        );
         let Installation { cache, home, .. } = installation;
         let kernel = cache.require(Artifact::StockKernel)?;
         let shares: Vec<_> =
             self.shares.iter().map(|folder| shared(folder)).collect::<Result<_>>()?;
-        // Neither file has a name, so neither can be left behind.
-        let initrd = self.initrd(installation, &shares).context("cannot pack the emulated host")?;
+        let jail = QemuJail::create(installation)?;
+        self.write_initrd(installation, &shares, &jail.initrd)
+            .context("cannot pack the emulated host")?;
+        // This file has no name, so it cannot be left behind.
         let scratch = tempfile::tempfile_in(home.runs())?;
         disk::format_from(&blank_disk::find(installation, self.scratch_size)?, &scratch)?;
 
-        let mut qemu = Command::new(Tool::QEMU.require()?);
+        let mut devices =
+            vec!["-chardev".to_owned(), format!("socket,id=port,fd={}", port.as_raw_fd())];
+        let mut descriptors = vec![OwnedFd::from(port)];
+        let mut attach = |file: File, writable: bool| {
+            devices.extend(drive_arguments(&file, writable));
+            descriptors.push(file.into());
+        };
+        attach(scratch.try_clone()?, true);
+        for Drive { path, writable } in &self.drives {
+            let file = File::options().read(true).write(*writable).open(path);
+            attach(file.with_context(|| format!("cannot open {}", path.display()))?, *writable);
+        }
+
+        let mut qemu = jail.command(installation, self.jailed, &kernel, descriptors)?;
+        self.describe_machine(&mut qemu);
+        qemu.args(devices);
+        for (index, folder) in shares.iter().enumerate() {
+            qemu.arg("-virtfs").arg(virtfs(&format!("share{index}"), folder, ""));
+        }
+        if self.host_root {
+            qemu.arg("-virtfs").arg(virtfs("root", Path::new("/"), ",readonly=on"));
+        }
+        Ok(Launch { qemu, jail, scratch })
+    }
+
+    /// Adds the arguments that name no file.
+    fn describe_machine(&self, qemu: &mut Command) {
         qemu.args(["-machine", "q35,sata=off,smm=off", "-accel", "tcg"]);
         // With fast string instructions, the counted clock would charge for each byte copied.
         qemu.args(["-cpu", "max,-erms,-fsrm"]);
@@ -199,42 +244,20 @@ impl EmulatedHost {
         }
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
         let tsc_khz = if self.counted_clock { 1_000_000 } else { tsc::khz() };
-        qemu.args(["-serial", "stdio"]).arg("-kernel").arg(kernel);
         qemu.args(["-append", &format!("{BOOT_ARGS} tsc_early_khz={tsc_khz}")]);
-        qemu.args(["-initrd", &format!("/proc/self/fd/{}", initrd.as_raw_fd())]);
-
-        qemu.args(["-chardev", &format!("socket,id=port,fd={}", port.as_raw_fd())]);
+        qemu.args(["-serial", "stdio"]);
         qemu.args(["-device", "virtio-serial-pci,max_ports=2"]);
         qemu.args(["-device", "virtserialport,chardev=port"]);
-        let drive =
-            "if=virtio,format=raw,cache=unsafe,discard=unmap,werror=report,file.locking=off";
-        qemu.args(["-drive", &format!("{drive},file=/proc/self/fd/{}", scratch.as_raw_fd())]);
-        let our_scratch = scratch.try_clone()?;
-        let mut descriptors = vec![initrd.into(), scratch.into(), OwnedFd::from(port)];
-        for Drive { path, writable } in &self.drives {
-            let file =
-                File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-            let (number, read_only) = (file.as_raw_fd(), if *writable { "off" } else { "on" });
-            qemu.args([
-                "-drive",
-                &format!("{drive},readonly={read_only},file=/proc/self/fd/{number}"),
-            ]);
-            descriptors.push(file.into());
-        }
-        for (index, folder) in shares.iter().enumerate() {
-            qemu.arg("-virtfs").arg(virtfs(&format!("share{index}"), folder, ""));
-        }
-        if self.host_root {
-            qemu.arg("-virtfs").arg(virtfs("root", Path::new("/"), ",readonly=on"));
-        }
-        inherit(&mut qemu, descriptors);
-        Ok((qemu, our_scratch))
     }
 
     /// The layout is described in `rootfs/emulated-host/init`.
-    fn initrd(&self, installation: &Installation, shares: &[PathBuf]) -> Result<File> {
+    fn write_initrd(
+        &self,
+        installation: &Installation,
+        shares: &[PathBuf],
+        file: &File,
+    ) -> Result<()> {
         let Installation { cache, .. } = installation;
-        let file = File::from(memfd_create("initrd", MemfdFlags::CLOEXEC)?);
         let mut archive = Archive::new(BufWriter::new(file));
         archive.file("/init", 0o755, INIT)?;
         archive.folder("/", 0o755)?;
@@ -273,7 +296,8 @@ impl EmulatedHost {
         for (source, name) in &self.files {
             archive.copy(Path::new(INSIDE.files).join(name), source)?;
         }
-        Ok(archive.finish()?.into_inner()?)
+        archive.finish()?;
+        Ok(())
     }
 
     fn modules(&self) -> Vec<&'static str> {
@@ -288,6 +312,19 @@ impl EmulatedHost {
         }
         modules
     }
+}
+
+/// Attaches an open file as a drive. QEMU uses the descriptor as it is, and needs no path.
+fn drive_arguments(file: &File, writable: bool) -> [String; 4] {
+    const OPTIONS: &str = "if=virtio,format=raw,cache=unsafe,discard=unmap,werror=report,\
+        file.locking=off,auto-read-only=off";
+    let (number, read_only) = (file.as_raw_fd(), if writable { "off" } else { "on" });
+    [
+        "-add-fd".to_owned(),
+        format!("fd={number},set={number}"),
+        "-drive".to_owned(),
+        format!("{OPTIONS},readonly={read_only},file=/dev/fdset/{number}"),
+    ]
 }
 
 fn shared(folder: &Path) -> Result<PathBuf> {

@@ -7,8 +7,9 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::process::Command;
 use std::time::Duration;
+use std::{error, fmt};
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::timeout;
@@ -19,6 +20,13 @@ use crate::machine::Machine;
 use crate::run_dir::RunDir;
 
 const LIMIT: Duration = Duration::from_secs(20);
+/// A guest that gives no answer may only have met a busy machine.
+const ATTEMPTS: usize = 2;
+
+/// The version of `kvm.json`.
+const FORMAT: u32 = 1;
+
+const ENABLE: &str = "turn on virtualisation in the firmware, or nested virtualisation in a VM";
 
 /// What the guest writes to its serial port. No log line holds either byte.
 const BEGAN: u8 = 0x02;
@@ -27,28 +35,57 @@ const PASSED: u8 = 0x06;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kvm {
     Works,
-    Unusable { reason: String, fix: &'static str },
+    /// This machine has no KVM that can boot Linux.
+    Unusable {
+        reason: String,
+        fix: &'static str,
+    },
 }
+
+/// The error of [`probe`] for a KVM that may well work, but not now or not for this user.
+///
+/// That is no reason to settle for the emulated host, which is a weaker boundary.
+#[derive(Debug)]
+pub struct KvmUnavailable {
+    pub reason: String,
+    pub fix: &'static str,
+}
+
+impl fmt::Display for KvmUnavailable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}; or use --host emulated", self.reason, self.fix)
+    }
+}
+
+impl error::Error for KvmUnavailable {}
 
 /// An answer, which holds until the machine restarts.
 #[derive(Serialize, Deserialize)]
 struct Verdict {
+    #[serde(default = "first_format")]
+    format: u32,
     boot_id: String,
     boots_linux: bool,
 }
 
+fn first_format() -> u32 {
+    1
+}
+
 pub async fn probe(installation: &Installation) -> Result<Kvm> {
-    const ENABLE: &str = "turn on virtualisation in the firmware, or nested virtualisation in a VM";
-    let unusable = |reason: &str, fix| Ok(Kvm::Unusable { reason: reason.to_owned(), fix });
+    let unusable = |reason: &str| Ok(Kvm::Unusable { reason: reason.to_owned(), fix: ENABLE });
     // Permissions can change at any time, so they are never remembered.
     if let Err(error) = File::options().read(true).write(true).open("/dev/kvm") {
         return match error.kind() {
-            ErrorKind::NotFound => unusable("there is no /dev/kvm", ENABLE),
-            ErrorKind::PermissionDenied => unusable(
-                "this user may not open /dev/kvm",
-                "join the group that owns it, usually `sudo adduser $USER kvm`, and log in again",
-            ),
-            _ => unusable(&format!("/dev/kvm does not open: {error}"), ENABLE),
+            ErrorKind::NotFound => unusable("there is no /dev/kvm"),
+            ErrorKind::PermissionDenied if cpu_can_virtualise()? => bail!(KvmUnavailable {
+                reason: "this user may not open /dev/kvm".to_owned(),
+                fix: "join the group that owns it, usually `sudo adduser $USER kvm`, and log in again",
+            }),
+            ErrorKind::PermissionDenied => {
+                unusable("this CPU has neither VT-x nor AMD-V, and this user may not open /dev/kvm")
+            }
+            _ => unusable(&format!("/dev/kvm does not open: {error}")),
         };
     }
 
@@ -57,25 +94,45 @@ pub async fn probe(installation: &Installation) -> Result<Kvm> {
     let remembered = fs::read(&record)
         .ok()
         .and_then(|json| serde_json::from_slice::<Verdict>(&json).ok())
-        .filter(|verdict| verdict.boot_id == boot_id);
+        .filter(|verdict| verdict.format == FORMAT && verdict.boot_id == boot_id);
     let boots_linux = match remembered {
         Some(verdict) => verdict.boots_linux,
-        None => match run_guest(installation).await? {
-            Ok(boots_linux) => {
-                let verdict = serde_json::to_vec(&Verdict { boot_id, boots_linux })?;
-                installation.home.write(&record, &verdict)?;
-                boots_linux
-            }
-            Err(why) => return unusable(&format!("/dev/kvm runs no guest ({why})"), ENABLE),
-        },
+        None => {
+            let boots_linux = ask_a_guest(installation).await?;
+            let verdict = serde_json::to_vec(&Verdict { format: FORMAT, boot_id, boots_linux })?;
+            installation.home.write(&record, &verdict)?;
+            boots_linux
+        }
     };
     if boots_linux {
         return Ok(Kvm::Works);
     }
-    unusable("/dev/kvm opens, but cannot run instructions that Linux needs", ENABLE)
+    unusable("/dev/kvm opens, but cannot run instructions that Linux needs")
 }
 
-/// Whether the guest passed or, if it never began, why not. That may be a passing trouble.
+/// Without hardware virtualisation, access to `/dev/kvm` would not give a KVM that boots Linux.
+fn cpu_can_virtualise() -> Result<bool> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").context("cannot read /proc/cpuinfo")?;
+    let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
+    Ok(flags.split_whitespace().any(|flag| flag == "vmx" || flag == "svm"))
+}
+
+/// Whether a guest can run the instructions that Linux needs.
+async fn ask_a_guest(installation: &Installation) -> Result<bool> {
+    let mut trouble = String::new();
+    for _ in 0..ATTEMPTS {
+        match run_guest(installation).await? {
+            Ok(passed) => return Ok(passed),
+            Err(why) => trouble = why,
+        }
+    }
+    bail!(KvmUnavailable {
+        reason: format!("/dev/kvm opens, but a test guest did not run ({trouble})"),
+        fix: "mend that, or try again when this machine is less busy",
+    })
+}
+
+/// Whether the guest passed or, if it gave no answer, why not. That may be a passing trouble.
 async fn run_guest(installation: &Installation) -> Result<Result<bool, String>> {
     let folder = RunDir::create(&installation.home)?;
     let vm = json!({
@@ -93,11 +150,12 @@ async fn run_guest(installation: &Installation) -> Result<Result<bool, String>> 
     let console = vmm.console();
     vmm.stop().await;
 
-    if console.contains(&BEGAN) {
-        return Ok(Ok(console.contains(&PASSED)));
-    }
-    let why = ending.map_or_else(|_| "it hangs".to_owned(), |why| why.to_string());
-    Ok(Err(why.lines().next().unwrap_or_default().to_owned()))
+    Ok(match ending {
+        _ if console.contains(&PASSED) => Ok(true),
+        Ok(_) if console.contains(&BEGAN) => Ok(false),
+        Ok(why) => Err(why.to_string().lines().next().unwrap_or_default().to_owned()),
+        Err(_) => Err(format!("it gave no answer in {} s", LIMIT.as_secs())),
+    })
 }
 
 /// An ELF program for ring 0, all in one page at 1 MiB.

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::setup::needed;
 use super::{HostChoice, print};
-use crate::host::{Kvm, probe};
+use crate::host::{Kvm, KvmUnavailable, probe};
 use crate::installation::PROGRAMS;
 use crate::limits::{self, Limit};
 use crate::setup::{Artifact, Tool, is_intact, is_static};
@@ -77,12 +77,17 @@ pub async fn doctor(
 
 async fn examine(installation: &Installation, choice: HostChoice) -> Report {
     let Installation { cache, home, .. } = installation;
-    let kvm = match probe(installation).await {
+    let probed = probe(installation).await;
+    let has_none = matches!(probed, Ok(Kvm::Unusable { .. }));
+    let emulated = choice == HostChoice::Emulated || (choice == HostChoice::Auto && has_none);
+    let kvm = match probed {
         Ok(Kvm::Works) => Ok("it boots Linux".to_owned()),
         Ok(Kvm::Unusable { reason, fix }) => Err((reason, fix)),
-        Err(error) => Err((format!("not tried: {error:#}"), "mend that, and ask again")),
+        Err(error) => match error.downcast() {
+            Ok(KvmUnavailable { reason, fix }) => Err((reason, fix)),
+            Err(error) => Err((format!("not tried: {error:#}"), "mend that, and ask again")),
+        },
     };
-    let emulated = choice == HostChoice::Emulated || (choice == HostChoice::Auto && kvm.is_err());
 
     let mut checks = vec![
         Check::new("programs", programs(installation)),
@@ -92,11 +97,10 @@ async fn examine(installation: &Installation, choice: HostChoice) -> Report {
         let qemu = Tool::QEMU.find().map(|path| path.display().to_string());
         let missing = ("qemu-system-x86_64 is not installed".to_owned(), SETUP);
         checks.push(Check::new("qemu", qemu.ok_or(missing)));
-    } else {
-        let fix = "mend that, or pass --no-jail to `run` and lose a layer of defence";
-        let jail = jail::check(installation).map(str::to_owned);
-        checks.push(Check::new("jail", jail.map_err(|error| (format!("{error:#}"), fix))));
     }
+    let fix = "mend that, or pass --no-jail to `run` and lose a layer of defence";
+    let jail = jail::check(installation).map(str::to_owned);
+    checks.push(Check::new("jail", jail.map_err(|error| (format!("{error:#}"), fix))));
     checks.extend(needed(emulated).into_iter().map(|artifact| built(installation, artifact)));
 
     let kernel = Artifact::Kernel;
