@@ -6,6 +6,8 @@
 //! NAME/partial/         a build in progress, renamed into place when it is whole
 //! ```
 //!
+//! `bellglass setup` removes a build once no link leads to it and no sandbox uses it.
+//!
 //! A package brings finished builds in the same layout. They stand in for those that the cache lacks.
 
 use std::fs;

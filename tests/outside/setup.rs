@@ -24,6 +24,9 @@ tests![
     a_failed_build_shows_its_last_lines,
     a_damaged_file_is_found_and_mended,
     bad_sources_are_refused,
+    busybox_is_unpacked_and_never_installed,
+    the_kernels_source_is_upgraded_with_consent,
+    a_replaced_build_is_removed_once_nothing_uses_it,
 ];
 
 struct System {
@@ -49,10 +52,47 @@ impl System {
         system.replace("sudo", "exec env \"$@\"");
         system.replace(
             "apt-get",
-            r#"echo "$*" >>"$PATH/apt.log"
-            case $* in *erofs-utils*) ln -s /usr/bin/mkfs.erofs "$PATH" ;; esac"#,
+            r#"echo "$*" >>"${0%/*}/apt.log"
+            case $* in
+                *erofs-utils*) ln -s /usr/bin/mkfs.erofs "$PATH" ;;
+                'download busybox-static='*) cp "${0%/*}/busybox.deb" . ;;
+            esac"#,
         );
+        system.replace(
+            "apt-cache",
+            r#"if [ "$1" = policy ]; then cat "${0%/*}/$2.policy"; else /usr/bin/apt-cache "$@"; fi"#,
+        );
+        system.remove("busybox");
+        symlink(support::busybox(), system.bin.join("busybox")).unwrap();
         system
+    }
+
+    /// Sets what apt says of a package's versions.
+    fn offer(&self, package: &str, installed: &str, candidate: &str) {
+        let policy = format!("{package}:\n  Installed: {installed}\n  Candidate: {candidate}\n");
+        fs::write(self.bin.join(format!("{package}.policy")), policy).unwrap();
+    }
+
+    /// Leaves no static BusyBox on `PATH`, and has apt offer this version with it in `folder`.
+    fn offer_busybox(&self, version: &str, folder: &str) {
+        self.replace("busybox", "exit 1");
+        self.offer("busybox-static", "(none)", version);
+        let root = support::scratch();
+        for folder in ["DEBIAN", folder] {
+            fs::create_dir_all(root.join(folder)).unwrap();
+        }
+        fs::copy(support::busybox(), root.join(folder).join("busybox")).unwrap();
+        let control = format!("Package: busybox-static\nVersion: {version}\nArchitecture: amd64\n");
+        fs::write(root.join("DEBIAN/control"), control).unwrap();
+        let mut pack = Command::new("dpkg-deb");
+        pack.args(["-Znone", "--nocheck", "--build"]).arg(root).arg(self.bin.join("busybox.deb"));
+        Outcome::of(&mut pack).success();
+    }
+
+    fn set_up(&self, flags: &[&str]) -> Outcome {
+        let outcome = Outcome::of(self.bellglass(&["setup"]).args(flags));
+        assert_eq!(outcome.status, Some(0), "{outcome:#?}");
+        outcome
     }
 
     fn remove(&self, program: &str) {
@@ -77,6 +117,12 @@ impl System {
     fn is_ready(&self) -> bool {
         doctor(&mut self.bellglass(&[]), "minimal").0["ready"] == true
     }
+}
+
+/// apt must wait for its lock, and must never remove a package.
+fn calls_to_install(package: &str) -> String {
+    let options = "-q -y -oDPkg::Lock::Timeout=600";
+    format!("{options} update\n{options} install --no-install-recommends --no-remove {package}\n")
 }
 
 fn run_builds_what_needs_no_packages() {
@@ -105,7 +151,7 @@ fn nothing_is_installed_without_consent() {
         terminal.expect(if status == 0 { "Ready" } else { "nothing was installed" });
         assert_eq!(setup.wait().unwrap().code(), Some(status));
     }
-    assert!(system.apt_calls().ends_with("erofs-utils --no-remove\n"), "{}", system.apt_calls());
+    assert_eq!(system.apt_calls(), calls_to_install("erofs-utils"));
     assert!(system.is_ready());
 }
 
@@ -113,8 +159,7 @@ fn yes_installs_only_what_is_missing() {
     let system = System::new();
     system.remove("mkfs.erofs");
     assert_eq!(Outcome::of(&mut system.bellglass(&["setup", "--yes"])).success(), "");
-    let expected = "-q -y update\n-q -y install --no-install-recommends erofs-utils\n";
-    assert_eq!(system.apt_calls(), expected);
+    assert_eq!(system.apt_calls(), calls_to_install("erofs-utils"));
     assert!(system.is_ready());
 }
 
@@ -171,4 +216,56 @@ fn bad_sources_are_refused() {
     setup("--kernel-source", "/etc/passwd").failure(125, &["cannot build the guest kernel"]);
     setup("--host-kernel-packages", "/etc/passwd").failure(125, &["the emulated host's kernel"]);
     assert!(system.is_ready());
+}
+
+fn busybox_is_unpacked_and_never_installed() {
+    let system = System::new();
+    system.remove("busybox");
+    Outcome::of(&mut system.bellglass(&["setup"])).failure(125, &["--yes", "apt-get update`"]);
+
+    // These are the places of Debian 12 and 13.
+    for (version, folder) in [("1", "bin"), ("2", "usr/bin")] {
+        system.offer_busybox(version, folder);
+        system.set_up(&["--yes"]);
+        assert!(system.is_ready());
+    }
+    system.set_up(&["--yes"]);
+    assert_eq!(system.apt_calls(), "download busybox-static=1\ndownload busybox-static=2\n");
+}
+
+fn the_kernels_source_is_upgraded_with_consent() {
+    let system = System::new();
+    for installed in ["(none)", "6.12.2-1"] {
+        system.offer("linux-source-6.12", installed, "6.12.2-1");
+        system.set_up(&["--yes"]);
+    }
+    system.offer("linux-source-6.12", "6.12.1-1", "6.12.2-1");
+    let unasked = system.set_up(&[]);
+    assert!(unasked.stderr.contains("source has an update"), "{unasked:?}");
+    assert_eq!(system.apt_calls(), "");
+
+    system.set_up(&["--yes"]);
+    assert_eq!(system.apt_calls(), calls_to_install("linux-source-6.12"));
+}
+
+fn a_replaced_build_is_removed_once_nothing_uses_it() {
+    let system = System::new();
+    let build_from = |version| {
+        system.offer_busybox(version, "bin");
+        system.set_up(&[]);
+        fs::canonicalize(system.cache.path(Artifact::MinimalTemplate)).unwrap()
+    };
+    let linked = build_from("1");
+    let other_recipe = system.cache.root().join("minimal/0123456789abcdef");
+    symlink(linked.parent().unwrap().file_name().unwrap(), other_recipe).unwrap();
+    let in_use = build_from("2");
+    // A VMM holds its template's image open like this.
+    let vmm = fs::File::open(&in_use).unwrap();
+    let (unused, current) = (build_from("3"), build_from("4"));
+    let kept = || [&linked, &in_use, &unused, &current].map(|it| it.parent().unwrap().exists());
+    assert_eq!(kept(), [true, true, false, true]);
+
+    drop(vmm);
+    system.set_up(&[]);
+    assert_eq!(kept(), [true, false, false, true]);
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use super::launcher::Launcher;
-use super::{Host, HostChoice};
+use super::{Host, HostChoice, stdio};
 use crate::setup::progress::Step;
 use crate::setup::{self, Artifact, Packages, Sources, Tool};
 use crate::template::Name;
@@ -14,7 +14,7 @@ use crate::{Installation, SandboxConfig, Template};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Install missing system packages without asking, even if apt must remove others
+    /// Install missing system packages without asking. None is ever removed
     #[arg(short, long)]
     yes: bool,
     /// Build the guest kernel from this Linux 6.12 tarball, not from Debian's source package
@@ -45,6 +45,14 @@ pub async fn setup(
     let host = choice.resolve(installation).await?;
     let emulated = matches!(host, Host::Emulated { .. }) || !sources.host_kernel.is_empty();
 
+    // The source that is installed still gives a kernel, so setup goes on without the newer one.
+    if sources.kernel.is_none()
+        && let Some(upgrade) = Packages::kernel_source_upgrade()
+        && let Err(error) = install(&upgrade, "The guest kernel's source has an update", yes)
+    {
+        stdio::report(format_args!("keeping the guest kernel's old source: {error:#}"));
+    }
+
     let cache = &installation.cache;
     let mut stale = needed(emulated);
     let asked = template.as_ref().and_then(Template::artifact);
@@ -53,14 +61,12 @@ pub async fn setup(
     let packages = lacking(&stale, &sources, emulated);
     if !packages.is_empty() {
         ensure!(Packages::can_install(), packages.advice());
-        if !yes {
-            confirm(&packages)?;
-        }
-        packages.install(yes)?;
+        install(&packages, "System packages are missing", yes)?;
     }
     for artifact in stale {
         setup::build(cache, artifact, &sources)?;
     }
+    setup::prune(cache)?;
     if let Some(template) = template.filter(|template| template.settings.service.is_some()) {
         let config = SandboxConfig { jailed: !no_jail, ..SandboxConfig::of(template) };
         take_snapshot(installation, choice, config).await?;
@@ -92,14 +98,22 @@ fn lacking(artifacts: &[Artifact], sources: &Sources, emulated: bool) -> Package
     Packages::lacking(tools.chain(emulated.then_some(Tool::QEMU)))
 }
 
-fn confirm(packages: &Packages) -> Result<()> {
+/// Installs `packages`, after asking unless `yes`. `need` says why, as a sentence with no full stop.
+fn install(packages: &Packages, need: &str, yes: bool) -> Result<()> {
+    if !yes {
+        confirm(packages, need)?;
+    }
+    packages.install()
+}
+
+fn confirm(packages: &Packages, need: &str) -> Result<()> {
     let line = packages.command_line();
     ensure!(
         io::stdin().is_terminal(),
-        "system packages are missing, and there is no terminal to ask on: \
-         pass --yes, or first run `{line}`"
+        "{}, and there is no terminal to ask on: pass --yes, or first run `{line}`",
+        need.to_lowercase()
     );
-    eprint!("System packages are missing. This installs them:\n  {line}\nRun it? [y/N] ");
+    eprint!("{need}. This installs what is needed:\n  {line}\nRun it? [y/N] ");
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     ensure!(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"), "nothing was installed");

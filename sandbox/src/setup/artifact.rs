@@ -9,6 +9,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use super::busybox::Busybox;
 use super::packages::{Tool, search_path, stock_kernel_packages};
 use super::progress::Step;
 use super::recipe::{self, Recipe, digest_file, digest_text};
@@ -72,6 +73,15 @@ impl Source {
 }
 
 impl Artifact {
+    pub const ALL: [Self; 6] = [
+        Self::Kernel,
+        Self::MinimalTemplate,
+        Self::BlankDisk,
+        Self::StockKernel,
+        Self::BaseTemplate,
+        Self::InterpreterTemplate,
+    ];
+
     /// What every sandbox needs.
     pub const SANDBOX: [Self; 3] = [Self::MinimalTemplate, Self::BlankDisk, Self::Kernel];
 
@@ -141,7 +151,10 @@ impl Artifact {
             (Self::StockKernel, _) => stock_kernel_packages()
                 .map(|names| Source::named(&names))
                 .context("apt knows of no Linux 6.12; give it with --host-kernel-packages"),
-            (Self::MinimalTemplate, _) => Source::file(Tool::StaticBusybox.require()?),
+            (Self::MinimalTemplate, _) => match Busybox::require()? {
+                Busybox::Installed(path) => Source::file(path),
+                Busybox::Package(package) => Ok(Source::named(&[package])),
+            },
             (Self::BlankDisk | Self::BaseTemplate, _) => Ok(Source::named(&[])),
             (Self::InterpreterTemplate, _) => Ok(Source::named(&[recipe::BASE.digest.to_owned()])),
         }
@@ -154,15 +167,16 @@ impl Artifact {
         match self {
             Self::Kernel => return make_kernel(job, source, script),
             Self::StockKernel => {
-                script.arg(Tool::StaticBusybox.require()?).arg(&job.out).args(&source.locations)
+                script.arg(Busybox::require()?.obtain(job)?).arg(&job.out).args(&source.locations)
             }
+            Self::MinimalTemplate => script.arg(Busybox::require()?.obtain(job)?).arg(&job.out),
             Self::InterpreterTemplate => {
                 let base = job.recipe.join("base");
                 fs::create_dir(&base)?;
                 recipe::BASE.files.extract(&base)?;
                 script.arg(base).arg(&job.out)
             }
-            _ => script.args(&source.locations).arg(&job.out),
+            Self::BlankDisk | Self::BaseTemplate => script.arg(&job.out),
         };
         job.run(&mut script, Step::start(format!("Building {self}"), None))?;
         if self == Self::BlankDisk {
@@ -232,7 +246,7 @@ pub(super) struct Job<'a> {
     folder: &'a Path,
     lock: &'a File,
     recipe: PathBuf,
-    temporary: PathBuf,
+    pub temporary: PathBuf,
     pub out: PathBuf,
 }
 
@@ -243,7 +257,7 @@ impl<'a> Job<'a> {
         Ok(Self { folder, lock, recipe, temporary, out })
     }
 
-    fn run(&self, command: &mut Command, step: Step) -> Result<()> {
+    pub fn run(&self, command: &mut Command, step: Step) -> Result<()> {
         command.env("TMPDIR", &self.temporary);
         script::run(command, self.lock, &self.folder.join("build.log"), step)
     }

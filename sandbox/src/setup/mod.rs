@@ -1,8 +1,10 @@
 //! Builds what the cache lacks.
 
 mod artifact;
+mod busybox;
 mod packages;
 pub(crate) mod progress;
+mod prune;
 mod recipe;
 mod script;
 
@@ -12,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::{io, path};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{Access, access};
 
 pub use self::artifact::Artifact;
 pub(crate) use self::artifact::blank_disk_of;
@@ -73,6 +76,23 @@ pub fn build_missing(
         Packages::lacking(missing.iter().flat_map(|artifact| artifact.tools(&sources)).chain(also));
     ensure!(packages.is_empty(), packages.advice());
     missing.into_iter().try_for_each(|artifact| build(cache, artifact, &sources))
+}
+
+/// Removes the builds that newer ones have replaced, and that nothing uses any more.
+///
+/// It passes over an artifact that is being built, or whose folder this user may not change.
+pub fn prune(cache: &Cache) -> Result<()> {
+    for artifact in Artifact::ALL {
+        let folder = cache.folder(artifact);
+        if let Ok(lock) = File::open(&folder)
+            && access(&folder, Access::WRITE_OK).is_ok()
+            && lock.try_lock().is_ok()
+        {
+            prune::remove_unused(&folder, artifact)
+                .with_context(|| format!("cannot remove old builds from {}", folder.display()))?;
+        }
+    }
+    Ok(())
 }
 
 fn try_build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()> {

@@ -10,6 +10,13 @@ use std::{env, fs, io};
 use anyhow::{Context, Result, ensure};
 use rustix::process::geteuid;
 
+use super::busybox::Busybox;
+
+/// How long apt waits for another program, such as unattended-upgrades, to finish installing.
+const LOCK_TIMEOUT: &str = "-oDPkg::Lock::Timeout=600";
+
+const KERNEL_SOURCE: &str = "linux-source-6.12";
+
 /// Tools are looked for by their files, so that those of any distribution will do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tool {
@@ -19,6 +26,7 @@ pub enum Tool {
     },
     ElfHeaders,
     KernelSource,
+    /// One on `PATH`, or lists from which apt can download one. It is never installed.
     StaticBusybox,
     /// Lists recent enough for apt to download Debian's kernel.
     PackageLists,
@@ -71,7 +79,7 @@ impl Tool {
             Self::Program { name, .. } => programs_named(name).next(),
             Self::ElfHeaders => file("/usr/include/gelf.h"),
             Self::KernelSource => file("/usr/src/linux-source-6.12.tar.xz"),
-            Self::StaticBusybox => programs_named("busybox").find(|path| is_static(path)),
+            Self::StaticBusybox => Busybox::find().map(|busybox| busybox.location().into()),
             Self::PackageLists => stock_kernel_packages().map(|[image, ..]| image.into()),
         }
     }
@@ -84,9 +92,8 @@ impl Tool {
         match self {
             Self::Program { package, .. } => Some(package),
             Self::ElfHeaders => Some("libelf-dev"),
-            Self::KernelSource => Some("linux-source-6.12"),
-            Self::StaticBusybox => Some("busybox-static"),
-            Self::PackageLists => None,
+            Self::KernelSource => Some(KERNEL_SOURCE),
+            Self::StaticBusybox | Self::PackageLists => None,
         }
     }
 }
@@ -100,6 +107,12 @@ pub struct Packages {
 impl Packages {
     pub fn lacking(tools: impl IntoIterator<Item = Tool>) -> Self {
         Self { lacking: tools.into_iter().filter(|tool| tool.find().is_none()).collect() }
+    }
+
+    /// Debian's source of the guest kernel, if it is installed and apt knows of a newer one.
+    pub fn kernel_source_upgrade() -> Option<Self> {
+        let Versions { installed, candidate } = Versions::of(KERNEL_SOURCE);
+        (installed? != candidate?).then(|| Self { lacking: vec![Tool::KernelSource] })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -128,6 +141,7 @@ impl Packages {
         }
         let remedies = self.lacking.iter().map(|tool| match (tool, tool.package()) {
             (Tool::KernelSource, _) => "a Linux 6.12 tarball, by --kernel-source".to_owned(),
+            (Tool::StaticBusybox, _) => "a static BusyBox on PATH".to_owned(),
             (_, Some(package)) => format!("what Debian calls {package}"),
             (_, None) => "Debian's Linux 6.12, by --host-kernel-packages".to_owned(),
         });
@@ -135,14 +149,12 @@ impl Packages {
         format!("this system has no apt-get, so `bellglass setup` must be given: {remedies}")
     }
 
-    /// To settle a conflict apt removes packages, of which our own question says nothing.
-    pub fn install(&self, may_remove: bool) -> Result<()> {
-        for mut call in self.apt_calls() {
-            if call[0] == "install" && !may_remove {
-                call.push("--no-remove");
-            }
+    /// Installs or upgrades them. It fails where apt would have to remove another package.
+    pub fn install(&self) -> Result<()> {
+        for call in self.apt_calls() {
             let mut command = Command::new(if geteuid().is_root() { "env" } else { "sudo" });
-            command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-y"]).args(&call);
+            command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-y", LOCK_TIMEOUT]);
+            command.args(&call);
             // Standard output belongs to the command that `bellglass` is asked to run.
             command.stdin(Stdio::null()).stdout(io::stderr().as_fd().try_clone_to_owned()?);
             let as_root = || format!("have an administrator run `{}`", self.command_line());
@@ -161,19 +173,41 @@ impl Packages {
         let packages: BTreeSet<_> = self.lacking.iter().filter_map(|tool| tool.package()).collect();
         let mut calls = vec![vec!["update"]];
         if !packages.is_empty() {
-            calls
-                .push(["install", "--no-install-recommends"].into_iter().chain(packages).collect());
+            let install = ["install", "--no-install-recommends", "--no-remove"];
+            calls.push(install.into_iter().chain(packages).collect());
         }
         calls
     }
 }
 
+/// What apt knows of one package.
+pub(super) struct Versions {
+    pub installed: Option<String>,
+    /// The version that apt would install or download.
+    pub candidate: Option<String>,
+}
+
+impl Versions {
+    /// Both are absent where there is no apt.
+    pub fn of(package: &str) -> Self {
+        let answer = apt_cache(&["policy", package]).unwrap_or_default();
+        let field = |label| {
+            let version = answer.lines().find_map(|line| line.trim().strip_prefix(label))?;
+            (version != "(none)").then(|| version.to_owned())
+        };
+        Self { installed: field("Installed: "), candidate: field("Candidate: ") }
+    }
+}
+
+fn apt_cache(arguments: &[&str]) -> Option<String> {
+    let output = Command::new("apt-cache").args(arguments).env("LC_ALL", "C").output().ok()?;
+    String::from_utf8(output.stdout).ok()
+}
+
 /// The names of the newest Linux 6.12 image that apt can download, and of what builds its modules.
 pub(super) fn stock_kernel_packages() -> Option<[String; 4]> {
     // 6.12 is an extra series in Debian 12, and the default one in Debian 13.
-    let mut query = Command::new("apt-cache");
-    query.args(["depends", "linux-image-6.12-amd64", "linux-image-amd64"]).env("LC_ALL", "C");
-    let answer = String::from_utf8(query.output().ok()?.stdout).ok()?;
+    let answer = apt_cache(&["depends", "linux-image-6.12-amd64", "linux-image-amd64"])?;
     let mut releases =
         answer.split_whitespace().filter_map(|word| word.strip_prefix("linux-image-"));
     let release = releases.find(|release| release.starts_with("6.12."))?.strip_suffix("-amd64")?;
@@ -192,7 +226,7 @@ pub(super) fn search_path() -> OsString {
     path
 }
 
-fn programs_named(name: &str) -> impl Iterator<Item = PathBuf> {
+pub(super) fn programs_named(name: &str) -> impl Iterator<Item = PathBuf> {
     let folders: Vec<_> = env::split_paths(&search_path()).collect();
     let candidates = folders.into_iter().map(move |folder| folder.join(name));
     candidates.filter(|path| path.is_absolute() && path.is_file())

@@ -1,0 +1,68 @@
+//! Finds a static BusyBox for the builds that need one.
+//!
+//! Debian's `busybox-static` conflicts with `busybox`, from which a host makes its initramfs. So
+//! that package is downloaded and unpacked, and never installed.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::artifact::Job;
+use super::packages::{Packages, Tool, Versions, is_static, programs_named};
+use super::progress::Step;
+
+const PACKAGE: &str = "busybox-static";
+
+pub(super) enum Busybox {
+    Installed(PathBuf),
+    /// A package that apt can download, as `NAME=VERSION`.
+    Package(String),
+}
+
+impl Busybox {
+    pub fn find() -> Option<Self> {
+        if let Some(path) = programs_named("busybox").find(|path| is_static(path)) {
+            return Some(Self::Installed(path));
+        }
+        let version = Versions::of(PACKAGE).candidate?;
+        Some(Self::Package(format!("{PACKAGE}={version}")))
+    }
+
+    pub fn require() -> Result<Self> {
+        Self::find().with_context(|| Packages::lacking([Tool::StaticBusybox]).advice())
+    }
+
+    /// Its path, or its package.
+    pub fn location(self) -> OsString {
+        match self {
+            Self::Installed(path) => path.into(),
+            Self::Package(package) => package.into(),
+        }
+    }
+
+    /// The path of the program, which lasts as long as `job` does.
+    pub fn obtain(self, job: &Job) -> Result<PathBuf> {
+        match self {
+            Self::Installed(path) => Ok(path),
+            Self::Package(package) => download(&package, job, &job.temporary.join(PACKAGE)),
+        }
+    }
+}
+
+fn download(package: &str, job: &Job, folder: &Path) -> Result<PathBuf> {
+    const SCRIPT: &str = r#"apt-get download "$1" && dpkg-deb --extract ./*.deb unpacked"#;
+    fs::create_dir(folder)?;
+    let mut script = Command::new("bash");
+    script.args(["-c", SCRIPT, "bash", package]).current_dir(folder);
+    job.run(&mut script, Step::start("Downloading BusyBox".to_owned(), None)).context(
+        "cannot download BusyBox (if apt's lists are old, run `apt-get update` as root)",
+    )?;
+
+    // Debian 13 has moved it to /usr.
+    let candidates = ["unpacked/usr/bin/busybox", "unpacked/bin/busybox"].map(|it| folder.join(it));
+    let program = candidates.into_iter().find(|path| is_static(path));
+    program.with_context(|| format!("{package} holds no static BusyBox; put one on PATH"))
+}
