@@ -102,10 +102,17 @@ fn a_log_is_streamed_only_to_a_valid_key_of_its_project() {
 
     let lines = ask(KEY, log).text();
     assert!(lines.contains("example.com") && !lines.contains("policy.toml"), "{lines}");
+    assert_eq!(
+        row_numbers(&lines),
+        Vec::from_iter(sandbox.log().records.iter().map(|it| it["seq"].clone()))
+    );
+}
+
+/// The number of each record in a timeline of the page's.
+pub fn row_numbers(lines: &str) -> Vec<Value> {
     let messages = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     let rows = messages.flat_map(|message| message["rows"].as_array().cloned().unwrap_or_default());
-    let numbers = Vec::from_iter(rows.map(|row| row["seq"].clone()));
-    assert_eq!(numbers, Vec::from_iter(sandbox.log().records.iter().map(|it| it["seq"].clone())));
+    Vec::from_iter(rows.map(|row| row["seq"].clone()))
 }
 
 const TOKEN: &str = "the-collectors-token";
@@ -122,14 +129,20 @@ fn collect(request: &Request) -> Response {
     if status != 200 {
         return reply(status, &[], format!("no, {TOKEN}"));
     }
+    TAKEN.lock().unwrap().extend(originals(request));
+    reply(200, &[], "{}")
+}
+
+/// The `log.record.uid` and the line of each record in a request to the collector.
+pub fn originals(request: &Request) -> Vec<[String; 2]> {
     let body: Value = serde_json::from_slice(request.body()).unwrap();
-    for record in body["resourceLogs"][0]["scopeLogs"][0]["logRecords"].as_array().unwrap() {
-        TAKEN.lock().unwrap().push(["log.record.uid", "log.record.original"].map(|key| {
+    let records = body["resourceLogs"][0]["scopeLogs"][0]["logRecords"].as_array().unwrap();
+    Vec::from_iter(records.iter().map(|record| {
+        ["log.record.uid", "log.record.original"].map(|key| {
             let found = record["attributes"].as_array().unwrap().iter().find(|it| it["key"] == key);
             found.unwrap()["value"]["stringValue"].as_str().unwrap().to_owned()
-        }));
-    }
-    reply(200, &[], "{}")
+        })
+    }))
 }
 
 fn taken_from(sandbox: &Sandbox) -> String {

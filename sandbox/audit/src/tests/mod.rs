@@ -319,6 +319,8 @@ proptest! {
     fn any_bytes_come_back_and_none_is_live_in_the_file(
         data in prop_oneof![any::<Vec<u8>>(), "[\u{0}-\u{a0}\u{2028}-\u{202e}\u{2066}]*".prop_map(Vec::from)],
     ) {
+        // Without these, no part of it is masked as a URL.
+        let data = Vec::from_iter(data.into_iter().filter(|byte| !b":?&".contains(byte)));
         let fixture = Fixture::new();
         let log = fixture.create(Terms::default());
         log.write(output(data.clone())).unwrap();

@@ -1,5 +1,7 @@
 //! Whose each audit log is, which must be known long after its sandbox has ended.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use bellglass_audit::SandboxId;
 
@@ -15,6 +17,9 @@ pub const SCHEMA: &str = "
     CREATE INDEX logs_by_project ON logs (project);
     CREATE INDEX logs_by_sandbox ON logs (sandbox);
 ";
+
+/// How many rows are checked and deleted at a time, so that no other writer waits for long.
+const ROWS_AT_A_TIME: u32 = 200;
 
 impl Database {
     /// A log has its sandbox's id, unless a resume had to begin a new one.
@@ -53,6 +58,32 @@ impl Database {
         self.pairs(sql, (project, most))
     }
 
+    /// The projects that have at least so many logs.
+    pub fn projects_with_logs(&self, least: u32) -> Result<HashSet<String>> {
+        let sql = "SELECT project FROM logs GROUP BY project HAVING count(*) >= ?";
+        let connection = lock(&self.0);
+        let mut rows = connection.prepare(sql)?;
+        Ok(rows.query_map([least], |row| row.get(0))?.collect::<Result<_, _>>()?)
+    }
+
+    /// Deletes the rows of the logs that are gone, but for those of sandboxes that still exist.
+    pub fn forget_logs(&self, is_gone: impl Fn(SandboxId) -> bool) -> Result<()> {
+        let select = "SELECT id, sandbox FROM logs WHERE id > ? ORDER BY id LIMIT ?";
+        let delete = "DELETE FROM logs WHERE id IN (SELECT value FROM json_each(?))
+            AND sandbox NOT IN (SELECT id FROM sandboxes)";
+        let mut after = String::new();
+        loop {
+            let rows = self.pairs(select, (&after, ROWS_AT_A_TIME))?;
+            let Some((last, _)) = rows.last() else { return Ok(()) };
+            after.clone_from(last);
+            let ids = rows.iter().map(|(id, _)| id);
+            let gone = Vec::from_iter(ids.filter(|id| id.parse().is_ok_and(&is_gone)));
+            if !gone.is_empty() {
+                lock(&self.0).execute(delete, [serde_json::to_string(&gone)?])?;
+            }
+        }
+    }
+
     fn pairs(&self, sql: &str, values: impl rusqlite::Params) -> Result<Vec<(String, String)>> {
         let connection = lock(&self.0);
         let mut rows = connection.prepare(sql)?;
@@ -86,5 +117,23 @@ mod tests {
         database.remove_project("ours").unwrap();
         database.put_project(&Project::new("ours")).unwrap();
         assert!(!database.owns_log("ours", ended.parse().unwrap()).unwrap());
+    }
+
+    #[test]
+    fn the_rows_of_logs_that_are_gone_are_deleted_and_no_longer_counted() {
+        let scratch = tempfile::tempdir().unwrap();
+        let database = Database::open(&Home::open(scratch.path()).unwrap()).unwrap();
+        database.put_project(&Project::new("ours")).unwrap();
+        let ids = Vec::from_iter((0..=ROWS_AT_A_TIME).map(|number| format!("{number:024}")));
+        for id in &ids {
+            database.note_log(id.parse().unwrap(), id, "ours").unwrap();
+        }
+        database.put_sandbox(&ids[0], "ours", "{}").unwrap();
+        assert_eq!(database.projects_with_logs(3).unwrap(), HashSet::from(["ours".to_owned()]));
+
+        database.forget_logs(|log| log.to_string() != ids[1]).unwrap();
+        let is_known = |id: &&String| database.owns_log("ours", id.parse().unwrap()).unwrap();
+        assert_eq!(Vec::from_iter(ids.iter().filter(is_known)), [&ids[0], &ids[1]]);
+        assert_eq!(database.projects_with_logs(3).unwrap(), HashSet::new());
     }
 }
