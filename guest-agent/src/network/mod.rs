@@ -1,0 +1,62 @@
+//! Joins the guest to its host's network stack, and has it trust that one's proxy.
+
+pub mod keystore;
+mod system_store;
+
+use std::fs;
+use std::io::{self, Write};
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+use bellglass_protocol::{APT_FILE, AUTHORITY_FILE, BUNDLE_FILE};
+
+use self::system_store::{BUNDLES, SystemStore};
+use crate::refresh::rewrite;
+use crate::{Context, sys};
+
+const RESOLV_CONF: &str = "/etc/resolv.conf";
+
+pub fn join(address: Ipv4Addr, gateway: Ipv4Addr) -> io::Result<()> {
+    // The host would only have to deny its chatter.
+    fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1")
+        .and_then(|()| sys::bring_up_link(address, gateway))
+        .context("cannot bring up eth0")?;
+    // Images often have a link here, to a resolver that is not running.
+    if Path::new(RESOLV_CONF).is_symlink() {
+        fs::remove_file(RESOLV_CONF).context(RESOLV_CONF)?;
+    }
+    rewrite(RESOLV_CONF, |_| format!("nameserver {gateway}\n").into())
+}
+
+/// Has the guest trust `authority`, which is in PEM, in place of any earlier one.
+pub fn trust(authority: &str) -> io::Result<()> {
+    // A guest that was resumed or forked often has it already.
+    if trusted().is_some_and(|trusted| trusted == authority) {
+        return Ok(());
+    }
+    let root = Path::new("/");
+    let removed = distrust();
+    let system = BUNDLES.iter().find_map(|path| system_store::read(&root.join(path)).ok());
+    let system = system.map(|(bundle, _)| bundle).unwrap_or_default();
+    // A full disk must not keep a guest from resuming, and the variables still lead to the files below.
+    if let Err(error) = removed.and(SystemStore { root, pem: authority }.add()) {
+        let _ = writeln!(io::stderr(), "bellglass-agent: {error}");
+    }
+    Path::new(AUTHORITY_FILE)
+        .parent()
+        .map_or(Ok(()), fs::create_dir_all)
+        .context(AUTHORITY_FILE)?;
+    rewrite(BUNDLE_FILE, |_| [authority.as_bytes(), &system].concat())?;
+    rewrite(APT_FILE, |_| format!("Acquire::https::CAInfo \"{BUNDLE_FILE}\";\n").into())?;
+    rewrite(AUTHORITY_FILE, |_| authority.into())
+}
+
+/// Takes the authority out of the image's files, so that a template made of them does not trust it.
+pub fn distrust() -> io::Result<()> {
+    trusted().map_or(Ok(()), |pem| SystemStore { root: Path::new("/"), pem: &pem }.remove())
+}
+
+fn trusted() -> Option<String> {
+    let (pem, _) = system_store::read(Path::new(AUTHORITY_FILE)).ok()?;
+    String::from_utf8(pem).ok()
+}
