@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use bellglass_egress::internals::dns::{self, A, AAAA, Answer, Code, Query};
 use bellglass_egress::internals::testing::client_hello;
-use bellglass_egress::internals::{Opening, sniff};
+use bellglass_egress::internals::{FirstLine, Opening, sniff};
 use rustls::server::Acceptor;
 
 use crate::Target;
@@ -18,7 +18,10 @@ fn run(bytes: &[u8]) {
     match mode % 5 {
         0 => from_guest(rest),
         1 => _ = dns::answer(&question(if style % 2 == 0 { A } else { AAAA }), rest),
-        2 => _ = opening(rest, *style),
+        2 => {
+            opening(rest, *style);
+            first_line(rest, *style);
+        }
         3 => hello(rest, *style),
         _ => hello(&with_extensions(&sections(rest)), *style),
     }
@@ -47,7 +50,7 @@ fn opening(bytes: &[u8], style: u8) -> Option<Opening> {
         assert!(sniff(&bytes[..len]).is_none_or(|early| Some(early) == verdict));
     }
     let mut acceptor = Acceptor::default();
-    if let Some(Opening::Tls { server_name }) = &verdict
+    if let Some(Opening::Tls { server_name, .. }) = &verdict
         && acceptor.read_tls(&mut &bytes[..]).is_ok()
         && let Ok(Some(accepted)) = acceptor.accept()
         && let Some(theirs) = accepted.client_hello().server_name()
@@ -56,6 +59,13 @@ fn opening(bytes: &[u8], style: u8) -> Option<Opening> {
         assert_eq!(server_name.as_deref().map(plain), Some(plain(theirs)));
     }
     verdict
+}
+
+/// A request line is found however the bytes arrive.
+fn first_line(bytes: &[u8], style: u8) {
+    let mut line = FirstLine::default();
+    let in_pieces = pieces(bytes, style).any(|piece| line.ends_as_request(piece));
+    assert_eq!(in_pieces, FirstLine::default().ends_as_request(bytes));
 }
 
 /// It reads the same in one record as in many.

@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bellglass_audit::Log;
-use bellglass_egress::internals::testing::{CANARY, chunked, ok};
-use bellglass_egress::internals::{Connection, Gate, serve_http};
+use bellglass_egress::internals::testing::{CANARY, chunked, grpc_message, ok};
+use bellglass_egress::internals::{Connection, Gate, Version, serve_http};
 use bellglass_egress::{Granted, Options};
 use bellglass_policy::{Policy, Target as Destination};
 use flate2::{Compression, write::GzEncoder};
@@ -40,6 +40,7 @@ const POLICY: &str = "
     secrets.KEY = { file = 'key', hosts = 'secret.test' }";
 const TLS: u8 = 1;
 const GZIP: u8 = 2;
+const HTTP2: u8 = 4;
 
 /// Made once, since it reads the host's authorities.
 static PROXY: LazyLock<(Runtime, Arc<Gate>, TempDir)> = LazyLock::new(|| {
@@ -61,6 +62,7 @@ fn run(bytes: &[u8]) {
     let [host, flags, style, rest @ ..] = bytes else { return };
     let (runtime, gate, _) = &*PROXY;
     let (host, is_tls, sections) = (*pick(&HOSTS, *host), flags & TLS != 0, sections(rest));
+    let version = if flags & HTTP2 == 0 { Version::One } else { Version::Two };
     let target = Destination::parse(host, if is_tls { 443 } else { 80 }).unwrap();
     let passage = gate.policy().check_target(&target).unwrap();
     let connection = Connection {
@@ -90,7 +92,7 @@ fn run(bytes: &[u8]) {
             tokio::join!(
                 talk(guest, &requests, *style, Duration::ZERO),
                 talk(server, &replies, *style, Duration::from_millis(10)),
-                serve_http(connection, is_tls, near, Ok(far)),
+                serve_http(connection, version, is_tls, Box::new(near), Ok(Box::new(far))),
             )
         };
         let ended = timeout(Duration::from_secs(10), all).await;
@@ -98,12 +100,19 @@ fn run(bytes: &[u8]) {
         (placeholder, to_guest, to_server)
     });
 
+    // HTTP/2 compresses its heads, so a search of the bytes would prove nothing.
+    if version == Version::Two {
+        return;
+    }
     let is_bound = is_tls && passage.has_secrets;
     // After an upgrade, messages are scrubbed one by one. The redactor's target has that.
     let is_upgraded = contains(&to_guest, "HTTP/1.1 101") || contains(&to_guest, "HTTP/1.0 101");
     if !contains(sections[0], &CANARY[..9]) {
         assert!(is_bound || !contains(&to_server, CANARY), "the value went astray");
-        let is_scrubbed = passage.has_secrets && !is_upgraded;
+        // So are gRPC's and Connect's, whose messages need not end where a value does.
+        let lower = to_guest.to_ascii_lowercase();
+        let has_messages = contains(&lower, "application/grpc") || contains(&lower, "application/connect");
+        let is_scrubbed = passage.has_secrets && !is_upgraded && !has_messages;
         assert!(!is_scrubbed || !contains(&to_guest, CANARY), "the guest got the value");
     }
     assert!(is_bound || placeholder.is_none_or(|it| !contains(&to_server, it)), "it leaked");
@@ -137,7 +146,7 @@ async fn say(writer: &mut (impl AsyncWrite + Unpin), mut text: &[u8], style: u8)
 /// Reads the requests as a server would. None may be one that the policy denies.
 fn check_requests(mut bytes: &[u8], target: &Destination, is_picky: bool, is_upgraded: bool) {
     loop {
-        let mut headers = [httparse::EMPTY_HEADER; 128];
+        let mut headers = [httparse::EMPTY_HEADER; 300];
         let mut request = httparse::Request::new(&mut headers);
         let httparse::Status::Complete(len) = request.parse(bytes).unwrap() else { return };
         let values = |name: &str| {
@@ -205,6 +214,8 @@ fn seeds() -> Vec<Vec<u8>> {
     };
     let replies = [
         ok(&format!("Echo: {CANARY}\r\n"), CANARY),
+        ok("Content-Type: application/octet-stream\r\n", CANARY),
+        ok("Content-Type: application/grpc-web\r\n", grpc_message(CANARY)),
         streamed("Trailer: x\r\n", CANARY),
         b"HTTP/1.1 101 Go\r\nUpgrade: websocket\r\nConnection: upgrade\r\n\r\n\x81\x02hi".to_vec(),
         ok("", r#"{"type":"message","model":"m","content":[{"type":"tool_use","name":"t"}]}"#),
@@ -235,5 +246,11 @@ fn seeds() -> Vec<Vec<u8>> {
             seeds.push(seed(&[number, GZIP, 9], &[&request, CANARY.as_bytes()]));
         }
     }
+    // Empty settings, and then a GET of / or the status 200, each of which ends its stream.
+    let settings = b"\0\0\0\x04\0\0\0\0\0";
+    let get = b"\0\0\x10\x01\x05\0\0\0\x01\x82\x87\x84\x01\x0bsecret.test";
+    let request = [&b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"[..], settings, get].concat();
+    let reply = [&settings[..], b"\0\0\x01\x01\x05\0\0\0\x01\x88"].concat();
+    seeds.push(seed(&[0, TLS | HTTP2, 200], &[&request, &reply]));
     seeds
 }

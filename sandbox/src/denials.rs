@@ -1,5 +1,5 @@
-//! What a command's user is told of its denials. A refused lookup or connection has no room for a
-//! reason of its own.
+//! What a command's user is told of its denials, and of failures of its network that it can mend.
+//! A refused lookup or connection has no room for a reason of its own.
 
 use tokio::sync::broadcast::Receiver;
 use tokio::sync::broadcast::error::RecvError;
@@ -27,7 +27,7 @@ impl Denials {
                 Ok(denial) if !self.told.contains(&denial) => {
                     let line = match self.told.len() {
                         MOST => "further denials are only in the audit log".into(),
-                        _ => format!("denied: {}", printable_up_to(&denial, LONGEST)),
+                        _ => printable_up_to(&denial, LONGEST),
                     };
                     self.told.push(denial);
                     return Some(line);
@@ -60,12 +60,12 @@ mod tests {
     #[tokio::test]
     async fn each_is_told_once_as_text_even_after_some_were_missed() {
         let denials = ["missed", "a", "b\x1b[2J", "a", "c"].map(String::from);
-        assert_eq!(lines(4, denials).await, ["denied: a", "denied: b", "denied: c"]);
+        assert_eq!(lines(4, denials).await, ["a", "b", "c"]);
     }
 
     #[tokio::test]
     async fn a_flood_ends_by_saying_where_the_rest_are() {
         let lines = lines(64, (0..50).map(|number| number.to_string())).await;
-        assert_eq!(lines[MOST - 1..], ["denied: 19", "further denials are only in the audit log"]);
+        assert_eq!(lines[MOST - 1..], ["19", "further denials are only in the audit log"]);
     }
 }

@@ -20,6 +20,7 @@ use crate::support::{installation, scratch};
 
 tests![
     only_what_is_allowed_gets_out_and_denials_become_a_policy => 300,
+    an_allowed_host_means_that_host_within_tls_too => 300,
     a_placeholders_value_is_nowhere_in_the_guest_or_its_records => 300,
     a_real_value_is_for_one_step_and_marks_its_sandbox => 300,
     a_builds_steps_obey_the_policy => 300,
@@ -41,20 +42,23 @@ fn answer(request: &Request) -> Response {
 /// Only `api` is allowed.
 fn server_and_policy() -> (Server, PathBuf) {
     let server = Server::start(&["api.example.com", "other.example.com"], answer);
-    let policy = policy_file(&format!(
-        "allow = ['api.example.com']
-        pins.'api.example.com' = '{}'
-        audit.hash_limit = '1K'
-        secrets.KEY = {{ file = 'key', hosts = ['api.example.com'] }}
-        secrets.MINTED = {{ command = 'echo minted', revoke = 'cat >revoked', deliver = 'env' }}
-        secrets.IN_FILE = {{ file = 'key', deliver = 'file' }}
-        secrets.IN_ENV = {{ file = 'key', deliver = 'env' }}",
-        server.address
-    ));
+    let more = "audit.hash_limit = '1K'
+        secrets.KEY = { file = 'key', hosts = ['api.example.com'] }
+        secrets.MINTED = { command = 'echo minted', revoke = 'cat >revoked', deliver = 'env' }
+        secrets.IN_FILE = { file = 'key', deliver = 'file' }
+        secrets.IN_ENV = { file = 'key', deliver = 'env' }";
+    let policy = trusting(&server, more);
     fs::write(policy.with_file_name("key"), format!("{CANARY}\n")).unwrap();
+    (server, policy)
+}
+
+/// A policy that allows `api`, which is `server`, and has `more`.
+fn trusting(server: &Server, more: &str) -> PathBuf {
+    let pin = format!("pins.'api.example.com' = '{}'", server.address);
+    let policy = policy_file(&format!("allow = ['api.example.com']\n{pin}\n{more}"));
     fs::write(policy.with_file_name("ca.pem"), &server.authority).unwrap();
     fs::write(&policy, fs::read_to_string(&policy).unwrap() + "ca_files = ['ca.pem']").unwrap();
-    (server, policy)
+    policy
 }
 
 async fn start_under(policy: &Path) -> Sandbox {
@@ -133,9 +137,9 @@ fn only_what_is_allowed_gets_out_and_denials_become_a_policy() {
     let wider = format!("{text}\n[[allow]]\nhosts = ['api.example.com']\n{suggested}");
     fs::write(policy.with_file_name("wider.toml"), wider).unwrap();
     let both = "wget -qO- http://other.example.com/; wget -qO- http://api.example.com:8080/; true";
-    // BusyBox's TLS is too old for this server, but that is for the server to say.
     let open = run(&["--policy=wider.toml"], &format!("wget https://other.example.com/; {both}"));
     assert!(open.stdout == "hello\nhello\n" && !open.stderr.contains("denied"), "{open:?}");
+    assert!(open.stderr.contains("too old or unusual to inspect"), "{open:?}");
     assert_eq!(Log::newest().table("net.dial", "port"), ["443", "80", "8080"]);
     assert_eq!(
         run(&["--policy=wider.toml", "--allow=other.example.com"], both).success(),
@@ -147,6 +151,39 @@ fn only_what_is_allowed_gets_out_and_denials_become_a_policy() {
         closed.stderr.contains("pass --allow other.example.com") && server.take_seen().is_empty(),
         "{closed:?}"
     );
+}
+
+/// OpenSSL has no variables here, and trusts only what its options name.
+const FRONTING: &str = r#"
+    ask() {
+        host=$1; shift
+        printf 'GET / HTTP/1.0\r\nHost: %s\r\n\r\n' $host.example.com |
+            env -i /client/ld-linux* --library-path /client /client/openssl s_client -quiet \
+                -verify_return_error -no-CAstore "$@" -connect api.example.com:443 2>/dev/null |
+            grep -o 'HTTP/1.. ...' || echo failed
+    }
+    ask api -no-CAfile -no-CApath
+    ask api -no-CAfile -CApath /etc/ssl/certs
+    ask other -no-CApath -CAfile /etc/ssl/certs/ca-certificates.crt"#;
+
+fn an_allowed_host_means_that_host_within_tls_too() {
+    let server = Server::start(&["api.example.com", "other.example.com"], answer);
+    let policy = trusting(&server, "");
+    put_client(&policy.with_file_name("client"));
+    let mut run =
+        bellglass(&["run", "--memory=48", "--policy=policy.toml", "--input=client:/client"]);
+    let outcome =
+        Outcome::of(run.args(["sh", "-c", FRONTING]).current_dir(policy.parent().unwrap()));
+    assert_eq!(outcome.stdout, "failed\nHTTP/1.0 200\nHTTP/1.0 403\n", "{outcome:?}");
+    assert_eq!(server.take_seen(), ["200 GET https://api.example.com/"]);
+
+    let log = Log::newest();
+    let errors = log.table("net.connection", "error").concat();
+    let advice = r#"{ hosts = "api.example.com:443", inspect = false }"#;
+    assert!(outcome.stderr.contains(advice), "{outcome:?}");
+    assert!(errors.contains(advice), "{errors}");
+    let requests = log.table("net.request", "denied");
+    assert!(requests[1].contains("the request is for other.example.com"), "{requests:?}");
 }
 
 async fn a_placeholders_value_is_nowhere_in_the_guest_or_its_records() {
@@ -327,7 +364,9 @@ fn a_builds_steps_obey_the_policy() {
     );
     assert_eq!(server.take_seen(), ["200 GET https://api.example.com/"]);
 
-    let look = "cat /reply; ls -d /run/secrets /dev/bellglass 2>/dev/null; true";
+    // Neither the build nor a sandbox that may reach nothing leaves the proxy's authority there.
+    let look = "cat /reply; ls -d /run/secrets /dev/bellglass 2>/dev/null
+        find /etc/ssl /usr/local/share ! -type d 2>/dev/null; true";
     let run = ["run", "--cold", "--template=app", "sh", "-c", look];
     assert_eq!(
         Outcome::of(&mut bellglass(&run)).success(),

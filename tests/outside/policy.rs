@@ -1,11 +1,16 @@
 //! What `policy check` says, and the policies that `run` refuses before it starts a guest.
 
 use std::fs;
+use std::process::Command;
 
 use crate::support::cli::{Outcome, bellglass, home};
-use crate::support::scratch;
+use crate::support::{program, scratch};
 
-tests![check_explains_each_decision, run_refuses_a_bad_grant_before_it_starts];
+tests![
+    check_explains_each_decision,
+    check_takes_memory_in_step_with_the_file,
+    run_refuses_a_bad_grant_before_it_starts,
+];
 
 const POLICY: &str = r#"[[allow]]
 hosts = ["*.example.com", "db.example.org:5432"]
@@ -32,6 +37,7 @@ fn under(policy: &str, words: &str) -> Outcome {
 fn check_explains_each_decision() {
     for (question, status, words) in [
         ("A.Example.com", 0, "allowed: a.example.com:443, by the rule on line 1"),
+        ("https://me:hunter2@a.example.com/", 0, "Its TLS is inspected"),
         ("db.example.org:5432", 0, "It is at 127.0.0.1."),
         ("https://api.example.org/v1/models?a=b", 0, "line 4"),
         ("api.example.org", 0, "The secret KEY may be used there."),
@@ -57,6 +63,17 @@ fn check_explains_each_decision() {
         "The policy is valid.\n"
     );
     under("", "policy check --method=GET example.com").failure(125, &["--method needs a URL"]);
+}
+
+fn check_takes_memory_in_step_with_the_file() {
+    let hosts = Vec::from_iter((0..10_000).map(|number| format!("h{number}")));
+    let ports = Vec::from_iter((1..=20_000).map(|number| 2 * number));
+    let path = scratch().join("policy.toml");
+    fs::write(&path, format!("[[allow]]\nhosts = {hosts:?}\nports = {ports:?}")).unwrap();
+    let mut check = Command::new("prlimit");
+    check.arg(format!("--data={}", 64 << 20)).arg(program("bellglass"));
+    check.args(["policy", "check", "h9999:40000", "--policy"]).arg(path);
+    assert!(Outcome::of(&mut check).success().starts_with("allowed: h9999:40000"));
 }
 
 fn run_refuses_a_bad_grant_before_it_starts() {

@@ -1,5 +1,5 @@
 //! A web server on loopback that stands in for several hosts. One port takes both HTTP and TLS,
-//! since a pin leads all of a name's ports to one.
+//! since a pin leads all of a name's ports to one. Over TLS it also speaks HTTP/2.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -11,9 +11,9 @@ use std::{mem, thread};
 
 use http_body_util::{BodyExt, Either, Full};
 use hyper::body::{Body, Bytes, Frame, Incoming};
-use hyper::server::conn::http1;
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustls::ServerConfig;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -63,27 +63,47 @@ async fn listen(listener: TcpListener, acceptor: TlsAcceptor, handler: Arc<Handl
         tokio::spawn(async move {
             let mut first = [0];
             if stream.peek(&mut first).await.is_ok() && first != [TLS_HANDSHAKE] {
-                handler.serve("http", stream).await;
+                handler.serve("http", false, stream).await;
             } else if let Ok(stream) = acceptor.accept(stream).await {
-                handler.serve("https", stream).await;
+                let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+                handler.serve("https", is_http2, stream).await;
             }
         });
     }
 }
 
 impl Handler {
-    async fn serve(&self, scheme: &str, stream: impl AsyncRead + AsyncWrite + Unpin) {
-        let service = service_fn(|request: hyper::Request<Incoming>| async move {
-            let (head, body) = request.into_parts();
-            let request = Request::from_parts(head, body.collect().await?.to_bytes());
-            let response = (self.answer)(&request);
-            let (status, method) = (response.status().as_u16(), request.method());
-            let url = format!("{scheme}://{}{}", header(&request, "host"), request.uri());
-            self.seen.lock().unwrap().push(format!("{status} {method} {url}"));
-            Ok::<_, hyper::Error>(response)
-        });
+    async fn serve(
+        self: Arc<Self>,
+        scheme: &'static str,
+        is_http2: bool,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+    ) {
+        let service = service_fn(move |request| self.clone().handle(scheme, request));
+        let stream = TokioIo::new(stream);
         // A client may leave when it likes.
-        let _ = http1::Builder::new().serve_connection(TokioIo::new(stream), service).await;
+        let _ = if is_http2 {
+            http2::Builder::new(TokioExecutor::new()).serve_connection(stream, service).await
+        } else {
+            http1::Builder::new().serve_connection(stream, service).await
+        };
+    }
+
+    async fn handle(
+        self: Arc<Self>,
+        scheme: &str,
+        request: hyper::Request<Incoming>,
+    ) -> hyper::Result<Response> {
+        let (head, body) = request.into_parts();
+        let request = Request::from_parts(head, body.collect().await?.to_bytes());
+        let response = (self.answer)(&request);
+        let (status, method, uri) = (response.status().as_u16(), request.method(), request.uri());
+        let url = match uri.authority() {
+            Some(_) => uri.to_string(),
+            None => format!("{scheme}://{}{uri}", header(&request, "host")),
+        };
+        self.seen.lock().unwrap().push(format!("{status} {method} {url}"));
+        Ok(response)
     }
 }
 
@@ -98,7 +118,8 @@ fn certify(names: &[&str]) -> (String, TlsAcceptor) {
     let certificate = CertificateParams::new(names).unwrap().signed_by(&key, &authority).unwrap();
     #[allow(deprecated, reason = "it picks ring, the only provider that is built")]
     let config = ServerConfig::builder().with_no_client_auth();
-    let config = config.with_single_cert(vec![certificate.into()], key.into()).unwrap();
+    let mut config = config.with_single_cert(vec![certificate.into()], key.into()).unwrap();
+    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     (authority.pem(), Arc::new(config).into())
 }
 

@@ -27,7 +27,8 @@ pub fn file(texts: &[&str]) {
     if let Ok(passage) = policy.check_target(&target) {
         assert!(target.host.name().is_none_or(|name| policy.check_lookup(name).is_ok()));
         assert!(passage.picky || request.is_ok());
-        assert!(passage.inspect || !(passage.picky || passage.has_secrets || passage.model_api));
+        assert!(passage.inspect || !passage.must_inspect);
+        assert!(passage.must_inspect || !(passage.picky || passage.has_secrets || passage.model_api));
         policy.proxy_for(&target);
     }
 }

@@ -1,12 +1,13 @@
 //! Makes the host's own connection, directly or through the operator's proxy.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bellglass_policy::{Host, Network, Proxy, Target};
+use rustix::net::sockopt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
@@ -21,6 +22,15 @@ const HEAD_START: Duration = Duration::from_millis(250);
 
 const LONGEST_PROXY_ANSWER: usize = 16 << 10;
 
+/// The guest's keep-alives end at our stack, so the host sends its own. They keep a NAT's entry
+/// alive, and a server that has gone resets the guest's connection within two minutes.
+const KEEP_ALIVE_IDLE: Duration = Duration::from_secs(60);
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(15);
+const KEEP_ALIVE_PROBES: u32 = 4;
+
+/// An address for documentation. A host that can bind it can bind any.
+const NOBODYS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 254);
+
 /// Asks the routing table, and sends nothing.
 pub fn is_own(address: IpAddr) -> bool {
     let source = || {
@@ -28,7 +38,10 @@ pub fn is_own(address: IpAddr) -> bool {
         socket.connect((address, 9))?;
         socket.local_addr()
     };
+    // The route to an interface's second address has its first as the source.
+    let can_bind = |address: IpAddr| UdpSocket::bind((address, 0)).is_ok();
     source().is_ok_and(|source| source.ip() == address)
+        || (address.is_ipv4() && can_bind(address) && !can_bind(NOBODYS.into()))
 }
 
 pub async fn directly(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
@@ -40,13 +53,21 @@ pub async fn directly(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
         }
         tokio::select! {
             attempt = attempts.join_next() => match attempt {
-                Some(Ok(Ok(stream))) => return stream.set_nodelay(true).map(|()| stream),
+                Some(Ok(Ok(stream))) => return set_options(&stream).map(|()| stream),
                 Some(Ok(Err(error))) => failure = error,
                 _ => return Err(failure),
             },
             () = sleep(HEAD_START), if untried.len() > 0 => {}
         }
     }
+}
+
+fn set_options(stream: &TcpStream) -> io::Result<()> {
+    sockopt::set_tcp_keepidle(stream, KEEP_ALIVE_IDLE)?;
+    sockopt::set_tcp_keepintvl(stream, KEEP_ALIVE_INTERVAL)?;
+    sockopt::set_tcp_keepcnt(stream, KEEP_ALIVE_PROBES)?;
+    sockopt::set_socket_keepalive(stream, true)?;
+    stream.set_nodelay(true)
 }
 
 /// Without a target, the connection is to the proxy itself, which then takes whole URLs.

@@ -1,5 +1,6 @@
 //! What all of one sandbox's flows share.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -11,12 +12,16 @@ use bellglass_policy::{Denial, Policy};
 use tokio::sync::{Semaphore, broadcast, watch};
 
 use crate::dns::Names;
-use crate::meter::Rate;
+use crate::meter::{Rate, Throttle};
 use crate::tls::Inspector;
-use crate::{Options, Redactor, Vault, model};
+use crate::{Options, Redactor, Vault, http, model};
 
 /// A listener that falls further behind misses some. The log has them all.
 const UNREAD_DENIALS: usize = 32;
+
+/// How many connections a sandbox may make a second, and how many of its names may go upstream.
+const CONNECTION_RATE: u32 = 200;
+const LOOKUP_RATE: u32 = 100;
 
 pub struct Gate {
     pub policies: watch::Sender<Arc<Policy>>,
@@ -31,6 +36,9 @@ pub struct Gate {
     pub rate: Option<Arc<Rate>>,
     /// The sum of all its connections' counts.
     pub bytes_transferred: Arc<AtomicU64>,
+    pub connection_rate: Throttle,
+    pub lookup_rate: Throttle,
+    pub http2: http::Budget,
     pub model_budget: Arc<Semaphore>,
     pub denials: broadcast::Sender<String>,
 }
@@ -40,6 +48,8 @@ pub struct Gate {
 pub enum Stop {
     Denied(Denial),
     Failed(String),
+    /// A failure that the user is told of, as of a denial, since it names a remedy.
+    Reported(String),
 }
 
 impl Gate {
@@ -58,6 +68,9 @@ impl Gate {
             inspector: inspector.map(OnceLock::from).unwrap_or_default(),
             rate: bytes_per_second.map(Rate::new).map(Arc::new),
             bytes_transferred: Arc::default(),
+            connection_rate: Throttle::new(CONNECTION_RATE),
+            lookup_rate: Throttle::new(LOOKUP_RATE),
+            http2: http::Budget::default(),
             model_budget: Arc::new(Semaphore::new(model::BUDGET)),
             denials: broadcast::Sender::new(UNREAD_DENIALS),
             authority_key,
@@ -71,15 +84,16 @@ impl Gate {
     }
 
     /// Tells whoever runs the guest, since a refused connection has no room for a reason.
-    pub fn announce(&self, denial: &Denial) {
-        let mut words = denial.0.clone().into_bytes();
+    pub fn announce(&self, stop: &Stop) {
+        let mut words = stop.to_string().into_bytes();
         self.vault.redactor().redact(&mut words);
+        bellglass_audit::mask_urls(&mut words);
         let _ = self.denials.send(String::from_utf8_lossy(&words).into_owned());
     }
 
     /// For a packet that belongs to no connection.
     pub fn refuse(&self, protocol: &str, address: Option<IpAddr>, port: u16, denial: Denial) {
-        self.announce(&denial);
+        self.announce(&denial.clone().into());
         let name = address.and_then(|address| crate::lock(&self.names).name_at(address));
         // If it cannot be recorded, it is refused all the same.
         let _ = self.log.write(Event::Connection {
@@ -102,13 +116,24 @@ impl Stop {
     pub fn fields(stop: Option<&Self>) -> (Option<Text>, Option<Text>) {
         match stop {
             Some(Self::Denied(denial)) => (Some(denial.0.as_str().into()), None),
-            Some(Self::Failed(error)) => (None, Some(error.as_str().into())),
+            Some(Self::Failed(error) | Self::Reported(error)) => {
+                (None, Some(error.as_str().into()))
+            }
             None => (None, None),
         }
     }
 
     pub fn denied(why: impl Into<String>) -> Self {
         Self::Denied(Denial(why.into()))
+    }
+}
+
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Denied(denial) => write!(f, "denied: {denial}"),
+            Self::Failed(error) | Self::Reported(error) => f.write_str(error),
+        }
     }
 }
 

@@ -3,9 +3,9 @@
 pub use crate::connection::Connection;
 pub use crate::dns::message as dns;
 pub use crate::gate::Gate;
-pub use crate::http::{Scrubber, serve as serve_http};
+pub use crate::http::{Scrubber, Version, serve as serve_http};
 pub use crate::redact::forms;
-pub use crate::sniff::{Opening, sniff};
+pub use crate::sniff::{FirstLine, Opening, sniff};
 pub use crate::stack::{packet, tcp, wire};
 use crate::{Redacting, Redactor, Value};
 

@@ -3,6 +3,7 @@
 //! ```text
 //! frames → stack → dns                    names, each bound to an address of our own
 //!                → connection → dial      the verdict, and the host's own socket
+//!                             → tls       the certificates on both sides
 //!                             → http      requests, secrets and model calls
 //! ```
 
@@ -17,6 +18,7 @@ mod meter;
 mod model;
 mod permit;
 mod redact;
+mod relay;
 pub mod secrets;
 mod sniff;
 mod stack;
@@ -28,7 +30,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use bellglass_audit::Log;
+use bellglass_audit::{Event, Log};
 use bellglass_policy::{Name, Policy};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::broadcast;
@@ -102,12 +104,12 @@ impl Egress {
         self.0.policy()
     }
 
-    /// Replaces the policy, unless `record` fails, and cuts each connection that the new one would
-    /// not allow as it is. Its `audit`, `redact` and `ca_files` stay as they were at the start.
+    /// Replaces the policy, unless `keep` or the log fails, and cuts each connection that the new one
+    /// would not allow as it is. Its `audit`, `redact` and `ca_files` stay as they were at the start.
     pub fn amend(
         &self,
         mut policy: Policy,
-        record: impl FnOnce(&Policy) -> Result<()>,
+        keep: impl FnOnce(&Policy) -> Result<()>,
     ) -> Result<()> {
         let (gate, old) = (&self.0, self.policy());
         (policy.audit, policy.redact) = (old.audit, old.redact.clone());
@@ -115,7 +117,9 @@ impl Egress {
         let inspector = (policy.inspects() && gate.inspector.get().is_none())
             .then(|| tls::Inspector::new(&gate.authority_key, &policy.network.ca_files))
             .transpose()?;
-        record(&policy)?;
+        keep(&policy)?;
+        // Nothing can fail after this, so the log never shows a policy that did not apply.
+        gate.log.write(Event::PolicyChanged { policy: policy.summary() })?;
         if let Some(inspector) = inspector {
             gate.inspector.get_or_init(|| inspector);
         }
@@ -127,7 +131,8 @@ impl Egress {
         &self.0.vault
     }
 
-    /// Why things are denied from now on. The words are redacted, but may hold a guest's text.
+    /// A line for each denial from now on, and for each failure that the user can mend. The words
+    /// are redacted, but may hold a guest's text.
     pub fn denials(&self) -> broadcast::Receiver<String> {
         self.0.denials.subscribe()
     }

@@ -1,4 +1,4 @@
-//! Counts the bytes of the host's connections, and holds them to the sandbox's rate.
+//! Counts the bytes of the host's connections, and holds a sandbox to its rates.
 
 use std::io;
 use std::pin::Pin;
@@ -49,6 +49,35 @@ impl Rate {
             self.has_slowed_it.store(true, Ordering::Relaxed);
             Box::pin(sleep_until(*paid_at - BURST))
         })
+    }
+}
+
+/// After a quiet time, this many of a [`Throttle`]'s events need not wait.
+const BURST_OF_EVENTS: u32 = 500;
+
+/// Spaces out events, such as connections, to so many a second.
+pub struct Throttle {
+    interval: Duration,
+    /// When all events so far would have happened, had each waited for its interval.
+    due_at: Mutex<Instant>,
+}
+
+impl Throttle {
+    pub fn new(per_second: u32) -> Self {
+        Self { interval: Duration::from_secs(1) / per_second, due_at: Mutex::new(Instant::now()) }
+    }
+
+    pub async fn wait(&self) {
+        let now = Instant::now();
+        let ahead = {
+            let mut due_at = lock(&self.due_at);
+            *due_at = now.max(*due_at) + self.interval;
+            *due_at - now
+        };
+        let delay = ahead.saturating_sub(self.interval * BURST_OF_EVENTS);
+        if !delay.is_zero() {
+            sleep_until(now + delay).await;
+        }
     }
 }
 

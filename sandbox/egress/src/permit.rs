@@ -32,12 +32,13 @@ impl Permit {
 
     fn check(&self, policy: &Policy) -> Result<(), Stop> {
         let Target { host, port } = &self.target;
-        let mut passages = vec![policy.check_target(&self.target)?];
+        let mut asks_more = policy.check_target(&self.target)?.asks_more_than(&self.passage);
         dns::check_all(policy, host, Some(*port), &self.addresses)?;
-        if let Some(alias) = self.alias.get() {
-            passages.push(policy.check_target(&Target { host: alias.clone(), port: *port })?);
+        if let Some(alias) = self.alias.get().filter(|alias| *alias != host) {
+            let by_name = Target { host: alias.clone(), port: *port };
+            asks_more |= policy.check_target(&by_name)?.must_inspect;
         }
-        if passages.iter().any(|now| now.asks_more_than(&self.passage)) {
+        if asks_more {
             return Err(Stop::Failed(format!("the rules for {host} have changed; connect again")));
         }
         Ok(())

@@ -1,29 +1,50 @@
 //! Tells from a client's first bytes what it speaks, and for TLS which server it asks for.
 
+use crate::http::Version;
+
 /// A hello or a request line must be whole within this.
 pub const LONGEST_OPENING: usize = 32 << 10;
 
+/// The type of the TLS records that hold hellos.
+pub const HANDSHAKE: u8 = 0x16;
+
 const CLIENT_HELLO: u8 = 1;
+const SERVER_HELLO: u8 = 2;
 const SERVER_NAME: [u8; 2] = [0, 0];
+
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Opening {
     Tls {
         server_name: Option<String>,
+        /// It has an encrypted hello within it, or pretends to (GREASE). The two look alike.
+        has_ech: bool,
     },
     /// It starts as TLS does, but names no server that we could check.
     BrokenTls,
-    Http,
+    Http(Version),
     Other,
 }
 
 /// `None` until there is enough to tell.
 pub fn sniff(bytes: &[u8]) -> Option<Opening> {
     match bytes {
-        [] | [0x16] => None,
-        [0x16, 3, ..] => hello(bytes),
+        [] | [HANDSHAKE] => None,
+        [HANDSHAKE, 3, ..] => hello(bytes),
+        _ if bytes.starts_with(HTTP2_PREFACE) => Some(Opening::Http(Version::Two)),
+        _ if HTTP2_PREFACE.starts_with(bytes) => None,
         _ => request_line(bytes),
     }
+}
+
+pub fn is_server_hello(bytes: &[u8]) -> bool {
+    matches!(bytes, [HANDSHAKE, 3, _, _, _, SERVER_HELLO, ..])
+}
+
+/// Whether `bytes` start with the frame that an HTTP/2 server sends first, often unasked.
+pub fn is_http2_settings(bytes: &[u8]) -> bool {
+    matches!(bytes, [0, _, _, 4, 0, 0, 0, 0, 0, ..])
 }
 
 /// rustls would refuse the hellos of some old clients, BusyBox's among them, that servers accept.
@@ -33,13 +54,13 @@ fn hello(mut records: &[u8]) -> Option<Opening> {
         && let Some(fragment) = vector(&mut records, 2)
     {
         message.extend(fragment);
-        let Some((&CLIENT_HELLO, mut rest)) = message.split_first().filter(|_| kind == 0x16) else {
+        let Some((&CLIENT_HELLO, mut rest)) = message.split_first().filter(|_| kind == HANDSHAKE)
+        else {
             return Some(Opening::BrokenTls);
         };
         if let Some(body) = vector(&mut rest, 3) {
-            let name = server_name(body).filter(|_| rest.is_empty());
             return Some(
-                name.map_or(Opening::BrokenTls, |server_name| Opening::Tls { server_name }),
+                read_hello(body).filter(|_| rest.is_empty()).unwrap_or(Opening::BrokenTls),
             );
         }
     }
@@ -47,23 +68,28 @@ fn hello(mut records: &[u8]) -> Option<Opening> {
 }
 
 /// `None` for a hello that two readers could take differently, such as one with two names.
-fn server_name(mut hello: &[u8]) -> Option<Option<String>> {
+fn read_hello(mut hello: &[u8]) -> Option<Opening> {
     // The version and the random bytes; then the session, the ciphers and the compressions.
     hello.split_off(..34)?;
     [1, 2, 1].into_iter().try_for_each(|width| vector(&mut hello, width).map(drop))?;
     let mut extensions = if hello.is_empty() { hello } else { vector(&mut hello, 2)? };
-    let mut found = None;
+    let (mut server_name, mut has_ech) = (None, false);
     while !extensions.is_empty() {
         let (kind, mut data) = (extensions.split_off(..2)?, vector(&mut extensions, 2)?);
+        // ECH has had several numbers in its drafts, and before those it was ESNI.
+        has_ech |= matches!(kind, [0xfe, 0x07..=0x0d] | [0xff, 0xce]);
         if kind == SERVER_NAME {
             let mut list = vector(&mut data, 2)?.strip_prefix(&[0])?;
             let name = str::from_utf8(vector(&mut list, 2)?).ok()?;
-            if found.replace(name.to_owned()).is_some() || !list.is_empty() || !data.is_empty() {
+            if server_name.replace(name.to_owned()).is_some()
+                || !list.is_empty()
+                || !data.is_empty()
+            {
                 return None;
             }
         }
     }
-    hello.is_empty().then_some(found)
+    hello.is_empty().then_some(Opening::Tls { server_name, has_ech })
 }
 
 /// Takes bytes that follow their length, which is `width` bytes long.
@@ -82,9 +108,54 @@ fn request_line(bytes: &[u8]) -> Option<Opening> {
     } else if line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/"))
         || bytes.len() >= LONGEST_OPENING
     {
-        Some(Opening::Http)
+        Some(Opening::Http(Version::One))
     } else {
         (line.len() < text.len()).then_some(Opening::Other)
+    }
+}
+
+/// Follows the first line of what was taken for another protocol. A request that is sent slowly, or
+/// has an odd method, is taken so, and a server may serve it all the same.
+#[derive(Default)]
+pub struct FirstLine {
+    words: usize,
+    /// The start of the latest word, in lower case.
+    word: Vec<u8>,
+    is_in_word: bool,
+    is_over: bool,
+}
+
+impl FirstLine {
+    /// Takes the stream's next bytes, and says whether they end the line as that of a request.
+    pub fn ends_as_request(&mut self, bytes: &[u8]) -> bool {
+        for &byte in bytes {
+            // No server reads a request with a zero byte, and binary protocols soon have one.
+            self.is_over |= byte == 0;
+            if self.is_over {
+                break;
+            }
+            if matches!(byte, b'\r' | b'\n') && self.is_request() {
+                return true;
+            }
+            self.is_over = byte == b'\n' && self.words > 0;
+            // Some servers take Latin-1's spaces for separators too.
+            let is_in_word = byte > b' ' && !matches!(byte, 0x85 | 0xa0);
+            if is_in_word && !self.is_in_word {
+                self.words += 1;
+                self.word.clear();
+            }
+            if is_in_word && self.word.len() < b"https://".len() {
+                self.word.push(byte.to_ascii_lowercase());
+            }
+            self.is_in_word = is_in_word;
+        }
+        false
+    }
+
+    /// A request ends in its version. HTTP/0.9 has none, and can name a host only in a URL.
+    fn is_request(&self) -> bool {
+        let is_url = self.word.starts_with(b"http://") || self.word.starts_with(b"https://");
+        (self.words > 1 && self.word.starts_with(b"http/")) || (self.words == 2 && is_url)
     }
 }
 
@@ -102,9 +173,11 @@ mod tests {
         {
             assert_eq!(sniff(other), Some(Opening::Other), "{other:?}");
         }
-        for http in ["GET / HTTP/", "\r\n get\t/ http/1.1\n", "PRI * HTTP/2.0\r\n"] {
-            assert_eq!(sniff(http.as_bytes()), Some(Opening::Http), "{http:?}");
+        for http in ["GET / HTTP/", "\r\n get\t/ http/1.1\n", "PRI * HTTP/1"] {
+            assert_eq!(sniff(http.as_bytes()), Some(Opening::Http(Version::One)), "{http:?}");
         }
+        assert_eq!(sniff(HTTP2_PREFACE), Some(Opening::Http(Version::Two)));
+        assert_eq!(sniff(b"PRI * HTTP/2"), None);
         assert_eq!(sniff(b"GET /a-long-pa"), None);
     }
 
@@ -125,8 +198,11 @@ mod tests {
         let named = |list: &[u8]| [&SERVER_NAME[..], &sized(2, &sized(2, list))].concat();
         let (a, b) = (entry("a.example.com"), entry("b.example.com"));
         let server_name = Some("a.example.com".to_owned());
-        assert_eq!(bare_hello(&sized(2, &named(&a)), &[]), Some(Opening::Tls { server_name }));
-        assert_eq!(bare_hello(&[], &[]), Some(Opening::Tls { server_name: None }));
+        assert_eq!(
+            bare_hello(&sized(2, &named(&a)), &[]),
+            Some(Opening::Tls { server_name, has_ech: false })
+        );
+        assert_eq!(bare_hello(&[], &[]), Some(Opening::Tls { server_name: None, has_ech: false }));
         for (extensions, after) in [
             (sized(2, &[named(&a), named(&b)].concat()), &[][..]),
             (sized(2, &named(&[&a[..], &b].concat())), &[]),
@@ -146,7 +222,7 @@ mod tests {
             let as_record = |part: &[u8]| [&[0x16, 3, 1, 0, u8::try_from(part.len()).unwrap()], part].concat();
             let split = Vec::from_iter(hello[5..].chunks(record).flat_map(as_record));
             prop_assert_eq!(sniff(&split[..seen.index(split.len())]), None);
-            prop_assert_eq!(sniff(&split), Some(Opening::Tls { server_name: Some("example.com".into()) }));
+            prop_assert_eq!(sniff(&split), Some(Opening::Tls { server_name: Some("example.com".into()), has_ech: false }));
         }
 
         #[test]
@@ -154,7 +230,19 @@ mod tests {
             let mut hello = client_hello("example.com");
             let place = 2 + place.index(hello.len() - 2);
             hello[place] = byte;
-            prop_assert!(!matches!(sniff(&hello), Some(Opening::Other | Opening::Http)));
+            prop_assert!(!matches!(sniff(&hello), Some(Opening::Other | Opening::Http(_))));
+        }
+
+        #[test]
+        fn a_request_line_is_found_however_it_is_split(
+            request in "[\r\n ]{0,3}[!-~]{1,9}[ \t]{1,3}(/[ -~]{0,20} (HTTP|http)/1\\.1 ?|https?://[a-z]{1,9})\r?\n",
+            other in r"(\*1|SSH-2\.0-x|<34>GET / HTTP/1\.1 200|a\x00 / HTTP/1\.1)\r\nGET / HTTP/1\.1\r\n",
+            size in 1..40usize,
+        ) {
+            for (text, is_request) in [(request, true), (other, false)] {
+                let mut line = FirstLine::default();
+                prop_assert_eq!(text.as_bytes().chunks(size).any(|it| line.ends_as_request(it)), is_request);
+            }
         }
     }
 }

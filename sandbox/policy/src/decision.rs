@@ -7,8 +7,9 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use crate::address::{Special, classify, unwrapped};
-use crate::pattern::{ALL_PORTS, Pattern};
-use crate::policy::{Rule, WEB_PORTS};
+use crate::pattern::Pattern;
+use crate::ports::Ports;
+use crate::rules::Rule;
 use crate::{Endpoint, Host, Name, Policy, Proxy, Target, path};
 
 /// Starts each denial that one more rule would lift.
@@ -40,6 +41,9 @@ pub struct Passage {
     pub web_only: bool,
     /// Its TLS is ended at the proxy, so that each request can be read.
     pub inspect: bool,
+    /// The policy needs to read each request, so nothing but HTTP may pass within its TLS. Otherwise
+    /// inspection is only the default, which a rule can turn off.
+    pub must_inspect: bool,
     /// Only some requests are allowed.
     pub picky: bool,
     pub model_api: bool,
@@ -50,7 +54,9 @@ pub struct Passage {
 impl Passage {
     /// Whether a connection that was begun as `other` lacks something that this needs.
     pub fn asks_more_than(&self, other: &Self) -> bool {
-        let needs = |it: &Self| [it.web_only, it.inspect, it.picky, it.model_api, it.has_secrets];
+        let needs = |it: &Self| {
+            [it.web_only, it.inspect, it.must_inspect, it.picky, it.model_api, it.has_secrets]
+        };
         needs(self).into_iter().zip(needs(other)).any(|(ours, theirs)| ours && !theirs)
     }
 }
@@ -58,33 +64,33 @@ impl Passage {
 impl Policy {
     pub fn check_lookup(&self, name: &Name) -> Result<(), Denial> {
         let host = Host::Name(name.clone());
-        let is_named = |endpoint: &Endpoint| endpoint.hosts.matches(&host);
-        if self.network.deny.iter().any(|it| is_named(it) && it.ports.contains(&ALL_PORTS)) {
+        if self.denials_for(&host).any(|endpoint| endpoint.ports.is_all()) {
             return Err(on_deny_list(name));
         }
-        let is_allowed = self.endpoints().any(is_named)
-            && self.narrowings.iter().all(|list| list.iter().any(is_named));
+        let is_allowed = self.rules.endpoints.for_host(&host).next().is_some()
+            && self.narrowings.iter().all(|kept| kept.for_host(&host).next().is_some());
         if is_allowed { Ok(()) } else { Err(self.no_rule(name)) }
     }
 
     pub fn check_target(&self, target: &Target) -> Result<Passage, Denial> {
-        if self.network.deny.iter().any(|endpoint| endpoint.matches(target)) {
+        if self.network.deny.iter().any(|denied| denied.matches(target)) {
             return Err(on_deny_list(target));
         }
-        let rules = Vec::from_iter(self.rules_for(target));
+        let rules = self.rules_for(target);
         let first = rules.first().ok_or_else(|| self.no_rule(target))?;
         let picky = rules.iter().all(|rule| rule.is_picky());
         let transform = self.transform_for(target);
-        let has_secrets = self.secrets.iter().flat_map(|it| &it.hosts).any(|it| it.matches(target))
+        let has_secrets = self.secret_hosts.matches(target)
             || transform.is_some_and(|it| it.references().next().is_some());
-        let inspect =
-            picky || has_secrets || transform.is_some() || rules.iter().any(|rule| rule.inspect);
+        let says_inspect = |choice| rules.iter().any(|rule| rule.inspect == Some(choice));
+        let must_inspect = picky || has_secrets || transform.is_some() || says_inspect(true);
         Ok(Passage {
             line: first.line,
-            web_only: inspect
-                || WEB_PORTS.iter().any(|ports| ports.contains(&target.port))
+            web_only: must_inspect
+                || Ports::web().contains(target.port)
                 || rules.iter().any(|rule| rule.web_only),
-            inspect,
+            inspect: must_inspect || !says_inspect(false),
+            must_inspect,
             picky,
             model_api: rules.iter().any(|rule| rule.model_api),
             has_secrets,
@@ -105,13 +111,10 @@ impl Policy {
             Host::Name(name) => format!("{name} resolves to {address}, which"),
             Host::Address(_) => address.to_string(),
         };
-        let has_port =
-            |endpoint: &Endpoint, port| endpoint.ports.iter().any(|it| it.contains(&port));
-        let is_denied = |endpoint: &Endpoint| {
-            endpoint.hosts.matches(&Host::Address(plain))
-                && port.map_or(endpoint.ports.contains(&ALL_PORTS), |port| has_port(endpoint, port))
+        let is_denied = |Endpoint { ports, .. }: &Endpoint| {
+            port.map_or(ports.is_all(), |port| ports.contains(port))
         };
-        if self.network.deny.iter().any(is_denied) {
+        if self.denials_for(&Host::Address(plain)).any(is_denied) {
             return Err(on_deny_list(subject));
         }
 
@@ -124,9 +127,10 @@ impl Policy {
         let lists = |block: &IpNet| block.contains(&plain) && range.contains(block);
         let has_rule = |endpoint: &Endpoint| {
             matches!(&endpoint.hosts, Pattern::Block(block) if lists(block))
-                && port.is_none_or(|port| has_port(endpoint, port))
+                && port.is_none_or(|port| endpoint.ports.contains(port))
         };
-        if self.network.private.iter().any(lists) || self.endpoints().any(has_rule) {
+        let mut allowed = self.rules.endpoints.for_host(&Host::Address(plain));
+        if self.network.private.iter().any(lists) || allowed.any(has_rule) {
             return Ok(());
         }
         Err(Denial(format!(
@@ -148,7 +152,8 @@ impl Policy {
             (methods.is_empty() || methods.iter().any(|allowed| allowed == method))
                 && (paths.is_empty() || (path::is_plain(path) && has_path()))
         };
-        if let Some(rule) = self.rules_for(target).find(allows) {
+        let rules = self.rules_for(target);
+        if let Some(rule) = rules.iter().copied().find(allows) {
             return Ok(rule.line);
         }
         if !path::is_plain(path) {
@@ -159,9 +164,16 @@ impl Policy {
         }
         let or_any = |list: &[String], any: &str| match list {
             [] => any.to_owned(),
+            list if list.len() > ALTERNATIVES => {
+                format!(
+                    "{} or {} more",
+                    list[..ALTERNATIVES].join(" or "),
+                    list.len() - ALTERNATIVES
+                )
+            }
             list => list.join(" or "),
         };
-        let allowed = self.rules_for(target).take(ALTERNATIVES).map(|rule| {
+        let allowed = rules.iter().take(ALTERNATIVES).map(|rule| {
             format!(
                 "{} on {}",
                 or_any(&rule.methods, "any method"),
@@ -181,22 +193,64 @@ impl Policy {
     /// The upstream proxy that the way to `target` leads through.
     pub fn proxy_for(&self, target: &Target) -> Option<&Proxy> {
         let is_direct = target.host.name().is_some_and(|name| self.pins.contains_key(name))
-            || self.network.no_proxy.iter().any(|endpoint| endpoint.matches(target));
+            || self.network.no_proxy.matches(target);
         self.network.proxy.as_ref().filter(|_| !is_direct)
     }
 
-    fn rules_for(&self, target: &Target) -> impl Iterator<Item = &Rule> {
-        let has =
-            |endpoints: &[Endpoint]| endpoints.iter().any(|endpoint| endpoint.matches(target));
-        let is_kept = self.narrowings.iter().all(|list| has(list));
-        self.rules.iter().filter(move |rule| is_kept && has(&rule.endpoints))
+    /// Whether the upstream proxy may be asked for `name` although the host's resolver says that
+    /// there is no such name. Under a wildcard, the guest could choose one whose name server tells
+    /// the host that, and gives the proxy a private address.
+    pub fn may_leave_to_proxy(&self, name: &Name) -> bool {
+        let mut allowed = self.rules.endpoints.for_host(&Host::Name(name.clone()));
+        self.network.proxy_resolves || allowed.any(|it| matches!(it.hosts, Pattern::Exact(_)))
+    }
+
+    /// A sentence that tells the operator what to write so that TLS to `target` passes unread.
+    pub fn how_to_skip_inspection(&self, target: &Target) -> String {
+        if self.check_target(target).is_ok_and(|passage| passage.must_inspect) {
+            return format!(
+                "The policy needs to read the requests to {target}, for a secret, a header rule, \
+                 `methods`, `paths`, `model_api` or `inspect = true`"
+            );
+        }
+        let hosts = format!("hosts = \"{target}\"");
+        let rule = format!("{{ {hosts}, inspect = false }}");
+        let step = match &self.file {
+            Some(_) if self.rules.are_tables => {
+                format!(
+                    "end the policy with the three lines `[[allow]]`, `{hosts}` and `inspect = false`"
+                )
+            }
+            Some(_) => format!("add this to the policy's `allow` list: {rule}"),
+            None => {
+                let others = self.rules.endpoints.list().iter().map(|endpoint| {
+                    if endpoint.ports == Ports::web() {
+                        format!("\"{}\", ", endpoint.hosts)
+                    } else {
+                        format!("\"{endpoint}\", ")
+                    }
+                });
+                let others = String::from_iter(others);
+                format!(
+                    "replace --allow with --policy and a file with this line: allow = [{others}{rule}]"
+                )
+            }
+        };
+        format!("To let its TLS pass unread, the operator can {step}")
+    }
+
+    fn denials_for(&self, host: &Host) -> impl Iterator<Item = &Endpoint> {
+        self.network.deny.iter().flat_map(|denied| denied.for_host(host))
+    }
+
+    fn rules_for(&self, target: &Target) -> Vec<&Rule> {
+        let is_kept = self.narrowings.iter().all(|kept| kept.matches(target));
+        if is_kept { self.rules.for_target(target) } else { Vec::new() }
     }
 
     fn no_rule(&self, wanted: impl fmt::Display) -> Denial {
-        let allowed = match self.narrowings.last() {
-            Some(list) => Vec::from_iter(list),
-            None => Vec::from_iter(self.endpoints()),
-        };
+        let allowed =
+            self.narrowings.last().map_or(self.rules.endpoints.list(), |kept| kept.list());
         let listed = Vec::from_iter(allowed.iter().take(ALTERNATIVES).map(ToString::to_string));
         let instead = match allowed.len().saturating_sub(ALTERNATIVES) {
             _ if allowed.is_empty() => "This sandbox has no network access".to_owned(),

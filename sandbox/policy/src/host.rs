@@ -3,14 +3,15 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 /// A DNS name in lower case, with no dot at its end.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Name(String);
+#[serde(try_from = "String", into = "String")]
+pub struct Name(Arc<str>);
 
 impl Name {
     pub fn as_str(&self) -> &str {
@@ -19,7 +20,12 @@ impl Name {
 
     /// By whole labels, and at any depth.
     pub fn is_below(&self, parent: &Self) -> bool {
-        self.0.strip_suffix(&parent.0).is_some_and(|rest| rest.ends_with('.'))
+        self.0.strip_suffix(parent.as_str()).is_some_and(|rest| rest.ends_with('.'))
+    }
+
+    /// The name without its first label.
+    pub(crate) fn parent(&self) -> Option<Self> {
+        self.0.split_once('.').map(|(_, rest)| Self(rest.into()))
     }
 }
 
@@ -40,7 +46,7 @@ impl FromStr for Name {
             name.len() <= 253 && name.split('.').all(is_label) && !is_number,
             "{text:?} is not a host's name or address"
         );
-        Ok(Self(name))
+        Ok(Self(name.into()))
     }
 }
 
@@ -49,6 +55,12 @@ impl TryFrom<String> for Name {
 
     fn try_from(text: String) -> Result<Self> {
         text.parse()
+    }
+}
+
+impl From<Name> for String {
+    fn from(name: Name) -> Self {
+        name.as_str().to_owned()
     }
 }
 

@@ -5,11 +5,14 @@
 
 mod address;
 mod decision;
+mod endpoints;
 mod file;
 mod host;
 mod path;
 mod pattern;
 mod policy;
+mod ports;
+mod rules;
 mod size;
 mod suggest;
 mod transform;

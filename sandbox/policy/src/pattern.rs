@@ -2,21 +2,17 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use ipnet::IpNet;
 
 use crate::address::unwrapped;
-use crate::host::{parse_port, split_port};
+use crate::host::split_port;
+use crate::ports::{Ports, parse_range};
 use crate::{Host, Name, Target};
 
-pub type Ports = RangeInclusive<u16>;
-
-pub const ALL_PORTS: Ports = 1..=u16::MAX;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Pattern {
     Exact(Name),
     /// `*.NAME`, which leaves out the name itself.
@@ -37,14 +33,22 @@ impl Pattern {
         }
     }
 
-    /// Whether this matches all that `other` does.
-    pub fn covers(&self, other: &Self) -> bool {
-        match (self, other) {
-            (_, Self::Exact(name)) => self.matches(&Host::Name(name.clone())),
-            (Self::Below(ours), Self::Below(theirs)) => theirs == ours || theirs.is_below(ours),
-            (Self::AnyName, Self::Below(_) | Self::AnyName) => true,
-            (Self::Block(ours), Self::Block(theirs)) => ours.contains(theirs),
-            _ => false,
+    /// The pattern that matches `host` and no other.
+    pub fn only(host: &Host) -> Self {
+        match host {
+            Host::Name(name) => Self::Exact(name.clone()),
+            Host::Address(address) => Self::Block(unwrapped(*address).into()),
+        }
+    }
+
+    /// The narrowest other pattern that matches all that this one does.
+    pub fn next_wider(&self) -> Option<Self> {
+        match self {
+            Self::Exact(name) | Self::Below(name) => {
+                Some(name.parent().map_or(Self::AnyName, Self::Below))
+            }
+            Self::AnyName => None,
+            Self::Block(block) => block.supernet().map(Self::Block),
         }
     }
 }
@@ -102,32 +106,22 @@ impl fmt::Display for Pattern {
 }
 
 /// `HOSTS[:PORTS]`. Without ports, where it stands decides which are meant.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     pub(crate) hosts: Pattern,
-    pub(crate) ports: Vec<Ports>,
+    pub(crate) ports: Ports,
 }
 
 impl Endpoint {
     pub fn matches(&self, Target { host, port }: &Target) -> bool {
-        self.hosts.matches(host) && self.ports.iter().any(|ports| ports.contains(port))
+        self.hosts.matches(host) && self.ports.contains(*port)
     }
 
-    pub(crate) fn or_on(mut self, ports: &[Ports]) -> Self {
+    pub(crate) fn or_on(mut self, ports: &Ports) -> Self {
         if self.ports.is_empty() {
-            self.ports = ports.to_vec();
+            self.ports = ports.clone();
         }
         self
-    }
-
-    /// Whether `other` is within this, taking no ports for those that this has.
-    pub(crate) fn covers(&self, other: &Self) -> bool {
-        let has = |theirs: &Ports| {
-            self.ports
-                .iter()
-                .any(|ours| ours.contains(theirs.start()) && ours.contains(theirs.end()))
-        };
-        self.hosts.covers(&other.hosts) && other.ports.iter().all(has)
     }
 }
 
@@ -136,37 +130,22 @@ impl FromStr for Endpoint {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
+        // Only the host is quoted, since the rest of a URL may hold a credential.
         if let Some((_, rest)) = text.split_once("://") {
-            bail!("{text:?} is a URL; write {:?}", rest.split('/').next().unwrap_or(rest));
+            let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
+            bail!("it is a URL; write {:?}", authority.rsplit('@').next().unwrap_or_default());
         }
         let (hosts, ports) = split_port(text);
-        let ports = ports.map(parse_ports).transpose()?;
-        Ok(Self { hosts: hosts.parse()?, ports: Vec::from_iter(ports) })
+        let ports = ports.map(parse_range).transpose()?;
+        Ok(Self { hosts: hosts.parse()?, ports: Ports::new(ports) })
     }
 }
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.hosts.fmt(f)?;
-        for (index, ports) in self.ports.iter().enumerate() {
-            f.write_str(if index == 0 { ":" } else { "," })?;
-            match (ports.start(), ports.end()) {
-                _ if *ports == ALL_PORTS => f.write_str("*")?,
-                (first, last) if first == last => first.fmt(f)?,
-                (first, last) => write!(f, "{first}-{last}")?,
-            }
+        if self.ports.is_empty() {
+            return self.hosts.fmt(f);
         }
-        Ok(())
+        write!(f, "{}:{}", self.hosts, self.ports)
     }
-}
-
-/// `PORT`, `FIRST-LAST` or `*`.
-pub fn parse_ports(text: &str) -> Result<Ports> {
-    if text == "*" {
-        return Ok(ALL_PORTS);
-    }
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    let ports = parse_port(first.trim())?..=parse_port(last.trim())?;
-    ensure!(!ports.is_empty(), "{text:?} runs backwards; write {}-{}", ports.end(), ports.start());
-    Ok(ports)
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -11,51 +12,45 @@ use bellglass_audit::Terms;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use crate::pattern::{ALL_PORTS, Ports};
+use crate::endpoints::Endpoints;
+use crate::ports::Ports;
+use crate::rules::{Rule, Rules};
 use crate::{Endpoint, Keyring, Name, Target, Transform};
 
-pub(crate) const WEB_PORTS: [Ports; 2] = [80..=80, 443..=443];
-
+/// Clones share all that can be large, so that each sandbox can have one of its own.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Policy {
     /// Where it was read from.
     pub(crate) file: Option<PathBuf>,
-    pub(crate) rules: Vec<Rule>,
+    pub(crate) rules: Arc<Rules>,
     /// A target must also be on each of these lists.
-    pub(crate) narrowings: Vec<Vec<Endpoint>>,
+    pub(crate) narrowings: Vec<Arc<Endpoints>>,
     /// A tenant's, like the keyring. No file has either.
-    pub(crate) transforms: Vec<Transform>,
+    pub(crate) transforms: Arc<Vec<Transform>>,
     pub keyring: Keyring,
     pub network: Network,
-    pub pins: BTreeMap<Name, Vec<Pin>>,
-    pub secrets: Vec<Secret>,
+    pub pins: Arc<BTreeMap<Name, Vec<Pin>>>,
+    pub secrets: Arc<[Secret]>,
+    /// The hosts of all `secrets`.
+    pub(crate) secret_hosts: Arc<Endpoints>,
     /// Regular expressions for what else is to be redacted.
     pub redact: Vec<String>,
     pub audit: Audit,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Rule {
-    /// `None` for `--allow`.
-    pub line: Option<usize>,
-    pub endpoints: Vec<Endpoint>,
-    /// Empty allows any, here and in `paths`.
-    pub methods: Vec<String>,
-    pub paths: Vec<String>,
-    pub inspect: bool,
-    pub model_api: bool,
-    pub web_only: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Network {
-    pub(crate) deny: Vec<Endpoint>,
+    /// The file's list, and those that were added to it.
+    pub(crate) deny: Vec<Arc<Endpoints>>,
     /// Blocks that are not public, and that allowed names may resolve to.
-    pub(crate) private: Vec<IpNet>,
+    pub(crate) private: Arc<[IpNet]>,
     /// Empty for the host's own.
     pub resolvers: Vec<SocketAddr>,
     pub proxy: Option<Proxy>,
-    pub(crate) no_proxy: Vec<Endpoint>,
+    /// Whether any name that the host cannot resolve is left to the proxy, with no check of its
+    /// addresses.
+    pub proxy_resolves: bool,
+    pub(crate) no_proxy: Arc<Endpoints>,
     /// Trusted beside the host's own authorities, where the proxy verifies a server.
     pub ca_files: Vec<PathBuf>,
 }
@@ -147,9 +142,10 @@ impl Default for Audit {
 impl Policy {
     /// The operator's shorthand, where there is no file.
     pub fn allowing(endpoints: Vec<Endpoint>) -> Self {
-        let endpoints = Vec::from_iter(endpoints.into_iter().map(|it| it.or_on(&WEB_PORTS)));
-        let rule = (!endpoints.is_empty()).then(|| Rule { endpoints, ..Rule::default() });
-        Self { rules: Vec::from_iter(rule), ..Self::default() }
+        let ports = Ports::web();
+        let endpoints = Vec::from_iter(endpoints.into_iter().map(|it| it.or_on(&ports)));
+        let rule = (!endpoints.is_empty()).then(|| (Rule { ports, ..Rule::default() }, endpoints));
+        Self { rules: Arc::new(Rules::new(Vec::from_iter(rule), false)), ..Self::default() }
     }
 
     /// Keeps only what is also among `endpoints`. Asking for more than there is, is an error.
@@ -160,22 +156,18 @@ impl Policy {
                 "the policy does not allow {endpoint}, and can only be narrowed; add it to the file"
             );
         }
-        self.narrowings.push(endpoints.into_iter().map(|it| it.or_on(&[ALL_PORTS])).collect());
+        self.narrowings.push(on_any_port(endpoints));
         Ok(self)
     }
 
     /// Adds to its deny list.
     pub fn denying(mut self, endpoints: Vec<Endpoint>) -> Self {
-        self.network.deny.extend(endpoints.into_iter().map(|it| it.or_on(&[ALL_PORTS])));
+        self.network.deny.push(on_any_port(endpoints));
         self
     }
 
     pub fn has_rule_for(&self, endpoint: &Endpoint) -> bool {
-        self.endpoints().any(|allowed| allowed.covers(endpoint))
-    }
-
-    pub(crate) fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
-        self.rules.iter().flat_map(|rule| &rule.endpoints)
+        self.rules.endpoints.covers(endpoint)
     }
 
     pub fn secret(&self, name: &str) -> Result<&Secret> {
@@ -191,9 +183,12 @@ impl Policy {
 
     /// Whether the proxy may ever end a guest's TLS, so that the guest must trust its authority.
     pub fn inspects(&self) -> bool {
-        self.rules.iter().any(|rule| rule.inspect || rule.is_picky())
-            || self.secrets.iter().any(|secret| !secret.hosts.is_empty())
-            || self.transforms.iter().any(|transform| !transform.headers.is_empty())
+        let allows_any = !self.rules.endpoints.list().is_empty()
+            && self.narrowings.iter().all(|kept| !kept.list().is_empty());
+        let may_inspect = self.rules.iter().any(|(rule, _)| rule.inspect != Some(false))
+            || !self.secret_hosts.list().is_empty()
+            || self.transforms.iter().any(|transform| !transform.headers.is_empty());
+        allows_any && may_inspect
     }
 
     /// For the audit log. It leaves out what may hold a credential: commands, passwords and the
@@ -211,15 +206,20 @@ impl Policy {
             network,
             pins,
             secrets,
+            secret_hosts: _,
             redact,
             audit,
         } = self;
-        let rules = rules.iter().map(|rule| {
-            let Rule { line, endpoints, methods, paths, inspect, model_api, web_only } = rule;
-            json!({
+        let rules = rules.iter().map(|(rule, endpoints)| {
+            let Rule { line, ports, methods, paths, inspect, model_api, web_only } = rule;
+            let mut rule = json!({
                 "line": line, "hosts": texts(endpoints), "methods": methods, "paths": paths,
-                "inspect": inspect, "model_api": model_api, "web_only": web_only,
-            })
+                "inspect": inspect.unwrap_or(true), "model_api": model_api, "web_only": web_only,
+            });
+            if let Some(ports) = ports.in_full_if_long() {
+                rule["ports"] = ports.into();
+            }
+            rule
         });
         let secrets = secrets.iter().map(|Secret { name, source, delivery, hosts, headers }| {
             let source = match source {
@@ -239,14 +239,15 @@ impl Policy {
         json!({
             "file": file.as_ref().map(|path| path.to_string_lossy()),
             "allow": Vec::from_iter(rules),
-            "narrowed_to": Vec::from_iter(narrowings.iter().map(|list| texts(list))),
-            "deny": texts(&network.deny),
+            "narrowed_to": Vec::from_iter(narrowings.iter().map(|kept| texts(kept.list()))),
+            "deny": Vec::from_iter(network.deny.iter().flat_map(|denied| texts(denied.list()))),
             "transforms": Vec::from_iter(transforms),
             "private": texts(&network.private),
             "pins": Value::Object(pins.collect()),
             "resolvers": texts(&network.resolvers),
             "proxy": network.proxy.as_ref().map(|proxy| proxy.target.to_string()),
-            "no_proxy": texts(&network.no_proxy),
+            "proxy_resolves": network.proxy_resolves,
+            "no_proxy": texts(network.no_proxy.list()),
             "ca_files": Vec::from_iter(network.ca_files.iter().map(|path| path.to_string_lossy())),
             "secrets": Vec::from_iter(secrets),
             "redact_patterns": redact.len(),
@@ -259,11 +260,10 @@ impl Policy {
     }
 }
 
-impl Rule {
-    /// Whether it allows only some requests.
-    pub fn is_picky(&self) -> bool {
-        !self.methods.is_empty() || !self.paths.is_empty()
-    }
+/// Indexes `endpoints`, and has those that give no port stand for all ports.
+pub(crate) fn on_any_port(endpoints: Vec<Endpoint>) -> Arc<Endpoints> {
+    let all = Ports::all();
+    Arc::new(endpoints.into_iter().map(|endpoint| endpoint.or_on(&all)).collect())
 }
 
 impl fmt::Display for Pin {

@@ -78,16 +78,23 @@ fn a_file_that_is_missing_or_broken_gives_no_policy_at_all() {
 
 #[test]
 fn the_manual_has_every_key_and_its_examples_are_valid() {
-    let manual = include_str!("../../../docs/policy.md");
-    let examples = Vec::from_iter(manual.split("```toml\n").skip(1));
+    let pages = ["policy", "secrets", "audit"]
+        .map(|page| std::fs::read_to_string(format!("../../docs/{page}.md")).unwrap());
+    let [manual, secrets, audit] = pages.each_ref();
+    let examples = [manual, secrets].map(|page| page.split("```toml\n").skip(1));
+    let examples = Vec::from_iter(examples.into_iter().flatten());
     assert!(!examples.is_empty());
     for example in examples {
         parse(example.split_once("```").unwrap().0).unwrap();
     }
-    let tables = ["", "[[allow]]", "[network]", "[secrets.A]", "[redact]"].map(|it| (it, manual));
-    for (table, manual) in
-        tables.into_iter().chain([("[audit]", include_str!("../../../docs/audit.md"))])
-    {
+    for (table, manual) in [
+        ("", manual),
+        ("[[allow]]", manual),
+        ("[network]", manual),
+        ("[secrets.A]", secrets),
+        ("[redact]", secrets),
+        ("[audit]", audit),
+    ] {
         let error = parse(&format!("{table}\nqqq = 1")).unwrap_err().to_string();
         for key in error.split_once("there are: ").unwrap().1.split(", ") {
             assert!(
@@ -190,8 +197,8 @@ fn the_deny_list_holds_by_name_by_address_and_by_what_a_name_resolves_to() {
 #[test]
 fn requests_must_fit_a_rule_and_have_one_reading() {
     let (policy, api) = (parse(SAMPLE).unwrap(), target("api.example.com:8080"));
-    assert!(policy.check_target(&api).unwrap().inspect);
-    assert!(!policy.check_target(&target("index.example.com")).unwrap().inspect);
+    assert!(policy.check_target(&api).unwrap().must_inspect);
+    assert!(!policy.check_target(&target("index.example.com")).unwrap().must_inspect);
     for path in ["/health", "/v1/a/b/items", "/v1/@scope%2fname/items", "/v1/a..b/items"] {
         assert_eq!(policy.check_request(&api, "GET", path), Ok(Some(9)), "{path}");
     }
@@ -301,6 +308,88 @@ fn nesting_and_groups_cannot_blow_up() {
     assert!(parse(&text).unwrap_err().to_string().contains("more than 10000"));
 }
 
+/// Whether `text` is inspected, must be, and takes only HTTP or TLS.
+fn inspection(policy: &Policy, text: &str) -> [bool; 3] {
+    let passage = policy.check_target(&target(text)).unwrap();
+    [passage.inspect, passage.must_inspect, passage.web_only]
+}
+
+#[test]
+fn tls_is_inspected_unless_a_rule_says_not_to_and_nothing_needs_it() {
+    let text = "allow = [
+        '*.example.com:*',
+        { hosts = ['pinned.example.com', 'read.example.com', 'key.example.com'], inspect = false },
+        { hosts = 'read.example.com:*', inspect = true },
+    ]
+    secrets.KEY = { env = 'KEY', hosts = 'key.example.com' }";
+    let policy = parse(text).unwrap();
+    assert_eq!(inspection(&policy, "a.example.com"), [true, false, true]);
+    assert_eq!(inspection(&policy, "a.example.com:5432"), [true, false, false]);
+    assert_eq!(inspection(&policy, "pinned.example.com"), [false, false, true]);
+    for needed in ["read.example.com", "read.example.com:8443", "key.example.com"] {
+        assert_eq!(inspection(&policy, needed), [true, true, true], "{needed}");
+        assert!(policy.how_to_skip_inspection(&target(needed)).contains("needs to read"));
+    }
+    assert!(policy.inspects());
+    let unread = parse("allow = { hosts = 'example.com', inspect = false }").unwrap();
+    for policy in [Policy::default(), unread, policy.narrowed_to(Vec::new()).unwrap()] {
+        assert!(!policy.inspects(), "{policy:?}");
+    }
+}
+
+#[test]
+fn the_advice_on_skipping_inspection_works_when_it_is_pasted() {
+    let pinned = target("index.example.com");
+    let advice = |policy: Policy| policy.how_to_skip_inspection(&pinned);
+    let allowed = ["index.example.com", "db.example.com:5432"].map(|it| it.parse().unwrap());
+    let for_option = advice(Policy::allowing(allowed.into()));
+    let for_list = advice(parse("allow = ['*.example.com:*']").unwrap());
+    let for_tables = advice(parse(SAMPLE).unwrap());
+    let lines = Vec::from_iter(for_tables.split('`').skip(1).step_by(2)).join("\n");
+    for text in [
+        for_option.split_once("line: ").unwrap().1.to_owned(),
+        format!("allow = ['*.example.com:*', {}]", for_list.split_once("list: ").unwrap().1),
+        format!("{SAMPLE}{lines}"),
+    ] {
+        let policy = parse(&text).unwrap();
+        assert!(!inspection(&policy, "index.example.com")[0], "{text}");
+        assert!(inspection(&policy, "db.example.com:5432")[0], "{text}");
+    }
+}
+
+#[test]
+fn many_hosts_share_one_long_list_of_ports() {
+    let hosts = Vec::from_iter((0..10_000).map(|number| format!("h{number}.test")));
+    let ports = Vec::from_iter((1..=20_000).map(|number| 2 * number));
+    let policy = parse(&format!("[[allow]]\nhosts = {hosts:?}\nports = {ports:?}")).unwrap();
+    let kept = hosts[1..].iter().map(|host| format!("{host}:40000").parse().unwrap());
+    let narrowed = policy.clone().narrowed_to(kept.collect()).unwrap();
+    assert!(std::sync::Arc::ptr_eq(&policy.rules, &narrowed.rules));
+    assert!(hosts[1..].iter().all(|host| allows(&narrowed, &format!("{host}:40000"))));
+    assert!(!allows(&narrowed, "h0.test:40000"));
+
+    let denial = policy.check_target(&target("h0.test:3")).unwrap_err().0;
+    assert!(denial.len() < 300, "{denial:.400}");
+    let summary = policy.summary();
+    assert_eq!(summary["allow"][0]["ports"].as_array().unwrap().len(), 20_000);
+    assert!(summary.to_string().len() < 1 << 20);
+}
+
+#[test]
+fn lists_past_their_limits_are_refused() {
+    let lines = |count, line: fn(usize) -> String| String::from_iter((0..count).map(line));
+    let large_group = format!("[groups]\nall = {:?}\n", ["a.test"; 10_000]);
+    for (text, words) in [
+        (large_group + &lines(10, |n| format!("g{n} = '@all'\n")), "over 100000 hosts"),
+        (lines(1001, |n| format!("secrets.S{n}.env = 'A'\n")), "over 1000 secrets"),
+        (lines(10_001, |n| format!("pins.n{n} = '::1'\n")), "over 10000 names"),
+        (format!("allow = 'a'\npins.a = {:?}", ["::1"; 65]), "over 64 addresses"),
+    ] {
+        let error = parse(&text).unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}
+
 #[test]
 fn the_summary_holds_no_credential() {
     let text = "network.proxy = 'http://me:hunter%32@proxy.example.com:3128/'\n\
@@ -349,6 +438,25 @@ proptest! {
             prop_assert!(name.as_str().bytes().all(|it| it.is_ascii_lowercase() || b"0-_.".contains(&it)));
             prop_assert_eq!(name.as_str().parse::<Name>().unwrap(), name);
         }
+    }
+
+    #[test]
+    fn the_index_finds_what_reading_each_rule_would(
+        rules in prop::collection::vec(r"(\*|(\*\.)?([ab]\.){0,2}test|192\.0\.2\.(0/24|0/31|1|2)):[1-3]-[3-5]", 0..4),
+        asked in r"(([ab]\.){0,3}test|192\.0\.[23]\.[12]|\[::ffff:192\.0\.2\.1\]):[1-6]",
+    ) {
+        let endpoints = Vec::from_iter(rules.iter().map(|it| it.parse::<Endpoint>().unwrap()));
+        let expected = endpoints.iter().any(|endpoint| endpoint.matches(&target(&asked)));
+        prop_assert_eq!(allows(&Policy::allowing(endpoints), &asked), expected);
+    }
+
+    #[test]
+    fn merged_ports_are_those_that_were_listed(
+        ranges in prop::collection::vec((65_520..=u16::MAX, 0..3u16), 0..6), port in 65_519..=u16::MAX,
+    ) {
+        let ranges = Vec::from_iter(ranges.iter().map(|(first, more)| *first..=first.saturating_add(*more)));
+        let expected = ranges.iter().any(|range| range.contains(&port));
+        prop_assert_eq!(ports::Ports::new(ranges).contains(port), expected);
     }
 
     #[test]

@@ -74,6 +74,8 @@ impl Question {
         };
         let rest = rest.split(['?', '#']).next().unwrap_or_default();
         let (authority, path) = rest.find('/').map_or((rest, "/"), |slash| rest.split_at(slash));
+        // A user and a password make no difference to the answer, and no error may repeat them.
+        let authority = authority.rsplit('@').next().unwrap_or_default();
         let method = method.map_or("GET".to_owned(), |method| method.to_ascii_uppercase());
         Ok(Self {
             target: Target::parse(authority, port)?,
@@ -113,6 +115,10 @@ impl Question {
         );
         let notes = [
             (passage.inspect, "Its TLS is inspected, and each request is recorded."),
+            (
+                !passage.inspect,
+                "Its TLS passes unread, so the server may be asked for other sites.",
+            ),
             (
                 passage.picky && request.is_none(),
                 "Only some requests are allowed; give a URL to check one.",

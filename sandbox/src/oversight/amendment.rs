@@ -1,20 +1,16 @@
 //! Replacing a running sandbox's policy.
 
 use anyhow::Result;
-use bellglass_audit::Event;
 use bellglass_protocol::Request;
 
 use super::Oversight;
 use crate::{Guest, Policy};
 
 impl Oversight {
-    /// Records `policy`, has the caller `keep` it, and puts it in force. If either of the first
+    /// Has the caller `keep` `policy`, records it, and puts it in force. If either of the first two
     /// fails, the old one stays. The guest is not asked, so it cannot hold this up.
     pub fn amend(&self, policy: Policy, keep: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.egress.amend(policy, |policy| {
-            self.log.write(Event::PolicyChanged { policy: policy.summary() })?;
-            keep()
-        })
+        self.egress.amend(policy, |_| keep())
     }
 
     /// What follows an amendment: its secrets go on record, and the guest trusts the proxy.

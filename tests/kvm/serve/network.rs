@@ -136,9 +136,8 @@ fn an_update_cuts_at_once_and_outlasts_a_fork_a_pause_and_a_restart() {
     let parent = Sandbox::create(&daemon, KEY, json!({ "network": network }));
 
     update(&daemon, &parent, json!({ "allowOut": ["c.example.com"] })).expect(400, "narrowed");
-    update(&daemon, &parent, json!({ "allowPublicTraffic": true })).expect(501, "allowPublic");
     update(&daemon, &parent, json!({ "dnsServers": ["127.0.0.1"] })).expect(501, "dnsServers");
-    assert_eq!(reach(&daemon, &parent), "a ");
+    assert_eq!(reach(&daemon, &parent), "a trusting");
 
     parent.launch(&daemon, "wget -qO- http://silent.example.com/");
     let mut held = BufReader::new(silent.accept().unwrap().0);

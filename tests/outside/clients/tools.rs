@@ -7,18 +7,27 @@ use std::sync::LazyLock;
 use serde_json::json;
 
 use super::shell::Shell;
-use super::{World, assert_announced, fixture, git};
+use super::{CLOSED, World, assert_announced, fixture, git};
 use crate::support::server::{Request, Response, reply};
 
 tests![long: curl_git_and_pip_work_where_allowed_and_nowhere_else => 600];
 tests![on request: apt_and_npm_work_where_allowed_and_nowhere_else => 900];
 
-const NAMES: [&str; 4] =
-    ["open.example.com", "inspected.example.com", "git.example.com", "mirror.example.com"];
+const NAMES: [&str; 5] = [
+    "open.example.com",
+    "pinned.example.com",
+    "inspected.example.com",
+    "git.example.com",
+    "mirror.example.com",
+];
 
 const RULES: &str = "
     [[allow]]
     hosts = ['open.example.com', 'git.example.com']
+
+    [[allow]]
+    hosts = 'pinned.example.com'
+    inspect = false
 
     [[allow]]
     hosts = 'inspected.example.com:443'
@@ -39,6 +48,7 @@ static SITE: LazyLock<PathBuf> = LazyLock::new(|| fixture("site"));
 fn answer(request: &Request) -> Response {
     let (path, kind) = match &request.uri().path()[1..] {
         "hello" => return reply(200, &[], "hello from curl\n"),
+        "version" => return reply(200, &[], format!("{:?}\n", request.version())),
         path if path.starts_with("project.git/") => return git::answer(request),
         path if path.ends_with('/') => (format!("{path}index.html"), "text/html"),
         path => (path.to_owned(), "application/octet-stream"),
@@ -54,6 +64,7 @@ fn curl_git_and_pip_work_where_allowed_and_nowhere_else() {
     let mut run = world.run("base", &[("GIT_TOKEN", git::TOKEN)]);
     let mut shell = Shell::start(run.arg("--input=authority.pem:/authority.pem"), &world.server);
     try_curl(&mut shell);
+    try_without_variables(&mut shell);
     try_git(&mut shell);
     try_pip(&mut shell);
 
@@ -67,7 +78,11 @@ fn curl_git_and_pip_work_where_allowed_and_nowhere_else() {
     let requests = records.table("net.request", &["host", "port", "path"]);
     assert!(requests.contains(&json!(["open.example.com", 80, "/hello"])), "{requests:?}");
     assert!(requests.contains(&json!(["inspected.example.com", 443, "/hello"])), "{requests:?}");
-    assert!(!requests.contains(&json!(["open.example.com", 443, "/hello"])), "{requests:?}");
+    assert!(requests.contains(&json!(["open.example.com", 443, "/version"])), "{requests:?}");
+    assert!(requests.iter().all(|request| request[0] != "pinned.example.com"), "{requests:?}");
+    let advice = "`hosts = \"open.example.com:443\"` and `inspect = false`";
+    let mut told = outcome.stderr.lines().filter(|line| line.contains(advice));
+    assert!(told.any(|line| line.contains("left without sending")), "{}", outcome.stderr);
     let mut uses = records.table("secret.used", &["secret", "host", "header"]);
     uses.dedup();
     let used_at = |host| json!(["GIT_TOKEN", host, "authorization"]);
@@ -89,17 +104,33 @@ fn try_curl(shell: &mut Shell) {
     for (options, url) in [
         ("", "http://open.example.com/hello"),
         // The guest trusts the proxy and not the stand-in, which tells whose certificate it got.
-        ("--cacert /authority.pem", "https://open.example.com/hello"),
+        ("--cacert /authority.pem", "https://pinned.example.com/hello"),
         ("", "https://inspected.example.com/hello"),
     ] {
         curl(&format!("{options} {url}")).succeeds("hello from curl", &[&format!("200 GET {url}")]);
     }
+    for (option, version) in [("--http2", "HTTP/2.0"), ("--http1.1", "HTTP/1.1")] {
+        curl(&format!("{option} https://open.example.com/version")).succeeds(version, &[]);
+        curl(&format!("{option} -H 'Host: {CLOSED}' https://open.example.com/hello"))
+            .fails("but the request is for closed.example.com", &[]);
+    }
+    curl(&format!("--pinnedpubkey sha256//{}= https://open.example.com/hello", "A".repeat(43)))
+        .fails("pinned public key", &[]);
     curl("http://unlisted.example.com/hello").fails("Could not resolve host", &[]);
     curl("--cacert /authority.pem https://closed.example.com/hello")
         .fails("Could not resolve host", &[]);
     curl("http://inspected.example.com/hello").fails("(7) Failed to connect", &[]);
     curl("-d data https://inspected.example.com/hello")
         .fails("bellglass: denied: no rule allows POST /hello", &[]);
+}
+
+/// `sudo` drops the variables that name the proxy's authority.
+fn try_without_variables(shell: &mut Shell) {
+    let url = "https://open.example.com/hello";
+    let python = format!("import urllib.request as r; print(r.urlopen('{url}').read())");
+    for command in [format!("curl -sS {url}"), format!("python -c \"{python}\"")] {
+        shell.run(&format!("sudo {command}")).succeeds("hello from curl", &[]);
+    }
 }
 
 fn try_git(shell: &mut Shell) {
@@ -116,7 +147,7 @@ fn try_git(shell: &mut Shell) {
     shell
         .run("git clone https://agent:guess@git.example.com/project.git")
         .fails("Authentication failed", &[refs(401, "git", "git-upload-pack").as_str(); 2]);
-    shell.run(&format!("git clone {}; cat project/README", at("mirror"))).succeeds(
+    shell.run(&format!("sudo git clone {}; cat project/README", at("mirror"))).succeeds(
         "hello from git",
         &["200 POST https://mirror.example.com/project.git/git-upload-pack"],
     );
@@ -138,7 +169,7 @@ fn try_git(shell: &mut Shell) {
 }
 
 fn try_pip(shell: &mut Shell) {
-    let install = |name| format!("pip install -i https://{name}.example.com/pypi greeting");
+    let install = |name| format!("sudo pip install -i https://{name}.example.com/pypi greeting");
     shell.run(&format!("{} --retries 0", install("closed"))).fails("No matching distribution", &[]);
     shell.run(&format!("{}; python -m greeting", install("inspected"))).succeeds(
         "hello from pip",
@@ -151,7 +182,7 @@ fn try_apt(shell: &mut Shell) {
     let update = |sites: &str| {
         format!(
             "printf 'deb [trusted=yes] %s/debian ./\\n' {sites} >/etc/apt/sources.list
-            apt-get update --error-on=any"
+            sudo apt-get update --error-on=any"
         )
     };
     shell.run(&update("http://closed.example.com")).fails("Could not resolve", &[]);
@@ -169,7 +200,7 @@ fn try_npm(shell: &mut Shell) {
     shell.run("tar -xf /npm.tar -C /dev/shm").succeeds("", &[]);
     let install = |name| {
         let npm = "node /dev/shm/npm/bin/npm-cli.js";
-        format!("{npm} install --registry https://{name}.example.com/npm greeting")
+        format!("sudo {npm} install --registry https://{name}.example.com/npm greeting")
     };
     shell.run(&format!("{} --fetch-retries 0", install("closed"))).fails("ENOTFOUND", &[]);
     shell.run(&format!("{}; node node_modules/greeting", install("inspected"))).succeeds(

@@ -33,22 +33,51 @@ pub async fn addresses_of(
     target: &Target,
 ) -> io::Result<Result<Vec<IpAddr>, Denial>> {
     let addresses = match &target.host {
-        Host::Name(name) => resolve(policy, name).await?,
+        Host::Name(name) => match resolve(policy, name).await? {
+            Ok(addresses) => addresses,
+            denied => return Ok(denied),
+        },
         Host::Address(address) => vec![*address],
     };
     Ok(check_all(policy, &target.host, Some(target.port), &addresses).map(|()| addresses))
 }
 
-pub async fn resolve(policy: &Policy, name: &Name) -> io::Result<Vec<IpAddr>> {
+/// Resolves a name for a sandbox. It is on record before it goes upstream.
+pub async fn resolve_on_record(
+    gate: &Gate,
+    policy: &Policy,
+    name: &Name,
+) -> Result<Vec<IpAddr>, Stop> {
+    if !policy.pins.contains_key(name) {
+        gate.lookup_rate.wait().await;
+        gate.log.write(Event::Resolving { name: name.as_str().into() })?;
+        gate.log.wait_for_disk().await?;
+    }
+    Ok(resolve(policy, name).await??)
+}
+
+async fn resolve(policy: &Policy, name: &Name) -> io::Result<Result<Vec<IpAddr>, Denial>> {
     if let Some(pins) = policy.pins.get(name) {
-        return Ok(pins.iter().map(|pin| pin.address).collect());
+        return Ok(Ok(pins.iter().map(|pin| pin.address).collect()));
     }
     let resolved = upstream::resolve(&policy.network, name);
     if !may_be_proxied(policy, name) {
-        return resolved.await;
+        return resolved.await.map(Ok);
     }
-    // Behind a proxy, a host often cannot resolve the internet's names.
-    Ok(timeout(WAIT_BEHIND_PROXY, resolved).await.ok().and_then(Result::ok).unwrap_or_default())
+    Ok(match timeout(WAIT_BEHIND_PROXY, resolved).await {
+        Ok(Ok(addresses)) => Ok(addresses),
+        _ if policy.network.proxy_resolves => Ok(Vec::new()),
+        _ => Err(unresolved(name)),
+    })
+}
+
+/// Whoever runs a name's servers can make its lookup fail, so a failure must not skip the checks.
+fn unresolved(name: &Name) -> Denial {
+    Denial(format!(
+        "the host cannot resolve {name}, and so cannot check its addresses before it asks the proxy \
+         for it. If only the proxy can resolve such names, the operator can add \
+         `proxy_resolves = true` under [network]"
+    ))
 }
 
 fn may_be_proxied(policy: &Policy, name: &Name) -> bool {
@@ -64,6 +93,14 @@ pub fn check_all(
 ) -> Result<(), Denial> {
     if host.name().is_some_and(|name| policy.pins.contains_key(name)) {
         return Ok(());
+    }
+    let target = Target { host: host.clone(), port: port.unwrap_or(443) };
+    if let Some(name) = host.name()
+        && addresses.is_empty()
+        && policy.proxy_for(&target).is_some()
+        && !policy.may_leave_to_proxy(name)
+    {
+        return Err(unresolved(name));
     }
     addresses.iter().try_for_each(|address| policy.check_address(host, port, *address, is_own))
 }
@@ -84,8 +121,8 @@ pub async fn answer(gate: &Gate, message: &[u8]) -> Option<Vec<u8>> {
     record.write(outcome.as_ref().err()).ok()?;
     Some(match outcome {
         Ok((code, address)) => query.reply(code, address),
-        Err(Stop::Failed(_)) => query.reply(Code::Failure, None),
-        Err(Stop::Denied(denial)) => {
+        Err(Stop::Failed(_) | Stop::Reported(_)) => query.reply(Code::Failure, None),
+        Err(denial @ Stop::Denied(_)) => {
             // Programs make these in passing, and do well without.
             if query.kind != PTR {
                 gate.announce(&denial);
@@ -96,7 +133,7 @@ pub async fn answer(gate: &Gate, message: &[u8]) -> Option<Vec<u8>> {
     })
 }
 
-/// A lookup that its sandbox's end cuts short has one too, since its name has gone upstream.
+/// A lookup that its sandbox's end cuts short has one too, which says so.
 struct Record<'a> {
     gate: &'a Gate,
     query: &'a Query<'a>,
@@ -138,7 +175,7 @@ async fn look_up(
     if query.kind != A {
         return Ok((Code::Fine, None));
     }
-    *addresses = resolve(&policy, &name).await?;
+    *addresses = resolve_on_record(gate, &policy, &name).await?;
     check_all(&policy, &Host::Name(name.clone()), None, addresses)?;
     if addresses.is_empty() && !may_be_proxied(&policy, &name) {
         return Ok((Code::NoSuchName, None));

@@ -1,13 +1,15 @@
 //! Resolves a name that the policy allows. The C library would also try it under the host's search
 //! domains, which are names that nobody checked.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
-use std::{fs, io};
 
-use bellglass_policy::{Name, Network};
+use bellglass_policy::{Name, Network, Size};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::message::{self, A, AAAA, Answer};
@@ -17,15 +19,23 @@ const WAITS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(5)];
 
 const MAX_ADDRESSES: usize = 16;
 
+/// For `/etc/hosts` and `/etc/resolv.conf`, which are read at each lookup.
+const LONGEST_FILE: u64 = 4 << 20;
+
 /// IPv4 comes first. A name that does not exist has none.
 pub async fn resolve(network: &Network, name: &Name) -> io::Result<Vec<IpAddr>> {
     let mut servers = network.resolvers.clone();
     if servers.is_empty() {
-        let listed = in_hosts_file(&fs::read_to_string("/etc/hosts").unwrap_or_default(), name);
+        let name = name.clone();
+        let read = move || {
+            let listed = in_hosts_file(&read_file("/etc/hosts")?, &name);
+            io::Result::Ok((listed, name_servers(&read_file("/etc/resolv.conf")?)))
+        };
+        let listed;
+        (listed, servers) = spawn_blocking(read).await??;
         if !listed.is_empty() {
             return Ok(listed);
         }
-        servers = name_servers(&fs::read_to_string("/etc/resolv.conf").unwrap_or_default());
     }
     let mut addresses = match tokio::join!(ask(&servers, name, A), ask(&servers, name, AAAA)) {
         (Ok(v4), Ok(v6)) => [v4, v6].concat(),
@@ -97,6 +107,19 @@ pub fn any_port_for(peer: IpAddr) -> SocketAddr {
     SocketAddr::new(any, 0)
 }
 
+/// A file that cannot be read counts as empty, as it does for the C library.
+fn read_file(path: &str) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(LONGEST_FILE + 1).read_to_end(&mut bytes));
+    if bytes.len() as u64 > LONGEST_FILE {
+        return Err(io::Error::other(format!(
+            "the host's {path} is over the limit of {}; shorten it, or give `resolvers` in the policy",
+            Size(LONGEST_FILE)
+        )));
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
 fn words(file: &str) -> impl Iterator<Item = std::str::SplitWhitespace<'_>> {
     file.lines().map(|line| line.split(['#', ';']).next().unwrap_or_default().split_whitespace())
 }
@@ -132,5 +155,12 @@ mod tests {
         let conf =
             "search example.com\n;nameserver 192.0.2.9\nnameserver 192.0.2.1 # ours\nnameserver";
         assert_eq!(format!("{:?}", name_servers(conf)), "[192.0.2.1:53]");
+    }
+
+    #[test]
+    fn a_file_of_the_hosts_may_be_missing_but_not_endless() {
+        assert_eq!(read_file("/dev/null/missing").unwrap(), "");
+        let error = read_file("/dev/zero").unwrap_err().to_string();
+        assert!(error.contains("over the limit of 4 MiB"), "{error}");
     }
 }

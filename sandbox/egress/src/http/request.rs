@@ -8,7 +8,8 @@ use hyper::header::{
     ACCEPT_ENCODING, CONTENT_LENGTH, HOST, HeaderMap, HeaderName, HeaderValue, PROXY_AUTHORIZATION,
     SEC_WEBSOCKET_EXTENSIONS, TE, TRANSFER_ENCODING, UPGRADE,
 };
-use hyper::{Method, Request};
+use hyper::http::uri::Scheme;
+use hyper::{Method, Request, Uri, Version};
 
 use super::transform;
 use crate::connection::Connection;
@@ -16,6 +17,9 @@ use crate::dial;
 
 /// A longer text is not quoted at all: a cut could leave half of a secret, which would not be redacted.
 const LONGEST_QUOTE: usize = 300;
+
+/// With these, gRPC and Connect ask for compressed messages.
+const MESSAGE_ENCODINGS: [&str; 2] = ["grpc-accept-encoding", "connect-accept-encoding"];
 
 /// Returns the records of the secrets that it has put in.
 pub async fn admit<B>(
@@ -35,22 +39,25 @@ pub async fn admit<B>(
     let policy = gate.policy();
     policy.check_request(target, request.method().as_str(), request.uri().path())?;
 
-    let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
-    let origin = connection.plain_proxy.as_ref().map(|_| format!("http://{}", target.host));
-    // After a proxy's origin, a `*` would be a part of the host's name.
-    let is_path = path.starts_with('/') || origin.is_none();
-    let uri = format!("{}{path}", origin.unwrap_or_default()).parse().ok().filter(|_| is_path);
+    let uri = uri_for_server(connection, is_tls, request);
     *request.uri_mut() = uri.ok_or_else(|| Denial("the request's target is not a path".into()))?;
 
+    let is_http2 = request.version() == Version::HTTP_2;
     let headers = request.headers_mut();
-    // After any other upgrade, such as to HTTP/2, requests would go unchecked.
-    if !headers.get_all(UPGRADE).iter().all(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket")) {
+    if !headers.get_all(UPGRADE).iter().all(|to| may_upgrade(connection, to)) {
         headers.remove(UPGRADE);
     }
     if passage.has_secrets || passage.model_api {
-        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        let identity = HeaderValue::from_static("identity");
+        for name in MESSAGE_ENCODINGS {
+            headers.get_mut(name).into_iter().for_each(|value| *value = identity.clone());
+        }
+        headers.insert(ACCEPT_ENCODING, identity);
         headers.remove(SEC_WEBSOCKET_EXTENSIONS);
-        headers.remove(TE);
+        // In HTTP/2 it can ask only for trailers, and gRPC needs it to.
+        if !is_http2 {
+            headers.remove(TE);
+        }
     }
     if let Some(proof) = connection.plain_proxy.as_ref().and_then(dial::authorization) {
         headers.insert(PROXY_AUTHORIZATION, proof.try_into().expect("base64 is fit for a header"));
@@ -67,6 +74,36 @@ pub async fn admit<B>(
     Ok(uses)
 }
 
+/// HTTP/2 and an upstream proxy take a whole URL, and any other server a path.
+fn uri_for_server<B>(connection: &Connection, is_tls: bool, request: &Request<B>) -> Option<Uri> {
+    let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+    if request.version() == Version::HTTP_2 {
+        let scheme = if is_tls { Scheme::HTTPS } else { Scheme::HTTP };
+        let uri = Uri::builder().scheme(scheme).authority(claimed_hosts(request).next()?);
+        let is_path = path.starts_with('/') || path == "*";
+        return uri.path_and_query(path).build().ok().filter(|_| is_path);
+    }
+    let origin =
+        connection.plain_proxy.as_ref().map(|_| format!("http://{}", connection.target.host));
+    // After a proxy's origin, a `*` would be a part of the host's name.
+    let is_path = path.starts_with('/') || origin.is_none();
+    format!("{}{path}", origin.unwrap_or_default()).parse().ok().filter(|_| is_path)
+}
+
+/// The host in `:authority` or in an absolute URI, and that in each `Host` header.
+fn claimed_hosts<B>(request: &Request<B>) -> impl Iterator<Item = &[u8]> {
+    let in_uri = request.uri().authority().map(|authority| authority.as_str().as_bytes());
+    in_uri.into_iter().chain(request.headers().get_all(HOST).iter().map(HeaderValue::as_bytes))
+}
+
+/// After an upgrade to another HTTP or to TLS, requests for any host would go unchecked. Where the
+/// policy needs to read requests, only a WebSocket may follow them.
+fn may_upgrade(connection: &Connection, to: &HeaderValue) -> bool {
+    let Ok(to) = to.to_str().map(str::to_ascii_lowercase) else { return false };
+    let carries_requests = ["h2", "http", "tls"].iter().any(|name| to.contains(name));
+    to == "websocket" || !(carries_requests || connection.passage.must_inspect)
+}
+
 fn check_form<B>(connection: &Connection, request: &Request<B>) -> Result<(), Denial> {
     let (target, headers) = (&connection.target, request.headers());
     let deny = |why: String| Err(Denial(why));
@@ -78,15 +115,18 @@ fn check_form<B>(connection: &Connection, request: &Request<B>) -> Result<(), De
             request.method()
         ));
     }
-    if headers.get_all(HOST).iter().count() != 1 {
+    let needs_header = request.version() != Version::HTTP_2 || request.uri().authority().is_none();
+    let host_headers = headers.get_all(HOST).iter().count();
+    if host_headers > 1 || (needs_header && host_headers == 0) {
         return deny(format!("a request must have one Host header, for {}", target.host));
     }
-    let in_uri = request.uri().authority().map(|authority| authority.as_str().as_bytes());
-    for claimed in headers.get(HOST).map(HeaderValue::as_bytes).into_iter().chain(in_uri) {
+    for claimed in claimed_hosts(request) {
         let parsed =
             str::from_utf8(claimed).ok().and_then(|it| Target::parse(it, target.port).ok());
         if !parsed.is_some_and(|it| it.port == target.port && connection.agrees_with(&it.host)) {
-            let quote = str::from_utf8(claimed).ok().filter(|it| it.len() <= LONGEST_QUOTE);
+            // What comes before an `@` or after a `?` may be a credential.
+            let is_quotable = |it: &&str| it.len() <= LONGEST_QUOTE && !it.contains(['@', '?']);
+            let quote = str::from_utf8(claimed).ok().filter(is_quotable);
             return deny(format!(
                 "the connection is to {target}, but the request is for {}. \
                  Connect to the name that you mean",

@@ -1,14 +1,17 @@
 //! Moves frames between the guest's NIC and the tasks that serve its flows.
 
+mod expiry;
 pub mod packet;
 pub mod tcp;
 pub mod wire;
 
 use std::io;
 use std::net::SocketAddrV4;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bellglass_audit::Event;
 use bellglass_policy::Denial;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::Semaphore;
@@ -19,7 +22,7 @@ use self::packet::Packet;
 use self::tcp::{Arrival, MAX_CONNECTIONS, Tcp};
 pub use self::tcp::{Stream, Syn};
 use self::wire::Outbox;
-use crate::gate::Gate;
+use crate::gate::{Gate, Stop};
 use crate::{GATEWAY, connection, dns};
 
 const RESOLVER: SocketAddrV4 = SocketAddrV4::new(GATEWAY, 53);
@@ -29,6 +32,9 @@ const LONGEST_FRAME: usize = 65_535 + 18;
 
 /// Over UDP at once. Each may hold a socket of the host's.
 const MAX_QUERIES: usize = 64;
+
+/// The link also closes when its guest ends. It has failed if the sandbox outlasts it by this long.
+const ENDING_TIME: Duration = Duration::from_secs(5);
 
 pub async fn serve(
     gate: &Arc<Gate>,
@@ -45,11 +51,22 @@ pub async fn serve(
         let stack = Stack { gate, tcp: Tcp::new(), queries };
         tokio::try_join!(stack.read(reader, &mut tasks), stack.write(writer))
     };
-    tokio::select! {
-        _ = served => {}
-        () = stop => {}
-    }
+    let mut stop = pin!(stop);
+    let failure = tokio::select! {
+        served = served => served.err(),
+        () = &mut stop => None,
+    };
     tasks.shutdown().await;
+    let why = match failure {
+        Some(error) if error.kind() == io::ErrorKind::InvalidData => error.to_string(),
+        Some(error) if timeout(ENDING_TIME, stop).await.is_err() => {
+            format!("its link to the VMM closed: {error}")
+        }
+        _ => return,
+    };
+    gate.announce(&Stop::Reported(format!("the sandbox's network has stopped: {why}")));
+    // A log that refuses it ends the sandbox.
+    let _ = gate.log.write(Event::NetworkFailed { error: why.into() });
 }
 
 struct Stack<'a> {
@@ -67,7 +84,12 @@ impl Stack<'_> {
         let mut buffer = vec![0; LONGEST_FRAME];
         loop {
             let len = nic.read_u32().await? as usize;
-            let frame = buffer.get_mut(..len).ok_or(io::ErrorKind::InvalidData)?;
+            let frame = buffer.get_mut(..len).ok_or_else(|| {
+                io::Error::new(
+                    io::ErrorKind::InvalidData,
+                    format!("the VMM sent a frame of {len} bytes"),
+                )
+            })?;
             nic.read_exact(frame).await?;
             // A guest that does not read its answers is not listened to.
             if self.tcp.core().outbox.is_overfull() {

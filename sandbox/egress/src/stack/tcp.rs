@@ -12,13 +12,15 @@ use smoltcp::socket::tcp::{RecvError, Socket, SocketBuffer, State};
 use smoltcp::time::Instant;
 use smoltcp::wire::{HardwareAddress, IpCidr};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 
+use super::expiry::{Activity, Expiry};
 use super::packet::Flow;
 use super::wire::{Outbox, Wire};
 use crate::{GATEWAY, lock, random};
 
-/// Those that are being dialled, or are closing, count too.
+/// Those that are being dialled, or are closing, count too. A half-closed one makes room for a new
+/// one, since a guest that has closed its socket looks the same as one that waits for an answer.
 pub const MAX_CONNECTIONS: usize = 256;
 
 /// smoltcp scales the window of its own SYN, which it must not, and then panics if it is sent that
@@ -59,6 +61,7 @@ struct Accepted {
     /// Whether that has been shut down, and when it was dropped.
     is_shut: bool,
     dropped: Option<Instant>,
+    activity: Activity,
 }
 
 /// What has become of a segment.
@@ -90,10 +93,15 @@ impl Tcp {
         let mut core = self.core();
         let is_new = match core.flows.get(&flow) {
             Some(Phase::Undecided) => return Arrival::Taken,
+            // The guest has forgotten that connection and uses its port again. It will repeat the SYN.
+            Some(Phase::Accepted(old)) if is_syn && old.activity.displaceable_since().is_some() => {
+                core.displace(flow);
+                return Arrival::Taken;
+            }
             Some(Phase::Accepted(accepted)) if accepted.is_far_from(seq) => return Arrival::Taken,
             known => is_syn && known.is_none(),
         };
-        if is_new && core.flows.len() < MAX_CONNECTIONS {
+        if is_new && (core.flows.len() < MAX_CONNECTIONS || core.make_room()) {
             core.flows.insert(flow, Phase::Undecided);
             return Arrival::Asks(Syn { tcp: self.clone(), flow, seq, ip: ip.to_vec() });
         }
@@ -108,9 +116,13 @@ impl Core {
     pub fn advance(&mut self) -> Option<Duration> {
         let now = self.now();
         let Self { interface, sockets, flows, outbox, .. } = self;
-        for phase in flows.values() {
+        let mut next_expiry = None;
+        for phase in flows.values_mut() {
             if let Phase::Accepted(accepted) = phase {
-                accepted.tend(sockets.get_mut(accepted.handle), now);
+                let socket = sockets.get_mut(accepted.handle);
+                accepted.tend(socket, now);
+                let expiry = accepted.activity.check(socket, now);
+                next_expiry = next_expiry.into_iter().chain(expiry).min();
             }
         }
         while interface.poll_egress(now, &mut Wire::new(outbox, None), sockets) != PollResult::None
@@ -133,7 +145,31 @@ impl Core {
             }
             true
         });
-        interface.poll_delay(now, sockets).map(Into::into)
+        let next = interface.poll_at(now, sockets).into_iter().chain(next_expiry).min();
+        next.map(|next| (next.max(now) - now).into())
+    }
+
+    /// Resets the half-closed connection that has been idle the longest, if there is one.
+    fn make_room(&mut self) -> bool {
+        let candidates = self.flows.iter().filter_map(|(flow, phase)| match phase {
+            Phase::Accepted(accepted) => Some((accepted.activity.displaceable_since()?, *flow)),
+            Phase::Undecided => None,
+        });
+        let Some((_, flow)) = candidates.min_by_key(|(since, _)| *since) else { return false };
+        self.displace(flow);
+        true
+    }
+
+    fn displace(&mut self, flow: Flow) {
+        if let Some(Phase::Accepted(Accepted { handle, activity, .. })) = self.flows.get_mut(&flow)
+        {
+            activity.expire(self.sockets.get_mut(*handle), Expiry::Displaced);
+        }
+    }
+
+    fn note_bytes(&mut self, flow: Flow) {
+        let now = self.now();
+        self.accepted(flow).activity.note_bytes(now);
     }
 
     fn inject(&mut self, flow: Flow, ip: &[u8]) {
@@ -204,7 +240,9 @@ impl Syn {
         socket.listen(self.flow.to).expect("the socket is new, and the port is not 0");
         let mut core = self.tcp.core();
         let handle = core.sockets.add(socket);
-        let accepted = Accepted { handle, read_through: self.seq, is_shut: false, dropped: None };
+        let activity = Activity::new(core.now());
+        let accepted =
+            Accepted { handle, read_through: self.seq, is_shut: false, dropped: None, activity };
         core.flows.insert(self.flow, Phase::Accepted(accepted));
         core.inject(self.flow, &self.ip);
         Stream { tcp: self.tcp.clone(), flow: self.flow, handle }
@@ -230,6 +268,11 @@ pub struct Stream {
 }
 
 impl Stream {
+    /// Is ready once the connection has been reset for carrying nothing.
+    pub fn expired(&self) -> oneshot::Receiver<Expiry> {
+        self.tcp.core().accepted(self.flow).activity.listen()
+    }
+
     fn poll_socket<T>(&self, step: impl FnOnce(&mut Socket) -> Poll<T>) -> Poll<T> {
         let outcome = step(self.tcp.core().sockets.get_mut(self.handle));
         if outcome.is_ready() {
@@ -267,20 +310,27 @@ impl AsyncRead for Stream {
         let mut core = self.tcp.core();
         let read_through = &mut core.accepted(self.flow).read_through;
         *read_through = read_through.wrapping_add(len);
+        if len > 0 {
+            core.note_bytes(self.flow);
+        }
         polled
     }
 }
 
 impl AsyncWrite for Stream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_socket(|socket| {
+        let polled = self.poll_socket(|socket| {
             match socket.send_slice(bytes) {
                 Ok(len) if len > 0 || bytes.is_empty() => return Poll::Ready(Ok(len)),
                 Err(_) if socket.state() != State::SynReceived => return Poll::Ready(Err(reset())),
                 _ => socket.register_send_waker(cx.waker()),
             }
             Poll::Pending
-        })
+        });
+        if let Poll::Ready(Ok(1..)) = polled {
+            self.tcp.core().note_bytes(self.flow);
+        }
+        polled
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {

@@ -5,7 +5,7 @@ use std::io;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::soon;
-use crate::connection::Duplex;
+use crate::relay::Duplex;
 
 /// A request or a reply.
 #[derive(Clone, Debug, Default)]

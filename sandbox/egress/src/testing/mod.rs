@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod guest;
+mod http2;
 mod message;
 mod resolver;
 mod server;
@@ -23,23 +24,28 @@ use proptest::test_runner::{Config, RngSeed};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConnection, RootCertStore};
+use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use serde_json::Value;
 use tempfile::TempDir;
+use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{self, sleep, timeout};
-use tokio_rustls::TlsConnector;
+use tokio_rustls::{TlsConnector, client, server as tls_server};
 
 pub use self::guest::{Guest, Socket, ipv4_frame, udp_frame};
+pub use self::http2::{Http2Client, Http2Server, grpc_message, read_stream};
 pub use self::message::{Message, Peer, chunked, ok};
 pub use self::resolver::Resolver;
-pub use self::server::{AUTHORITY, DeadPort, Server};
-use crate::connection::Duplex;
+pub use self::server::{AUTHORITY, DeadPort, Server, acceptor};
+use crate::relay::Duplex;
 use crate::{Bindings, Egress, Granted, Options, Step, tls};
 
 /// The value in the file `key`, beside each policy. No log may ever hold it.
 pub const CANARY: &str = "sk-canary/7Qx+9fLm2Vd0=Zr";
+
+/// The alert that answers a TLS hello which is denied.
+pub const ACCESS_DENIED: &[u8] = b"\x15\x03\x03\x00\x02\x02\x31";
 
 /// Only a test that has failed waits this long.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -126,6 +132,32 @@ impl Rig {
         handshake(socket, name, self.egress.authority().unwrap()).await.unwrap()
     }
 
+    /// Inspected TLS to `a.test`, for which the guest offers `protocols`.
+    pub async fn offering(
+        &self,
+        port: u16,
+        protocols: &[&str],
+    ) -> io::Result<client::TlsStream<Socket>> {
+        let mut config = trusting(self.egress.authority().unwrap());
+        config.alpn_protocols = protocols.iter().map(|it| Vec::from(*it)).collect();
+        let socket = self.connect("a.test", port).await?;
+        soon(TlsConnector::from(Arc::new(config)).connect("a.test".try_into().unwrap(), socket))
+            .await
+    }
+
+    /// Both ends of such a connection, to a `server` that knows the protocols `spoken`.
+    pub async fn negotiate(
+        &self,
+        server: &Server,
+        port: u16,
+        offered: &[&str],
+        spoken: &[&str],
+    ) -> (client::TlsStream<Socket>, tls_server::TlsStream<TcpStream>) {
+        let accept =
+            async { acceptor(&AUTHORITY, "a.test", spoken).accept(server.accept().await).await };
+        tokio::try_join!(self.offering(port, offered), accept).unwrap()
+    }
+
     /// Begins a step that names one secret, and gives its placeholder.
     pub async fn step(&self, secret: &str) -> (Step, String) {
         let step = self.egress.vault().grant(&[secret.to_owned()], || Ok(7)).await.unwrap();
@@ -155,6 +187,16 @@ impl Rig {
     pub async fn denial(&self, kind: &str, words: &str) -> Value {
         let has_them = |it: &Value| it["denied"].as_str().is_some_and(|why| why.contains(words));
         until(|| self.records(kind, &serde_json::json!({})).into_iter().find(has_them)).await
+    }
+
+    /// Waits for a connection whose error has these words, and returns the error.
+    pub async fn failure(&self, words: &str) -> String {
+        until(|| {
+            let records = self.records("net.connection", &serde_json::json!({}));
+            let mut errors = records.iter().filter_map(|record| record["error"].as_str());
+            errors.find(|error| error.contains(words)).map(str::to_owned)
+        })
+        .await
     }
 }
 
@@ -189,10 +231,14 @@ pub async fn handshake(
     server_name: &str,
     authority: &str,
 ) -> io::Result<Peer> {
+    let connector = TlsConnector::from(Arc::new(trusting(authority)));
+    soon(connector.connect(server_name.to_owned().try_into().unwrap(), socket)).await.map(Peer::new)
+}
+
+pub fn trusting(authority: &str) -> ClientConfig {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(authority.as_bytes()).unwrap()).unwrap();
-    let connector = TlsConnector::from(Arc::new(tls::client_config(roots)));
-    soon(connector.connect(server_name.to_owned().try_into().unwrap(), socket)).await.map(Peer::new)
+    tls::client_config(roots)
 }
 
 pub fn client_hello(server_name: &str) -> Vec<u8> {

@@ -8,14 +8,22 @@ use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::mpsc;
+use tokio_rustls::TlsAcceptor;
 
 use super::{Message, Peer, soon};
 use crate::lock;
-use crate::tls::Inspector;
+use crate::tls::{Authority, server_config};
 
 /// Signs the servers' certificates. Every policy has it among its `ca_files`.
-pub static AUTHORITY: LazyLock<Inspector> =
-    LazyLock::new(|| Inspector::new(&TempDir::new().unwrap().path().join("key"), &[]).unwrap());
+pub static AUTHORITY: LazyLock<Arc<Authority>> =
+    LazyLock::new(|| Authority::open(&TempDir::new().unwrap().path().join("key")).unwrap());
+
+/// A server's end of TLS, as `name` and with these protocols for ALPN.
+pub fn acceptor(authority: &Authority, name: &str, protocols: &[&str]) -> TlsAcceptor {
+    let mut config = server_config(authority.certify(&name.parse().unwrap()).unwrap(), false);
+    config.alpn_protocols = protocols.iter().map(|it| Vec::from(*it)).collect();
+    Arc::new(config).into()
+}
 
 pub struct Server {
     pub address: SocketAddr,
@@ -55,7 +63,7 @@ impl Server {
             let (reply, seen) = (reply.clone(), seen.clone());
             tokio::spawn(async move {
                 let mut peer = match name {
-                    Some(name) => Peer::new(AUTHORITY.accept(&name.parse()?, stream).await?),
+                    Some(name) => Peer::new(acceptor(&AUTHORITY, name, &[]).accept(stream).await?),
                     None => Peer::new(stream),
                 };
                 while let Ok(request) = peer.message().await {
@@ -93,7 +101,7 @@ impl Server {
 
     pub async fn accept_tls(&self, name: &str) -> Peer {
         let stream = self.accept().await;
-        Peer::new(soon(AUTHORITY.accept(&name.parse().unwrap(), stream)).await.unwrap())
+        Peer::new(soon(acceptor(&AUTHORITY, name, &[]).accept(stream)).await.unwrap())
     }
 
     pub fn connections(&self) -> usize {

@@ -30,6 +30,7 @@ async fn only_the_connections_that_it_no_longer_allows_are_cut() {
 
     rig.egress.amend(narrow.clone(), |_| bail!("the disk is full")).unwrap_err();
     assert_echoes(&mut cut).await;
+    assert!(rig.records("sandbox.policy", &json!({})).is_empty());
 
     rig.egress.amend(narrow, |_| Ok(())).unwrap();
     assert_eq!(cut.rest().await, (Vec::new(), false));
@@ -40,7 +41,14 @@ async fn only_the_connections_that_it_no_longer_allows_are_cut() {
 
     rig.egress.amend(whole, |_| Ok(())).unwrap();
     assert_echoes(&mut Peer::new(rig.guest.connect(known).await.unwrap())).await;
+}
+
+#[tokio::test]
+async fn a_sandbox_gets_an_authority_only_once_it_may_reach_something() {
+    let rig = Rig::new("").await;
     assert_eq!(rig.egress.authority(), None);
+    rig.egress.amend(Policy::allowing(hosts("a.test")), |_| Ok(())).unwrap();
+    assert!(rig.egress.authority_to_trust().unwrap().contains("BEGIN CERTIFICATE"));
 }
 
 #[tokio::test]
@@ -48,7 +56,8 @@ async fn a_connection_by_address_is_cut_with_that_or_with_the_name_in_its_hello(
     for denied in ["127.0.0.0/8", "a.test"] {
         let server = Server::echo().await;
         let port = server.address.port();
-        let rig = Rig::new(&format!("allow = ['127.0.0.1:{port}', 'a.test:{port}']")).await;
+        let unread = format!("{{ hosts = '127.0.0.1:{port}', inspect = false }}");
+        let rig = Rig::new(&format!("allow = [{unread}, 'a.test:{port}']")).await;
         let address = server.address.to_string().parse().unwrap();
         let mut peer = Peer::new(rig.guest.connect(address).await.unwrap());
         let hello = client_hello("a.test");
@@ -65,10 +74,7 @@ async fn a_connection_by_address_is_cut_with_that_or_with_the_name_in_its_hello(
 #[tokio::test]
 async fn what_cannot_change_under_a_guest_is_recorded_as_it_was() {
     let rig = Rig::new("redact.patterns = 'tok_[0-9]+'").await;
-    let record = |policy: &Policy| {
-        assert_eq!(policy.summary()["redact_patterns"], json!(1));
-        Ok(())
-    };
-    rig.egress.amend(Policy::default(), record).unwrap();
+    rig.egress.amend(Policy::default(), |_| Ok(())).unwrap();
+    assert_eq!(rig.record("sandbox.policy", json!({})).await["policy"]["redact_patterns"], 1);
     assert_eq!(rig.egress.policy().network.ca_files.len(), 1);
 }

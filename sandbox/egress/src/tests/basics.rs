@@ -52,9 +52,10 @@ async fn http_requests_and_their_bodies_pass_and_are_recorded() {
 }
 
 #[tokio::test]
-async fn tls_passes_unread_unless_the_policy_needs_to_read_it() {
+async fn tls_passes_unread_where_the_policy_says_so() {
     let server = Server::web(Some("a.test"), |_| ok("", noise(1 << 20))).await;
-    let rig = Rig::reaching("a.test", 443, &server).await;
+    let rule = "allow = { hosts = 'a.test', inspect = false }";
+    let rig = Rig::new(&format!("{rule}\npins.'a.test' = '{}'", server.address)).await;
     assert_eq!(rig.egress.authority(), None);
     let socket = rig.connect("a.test", 443).await.unwrap();
     let mut client = handshake(socket, "a.test", AUTHORITY.certificate()).await.unwrap();

@@ -197,6 +197,17 @@ async fn a_length_that_no_frame_can_have_ends_the_link() {
     far.write_u32(u32::MAX).await.unwrap();
     soon(rig.egress.serve(near, std::future::pending())).await;
     assert!(far.write_u8(0).await.is_err());
+    rig.record("net.failed", json!({"error": "the VMM sent a frame of 4294967295 bytes"})).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_link_that_closes_has_failed_only_if_its_sandbox_runs_on() {
+    let rig = Rig::new("").await;
+    for (lasts, failures) in [(1, 0), (60, 1)] {
+        let stop = tokio::time::sleep(std::time::Duration::from_secs(lasts));
+        rig.egress.serve(tokio::io::empty(), stop).await;
+        assert_eq!(rig.records("net.failed", &json!({})).len(), failures);
+    }
 }
 
 #[tokio::test]

@@ -86,7 +86,7 @@ async fn a_denial_says_what_is_allowed_and_whom_to_ask() {
     assert_eq!(rig.guest.look_up("other.test").await, None);
     let words = "no rule allows other.test. Allowed: a.test:80,443 *.b.test:80,443. \
         Retrying will not help: ask the operator to add it to the policy";
-    assert_eq!(denials.try_recv().unwrap(), words);
+    assert_eq!(denials.try_recv().unwrap(), format!("denied: {words}"));
     rig.record("net.lookup", json!({"name": "other.test", "record_type": "A", "denied": words}))
         .await;
 }
@@ -118,4 +118,18 @@ async fn lookups_under_way_are_bounded_and_recorded_even_if_they_are_cut_short()
     rig.stop().await;
     let records = rig.records("net.lookup", &json!({}));
     assert_eq!(records.iter().filter(|record| record["error"].is_string()).count(), 64);
+}
+
+#[tokio::test]
+async fn a_name_goes_upstream_only_once_that_is_on_record() {
+    let rig = Rig::new(POLICY).await;
+    rig.guest.send(&udp_frame(SocketAddrV4::new(GATEWAY, 53), &query("silent/b/test", A)));
+    until(|| (rig.resolver.questions().len() == 2).then_some(())).await;
+    assert_eq!(rig.records("net.resolving", &json!({"name": "silent.b.test"})).len(), 1);
+
+    rig.log.end(bellglass_audit::EndReason::Stopped, None).unwrap();
+    let mut tcp = rig.guest.connect(SocketAddrV4::new(GATEWAY, 53)).await.unwrap();
+    write_message(&mut tcp, &query("a/test", A)).await.unwrap();
+    assert_eq!(Peer::new(tcp).rest().await, (Vec::new(), true));
+    assert_eq!(rig.resolver.questions().len(), 2);
 }

@@ -2,8 +2,11 @@
 
 mod amendments;
 mod basics;
+mod expiry;
 mod frames;
 mod grants;
+mod http2;
+mod inspection;
 mod lookups;
 mod models;
 mod placeholders;

@@ -10,7 +10,8 @@ use crate::testing::*;
 const PROOF: &str = "Basic bWU6cEBzcw==";
 
 async fn behind(proxy: SocketAddr, more: &str) -> Rig {
-    let network = format!("network.proxy = 'http://me:p%40ss@{proxy}'");
+    let network =
+        format!("network.proxy = 'http://me:p%40ss@{proxy}'\nnetwork.proxy_resolves = true");
     let rules = "allow = ['*.test:*', { hosts = 'read.test', inspect = true }]";
     Rig::new(&format!("{network}\n{rules}\n{more}")).await
 }
@@ -61,8 +62,8 @@ async fn inspection_works_within_a_tunnel() {
     let rig = behind(proxy.address, "").await;
     let serve = async {
         let far_end = tunnel(&proxy, "read.test:443", "HTTP/1.1 200 OK\r\n\r\n").await;
-        let host = "read.test".parse().unwrap();
-        let mut far_end = Peer::new(soon(AUTHORITY.accept(&host, far_end.0)).await.unwrap());
+        let accept = acceptor(&AUTHORITY, "read.test", &[]).accept(far_end.0);
+        let mut far_end = Peer::new(soon(accept).await.unwrap());
         let request = soon(far_end.message()).await.unwrap();
         far_end.send(ok("", request.head)).await;
         far_end
@@ -132,4 +133,18 @@ async fn the_proxy_is_no_way_to_a_name_that_resolves_to_the_host() {
     rig.denial("net.lookup", "is a loopback address").await;
     assert_eq!(proxy.connections(), 0);
     rig.connect("b.test", 80).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_lookup_that_fails_does_not_skip_the_check_of_addresses() {
+    let proxy = Server::manual().await;
+    let rules = "allow = ['*.test', 'failing.test', 'listed.test']";
+    let rig = Rig::new(&format!("{rules}\nnetwork.proxy = 'http://{}'", proxy.address)).await;
+    rig.connect("listed.test", 80).await.unwrap();
+    for name in ["failing.test", "missing.test", "silent.test"] {
+        assert_eq!(rig.guest.look_up(name).await, None);
+        let record = rig.denial("net.lookup", &format!("the host cannot resolve {name}")).await;
+        assert!(record["denied"].as_str().unwrap().contains("`proxy_resolves = true`"));
+    }
+    assert_eq!(proxy.connections(), 1);
 }

@@ -210,3 +210,8 @@ async fn a_denied_request_suggests_that_request_and_not_its_whole_host() {
         "{text}"
     );
 }
+
+#[test]
+fn the_hosts_own_addresses_include_those_that_are_no_routes_source() {
+    assert!(crate::is_own([127, 0, 0, 2].into()));
+}

@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use tokio::io::AsyncWriteExt;
 
 use crate::Step;
 use crate::testing::*;
@@ -97,6 +98,26 @@ async fn gzip_is_not_asked_for_and_is_unpacked_if_it_comes_anyway() {
     }
     let cut = ok("Content-Encoding: gzip\r\n", &gzip(CANARY.as_bytes())[..20]);
     assert!(asked("").await.reply(&cut).await.is_err());
+}
+
+#[tokio::test]
+async fn a_file_arrives_byte_for_byte_or_not_at_all() {
+    let clean = [&noise(100_000)[..], &CANARY.as_bytes()[..20]].concat();
+    let tainted = [&clean[..], CANARY.as_bytes(), &clean].concat();
+    for (headers, pack) in [
+        ("Content-Type: application/octet-stream\r\n", <[u8]>::to_vec as fn(&[u8]) -> Vec<u8>),
+        ("Content-Type: text/plain\r\nETag: \"1\"\r\nContent-Encoding: gzip\r\n", gzip),
+    ] {
+        let reply = asked("").await.reply(&ok(headers, pack(&clean))).await.unwrap();
+        assert!(reply.head.contains(headers) && reply.body == pack(&clean), "{}", reply.head);
+
+        let Asked { mut client, mut server, _sandbox: (_step, rig), .. } = asked("").await;
+        let sent = ok(headers, pack(&tainted));
+        let (_, (got, is_orderly)) = tokio::join!(server.0.write_all(&sent), client.rest());
+        assert!(!is_orderly && got.len() < pack(&tainted).len() / 2 + 300, "{}", got.len());
+        assert!(memchr::memmem::find(&got, CANARY.as_bytes()).is_none());
+        rig.denial("net.connection", "a file from a.test:443 holds a secret's value").await;
+    }
 }
 
 #[tokio::test]

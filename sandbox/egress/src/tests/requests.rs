@@ -72,7 +72,7 @@ async fn what_is_not_http_1_or_is_too_long_goes_nowhere() {
     let rig = Rig::reaching("a.test", 80, &server).await;
     let long = format!("GET / HTTP/1.1\r\nHost: a.test\r\nX: {}", "x".repeat(200 << 10));
     let requests = [
-        "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
+        "GET / HTTP/2.0\r\nHost: a.test\r\n\r\n",
         "GET / HTTP/1.1\r\nHost: a.test\r\nHost : b.test\r\n\r\n",
         "GET / HTTP/1.1\r\nHost: a.test\r\n b.test\r\n\r\n",
         "POST / HTTP/1.1\r\nHost: a.test\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab",

@@ -5,11 +5,10 @@ use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
+use tokio::io::AsyncWriteExt;
 
 use crate::testing::*;
-use crate::tls::Inspector;
-
-const ACCESS_DENIED: &[u8] = b"\x15\x03\x03\x00\x02\x02\x31";
+use crate::tls::{Authority, Inspector};
 
 async fn inspecting(server: &Server) -> Rig {
     let rule = "allow = { hosts = '*.test', inspect = true }";
@@ -31,7 +30,8 @@ async fn send_in_pieces(client: &mut Peer, hello: &[u8]) -> Vec<u8> {
 async fn no_byte_goes_out_unless_the_hello_names_the_host_that_was_looked_up() {
     let server = Server::manual().await;
     let pins = format!("pins = {{ 'a.test' = '{0}', 'b.test' = '{0}' }}", server.address);
-    let rig = Rig::new(&format!("allow = ['a.test', 'b.test']\n{pins}")).await;
+    let rule = "allow = { hosts = ['a.test', 'b.test'], inspect = false }";
+    let rig = Rig::new(&format!("{rule}\n{pins}")).await;
     let mut damaged = client_hello("a.test");
     // The length of its ciphers, after the session id. It is not read until the hello is whole.
     let ciphers = 44 + usize::from(damaged[43]);
@@ -84,6 +84,10 @@ async fn an_allowed_address_may_go_by_no_name_or_an_allowed_one() {
         client.send(client_hello(name)).await;
         assert_eq!(soon(client.bytes(7)).await.unwrap() != ACCESS_DENIED, passes, "{name}");
     }
+    let socket = rig.guest.connect(to).await.unwrap();
+    let mut client = handshake(socket, "a.test", rig.egress.authority().unwrap()).await.unwrap();
+    assert_eq!(client.get("a.test", "/", "").await.status(), 200);
+    client.get("c.test", "/", "").await.assert_refusal(403, "the request is for c.test");
 }
 
 #[tokio::test]
@@ -109,52 +113,60 @@ async fn a_server_that_cannot_prove_its_name_gets_no_request() {
 
     let impostor = Server::manual().await;
     let rig = inspecting(&impostor).await;
-    let unknown = Inspector::new(&rig.folder.path().join("unknown.key"), &[]).unwrap();
+    let unknown = Authority::open(&rig.folder.path().join("unknown.key")).unwrap();
     let (reply, accepted) =
         tokio::join!(async { rig.inspected("a.test").await.get("a.test", "/", "").await }, async {
-            unknown.accept(&"a.test".parse().unwrap(), impostor.accept().await).await
+            acceptor(&unknown, "a.test", &[]).accept(impostor.accept().await).await
         },);
     reply.assert_refusal(502, "invalid peer certificate");
     assert!(accepted.is_err());
-    let record = rig.record("net.connection", json!({"denied": null})).await;
-    assert!(record["error"].as_str().unwrap().contains("certificate"), "{record}");
+    rig.failure("A private authority goes in the policy's `ca_files`").await;
 }
 
 #[tokio::test]
-async fn a_guest_that_does_not_trust_the_proxy_is_on_record_as_such() {
-    let server = Server::web(Some("a.test"), |_| ok("", "")).await;
-    let rig = inspecting(&server).await;
-    let socket = rig.connect("a.test", 443).await.unwrap();
-    assert!(handshake(socket, "a.test", AUTHORITY.certificate()).await.is_err());
-    let record = rig.record("net.connection", json!({})).await;
-    assert!(record["error"].as_str().unwrap().contains("may not trust the proxy"), "{record}");
-}
-
-#[tokio::test]
-async fn a_server_may_leave_without_ending_its_tls_but_not_in_mid_reply() {
+async fn the_guests_tls_ends_as_the_servers_did() {
     let server = Server::manual().await;
     let rig = inspecting(&server).await;
-    for (length, is_whole) in [("", true), ("Content-Length: 9\r\n", false)] {
+    for (length, is_announced, is_whole) in
+        [("", true, true), ("", false, false), ("Content-Length: 9\r\n", true, false)]
+    {
         let (mut client, mut far_end) =
             tokio::join!(rig.inspected("a.test"), server.accept_tls("a.test"));
         client.send("GET / HTTP/1.1\r\nHost: a.test\r\n\r\n").await;
         soon(far_end.message()).await.unwrap();
         far_end.send(format!("HTTP/1.1 200 OK\r\n{length}\r\nbody")).await;
+        assert_eq!(soon(client.head()).await.unwrap().header("transfer-encoding"), None);
+        assert_eq!(soon(client.bytes(4)).await.unwrap(), b"body");
+        if is_announced {
+            far_end.0.shutdown().await.unwrap();
+        }
         drop(far_end);
-        let body = soon(client.message()).await.ok().map(|reply| reply.body);
-        assert_eq!(body, is_whole.then(|| b"body".to_vec()));
+        assert_eq!(client.rest().await, (Vec::new(), is_whole), "{length} {is_announced}");
     }
+}
+
+#[test]
+fn the_files_of_authorities_have_a_limit_together() {
+    let folder = tempfile::tempdir().unwrap();
+    let (key, file) = (folder.path().join("key"), folder.path().join("ca.pem"));
+    fs::write(&file, "\n".repeat(600 << 10) + AUTHORITY.certificate()).unwrap();
+    let files = [file.clone(), file];
+    Inspector::new(&key, &files[..1]).unwrap();
+    let error = format!("{:#}", Inspector::new(&key, &files).err().unwrap());
+    assert!(error.contains("limit of 1 MiB together"), "{error}");
 }
 
 #[tokio::test]
 async fn the_authoritys_key_is_private_and_outlasts_a_sandbox() {
     let folder = tempfile::tempdir().unwrap();
     let key = folder.path().join("key");
-    let (first, second) = (Inspector::new(&key, &[]).unwrap(), Inspector::new(&key, &[]).unwrap());
+    let first = Authority::open(&key).unwrap();
     assert_eq!(fs::metadata(&key).unwrap().permissions().mode() & 0o777, 0o600);
-    let ((near, far), host) = (tokio::io::duplex(4096), "a.test".parse().unwrap());
-    tokio::try_join!(second.accept(&host, far), handshake(near, "a.test", first.certificate()))
-        .unwrap();
+    // Only the last one is remembered, so this has the next read the key anew.
+    Authority::open(&folder.path().join("other")).unwrap();
+    let (second, (near, far)) = (Authority::open(&key).unwrap(), tokio::io::duplex(4096));
+    let accept = acceptor(&second, "a.test", &[]).accept(far);
+    tokio::try_join!(accept, handshake(near, "a.test", first.certificate())).unwrap();
 
     fs::write(&key, "rubbish").unwrap();
     assert!(format!("{:#}", Inspector::new(&key, &[]).err().unwrap()).contains("remove it"));

@@ -54,7 +54,6 @@ async fn the_server_gets_the_value_of_the_moment_and_the_guest_never() {
     let tenant = Tenant::of(Rig::reaching("a.test", 443, &server).await);
     let rig = &tenant.rig;
     tenant.set("a.test", &[BEARER, ("X-Plain", "text")]);
-    assert!(rig.egress.authority_to_trust().is_some());
 
     let mut client = rig.inspected("a.test").await;
     let reply = client.get("a.test", "/", "Authorization: a\r\nauthorization: b\r\n").await;
@@ -113,7 +112,9 @@ async fn a_random_placeholder_is_filled_only_where_the_guest_sends_it() {
 #[tokio::test]
 async fn a_connection_that_is_older_than_a_rule_is_cut_unless_it_can_follow_it() {
     let server = mirror(Some("a.test")).await;
-    let tenant = Tenant::of(Rig::reaching("a.test", 443, &server).await);
+    let rule = "allow = { hosts = 'a.test', inspect = false }";
+    let tenant =
+        Tenant::of(Rig::new(&format!("{rule}\npins.'a.test' = '{}'", server.address)).await);
     let socket = tenant.rig.connect("a.test", 443).await.unwrap();
     let mut unread = handshake(socket, "a.test", AUTHORITY.certificate()).await.unwrap();
     tenant.set("a.test", &[("Authorization", "one")]);
@@ -167,4 +168,15 @@ async fn a_value_is_redacted_from_the_first_command_on_and_only_so_many_old_ones
     assert_eq!(values.map(|it| tenant.shown(&it) == it), [true, true, false, false, false]);
     tenant.rig.egress.vault().close().await;
     tenant.rig.record("secret.revoked", json!({ "reason": "its sandbox has stopped" })).await;
+}
+
+#[tokio::test]
+async fn a_rule_holds_for_http_2() {
+    let server = Server::manual().await;
+    let tenant = Tenant::of(Rig::reaching("a.test", 443, &server).await);
+    tenant.set("a.test", &[BEARER]);
+    let (client, far_end) = tenant.rig.negotiate(&server, 443, &["h2"], &["h2"]).await;
+    let (client, mut far_end) = (Http2Client::over(client).await, Http2Server::over(far_end));
+    let _request = client.begin("https://a.test/", &[("authorization", "the guest's")]).await;
+    assert_eq!(far_end.request().await.0.headers()["authorization"], format!("Bearer {CANARY}"));
 }

@@ -5,24 +5,31 @@ mod network;
 mod secrets;
 mod value;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use toml::de::DeTable;
 
 pub(crate) use self::value::closest;
-use self::value::{Table, Value, flag, hint, line_at, nonempty_list};
-use crate::pattern::{Ports, parse_ports};
-use crate::policy::{Rule, WEB_PORTS};
+use self::value::{Lines, Table, Value, at_most, flag, hint, nonempty_list};
+use crate::ports::{Ports, parse_range};
+use crate::rules::{Rule, Rules};
 use crate::{Endpoint, Policy, Size};
 
 const MAX_FILE: u64 = 256 << 10;
 
-/// With groups written out. Each decision goes through them all.
+/// In all rules together, and in any other list, with groups written out.
 const MAX_ENDPOINTS: usize = 10_000;
+
+/// In all lists together. Without it, a small file could name a large group very many times.
+const MAX_ENDPOINTS_IN_FILE: usize = 100_000;
+
+const MAX_SECRETS: usize = 1000;
 
 const METHODS: [&str; 8] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE"];
 
@@ -31,6 +38,10 @@ struct Scope<'a> {
     /// Relative paths start here.
     folder: &'a Path,
     groups: BTreeMap<String, Vec<Endpoint>>,
+    /// How many endpoints all lists have had so far.
+    endpoints_in_file: Cell<usize>,
+    /// The ports of a rule that gives none, which all such rules share.
+    web_ports: Ports,
 }
 
 impl Policy {
@@ -48,36 +59,49 @@ impl Policy {
     /// `path` is where the text is from.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
+        let lines = Lines::of(text);
         let document = DeTable::parse(text).map_err(|error| {
-            let line = line_at(text, error.span().map_or(0, |span| span.start));
+            let line = lines.number_at(error.span().map_or(0, |span| span.start));
             let problem = error.message().trim().replace('\n', "; ");
             anyhow!("line {line}: {problem}{}", likely_cause(text, line, &problem))
         })?;
         let keys = ["version", "groups", "allow", "pins", "network", "secrets", "redact", "audit"];
         let [version, groups, allow, pins, network, secrets, redact, audit] =
-            Table::new(text, document.get_ref()).fields(keys)?;
+            Table::new(&lines, document.get_ref()).fields(keys)?;
         if let Some(version) = version.filter(|version| !matches!(version.text(), Ok("1"))) {
             return Err(version.error("this build reads only version 1"));
         }
 
-        let mut scope = Scope { folder: path.parent().unwrap_or(path), groups: BTreeMap::new() };
+        let mut scope = Scope {
+            folder: path.parent().unwrap_or(path),
+            groups: BTreeMap::new(),
+            endpoints_in_file: Cell::new(0),
+            web_ports: Ports::web(),
+        };
         for group in entries(groups)? {
             let members = scope.endpoints(Some(group))?;
             scope.groups.insert(group.key().to_ascii_lowercase(), members);
         }
         let mut policy = Self { file: Some(path.to_owned()), ..Self::default() };
-        let mut count = 0;
+        let (mut rules, mut count) = (Vec::new(), 0);
         for item in allow.iter().flat_map(Value::items) {
-            let rule = scope.rule(item)?;
-            count += rule.endpoints.len();
+            let (rule, endpoints) = scope.rule(item)?;
+            count += endpoints.len();
             item.blame(within_limit(count))?;
-            policy.rules.push(rule);
+            rules.push((rule, endpoints));
         }
-        policy.pins = network::pins(pins, &policy)?;
+        let first_line = rules.first().and_then(|(rule, _)| text.lines().nth(rule.line? - 1));
+        let are_tables = first_line.is_some_and(|line| line.trim_start().starts_with("[["));
+        policy.rules = Arc::new(Rules::new(rules, are_tables));
+        policy.pins = Arc::new(network::pins(pins, &policy)?);
         policy.network =
             network.map(|it| network::network(it, &scope)).transpose()?.unwrap_or_default();
-        let secrets = entries(secrets)?.into_iter().map(|it| secrets::secret(it, &scope, &policy));
+        let declared = entries(secrets)?;
+        at_most(secrets, declared.len(), MAX_SECRETS, "secrets")?;
+        let secrets = declared.into_iter().map(|it| secrets::secret(it, &scope, &policy));
         policy.secrets = secrets.collect::<Result<_>>()?;
+        let secret_hosts = policy.secrets.iter().flat_map(|secret| secret.hosts.iter().cloned());
+        policy.secret_hosts = Arc::new(secret_hosts.collect());
         policy.redact = redact.map(secrets::patterns).transpose()?.unwrap_or_default();
         policy.audit = audit.map(audit::audit).transpose()?.unwrap_or_default();
         Ok(policy)
@@ -114,33 +138,36 @@ fn within_limit(endpoints: usize) -> Result<()> {
 
 impl Scope<'_> {
     /// A table, or a host alone.
-    fn rule(&self, item: Value) -> Result<Rule> {
+    fn rule(&self, item: Value) -> Result<(Rule, Vec<Endpoint>)> {
         let line = Some(item.line());
         if !item.is_table() {
-            let endpoints = self.endpoints_on(Some(item), &WEB_PORTS)?;
-            return Ok(Rule { line, endpoints, ..Rule::default() });
+            let ports = self.web_ports.clone();
+            let endpoints = self.endpoints_on(Some(item), &ports)?;
+            return Ok((Rule { line, ports, ..Rule::default() }, endpoints));
         }
         let keys = ["hosts", "ports", "methods", "paths", "inspect", "model_api", "web_only"];
         let [hosts, ports, methods, paths, inspect, model_api, web_only] =
             item.table()?.fields(keys)?;
         ensure!(hosts.is_some(), item.error("a rule needs `hosts`"));
-        let ports = nonempty_list(ports, parse_ports)?;
+        let ports = nonempty_list(ports, parse_range)?;
+        let ports = if ports.is_empty() { self.web_ports.clone() } else { Ports::new(ports) };
+        let endpoints = self.endpoints_on(hosts, &ports)?;
+        let choice = inspect.map(|it| it.boolean()).transpose()?;
         let rule = Rule {
             line,
-            endpoints: self
-                .endpoints_on(hosts, if ports.is_empty() { &WEB_PORTS } else { &ports })?,
+            ports,
             methods: nonempty_list(methods, method)?,
             paths: nonempty_list(paths, path_pattern)?,
-            inspect: flag(inspect)? || flag(model_api)?,
+            inspect: if flag(model_api)? { Some(true) } else { choice },
             model_api: flag(model_api)?,
             web_only: flag(web_only)?,
         };
-        let reads_requests = rule.inspect || rule.is_picky();
+        let reads_requests = rule.inspect == Some(true) || rule.is_picky();
         for switch in [inspect, web_only].into_iter().flatten() {
             let problem = "it cannot be false beside `inspect`, `methods`, `paths` or `model_api`";
             ensure!(switch.boolean()? || !reads_requests, switch.error(problem));
         }
-        Ok(rule)
+        Ok((rule, endpoints))
     }
 
     /// Hosts, and groups as `@NAME`.
@@ -150,19 +177,27 @@ impl Scope<'_> {
             match item.text()?.trim().strip_prefix('@') {
                 None => endpoints.push(item.parse()?),
                 Some(name) => {
-                    let known = Vec::from_iter(self.groups.keys().map(String::as_str));
-                    let unknown =
-                        || format!("no group {name:?} comes before; {}", hint(name, &known));
+                    let unknown = || {
+                        let known = Vec::from_iter(self.groups.keys().map(String::as_str));
+                        format!("no group {name:?} comes before; {}", hint(name, &known))
+                    };
                     let group = self.groups.get(&name.to_ascii_lowercase());
                     endpoints.extend_from_slice(item.blame(group.with_context(unknown))?);
                 }
             }
             item.blame(within_limit(endpoints.len()))?;
+            ensure!(
+                self.endpoints_in_file.get() + endpoints.len() <= MAX_ENDPOINTS_IN_FILE,
+                item.error(format!(
+                    "with groups written out, the file's lists have over {MAX_ENDPOINTS_IN_FILE} hosts"
+                ))
+            );
         }
+        self.endpoints_in_file.update(|count| count + endpoints.len());
         Ok(endpoints)
     }
 
-    fn endpoints_on(&self, list: Option<Value>, ports: &[Ports]) -> Result<Vec<Endpoint>> {
+    fn endpoints_on(&self, list: Option<Value>, ports: &Ports) -> Result<Vec<Endpoint>> {
         Ok(self.endpoints(list)?.into_iter().map(|endpoint| endpoint.or_on(ports)).collect())
     }
 

@@ -7,18 +7,26 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 
-use super::value::{Value, list, nonempty_list};
+use super::value::{Value, at_most, flag, list, nonempty_list};
 use super::{Scope, entries};
 use crate::address::classify;
 use crate::host::{parse_port, split_port};
-use crate::pattern::{ALL_PORTS, Pattern};
+use crate::pattern::Pattern;
+use crate::policy::on_any_port;
+use crate::ports::Ports;
 use crate::{Endpoint, Host, Name, Network, Pin, Policy, Proxy, Target};
 
+const MAX_PINS: usize = 10_000;
+
+/// For one name. A connection may be dialling all of them at once.
+const MAX_PINNED_ADDRESSES: usize = 64;
+
 pub fn network(table: Value, scope: &Scope) -> Result<Network> {
-    let keys = ["deny", "private", "resolvers", "proxy", "no_proxy", "ca_files"];
-    let [deny, private, resolvers, proxy, no_proxy, ca_files] = table.table()?.fields(keys)?;
-    if let (Some(no_proxy), None) = (no_proxy, proxy) {
-        return Err(no_proxy.error("there is no `proxy`"));
+    let keys = ["deny", "private", "resolvers", "proxy", "proxy_resolves", "no_proxy", "ca_files"];
+    let [deny, private, resolvers, proxy, proxy_resolves, no_proxy, ca_files] =
+        table.table()?.fields(keys)?;
+    if let (Some(extra), None) = (no_proxy.or(proxy_resolves), proxy) {
+        return Err(extra.error("there is no `proxy`"));
     }
     let resolver =
         |text| pin(text).map(|Pin { address, port }| SocketAddr::new(address, port.unwrap_or(53)));
@@ -28,21 +36,25 @@ pub fn network(table: Value, scope: &Scope) -> Result<Network> {
         Ok(path)
     };
     Ok(Network {
-        deny: scope.endpoints_on(deny, &[ALL_PORTS])?,
-        private: list(private, private_block)?,
+        deny: vec![on_any_port(scope.endpoints(deny)?)],
+        private: list(private, private_block)?.into(),
         resolvers: nonempty_list(resolvers, resolver)?,
         proxy: proxy.map(|proxy| proxy.read(upstream_proxy)).transpose()?,
-        no_proxy: scope.endpoints_on(no_proxy, &[ALL_PORTS])?,
+        proxy_resolves: flag(proxy_resolves)?,
+        no_proxy: on_any_port(scope.endpoints(no_proxy)?),
         ca_files: list(ca_files, ca_file)?,
     })
 }
 
 pub fn pins(table: Option<Value>, policy: &Policy) -> Result<BTreeMap<Name, Vec<Pin>>> {
     let mut pins = BTreeMap::new();
-    for entry in entries(table)? {
+    let entries = entries(table)?;
+    at_most(table, entries.len(), MAX_PINS, "names")?;
+    for entry in entries {
+        at_most(Some(entry), entry.items().len(), MAX_PINNED_ADDRESSES, "addresses")?;
         ensure!(!entry.is_table(), entry.error("a name with dots must be in quotes"));
         let name: Name = entry.blame(entry.key().parse())?;
-        let endpoint = Endpoint { hosts: Pattern::Exact(name.clone()), ports: Vec::new() };
+        let endpoint = Endpoint { hosts: Pattern::Exact(name.clone()), ports: Ports::default() };
         ensure!(
             policy.has_rule_for(&endpoint),
             entry.error("no rule allows it; add it to `allow`")

@@ -8,8 +8,9 @@ use regex_automata::nfa::thompson;
 use regex_automata::util::syntax;
 
 use super::Scope;
-use super::value::{Value, hint, list, nonempty_list};
+use super::value::{Value, at_most, hint, list, nonempty_list};
 use crate::pattern::Pattern;
+use crate::ports::Ports;
 use crate::{Delivery, Policy, Secret, Source};
 
 const USUAL_HEADERS: [&str; 4] = ["authorization", "x-api-key", "api-key", "x-goog-api-key"];
@@ -52,14 +53,16 @@ pub fn secret(entry: Value, scope: &Scope, policy: &Policy) -> Result<Secret> {
         return Ok(Secret { name, source, delivery, hosts: Vec::new(), headers: Vec::new() });
     }
 
-    let bound = scope.endpoints_on(hosts, &[443..=443])?;
+    let bound = scope.endpoints_on(hosts, &Ports::https())?;
     let place = hosts.unwrap_or(entry);
     ensure!(!bound.is_empty(), place.error("give the `hosts` where it may be used"));
     for endpoint in &bound {
         let is_named = matches!(endpoint.hosts, Pattern::Exact(_) | Pattern::Below(_));
         ensure!(is_named, place.error(format!("{endpoint} is too wide; name the hosts")));
-        let problem = format!("no rule allows {endpoint}; add it to `allow`");
-        ensure!(policy.has_rule_for(endpoint), place.error(problem));
+        ensure!(
+            policy.has_rule_for(endpoint),
+            place.error(format!("no rule allows {endpoint}; add it to `allow`"))
+        );
     }
     let mut headers = nonempty_list(headers, header)?;
     if headers.is_empty() {
@@ -70,12 +73,12 @@ pub fn secret(entry: Value, scope: &Scope, policy: &Policy) -> Result<Secret> {
 
 pub fn patterns(table: Value) -> Result<Vec<String>> {
     let [patterns] = table.table()?.fields(["patterns"])?;
+    at_most(Some(table), patterns.map_or(0, |it| it.items().len()), MAX_PATTERNS, "patterns")?;
     let all = list(patterns, |text| {
         let dfa = Policy::compile_patterns(&[text])?;
         ensure!(!dfa.get_nfa().has_empty(), "{text:?} matches the empty string");
         Ok(text.to_owned())
     })?;
-    ensure!(all.len() <= MAX_PATTERNS, table.error(format!("it has over {MAX_PATTERNS} patterns")));
     table.blame(Policy::compile_patterns(&all))?;
     Ok(all)
 }

@@ -8,15 +8,25 @@ use toml::de::{DeTable, DeValue};
 
 #[derive(Clone, Copy)]
 pub struct Value<'a> {
-    text: &'a str,
+    lines: &'a Lines,
     key: &'a str,
     inner: &'a Spanned<DeValue<'a>>,
 }
 
 pub struct Table<'a>(Vec<Value<'a>>);
 
-pub fn line_at(text: &str, offset: usize) -> usize {
-    text.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1
+/// The offset of each line break in the file.
+pub struct Lines(Vec<usize>);
+
+impl Lines {
+    pub fn of(text: &str) -> Self {
+        Self(text.match_indices('\n').map(|(offset, _)| offset).collect())
+    }
+
+    /// The number of the line that has the byte at `offset`.
+    pub fn number_at(&self, offset: usize) -> usize {
+        self.0.partition_point(|line_break| *line_break < offset) + 1
+    }
 }
 
 /// The one among `known` that `word` is most likely a slip for.
@@ -42,9 +52,9 @@ fn is_key(written: &str, key: &str) -> bool {
 }
 
 impl<'a> Table<'a> {
-    pub fn new(text: &'a str, table: &'a DeTable<'a>) -> Self {
+    pub fn new(lines: &'a Lines, table: &'a DeTable<'a>) -> Self {
         let mut values = Vec::from_iter(table.iter().map(|(key, inner)| Value {
-            text,
+            lines,
             key: key.get_ref(),
             inner,
         }));
@@ -83,7 +93,7 @@ impl<'a> Value<'a> {
     }
 
     pub fn line(&self) -> usize {
-        line_at(self.text, self.inner.span().start)
+        self.lines.number_at(self.inner.span().start)
     }
 
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {
@@ -96,7 +106,7 @@ impl<'a> Value<'a> {
     }
 
     pub fn table(&self) -> Result<Table<'a>> {
-        let table = self.inner.get_ref().as_table().map(|table| Table::new(self.text, table));
+        let table = self.inner.get_ref().as_table().map(|table| Table::new(self.lines, table));
         self.blame(table.with_context(|| self.wanted("a table")))
     }
 
@@ -163,4 +173,12 @@ pub fn nonempty_list<'a, T>(
 
 pub fn flag(value: Option<Value>) -> Result<bool> {
     value.map_or(Ok(false), |value| value.boolean())
+}
+
+/// Refuses a list or a table, `value`, that has more than `limit` of `what`.
+pub fn at_most(value: Option<Value>, count: usize, limit: usize, what: &str) -> Result<()> {
+    match value {
+        Some(value) if count > limit => Err(value.error(format!("it has over {limit} {what}"))),
+        _ => Ok(()),
+    }
 }

@@ -1,12 +1,13 @@
 //! Headers that the proxy sets on a tenant's behalf, and the tenant's own secrets in them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::pattern::Pattern;
+use crate::ports::Ports;
 use crate::{Endpoint, Policy, Target};
 
 /// With these, some servers act on another method or path than the one that was checked.
@@ -146,7 +147,7 @@ pub struct Transform {
 impl Transform {
     /// Of two headers with one name, the later holds.
     pub fn new<'a>(hosts: &str, all: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
-        let hosts = hosts.parse::<Endpoint>()?.or_on(&[443..=443]);
+        let hosts = hosts.parse::<Endpoint>()?.or_on(&Ports::https());
         let is_named = matches!(hosts.hosts, Pattern::Exact(_) | Pattern::Below(_));
         ensure!(is_named, "give a name, such as api.example.com or *.example.com");
         let mut headers = BTreeMap::new();
@@ -211,11 +212,10 @@ impl PartialEq for Keyring {
 
 impl Policy {
     pub fn transforming(mut self, transforms: Vec<Transform>) -> Result<Self> {
-        for transform in transforms {
-            if self.transforms.iter().any(|earlier| earlier.hosts == transform.hosts) {
-                bail!("{} is there twice", transform.hosts);
-            }
-            self.transforms.push(transform);
+        Arc::make_mut(&mut self.transforms).extend(transforms);
+        let mut seen = HashSet::new();
+        if let Some(repeated) = self.transforms.iter().find(|it| !seen.insert(&it.hosts)) {
+            bail!("{} is there twice", repeated.hosts);
         }
         ensure!(
             self.references().len() <= MAX_SECRETS,

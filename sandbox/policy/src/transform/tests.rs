@@ -33,7 +33,11 @@ fn the_closest_transform_alone_applies_and_allows_nothing() {
         let found = policy.transform_for(&target(host)).map(|it| &*it.headers["x"].value.end);
         let passage = policy.check_target(&target(host)).unwrap();
         assert_eq!(found, text, "{host}");
-        assert_eq!((passage.inspect, passage.has_secrets), (text.is_some(), has_secrets), "{host}");
+        assert_eq!(
+            (passage.must_inspect, passage.has_secrets),
+            (text.is_some(), has_secrets),
+            "{host}"
+        );
     }
     assert!(policy.inspects() && policy.check_target(&target("example.org")).is_err());
     assert_eq!(Vec::from_iter(policy.references()), [&Reference::new("key")]);

@@ -1,0 +1,168 @@
+//! HTTP/1: one request at a time, and then perhaps an upgrade. A refusal ends the connection.
+
+use std::future::pending;
+use std::io;
+use std::pin::pin;
+use std::sync::Mutex;
+
+use http_body_util::Either;
+use hyper::body::{Body, Incoming};
+use hyper::client::conn::http1::{self as client, SendRequest};
+use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderValue, TRANSFER_ENCODING, UPGRADE};
+use hyper::server::conn::http1 as server;
+use hyper::service::service_fn;
+use hyper::upgrade::{self, OnUpgrade};
+use hyper::{Request, Response, StatusCode, Version};
+use hyper_util::rt::TokioIo;
+
+use super::websocket::Scrubber;
+use super::{Answer, Reply, Session, Upload, failure, is_hang_up};
+use crate::gate::Stop;
+use crate::lock;
+use crate::relay::{Pipe, relay};
+
+/// For a head, and for what waits to be written.
+const BUFFER: usize = 128 << 10;
+
+const MAX_HEADERS: usize = 256;
+
+struct Proxy {
+    session: Session,
+    server: tokio::sync::Mutex<Result<SendRequest<Upload>, Stop>>,
+    /// The guest's side and the server's, once they have agreed on another protocol.
+    upgrade: Mutex<Option<(OnUpgrade, OnUpgrade)>>,
+}
+
+pub async fn serve(session: Session, guest: Pipe, server: Result<Pipe, Stop>) -> Result<(), Stop> {
+    let mut builder = client::Builder::new();
+    builder
+        .preserve_header_case(true)
+        .title_case_headers(true)
+        .allow_spaces_after_header_name_in_responses(true)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .max_headers(MAX_HEADERS)
+        .max_buf_size(BUFFER);
+    let (sender, driver) = match server {
+        Ok(server) => {
+            let (sender, driver) =
+                builder.handshake(TokioIo::new(server)).await.map_err(failure)?;
+            (Ok(sender), Some(driver.with_upgrades()))
+        }
+        Err(stop) => (Err(stop), None),
+    };
+    let proxy = Proxy { session, server: sender.into(), upgrade: Mutex::default() };
+
+    let served = {
+        let mut builder = server::Builder::new();
+        builder
+            .preserve_header_case(true)
+            .auto_date_header(false)
+            .half_close(true)
+            .max_headers(MAX_HEADERS)
+            .max_buf_size(BUFFER);
+        let service = service_fn(|request| proxy.answer(request));
+        let mut serving =
+            pin!(builder.serve_connection(TokioIo::new(guest), service).with_upgrades());
+        let server_closes = async {
+            match driver {
+                Some(driver) => drop(driver.await),
+                None => pending().await,
+            }
+            // A request may be waiting for the answer that has just arrived.
+            drop(proxy.server.lock().await);
+        };
+        tokio::select! {
+            biased;
+            () = server_closes => {
+                // The guest sees its connection close, as it would without us.
+                if lock(&proxy.upgrade).is_none() {
+                    serving.as_mut().graceful_shutdown();
+                }
+                serving.await
+            }
+            served = &mut serving => served,
+        }
+    };
+    if let Some(stop) = proxy.session.stop.reason() {
+        return Err(stop);
+    }
+    match served {
+        Err(error) if error.is_parse() => {
+            return Err(Stop::denied(format!("the request is not HTTP/1: {error}")));
+        }
+        Err(error) if is_hang_up(&error) && !error.is_user() => {}
+        served => served.map_err(failure)?,
+    }
+    proxy.carry_upgrade().await
+}
+
+impl Proxy {
+    async fn answer(&self, request: Request<Incoming>) -> io::Result<Answer> {
+        let session = &self.session;
+        let admitted = match session.admit(request, Ok(())).await? {
+            Ok(admitted) => admitted,
+            Err(denial) => return Ok(self.refuse(denial.into())),
+        };
+        let mut server = self.server.lock().await;
+        let server = match &mut *server {
+            Ok(server) => server,
+            Err(stop) => return Ok(self.refuse(stop.clone())),
+        };
+        // With no answer, a client tries again on a new connection.
+        server.ready().await.map_err(io::Error::other)?;
+
+        let (mut request, call) = session.release(admitted).await?;
+        let guest_upgrade =
+            request.headers().contains_key(UPGRADE).then(|| upgrade::on(&mut request));
+        let mut response = match server.send_request(request).await {
+            Ok(response) => response,
+            Err(error) => {
+                let refusal = session.stop.reason().map(|stop| self.refuse(stop));
+                return refusal.ok_or_else(|| io::Error::other(error));
+            }
+        };
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let Some(guest_upgrade) = guest_upgrade else {
+                let why = "the server switched protocols unasked";
+                return Ok(self.refuse(Stop::Failed(why.into())));
+            };
+            *lock(&self.upgrade) = Some((guest_upgrade, upgrade::on(&mut response)));
+        }
+        // Under a later version hyper would send it in chunks, and so vouch for its being whole.
+        if session.is_tls && ends_with_connection(&response) {
+            *response.version_mut() = Version::HTTP_10;
+        }
+        Ok(match Reply::filter(response, session, call) {
+            Ok(response) => response.map(Either::Left),
+            Err(stop) => self.refuse(stop),
+        })
+    }
+
+    /// Our own answer, which is the connection's last.
+    fn refuse(&self, stop: Stop) -> Answer {
+        let mut answer = self.session.refusal(&stop, false);
+        answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        self.session.stop.raise(stop);
+        *lock(&self.upgrade) = None;
+        answer
+    }
+
+    async fn carry_upgrade(&self) -> Result<(), Stop> {
+        let Some((guest, server)) = lock(&self.upgrade).take() else { return Ok(()) };
+        let (guest, server) = tokio::try_join!(guest, server).map_err(failure)?;
+        let check = self.session.connection.watch_for_placeholders(self.session.is_tls);
+        let mut scrubber = self.session.scrubber().map(Scrubber::new);
+        let scrub = |bytes: &mut Vec<u8>| {
+            if let Some(scrubber) = &mut scrubber {
+                *bytes = scrubber.push(bytes);
+            }
+            Ok(())
+        };
+        relay(Box::new(TokioIo::new(guest)), Box::new(TokioIo::new(server)), check, scrub).await
+    }
+}
+
+fn ends_with_connection(response: &Response<Incoming>) -> bool {
+    let has = |name| response.headers().contains_key(name);
+    !(has(CONTENT_LENGTH) || has(TRANSFER_ENCODING) || response.body().is_end_stream())
+}

@@ -1,0 +1,199 @@
+//! HTTP/2: each of the guest's streams becomes one to the server. A refusal ends only its stream.
+
+use std::future::pending;
+use std::pin::pin;
+use std::sync::Arc;
+
+use bellglass_policy::Denial;
+use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use h2::Reason;
+use http_body_util::Either;
+use hyper::Request;
+use hyper::body::Incoming;
+use hyper::client::conn::TrySendError;
+use hyper::client::conn::http2::{self as client, SendRequest};
+use hyper::server::conn::http2 as server;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::sync::{Notify, Semaphore, mpsc};
+
+use super::scrub::media_type;
+use super::{Answer, Reply, Session, Upload, cause, failure, grpc, is_hang_up};
+use crate::gate::Stop;
+use crate::relay::Pipe;
+
+/// The guest is told this, and so waits with further streams or opens another connection.
+const STREAMS_PER_CONNECTION: u32 = 100;
+const STREAMS_PER_SANDBOX: usize = 512;
+
+const LONGEST_HEAD: u32 = 64 << 10;
+
+/// What may wait to be written, for each stream and direction.
+const SEND_BUFFER: usize = 32 << 10;
+
+/// What a peer may send ahead on a connection. One stream gets half, so that a stalled one leaves
+/// room for the others. A distant server needs a wide window to be fast, but to give every
+/// connection one would let a sandbox fill the host's memory.
+const NARROW_WINDOW: u32 = 256 << 10;
+const WIDE_WINDOW: u32 = 2 << 20;
+const WIDE_CONNECTIONS: usize = 8;
+
+/// What all of a sandbox's HTTP/2 connections share.
+pub struct Budget {
+    streams: Arc<Semaphore>,
+    wide_windows: Semaphore,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        let streams = Arc::new(Semaphore::new(STREAMS_PER_SANDBOX));
+        Self { streams, wide_windows: Semaphore::new(WIDE_CONNECTIONS) }
+    }
+}
+
+struct Proxy {
+    session: Session,
+    server: Result<SendRequest<Upload>, Stop>,
+    /// Is notified once the guest has been told that there is no server.
+    told: Notify,
+}
+
+pub async fn serve(session: Session, guest: Pipe, server: Result<Pipe, Stop>) -> Result<(), Stop> {
+    let (gate, stop) = (session.connection.gate.clone(), session.stop.clone());
+    let (tasks, queue) = mpsc::unbounded_channel();
+    let executor = Executor(tasks);
+
+    let wide = gate.http2.wide_windows.try_acquire();
+    let window = if wide.is_ok() { WIDE_WINDOW } else { NARROW_WINDOW };
+    let mut builder = client::Builder::new(executor.clone());
+    builder
+        .initial_connection_window_size(window)
+        .initial_stream_window_size(window / 2)
+        .max_header_list_size(LONGEST_HEAD)
+        .max_send_buf_size(SEND_BUFFER);
+    let (server, driver) = match server {
+        Ok(server) => {
+            let (sender, driver) =
+                builder.handshake(TokioIo::new(server)).await.map_err(failure)?;
+            (Ok(sender), Some(driver))
+        }
+        Err(stop) => (Err(stop), None),
+    };
+    let proxy = Arc::new(Proxy { session, server, told: Notify::new() });
+
+    let mut builder = server::Builder::new(executor);
+    builder
+        .auto_date_header(false)
+        .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        .initial_connection_window_size(NARROW_WINDOW)
+        .initial_stream_window_size(NARROW_WINDOW / 2)
+        .max_header_list_size(LONGEST_HEAD)
+        .max_send_buf_size(SEND_BUFFER);
+    let shared = proxy.clone();
+    let service = service_fn(move |request| shared.clone().answer(request));
+    let mut serving = pin!(builder.serve_connection(TokioIo::new(guest), service));
+    let server_closes = async {
+        match driver {
+            Some(driver) => drop(driver.await),
+            None => proxy.told.notified().await,
+        }
+    };
+    let served = async {
+        tokio::select! {
+            served = &mut serving => return served,
+            () = server_closes => {}
+        }
+        // The guest finishes its streams, and takes new ones to a new connection.
+        serving.as_mut().graceful_shutdown();
+        serving.await
+    };
+    let served = tokio::select! {
+        biased;
+        () = stop.raised() => Ok(()),
+        () = run_tasks(queue) => Ok(()),
+        served = served => served,
+    };
+    match (stop.reason(), served) {
+        (Some(stop), _) => Err(stop),
+        (None, Err(error)) if is_hang_up(&error) => Ok(()),
+        (None, served) => served.map_err(failure),
+    }
+}
+
+impl Proxy {
+    /// An error resets the guest's stream with its reason.
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Answer, h2::Error> {
+        let (session, gate) = (&self.session, &self.session.connection.gate);
+        let is_grpc = grpc::is_grpc(&media_type(request.headers()));
+        let place = gate.http2.streams.clone().try_acquire_owned().ok();
+        let room = place.as_ref().map(drop).ok_or_else(|| {
+            Denial(format!(
+                "the sandbox has its limit of {STREAMS_PER_SANDBOX} HTTP/2 requests under way; try again"
+            ))
+        });
+        let admitted = match session.admit(request, room).await.or(Err(Reason::INTERNAL_ERROR))? {
+            Ok(admitted) => admitted,
+            Err(denial) => {
+                gate.announce(&denial.clone().into());
+                return Ok(session.refusal(&denial.into(), is_grpc));
+            }
+        };
+        let mut server = match &self.server {
+            Ok(server) => server.clone(),
+            Err(stop) => {
+                self.told.notify_one();
+                return Ok(session.refusal(stop, is_grpc));
+            }
+        };
+        let (request, call) = session.release(admitted).await.or(Err(Reason::INTERNAL_ERROR))?;
+        let response = server.try_send_request(request).await.map_err(reason_for)?;
+        Ok(match Reply::filter(response, session, call) {
+            Ok(mut response) => {
+                response.body_mut().place = place;
+                response.map(Either::Left)
+            }
+            Err(stop) => {
+                gate.announce(&stop);
+                session.refusal(&stop, is_grpc)
+            }
+        })
+    }
+}
+
+/// A request that the server has not begun is refused, which tells the guest to send it again.
+fn reason_for(error: TrySendError<Request<Upload>>) -> Reason {
+    if error.message().is_some() {
+        return Reason::REFUSED_STREAM;
+    }
+    let cause = cause::<h2::Error>(error.error());
+    match cause.and_then(|cause| Some((cause.is_go_away(), cause.reason()?))) {
+        Some((true, Reason::NO_ERROR)) => Reason::REFUSED_STREAM,
+        Some((false, reason)) => reason,
+        _ => Reason::INTERNAL_ERROR,
+    }
+}
+
+/// Hands hyper's tasks to [`run_tasks`]. They run within the connection's own task, so that none
+/// moves a byte or writes a record after the connection has been cut.
+#[derive(Clone)]
+struct Executor(mpsc::UnboundedSender<BoxFuture<'static, ()>>);
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Executor {
+    fn execute(&self, task: F) {
+        let _ = self.0.send(Box::pin(task));
+    }
+}
+
+/// Never returns.
+async fn run_tasks(mut queue: mpsc::UnboundedReceiver<BoxFuture<'static, ()>>) {
+    let mut tasks = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            Some(task) = queue.recv() => tasks.push(task),
+            Some(()) = tasks.next() => {}
+            else => pending().await,
+        }
+    }
+}

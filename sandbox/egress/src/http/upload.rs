@@ -1,0 +1,73 @@
+//! A request's body on its way to the server. Each piece is checked and passed on as it arrives.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::header::HOST;
+
+use super::{Polled, Session, StopSignal};
+use crate::gate::Stop;
+use crate::model::{Call, Prompt};
+
+type Check = Box<dyn FnMut(&[u8]) -> Result<(), Stop> + Send>;
+
+pub struct Upload {
+    inner: Incoming,
+    check: Check,
+    stop: StopSignal,
+    prompt: Option<Prompt>,
+    /// Trailers are headers that no rule has been applied to, so a host with such rules gets none.
+    passes_trailers: bool,
+}
+
+impl Upload {
+    pub(super) fn new(inner: Incoming, session: &Session, call: Option<&Call>) -> Self {
+        Self {
+            inner,
+            check: Box::new(session.connection.watch_for_placeholders(session.is_tls)),
+            stop: session.stop.clone(),
+            prompt: call.map(Call::prompt),
+            passes_trailers: !session.connection.passage.must_inspect,
+        }
+    }
+
+    fn check(&mut self, frame: &mut Frame<Bytes>) -> Result<(), Stop> {
+        if let Some(data) = frame.data_ref() {
+            (self.check)(data)?;
+            self.prompt.iter().for_each(|prompt| prompt.push(data));
+        }
+        if let Some(trailers) = frame.trailers_mut() {
+            trailers.remove(HOST);
+            for (name, value) in &*trailers {
+                (self.check)(&[name.as_str().as_bytes(), value.as_bytes()].join(&b':'))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+        let frame = ready!(Pin::new(&mut self.inner).poll_frame(cx)).transpose();
+        let frame = frame.map_err(io::Error::other)?;
+        let Some(mut frame) = frame.filter(|frame| frame.is_data() || self.passes_trailers) else {
+            return Poll::Ready(None);
+        };
+        self.check(&mut frame).map_err(|stop| self.stop.raise(stop))?;
+        Poll::Ready(Some(Ok(frame)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.inner.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.inner.size_hint()
+    }
+}

@@ -1,0 +1,82 @@
+//! The places that idle connections give back, and the limits on new ones.
+
+use std::time::Duration;
+
+use rustix::net::sockopt;
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+use tokio::time::Instant;
+
+use crate::dial;
+use crate::meter::Throttle;
+use crate::testing::*;
+
+#[tokio::test]
+async fn half_closed_connections_make_room_for_new_ones() {
+    for (port, sent) in [(22, "\0"), (80, "GET / HTTP/1.1\r\nHost: a.test\r\n\r\n")] {
+        let server = Server::manual().await;
+        let rig = Rig::reaching("a.test", port, &server).await;
+        let mut busy = Peer::new(rig.connect("a.test", port).await.unwrap());
+        let mut far_ends = vec![Peer::new(server.accept().await)];
+        for _ in 0..300 {
+            Peer::new(rig.connect("a.test", port).await.unwrap()).send(sent).await;
+            let mut far_end = Peer::new(server.accept().await);
+            soon(far_end.bytes(1)).await.unwrap();
+            far_ends.push(far_end);
+        }
+        let displaced = json!({"error": "it was half closed, and a new connection took its place"});
+        assert_eq!(rig.records("net.connection", &displaced).len(), 301 - 256);
+        busy.send(sent).await;
+        soon(far_ends[0].bytes(1)).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_connection_that_carries_nothing_is_reset_in_the_end() {
+    let server = Server::manual().await;
+    let rig = Rig::reaching("a.test", 22, &server).await;
+    let connect = async |sent: &str| {
+        let mut client = Peer::new(rig.connect("a.test", 22).await.unwrap());
+        let mut far_end = Peer::new(server.accept().await);
+        client.send(sent).await;
+        soon(far_end.bytes(sent.len())).await.unwrap();
+        (client, far_end)
+    };
+    let (mut silent, mut idle, mut closing) =
+        (connect("").await, connect("\0").await, connect("\0").await);
+    skip(301).await;
+    assert_eq!(silent.0.rest().await, (Vec::new(), false));
+    rig.failure("neither side sent anything for 5 minutes").await;
+
+    // The time before it was half closed does not count.
+    closing.0.0.shutdown().await.unwrap();
+    closing.1.rest().await;
+    skip(200).await;
+    assert_eq!(rig.records("net.connection", &json!({})).len(), 1);
+    skip(101).await;
+    rig.failure("half closed and idle for 5 minutes").await;
+
+    assert_eq!(rig.records("net.connection", &json!({})).len(), 2);
+    skip(6 * 3600).await;
+    assert_eq!(idle.0.rest().await, (Vec::new(), false));
+    rig.failure("idle for 6 hours").await;
+}
+
+#[tokio::test]
+async fn the_hosts_own_socket_sends_keep_alives() {
+    let server = Server::manual().await;
+    let socket = dial::directly(vec![server.address]).await.unwrap();
+    assert!(sockopt::socket_keepalive(&socket).unwrap());
+    assert_eq!(sockopt::tcp_keepidle(&socket).unwrap(), Duration::from_secs(60));
+}
+
+#[tokio::test(start_paused = true)]
+async fn events_past_a_burst_wait_for_their_rate() {
+    let (throttle, began) = (Throttle::new(100), Instant::now());
+    for (events, seconds) in [(500, 0), (300, 3)] {
+        for _ in 0..events {
+            throttle.wait().await;
+        }
+        assert_eq!(began.elapsed().as_secs(), seconds);
+    }
+}

@@ -1,0 +1,102 @@
+//! The certificate authority that guests trust. All sandboxes of a process share it.
+
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use bellglass_policy::Host;
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose, date_time_ymd,
+};
+use rustls::pki_types::PrivateKeyDer;
+use rustls::sign::{CertifiedKey, SigningKey};
+
+use super::{bare, provider};
+use crate::{lock, random};
+
+/// The guest's agent links to the certificate by a hash of this name, so the two change together.
+const COMMON_NAME: &str = "bellglass egress proxy";
+
+/// A host's certificate is valid for this long before and after it is made.
+pub const VALIDITY: Duration = Duration::from_secs(86_400);
+
+static LAST_OPENED: Mutex<Option<Arc<Authority>>> = Mutex::new(None);
+
+pub struct Authority {
+    key_pem: String,
+    issuer: Issuer<'static, KeyPair>,
+    certificate: String,
+    /// The one key in all hosts' certificates, and the same key as rustls takes it.
+    leaf_key: KeyPair,
+    leaf_signer: Arc<dyn SigningKey>,
+}
+
+impl Authority {
+    /// The key at `path` is made if need be. It outlasts the process, so that a program which was
+    /// paused still trusts it.
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        let open = || {
+            let key_pem = read_or_make_key(path)?;
+            let mut last = lock(&LAST_OPENED);
+            let authority = match last.take().filter(|last| last.key_pem == key_pem) {
+                Some(authority) => authority,
+                None => Arc::new(Self::new(key_pem)?),
+            };
+            anyhow::Ok(last.insert(authority).clone())
+        };
+        open().with_context(|| format!("cannot use the proxy's key {}", path.display()))
+    }
+
+    fn new(key_pem: String) -> Result<Self> {
+        let key =
+            KeyPair::from_pem(&key_pem).context("it is damaged; remove it to get a new one")?;
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, COMMON_NAME);
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let certificate = params.self_signed(&key)?.pem();
+
+        let leaf_key = KeyPair::generate()?;
+        let leaf_der = PrivateKeyDer::Pkcs8(leaf_key.serialize_der().into());
+        let leaf_signer = provider().key_provider.load_private_key(leaf_der)?;
+        Ok(Self { key_pem, issuer: Issuer::new(params, key), certificate, leaf_key, leaf_signer })
+    }
+
+    /// Its own certificate, in PEM.
+    pub fn certificate(&self) -> &str {
+        &self.certificate
+    }
+
+    /// Makes a certificate for `host`.
+    pub fn certify(&self, host: &Host) -> Result<Arc<CertifiedKey>> {
+        let mut params = CertificateParams::new([bare(host)])?;
+        let now = date_time_ymd(1970, 1, 1) + UNIX_EPOCH.elapsed()?;
+        (params.not_before, params.not_after) = (now - VALIDITY, now + VALIDITY);
+        // The default comes from the key, and browsers refuse two certificates with one number.
+        params.serial_number = Some(random::<16>().to_vec().into());
+        params.distinguished_name.push(DnType::CommonName, format!("{:.64}", bare(host)));
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.use_authority_key_identifier_extension = true;
+        params.is_ca = IsCa::ExplicitNoCa;
+        let chain = vec![params.signed_by(&self.leaf_key, &self.issuer)?.der().clone()];
+        Ok(Arc::new(CertifiedKey::new(chain, self.leaf_signer.clone())))
+    }
+}
+
+fn read_or_make_key(path: &Path) -> Result<String> {
+    if !path.try_exists()? {
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().context("it has no folder")?)?;
+        file.write_all(KeyPair::generate()?.serialize_pem().as_bytes())?;
+        file.as_file().sync_all()?;
+        match file.persist_noclobber(path) {
+            Err(lost) if lost.error.kind() != ErrorKind::AlreadyExists => return Err(lost.into()),
+            _ => {}
+        }
+    }
+    Ok(fs::read_to_string(path)?)
+}

@@ -1,0 +1,215 @@
+//! Both ends of an inspected connection: a certificate for the guest, and a check of the server's.
+
+mod authority;
+mod client_auth;
+mod ending;
+mod roots;
+pub mod unread;
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::SystemTime;
+
+use anyhow::Result;
+use bellglass_policy::Host;
+use rustls::client::Resumption;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::ServerName;
+use rustls::server::{Acceptor, NoServerSessionStorage};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio::io::AsyncWriteExt;
+use tokio::sync::OnceCell;
+use tokio::task::spawn_blocking;
+use tokio_rustls::{LazyConfigAcceptor, TlsConnector, client};
+
+pub use self::authority::Authority;
+use self::client_auth::{NoteRequest, RefuseAny};
+use self::ending::Side;
+use crate::relay::Pipe;
+use crate::{dial, lock};
+
+/// The names of HTTP's versions in ALPN, oldest first.
+pub const HTTP_PROTOCOLS: [&[u8]; 3] = [b"http/1.0", b"http/1.1", b"h2"];
+
+/// The alert for a guest that cannot be told in HTTP why its server failed.
+const HANDSHAKE_FAILURE: &[u8] = b"\x15\x03\x03\x00\x02\x02\x28";
+
+/// A sandbox that has been shown certificates for more hosts than this gets new ones.
+const MAX_CERTIFICATES: usize = 256;
+
+/// What one sandbox needs to inspect TLS.
+pub struct Inspector {
+    authority: Arc<Authority>,
+    /// Each with the time when it was made. They are not shared, since that time would tell one
+    /// sandbox where another has been.
+    certificates: Mutex<HashMap<Host, (SystemTime, Arc<CertifiedKey>)>>,
+    extra_roots: RootCertStore,
+    /// Made when first needed, since the host's authorities take milliseconds to read.
+    client: OnceCell<ClientConfig>,
+}
+
+/// The plain text of both sides.
+pub struct Intercepted {
+    pub guest: Pipe,
+    /// If this failed, the guest's side is there to be told why in HTTP.
+    pub server: io::Result<Pipe>,
+    /// What both sides agreed on through ALPN.
+    pub protocol: Option<Vec<u8>>,
+}
+
+/// Why a connection cannot be inspected.
+pub enum Obstacle {
+    /// The guest's TLS is too old, or has nothing in common with ours.
+    Incompatible(io::Error),
+    /// The guest broke off the handshake once it could have seen the certificate.
+    Rejected(io::Error),
+    ClientCertificate,
+    Server(io::Error),
+}
+
+impl Inspector {
+    pub fn new(key: &Path, ca_files: &[PathBuf]) -> Result<Self> {
+        Ok(Self {
+            authority: Authority::open(key)?,
+            certificates: Mutex::default(),
+            extra_roots: roots::read_ca_files(ca_files)?,
+            client: OnceCell::new(),
+        })
+    }
+
+    /// The authority's, in PEM.
+    pub fn certificate(&self) -> &str {
+        self.authority.certificate()
+    }
+
+    /// Verifies that `server` is `host`, and then plays `host` to the guest. The server goes first,
+    /// so that it chooses among the guest's protocols.
+    pub async fn intercept(
+        &self,
+        host: &Host,
+        guest: Pipe,
+        server: Pipe,
+        is_web: bool,
+    ) -> Result<Intercepted, Obstacle> {
+        let start = LazyConfigAcceptor::new(Acceptor::default(), guest).await;
+        let mut start = start.map_err(Obstacle::Incompatible)?;
+        let offered =
+            start.client_hello().alpn().into_iter().flatten().map(Vec::from).collect::<Vec<_>>();
+
+        let request = Arc::new(NoteRequest::default());
+        let server = dial::in_time(self.connect(host, server, &offered, &request)).await;
+        let http = offered.iter().find(|protocol| HTTP_PROTOCOLS.contains(&&protocol[..]));
+        let (server, protocol) = match server {
+            Ok(server) => {
+                let protocol = server.get_ref().1.alpn_protocol().map(Vec::from);
+                (Ok(server), protocol)
+            }
+            Err(error) if is_web || http.is_some() => (Err(error), http.cloned()),
+            Err(error) => {
+                let _ = start.io.write_all(HANDSHAKE_FAILURE).await;
+                return Err(Obstacle::Server(error));
+            }
+        };
+
+        let certificate = self.certificate_for(host);
+        let certificate = certificate.map_err(|it| Obstacle::Incompatible(io::Error::other(it)))?;
+        let mut config = server_config(certificate, request.was_asked());
+        config.alpn_protocols = Vec::from_iter(protocol.clone());
+        let guest = start.into_stream(Arc::new(config)).await.map_err(Obstacle::of_guest)?;
+
+        let was_cut = Arc::default();
+        let server = server.map(|server| Side::pipe(server, &was_cut));
+        Ok(Intercepted { guest: Side::pipe(guest, &was_cut), server, protocol })
+    }
+
+    async fn connect(
+        &self,
+        host: &Host,
+        server: Pipe,
+        protocols: &[Vec<u8>],
+        request: &Arc<NoteRequest>,
+    ) -> io::Result<client::TlsStream<Pipe>> {
+        let name = ServerName::try_from(bare(host)).map_err(io::Error::other)?;
+        let load = || {
+            let extra = self.extra_roots.clone();
+            spawn_blocking(move || client_config(roots::system_and(&extra)))
+        };
+        let mut config = self.client.get_or_try_init(load).await?.clone();
+        config.alpn_protocols = protocols.to_vec();
+        config.client_auth_cert_resolver = request.clone();
+        TlsConnector::from(Arc::new(config)).connect(name, server).await
+    }
+
+    fn certificate_for(&self, host: &Host) -> Result<Arc<CertifiedKey>> {
+        let mut certificates = lock(&self.certificates);
+        if let Some((made_at, certificate)) = certificates.get(host)
+            && made_at.elapsed().is_ok_and(|age| age < authority::VALIDITY / 2)
+        {
+            return Ok(certificate.clone());
+        }
+        if certificates.len() >= MAX_CERTIFICATES {
+            certificates.clear();
+        }
+        let certificate = self.authority.certify(host)?;
+        certificates.insert(host.clone(), (SystemTime::now(), certificate.clone()));
+        Ok(certificate)
+    }
+}
+
+impl Obstacle {
+    fn of_guest(error: io::Error) -> Self {
+        match error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()) {
+            Some(cause) if *cause == client_auth::SHOWN => Self::ClientCertificate,
+            Some(rustls::Error::PeerIncompatible(_) | rustls::Error::PeerMisbehaved(_)) => {
+                Self::Incompatible(error)
+            }
+            _ => Self::Rejected(error),
+        }
+    }
+}
+
+/// With `asks_client`, the handshake fails if the client has a certificate.
+pub fn server_config(certificate: Arc<CertifiedKey>, asks_client: bool) -> ServerConfig {
+    let builder = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .expect("ring supports them");
+    let builder = if asks_client {
+        builder.with_client_cert_verifier(Arc::new(RefuseAny))
+    } else {
+        builder.with_no_client_auth()
+    };
+    let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(certificate)));
+    // Each connection has a configuration of its own, so no other could resume its session.
+    config.send_tls13_tickets = 0;
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config
+}
+
+pub fn client_config(roots: impl Into<Arc<RootCertStore>>) -> ClientConfig {
+    let mut config = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .expect("ring supports them")
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    // In a resumed session, a server would not ask for a client certificate again.
+    config.resumption = Resumption::disabled();
+    config
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    #[allow(deprecated, reason = "the other provider is a large C library, slow to build")]
+    static RING: LazyLock<Arc<CryptoProvider>> =
+        LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
+    RING.clone()
+}
+
+/// The host as a certificate names it: an IPv6 address has no brackets.
+fn bare(host: &Host) -> String {
+    match host {
+        Host::Name(name) => name.to_string(),
+        Host::Address(address) => address.to_string(),
+    }
+}
