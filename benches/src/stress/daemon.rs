@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::baseline::entries;
 use crate::client::Client;
-use crate::worker::daemon::wait_for;
+use crate::worker::daemon::{ANY_MEMORY, wait_for};
 
 /// A pool of one size holds the same descriptors whenever it is full.
 pub const SPARES: u32 = 2;
@@ -30,6 +30,8 @@ impl Daemon {
         let _ = fs::remove_file(&url);
         bellglass.args(["serve", "--listen=127.0.0.1:0", "--idle-limit=86400", "--warm=minimal"]);
         bellglass.args(["min", "max"].map(|bound| format!("--pool-{bound}={SPARES}")));
+        // The scenarios watch the host's memory themselves, and a shortage must reach the writes.
+        bellglass.args([ANY_MEMORY, "--disk-reserve=0"]);
         bellglass
             .arg("--pool-reserve=0")
             .stderr(File::options().append(true).create(true).open(log)?);

@@ -111,7 +111,7 @@ impl<'a> Place<'a> {
         );
         fs::write(&policy, text)?;
         let policy = policy.to_string_lossy();
-        let project = ["project", "set", "default", "--policy", &policy];
+        let project = ["project", "set", "default", "--policy", &policy, "--max-disk=10000G"];
         let caps = ["--max-sandboxes=10000", "--max-memory=2000000", "--request-rate=10000"];
         self.operate(&[&project[..], &caps].concat()).map(drop)
     }

@@ -15,6 +15,9 @@ use super::trial::{Trial, now};
 use super::vm::{Process, Rig};
 use crate::client::{Client, KEY, Sandbox};
 
+/// Lets a daemon admit guests with more memory than the host has. Ours touch little of theirs.
+pub const ANY_MEMORY: &str = "--max-memory=2000000";
+
 pub struct Daemon {
     process: Process,
     client: Client,
@@ -28,6 +31,7 @@ impl Daemon {
         let (cpus, memory, url) = (rig.case.cpus, rig.case.memory_mib, home.join("serve/url"));
         let mut command = Command::new(rig.installation.program(CLI)?);
         command.args(["--host=native", "serve", "--listen=127.0.0.1:0", "--pool-reserve=0"]);
+        command.arg(ANY_MEMORY);
         command.arg(if is_warm {
             format!("--warm=minimal:{cpus}:{memory}")
         } else {

@@ -61,7 +61,6 @@ impl Options {
     }
 
     /// Refuses an address at which clients could only send their keys in clear, unless that was asked for.
-    #[allow(dead_code, reason = "`serve` is about to call it")]
     pub fn check_address(&self, listen: SocketAddr) -> Result<()> {
         ensure!(
             listen.ip().to_canonical().is_loopback() || self.is_on() || self.allows_plain_http(),

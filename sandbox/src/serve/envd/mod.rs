@@ -16,7 +16,6 @@ use base64::engine::general_purpose::STANDARD;
 pub use self::accounts::Accounts;
 pub use self::label::inherit;
 pub use self::processes::Processes;
-#[allow(unused_imports, reason = "inside.rs is about to call it")]
 pub use self::signature::{signer, signer_named};
 pub use self::watch::Watchers;
 use super::body::{Request, header, no_content, query};

@@ -26,7 +26,6 @@ pub fn signer(fleet: &Fleet, request: &Request) -> Outcome<Arc<Entry>> {
 }
 
 /// Gives the sandbox `id`, if its token signed the request.
-#[allow(dead_code, reason = "inside.rs is about to call it")]
 pub fn signer_named(fleet: &Fleet, id: &str, request: &Request) -> Outcome<Arc<Entry>> {
     let signature = Signature::of(request)?;
     fleet.find(id).filter(|entry| signature.is_by(entry)).ok_or_else(not_valid)

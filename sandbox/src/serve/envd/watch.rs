@@ -40,7 +40,6 @@ impl Default for Watchers {
 
 impl Watchers {
     /// Says whether no watch is open, polled or streamed.
-    #[allow(dead_code, reason = "the check for idleness is about to call it")]
     pub fn is_empty(&self) -> bool {
         self.places.available_permits() == MAX_WATCHES
     }

@@ -105,7 +105,6 @@ pub async fn listen(
 
 /// Admits an authenticated request to a port of a sandbox, or says which limit refuses it. A request
 /// `is_public` if it has no token, and gets in only because the port is open to all.
-#[allow(dead_code, reason = "inside.rs is about to call it")]
 pub async fn admit_inside(
     request: &Request,
     entry: &Entry,
@@ -126,7 +125,6 @@ pub async fn admit_inside(
 }
 
 /// Closes the request's connection, even an upgraded one, if `event` comes before its answer has ended.
-#[allow(dead_code, reason = "inside.rs is about to call it")]
 pub fn close_connection_when(request: &Request, event: impl Future<Output = ()> + Send + 'static) {
     if let Ok(ticket) = Ticket::of(request) {
         ticket.connection.close_when(Box::pin(event));
