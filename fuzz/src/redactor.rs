@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use arbitrary::Arbitrary;
 use bellglass_egress::internals::{Scrubber, forms, redactor, scrubbing};
+use bellglass_egress::secrets::RedactingOutput;
 use bellglass_egress::{Redacting, Redactor};
 use memchr::memmem;
 
@@ -56,11 +57,11 @@ fn run(bytes: &[u8]) {
     let patterns = Vec::from_iter(pattern.map(|choice| pick(&PATTERNS, choice).to_string()));
     let redactor = knowing(patterns, &values, is_given);
 
-    let whole = through(redactor.stream(), [&text[..]]);
-    let in_pieces = through(redactor.stream(), pieces(&text, style));
+    let whole = shown(redactor.output(), [&text[..]]);
+    let in_pieces = shown(redactor.output(), pieces(&text, style));
     // Only the start of a value that the guest has is held back.
     assert!(!is_given || whole == in_pieces, "the cuts matter");
-    for shown in [whole, in_pieces, impatiently(redactor.stream(), &text, style)] {
+    for shown in [whole, in_pieces, impatiently(redactor.output(), &text, style)] {
         let mut start = 0;
         for end in memmem::find_iter(&shown, MARK).chain([shown.len()]) {
             assert!(!forms.iter().any(|form| contains(&shown[start..end], form)), "a value shows");
@@ -94,10 +95,15 @@ fn through<'a>(mut stream: Redacting, pieces: impl IntoIterator<Item = &'a [u8]>
     [shown, stream.finish()].concat()
 }
 
+fn shown<'a>(mut stream: RedactingOutput, pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
+    let shown = Vec::from_iter(pieces.into_iter().flat_map(|piece| stream.push(piece).shown));
+    [shown, stream.finish().shown].concat()
+}
+
 /// As a terminal's output goes, which cannot wait.
-fn impatiently(mut stream: Redacting, text: &[u8], style: u8) -> Vec<u8> {
+fn impatiently(mut stream: RedactingOutput, text: &[u8], style: u8) -> Vec<u8> {
     let shown = pieces(text, style).flat_map(|piece| [stream.push(piece), stream.release()]);
-    [Vec::from_iter(shown.flatten()), stream.finish()].concat()
+    [Vec::from_iter(shown.flat_map(|output| output.shown)), stream.finish().shown].concat()
 }
 
 /// What a guest should get, worked out the slow way.

@@ -1,37 +1,146 @@
-//! What lets a host find a command again, after a snapshot or its own restart cut their connection.
+//! What the agent keeps of a labelled command, so that a host can carry on with it after a snapshot
+//! or the host's own restart has cut their connection.
 
-use std::time::Instant;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
-use bellglass_protocol::{Event, Reclaimed};
+use bellglass_protocol::{
+    Event, MAX_KEPT_CHUNK, OUTPUT_WINDOW, REPLAY_CONTEXT, Receipt, Reclaimed, Replay, Stream,
+};
+
+use crate::command::OUTPUTS;
 
 pub struct Claim {
     pub id: u64,
+    pub label: String,
     pid: u32,
-    label: String,
     began: Instant,
-    /// What the command left as it exited with no host to hear it. That is at most its pipes' contents.
+    /// How long the first process ran. It is `None` until that process exits.
+    ran_for: Option<Duration>,
+    outputs: [KeptOutput; 2],
+    receipt: Receipt,
+    /// The exit, and the events that come just before it.
     last_events: Vec<Event>,
+}
+
+/// The end of one stream: all that the host has not acknowledged, and a little before that.
+#[derive(Default)]
+struct KeptOutput {
+    /// The position of the first byte in the stream.
+    start: u64,
+    bytes: VecDeque<u8>,
+}
+
+impl KeptOutput {
+    fn end(&self) -> u64 {
+        self.start + self.bytes.len() as u64
+    }
+
+    fn drop_before(&mut self, position: u64) {
+        let len = usize::try_from(position.saturating_sub(self.start)).unwrap_or(usize::MAX);
+        self.start += self.bytes.drain(..len.min(self.bytes.len())).len() as u64;
+        if self.bytes.capacity() > 4 * self.bytes.len() {
+            self.bytes.shrink_to(2 * self.bytes.len());
+        }
+    }
 }
 
 impl Claim {
     pub fn new(id: u64, pid: u32, label: String) -> Self {
-        Self { id, pid, label, began: Instant::now(), last_events: Vec::new() }
-    }
-
-    pub fn has_exited(&self) -> bool {
-        matches!(self.last_events.last(), Some(Event::Exited(_)))
-    }
-
-    pub fn keep(&mut self, event: &Event) {
-        if !self.has_exited() {
-            self.last_events.push(event.clone());
+        Self {
+            id,
+            label,
+            pid,
+            began: Instant::now(),
+            ran_for: None,
+            outputs: Default::default(),
+            receipt: Receipt { has_client: true, ..Receipt::default() },
+            last_events: Vec::new(),
         }
     }
 
-    /// What its new host is to hear first.
-    pub fn redeem(&mut self, takes_input: bool) -> Vec<Event> {
-        let (id, pid, label, age) = (self.id, self.pid, self.label.clone(), self.began.elapsed());
-        let found = Event::Reclaimed(Reclaimed { id, pid, label, age, takes_input });
-        [found].into_iter().chain(self.last_events.drain(..)).collect()
+    pub fn has_exited(&self) -> bool {
+        self.ran_for.is_some()
+    }
+
+    /// Whether more of `stream` may be read before the host acknowledges any.
+    pub fn has_room(&self, stream: Stream) -> bool {
+        let index = stream as usize;
+        self.outputs[index].end().saturating_sub(self.receipt.delivered[index]) < OUTPUT_WINDOW
+    }
+
+    /// Keeps an event that the next host would need.
+    pub fn keep(&mut self, event: &Event) {
+        match event {
+            Event::Stdout(bytes) => self.outputs[Stream::Stdout as usize].bytes.extend(bytes),
+            Event::Stderr(bytes) => self.outputs[Stream::Stderr as usize].bytes.extend(bytes),
+            Event::JournalAt(_) | Event::RanOut(_) => self.last_events.push(event.clone()),
+            Event::Exited(_) => {
+                self.ran_for = Some(self.began.elapsed());
+                self.last_events.push(event.clone());
+            }
+            _ => {}
+        }
+    }
+
+    pub fn acknowledge(&mut self, receipt: Receipt) {
+        self.receipt = receipt;
+        for (output, delivered) in self.outputs.iter_mut().zip(receipt.delivered) {
+            output.drop_before(delivered.saturating_sub(REPLAY_CONTEXT));
+        }
+    }
+
+    /// Returns the events that a new host hears first.
+    pub fn replay(&mut self, takes_input: bool) -> Vec<Event> {
+        let mut events = vec![
+            Event::Reclaimed(Reclaimed {
+                id: self.id,
+                pid: self.pid,
+                label: self.label.clone(),
+                age: self.ran_for.unwrap_or_else(|| self.began.elapsed()),
+                takes_input,
+            }),
+            Event::Replay(Replay {
+                start: self.outputs.each_ref().map(|output| output.start),
+                receipt: self.receipt,
+                has_exited: self.has_exited(),
+            }),
+        ];
+        for (stream, output) in OUTPUTS.into_iter().zip(&mut self.outputs) {
+            let chunks = output.bytes.make_contiguous().chunks(MAX_KEPT_CHUNK);
+            events.extend(chunks.map(|chunk| Event::output(stream, chunk.to_vec())));
+        }
+        events.extend(self.last_events.iter().cloned());
+        events
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bellglass_protocol::Exit;
+
+    use super::*;
+
+    #[test]
+    fn output_is_kept_within_a_window_until_it_is_acknowledged() {
+        let mut claim = Claim::new(1, 2, "label".into());
+        let written = Vec::from_iter((0..OUTPUT_WINDOW).map(|at| (at % 251).to_le_bytes()[0]));
+        claim.keep(&Event::Stdout(written.clone()));
+        claim.keep(&Event::Exited(Exit::Code(3)));
+        assert!(!claim.has_room(Stream::Stdout));
+        assert!(claim.has_room(Stream::Stderr));
+
+        let receipt = Receipt { delivered: [REPLAY_CONTEXT + 100, 0], ..Receipt::default() };
+        claim.acknowledge(receipt);
+        assert!(claim.has_room(Stream::Stdout));
+        // A replay that is cut off too can be had again.
+        for _ in 0..2 {
+            let events = claim.replay(false);
+            let [Event::Reclaimed(_), replay, output @ .., exit] = &events[..] else { panic!() };
+            let expected = Replay { start: [100, 0], receipt, has_exited: true };
+            assert_eq!((replay, exit), (&Event::Replay(expected), &Event::Exited(Exit::Code(3))));
+            let chunks = written[100..].chunks(MAX_KEPT_CHUNK);
+            assert!(output == Vec::from_iter(chunks.map(|chunk| Event::Stdout(chunk.to_vec()))));
+        }
     }
 }

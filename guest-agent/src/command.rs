@@ -4,13 +4,14 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use bellglass_protocol::{Control, Event, Exec, Exit, Failure, FailureKind, SecretValue, Stream};
+use bellglass_protocol::{Control, Event, Exec, Exit, Failure, FailureKind, Stream};
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::process::{Pid, WaitStatus};
 
 use crate::cgroup::{Cgroup, Cgroups};
 use crate::input::Input;
-use crate::secrets::MountPoints;
+use crate::isolation::Isolation;
+use crate::secrets::{MountPoints, Secrets};
 use crate::spawn::{spawn, system_failure};
 use crate::stdio::{self, Streams, Terminal};
 use crate::{Context, sys};
@@ -27,6 +28,8 @@ pub struct Command {
     terminal: Option<Terminal>,
     cgroup: Option<Cgroup>,
     secrets: Option<MountPoints>,
+    /// It lasts as long as the descendants do, since they may have inherited a secret.
+    _isolation: Option<Isolation>,
     timed_out: bool,
 }
 
@@ -35,7 +38,7 @@ impl Command {
     pub fn start(
         id: u64,
         exec: &Exec,
-        secrets: Option<(MountPoints, &[SecretValue])>,
+        secrets: Option<Secrets>,
         cgroups: Option<&Cgroups>,
     ) -> Result<(Self, Event), Failure> {
         let cgroup = cgroups.map(|all| all.create(id)).transpose().map_err(system_failure)?;
@@ -43,6 +46,7 @@ impl Command {
             .context("cannot open the command's streams")
             .map_err(system_failure)?;
         let pid = spawn(exec, secrets.as_ref(), child_ends, cgroup.as_ref())?;
+        let (mount_points, isolation) = secrets.map(|it| (it.mount_points, it.isolation)).unzip();
         let command = Self {
             id,
             pid: Some(pid),
@@ -51,7 +55,8 @@ impl Command {
             outputs: [Some(stdout), stderr],
             terminal,
             cgroup,
-            secrets: secrets.map(|(mount_points, _)| mount_points),
+            secrets: mount_points.flatten(),
+            _isolation: isolation,
             timed_out: false,
         };
         Ok((command, Event::Started { id, pid: pid.as_raw_pid().cast_unsigned() }))
@@ -73,6 +78,9 @@ impl Command {
                 if stream == Stream::Stdout && self.terminal.take().is_some() {
                     self.input.close();
                 }
+            }
+            Control::Acknowledge(_) | Control::Forget => {
+                return Err(Failure::new(FailureKind::BadRequest, "the command is not kept"));
             }
         }
         Ok(())

@@ -16,6 +16,8 @@ pub struct Connection {
     /// How much of the first frame in the outbox has been written.
     written: usize,
     finished: bool,
+    /// Whether [`Event::Exited`] is not final, since the host has still to acknowledge it.
+    pub outlasts_exit: bool,
 }
 
 /// The host has closed the connection, or it broke.
@@ -25,7 +27,7 @@ impl Connection {
     pub fn new(stream: OwnedFd) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&stream, true)?;
         let (inbox, outbox) = Default::default();
-        Ok(Self { stream, inbox, outbox, written: 0, finished: false })
+        Ok(Self { stream, inbox, outbox, written: 0, finished: false, outlasts_exit: false })
     }
 
     pub fn receive(&mut self, buffer: &mut [u8]) -> Result<(), Gone> {
@@ -45,7 +47,10 @@ impl Connection {
     pub fn send(&mut self, event: &Event) {
         if !self.finished {
             self.outbox.push_back(encode(event).expect("no event is larger than a frame"));
-            self.finished = matches!(event, Event::Exited(_) | Event::Done | Event::Failed(_));
+            self.finished = match event {
+                Event::Exited(_) => !self.outlasts_exit,
+                _ => matches!(event, Event::Done | Event::Failed(_)),
+            };
         }
     }
 

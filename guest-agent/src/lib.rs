@@ -10,6 +10,7 @@ mod files;
 mod input;
 #[cfg(feature = "fuzzing")]
 pub mod internals;
+mod isolation;
 mod journal;
 mod network;
 mod ports;

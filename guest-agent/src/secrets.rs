@@ -14,10 +14,19 @@ use std::rc::{Rc, Weak};
 use bellglass_protocol::{SECRETS_FOLDER, SecretValue};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change, mount_remount};
 
+use crate::isolation::Isolation;
 use crate::user::User;
 use crate::{Context, sys};
 
 const FLAGS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+
+/// What a command that has secrets is started with.
+pub struct Secrets<'a> {
+    pub values: &'a [SecretValue],
+    /// A command that has only placeholders needs none.
+    pub mount_points: Option<MountPoints>,
+    pub isolation: Isolation,
+}
 
 /// Is removed when dropped, unless it was there before.
 pub struct Folder(Option<PathBuf>);

@@ -6,8 +6,8 @@ use std::rc::Weak;
 use std::time::{Duration, Instant};
 
 use bellglass_protocol::{
-    Control, Decoder, Event, Exec, Failure, FailureKind, JournalRequest, MAX_CHUNK, Request,
-    SecretValue,
+    Control, Decoder, Event, Exec, Failure, FailureKind, JournalRequest, MAX_CHUNK, REVISION,
+    Request, SecretValue,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
@@ -19,8 +19,9 @@ use crate::cgroup::Cgroups;
 use crate::claim::Claim;
 use crate::command::Command;
 use crate::connection::Connection;
+use crate::isolation::Isolations;
 use crate::journal::{self, Journal};
-use crate::secrets::{Folder, MountPoints};
+use crate::secrets::{Folder, MountPoints, Secrets};
 use crate::session::{Session, Wake};
 use crate::shortage::Gauges;
 use crate::spawn::system_failure;
@@ -42,6 +43,7 @@ pub struct Server {
     /// Once a host has asked for it.
     journal: Option<Journal>,
     secrets_folder: Weak<Folder>,
+    isolations: Isolations,
     last_id: u64,
     /// Set by a shutdown: when to stop waiting for the host to close its connections.
     stop_at: Option<Instant>,
@@ -68,6 +70,7 @@ impl Server {
             gauges: None,
             journal: None,
             secrets_folder: Weak::new(),
+            isolations: Isolations::default(),
             last_id: 0,
             stop_at: None,
             buffer: vec![0; MAX_CHUNK],
@@ -191,7 +194,7 @@ impl Server {
     fn serve(&mut self, index: usize, request: Request) {
         let done = |result: io::Result<()>| result.map(|()| Event::Done).map_err(system_failure);
         let answer = match request {
-            Request::Exec(exec) => self.start(index, &exec, &[]),
+            Request::Exec(exec) => self.start(index, &exec, None),
             Request::Signal { id, signal } => self.control(id, Control::Signal(signal)),
             Request::Kill { id } => self.control(id, Control::Kill),
             Request::Shutdown => Ok(self.shut_down()),
@@ -203,15 +206,21 @@ impl Server {
             _ if self.init_at.is_none() => {
                 Err(Failure::new(FailureKind::BadRequest, "only a microVM's agent can do that"))
             }
-            Request::ExecWithSecrets(exec, secrets) => self.start(index, &exec, &secrets),
-            Request::ExecLabelled { exec, secrets, label } => {
-                let started = self.start(index, &exec, &secrets);
+            Request::Revision => Ok(Event::Revision(REVISION)),
+            Request::ExecWithSecrets(exec, secrets) => self.start(index, &exec, Some(&secrets)),
+            Request::ExecLabelled { .. } | Request::Reclaim { .. } => Err(Failure::new(
+                FailureKind::BadRequest,
+                "this guest's agent is newer than its host; upgrade bellglass",
+            )),
+            Request::StartKept { exec, secrets, label } => {
+                let started = self.start(index, &exec, secrets.as_deref());
                 if let Ok(Event::Started { id, pid }) = started {
-                    self.sessions[index].claim = Some(Claim::new(id, pid, label));
+                    self.sessions[index].keep(Claim::new(id, pid, label));
                 }
                 started
             }
-            Request::Reclaim { after } => match self.next_claim(after) {
+            Request::Label { id } => self.label(id),
+            Request::ReclaimKept { after } => match self.next_claim(after) {
                 Some(owner) => {
                     let connection = self.sessions[index].connection.take();
                     return self.sessions[owner].reclaim(connection);
@@ -246,7 +255,7 @@ impl Server {
         &mut self,
         index: usize,
         exec: &Exec,
-        secrets: &[SecretValue],
+        secrets: Option<&[SecretValue]>,
     ) -> Result<Event, Failure> {
         if self.commands().count() >= MAX_COMMANDS {
             let message = format!("the guest already runs its limit of {MAX_COMMANDS} commands");
@@ -256,13 +265,26 @@ impl Server {
         if let Some(gauges) = &mut self.gauges {
             self.sessions[index].earlier_kills = gauges.kills(&mut self.buffer);
         }
-        let mount_points = (!secrets.is_empty())
-            .then(|| MountPoints::make(self.last_id, &mut self.secrets_folder));
-        let secrets = mount_points.transpose().map_err(system_failure)?.map(|it| (it, secrets));
+        let secrets = secrets.map(|values| self.prepare_secrets(values));
+        let secrets = secrets.transpose().map_err(system_failure)?;
         let (command, started) =
             Command::start(self.last_id, exec, secrets, self.cgroups.as_ref())?;
         self.sessions[index].command = Some(command);
         Ok(started)
+    }
+
+    fn prepare_secrets<'a>(&mut self, values: &'a [SecretValue]) -> io::Result<Secrets<'a>> {
+        let isolation = self.isolations.reserve()?;
+        let mount_points = (!values.is_empty())
+            .then(|| MountPoints::make(self.last_id, &mut self.secrets_folder))
+            .transpose()?;
+        Ok(Secrets { values, mount_points, isolation })
+    }
+
+    fn label(&self, id: u64) -> Result<Event, Failure> {
+        let mut claims = self.sessions.iter().filter_map(|session| session.claim.as_ref());
+        let claim = claims.find(|claim| claim.id == id).ok_or_else(|| no_such_command(id))?;
+        Ok(Event::Label(claim.label.clone()))
     }
 
     fn attach_journal(&mut self, index: usize, request: &JournalRequest) -> io::Result<()> {
@@ -299,9 +321,8 @@ impl Server {
     }
 
     fn control(&mut self, id: u64, control: Control) -> Result<Event, Failure> {
-        let unknown =
-            || Failure::new(FailureKind::NoSuchCommand, format!("no command has id {id}"));
-        self.commands().find(|command| command.id == id).ok_or_else(unknown)?.control(control)?;
+        let command = self.commands().find(|command| command.id == id);
+        command.ok_or_else(|| no_such_command(id))?.control(control)?;
         Ok(Event::Done)
     }
 
@@ -319,4 +340,8 @@ impl Server {
     fn commands(&mut self) -> impl Iterator<Item = &mut Command> {
         self.sessions.iter_mut().filter_map(|session| session.command.as_mut())
     }
+}
+
+fn no_such_command(id: u64) -> Failure {
+    Failure::new(FailureKind::NoSuchCommand, format!("no command has id {id}"))
 }

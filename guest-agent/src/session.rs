@@ -2,7 +2,9 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use bellglass_protocol::{Event, Failure, FailureKind, FrameError, Request, Stream};
+use bellglass_protocol::{
+    Control, Event, Failure, FailureKind, FrameError, MAX_CHUNK, MAX_KEPT_CHUNK, Request, Stream,
+};
 use rustix::event::PollFlags;
 use rustix::process::WaitStatus;
 
@@ -38,18 +40,26 @@ impl Session {
         self.connection.is_none() && self.command.is_none() && self.claim.is_none()
     }
 
-    /// Carries on with a labelled command, on a new connection.
+    /// Keeps the command's output and exit until the host acknowledges them.
+    pub fn keep(&mut self, claim: Claim) {
+        self.claim = Some(claim);
+        if let Some(connection) = &mut self.connection {
+            connection.outlasts_exit = true;
+        }
+    }
+
+    /// Carries on with a kept command, on a new connection.
     pub fn reclaim(&mut self, connection: Option<Connection>) {
         self.command.iter_mut().for_each(Command::lose_secrets);
         self.connection = connection;
         let takes_input = self.command.as_mut().is_some_and(|it| it.input.open_window());
-        let events = self.claim.as_mut().map(|claim| claim.redeem(takes_input));
-        events.iter().flatten().for_each(|event| self.send(event));
+        if let (Some(connection), Some(claim)) = (&mut self.connection, &mut self.claim) {
+            connection.outlasts_exit = true;
+            claim.replay(takes_input).iter().for_each(|event| connection.send(event));
+        }
     }
 
     pub fn interests<'a>(&'a self, mut watch: impl FnMut(BorrowedFd<'a>, PollFlags, Wake)) {
-        let awaits_host = || self.claim.as_ref().is_some_and(|claim| !claim.has_exited());
-        let backed_up = self.connection.as_ref().map_or_else(awaits_host, Connection::is_backed_up);
         if let Some(connection) = &self.connection {
             watch(connection.as_fd(), connection.interest(), Wake::Connection);
         }
@@ -58,10 +68,20 @@ impl Session {
             watch(sink, PollFlags::OUT, Wake::Input);
         }
         // This is the back-pressure: output stays in its pipe while the host is behind.
-        for stream in OUTPUTS.into_iter().filter(|_| !backed_up) {
+        for stream in OUTPUTS.into_iter().filter(|stream| self.takes_output(*stream)) {
             if let Some(source) = command.output(stream) {
                 watch(source, PollFlags::IN, Wake::Output(stream));
             }
+        }
+    }
+
+    fn takes_output(&self, stream: Stream) -> bool {
+        let running = self.claim.as_ref().filter(|claim| !claim.has_exited());
+        match &self.connection {
+            Some(connection) => {
+                !connection.is_backed_up() && running.is_none_or(|claim| claim.has_room(stream))
+            }
+            None => running.is_none(),
         }
     }
 
@@ -69,7 +89,9 @@ impl Session {
     pub fn wake(&mut self, wake: Wake, buffer: &mut [u8]) -> Option<Request> {
         match wake {
             Wake::Connection => match self.connection.as_mut()?.receive(buffer) {
-                Ok(()) if self.command.is_none() => return self.take_request(),
+                Ok(()) if self.command.is_none() && self.claim.is_none() => {
+                    return self.take_request();
+                }
                 Ok(()) => self.obey_controls(),
                 Err(Gone) => self.disconnect(),
             },
@@ -88,26 +110,41 @@ impl Session {
     }
 
     pub fn obey_controls(&mut self) {
-        let (Some(connection), Some(command)) = (&mut self.connection, &mut self.command) else {
+        if self.command.is_none() && self.claim.is_none() {
             return;
-        };
-        while !connection.is_finished()
+        }
+        while let Some(connection) = self.connection.as_mut().filter(|it| !it.is_finished())
             && let Some(control) = connection.inbox.pop().map_err(bad_frame).transpose()
         {
-            if let Err(failure) = control.and_then(|control| command.control(control)) {
-                connection.send(&Event::Failed(failure));
+            if let Err(failure) = control.and_then(|control| self.obey(control)) {
+                self.answer(&Event::Failed(failure));
             }
         }
+    }
+
+    fn obey(&mut self, control: Control) -> Result<(), Failure> {
+        match (control, &mut self.claim, &mut self.command) {
+            (Control::Acknowledge(receipt), Some(claim), _) => claim.acknowledge(receipt),
+            (Control::Forget, Some(_), _) => {
+                self.claim = None;
+                self.answer(&Event::Done);
+            }
+            // The host sent this before it heard of the exit.
+            (_, Some(claim), _) if claim.has_exited() => {}
+            (control, _, Some(command)) => command.control(control)?,
+            (_, _, None) => {}
+        }
+        Ok(())
     }
 
     /// Passes on one chunk of output and returns its length. With nobody to send it to it is
     /// dropped, so that a command left in the background neither blocks nor dies of `SIGPIPE`.
     fn forward(&mut self, stream: Stream, buffer: &mut [u8]) -> Option<usize> {
         let chunk = self.command.as_mut()?.read(stream, buffer)?;
-        self.send(&match stream {
-            Stream::Stdout => Event::Stdout(chunk.to_vec()),
-            Stream::Stderr => Event::Stderr(chunk.to_vec()),
-        });
+        let most = if self.claim.is_some() { MAX_KEPT_CHUNK } else { MAX_CHUNK };
+        for part in chunk.chunks(most) {
+            self.send(&Event::output(stream, part.to_vec()));
+        }
         Some(chunk.len())
     }
 
@@ -129,11 +166,20 @@ impl Session {
         }
     }
 
+    /// Sends an event of the command's, and keeps it if the command is kept. Nothing follows an exit.
     pub fn send(&mut self, event: &Event) {
-        match (&mut self.connection, &mut self.claim) {
-            (Some(connection), _) => connection.send(event),
-            (None, Some(claim)) => claim.keep(event),
-            (None, None) => {}
+        match &mut self.claim {
+            Some(claim) if claim.has_exited() => return,
+            Some(claim) => claim.keep(event),
+            None => {}
+        }
+        self.answer(event);
+    }
+
+    /// Sends an event that concerns only the present connection.
+    fn answer(&mut self, event: &Event) {
+        if let Some(connection) = &mut self.connection {
+            connection.send(event);
         }
     }
 

@@ -19,7 +19,7 @@ const HOSTNAME: &[u8] = b"sandbox";
 const OPEN_FILES: u64 = 65536;
 
 const NO_PRIVILEGE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
-const NO_PROGRAMS: MountFlags = NO_PRIVILEGE.union(MountFlags::NOEXEC);
+pub const NO_PROGRAMS: MountFlags = NO_PRIVILEGE.union(MountFlags::NOEXEC);
 
 const KERNEL_FILE_SYSTEMS: &[(&str, &str, MountFlags, &CStr)] = &[
     ("proc", "/proc", NO_PROGRAMS, c""),

@@ -8,18 +8,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use bellglass_protocol::{Decoder, Exec, Failure, FailureKind, SecretValue, encode};
+use bellglass_protocol::{Decoder, Exec, Failure, FailureKind, encode};
 use rustix::io::Errno;
 use rustix::process::{Pid, Uid, WaitOptions, chdir, getuid, ioctl_tiocsctty, setsid, waitpid};
 
 use crate::cgroup::Cgroup;
-use crate::secrets::MountPoints;
+use crate::secrets::Secrets;
 use crate::user::User;
 use crate::{Context, sys};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-type Secrets<'a> = Option<&'a (MountPoints, &'a [SecretValue])>;
 
 pub fn system_failure(error: io::Error) -> Failure {
     Failure::new(FailureKind::System, error.to_string())
@@ -28,7 +26,7 @@ pub fn system_failure(error: io::Error) -> Failure {
 /// Returns once the program has been executed.
 pub fn spawn(
     exec: &Exec,
-    secrets: Secrets,
+    secrets: Option<&Secrets>,
     stdio: [OwnedFd; 3],
     cgroup: Option<&Cgroup>,
 ) -> Result<Pid, Failure> {
@@ -56,25 +54,27 @@ pub fn spawn(
 /// Runs in the child.
 fn become_command(
     exec: &Exec,
-    secrets: Secrets,
+    secrets: Option<&Secrets>,
     stdio: [OwnedFd; 3],
 ) -> Result<Infallible, Failure> {
     let user =
         User::resolve(&exec.user.clone().unwrap_or_else(|| getuid().as_raw().to_string()))
             .map_err(|message| Failure::new(FailureKind::BadUser, excerpt(message.as_bytes())))?;
     let mut command = describe(exec, &user)?;
-    if let Some((mount_points, secrets)) = secrets {
+    if let Some(Secrets { values, mount_points: Some(mount_points), .. }) = secrets {
         mount_points
-            .fill(secrets, &user)
+            .fill(values, &user)
             .context("cannot mount the secrets")
             .map_err(system_failure)?;
-        let variables = secrets.iter().filter(|secret| secret.in_environment);
+        let variables = values.iter().filter(|secret| secret.in_environment);
         command.envs(variables.map(|secret| (&secret.name, OsStr::from_bytes(&secret.value))));
     }
 
     start_session(exec, &stdio).context("cannot start a session").map_err(system_failure)?;
     if exec.user.is_some() {
-        become_user(&user, &stdio).context("cannot change user").map_err(system_failure)?;
+        become_user(&user, secrets, &stdio)
+            .context("cannot change user")
+            .map_err(system_failure)?;
     }
     let dir = exec.dir.as_deref().unwrap_or(b"/");
     chdir(dir).map_err(|error| {
@@ -126,13 +126,16 @@ fn start_session(exec: &Exec, [stdin, ..]: &[OwnedFd; 3]) -> io::Result<()> {
     Ok(())
 }
 
-fn become_user(user: &User, stdio: &[OwnedFd; 3]) -> Result<(), Errno> {
+fn become_user(user: &User, secrets: Option<&Secrets>, stdio: &[OwnedFd; 3]) -> Result<(), Errno> {
     let uid = Uid::from_raw(user.uid);
     // Opening /dev/stdout checks the owner of the pipe or terminal behind it.
     for stream in stdio {
         rustix::fs::fchown(stream, Some(uid), None)?;
     }
-    user.assume()
+    match secrets {
+        Some(secrets) => secrets.isolation.assume(user),
+        None => user.assume(),
+    }
 }
 
 /// A part of the request, cut so that a message that quotes it always fits a frame.

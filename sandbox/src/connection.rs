@@ -1,12 +1,16 @@
 //! Frames to and from a guest's agent, over any byte stream.
 
+use std::future::poll_fn;
 use std::io;
+use std::mem::MaybeUninit;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
 use anyhow::{Result, bail};
 use bellglass_protocol::{Decoder, Event, Failure, Greeting, MAX_CHUNK, Ready, Request, encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use crate::text::printable;
 
@@ -26,9 +30,12 @@ pub struct Connection {
 impl Connection {
     pub fn new(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> Self {
         let (stream, writer) = tokio::io::split(stream);
-        let (decoder, buffer) = Default::default();
         Self {
-            reader: Reader { stream: Box::new(stream), decoder, buffer },
+            reader: Reader {
+                stream: Box::new(stream),
+                decoder: Decoder::default(),
+                read_len: MAX_CHUNK,
+            },
             writer: Box::new(writer),
         }
     }
@@ -81,22 +88,37 @@ impl Connection {
 pub struct Reader {
     stream: Box<dyn AsyncRead + Send + Unpin>,
     decoder: Decoder,
-    buffer: Vec<u8>,
+    /// The most that one read takes, and so the most that waits here for a caller who is slow.
+    read_len: usize,
 }
 
 impl Reader {
+    pub fn limit_reads(&mut self, len: usize) {
+        self.read_len = len.min(MAX_CHUNK);
+    }
+
     /// Loses nothing if cancelled.
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T> {
         loop {
             if let Some(message) = self.decoder.pop()? {
                 return Ok(message);
             }
-            self.buffer.clear();
-            self.buffer.reserve(MAX_CHUNK);
-            if self.stream.read_buf(&mut self.buffer).await? == 0 {
-                return Err(io::Error::from(io::ErrorKind::UnexpectedEof).into());
-            }
-            self.decoder.push(&self.buffer);
+            poll_fn(|context| self.poll_fill(context)).await?;
         }
+    }
+
+    /// Reads through the stack, so that a connection that is quiet holds no buffer.
+    fn poll_fill(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
+        let mut space = [MaybeUninit::uninit(); MAX_CHUNK];
+        let mut buffer = ReadBuf::uninit(&mut space[..self.read_len]);
+        if Pin::new(&mut self.stream).poll_read(context, &mut buffer)?.is_pending() {
+            self.decoder.shrink();
+            return Poll::Pending;
+        }
+        if buffer.filled().is_empty() {
+            return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
+        }
+        self.decoder.push(buffer.filled());
+        Poll::Ready(Ok(()))
     }
 }

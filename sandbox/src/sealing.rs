@@ -86,7 +86,7 @@ fn read_key(path: &Path) -> Result<LessSafeKey> {
 
 /// Makes the key, and syncs it before anything depends on it. If another process makes one at the
 /// same time, the first key stays.
-fn make_key(home: &Home, path: &Path) -> Result<()> {
+pub fn make_key(home: &Home, path: &Path) -> Result<()> {
     let folder = path.parent().context("the key has no folder")?;
     home.make_folder(folder)?;
     let mut file = NamedTempFile::new_in(folder)?;

@@ -9,7 +9,7 @@ use bellglass_sandbox::protocol::*;
 use bellglass_sandbox::setup::Artifact;
 use bellglass_sandbox::{Cache, Execution, Installation, Output, Progress, Sandbox, SandboxConfig};
 
-use crate::support;
+use crate::{kit, support};
 
 tests![
     the_guest_is_an_ordinary_system,
@@ -20,6 +20,7 @@ tests![
     a_stalled_reader_holds_back_only_its_own_command => 300,
     orphans_are_reaped_and_nothing_is_left,
     a_command_outlives_its_connection_and_answers_to_its_id,
+    a_command_with_a_secret_is_out_of_its_users_other_commands_reach,
     a_shutdown_ends_the_guest,
     a_failed_set_up_is_reported,
 ];
@@ -218,6 +219,46 @@ async fn a_command_outlives_its_connection_and_answers_to_its_id() {
     stdout(&guest, sh(&format!("{ALONE}; ! pidof sleep"))).await;
     let again = ask(&guest, Request::Kill { id });
     assert!(matches!(again, Event::Failed(Failure { kind: FailureKind::NoSuchCommand, .. })));
+}
+
+/// Prints each way in which a process in `/tmp/pids` can be read. `mem` needs what `ptrace` does.
+const SNOOP: &str = "for pid in $(cat /tmp/pids); do
+    for file in environ cmdline mem fd/0 root/etc/passwd; do
+        (: </proc/$pid/$file) 2>/dev/null && echo $file; done; done | sort -u | xargs";
+
+async fn a_command_with_a_secret_is_out_of_its_users_other_commands_reach() {
+    let sandbox = kit::start(
+        "allow = 'a.example.com'
+        secrets.REAL = { command = 'echo a-real-value', deliver = 'env' }
+        secrets.STAND_IN = { command = 'echo another-value', hosts = 'a.example.com' }",
+    )
+    .await;
+    let start = async |script: &str, secret: Option<&str>| {
+        let exec = Exec { user: Some("user".into()), ..sh(script) };
+        let names = Vec::from_iter(secret.map(str::to_owned));
+        sandbox.guest().exec_with(exec, &names).await.unwrap()
+    };
+    let readable_with = async |secret| {
+        String::from_utf8(start(SNOOP, secret).await.output(b"").await.unwrap().stdout).unwrap()
+    };
+    let all = "cmdline environ fd/0 mem root/etc/passwd\n";
+    let holder = format!(
+        "setsid sleep 999 >&- 2>&- & echo $$ $! >/tmp/pids; id; stat -c %U:%G /tmp/pids; {SNOOP}; read _"
+    );
+    for secret in ["REAL", "STAND_IN"] {
+        let mut command = start(&holder, Some(secret)).await;
+        let identity = "uid=1000(user) gid=1000(user) groups=1000(user)\nuser:user\n";
+        assert_eq!(kit::read_until(&mut command, all).await, format!("{identity}{all}"));
+        assert_eq!(readable_with(None).await, "\n");
+        assert_eq!(readable_with(Some(secret)).await, "\n");
+        // What the command has left running stays out of reach.
+        command.output(b"\n").await.unwrap();
+        assert_eq!(readable_with(None).await, "\n");
+    }
+    // Once no process has a secret, all are listed as before.
+    kit::shell(&sandbox, &format!("killall sleep; {ALONE}")).await;
+    let init = start("cat /proc/1/comm", None).await.output(b"").await.unwrap();
+    assert_eq!(init.exit, Exit::Code(0));
 }
 
 async fn a_shutdown_ends_the_guest() {

@@ -296,7 +296,9 @@ async fn a_real_value_is_for_one_step_and_marks_its_sandbox() {
     assert!(is_refused(&resumed).await);
     assert_eq!(shell(&resumed, KEPT).await, "IN_ENV=[REDACTED]\n");
     let log = Log::of(id);
-    assert!(log.text.contains(r#"["/bin/true","[REDACTED]"]"#) && !log.text.contains(CANARY));
+    assert!(
+        log.text.contains(r#"["/bin/true","[REDACTED:policy.IN_"#) && !log.text.contains(CANARY)
+    );
 }
 
 async fn clones_with_one_address_transfer_at_once_and_are_audited_apart() {

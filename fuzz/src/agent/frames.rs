@@ -98,6 +98,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
         seed(&[0, 0], &[encode(&Request::Exec(exec.clone())).unwrap()]),
         bodies(1, &[Request::ExecWithSecrets(exec, vec![secret]), Request::Refresh(refresh)]),
         bodies(1, &[Event::Piece(Piece::Entry(entry.into())), Event::Usage(Usage::default())]),
+        bodies(1, &[Control::Acknowledge(Receipt::default()), Control::Forget]),
+        bodies(1, &[Event::Replay(Replay::default()), Event::Label("{}".into())]),
         bodies(2, &events),
         bodies(2, &[Event::Failed(Failure::new(FailureKind::NotFound, "no \x1b[2J"))]),
     ]

@@ -50,6 +50,14 @@ impl Decoder {
         self.buffer.extend_from_slice(bytes);
     }
 
+    /// Frees the memory of the messages that have been popped, for a stream that has gone quiet.
+    pub fn shrink(&mut self) {
+        self.push(&[]);
+        if self.buffer.is_empty() {
+            self.buffer = Vec::new();
+        }
+    }
+
     /// The next message, once all of it has been pushed. An error ends the stream.
     pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<T>, FrameError> {
         let unread = &self.buffer[self.consumed..];

@@ -17,8 +17,8 @@ pub use files::{Attributes, Change, Entry, FileOperation, FileRequest, Kind, Pie
 pub use frame::{Decoder, FrameError, MAX_BODY, VERSION, encode};
 pub use journal::{Activity, Batch, Fate, JournalControl, JournalRequest};
 pub use message::{
-    Control, Event, Exec, Exit, Failure, FailureKind, Greeting, Identity, Ready, Reclaimed,
-    Refresh, Request, SecretValue, Shortage, Stream, TerminalSize, Usage,
+    Control, Event, Exec, Exit, Failure, FailureKind, Greeting, Identity, Ready, Receipt,
+    Reclaimed, Refresh, Replay, Request, SecretValue, Shortage, Stream, TerminalSize, Usage,
 };
 
 /// The guest's vsock port on which the agent takes requests.
@@ -35,6 +35,20 @@ pub const MAX_CHUNK: usize = 64 * 1024;
 /// The agent has room for all of them, so it never stops reading its connection, and a signal is
 /// never stuck behind input that the command does not read.
 pub const INPUT_WINDOW: usize = 256 * 1024;
+
+/// The answer to [`Request::Revision`]. It grows when requests are added.
+pub const REVISION: u32 = 2;
+
+/// The most bytes in one event of a [`Request::StartKept`] command's output. It is small because
+/// the daemon holds one such event for each client that reads slowly.
+pub const MAX_KEPT_CHUNK: usize = 16 * 1024;
+
+/// The agent stops reading a kept command's stream when this many bytes await a [`Receipt`].
+pub const OUTPUT_WINDOW: u64 = 512 * 1024;
+
+/// A [`Replay`] begins up to this many bytes before those that were acknowledged, so that the host
+/// can recognise a secret that began there.
+pub const REPLAY_CONTEXT: u64 = 16 * 1024;
 
 /// Where a command finds each [`SecretValue`], under its name.
 pub const SECRETS_FOLDER: &str = "/run/secrets";

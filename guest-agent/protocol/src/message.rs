@@ -54,19 +54,31 @@ pub enum Request {
     JoinNetwork { address: Ipv4Addr, gateway: Ipv4Addr },
     /// Stores a certificate authority, in PEM. Answered by [`Event::Done`].
     Trust(String),
-    /// [`Request::Exec`], with files that only this command sees, and only until it exits.
+    /// [`Request::Exec`], with files that only this command sees, and only until it exits. Other
+    /// unprivileged commands cannot inspect it, so a command with only placeholders uses this too.
     ExecWithSecrets(Exec, Vec<SecretValue>),
     /// Connects to a TCP port of the guest's. After [`Event::Done`] the connection carries that one's
     /// bytes, and the host speaks first.
     Dial { port: u16 },
     /// Answered by [`Event::Usage`].
     Usage,
-    /// [`Request::ExecWithSecrets`] for a command that waits for [`Request::Reclaim`] when its
-    /// connection ends: its input stays open, and its output and its exit are kept.
+    /// The form of [`Request::StartKept`] that only an agent of revision 1 takes. That agent keeps
+    /// no output that it has sent.
     ExecLabelled { exec: Exec, secrets: Vec<SecretValue>, label: String },
-    /// Moves to this connection the labelled command with the lowest id above `after`. Answered by
-    /// [`Event::Reclaimed`] and the rest of its events, or by [`Event::Done`] if there is none.
+    /// The form of [`Request::ReclaimKept`] that only an agent of revision 1 takes. It sends no
+    /// [`Event::Replay`].
     Reclaim { after: u64 },
+    /// Answered by [`Event::Revision`]. An agent of revision 1 knows no request from here on.
+    Revision,
+    /// Starts a command that waits for [`Request::ReclaimKept`] when its connection ends. Its input
+    /// stays open, its output is kept until [`Control::Acknowledge`], and its exit until
+    /// [`Control::Forget`]. With `secrets`, it is as [`Request::ExecWithSecrets`].
+    StartKept { exec: Exec, secrets: Option<Vec<SecretValue>>, label: String },
+    /// Moves to this connection the kept command with the lowest id above `after`. Answered by
+    /// [`Event::Reclaimed`], [`Event::Replay`] and its events, or by [`Event::Done`] if there is none.
+    ReclaimKept { after: u64 },
+    /// Answered by [`Event::Label`], with the label of that kept command.
+    Label { id: u64 },
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,6 +157,33 @@ pub enum Control {
     /// The reader of this stream has gone: the command's next write to it raises `SIGPIPE`.
     /// A terminal hangs up instead.
     CloseOutput(Stream),
+    /// Lets the agent drop the output of a kept command that has been delivered.
+    Acknowledge(Receipt),
+    /// Lets the agent drop all that it has of a kept command. Answered by [`Event::Done`].
+    Forget,
+}
+
+/// How far the host has come with a kept command's output. The agent gives the last one to the next
+/// host. Each position counts the bytes of a stream from the command's start, stdout first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Receipt {
+    /// The output before these positions has been sent to a client, or dropped.
+    pub delivered: [u64; 2],
+    /// The output before these positions is in the audit log, or past the log's cap.
+    pub logged: [u64; 2],
+    /// Some output was dropped, and no client has been told yet.
+    pub has_dropped: bool,
+    /// A client is reading the output, and will want the rest.
+    pub has_client: bool,
+}
+
+/// Says where the output that follows a reclaim begins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replay {
+    /// The position of the next byte of each stream.
+    pub start: [u64; 2],
+    pub receipt: Receipt,
+    pub has_exited: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -153,7 +192,7 @@ pub enum Stream {
     Stderr,
 }
 
-/// What the agent answers. `Exited`, `Done` and `Failed` are final.
+/// What the agent answers. `Done` and `Failed` are final, and so is `Exited` unless the command is kept.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
     /// The program has been executed. Unlike a `pid`, an `id` is never used again.
@@ -180,6 +219,18 @@ pub enum Event {
     JournalAt(u64),
     Usage(Usage),
     Reclaimed(Reclaimed),
+    Revision(u32),
+    Replay(Replay),
+    Label(String),
+}
+
+impl Event {
+    pub fn output(stream: Stream, bytes: Vec<u8>) -> Self {
+        match stream {
+            Stream::Stdout => Self::Stdout(bytes),
+            Stream::Stderr => Self::Stderr(bytes),
+        }
+    }
 }
 
 /// Times are in hundredths of a second since the boot, for all CPUs together. Sizes are in bytes.
@@ -199,7 +250,7 @@ pub struct Reclaimed {
     pub id: u64,
     pub pid: u32,
     pub label: String,
-    /// How long ago it started, by the guest's clock.
+    /// How long it has run, by the guest's clock.
     pub age: Duration,
     pub takes_input: bool,
 }

@@ -28,6 +28,7 @@ use clap::{Parser, Subcommand, ValueEnum};
 
 use crate::Installation;
 use crate::host::{Kvm, probe, remote};
+use crate::oversight::custody;
 
 /// The status for bellglass's own failures, which a command is unlikely to exit with.
 const FAILED: u8 = 125;
@@ -135,7 +136,11 @@ async fn dispatch(Arguments { host, command }: Arguments) -> Result<u8> {
     // Logs and policies can be read where nothing is installed.
     let installation = Installation::from_env;
     match command {
-        Command::Run(arguments) => run::run(&installation()?, host, *arguments).await,
+        Command::Run(arguments) => {
+            let installation = installation()?;
+            let run = run::run(&installation, host, *arguments);
+            custody::revoking_meanwhile(&installation.home, run).await
+        }
         Command::Template(command) => template::template(&installation()?, host, command).await,
         Command::Setup(arguments) => setup::setup(&installation()?, host, arguments).await,
         Command::Doctor(arguments) => doctor::doctor(&installation()?, host, arguments).await,

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use bellglass_egress::secrets::Redacted;
 use bellglass_protocol::{Control, Event, Exit, INPUT_WINDOW, Request, Shortage, Stream};
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::{Controls, Progress};
 use crate::Size;
@@ -22,6 +23,9 @@ use crate::oversight::Account;
 
 /// How long past a time limit the guest may take to report it, before we stop listening.
 const TIME_LIMIT_GRACE: Duration = Duration::from_secs(2);
+
+/// How long a guest may take to confirm that it has forgotten a command.
+const FORGET_LIMIT: Duration = Duration::from_secs(30);
 
 const KILLED: Exit = Exit::Signal(9);
 
@@ -41,6 +45,17 @@ impl Drop for Line {
     }
 }
 
+/// A [`Progress`] with its place in the guest's stream.
+pub(crate) enum Piece {
+    /// `end` is 0 unless the command is kept. If it is, `bytes` may be empty.
+    Output {
+        stream: Stream,
+        bytes: Vec<u8>,
+        end: u64,
+    },
+    Exited(Exit),
+}
+
 /// What a command does. Not reading them holds the command back.
 pub struct Events {
     id: u64,
@@ -52,7 +67,7 @@ pub struct Events {
     reached: Vec<Limit>,
     account: Option<Account>,
     /// Output that is on record, and then how the command ended.
-    ready: VecDeque<Progress>,
+    ready: VecDeque<Piece>,
     outcome: Option<Result<Exit>>,
 }
 
@@ -67,6 +82,25 @@ impl Events {
             .and_then(|limit| Instant::now().checked_add(limit.saturating_add(TIME_LIMIT_GRACE)));
         let (room, reached, ready, outcome) = Default::default();
         Self { id, pid, line, deadline, room, reached, account, ready, outcome }
+    }
+
+    /// The guest's id for the command, which is never used again.
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Whether the guest keeps the command's output until it is acknowledged.
+    pub(crate) fn is_kept(&self) -> bool {
+        self.account.as_ref().is_some_and(Account::is_kept)
+    }
+
+    /// Lets the guest drop all that it has of a kept command that has exited.
+    pub(crate) async fn forget(&mut self) {
+        self.line.controls.send(Control::Forget);
+        // Closing the connection any sooner could lose that message.
+        let confirmed =
+            async { while !matches!(self.line.reader.next().await, Ok(Event::Done) | Err(_)) {} };
+        let _ = timeout(FORGET_LIMIT, confirmed).await;
     }
 
     /// Its first process, as the guest numbers it.
@@ -97,6 +131,17 @@ impl Events {
     /// Loses nothing if cancelled. [`Progress::Exited`] is the last. What it returns is in the
     /// audit log by then, and so is every program that ran before an exit.
     pub async fn next(&mut self) -> Result<Progress> {
+        loop {
+            match self.next_piece().await? {
+                Piece::Output { bytes, .. } if bytes.is_empty() => {}
+                Piece::Output { stream, bytes, .. } => return Ok(Progress::Output(stream, bytes)),
+                Piece::Exited(exit) => return Ok(Progress::Exited(exit)),
+            }
+        }
+    }
+
+    /// Does what [`Events::next`] does, for a caller who acknowledges output.
+    pub(crate) async fn next_piece(&mut self) -> Result<Piece> {
         while self.ready.is_empty() && self.outcome.is_none() {
             self.outcome = self.advance().await.transpose();
             if self.outcome.is_some()
@@ -105,8 +150,9 @@ impl Events {
                 self.outcome = Some(Err(refusal));
             }
         }
-        if let Some(progress) = self.ready.pop_front() {
-            return Ok(progress);
+        self.flush().await?;
+        if let Some(piece) = self.ready.pop_front() {
+            return Ok(piece);
         }
         if let Some(account) = &self.account {
             tokio::select! {
@@ -119,11 +165,19 @@ impl Events {
         // Even if it finished first, output that was cut must not pass for a success.
         let outcome = self.outcome.take().expect("the loop ended for it");
         let outcome = outcome.map(|exit| if self.has_flooded() { KILLED } else { exit });
-        match &mut self.account {
+        self.outcome = Some(match &mut self.account {
             Some(account) => account.enter_end(outcome),
             None => outcome,
+        });
+        self.flush().await?;
+        self.outcome.take().expect("it has just been set").map(Piece::Exited)
+    }
+
+    async fn flush(&mut self) -> Result<()> {
+        match &mut self.account {
+            Some(account) => account.flush().await,
+            None => Ok(()),
         }
-        .map(Progress::Exited)
     }
 
     /// Takes in one event. Returns how the command ended, if it has.
@@ -176,31 +230,44 @@ impl Events {
     }
 
     fn take(&mut self, stream: Stream, bytes: Vec<u8>) -> Result<()> {
-        let bytes = match &mut self.account {
-            Some(account) => account.redact(stream, bytes),
-            None => bytes,
+        let output = match &mut self.account {
+            Some(account) => account.redact(stream, &bytes),
+            None => Redacted { shown: bytes, recorded: Vec::new() },
         };
-        self.pass_on(stream, bytes)
+        self.pass_on(stream, output)
     }
 
-    /// Passes on what redaction had held back.
+    /// Ends the command's input and secrets, and passes on what redaction had held back.
     fn close_streams(&mut self) -> Result<()> {
+        self.line.window.close();
+        // The next host gets those bytes again, with what follows them.
+        if self.is_kept() && matches!(self.outcome, Some(Err(_))) {
+            return Ok(());
+        }
         let rests = self.account.as_mut().map(Account::close_streams);
         rests.into_iter().flatten().try_for_each(|(stream, rest)| self.pass_on(stream, rest))
     }
 
-    /// Cuts `bytes` at the output limit, and kills a command that goes past it.
-    fn pass_on(&mut self, stream: Stream, mut bytes: Vec<u8>) -> Result<()> {
+    /// Cuts `output` at the output limit, and kills a command that goes past it.
+    fn pass_on(&mut self, stream: Stream, output: Redacted) -> Result<()> {
+        let Redacted { shown: mut bytes, mut recorded } = output;
         if self.has_flooded() {
             return Ok(());
         }
         let room = self.room;
         self.room = room.and_then(|room| room.checked_sub(bytes.len() as u64));
         let last_room = room.filter(|_| self.room.is_none());
-        bytes.truncate(last_room.and_then(|room| room.try_into().ok()).unwrap_or(usize::MAX));
-        if !bytes.is_empty() {
-            self.account.iter_mut().try_for_each(|account| account.enter_output(stream, &bytes))?;
-            self.ready.push_back(Progress::Output(stream, bytes));
+        if let Some(len) = last_room.and_then(|room| room.try_into().ok()) {
+            // The log's marks are longer than a client's.
+            recorded.truncate(recorded.len().saturating_sub(bytes.len() - len));
+            bytes.truncate(len);
+        }
+        let advance = match &mut self.account {
+            Some(account) => account.enter_output(stream, &recorded)?,
+            None => None,
+        };
+        if !bytes.is_empty() || advance.is_some() {
+            self.ready.push_back(Piece::Output { stream, bytes, end: advance.unwrap_or(0) });
         }
         if last_room.is_some() {
             self.note(Limit::Output)?;
@@ -220,7 +287,7 @@ impl Events {
             return Ok(());
         }
         self.reached.push(limit);
-        self.account.iter().try_for_each(|account| account.enter_limit(limit))
+        self.account.iter_mut().try_for_each(|account| account.enter_limit(limit))
     }
 }
 

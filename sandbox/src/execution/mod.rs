@@ -1,5 +1,6 @@
 //! The host's end of a command that an agent runs, over any byte stream.
 
+mod controls;
 mod events;
 
 use std::io;
@@ -8,14 +9,17 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use bellglass_protocol::{
-    Control, Event, Exec, Exit, INPUT_WINDOW, MAX_CHUNK, Request, Stream, encode,
+    Control, Event, Exec, Exit, INPUT_WINDOW, MAX_CHUNK, MAX_KEPT_CHUNK, Receipt, Request, Stream,
+    encode,
 };
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout;
 
+pub use self::controls::Controls;
 pub use self::events::Events;
 use self::events::Line;
+pub(crate) use self::events::Piece;
 use crate::connection::{Connection, unexpected};
 use crate::machine::Ending;
 use crate::oversight::{Account, Tally};
@@ -31,6 +35,15 @@ pub struct Execution {
     pub stdin: Stdin,
     pub controls: Controls,
     pub events: Events,
+}
+
+/// Whether a command waits for another host when its connection is cut.
+pub(crate) enum Keeping {
+    No,
+    /// The agent keeps the command under this label, with the output that is not yet acknowledged.
+    WithOutput(String),
+    /// An agent of revision 1 keeps the command under this label, but no output that it has sent.
+    WithoutOutput(String),
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -50,35 +63,42 @@ impl Execution {
     /// Returns once the program is running. If the guest refuses, the error is a
     /// [`Failure`](bellglass_protocol::Failure).
     pub(crate) async fn start(connection: Connection, exec: Exec, ending: Ending) -> Result<Self> {
-        Self::start_on_record(connection, exec, None, ending, None).await
+        Self::start_on_record(connection, exec, Keeping::No, ending, None).await
     }
 
     /// The same, with the secrets in `account`, where all that the command does is entered.
     pub(crate) async fn start_on_record(
         mut connection: Connection,
         exec: Exec,
-        label: Option<String>,
+        keeping: Keeping,
         ending: Ending,
         mut account: Option<Account>,
     ) -> Result<Self> {
         let time_limit = exec.time_limit;
-        let secrets = account.as_mut().map(Account::take_values).unwrap_or_default();
-        let request = match label {
-            Some(label) => Request::ExecLabelled { exec, secrets, label },
-            None if secrets.is_empty() => Request::Exec(exec),
-            None => Request::ExecWithSecrets(exec, secrets),
+        let secrets = account.as_mut().and_then(Account::take_values);
+        let is_kept = matches!(keeping, Keeping::WithOutput(_));
+        let request = match (keeping, secrets) {
+            (Keeping::WithOutput(label), secrets) => Request::StartKept { exec, secrets, label },
+            (Keeping::WithoutOutput(label), secrets) => {
+                Request::ExecLabelled { exec, secrets: secrets.unwrap_or_default(), label }
+            }
+            (Keeping::No, Some(secrets)) => Request::ExecWithSecrets(exec, secrets),
+            (Keeping::No, None) => Request::Exec(exec),
         };
         let started = request_start(&mut connection, request, &ending).await;
         let ids = match &mut account {
             Some(account) => account.enter_start(started)?,
             None => started?,
         };
+        if let Some(account) = account.as_mut().filter(|_| is_kept) {
+            account.keep(ids.0, [0; 2], Receipt::default());
+        }
         Ok(Self::over(connection, ids, time_limit, ending, account))
     }
 
     /// For a command that is running. `ids` are its own and its first process's.
     pub(crate) fn over(
-        Connection { reader, writer }: Connection,
+        Connection { mut reader, writer }: Connection,
         ids: (u64, u32),
         time_limit: Option<Duration>,
         ending: Ending,
@@ -86,10 +106,12 @@ impl Execution {
     ) -> Self {
         let window = Arc::new(Semaphore::new(INPUT_WINDOW));
         let (input, queued_input) = mpsc::channel(1);
-        let (controls, queued_controls) = mpsc::unbounded_channel();
+        let controls = Controls::default();
+        if account.as_ref().is_some_and(Account::is_kept) {
+            reader.limit_reads(MAX_KEPT_CHUNK);
+        }
         let tally = account.as_ref().map(Account::tally);
-        let sender = tokio::spawn(send(writer, queued_controls, queued_input, tally));
-        let controls = Controls(controls);
+        let sender = tokio::spawn(send(writer, controls.clone(), queued_input, tally));
         let line =
             Line { reader, sender, window: window.clone(), controls: controls.clone(), ending };
         let events = Events::new(ids, line, time_limit, account);
@@ -145,17 +167,6 @@ impl Stdin {
     }
 }
 
-/// Sends signals, sizes and the like, ahead of any input that is waiting.
-#[derive(Clone)]
-pub struct Controls(mpsc::UnboundedSender<Control>);
-
-impl Controls {
-    /// Does nothing once the command has ended.
-    pub fn send(&self, control: Control) {
-        let _ = self.0.send(control);
-    }
-}
-
 /// Returns the command's id and its first process's.
 async fn request_start(
     connection: &mut Connection,
@@ -177,18 +188,19 @@ async fn request_start(
 /// One task owns the writing half, so that no cancelled caller can leave half a frame.
 async fn send(
     mut writer: Box<dyn AsyncWrite + Send + Unpin>,
-    mut controls: mpsc::UnboundedReceiver<Control>,
+    controls: Controls,
     mut input: mpsc::Receiver<Control>,
     tally: Option<Arc<Tally>>,
 ) -> io::Result<()> {
     loop {
         let control = tokio::select! {
             biased;
-            Some(control) = controls.recv() => control,
+            control = controls.next() => control,
             Some(control) = input.recv() => control,
-            else => return Ok(()),
         };
-        tally.iter().try_for_each(|tally| tally.enter(&control)).map_err(io::Error::other)?;
+        if let Some(tally) = &tally {
+            tally.enter_when_possible(&control).await.map_err(io::Error::other)?;
+        }
         writer.write_all(&encode(&control).map_err(io::Error::other)?).await?;
     }
 }

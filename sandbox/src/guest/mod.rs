@@ -10,8 +10,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use bellglass_audit::CommandKind;
-use bellglass_protocol::{Event, Exec, Reclaimed, Request, Usage};
+use bellglass_protocol::{
+    Event, Exec, FailureKind, MAX_KEPT_CHUNK, Receipt, Reclaimed, Replay, Request, Usage,
+};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
 pub use self::export::{Destination, ExportLimits, Screen, Staged};
@@ -19,7 +22,7 @@ pub use self::files::{Answers, FileWriter, Files};
 pub use self::transfer::Import;
 use crate::Size;
 use crate::connection::{Connection, unexpected};
-use crate::execution::{Events, Execution};
+use crate::execution::{Events, Execution, Keeping};
 use crate::limits::Limits;
 use crate::machine::Ending;
 use crate::oversight::{Account, Oversight};
@@ -39,6 +42,16 @@ pub struct Guest {
     pub(crate) output_limit: Option<Size>,
     /// Every sandbox's has it.
     pub(crate) oversight: Option<Arc<Oversight>>,
+    /// The agent's revision, once it has been asked. A paused guest keeps the agent that it had.
+    revision: Arc<OnceCell<u32>>,
+}
+
+/// A command that an earlier host left in the guest. All of it is the guest's word.
+pub(crate) struct Reclaim {
+    pub found: Reclaimed,
+    /// An agent of revision 1 sends no output again.
+    pub replay: Option<Replay>,
+    connection: Connection,
 }
 
 impl Guest {
@@ -53,7 +66,14 @@ impl Guest {
             Box::pin(async { stream.await.map(Connection::new) })
         };
         let (ending, defaults) = (Ending::channel().1, Process::default());
-        Self { dial: Arc::new(dial), ending, defaults, output_limit: None, oversight: None }
+        Self {
+            dial: Arc::new(dial),
+            ending,
+            defaults,
+            output_limit: None,
+            oversight: None,
+            revision: Arc::default(),
+        }
     }
 
     pub(crate) fn of_sandbox(self, ending: Ending, defaults: Process, limits: &Limits) -> Self {
@@ -87,7 +107,14 @@ impl Guest {
         exec.user = exec.user.or_else(|| user.clone());
         exec.dir = Some(self.resolve(exec.dir.as_deref().unwrap_or_default()));
 
-        let connection = self.connect().await?;
+        let keeping = async {
+            Ok(match label {
+                None => Keeping::No,
+                Some(label) if self.revision().await? > 1 => Keeping::WithOutput(label),
+                Some(label) => Keeping::WithoutOutput(label),
+            })
+        };
+        let (connection, keeping) = tokio::try_join!(self.connect(), keeping)?;
         let mut account = None;
         match &self.oversight {
             Some(oversight) => {
@@ -97,32 +124,69 @@ impl Guest {
             None => ensure!(secrets.is_empty(), "only a sandbox has secrets"),
         }
         let mut execution =
-            Execution::start_on_record(connection, exec, label, self.ending.clone(), account)
+            Execution::start_on_record(connection, exec, keeping, self.ending.clone(), account)
                 .await?;
         execution.events.limit_output(self.output_limit);
         Ok(execution)
     }
 
-    /// Takes over the first labelled command whose id is above `after`. `read` says from its label what
-    /// is to go on record. All of it is the guest's word.
-    pub(crate) async fn reclaim(
-        &self,
-        after: u64,
-        read: impl FnOnce(&str) -> Result<Exec>,
-    ) -> Result<Option<(Reclaimed, Execution)>> {
-        let (found, connection) = match self.request(&Request::Reclaim { after }).await? {
-            (Event::Reclaimed(found), connection) => (found, connection),
+    /// Finds the first labelled command whose id is above `after`.
+    pub(crate) async fn reclaim(&self, after: u64) -> Result<Option<Reclaim>> {
+        let replays = self.revision().await? > 1;
+        let request =
+            if replays { Request::ReclaimKept { after } } else { Request::Reclaim { after } };
+        let (found, mut connection) = match self.request(&request).await? {
+            (Event::Reclaimed(found), connection) if found.id > after => (found, connection),
             (Event::Done, _) => return Ok(None),
             (event, _) => return Err(unexpected(event)),
         };
+        let mut replay = None;
+        if replays {
+            connection.reader.limit_reads(MAX_KEPT_CHUNK);
+            match self.in_time(connection.receive()).await? {
+                Event::Replay(found) => replay = Some(found),
+                event => return Err(unexpected(event)),
+            }
+        }
+        Ok(Some(Reclaim { found, replay, connection }))
+    }
+
+    /// Takes over that command. `exec` goes on record, and what `receipt` covers is left out of its
+    /// output.
+    pub(crate) async fn carry_on(
+        &self,
+        Reclaim { found, replay, connection }: Reclaim,
+        mut exec: Exec,
+        receipt: Receipt,
+    ) -> Result<Execution> {
         let oversight = self.oversight.as_ref().context("only a sandbox keeps commands")?;
-        let mut account =
-            Account::open(oversight, CommandKind::Inherited, &mut read(&found.label)?, &[]).await?;
+        let mut account = Account::open(oversight, CommandKind::Inherited, &mut exec, &[]).await?;
         let ids = account.enter_start(Ok((found.id, found.pid)))?;
+        if let Some(replay) = replay {
+            account.keep(found.id, replay.start, receipt);
+        }
         let mut execution =
             Execution::over(connection, ids, None, self.ending.clone(), Some(account));
         execution.events.limit_output(self.output_limit);
-        Ok(Some((found, execution)))
+        Ok(execution)
+    }
+
+    /// Returns the label of a command whose output the guest keeps.
+    pub(crate) async fn label(&self, id: u64) -> Result<String> {
+        match self.request(&Request::Label { id }).await?.0 {
+            Event::Label(label) => Ok(label),
+            event => Err(unexpected(event)),
+        }
+    }
+
+    /// Returns the revision of the guest's agent, which says what requests it knows.
+    pub(crate) async fn revision(&self) -> Result<u32> {
+        let ask = async || match self.request(&Request::Revision).await?.0 {
+            Event::Revision(revision) => Ok(revision),
+            Event::Failed(failure) if failure.kind == FailureKind::BadRequest => Ok(1),
+            event => Err(unexpected(event)),
+        };
+        self.revision.get_or_try_init(ask).await.copied()
     }
 
     /// Kills a command, or what it left running. It is no error if nothing of it is left.

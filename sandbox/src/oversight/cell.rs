@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use bellglass_audit::CommandKind;
+use bellglass_egress::secrets::Redacted;
 use bellglass_protocol::{Exec, Exit, SecretValue, Stream};
 
 use super::{Account, Oversight};
@@ -44,7 +45,8 @@ impl Cell {
             Account::open(oversight, CommandKind::Cell, &mut exec, order.secrets).await?;
 
         let placeholders = exec.env.split_off(order.variables.len());
-        let values = account.take_values().into_iter().filter(|secret| secret.in_environment);
+        let values =
+            account.take_values().into_iter().flatten().filter(|secret| secret.in_environment);
         let values = values.map(|SecretValue { name, value, .. }| (name.into_bytes(), value));
         let mut granted = Variables::new();
         for (name, value) in placeholders.into_iter().chain(values) {
@@ -66,20 +68,23 @@ impl Cell {
 
     /// Gives as much of the stream as is on record and fit to show.
     pub async fn enter_output(&mut self, stream: Stream, text: String) -> Result<String> {
-        let bytes = self.account.redact(stream, text.into());
-        self.enter(stream, &bytes).await
+        let output = self.account.redact(stream, text.as_bytes());
+        self.enter(stream, output).await
     }
 
-    /// For the text of a result or of an error, which is whole and has been redacted.
+    /// For the text of a result or of an error, which is whole and not yet redacted.
     pub async fn enter_value(&mut self, stream: Stream, text: &str) -> Result<()> {
-        self.enter(stream, format!("{text}\n").as_bytes()).await.map(drop)
+        let mut recorded = Vec::from(text);
+        self.oversight.egress.vault().redactor().redact_record(&mut recorded);
+        recorded.push(b'\n');
+        self.enter(stream, Redacted { shown: Vec::new(), recorded }).await.map(drop)
     }
 
     /// Revokes its secrets, and gives what was held back of each stream.
     pub async fn close_streams(&mut self) -> Result<Vec<(Stream, String)>> {
         let mut rests = Vec::new();
         for (stream, rest) in self.account.close_streams() {
-            rests.push((stream, self.enter(stream, &rest).await?));
+            rests.push((stream, self.enter(stream, rest).await?));
         }
         Ok(rests)
     }
@@ -95,11 +100,11 @@ impl Cell {
         let _ = self.account.enter_end(Err(anyhow::anyhow!("{why}")));
     }
 
-    async fn enter(&mut self, stream: Stream, bytes: &[u8]) -> Result<String> {
-        if !bytes.is_empty() {
+    async fn enter(&mut self, stream: Stream, output: Redacted) -> Result<String> {
+        if !output.recorded.is_empty() {
             self.account.pace().await;
-            self.account.enter_output(stream, bytes)?;
+            self.account.enter_output(stream, &output.recorded)?;
         }
-        Ok(String::from_utf8_lossy(bytes).into_owned())
+        Ok(String::from_utf8_lossy(&output.shown).into_owned())
     }
 }

@@ -1,19 +1,22 @@
 //! One command's entries in the log, its secrets, and the redaction of its output.
 
 use std::mem;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use bellglass_audit::{self as audit, CommandKind, Event, Log, Refused, Text};
-use bellglass_egress::{Granted, Redacting, Step};
-use bellglass_protocol::{Control, Exec, Exit, SECRETS_FOLDER, SecretValue, Stream};
+use bellglass_audit::{self as audit, CommandKind, Event, Log, OutputSource, Refused, Text};
+use bellglass_egress::secrets::{Redacted, RedactingOutput};
+use bellglass_egress::{Granted, Step};
+use bellglass_protocol::{Control, Exec, Exit, Receipt, SECRETS_FOLDER, SecretValue, Stream};
 use rustix::process::Signal;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
+use super::positions::LoggedOutput;
 use super::{Oversight, limit_event};
 use crate::limits::Limit;
+use crate::text::CUT;
 
 /// Output is kept in at most this many records, however little each holds.
 const MAX_PIECES: u32 = 20_000;
@@ -24,6 +27,9 @@ const ECHO_DELAY: Duration = Duration::from_millis(100);
 /// How long an exit waits for its programs' records, if the guest is slow with them.
 const PROGRAMS_LIMIT: Duration = Duration::from_secs(120);
 
+/// How often a record is tried again while the log cannot be written, as on a full disk.
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+
 const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 
 /// Is closed when dropped, so that a command which nobody waits for has an end too.
@@ -31,8 +37,10 @@ pub struct Account {
     oversight: Arc<Oversight>,
     tally: Arc<Tally>,
     step: Step,
-    values: Vec<SecretValue>,
-    streams: [Redacting; 2],
+    /// The real values for the command. It is `None` if the command has no secret of any kind.
+    values: Option<Vec<SecretValue>>,
+    streams: [RedactingOutput; 2],
+    kept: Option<Kept>,
     is_on_terminal: bool,
     last_output: Instant,
     written: [u64; 2],
@@ -41,6 +49,17 @@ pub struct Account {
     /// The position in the guest's journal at the command's exit.
     programs_through: u64,
     is_open: bool,
+}
+
+/// The positions in the streams of a command whose output the guest keeps.
+struct Kept {
+    /// The guest's id for the command.
+    id: u64,
+    received: [u64; 2],
+    /// How far each stream has been passed on towards a client.
+    passed: [u64; 2],
+    /// The records that wait for [`Account::flush`].
+    unwritten: Vec<Event>,
 }
 
 /// The part that sees what goes to the command.
@@ -54,16 +73,30 @@ pub struct Tally {
 impl Tally {
     /// Comes before `control` is sent.
     pub fn enter(&self, control: &Control) -> Result<(), Refused> {
-        let signal = match control {
-            Control::Signal(signal) => *signal,
-            Control::Kill => Signal::KILL.as_raw(),
-            Control::Input(bytes) => {
-                self.stdin_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-                return Ok(());
-            }
-            Control::InputEnd | Control::Resize(_) | Control::CloseOutput(_) => return Ok(()),
-        };
+        if let Control::Input(bytes) = control {
+            self.stdin_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        }
+        let Some(signal) = signal_of(control) else { return Ok(()) };
         self.log.write(Event::Signalled { command: self.command, signal }).map(drop)
+    }
+
+    /// Does the same, but waits while the log cannot be written, and then for the disk.
+    pub async fn enter_when_possible(&self, control: &Control) -> Result<(), Refused> {
+        while let Err(refusal) = self.enter(control) {
+            if self.log.is_closed() {
+                return Err(refusal);
+            }
+            sleep(RETRY_DELAY).await;
+        }
+        if signal_of(control).is_some() { self.log.wait_for_disk().await } else { Ok(()) }
+    }
+}
+
+fn signal_of(control: &Control) -> Option<i32> {
+    match control {
+        Control::Signal(signal) => Some(*signal),
+        Control::Kill => Some(Signal::KILL.as_raw()),
+        _ => None,
     }
 }
 
@@ -101,24 +134,73 @@ impl Account {
             };
             exec.env.push((variable.into(), text.into()));
         }
-        Ok(Self {
+        let account = Self {
             oversight: oversight.clone(),
             tally: Arc::new(Tally { log: log.clone(), command, stdin_bytes: 0.into() }),
             step,
-            values,
-            streams: STREAMS.map(|_| egress.vault().redactor().stream()),
+            values: (!secrets.is_empty()).then_some(values),
+            streams: STREAMS.map(|_| egress.vault().redactor().output()),
+            kept: None,
             is_on_terminal: exec.terminal.is_some(),
             last_output: Instant::now(),
             written: [0; 2],
             room: Some((oversight.policy().audit.output_cap, MAX_PIECES)),
             programs_through: 0,
             is_open: true,
-        })
+        };
+        log.wait_for_disk().await?;
+        Ok(account)
     }
 
-    /// The real values that the command is to get.
-    pub fn take_values(&mut self) -> Vec<SecretValue> {
-        mem::take(&mut self.values)
+    /// Returns the real values that the command is to get, or `None` if it has no secrets at all.
+    pub fn take_values(&mut self) -> Option<Vec<SecretValue>> {
+        self.values.take()
+    }
+
+    /// Follows the positions of a command whose output the guest keeps. The guest's streams go on
+    /// from `start`, and what `receipt` covers is not shown or logged again.
+    pub fn keep(&mut self, id: u64, start: [u64; 2], receipt: Receipt) {
+        let logged = logged_output(&self.oversight).of(id);
+        for (index, stream) in self.streams.iter_mut().enumerate() {
+            let len_to =
+                |end: u64| end.saturating_sub(start[index]).try_into().unwrap_or(usize::MAX);
+            let delivered = receipt.delivered[index];
+            stream.skip(
+                len_to(delivered),
+                len_to(delivered.max(receipt.logged[index]).max(logged[index])),
+            );
+        }
+        self.kept =
+            Some(Kept { id, received: start, passed: receipt.delivered, unwritten: Vec::new() });
+    }
+
+    pub fn is_kept(&self) -> bool {
+        self.kept.is_some()
+    }
+
+    /// Writes a kept command's records, and waits while the log cannot take them. Nothing that they
+    /// record may be shown before. Loses nothing if cancelled.
+    pub async fn flush(&mut self) -> Result<()> {
+        let (oversight, Some(kept)) = (&self.oversight, &mut self.kept) else { return Ok(()) };
+        while !kept.unwritten.is_empty() {
+            // A snapshot notes how much output is logged, which must hold until the guest is copied.
+            let no_snapshot = oversight.granting.read().await;
+            match oversight.log.write_all(kept.unwritten.clone()) {
+                Ok(_) => {
+                    kept.unwritten = Vec::new();
+                    let mut logged = logged_output(oversight);
+                    (0..2).for_each(|index| logged.advance(kept.id, index, kept.passed[index]));
+                }
+                Err(refusal) if oversight.log.is_closed() => {
+                    return Err(oversight.explain(refusal.into()));
+                }
+                Err(_) => {
+                    drop(no_snapshot);
+                    sleep(RETRY_DELAY).await;
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn tally(&self) -> Arc<Tally> {
@@ -139,12 +221,12 @@ impl Account {
     }
 
     /// Gives as much of the stream as is now known to be fit to show.
-    pub fn redact(&mut self, stream: Stream, bytes: Vec<u8>) -> Vec<u8> {
-        if self.oversight.egress.vault().redactor().is_idle() {
-            return bytes;
+    pub fn redact(&mut self, stream: Stream, bytes: &[u8]) -> Redacted {
+        if let Some(Kept { received, .. }) = &mut self.kept {
+            received[index(stream)] = received[index(stream)].saturating_add(bytes.len() as u64);
         }
         self.last_output = Instant::now();
-        self.streams[index(stream)].push(&bytes)
+        self.streams[index(stream)].push(bytes)
     }
 
     /// When to [`Account::release`], if no more output comes.
@@ -153,7 +235,7 @@ impl Account {
             .then(|| self.last_output + ECHO_DELAY)
     }
 
-    pub fn release(&mut self) -> Vec<u8> {
+    pub fn release(&mut self) -> Redacted {
         self.streams[0].release()
     }
 
@@ -165,12 +247,38 @@ impl Account {
     }
 
     /// The command has exited: revokes its secrets, and gives what was held back of each stream.
-    pub fn close_streams(&mut self) -> [(Stream, Vec<u8>); 2] {
+    pub fn close_streams(&mut self) -> [(Stream, Redacted); 2] {
         self.step = Step::default();
         STREAMS.map(|stream| (stream, self.streams[index(stream)].finish()))
     }
 
-    pub fn enter_output(&mut self, stream: Stream, bytes: &[u8]) -> Result<()> {
+    /// Logs what redaction has just let through. If that has advanced a kept command's stream, it
+    /// returns the new position.
+    pub fn enter_output(&mut self, stream: Stream, recorded: &[u8]) -> Result<Option<u64>> {
+        let index = index(stream);
+        let source = self.kept.as_ref().map(|kept| OutputSource {
+            id: kept.id,
+            end: kept.received[index].saturating_sub(self.streams[index].held_len() as u64),
+        });
+        if !recorded.is_empty() {
+            self.write_output(stream, recorded, source)?;
+        }
+        let (Some(OutputSource { end, .. }), Some(kept)) = (source, &mut self.kept) else {
+            return Ok(None);
+        };
+        if end <= kept.passed[index] {
+            return Ok(None);
+        }
+        kept.passed[index] = end;
+        Ok(Some(end))
+    }
+
+    fn write_output(
+        &mut self,
+        stream: Stream,
+        bytes: &[u8],
+        source: Option<OutputSource>,
+    ) -> Result<()> {
         self.written[index(stream)] += bytes.len() as u64;
         let Some((room, pieces)) = self.room else { return Ok(()) };
         let (command, len) =
@@ -181,13 +289,13 @@ impl Account {
             command,
             stream,
             data: bytes[..len].into(),
-            source: None,
+            source,
         });
         let capped = self.room.is_none().then_some(Event::OutputCapped { command });
         output.into_iter().chain(capped).try_for_each(|event| self.write(event))
     }
 
-    pub fn enter_limit(&self, limit: Limit) -> Result<()> {
+    pub fn enter_limit(&mut self, limit: Limit) -> Result<()> {
         self.write(limit_event(limit, Some(self.tally.command)))
     }
 
@@ -203,6 +311,7 @@ impl Account {
 
     /// Gives `outcome` back fit to show, unless it cannot be put on record.
     pub fn enter_end(&mut self, outcome: Result<Exit>) -> Result<Exit> {
+        let error = outcome.as_ref().err().map(|error| self.describe(error));
         let outcome = outcome.map_err(|error| self.oversight.explain(error));
         if !mem::replace(&mut self.is_open, false) {
             return outcome;
@@ -214,7 +323,7 @@ impl Account {
             status: if let Some(Exit::Code(code)) = exit { Some(code) } else { None },
             signal: if let Some(Exit::Signal(signal)) = exit { Some(signal) } else { None },
             timed_out: exit == Some(Exit::TimedOut),
-            error: outcome.as_ref().err().map(|error| format!("{error:#}").into()),
+            error,
             stdin_bytes: self.tally.stdin_bytes.load(Ordering::Relaxed),
             stdout_bytes: self.written[0],
             stderr_bytes: self.written[1],
@@ -222,7 +331,26 @@ impl Account {
         outcome.and_then(|exit| written.map(|()| exit))
     }
 
-    fn write(&self, event: Event) -> Result<()> {
+    /// Returns an error's words for the log, with the log's own marks in place of secrets.
+    fn describe(&self, error: &anyhow::Error) -> Text {
+        if let Some(why) = self.oversight.halted.get() {
+            return format!("the sandbox was stopped: {why}").into();
+        }
+        let mut words = format!("{error:#}").into_bytes();
+        let redactor = self.oversight.egress.vault().redactor();
+        redactor.redact_record(&mut words);
+        // Where a guest's words were cut short, they may end in part of a secret.
+        let words = String::from_utf8_lossy(&words);
+        let mut parts = Vec::from_iter(words.split(CUT).map(Vec::from));
+        parts.iter_mut().for_each(|part| redactor.redact_record(part));
+        parts.join(CUT.as_bytes()).into()
+    }
+
+    fn write(&mut self, event: Event) -> Result<()> {
+        if let Some(kept) = &mut self.kept {
+            kept.unwritten.push(event);
+            return Ok(());
+        }
         self.tally
             .log
             .write(event)
@@ -236,7 +364,14 @@ impl Drop for Account {
         if self.is_open {
             let _ = self.enter_end(Err(anyhow::anyhow!("its caller stopped waiting for it")));
         }
+        if let Some(kept) = self.kept.take().filter(|kept| !kept.unwritten.is_empty()) {
+            let _ = self.tally.log.write_all(kept.unwritten);
+        }
     }
+}
+
+fn logged_output(oversight: &Oversight) -> MutexGuard<'_, LoggedOutput> {
+    oversight.logged.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn index(stream: Stream) -> usize {

@@ -6,8 +6,10 @@
 mod amendment;
 pub mod cell;
 mod command;
+pub mod custody;
 mod journal;
 mod overseer;
+mod positions;
 mod remains;
 mod transfer;
 
@@ -24,6 +26,7 @@ pub use self::command::{Account, Tally};
 pub use self::journal::unrecorded;
 use self::journal::{Hold, Journal};
 pub use self::overseer::{Origin, Overseer, Setting};
+use self::positions::LoggedOutput;
 pub use self::remains::Remains;
 pub use self::transfer::Transfer;
 use crate::denials::Denials;
@@ -48,6 +51,8 @@ pub struct Oversight {
     journal: Journal,
     /// Taken to grant secrets, and kept for a whole snapshot, so that none slips into it unseen.
     granting: Arc<RwLock<()>>,
+    /// How much of each kept command's output is in the log.
+    logged: Mutex<LoggedOutput>,
     /// The limits that are on record as having slowed it down.
     slowed_by: Mutex<Vec<Limit>>,
     /// Why we killed the guest.
@@ -65,6 +70,11 @@ pub struct Heritage {
     /// The real values that the guest was given. Its memory may hold them, so they must be redacted
     /// for as long as any copy of it runs.
     pub values: Vec<Vec<u8>>,
+    /// The names of those values' secrets.
+    #[serde(default)]
+    value_names: Vec<String>,
+    #[serde(default)]
+    logged: LoggedOutput,
 }
 
 impl Heritage {
@@ -109,6 +119,8 @@ impl Oversight {
             journal,
             bindings: self.egress.bindings(),
             values: self.egress.vault().given_values(),
+            value_names: self.egress.vault().given_names(),
+            logged: self.logged.lock().unwrap_or_else(PoisonError::into_inner).clone(),
         };
         Ok((heritage, Held { _journal, _grants }))
     }

@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::journal::{Feed, Journal, LOG_RETRY_DELAY};
-use super::{Heritage, Oversight, Remains};
+use super::{Heritage, Oversight, Remains, custody};
 use crate::freezer::{FreezeReason, Freezer};
 use crate::limits::Limit;
 use crate::machine::{Ending, Killer};
@@ -109,9 +109,12 @@ impl Overseer {
             bytes_per_second: setting.traits.limits.net_rate.map(|rate| rate.0),
             bindings: bindings.cloned().unwrap_or_default(),
         });
+        let egress = egress.and_then(|egress| {
+            custody::attach(home, egress.vault(), heritage, remains).map(|()| egress)
+        });
+        let logged = heritage.map(|it| &it.logged).or(remains.map(|it| &it.logged));
         let egress =
             egress.inspect_err(|error| unstarted.close(&log, EndReason::Failed, Some(error)))?;
-        heritage.iter().for_each(|heritage| egress.vault().inherit(&heritage.values));
         if let Origin::Fork { parent: Some(parent), .. } = origin {
             egress.vault().redactor().learn_from(parent.egress.vault().redactor());
         }
@@ -121,6 +124,7 @@ impl Overseer {
             log,
             egress,
             granting,
+            logged: logged.cloned().unwrap_or_default().into(),
             slowed_by,
             halted,
             is_closed,

@@ -1,15 +1,16 @@
 //! What is left of a sandbox's oversight when its daemon is killed: its log, and what that says.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::BufReader;
+use std::io::BufRead;
+use std::mem;
 
 use anyhow::{Context, Result, ensure};
-use bellglass_audit::{EndReason, Event, Log, Reader, Record, SandboxId, Store};
-use bellglass_egress::{Bindings, rebind};
+use bellglass_audit::{Event, Log, Reader, Record, SandboxId, Store};
+use bellglass_egress::{Bindings, Vault, rebind};
 use bellglass_policy::{Delivery, Name};
 
 use super::journal::Mark;
+use super::positions::LoggedOutput;
 use crate::Policy;
 
 const WHY: &str = "the daemon died";
@@ -18,9 +19,13 @@ pub struct Remains {
     pub(super) log: Log,
     pub(super) bindings: Bindings,
     pub(super) last_logged: Option<Mark>,
+    pub(super) logged: LoggedOutput,
+    /// The grants that have no end in the log, each with its secret's name.
+    grants: Vec<(u64, String)>,
+    has_held_value: bool,
 }
 
-/// Of the time since the guest was last started.
+/// What a log says of the time since its guest was last started.
 #[derive(Default)]
 struct Recollection {
     /// How much each command that has no end has written, to stdout and to stderr.
@@ -29,11 +34,13 @@ struct Recollection {
     has_held_value: bool,
     names: Vec<Name>,
     last_logged: Option<Mark>,
+    /// This alone covers the guest's whole life, as its commands' positions do.
+    logged: LoggedOutput,
 }
 
 impl Remains {
-    /// Takes over the log, and closes in it what the death cut off. `bindings` are those that the guest
-    /// started with. Blocks.
+    /// Takes over the log, and ends in it the commands that the death cut off. `bindings` are those
+    /// that the guest started with. After a failure the log stays open for another attempt. It blocks.
     pub fn gather(
         store: &Store,
         id: SandboxId,
@@ -43,23 +50,36 @@ impl Remains {
         let log =
             store.take_over(id, policy.audit.terms)?.context("its log is closed or damaged")?;
         let gather = || {
-            let past =
-                Recollection::read(Reader::new(BufReader::new(File::open(store.path(id))?)))?;
-            log.write_all(past.loose_ends())?;
-            // The value went with the daemon, and so could no longer be redacted.
-            ensure!(!past.has_held_value, "it has held a secret's real value");
+            let past = Recollection::read(store.read(id)?)?;
+            log.write_all(past.cut_off_commands())?;
             log.write(Event::Adopted { policy: policy.summary() })?;
-            Ok(past)
+            anyhow::Ok(past)
         };
-        let past = gather().inspect_err(|error| {
-            let _ = log.end(EndReason::Abandoned, Some(format!("{error:#}").into()));
-        })?;
-        Ok(Self { log, bindings: rebind(bindings, &past.names), last_logged: past.last_logged })
+        let past = gather().inspect_err(|_| log.detach())?;
+        Ok(Self {
+            log,
+            bindings: rebind(bindings, &past.names),
+            last_logged: past.last_logged,
+            logged: past.logged,
+            grants: past.grants.into_iter().collect(),
+            has_held_value: past.has_held_value,
+        })
+    }
+
+    /// Has `vault` redact the values that the guest was given, and revoke what the death left granted.
+    pub(super) fn restore_secrets(&self, vault: &Vault) -> Result<()> {
+        vault.restore_given()?;
+        ensure!(
+            !self.has_held_value || vault.has_given_value(),
+            "it has held a secret's real value, which is missing from secrets/given in the state \
+             folder, so its output could not be redacted"
+        );
+        vault.end_grants(self.grants.clone(), WHY)
     }
 }
 
 impl Recollection {
-    fn read(mut log: Reader<BufReader<File>>) -> Result<Self> {
+    fn read(mut log: Reader<impl BufRead>) -> Result<Self> {
         let mut past = Self::default();
         while let Some((record, _)) = log.next_record()? {
             past.add(record);
@@ -70,9 +90,14 @@ impl Recollection {
     fn add(&mut self, Record { seq, event, .. }: Record) {
         self.last_logged = Mark::of(&event).or(self.last_logged);
         match event {
-            Event::Resumed { .. } => *self = Self::default(),
+            Event::Resumed { .. } => {
+                *self = Self { logged: mem::take(&mut self.logged), ..Self::default() }
+            }
             Event::CommandRequested { .. } => _ = self.commands.insert(seq, [0; 2]),
-            Event::Output { command, stream, data, .. } => {
+            Event::Output { command, stream, data, source } => {
+                if let Some(source) = source {
+                    self.logged.advance(source.id, stream as usize, source.end);
+                }
                 let written = self.commands.get_mut(&command);
                 written.into_iter().for_each(|it| it[stream as usize] += data.0.len() as u64);
             }
@@ -92,24 +117,16 @@ impl Recollection {
         }
     }
 
-    fn loose_ends(&self) -> impl Iterator<Item = Event> {
-        let grants = self.grants.iter().cloned().map(|(grant, secret)| Event::SecretRevoked {
-            secret,
-            grant,
-            reason: WHY.into(),
-            leaked_to: None,
-        });
-        grants.chain(self.commands.iter().map(|(&command, &[stdout_bytes, stderr_bytes])| {
-            Event::CommandEnded {
-                command,
-                status: None,
-                signal: None,
-                timed_out: false,
-                error: Some(WHY.into()),
-                stdin_bytes: 0,
-                stdout_bytes,
-                stderr_bytes,
-            }
-        }))
+    fn cut_off_commands(&self) -> impl Iterator<Item = Event> {
+        self.commands.iter().map(|(&command, &[stdout_bytes, stderr_bytes])| Event::CommandEnded {
+            command,
+            status: None,
+            signal: None,
+            timed_out: false,
+            error: Some(WHY.into()),
+            stdin_bytes: 0,
+            stdout_bytes,
+            stderr_bytes,
+        })
     }
 }

@@ -33,7 +33,7 @@ pub mod pool;
 mod ports;
 mod problem;
 mod quarantine;
-mod report;
+pub(crate) mod report;
 mod routes;
 mod server;
 pub mod templates;
@@ -56,6 +56,7 @@ use tokio::net::TcpListener;
 use self::database::Database;
 pub use self::domain::Domain;
 use self::fleet::Fleet;
+use crate::oversight::custody;
 use crate::{Home, Installation, Size};
 
 const LOCK: &str = "lock";
@@ -116,6 +117,7 @@ pub async fn serve(
     fleet.installation.home.write(&folder.join(URL), url.as_bytes())?;
     fleet.recover().await?;
     let _ = templates::recover(&fleet).inspect_err(report::error);
+    tokio::spawn(custody::keep_revoking(fleet.installation.home.clone()));
     let keeper = fleet.clone();
     tokio::spawn(async move { keeper.pools.keep().await });
     report::event(

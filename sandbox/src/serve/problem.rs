@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use bellglass_egress::secrets::MintRateExceeded;
 use bellglass_protocol::{Failure, FailureKind};
 use hyper::StatusCode;
 use hyper::header::{HeaderValue, RETRY_AFTER};
@@ -107,6 +108,9 @@ impl Problem {
 /// A guest's refusal is about the tenant's own sandbox, and is passed on. No other error is.
 impl From<anyhow::Error> for Problem {
     fn from(error: anyhow::Error) -> Self {
+        if error.is::<MintRateExceeded>() {
+            return Self::overloaded(format!("{error:#}"));
+        }
         let Some(Failure { kind, .. }) = error.downcast_ref() else {
             return Self::internal(&error);
         };

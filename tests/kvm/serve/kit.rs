@@ -109,7 +109,7 @@ pub fn start_message(script: &str) -> Vec<u8> {
     frame(&json!({ "process": { "cmd": "sh", "args": ["-c", script] } }))
 }
 
-fn frame(message: &Value) -> Vec<u8> {
+pub fn frame(message: &Value) -> Vec<u8> {
     let json = message.to_string();
     [&[0], &u32::try_from(json.len()).unwrap().to_be_bytes()[..], json.as_bytes()].concat()
 }

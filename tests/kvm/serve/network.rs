@@ -170,7 +170,7 @@ fn an_update_cuts_at_once_and_outlasts_a_fork_a_pause_and_a_restart() {
         assert_eq!(reach(&daemon, sandbox), "b trusting");
         assert_eq!(sandbox.shell(&daemon, &format!("echo {VALUE}")), "[REDACTED]\n");
         let log = sandbox.log();
-        assert!(log.text.contains("echo [REDACTED]") && !log.text.contains(VALUE));
+        assert!(log.text.contains("echo [REDACTED:project.mine:") && !log.text.contains(VALUE));
     }
     update(&daemon, &child, json!({})).expect(204, "");
     update(&daemon, &parent, json!({ "allow_internet_access": false })).expect(204, "");

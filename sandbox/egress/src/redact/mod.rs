@@ -6,19 +6,21 @@
 //! own output could so learn it byte by byte. That is therefore done only for values that it has.
 
 pub mod forms;
+mod marks;
+mod output;
 mod search;
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
-use std::mem;
-use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 
+use self::marks::{Audience, Hidden, Marker, View};
+pub use self::output::{Redacted, RedactingOutput};
 use self::search::{Literals, Patterns};
+use crate::secrets::Store;
 use crate::{Value, lock};
-
-const MARK: &[u8] = b"[REDACTED]";
 
 /// Past this, the oldest that is no longer granted is forgotten.
 pub const MAX_VALUES: usize = 256;
@@ -27,10 +29,11 @@ pub const MAX_VALUES: usize = 256;
 const TELLING_START: usize = 8;
 
 /// Knows every value that a sandbox has been granted, and its policy's patterns.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Redactor {
     known: Arc<Mutex<Known>>,
     patterns: Option<Arc<Mutex<Patterns>>>,
+    store: Arc<OnceLock<Store>>,
 }
 
 #[derive(Default)]
@@ -48,7 +51,7 @@ impl Known {
         [self.literals.clone(), self.lent.clone()]
     }
 
-    fn add(&mut self, values: Vec<Value>) {
+    fn add(&mut self, values: Vec<Value>, marker: &Marker) {
         let mut has_news = false;
         for value in values {
             let is_same = |it: &Value| it.expose() == value.expose();
@@ -62,8 +65,7 @@ impl Known {
             {
                 self.values.remove(oldest);
             }
-            let forms = self.values.iter().flat_map(|value| forms::of(value.expose()));
-            self.literals = Some(Arc::new(Literals::new(forms)));
+            self.literals = Some(Literals::new(&self.values, |value| marker.for_operator(value)));
         }
     }
 }
@@ -71,49 +73,84 @@ impl Known {
 impl Redactor {
     pub(crate) fn new(patterns: &[String]) -> Result<Self> {
         let patterns = (!patterns.is_empty()).then(|| Patterns::new(patterns)).transpose()?;
-        Ok(Self { known: Arc::default(), patterns: patterns.map(Mutex::new).map(Arc::new) })
+        Ok(Self { patterns: patterns.map(Mutex::new).map(Arc::new), ..Self::default() })
+    }
+
+    /// Returns a redactor for one value alone, which also hides a start of it that ends a text.
+    pub(crate) fn of_one(value: &Value) -> Self {
+        let redactor = Self::default();
+        redactor.learn(value);
+        redactor.note_given(std::slice::from_ref(value));
+        redactor
+    }
+
+    /// Sets where the key for the marks in records comes from.
+    pub(crate) fn set_store(&self, store: Store) {
+        self.store.get_or_init(|| store);
+    }
+
+    pub(crate) fn store(&self) -> Option<Store> {
+        self.store.get().cloned()
+    }
+
+    fn marker(&self) -> Marker {
+        Marker(self.store())
     }
 
     pub(crate) fn learn(&self, value: &Value) {
-        lock(&self.known).add(vec![value.clone()]);
+        lock(&self.known).add(vec![value.clone()], &self.marker());
     }
 
     /// Replaces a tenant's values. Streams run on meanwhile.
     pub(crate) fn learn_lent<'a>(&self, values: impl Iterator<Item = &'a Value>) {
-        let literals = Literals::new(values.flat_map(|value| forms::of(value.expose())));
-        lock(&self.known).lent = Some(Arc::new(literals));
+        let literals = Literals::new(values, |value| self.marker().for_tenant(value));
+        lock(&self.known).lent = Some(literals);
     }
 
     /// Says which of the values that it has learnt are in the guest.
     pub(crate) fn note_given(&self, values: &[Value]) {
-        let literals = Literals::new(values.iter().flat_map(|value| forms::of(value.expose())));
-        lock(&self.known).given = Some(Arc::new(literals));
+        let literals = Literals::new(values, |value| self.marker().for_operator(value));
+        lock(&self.known).given = Some(literals);
     }
 
     /// For a guest that was copied from `other`'s, and may hold what that one did.
     pub fn learn_from(&self, other: &Self) {
-        let copies = lock(&other.known).values.iter().map(|it| Value::new(it.expose())).collect();
-        lock(&self.known).add(copies);
+        let copy = |value: &Value| Value::named(value.name(), value.expose());
+        let copies = lock(&other.known).values.iter().map(copy).collect();
+        lock(&self.known).add(copies, &self.marker());
     }
 
-    /// For a text that is whole.
+    /// Redacts a whole text that a client will see.
     pub fn redact(&self, text: &mut Vec<u8>) {
+        self.redact_for(Audience::Client, text);
+    }
+
+    /// Redacts a whole text for the audit log.
+    pub fn redact_record(&self, text: &mut Vec<u8>) {
+        self.redact_for(Audience::Log, text);
+    }
+
+    /// Redacts a host, a program's path or the like for the audit log. A tenant's secret hides none.
+    pub(crate) fn redact_name(&self, name: &mut Vec<u8>) {
+        self.redact_for(Audience::LogNames, name);
+    }
+
+    fn redact_for(&self, audience: Audience, text: &mut Vec<u8>) {
         if !self.is_idle() {
-            let mut stream = self.stream();
-            *text = [stream.push(text), stream.finish()].concat();
+            [*text] = Scan::new(self.clone()).advance(text, true, &mut [View::new(audience)]);
         }
     }
 
-    /// For output that people and logs will see.
-    pub fn stream(&self) -> Redacting {
-        Redacting { redactor: self.clone(), is_for_guest: false, state: State::default() }
+    /// Begins a stream of a command's output.
+    pub fn output(&self) -> RedactingOutput {
+        RedactingOutput::new(self.clone())
     }
 
     /// For what the guest will see. It keeps the length, and hides only whole values: hiding the
     /// start of one would confirm a guess at it.
     pub(crate) fn scrubbing(&self) -> Redacting {
-        let redactor = Self { known: self.known.clone(), patterns: None };
-        Redacting { redactor, is_for_guest: true, state: State::default() }
+        let scan = Scan::new(Self { patterns: None, ..self.clone() });
+        Redacting { scan, view: [View::new(Audience::Guest)] }
     }
 
     /// Whether there is nothing to look for.
@@ -122,116 +159,120 @@ impl Redactor {
     }
 }
 
+/// Scrubs a stream that is on its way to the guest.
 pub struct Redacting {
-    redactor: Redactor,
-    is_for_guest: bool,
-    state: State,
-}
-
-#[derive(Default)]
-struct State {
-    held: Vec<u8>,
-    /// What has gone out before `held`, as far as it could begin a value that the guest lacks.
-    passed: Vec<u8>,
-    /// The parts of `held` that are known to be secret.
-    hidden: Vec<Range<usize>>,
-    // These two count bytes at the start of `held`.
-    /// Let out by [`Redacting::release`].
-    released: usize,
-    /// Already searched for the start of a pattern.
-    searched: usize,
-    /// The byte before `held`, and whether it was hidden.
-    last: Option<(u8, bool)>,
+    scan: Scan,
+    view: [View; 1],
 }
 
 impl Redacting {
     pub fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
-        self.state.held.extend(bytes);
-        self.drain(false)
+        let [scrubbed] = self.scan.advance(bytes, false, &mut self.view);
+        scrubbed
     }
 
     /// Gives the rest. After it, a new stream begins.
     pub fn finish(&mut self) -> Vec<u8> {
-        let rest = self.drain(true);
-        self.state = State::default();
+        let [rest] = self.scan.advance(&[], true, &mut self.view);
         rest
     }
+}
 
-    pub fn is_holding(&self) -> bool {
-        self.state.held.len() > self.state.released
+/// The search for secrets in one stream.
+struct Scan {
+    redactor: Redactor,
+    held: Vec<u8>,
+    /// What has gone out before `held`, as far as it could begin a value that the guest lacks.
+    passed: Vec<u8>,
+    /// The parts of `held` that are known to be secret.
+    hidden: Vec<Hidden>,
+    /// How many bytes of `held` have been searched for the start of a pattern.
+    searched: usize,
+    /// The byte before `held`.
+    last: Option<u8>,
+}
+
+impl Scan {
+    fn new(redactor: Redactor) -> Self {
+        let (held, passed, hidden) = (Vec::new(), Vec::new(), Vec::new());
+        Self { redactor, held, passed, hidden, searched: 0, last: None }
     }
 
-    /// Whether so little is held that it gives nothing away, as when a typed letter is echoed.
-    pub fn can_release(&self) -> bool {
-        self.is_holding() && self.state.held.len() < forms::SHORTEST && self.state.hidden.is_empty()
-    }
-
-    /// If those bytes turn out to begin a secret, the rest of it is still hidden.
-    pub fn release(&mut self) -> Vec<u8> {
-        if !self.can_release() {
-            return Vec::new();
-        }
-        let State { held, released, last, .. } = &mut self.state;
-        last.iter_mut().for_each(|(_, was_hidden)| *was_hidden = false);
-        held[mem::replace(released, held.len())..].to_vec()
-    }
-
-    fn drain(&mut self, is_end: bool) -> Vec<u8> {
-        let State { held, passed, hidden, released, searched, last } = &mut self.state;
-        let mut settled = held.len();
+    /// Takes in `bytes`, and returns for each view all that can no longer become part of a secret.
+    fn advance<const N: usize>(
+        &mut self,
+        bytes: &[u8],
+        is_end: bool,
+        views: &mut [View; N],
+    ) -> [Vec<u8>; N] {
+        let is_for_guest = views[0].audience == Audience::Guest;
         let (awaited, others) = match &*lock(&self.redactor.known) {
-            known if self.is_for_guest => (known.searches(), [None, None]),
+            known if is_for_guest => (known.searches(), [None, None]),
             known => ([known.given.clone(), None], known.searches()),
         };
+        self.held.extend(bytes);
+        let mut settled = self.held.len();
         for literals in awaited.into_iter().flatten() {
-            hidden.extend(literals.matches(held));
-            let open = literals.unfinished(held);
-            if !is_end {
-                settled = settled.min(open);
-            } else if !self.is_for_guest && held.len() - open >= TELLING_START {
-                hidden.push(open..held.len());
+            self.hidden.extend(literals.matches(&self.held));
+            match literals.unfinished(&self.held) {
+                Some(open) if !is_end => settled = settled.min(open.range.start),
+                Some(open) if !is_for_guest && open.range.len() >= TELLING_START => {
+                    self.hidden.push(open);
+                }
+                _ => {}
             }
         }
-        let (behind, mut keep_from) = (passed.len(), usize::MAX);
+        let (behind, mut keep_from) = (self.passed.len(), usize::MAX);
         if others.iter().any(Option::is_some) {
-            passed.extend(&*held);
+            self.passed.extend(&self.held);
         }
         for literals in others.into_iter().flatten() {
-            let within =
-                |it: Range<usize>| it.start.saturating_sub(behind)..it.end.saturating_sub(behind);
-            hidden.extend(literals.matches(passed).map(within));
-            keep_from = keep_from.min(literals.unfinished(passed));
+            self.hidden.extend(literals.matches(&self.passed).map(|it| it.moved_back(behind)));
+            let open = literals.unfinished(&self.passed);
+            keep_from = keep_from.min(open.map_or(usize::MAX, |open| open.range.start));
         }
-        if let Some(patterns) = &self.redactor.patterns {
-            let before = last.map(|(byte, _)| byte);
-            *searched = lock(patterns).search(held, *searched, before, is_end, hidden);
-            settled = settled.min(*searched);
-        }
+        settled = settled.min(self.search_patterns(is_end));
 
-        hidden.sort_by_key(|range| (range.start, range.end));
-        hidden.dedup();
-        let (mut out, mut done) = (Vec::with_capacity(settled), settled.min(*released));
-        let mut is_hiding = last.is_some_and(|(_, was_hidden)| was_hidden);
-        for range in hidden.iter().chain([&(settled..settled)]) {
-            let (start, end) = (range.start.clamp(done, settled), range.end.clamp(done, settled));
-            out.extend(&held[done..start]);
-            is_hiding &= start == done;
-            if self.is_for_guest {
-                out.resize(out.len() + end - start, b'*');
-            } else if end > start && !mem::replace(&mut is_hiding, true) {
-                out.extend(MARK);
+        // The longest match at a place comes first, so that those within it need no marks.
+        self.hidden.sort_by_key(|it| (it.range.start, Reverse(it.range.end)));
+        self.hidden.dedup_by(|next, first| next.range == first.range && next.mark == first.mark);
+        let rendered =
+            views.each_mut().map(|view| view.render(&self.held[..settled], &self.hidden));
+        if is_end {
+            *self = Self::new(self.redactor.clone());
+            *views = views.each_ref().map(|view| View::new(view.audience));
+        } else {
+            self.passed.truncate(behind + settled);
+            self.passed.drain(..keep_from.min(self.passed.len()));
+            self.drop_held(settled);
+        }
+        rendered
+    }
+
+    /// Notes the patterns' matches, and returns where one may have begun that is not finished.
+    fn search_patterns(&mut self, is_end: bool) -> usize {
+        let Some(patterns) = &self.redactor.patterns else { return self.held.len() };
+        let (mut found, mut covered) = (Vec::new(), 0);
+        self.searched =
+            lock(patterns).search(&self.held, self.searched, self.last, is_end, &mut found);
+        for range in found {
+            if range.end > covered {
+                covered = range.end;
+                let mark = self.redactor.marker().for_pattern(&self.held[range.clone()]);
+                self.hidden.push(Hidden { range, mark });
             }
-            done = end;
         }
+        self.searched
+    }
 
-        passed.truncate(behind + settled);
-        passed.drain(..keep_from.min(passed.len()));
-        let moved = |place: usize| place.saturating_sub(settled);
-        hidden.iter_mut().for_each(|range| *range = moved(range.start)..moved(range.end));
-        hidden.retain(|range| !range.is_empty());
-        (*searched, *released) = (moved(*searched), moved(*released));
-        *last = held.drain(..settled).next_back().map(|byte| (byte, is_hiding)).or(*last);
-        out
+    /// Drops the first bytes of `held`, and frees their memory, since a stream may be idle for long.
+    fn drop_held(&mut self, len: usize) {
+        self.last = self.held.drain(..len).next_back().or(self.last);
+        self.searched = self.searched.saturating_sub(len);
+        let moved = self.hidden.drain(..).map(|it| it.moved_back(len));
+        self.hidden = moved.filter(|it| !it.range.is_empty()).collect();
+        self.held.shrink_to_fit();
+        self.passed.shrink_to_fit();
     }
 }
 

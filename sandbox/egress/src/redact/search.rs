@@ -2,6 +2,7 @@
 //! begun that the part does not finish.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use aho_corasick::AhoCorasick;
 use anyhow::Result;
@@ -11,6 +12,10 @@ use regex_automata::hybrid::LazyStateID;
 use regex_automata::hybrid::dfa::{Cache, DFA};
 use regex_automata::util::start;
 
+use super::forms;
+use super::marks::{Hidden, Mark};
+use crate::Value;
+
 /// A pattern's match ends here at the latest, which bounds what is held back.
 const LONGEST_MATCH: usize = 4096;
 
@@ -18,40 +23,52 @@ const LONGEST_MATCH: usize = 4096;
 /// run cost its square.
 const OVERLAP: usize = 256;
 
+/// Every form of some values, each with its value's mark.
 pub struct Literals {
     automaton: AhoCorasick,
-    sorted: Vec<Vec<u8>>,
+    sorted: Vec<(Vec<u8>, Arc<Mark>)>,
     longest: usize,
 }
 
 impl Literals {
-    pub fn new(literals: impl Iterator<Item = Vec<u8>>) -> Self {
-        let mut sorted = Vec::from_iter(literals);
-        sorted.sort();
-        sorted.dedup();
+    pub fn new<'a>(
+        values: impl IntoIterator<Item = &'a Value>,
+        mark_of: impl Fn(&Value) -> Arc<Mark>,
+    ) -> Arc<Self> {
+        let mut sorted = Vec::new();
+        for value in values {
+            let mark = mark_of(value);
+            sorted.extend(forms::of(value.expose()).into_iter().map(|form| (form, mark.clone())));
+        }
+        sorted.sort_by(|(one, _), (other, _)| one.cmp(other));
+        sorted.dedup_by(|(one, _), (other, _)| one == other);
         let automaton = AhoCorasick::builder()
             .kind(Some(aho_corasick::AhoCorasickKind::ContiguousNFA))
-            .build(&sorted);
-        let longest = sorted.iter().map(Vec::len).max().unwrap_or(0);
-        Self {
+            .build(sorted.iter().map(|(form, _)| form));
+        let longest = sorted.iter().map(|(form, _)| form.len()).max().unwrap_or(0);
+        Arc::new(Self {
             automaton: automaton.expect("values are limited in size and number"),
             sorted,
             longest,
-        }
+        })
     }
 
-    pub fn matches(&self, text: &[u8]) -> impl Iterator<Item = Range<usize>> {
-        self.automaton.find_overlapping_iter(text).map(|found| found.range())
+    pub fn matches(&self, text: &[u8]) -> impl Iterator<Item = Hidden> {
+        self.automaton.find_overlapping_iter(text).map(|found| Hidden {
+            range: found.range(),
+            mark: self.sorted[found.pattern().as_usize()].1.clone(),
+        })
     }
 
-    /// Where the longest end of `text` starts that is only the beginning of a literal.
-    pub fn unfinished(&self, text: &[u8]) -> usize {
-        let begins_one = |start: &usize| {
-            let end = &text[*start..];
-            let next = self.sorted.partition_point(|literal| &literal[..] <= end);
-            self.sorted.get(next).is_some_and(|literal| literal.starts_with(end))
-        };
-        (text.len().saturating_sub(self.longest)..text.len()).find(begins_one).unwrap_or(text.len())
+    /// Returns the longest end of `text` that is only the beginning of a literal.
+    pub fn unfinished(&self, text: &[u8]) -> Option<Hidden> {
+        (text.len().saturating_sub(self.longest)..text.len()).find_map(|start| {
+            let end = &text[start..];
+            let next = self.sorted.partition_point(|(literal, _)| &literal[..] <= end);
+            let (_, mark) =
+                self.sorted.get(next).filter(|(literal, _)| literal.starts_with(end))?;
+            Some(Hidden { range: start..text.len(), mark: mark.clone() })
+        })
     }
 }
 

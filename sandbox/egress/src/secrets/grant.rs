@@ -1,21 +1,25 @@
-//! One secret's loan to one step, from its start to the revocation of its last value.
+//! One secret's grant to one step, from its start to the revocation of its last value.
 
-use std::sync::Mutex;
+use std::future::pending;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use bellglass_audit::{Event, Log, hex};
-use bellglass_policy::{Delivery, Secret, Source, Target};
+use bellglass_policy::{Delivery, Policy, Secret, Source, Target};
 use memchr::memmem::Finder;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout_at};
 
-use super::source::{self, Value};
+use super::program::TIME_LIMIT;
+use super::rate::MintRateExceeded;
+use super::retirement::{Ending, Retirement};
+use super::source::{Fetched, Supplier, Value};
 use crate::redact::forms;
-use crate::{Redactor, lock, random};
+use crate::{lock, random};
 
 pub const PREFIX: &str = "bellglass-placeholder-";
 
-/// Of a placeholder that is not renewed.
+/// How long a placeholder lives if it is not renewed.
 const LIFE: Duration = Duration::from_secs(60);
 
 /// It is renewed this long before its end. The value that a renewal replaces lasts as long, for
@@ -35,6 +39,7 @@ pub struct Grant {
     /// `None` once it is revoked.
     lease: Mutex<Option<(Value, Instant)>>,
     revoked: Notify,
+    ending: OnceLock<Ending>,
     log: Log,
 }
 
@@ -49,6 +54,7 @@ impl Grant {
             placeholder: token.map(|token| format!("{PREFIX}{token}")),
             lease: Mutex::new(Some((value, Instant::now() + LIFE))),
             revoked: Notify::new(),
+            ending: OnceLock::new(),
             id,
             secret,
             log,
@@ -72,45 +78,75 @@ impl Grant {
         self.traces.iter().any(|trace| trace.find(bytes).is_some())
     }
 
-    /// Takes effect at once, whether or not it can be recorded.
+    /// Ends the grant at once. If its values have a revoke command, [`Grant::maintain`] records the
+    /// end once that has succeeded.
     pub fn revoke(&self, reason: &str, leaked_to: Option<String>) {
-        if lock(&self.lease).take().is_some() {
-            let (secret, leaked_to) = (self.secret.name.clone(), leaked_to.map(Into::into));
-            let _ = self.log.write(Event::SecretRevoked {
-                secret,
-                grant: self.id,
-                reason: reason.into(),
-                leaked_to,
-            });
-            self.revoked.notify_one();
+        if lock(&self.lease).take().is_none() {
+            return;
         }
+        let ending = Ending { reason: reason.to_owned(), leaked_to };
+        if matches!(self.secret.source, Source::Command { revoke: Some(_), .. }) {
+            self.ending.get_or_init(|| ending);
+        } else {
+            let _ = self.log.write(ending.event(&self.secret.name, self.id));
+        }
+        self.revoked.notify_one();
     }
 
-    /// Renews it until it is revoked, and has each value that it was given revoked in its turn.
-    pub async fn tend(&self, first: Value, redactor: &Redactor) {
+    /// Whether `policy` still has this secret, from the same source.
+    pub fn is_in_policy(&self, policy: &Policy) -> bool {
+        let Secret { name, source, .. } = &self.secret;
+        policy.secrets.iter().any(|secret| secret.name == *name && secret.source == *source)
+    }
+
+    /// Renews the grant until it ends, and revokes each value that it has had.
+    pub async fn maintain(
+        &self,
+        first: Fetched,
+        supplier: Supplier,
+        mut policies: watch::Receiver<Arc<Policy>>,
+        is_closed: watch::Receiver<bool>,
+    ) {
+        let mut retirement =
+            Retirement::new(supplier.clone(), self.secret.name.clone(), vec![self.id]);
         let mut values = vec![first];
         if self.placeholder.is_some() {
-            self.keep_renewed(&mut values, redactor).await;
+            let withdrawal = async {
+                if policies.wait_for(|policy| !self.is_in_policy(policy)).await.is_ok() {
+                    self.revoke("the policy no longer has it", None);
+                }
+                pending().await
+            };
+            tokio::select! {
+                () = self.keep_renewed(&mut values, &supplier, &mut retirement) => {}
+                () = withdrawal => {}
+            }
             self.revoke("it could not be renewed in time", None);
         } else {
             self.revoked.notified().await;
         }
-        for value in &values {
-            self.retire(value).await;
+        if let Some(ending) = self.ending.get().cloned() {
+            let names = values.into_iter().filter_map(Fetched::release).collect();
+            retirement.finish(names, ending, is_closed).await;
         }
     }
 
-    /// Waits for `time`, unless it is revoked first. Nothing else is cut short by that: a value
-    /// whose mint was would never be revoked.
+    /// Waits for `time`, and returns false if the grant ends first. The end cuts nothing else short,
+    /// since a value whose mint was cancelled would never be revoked.
     async fn lives_until(&self, time: Instant) -> bool {
         timeout_at(time, self.revoked.notified()).await.is_err()
     }
 
-    /// Returns once it lapses or is revoked. `values` are those not yet retired, oldest first.
-    async fn keep_renewed(&self, values: &mut Vec<Value>, redactor: &Redactor) {
+    /// Returns once the grant lapses or ends. `values` are those still in use, oldest first.
+    async fn keep_renewed(
+        &self,
+        values: &mut Vec<Fetched>,
+        supplier: &Supplier,
+        retirement: &mut Retirement,
+    ) {
         let mut fetched_at = Instant::now();
         loop {
-            let Some((old, end)) = lock(&self.lease).clone() else { return };
+            let Some((mut value, end)) = lock(&self.lease).clone() else { return };
             if !self.lives_until(end - GRACE).await {
                 return;
             }
@@ -120,56 +156,68 @@ impl Grant {
                 }
                 _ => true,
             };
-            let mut value = old.clone();
-            if is_due {
-                let Some(fetched) = self.fetch_before(end).await else { return };
-                (value, fetched_at) = (fetched, Instant::now());
+            let mut new_value = false;
+            match if is_due { self.fetch_before(end, supplier).await } else { Renewal::Same } {
+                Renewal::Fetched(fetched) => {
+                    fetched_at = Instant::now();
+                    new_value = fetched.value.expose() != value.expose();
+                    if new_value {
+                        value = fetched.value.clone();
+                        supplier.redactor.learn(&value);
+                        values.push(fetched);
+                    }
+                }
+                Renewal::Same => {}
+                Renewal::Failed => return,
             }
-            let new_value = value.expose() != old.expose();
-            if new_value {
-                redactor.learn(&value);
-                values.push(value.clone());
-            }
-            let renewal = Event::SecretRenewed {
-                secret: self.secret.name.clone(),
-                grant: self.id,
-                new_value,
-            };
+            let secret = self.secret.name.clone();
+            let renewal = Event::SecretRenewed { secret, grant: self.id, new_value };
             if self.value().is_none() || self.log.write(renewal).is_err() {
                 return;
             }
-            lock(&self.lease)
-                .iter_mut()
-                .for_each(|lease| *lease = (value.clone(), Instant::now() + LIFE));
+            if let Some(lease) = &mut *lock(&self.lease) {
+                *lease = (value, Instant::now() + LIFE);
+            }
             if new_value {
                 if !self.lives_until(Instant::now() + GRACE).await {
                     return;
                 }
-                self.retire(&old).await;
-                values.remove(0);
+                if let Some(name) = values.remove(0).release() {
+                    retirement.retire(name, None).await;
+                }
             }
         }
     }
 
-    async fn fetch_before(&self, end: Instant) -> Option<Value> {
+    /// Tries the source until `end`. A mint that begins before then has its whole time.
+    async fn fetch_before(&self, end: Instant, supplier: &Supplier) -> Renewal {
         while Instant::now() < end {
-            match source::fetch(&self.secret).await {
-                Ok(value) => return Some(value),
-                Err(_) if self.lives_until(end.min(Instant::now() + BETWEEN_TRIES)).await => {}
-                Err(_) => break,
+            if matches!(self.secret.source, Source::Command { .. }) {
+                self.set_end(Instant::now() + TIME_LIMIT + BETWEEN_TRIES);
+            }
+            match supplier.fetch(&self.secret).await {
+                Ok(fetched) => return Renewal::Fetched(fetched),
+                // Other steps have used up the mints, which must not end this one.
+                Err(error) if error.is::<MintRateExceeded>() => return Renewal::Same,
+                Err(_) => self.set_end(end),
+            }
+            if !self.lives_until(end.min(Instant::now() + BETWEEN_TRIES)).await {
+                break;
             }
         }
-        None
+        Renewal::Failed
     }
 
-    async fn retire(&self, value: &Value) {
-        if let Some(outcome) = source::revoke(&self.secret, value).await {
-            let error = outcome.err().map(|error| format!("{error:#}").into());
-            let _ = self.log.write(Event::SecretRetired {
-                secret: self.secret.name.clone(),
-                grant: self.id,
-                error,
-            });
+    fn set_end(&self, new_end: Instant) {
+        if let Some((_, end)) = &mut *lock(&self.lease) {
+            *end = new_end;
         }
     }
+}
+
+enum Renewal {
+    Fetched(Fetched),
+    /// The present value is used until the next renewal.
+    Same,
+    Failed,
 }

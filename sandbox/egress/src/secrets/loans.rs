@@ -98,7 +98,7 @@ fn renew(
             return Err(Denial(format!("{why}, and a rule for this host needs it")));
         }
     };
-    let (secret, value) = (kept.name, Value::new(kept.value));
+    let (secret, value) = (kept.name.clone(), Value::named(&kept.name, kept.value));
     let naming = policy.transforms().iter().filter(|it| it.references().any(|it| it == reference));
     let hosts = Vec::from_iter(naming.map(|transform| transform.hosts.to_string()));
     let record = |event| log.write(event).map_err(|refusal: Refused| Denial(refusal.to_string()));

@@ -2,8 +2,15 @@
 
 mod grant;
 mod loans;
+mod pending;
+mod program;
+mod rate;
+mod retirement;
+mod revoke;
 mod source;
+mod store;
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 
@@ -11,15 +18,20 @@ use anyhow::{Context, Result};
 use bellglass_audit::{Event, Log};
 use bellglass_policy::{Delivery, Denial, Policy, Secret, Target};
 use memchr::memmem;
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinSet, spawn_blocking};
 use zeroize::Zeroizing;
 
 use self::grant::{Grant, PREFIX};
 pub use self::loans::Lent;
 use self::loans::Loans;
+pub use self::rate::MintRateExceeded;
+use self::retirement::{Ending, Retirement};
 pub use self::source::Value;
+use self::source::{Fetched, Supplier};
+pub use self::store::{Custodian, Notice, NoticeKind, Store};
 use crate::redact::MAX_VALUES;
+pub use crate::redact::{Redacted, RedactingOutput};
 use crate::{Redactor, lock};
 
 /// Longer than any form of a placeholder.
@@ -33,14 +45,16 @@ pub struct Vault(Arc<Shared>);
 
 struct Shared {
     policies: watch::Receiver<Arc<Policy>>,
-    log: Log,
-    redactor: Redactor,
+    supplier: Supplier,
     grants: Mutex<Vec<Arc<Grant>>>,
-    /// One for each grant.
+    /// These mint, renew and revoke values.
     tasks: Mutex<JoinSet<()>>,
     /// The real values that the guest has been given, oldest first.
     given: Mutex<Vec<Value>>,
+    /// This is locked while those values are saved, so that an older list never replaces a newer.
+    saving: Mutex<()>,
     loans: Arc<tokio::sync::Mutex<Loans>>,
+    is_closed: watch::Sender<bool>,
 }
 
 /// What a step gets for a secret.
@@ -63,30 +77,57 @@ impl Drop for Step {
     }
 }
 
-/// Values that were fetched for a step. If that fails or is cancelled, they are revoked.
-struct Unlent<'a> {
-    vault: &'a Vault,
-    values: Vec<(Secret, Value)>,
+/// A value that was fetched for a step. If the step fails to start or is cancelled, it is revoked.
+struct Unlent {
+    vault: Vault,
+    fetched: Option<Fetched>,
 }
 
-impl Drop for Unlent<'_> {
+impl Drop for Unlent {
     fn drop(&mut self) {
-        for (secret, value) in self.values.drain(..) {
-            // They were never granted, so there is no record to which an error could belong.
-            lock(&self.vault.0.tasks)
-                .spawn(async move { drop(source::revoke(&secret, &value).await) });
+        if let Some(fetched) = self.fetched.take() {
+            let supplier = self.vault.0.supplier.clone();
+            self.vault.spawn(async move { supplier.discard(fetched).await });
         }
     }
 }
 
 impl Vault {
+    /// From here on, `log` is redacted.
     pub(crate) fn new(
         policies: watch::Receiver<Arc<Policy>>,
         log: Log,
         redactor: Redactor,
     ) -> Self {
-        let (grants, tasks, given, loans) = Default::default();
-        Self(Arc::new(Shared { policies, log, redactor, grants, tasks, given, loans }))
+        let (for_texts, for_names) = (redactor.clone(), redactor.clone());
+        log.redact_with(Arc::new(move |text| for_texts.redact_record(text)));
+        log.redact_names_with(Arc::new(move |name| for_names.redact_name(name)));
+        Self(Arc::new(Shared {
+            policies,
+            supplier: Supplier { log, redactor, mints: Arc::default() },
+            grants: Mutex::default(),
+            tasks: Mutex::default(),
+            given: Mutex::default(),
+            saving: Mutex::default(),
+            loans: Arc::default(),
+            is_closed: watch::Sender::new(false),
+        }))
+    }
+
+    /// Gives the vault its place on the disk, and the key for its marks. It must come before any
+    /// secret is used: without a store, no mint command runs.
+    pub fn set_store(&self, store: Store) {
+        self.redactor().set_store(store);
+    }
+
+    fn log(&self) -> &Log {
+        &self.0.supplier.log
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let mut tasks = lock(&self.0.tasks);
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(task);
     }
 
     fn policy(&self) -> Arc<Policy> {
@@ -94,7 +135,7 @@ impl Vault {
     }
 
     pub fn redactor(&self) -> &Redactor {
-        &self.0.redactor
+        &self.0.supplier.redactor
     }
 
     /// Whether the guest's memory may hold a real value.
@@ -107,15 +148,60 @@ impl Vault {
         lock(&self.0.given).iter().map(|value| value.expose().to_vec()).collect()
     }
 
-    /// For a guest that is a copy of one that was given `values`.
-    pub fn inherit(&self, values: &[Vec<u8>]) {
-        for value in values.iter().cloned().map(Value::new) {
-            self.0.redactor.learn(&value);
-            self.note_given(&value);
+    /// The names of those values' secrets, in the same order.
+    pub fn given_names(&self) -> Vec<String> {
+        lock(&self.0.given).iter().map(|value| value.name().to_owned()).collect()
+    }
+
+    /// Takes on the values of the guest that this one is a copy of. Names may be missing.
+    pub fn inherit(&self, values: &[Vec<u8>], names: &[String]) -> Result<()> {
+        for (index, bytes) in values.iter().enumerate() {
+            self.note_given(&Value::named(names.get(index).map_or("unnamed", |it| it), &**bytes));
         }
+        if values.is_empty() { Ok(()) } else { self.save_given() }
+    }
+
+    /// Takes on the values that were given to a guest whose daemon died.
+    pub fn restore_given(&self) -> Result<()> {
+        let values = self.0.supplier.store()?.load_given(self.log().id())?;
+        values.iter().for_each(|value| self.note_given(value));
+        Ok(())
+    }
+
+    /// Ends the `grants` that a dead daemon left open in the log, once their minted values are
+    /// revoked. Each is a record's number and a secret's name.
+    pub fn end_grants(&self, grants: Vec<(u64, String)>, reason: &str) -> Result<()> {
+        let (store, log) = (self.0.supplier.store()?, self.log().id());
+        let mut by_secret = BTreeMap::<String, Vec<u64>>::new();
+        for (grant, secret) in grants {
+            by_secret.entry(secret).or_default().push(grant);
+        }
+        for (secret, grants) in by_secret {
+            let (store, supplier) = (store.clone(), self.0.supplier.clone());
+            let ending = Ending { reason: reason.to_owned(), leaked_to: None };
+            let is_closed = self.0.is_closed.subscribe();
+            self.spawn(async move {
+                let name = secret.clone();
+                let files = store.blocking(move |store| pending::used_by(store, log, &name)).await;
+                // If the files cannot be listed, the log must not claim that their values are revoked.
+                let Ok(files) = files else { return };
+                Retirement::new(supplier, secret, grants).finish(files, ending, is_closed).await;
+            });
+        }
+        Ok(())
+    }
+
+    /// Writes the given values to the store, for the daemon that may adopt this guest.
+    fn save_given(&self) -> Result<()> {
+        let Some(store) = self.redactor().store() else { return Ok(()) };
+        let _turn = lock(&self.0.saving);
+        let values = lock(&self.0.given).clone();
+        let saved = store.save_given(self.log().id(), &values);
+        saved.context("cannot store the secret's value, which must be redacted after a crash")
     }
 
     fn note_given(&self, value: &Value) {
+        self.redactor().learn(value);
         let mut given = lock(&self.0.given);
         let count = given.len();
         given.retain(|known| known.expose() != value.expose());
@@ -124,7 +210,7 @@ impl Vault {
         let excess = given.len().saturating_sub(MAX_VALUES);
         given.drain(..excess);
         if is_new {
-            self.0.redactor.note_given(&given);
+            self.redactor().note_given(&given);
         }
     }
 
@@ -141,19 +227,38 @@ impl Vault {
             names.iter().map(|name| policy.secret(name)).collect::<Result<_>>()?;
         secrets.sort_by_key(|secret| &secret.name);
         secrets.dedup();
-        let (mut unlent, mut step) = (Unlent { vault: self, values: Vec::new() }, Step::default());
-        for secret in secrets {
-            let value = source::fetch(secret).await;
-            let value = value.with_context(|| format!("cannot get the secret {}", secret.name))?;
-            self.0.redactor.learn(&value);
-            unlent.values.push((secret.clone(), value));
+        let mut all_unlent = Vec::new();
+        for secret in &secrets {
+            let unlent = self.fetch(secret).await;
+            all_unlent
+                .push(unlent.with_context(|| format!("cannot get the secret {}", secret.name))?);
         }
-        let command = record()?;
-        while let Some((secret, value)) = unlent.values.last() {
-            self.lend(secret, value, command, &mut step)?;
-            unlent.values.pop();
+        let is_real = |secret: &Secret| secret.delivery != Delivery::Placeholder;
+        if secrets.iter().copied().any(is_real) {
+            let real = secrets.iter().zip(&all_unlent).filter(|(secret, _)| is_real(secret));
+            real.flat_map(|(_, it)| &it.fetched).for_each(|it| self.note_given(&it.value));
+            let vault = self.clone();
+            spawn_blocking(move || vault.save_given()).await??;
+        }
+        let (command, mut step) = (record()?, Step::default());
+        for (secret, unlent) in secrets.into_iter().zip(all_unlent).rev() {
+            self.lend(secret, unlent, command, &mut step)?;
         }
         Ok(step)
+    }
+
+    /// Fetches in a task, so that a mint runs to its end even if the caller stops waiting.
+    async fn fetch(&self, secret: &Secret) -> Result<Unlent> {
+        let (vault, secret, (sender, receiver)) =
+            (self.clone(), secret.clone(), oneshot::channel());
+        self.spawn(async move {
+            let fetched = vault.0.supplier.fetch(&secret).await;
+            let _ = sender.send(fetched.map(|fetched| {
+                vault.redactor().learn(&fetched.value);
+                Unlent { vault, fetched: Some(fetched) }
+            }));
+        });
+        receiver.await?
     }
 
     /// Brings the record and the redaction of the tenant's own secrets up to date.
@@ -168,47 +273,61 @@ impl Vault {
             return Lent::new();
         }
         // A long value is slow to learn, and the tenant chooses it.
-        let review = move || loans.review(&policy, &vault.0.log, &vault.0.redactor);
+        let review = move || loans.review(&policy, vault.log(), vault.redactor());
         spawn_blocking(review).await.unwrap_or_default()
     }
 
-    /// Revokes every grant, and waits for the commands that revoke minted values.
+    /// Ends every grant, waits for one attempt to revoke each minted value, and deletes the stored
+    /// copy of the given values. The guest must have stopped.
     pub async fn close(&self) {
-        let grants = std::mem::take(&mut *lock(&self.0.grants));
-        grants.iter().for_each(|grant| grant.revoke("its sandbox has stopped", None));
-        self.0.loans.lock().await.close(&self.0.log);
-        let mut tasks = std::mem::take(&mut *lock(&self.0.tasks));
-        while tasks.join_next().await.is_some() {}
+        self.0.is_closed.send_replace(true);
+        self.0.loans.lock().await.close(self.log());
+        loop {
+            let grants = std::mem::take(&mut *lock(&self.0.grants));
+            grants.iter().for_each(|grant| grant.revoke("its sandbox has stopped", None));
+            // A mint that ends now leaves another task, which revokes its value.
+            let mut tasks = std::mem::take(&mut *lock(&self.0.tasks));
+            if tasks.is_empty() {
+                break;
+            }
+            while tasks.join_next().await.is_some() {}
+        }
+        if let Some(store) = self.redactor().store().filter(|_| self.has_given_value()) {
+            let log = self.log().id();
+            // A file that stays is deleted by `Store::prune_given`.
+            let _ = store.blocking(move |store| Ok(store.remove_given(log)?)).await;
+        }
     }
 
-    fn lend(&self, secret: &Secret, value: &Value, command: u64, step: &mut Step) -> Result<()> {
-        let Shared { log, redactor, grants, tasks, .. } = &*self.0;
-        let id = log.write(Event::SecretGranted {
+    fn lend(
+        &self,
+        secret: &Secret,
+        mut unlent: Unlent,
+        command: u64,
+        step: &mut Step,
+    ) -> Result<()> {
+        let id = self.log().write(Event::SecretGranted {
             secret: secret.name.clone(),
             command,
             delivery: secret.delivery.name().to_owned(),
             hosts: secret.hosts.iter().map(ToString::to_string).collect(),
         })?;
-        let grant = Arc::new(Grant::new(id, secret.clone(), value.clone(), log.clone()));
-        let granted = grant.placeholder.clone().map_or_else(
-            || {
-                self.note_given(value);
-                Granted::Value {
-                    value: value.clone(),
-                    in_environment: secret.delivery == Delivery::Variable,
-                }
-            },
-            Granted::Placeholder,
-        );
+        let fetched = unlent.fetched.take().expect("a value is lent once");
+        let value = fetched.value.clone();
+        let grant = Arc::new(Grant::new(id, secret.clone(), value.clone(), self.log().clone()));
+        let granted = match &grant.placeholder {
+            Some(placeholder) => Granted::Placeholder(placeholder.clone()),
+            None => Granted::Value { value, in_environment: secret.delivery == Delivery::Variable },
+        };
         step.granted.push((secret.name.clone(), granted));
         step.grants.push(grant.clone());
 
-        let (mut grants, mut tasks) = (lock(grants), lock(tasks));
+        let mut grants = lock(&self.0.grants);
         grants.retain(|grant| !grant.is_revoked());
         grants.push(grant.clone());
-        while tasks.try_join_next().is_some() {}
-        let (value, redactor) = (value.clone(), redactor.clone());
-        tasks.spawn(async move { grant.tend(value, &redactor).await });
+        let (supplier, policies) = (self.0.supplier.clone(), self.0.policies.clone());
+        let is_closed = self.0.is_closed.subscribe();
+        self.spawn(async move { grant.maintain(fetched, supplier, policies, is_closed).await });
         Ok(())
     }
 
@@ -268,8 +387,8 @@ impl Vault {
             secret.headers.iter().any(|it| it == header)
                 && secret.hosts.iter().any(|it| it.matches(target))
         };
-        let mut places = memmem::find_iter(text, PREFIX).peekable();
-        if places.peek().is_none() || !self.policy().secrets.iter().any(is_for) {
+        let (policy, mut places) = (self.policy(), memmem::find_iter(text, PREFIX).peekable());
+        if places.peek().is_none() || !policy.secrets.iter().any(is_for) {
             return Ok(None);
         }
         let (grants, mut filled, mut done) = (lock(&self.0.grants), Zeroizing::new(Vec::new()), 0);
@@ -279,7 +398,8 @@ impl Vault {
                     .placeholder
                     .as_ref()
                     .filter(|it| text[start..].starts_with(it.as_bytes()))?;
-                Some((grant, placeholder.len(), grant.value()?))
+                let value = grant.value().filter(|_| grant.is_in_policy(&policy))?;
+                Some((grant, placeholder.len(), value))
             });
             let Some((grant, len, value)) = live else {
                 return Err(Denial(format!(
@@ -287,8 +407,10 @@ impl Vault {
                      was revoked. A new step that names the secret gets a new one"
                 )));
             };
-            if !is_for(&grant.secret) {
-                let Secret { name, headers, .. } = &grant.secret;
+            // The policy may have taken a host or a header away since the grant.
+            let current = policy.secret(&grant.secret.name).unwrap_or(&grant.secret);
+            if !is_for(&grant.secret) || !is_for(current) {
+                let Secret { name, headers, .. } = current;
                 return Err(Denial(format!(
                     "the placeholder for {name} is not for this header; put it in {}",
                     headers.join(" or ")

@@ -1,11 +1,62 @@
 //! Where values come from, and a grant's life from its start to its last revocation.
 
 use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
+use anyhow::Result;
 use serde_json::json;
 
-use crate::Granted;
+use crate::secrets::{Custodian, MintRateExceeded, Notice, NoticeKind, Store};
 use crate::testing::*;
+use crate::{Granted, lock};
+
+/// Stands in for a home, whose real encryption the daemon's tests cover.
+struct Home {
+    folder: PathBuf,
+    notices: Mutex<Vec<Notice>>,
+}
+
+impl Custodian for Home {
+    fn folder(&self) -> PathBuf {
+        self.folder.clone()
+    }
+
+    fn seal(&self, _: &str, bytes: &[u8]) -> Result<Vec<u8>> {
+        Ok(bytes.iter().map(|byte| !byte).collect())
+    }
+
+    fn unseal(&self, context: &str, sealed: &[u8]) -> Result<Vec<u8>> {
+        self.seal(context, sealed)
+    }
+
+    fn digest(&self, bytes: &[u8]) -> Result<[u8; 32]> {
+        let mut hasher = DefaultHasher::new();
+        bytes.hash(&mut hasher);
+        Ok(hasher.finish().to_le_bytes().repeat(4)[..].try_into()?)
+    }
+
+    fn guests_outlive_us(&self) -> bool {
+        true
+    }
+
+    fn report(&self, notice: Notice) {
+        lock(&self.notices).push(notice);
+    }
+}
+
+impl Home {
+    fn pending(&self) -> Vec<PathBuf> {
+        let files = fs::read_dir(self.folder.join("revocations")).unwrap();
+        files.map(|file| file.unwrap().path()).collect()
+    }
+
+    fn notices(&self, kind: NoticeKind) -> Vec<String> {
+        let notices = lock(&self.notices);
+        notices.iter().filter(|it| it.kind == kind).map(|it| it.text.clone()).collect()
+    }
+}
 
 /// Mints `minted-1`, `minted-2` and so on, and notes what it is to revoke.
 const MINTED: &str = "[secrets.MINTED]
@@ -14,8 +65,34 @@ revoke = ['sh', '-c', 'cat >> revoked; echo >> revoked']
 hosts = 'a.test'";
 
 async fn sandbox(more: &str) -> (Rig, Server) {
+    let (rig, server, _) = sandbox_and_home(more).await;
+    (rig, server)
+}
+
+async fn sandbox_and_home(more: &str) -> (Rig, Server, Arc<Home>) {
     let server = Server::web(Some("a.test"), |_| ok("", "")).await;
-    (Rig::with_secret(&server, more).await, server)
+    let rig = Rig::with_secret(&server, more).await;
+    let home = Arc::new(Home { folder: rig.folder.path().join("home"), notices: Mutex::default() });
+    rig.egress.vault().set_store(Store::new(home.clone()));
+    (rig, server, home)
+}
+
+/// A secret that is minted by `command`, and whose revoke command fails while `broken` exists.
+fn minted_by(command: &str) -> String {
+    format!(
+        "[secrets.MINTED]
+        command = '{command}'
+        revoke = '[ ! -e broken ] && cat >> revoked && echo >> revoked'
+        hosts = 'a.test'"
+    )
+}
+
+fn touch(rig: &Rig, name: &str) {
+    fs::write(rig.folder.path().join(name), "").unwrap();
+}
+
+async fn appears(rig: &Rig, name: &str) {
+    until(|| rig.folder.path().join(name).exists().then_some(())).await;
 }
 
 /// What the server gets for it, if anything.
@@ -197,12 +274,141 @@ async fn a_command_that_hangs_is_ended_with_all_that_it_started() {
 }
 
 #[tokio::test]
-async fn a_revocation_that_fails_is_on_record() {
-    let secret = "secrets.A = { command = 'cat key', revoke = 'cat; false', deliver = 'file' }";
+async fn a_revocation_that_fails_is_tried_again_and_is_not_called_revoked_before() {
+    let (rig, _server, home) = sandbox_and_home(&minted_by("echo minted")).await;
+    touch(&rig, "broken");
+    drop(rig.step("MINTED").await);
+    rig.record("secret.retired", json!({"error": "it failed (exit status: 1)"})).await;
+    assert_eq!((rig.records("secret.revoked", &json!({})).len(), home.pending().len()), (0, 1));
+
+    fs::remove_file(rig.folder.path().join("broken")).unwrap();
+    skip(5).await;
+    rig.record("secret.revoked", json!({"reason": "its step has ended"})).await;
+    assert_eq!((revoked(&rig).as_str(), home.pending().len()), ("minted\n", 0));
+}
+
+#[tokio::test]
+async fn what_a_sandbox_could_not_revoke_is_left_to_the_next_user_of_the_home() {
+    let (rig, _server, home) = sandbox_and_home(&minted_by("echo minted")).await;
+    let store = Store::new(home.clone());
+    let _step = rig.step("MINTED").await;
+    store.finish_revocations().await;
+    assert_eq!(revoked(&rig), "", "a value that is in use is left alone");
+    touch(&rig, "broken");
+    soon(rig.egress.vault().close()).await;
+    fs::remove_file(rig.folder.path().join("broken")).unwrap();
+
+    // A file that is damaged or of a later version is reported, and kept.
+    let [file] = &home.pending()[..] else { panic!("one value is pending") };
+    let text = fs::read_to_string(file).unwrap();
+    fs::write(file.with_file_name("later"), text.replace(r#""version":1"#, r#""version":2"#))
+        .unwrap();
+    fs::write(file.with_file_name("damaged"), &text[..40]).unwrap();
+    fs::write(file, format!("{text}\n{}", &text[..40])).unwrap();
+    store.finish_revocations().await;
+    assert_eq!((revoked(&rig).as_str(), home.pending().len()), ("minted\n", 2));
+    let failures = home.notices(NoticeKind::NotRevoked).join("\n");
+    assert!(failures.contains("it has version 2"), "{failures}");
+    assert!(failures.contains("it is damaged"), "{failures}");
+    assert_eq!(rig.records("secret.revoked", &json!({})).len(), 0);
+}
+
+#[tokio::test]
+async fn a_value_is_revoked_though_it_was_refused_or_its_mint_failed_or_hung() {
+    for (command, value, words) in [
+        ("echo abc", "abc\n", "too short"),
+        ("echo minted; false", "minted\n", "it failed"),
+        ("echo minted; sleep 0.2; touch hung; sleep 100", "minted\n", "it took over 30 s"),
+    ] {
+        let (rig, _server) = sandbox(&minted_by(command)).await;
+        let (error, ()) = tokio::join!(refusal(&rig, &["MINTED"]), async {
+            if command.contains("hung") {
+                appears(&rig, "hung").await;
+                skip(30).await;
+            }
+        });
+        assert!(error.contains(words), "{error}");
+        assert_eq!(revoked(&rig), value);
+    }
+}
+
+#[tokio::test]
+async fn a_mint_whose_step_was_cancelled_is_finished_and_revoked() {
+    let command = "touch began; until [ -e go ]; do sleep 0.01; done; echo minted";
+    let (rig, _server) = sandbox(&minted_by(command)).await;
+    tokio::select! {
+        _ = rig.step("MINTED") => panic!("the mint has not ended"),
+        () = appears(&rig, "began") => touch(&rig, "go"),
+    }
+    soon(rig.egress.vault().close()).await;
+    assert_eq!(revoked(&rig), "minted\n");
+}
+
+#[tokio::test]
+async fn a_cached_token_is_revoked_only_after_its_last_step() {
+    let (rig, _server) = sandbox(&minted_by("echo cached")).await;
+    let (first, second) = (rig.step("MINTED").await, rig.step("MINTED").await);
+    drop(first);
+    let retired = rig.record("secret.retired", json!({})).await;
+    assert!(retired["error"].as_str().unwrap().contains("another step still uses"), "{retired}");
+    assert_eq!((revoked(&rig).as_str(), rig.records("secret.revoked", &json!({})).len()), ("", 0));
+    drop(second);
+    rig.record("secret.revoked", json!({})).await;
+    assert_eq!(revoked(&rig), "cached\n");
+}
+
+#[tokio::test]
+async fn a_renewal_has_as_long_as_any_mint() {
+    let slow = "touch began; until [ -e go ]; do sleep 0.01; done; echo second";
+    let command = format!("if [ -e once ]; then {slow}; else touch once; echo first; fi");
+    let (rig, server) = sandbox(&minted_by(&command)).await;
+    let (_step, placeholder) = rig.step("MINTED").await;
+    skip(45).await;
+    appears(&rig, "began").await;
+    skip(20).await;
+    assert_eq!(value_of(&placeholder, &rig, &server).await.unwrap(), "first");
+    touch(&rig, "go");
+    count_reaches(&rig, "secret.renewed", 1).await;
+    assert_eq!(value_of(&placeholder, &rig, &server).await.unwrap(), "second");
+}
+
+#[tokio::test]
+async fn a_commands_stderr_reaches_the_operator_without_the_value() {
+    let secret = "[secrets.MINTED]
+        command = 'echo made $(cat key) >&2; cat key; sleep 1 >/dev/null &'
+        revoke = 'echo unmade $(base64) >&2'
+        hosts = 'a.test'";
+    let (rig, _server, home) = sandbox_and_home(secret).await;
+    drop(rig.step("MINTED").await);
+    soon(rig.egress.vault().close()).await;
+    assert_eq!(home.notices(NoticeKind::Stderr), ["made [REDACTED]", "unmade [REDACTED]"]);
+}
+
+#[tokio::test]
+async fn a_sandbox_cannot_mint_without_end() {
+    let secret = "secrets.A = { command = ['echo', 'minted'], hosts = 'a.test' }";
     let (rig, _server) = sandbox(secret).await;
-    drop(rig.egress.vault().grant(&["A".to_owned()], || Ok(1)).await.unwrap());
-    rig.record("secret.retired", json!({"secret": "A", "error": "it failed (exit status: 1)"}))
-        .await;
+    let mut granted = 0;
+    let refusal = loop {
+        match rig.egress.vault().grant(&["A".to_owned()], || Ok(1)).await {
+            Ok(_) if granted < 400 => granted += 1,
+            result => break result.err().expect("there is a limit"),
+        }
+    };
+    assert_eq!(refusal.downcast_ref(), Some(&MintRateExceeded::Sandbox));
+    assert!(granted >= 120, "{granted}");
+}
+
+#[tokio::test]
+async fn a_placeholder_dies_when_the_policy_loses_its_secret() {
+    let (rig, server) = sandbox(MINTED).await;
+    let (_step, placeholder) = rig.step("MINTED").await;
+    let mut policy = (*rig.egress.policy()).clone();
+    policy.secrets = policy.secrets.iter().filter(|it| it.name != "MINTED").cloned().collect();
+    rig.egress.amend(policy, |_| Ok(())).unwrap();
+    assert_eq!(value_of(&placeholder, &rig, &server).await, None);
+    rig.record("secret.revoked", json!({"reason": "the policy no longer has it"})).await;
+    assert_eq!(revoked(&rig), "minted-1\n");
 }
 
 #[tokio::test]
@@ -231,19 +437,20 @@ async fn a_value_that_the_guest_repeats_is_kept_out_of_records_and_denials() {
     let rig = Rig::with_secret(&server, "secrets.A = { file = 'key', deliver = 'file' }").await;
     let _step = rig.egress.vault().grant(&["A".to_owned()], || Ok(1)).await.unwrap();
     let mut denials = rig.egress.denials();
-    rig.http("a.test").await.get(CANARY, &format!("/?key={CANARY}"), "").await;
-    rig.record("net.request", json!({"path": "/?key=[REDACTED]"})).await;
+    rig.http("a.test").await.get(CANARY, &format!("/{CANARY}"), "").await;
+    let mark = "[REDACTED:policy.A:no-key]";
+    rig.record("net.request", json!({"path": format!("/{mark}")})).await;
     assert!(soon(denials.recv()).await.unwrap().contains("the request is for [REDACTED]."));
     let name = format!("{}.invalid", bellglass_audit::hex(CANARY.as_bytes()));
     rig.guest.look_up(&name).await;
-    rig.record("net.lookup", json!({"name": "[REDACTED].invalid"})).await;
+    rig.record("net.lookup", json!({"name": format!("{mark}.invalid")})).await;
 
     fs::write(rig.folder.path().join("key"), "Fit-For-A-Name").unwrap();
     let _step = rig.step("KEY").await;
     let query =
         [&b"\x01\x02\x01\0\0\x01\0\0\0\0\0\0\x0eFit-For-A-Name"[..], &[0, 0, 1, 0, 1]].concat();
     rig.guest.ask(&query).await;
-    rig.denial("net.lookup", "no rule allows [REDACTED]. ").await;
+    rig.denial("net.lookup", "no rule allows [REDACTED:policy.KEY:no-key]. ").await;
 
     // If a denial quoted the start of this, the log would hold the start of a value.
     let long = format!("{}{CANARY}", "x".repeat(300 - 12));

@@ -1,25 +1,27 @@
 //! The calls of `process.Process`.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::io;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bellglass_protocol::{Control, Exec, Failure, FailureKind, TerminalSize};
-use hyper::StatusCode;
+use bellglass_protocol::{Control, Exec, Failure, FailureKind, Receipt, TerminalSize};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Visit;
-use super::connect::{self, Inbox, finished, read_unary, send, unary};
+use super::connect::{self, Inbox, finished, read_unary, unary};
 use super::label::{Config, Label, inherit};
-use super::processes::{Attachment, Process, Selector, adopt};
-use crate::serve::body::{Request, Response, header, reply};
+use super::processes::{Arrival, Attachment, Process, Selector, admit, write_through};
+use crate::serve::body::{self, Request, Response, header};
 use crate::serve::grants::split_secrets;
 use crate::serve::problem::{Outcome, Problem};
 
-/// For its arguments and its variables together. They go to the guest twice, in one frame.
+/// The limit for a command's arguments and variables together. They go to the guest twice, in one frame.
 const LONGEST_COMMAND: usize = 384 << 10;
+
+const LONGEST_TAG: usize = 256;
 
 #[derive(Deserialize)]
 struct Start {
@@ -67,7 +69,7 @@ enum InputEvent {
 }
 
 pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
-    inherit(&visit.live).await;
+    inherit(&visit.live).await?;
     let processes = &visit.live.processes;
     match call {
         "Start" | "Connect" => {
@@ -83,17 +85,7 @@ pub async fn answer(visit: Visit, call: &str, request: Request) -> Outcome {
         "StreamInput" => {
             return Ok(finished(stream_input(&visit, request).await.map(|()| json!({}))));
         }
-        "List" => {
-            let row = |it: &Arc<Process>| {
-                format!(r#"{{"pid":{},"tag":{},"config":{}}}"#, it.pid, json!(it.tag), it.config)
-            };
-            let rows = Vec::from_iter(processes.running().iter().map(row)).join(",");
-            return Ok(reply(
-                StatusCode::OK,
-                "application/json",
-                format!(r#"{{"processes":[{rows}]}}"#),
-            ));
-        }
+        "List" => return Ok(list(visit)),
         "SendInput" | "CloseStdin" | "Update" | "SendSignal" => {}
         _ => return Err(Problem::unsupported(format!("the call {call}"))),
     }
@@ -130,10 +122,14 @@ async fn start(visit: &Visit, request: Request) -> Outcome<Attachment> {
     let time_limit = time_limit
         .map_err(|_| Problem::invalid("Connect-Timeout-Ms is not a number up to 2^32"))?;
     let Start { process: config, pty, tag, stdin } = Inbox::of(request)?.first().await?;
+    check_variables(&config.envs)?;
+    if tag.as_ref().is_some_and(|tag| tag.len() > LONGEST_TAG) {
+        return Err(Problem::invalid(format!("a command's tag may have {LONGEST_TAG} bytes")));
+    }
     let time_limit = time_limit.map(|ms| Duration::from_millis(ms.into()));
     let (user, is_on_terminal) = (visit.user.clone(), pty.is_some());
     let label = Label { tag, config: config.clone(), user, is_on_terminal, time_limit };
-    let text = json!(label).to_string();
+    let text = label.encode();
     if text.len() > LONGEST_COMMAND {
         return Err(Problem::invalid(format!(
             "a command and its variables may have {LONGEST_COMMAND} bytes"
@@ -163,28 +159,82 @@ async fn start(visit: &Visit, request: Request) -> Outcome<Attachment> {
         exec.argv[0] = "/bin/sh".into();
         started = guest.exec_labelled(exec, &secrets, Some(text)).await;
     }
-    let attachment =
-        adopt(&visit.live, visit.ask(async { started }).await?, label, denials, place)?;
-    if stdin == Some(false) && !attachment.process().is_on_terminal {
-        close_stdin(attachment.process()).await;
+    let arrival = Arrival {
+        execution: visit.ask(async { started }).await?,
+        label,
+        denials,
+        place: Some(place),
+        receipt: Receipt::default(),
+        has_exited: false,
+        takes_input: true,
+    };
+    let attachment = admit(&visit.live, arrival, Attachment::to)?;
+    if stdin == Some(false) && !attachment.process.is_on_terminal {
+        close_stdin(&attachment.process).await;
     }
     Ok(attachment)
 }
 
-async fn attach(visit: &Visit, request: Request) -> Outcome<Attachment> {
-    let Call { process, .. } = Inbox::of(request)?.first().await?;
-    visit.live.processes.find(&process)?.attach()
+/// Refuses a variable that no process could have. The error never quotes a value.
+fn check_variables(variables: &BTreeMap<String, String>) -> Outcome<()> {
+    for (name, value) in variables {
+        if name.is_empty() || name.contains(['=', '\0']) {
+            return Err(Problem::invalid(format!(
+                "envs: {name:?} cannot name a variable: a name is not empty, and has no `=` or NUL"
+            )));
+        }
+        if value.contains('\0') {
+            return Err(Problem::invalid(format!("envs: the value of {name:?} has a NUL")));
+        }
+    }
+    Ok(())
 }
 
-fn follow(visit: Visit, mut attachment: Attachment) -> Response {
-    connect::stream(json!({ "event": { "keepalive": {} } }), |outlet| async move {
-        while let Some(frame) = attachment.next().await {
-            send(&outlet, frame).await;
+/// Streams the running commands one by one, since together their arguments may be large.
+fn list(visit: Visit) -> Response {
+    body::stream("application/json", |outlet| async move {
+        let (mut turn, mut text) = (None, String::from(r#"{"processes":["#));
+        let mut separator = "";
+        for process in visit.live.processes.running() {
+            if process.config.is_none() && turn.is_none() {
+                turn = visit.live.listings.acquire().await.ok();
+            }
+            let config = match config_of(&visit, &process).await {
+                Ok(config) => config,
+                Err(_) if !process.is_running() => continue,
+                Err(problem) => {
+                    let _ = outlet.send(Err(io::Error::other(problem.message()))).await;
+                    return;
+                }
+            };
+            let (pid, tag) = (process.pid, json!(process.tag));
+            text += &format!(r#"{separator}{{"pid":{pid},"tag":{tag},"config":{config}}}"#);
+            drop(config);
+            write_through(&outlet, std::mem::take(&mut text).into(), || {}).await;
+            separator = ",";
         }
-        // If this client has left, the next can still hear how the command ended.
-        let room = outlet.reserve().await.map_err(|_| Problem::gone())?;
-        visit.live.processes.forget(attachment.process());
-        attachment.end().map(|end| room.send(Ok(end)))
+        write_through(&outlet, (text + "]}").into(), || {}).await;
+    })
+}
+
+async fn config_of(visit: &Visit, process: &Process) -> Outcome<String> {
+    if let Some(config) = &process.config {
+        return Ok(config.clone());
+    }
+    let label = visit.ask(async { Label::decode(&visit.live.guest.label(process.id).await?) });
+    Ok(json!(label.await?.config).to_string())
+}
+
+async fn attach(visit: &Visit, request: Request) -> Outcome<Attachment> {
+    let Call { process, .. } = Inbox::of(request)?.first().await?;
+    Attachment::to(&visit.live.processes.find(&process)?)
+}
+
+fn follow(visit: Visit, attachment: Attachment) -> Response {
+    connect::stream(json!({ "event": { "keepalive": {} } }), |outlet| async move {
+        // The whole visit moves here, so that the request counts for as long as it streams.
+        let visit = visit;
+        attachment.stream(&visit.live.processes, &outlet).await
     })
 }
 

@@ -1,63 +1,63 @@
 //! A sandbox's commands. Each outlasts its client, and keeps its latest output for the next one.
 
-use std::collections::VecDeque;
+mod backlog;
+mod budget;
+mod client;
+mod handover;
+mod supervisor;
+
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use bellglass_protocol::{Control, Exit, Stream};
-use hyper::StatusCode;
-use hyper::body::Bytes;
+use bellglass_protocol::{Receipt, Stream};
 use serde::Deserialize;
 use serde_json::json;
-use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, mpsc};
-use tokio::time::Instant;
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 
-use super::connect::frame;
+use self::backlog::{Backlog, Chunk};
+use self::budget::Share;
+pub use self::client::{Attachment, write_through};
+pub use self::handover::Handover;
+use self::supervisor::Supervisor;
 use super::label::Label;
-use crate::clock::until;
 use crate::denials::Denials;
 use crate::serve::live::Live;
 use crate::serve::lock;
 use crate::serve::problem::{Outcome, Problem};
 use crate::text::printable_up_to;
-use crate::{Controls, Events, Execution, Progress, Stdin};
+use crate::{Controls, Execution, Stdin};
 
 pub const MAX_RUNNING: usize = 128;
 
-/// How many are kept that ended with no client to hear it.
+/// How many commands are kept that ended with no client to hear it.
 const MAX_UNHEARD: usize = 16;
 
-/// How much of its output each keeps, as it is sent.
-const BACKLOG: usize = 256 << 10;
-
-const MAX_CLIENTS: usize = 16;
+/// A command's arguments and variables stay in the daemon's memory only up to this size. Longer ones
+/// are read from the guest when they are listed.
+const LONGEST_KEPT_CONFIG: usize = 1024;
 
 pub struct Processes {
     all: Mutex<Vec<Arc<Process>>>,
     places: Arc<Semaphore>,
-    /// Is set once it has the commands that were running before its guest came to us.
+    share: Arc<Share>,
+    /// This is set once the table has the commands that were running before its guest came to us.
     pub inherited: OnceCell<()>,
+    /// The id of the last of those commands that it has so far.
+    pub last_inherited: AtomicU64,
 }
 
 pub struct Process {
+    /// The guest's id for the command.
+    pub id: u64,
     pub pid: u32,
     pub tag: Option<String>,
-    /// As its client gave it, in JSON.
-    pub config: String,
+    /// The command as its client gave it, in JSON, unless only the guest has that.
+    pub config: Option<String>,
     pub is_on_terminal: bool,
     pub stdin: tokio::sync::Mutex<Option<Stdin>>,
     pub controls: Controls,
-    output: Mutex<Output>,
-}
-
-#[derive(Default)]
-struct Output {
-    backlog: VecDeque<Bytes>,
-    len: usize,
-    has_lost_some: bool,
-    clients: Vec<mpsc::Sender<Bytes>>,
-    end: Option<Outcome<Bytes>>,
+    backlog: Arc<Backlog>,
+    handover: Handover,
 }
 
 #[derive(Deserialize)]
@@ -67,11 +67,16 @@ pub enum Selector {
     Tag(String),
 }
 
-/// One client's view of a command: what it has missed, and then the rest.
-pub struct Attachment {
-    process: Arc<Process>,
-    missed: VecDeque<Bytes>,
-    news: mpsc::Receiver<Bytes>,
+/// A running command that is about to enter its sandbox's table.
+pub struct Arrival {
+    pub execution: Execution,
+    pub label: Label,
+    pub denials: Denials,
+    pub place: Option<OwnedSemaphorePermit>,
+    /// How far earlier hosts have come with its output.
+    pub receipt: Receipt,
+    pub has_exited: bool,
+    pub takes_input: bool,
 }
 
 impl Default for Processes {
@@ -79,7 +84,9 @@ impl Default for Processes {
         Self {
             all: Mutex::default(),
             places: Arc::new(Semaphore::new(MAX_RUNNING)),
+            share: budget::DAEMON.share(),
             inherited: OnceCell::new(),
+            last_inherited: AtomicU64::new(0),
         }
     }
 }
@@ -95,7 +102,7 @@ impl Processes {
         lock(&self.all).iter().filter(|process| process.is_running()).cloned().collect()
     }
 
-    /// The newest, whether or not it has ended.
+    /// Returns the newest that matches, whether or not it has ended.
     pub fn find(&self, selector: &Selector) -> Outcome<Arc<Process>> {
         let is_meant = |process: &&Arc<Process>| match selector {
             Selector::Pid(pid) => process.pid == *pid,
@@ -110,175 +117,61 @@ impl Processes {
             .ok_or_else(no_such_process)
     }
 
-    pub fn forget(&self, process: &Arc<Process>) {
+    fn remove(&self, process: &Arc<Process>) {
         lock(&self.all).retain(|other| !Arc::ptr_eq(other, process));
     }
 
     fn forget_oldest_unheard(&self) {
+        let is_unheard = |it: &Process| !it.is_running() && !it.backlog.awaits_client();
         let mut all = lock(&self.all);
-        let mut excess =
-            all.iter().filter(|process| !process.is_running()).count().saturating_sub(MAX_UNHEARD);
-        all.retain(|process| {
-            let goes = excess > 0 && !process.is_running();
-            excess -= usize::from(goes);
-            !goes
-        });
+        let excess = all.iter().filter(|it| is_unheard(it)).count().saturating_sub(MAX_UNHEARD);
+        for process in all.extract_if(.., |it| is_unheard(it)).take(excess) {
+            process.backlog.forget();
+        }
     }
 }
 
-/// Takes a command into its sandbox's table, with its first client attached.
-pub fn adopt(
-    live: &Arc<Live>,
-    execution: Execution,
-    label: Label,
-    denials: Denials,
-    place: OwnedSemaphorePermit,
-) -> Outcome<Attachment> {
-    let (
-        Execution { stdin, controls, events },
-        Label { tag, config, is_on_terminal, time_limit, .. },
-    ) = (execution, label);
-    let config = json!(config).to_string();
-    let (pid, stdin, output) = (events.pid(), Some(stdin).into(), Mutex::default());
-    let process = Arc::new(Process { pid, tag, config, is_on_terminal, stdin, controls, output });
-    lock(&live.processes.all).push(process.clone());
-    let (attachment, live) = (process.attach(), live.clone());
-    tokio::spawn(async move {
-        // The guest's own limit would also end what the command leaves running, such as a server.
-        let mut is_late = false;
-        let limit = async {
-            until(time_limit.map(|limit| Instant::now() + limit)).await;
-            is_late = true;
-            process.controls.send(Control::Kill);
-            live.ended().await;
-        };
-        let mut end = tokio::select! {
-            end = process.pump(&live, events, denials) => end,
-            () = limit => Err(Problem::gone()),
-            () = live.ended() => Err(Problem::gone()),
-        };
-        if is_late {
-            end = end.and(Err(too_late()));
-        }
-        drop(place);
-        let mut output = lock(&process.output);
-        (output.end, output.clients) = (Some(end), Vec::new());
-        drop(output);
-        live.processes.forget_oldest_unheard();
+/// Takes a command into its sandbox's table. `prepare` runs before any of its output is read.
+pub fn admit<T>(live: &Arc<Live>, arrival: Arrival, prepare: impl FnOnce(&Arc<Process>) -> T) -> T {
+    let Arrival { execution, label, denials, place, receipt, has_exited, takes_input } = arrival;
+    let Execution { stdin, controls, events } = execution;
+    let config = json!(label.config).to_string();
+    let process = Arc::new(Process {
+        id: events.id(),
+        pid: events.pid(),
+        tag: label.tag,
+        // An agent that does not keep output cannot give a label back either.
+        config: Some(config).filter(|it| it.len() <= LONGEST_KEPT_CONFIG || !events.is_kept()),
+        is_on_terminal: label.is_on_terminal,
+        stdin: takes_input.then_some(stdin).into(),
+        controls,
+        backlog: Backlog::new(&live.processes.share, receipt),
+        handover: Handover::new(receipt.delivered),
     });
-    attachment
+    lock(&live.processes.all).push(process.clone());
+    let prepared = prepare(&process);
+    let (live, time_limit) = (live.clone(), label.time_limit);
+    tokio::spawn(
+        Supervisor { live, process, events, denials, time_limit, has_exited, place }.run(),
+    );
+    prepared
 }
 
 impl Process {
-    pub fn attach(self: &Arc<Self>) -> Outcome<Attachment> {
-        let (mut output, (client, news)) = (lock(&self.output), mpsc::channel(1));
-        output.clients.retain(|client| !client.is_closed());
-        if output.clients.len() == MAX_CLIENTS {
-            return Err(Problem::overloaded(format!(
-                "the command has its limit of {MAX_CLIENTS} clients"
-            )));
-        }
-        if output.end.is_none() {
-            output.clients.push(client);
-        }
-        let mut missed = output.backlog.clone();
-        if output.has_lost_some {
-            missed.push_front(self.notice("earlier output is no longer kept"));
-        }
-        missed.push_front(frame(&json!({ "event": { "start": { "pid": self.pid } } })));
-        Ok(Attachment { process: self.clone(), missed, news })
+    /// Adds a line of ours to the command's stderr.
+    pub fn announce(&self, words: &str) {
+        self.backlog.push(self.notice(words));
     }
 
-    fn is_running(&self) -> bool {
-        lock(&self.output).end.is_none()
+    pub fn is_running(&self) -> bool {
+        !self.backlog.is_finished()
     }
 
-    /// Passes its output on, and gives its last message.
-    async fn pump(&self, live: &Live, mut events: Events, mut denials: Denials) -> Outcome<Bytes> {
-        loop {
-            let progress = tokio::select! {
-                biased;
-                Some(line) = denials.next() => {
-                    self.publish(self.notice(&line)).await;
-                    continue;
-                }
-                progress = events.next() => progress.map_err(|error| live.problem(error))?,
-            };
-            match progress {
-                Progress::Output(stream, bytes) => self.publish(self.data(stream, &bytes)).await,
-                Progress::Exited(exit) => return ending(exit, &events),
-            }
-        }
+    fn notice(&self, words: &str) -> Chunk {
+        let line_end = if self.is_on_terminal { "\r\n" } else { "\n" };
+        let line = format!("bellglass: {}{line_end}", printable_up_to(words, 1000));
+        Chunk { stream: Stream::Stderr, bytes: line.into(), end: 0 }
     }
-
-    /// A client that reads slowly holds the command back, and so loses nothing.
-    async fn publish(&self, frame: Bytes) {
-        let clients = {
-            let output = &mut *lock(&self.output);
-            output.len += frame.len();
-            output.backlog.push_back(frame.clone());
-            while output.len > BACKLOG {
-                output.len -= output.backlog.pop_front().map_or(output.len, |oldest| oldest.len());
-                output.has_lost_some = true;
-            }
-            output.clients.clone()
-        };
-        for client in clients {
-            let _ = client.send(frame.clone()).await;
-        }
-    }
-
-    fn data(&self, stream: Stream, bytes: &[u8]) -> Bytes {
-        let name = match stream {
-            _ if self.is_on_terminal => "pty",
-            Stream::Stdout => "stdout",
-            Stream::Stderr => "stderr",
-        };
-        frame(&json!({ "event": { "data": { name: STANDARD.encode(bytes) } } }))
-    }
-
-    fn notice(&self, words: &str) -> Bytes {
-        let end = if self.is_on_terminal { "\r\n" } else { "\n" };
-        self.data(
-            Stream::Stderr,
-            format!("bellglass: {}{end}", printable_up_to(words, 1000)).as_bytes(),
-        )
-    }
-}
-
-impl Attachment {
-    pub fn process(&self) -> &Arc<Process> {
-        &self.process
-    }
-
-    /// `None` once only [`Attachment::end`] is left.
-    pub async fn next(&mut self) -> Option<Bytes> {
-        match self.missed.pop_front() {
-            None => self.news.recv().await,
-            missed => missed,
-        }
-    }
-
-    pub fn end(&self) -> Outcome<Bytes> {
-        lock(&self.process.output).end.clone().unwrap_or(Err(Problem::gone()))
-    }
-}
-
-fn ending(exit: Exit, events: &Events) -> Outcome<Bytes> {
-    let (code, mut status) = match exit {
-        Exit::Code(code) => (code.into(), format!("exit status {code}")),
-        Exit::Signal(signal) => (-1, format!("signal: {signal}")),
-        Exit::TimedOut => return Err(too_late()),
-    };
-    status.extend(
-        events.limits_reached().iter().map(|limit| format!(", after it reached its {limit} limit")),
-    );
-    let end = json!({ "exitCode": code, "exited": code >= 0, "status": status, "error": (code != 0).then_some(&status) });
-    Ok(frame(&json!({ "event": { "end": end } })))
-}
-
-fn too_late() -> Problem {
-    Problem::new(StatusCode::REQUEST_TIMEOUT, "the command reached its time limit")
 }
 
 fn no_such_process() -> Problem {
