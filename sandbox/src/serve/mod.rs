@@ -34,6 +34,7 @@ mod ports;
 mod problem;
 mod quarantine;
 pub(crate) mod report;
+mod retention;
 mod routes;
 mod server;
 pub mod templates;

@@ -57,7 +57,8 @@ pub(super) fn keep_files(
     if let Some(metrics) = metrics {
         link(metrics, METRICS).context("cannot link the VMM's metrics")?;
     }
-    // An image on another file system is in the cache, which keeps what a sandbox uses.
+    // An image on another file system is in the cache, from which `setup` removes nothing that a
+    // VMM has open.
     Ok(link(image, IMAGE).or_else(|_| symlink(image_path.canonicalize()?, jail.beside(IMAGE)))?)
 }
 

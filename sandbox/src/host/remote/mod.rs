@@ -126,6 +126,7 @@ impl RemoteVm {
         let host = EmulatedHost {
             // Its page tables and page descriptors grow with the guest.
             memory_mib: memory_mib + memory_mib / 16 + HOST_MIB,
+            jailed: order.jailed,
             scratch_size: Some(room),
             drives,
             files,

@@ -35,6 +35,7 @@ use super::live::Live;
 use super::otlp::Otlp;
 use super::pool::Pools;
 use super::problem::{Outcome, Problem};
+use super::retention::Retention;
 use super::templates::Templates;
 use super::web::Web;
 use super::{Options, deadline, envd, lock, memory, report, token, usage};
@@ -62,6 +63,7 @@ pub struct Fleet {
     pub templates: Templates,
     pub web: Web,
     pub otlp: Otlp,
+    retention: Retention,
     entries: Mutex<HashMap<String, Arc<Entry>>>,
     /// The creations under way, by their project and idempotency key.
     attempts: Mutex<HashMap<(String, String), Weak<Turn>>>,
@@ -97,6 +99,7 @@ impl Fleet {
             disk: Disk::new(&installation.home, options.disk_reserve)?,
             policies: PolicyCache::default(),
             otlp: Otlp::new(&options.otlp, &installation.home)?,
+            retention: Retention::start(&installation.home)?,
             pools: Pools::open(&installation, &options)?,
             installation,
             database,
@@ -182,6 +185,7 @@ impl Fleet {
 
     /// Takes what a new running sandbox needs of its project's caps and of the host's.
     fn reserve(&self, project: &Project, facts: &Facts) -> Outcome<Shares> {
+        self.retention.check(&project.name).map_err(Problem::over_cap)?;
         let seat = self.admission.reserve(project, SEAT)?;
         Ok(Shares { seat, _compute: self.reserve_compute(project, facts)? })
     }
