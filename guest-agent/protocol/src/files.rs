@@ -19,7 +19,7 @@ pub enum FileOperation {
     Read {
         offset: u64,
     },
-    /// Empties or makes a regular file, then takes [`Piece::Data`] up to a [`Piece::End`].
+    /// Takes [`Piece::Data`] up to a [`Piece::End`], and only then makes or overwrites a regular file.
     Write,
     /// Answered by a [`Piece::Entry`] for each name in a folder.
     List,
@@ -48,6 +48,11 @@ pub enum FileOperation {
     },
     /// Answered by a tree of all that differs from the template. The path is not used.
     Changes,
+    /// As [`FileOperation::Pack`], but an entry below the path that cannot be read, or that would
+    /// take the files' sizes together past `max_size`, is left out and the rest is still sent.
+    PackWithin {
+        max_size: u64,
+    },
 }
 
 /// A tree is one entry and [`Piece::End`]. A file's entry is followed by its data, and a folder's
@@ -63,6 +68,18 @@ pub enum Piece {
     },
     Leave,
     End,
+    /// Stands in for an entry that cannot be read. Only [`FileOperation::PackWithin`] sends this
+    /// piece and the next two.
+    Omitted {
+        name: Vec<u8>,
+        reason: String,
+    },
+    /// Stands in for a file that does not fit in what is left of the size limit.
+    TooLarge {
+        name: Vec<u8>,
+    },
+    /// Withdraws the file whose data was being sent, for this reason.
+    Abandoned(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

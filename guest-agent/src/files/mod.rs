@@ -6,6 +6,7 @@
 mod changes;
 mod host;
 mod watch;
+mod write;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -58,7 +59,7 @@ fn carry_out(request: &FileRequest, host: &mut Host) -> io::Result<()> {
     };
     match &request.operation {
         FileOperation::Read { offset } => read(path, *offset, host),
-        FileOperation::Write => write(path, host),
+        FileOperation::Write => write::write(path, host),
         FileOperation::List => list(path, host),
         FileOperation::Stat => {
             let name = path.file_name().unwrap_or_default().as_bytes().to_vec();
@@ -83,6 +84,9 @@ fn carry_out(request: &FileRequest, host: &mut Host) -> io::Result<()> {
         FileOperation::Watch { recursive } => watch::watch(path, *recursive, host),
         FileOperation::Pack => {
             Packer::pack(path, &|_, _| true, &mut |piece| host.send_piece(piece))
+        }
+        FileOperation::PackWithin { max_size } => {
+            Packer::pack_within(path, *max_size, &mut |piece| host.send_piece(piece))
         }
         FileOperation::Unpack { owner: name } => unpack(path, owner(name)?, host),
         FileOperation::Changes => changes::send(host),
@@ -112,15 +116,6 @@ fn read(path: &Path, mut offset: u64, host: &mut Host) -> io::Result<()> {
     while let len @ 1.. = file.read_at(&mut buffer, offset)? {
         host.send_piece(Piece::Data { offset, bytes: buffer[..len].to_vec() })?;
         offset += len as u64;
-    }
-    Ok(())
-}
-
-fn write(path: &Path, host: &mut Host) -> io::Result<()> {
-    let mut options = File::options();
-    let file = open_regular(options.write(true).create(true).truncate(true), with_parents(path)?)?;
-    while let Piece::Data { offset, bytes } = host.receive()? {
-        file.write_all_at(&bytes, offset)?;
     }
     Ok(())
 }

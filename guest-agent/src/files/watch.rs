@@ -16,12 +16,14 @@ use rustix::io::{Errno, retry_on_intr};
 use super::host::Host;
 use crate::Context;
 
+/// `EXCL_UNLINK` leaves out the writes to an upload that has no name yet.
 const WANTED: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::MODIFY)
     .union(WatchFlags::ATTRIB)
     .union(WatchFlags::DELETE)
     .union(WatchFlags::DELETE_SELF)
-    .union(WatchFlags::MOVE);
+    .union(WatchFlags::MOVE)
+    .union(WatchFlags::EXCL_UNLINK);
 
 struct Watcher<'a> {
     inotify: &'a OwnedFd,

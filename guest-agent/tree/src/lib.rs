@@ -4,6 +4,7 @@
 //! meanwhile leads nowhere.
 
 mod pack;
+pub mod unnamed;
 mod unpack;
 
 use std::io;

@@ -32,6 +32,9 @@ pub struct Packer<'a> {
     depth: usize,
     /// The first path of each file that has several, if the copy is to be exact.
     linked: Option<HashMap<(u64, u64), PathBuf>>,
+    /// How many more bytes of files may be sent. If it is set, an entry that does not fit, or that
+    /// cannot be read, is left out instead of ending the copy.
+    room: Option<u64>,
 }
 
 impl<'a> Packer<'a> {
@@ -42,14 +45,28 @@ impl<'a> Packer<'a> {
         wanted: &'a dyn Fn(&Path, bool) -> bool,
         send: &'a mut dyn FnMut(Piece) -> io::Result<()>,
     ) -> io::Result<()> {
-        let mut packer = Self { send, wanted, path: path.to_owned(), depth: 0, linked: None };
+        Self { send, wanted, path: path.to_owned(), depth: 0, linked: None, room: None }.root(path)
+    }
+
+    /// Sends as much of the tree at `path` as can be read and fits in `max_size`, and reports each
+    /// entry that it leaves out.
+    pub fn pack_within(
+        path: &Path,
+        max_size: u64,
+        send: &'a mut dyn FnMut(Piece) -> io::Result<()>,
+    ) -> io::Result<()> {
+        Self { path: path.to_owned(), linked: None, room: Some(max_size), ..Self::exact(send) }
+            .root(path)
+    }
+
+    fn root(mut self, path: &Path) -> io::Result<()> {
         let packed = fs::canonicalize(path).and_then(|real| {
-            packer.path = real.clone();
+            self.path = real.clone();
             let name = path.file_name().unwrap_or_default().as_bytes();
-            packer.visit(CWD, real.as_os_str().as_bytes(), name)
+            self.visit(CWD, real.as_os_str().as_bytes(), name)
         });
-        packed.map_err(|error| at(&packer.path, error))?;
-        packer.send(Piece::End)
+        packed.map_err(|error| at(&self.path, error))?;
+        self.send(Piece::End)
     }
 
     /// Keeps hard links and extended attributes too. The caller chooses what to send.
@@ -60,6 +77,7 @@ impl<'a> Packer<'a> {
             path: "/".into(),
             depth: 0,
             linked: Some(HashMap::new()),
+            room: None,
         }
     }
 
@@ -74,9 +92,24 @@ impl<'a> Packer<'a> {
     /// Sends what `parent` has under `name`, with all that is below it.
     pub fn whole(&mut self, parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
         self.path.push(OsStr::from_bytes(name));
-        self.visit(parent, name, name)?;
+        if let Err(error) = self.visit(parent, name, name) {
+            self.omit(name, error)?;
+        }
         self.path.pop();
         Ok(())
+    }
+
+    /// Reports that `name` is left out, or returns the error if nothing may be left out.
+    fn omit(&mut self, name: &[u8], error: io::Error) -> io::Result<()> {
+        if !self.may_omit() {
+            return Err(error);
+        }
+        self.send(Piece::Omitted { name: name.to_vec(), reason: error.to_string() })
+    }
+
+    /// The tree's first entry is never left out, since nothing would remain.
+    fn may_omit(&self) -> bool {
+        self.room.is_some() && self.depth > 0
     }
 
     /// Sends a folder, with whatever `fill` sends as its contents.
@@ -107,7 +140,9 @@ impl<'a> Packer<'a> {
         let mut entry = self.with_xattrs(parent, name, entry)?;
         if is_folder {
             return self.enter(parent, name, entry, |packer, folder| {
-                names(folder)?.try_for_each(|name| packer.whole(folder, &name?))
+                let listed = names(folder)
+                    .and_then(|mut names| names.try_for_each(|name| packer.whole(folder, &name?)));
+                listed.or_else(|error| packer.omit(b".", error))
             });
         }
         if let Some(linked) = self.linked.as_mut().filter(|_| stat.st_nlink > 1) {
@@ -117,12 +152,19 @@ impl<'a> Packer<'a> {
             }
         }
         let Kind::File { size } = entry.kind else { return self.send(Piece::Entry(entry.into())) };
+        if self.may_omit() && self.room.is_some_and(|room| size > room) {
+            return self.send(Piece::TooLarge { name: entry.name });
+        }
         let file = openat(parent, name, READ, Mode::empty())?;
         if !FileType::from_raw_mode(fstat(&file)?.st_mode).is_file() {
             return Err(io::Error::other("it was replaced while it was being copied"));
         }
         self.send(Piece::Entry(entry.into()))?;
-        self.data(&file.into(), size)
+        self.room = self.room.map(|room| room.saturating_sub(size));
+        match self.data(&file.into(), size) {
+            Err(error) if self.may_omit() => self.send(Piece::Abandoned(error.to_string())),
+            sent => sent,
+        }
     }
 
     fn enter(

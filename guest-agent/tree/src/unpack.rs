@@ -2,11 +2,11 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bellglass_protocol::{Attributes, Entry, Kind, Piece};
 use rustix::fs::{
@@ -15,17 +15,18 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use crate::{MAX_DEPTH, at, is_name};
+use crate::{MAX_DEPTH, at, is_name, unnamed};
 
 /// What to do about a name that is taken.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Existing {
     /// No link is ever followed, so nothing outside the first folder can be reached.
     Refuse,
-    /// A file is replaced. A folder, or a link to one, is added to and keeps its attributes.
+    /// A file is replaced, once the new one is whole. A folder, or a link to one, is added to and keeps its attributes.
     Merge,
 }
 
+/// Dropping it removes the file that it was in the middle of.
 pub struct Unpacker {
     base: OwnedFd,
     existing: Existing,
@@ -39,6 +40,9 @@ pub struct Unpacker {
 
 struct OpenFile {
     file: File,
+    name: PathBuf,
+    /// Whether the file has no name yet, because it is to replace the one that has `name`.
+    is_replacement: bool,
     size: u64,
     written: u64,
     attributes: Attributes,
@@ -54,22 +58,21 @@ impl Unpacker {
 
     /// For the rest of a tree whose first entry was a folder, which `folder` stands in for.
     pub fn merging_into(folder: OwnedFd, owner: Option<(u32, u32)>) -> io::Result<Self> {
-        let folders = vec![(folder.try_clone()?, None)];
-        Ok(Self {
-            folders,
-            path: ".".into(),
-            began: true,
-            ..Self::new(folder, Existing::Merge, owner)
-        })
+        let mut unpacker = Self::new(folder.try_clone()?, Existing::Merge, owner);
+        unpacker.folders.push((folder, None));
+        unpacker.path.push(".");
+        unpacker.began = true;
+        Ok(unpacker)
     }
 
-    /// Pieces may be hostile. After [`Piece::End`] has been taken, the tree is whole.
+    /// Pieces may be hostile. After [`Piece::End`] has been taken, the tree is whole. An error
+    /// of the kind `InvalidData` means that the pieces are no tree.
     pub fn push(&mut self, piece: Piece) -> io::Result<()> {
         self.take(piece).map_err(|error| at(&self.path, error))
     }
 
     fn take(&mut self, piece: Piece) -> io::Result<()> {
-        let out_of_turn = || io::Error::other("a piece of the tree came out of turn");
+        let out_of_turn = || malformed("a piece of the tree came out of turn");
         if !matches!(piece, Piece::Data { .. }) {
             self.close_file()?;
         }
@@ -78,7 +81,7 @@ impl Unpacker {
                 let open = self.file.as_mut().ok_or_else(out_of_turn)?;
                 let end = offset.saturating_add(bytes.len() as u64);
                 if bytes.is_empty() || offset < open.written || end > open.size {
-                    return Err(io::Error::other("its data does not fit its size"));
+                    return Err(malformed("its data does not fit its size"));
                 }
                 open.written = end;
                 open.file.write_all_at(&bytes, offset)
@@ -90,7 +93,9 @@ impl Unpacker {
                 attributes.map_or(Ok(()), |attributes| self.finish(&folder, &attributes))
             }
             Piece::End if self.began && self.folders.is_empty() => Ok(()),
-            Piece::End => Err(out_of_turn()),
+            Piece::End | Piece::Omitted { .. } | Piece::TooLarge { .. } | Piece::Abandoned(_) => {
+                Err(out_of_turn())
+            }
         }
     }
 
@@ -98,20 +103,17 @@ impl Unpacker {
         self.began = true;
         self.path = self.path.iter().take(self.folders.len()).collect();
         if !is_name(&name) {
-            return Err(io::Error::other("it has an entry whose name is not a name"));
+            return Err(malformed("it has an entry whose name is not a name"));
         }
         self.path.push(OsStr::from_bytes(&name));
-        let parent = self.folders.last().map_or(self.base.as_fd(), |(folder, _)| folder.as_fd());
+        let parent = self.parent();
         let merge = self.existing == Existing::Merge;
-        if merge && kind != Kind::Folder {
-            // Whatever stays in the way is reported below.
-            let _ = unlinkat(parent, &name, AtFlags::empty());
-        }
         match kind {
             Kind::File { size } => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let file = openat(parent, &name, flags, Mode::RUSR | Mode::WUSR)?.into();
-                self.file = Some(OpenFile { file, size, written: 0, attributes });
+                let name = PathBuf::from(OsStr::from_bytes(&name));
+                let (file, is_replacement) = self.open_file(&name)?;
+                self.file =
+                    Some(OpenFile { file, name, is_replacement, size, written: 0, attributes });
             }
             Kind::Folder if self.folders.len() == MAX_DEPTH => {
                 return Err(io::Error::other(format!("the depth limit is {MAX_DEPTH} folders")));
@@ -126,6 +128,10 @@ impl Unpacker {
                 self.folders.push((folder, attributes));
             }
             Kind::Symlink { target } => {
+                if merge {
+                    // Whatever stays in the way is reported by the next call.
+                    let _ = unlinkat(parent, &name, AtFlags::empty());
+                }
                 symlinkat(target, parent, &name)?;
                 if let Some((uid, gid)) = self.owner {
                     chownat(parent, &name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
@@ -136,14 +142,52 @@ impl Unpacker {
         Ok(())
     }
 
-    fn close_file(&mut self) -> io::Result<()> {
-        let Some(OpenFile { file, size, written, attributes }) = self.file.take() else {
-            return Ok(());
-        };
+    fn parent(&self) -> BorrowedFd<'_> {
+        self.folders.last().map_or(self.base.as_fd(), |(folder, _)| folder.as_fd())
+    }
+
+    /// Opens a new file for `name`, and says whether it is a replacement that has no name yet.
+    fn open_file(&self, name: &Path) -> Result<(File, bool), Errno> {
+        let (parent, mode) = (self.parent(), Mode::RUSR | Mode::WUSR);
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        match openat(parent, name, flags, mode) {
+            Err(Errno::EXIST) if self.existing == Existing::Merge => {
+                Ok((unnamed::create(parent, Path::new("."), mode)?, true))
+            }
+            created => Ok((created?.into(), false)),
+        }
+    }
+
+    /// Completes the file whose data has been arriving, if there is one. Any piece but data does too.
+    pub fn close_file(&mut self) -> io::Result<()> {
+        let Some(open) = self.file.take() else { return Ok(()) };
+        let OpenFile { mut file, name, is_replacement, size, written, attributes } = open;
         if written < size {
             file.set_len(size)?;
         }
+        if is_replacement {
+            let parent = self.parent();
+            // The first try shows that nothing but the old file is in the way.
+            match unnamed::link(&file, parent, &name) {
+                Err(Errno::EXIST) => {
+                    unlinkat(parent, &name, AtFlags::empty())?;
+                    unnamed::link(&file, parent, &name)?;
+                }
+                linked => linked?,
+            }
+            file = unnamed::reopen(&file, parent, &name, size)?;
+        }
         self.finish(&file, &attributes)
+    }
+
+    /// Removes the file whose data has been arriving. A file that it was to replace stays.
+    pub fn abandon_file(&mut self) -> io::Result<()> {
+        match self.file.take() {
+            Some(OpenFile { name, is_replacement: false, .. }) => {
+                Ok(unlinkat(self.parent(), &name, AtFlags::empty())?)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn finish(&self, file: impl AsFd, attributes: &Attributes) -> io::Result<()> {
@@ -156,4 +200,15 @@ impl Unpacker {
         let time = Timespec { tv_sec, tv_nsec: nanoseconds.min(999_999_999).into() };
         Ok(futimens(&file, &Timestamps { last_access: time, last_modification: time })?)
     }
+}
+
+impl Drop for Unpacker {
+    fn drop(&mut self) {
+        // The copy has failed already, and its caller reports that.
+        let _ = self.abandon_file();
+    }
+}
+
+fn malformed(why: &str) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, why)
 }

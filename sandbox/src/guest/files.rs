@@ -21,6 +21,9 @@ use crate::text::path_text;
 const TIME_FOR_ENTRY: Duration = Duration::from_millis(200);
 const TIME_FOR_BYTE: Duration = Duration::from_micros(50);
 
+/// A guest gets this long for each MiB that it copies over an old file, at the end of a write.
+const TIME_TO_OVERWRITE_MIB: Duration = Duration::from_secs(2);
+
 pub struct Files<'a> {
     guest: &'a Guest,
     user: Option<String>,
@@ -46,7 +49,7 @@ impl<'a> Files<'a> {
         self.begin("read", path, FileOperation::Read { offset }, data).await
     }
 
-    /// Empties or makes a file, and its missing parents.
+    /// Overwrites or makes a file, and makes its missing parents.
     pub async fn write(&self, path: &[u8]) -> Result<FileWriter> {
         Ok(FileWriter {
             answers: self.begin("write", path, FileOperation::Write, Err).await?,
@@ -181,7 +184,7 @@ impl<T> Answers<T> {
     }
 }
 
-/// The file is whole only once [`FileWriter::finish`] has returned.
+/// The file changes only in [`FileWriter::finish`]. Dropping the writer leaves the old file whole.
 pub struct FileWriter {
     answers: Answers<()>,
     offset: u64,
@@ -198,7 +201,9 @@ impl FileWriter {
         Ok(())
     }
 
-    pub async fn finish(self) -> Result<()> {
+    pub async fn finish(mut self) -> Result<()> {
+        let copying = TIME_TO_OVERWRITE_MIB * u32::try_from(self.offset >> 20)?;
+        self.answers.patience = self.answers.patience.map(|left| left + copying);
         self.answers.finish(&encode(&Piece::End)?).await
     }
 }

@@ -1,6 +1,6 @@
 //! Applies what a guest says that it changed in its template, as one more layer.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bellglass_protocol::{Entry, Kind, Piece};
 use bellglass_tree::{MAX_DEPTH, is_name};
 
@@ -43,6 +43,9 @@ impl Changes {
             }
             Piece::Leave => drop(self.folders.pop().context("the guest left the root")?),
             Piece::End => ensure!(self.folders.is_empty(), "the guest's changes are cut short"),
+            Piece::Omitted { .. } | Piece::TooLarge { .. } | Piece::Abandoned(_) => {
+                bail!("the guest left out a change")
+            }
         }
         Ok(())
     }

@@ -27,7 +27,9 @@ pub struct Transfer {
     file: Option<File>,
     files: u64,
     bytes: u64,
-    is_complete: bool,
+    /// Whether an entry of the tree was refused, or could not be read.
+    has_left_out: bool,
+    has_ended: bool,
 }
 
 struct File {
@@ -50,7 +52,9 @@ impl Transfer {
         let (name, direction) = match operation {
             FileOperation::Read { .. } => ("read", Some(Direction::Out)),
             FileOperation::Write => ("write", Some(Direction::In)),
-            FileOperation::Pack => ("copy_out", Some(Direction::Out)),
+            FileOperation::Pack | FileOperation::PackWithin { .. } => {
+                ("copy_out", Some(Direction::Out))
+            }
             FileOperation::Unpack { .. } => ("copy_in", Some(Direction::In)),
             FileOperation::Changes => ("changes", Some(Direction::Out)),
             FileOperation::List => ("list", None),
@@ -84,7 +88,8 @@ impl Transfer {
             file: is_one_file.then(|| File::new(path.clone(), None)),
             files: 0,
             bytes: 0,
-            is_complete: false,
+            has_left_out: false,
+            has_ended: false,
         }))
     }
 
@@ -125,15 +130,25 @@ impl Transfer {
                 self.bytes += bytes.len() as u64;
             }
             Piece::Leave => self.depth = self.depth.saturating_sub(1),
-            Piece::End => {}
+            Piece::End | Piece::Omitted { .. } | Piece::TooLarge { .. } | Piece::Abandoned(_) => {}
         }
         Ok(())
+    }
+
+    /// Takes the place of [`Transfer::follow`] for a piece that was not stored. A file that has lost
+    /// some of its data gets no record, and the transfer is recorded as incomplete.
+    pub fn leave_out(&mut self, piece: &Piece) -> Result<(), Refused> {
+        self.has_left_out = true;
+        if matches!(piece, Piece::Data { .. } | Piece::Abandoned(_)) {
+            self.file = None;
+        }
+        self.close_file()
     }
 
     /// Comes before the caller hears of success.
     pub fn complete(mut self) -> Result<()> {
         self.close_file()?;
-        self.is_complete = true;
+        self.has_ended = true;
         Ok(self.end()?)
     }
 
@@ -156,7 +171,8 @@ impl Transfer {
     }
 
     fn end(&self) -> Result<(), Refused> {
-        let Self { request, direction, files, bytes, is_complete: complete, .. } = *self;
+        let Self { request, direction, files, bytes, .. } = *self;
+        let complete = self.has_ended && !self.has_left_out;
         self.log
             .write(Event::TransferEnded { request, direction, files, bytes, complete })
             .map(drop)
@@ -165,7 +181,7 @@ impl Transfer {
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        if !self.is_complete {
+        if !self.has_ended {
             // A log that refuses it ends the sandbox.
             let _ = self.end();
         }

@@ -1,0 +1,111 @@
+//! Writes one file, so that an upload which fails leaves the old file whole.
+//!
+//! The contents first go to a file with no name. Once all have arrived, that file gets the name if
+//! the name is free. Otherwise its contents are copied into the old file. A rename would be cheaper,
+//! but would lose the old file's owner, mode, attributes and hard links, and needs the right to
+//! write to its folder.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use bellglass_protocol::{MAX_CHUNK, Piece};
+use bellglass_tree::unnamed;
+use rustix::fs::{CWD, FallocateFlags, Mode, fallocate};
+use rustix::io::Errno;
+
+use super::host::Host;
+use super::{open_regular, with_parents};
+
+/// These folders take the contents if the file's own folder cannot. Every user may write to them.
+const SPARE_FOLDERS: [&str; 2] = ["/tmp", "/dev/shm"];
+
+/// The most symbolic links that are followed in a row, as in Linux.
+const MAX_LINKS: usize = 40;
+
+pub fn write(path: &Path, host: &mut Host) -> io::Result<()> {
+    match open_regular(File::options().write(true), with_parents(path)?) {
+        Ok(old) => {
+            let contents = stage_beside(path).or_else(|_| stage_elsewhere())?;
+            receive(&contents, host)?;
+            overwrite(&old, &contents)
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => create(&follow_links(path), host),
+        Err(error) => Err(error),
+    }
+}
+
+fn create(path: &Path, host: &mut Host) -> io::Result<()> {
+    let contents = match stage_beside(path) {
+        Err(Errno::OPNOTSUPP) => stage_elsewhere()?,
+        staged => staged?,
+    };
+    receive(&contents, host)?;
+    match unnamed::link(&contents, CWD, path) {
+        Ok(()) => {
+            // This only tells watches of the write. It is no failure if the file has gone again.
+            let _ = unnamed::reopen(&contents, CWD, path, contents.metadata()?.len());
+            Ok(())
+        }
+        Err(error @ Errno::NOSPC) => Err(error.into()),
+        // Another process has taken the name meanwhile, or the contents are on another file system.
+        Err(_) => {
+            overwrite(&open_regular(File::options().write(true).create(true), path)?, &contents)
+        }
+    }
+}
+
+/// The path at the end of any symbolic links. Writing to a dangling link makes the file there.
+fn follow_links(path: &Path) -> PathBuf {
+    let mut path = path.to_owned();
+    for _ in 0..MAX_LINKS {
+        let Ok(target) = fs::read_link(&path) else { break };
+        path.pop();
+        path.push(target);
+    }
+    path
+}
+
+fn stage_beside(path: &Path) -> Result<File, Errno> {
+    stage_in(path.parent().unwrap_or(path))
+}
+
+fn stage_elsewhere() -> Result<File, Errno> {
+    let [first, second] = SPARE_FOLDERS.map(Path::new);
+    stage_in(first).or_else(|_| stage_in(second))
+}
+
+fn stage_in(folder: &Path) -> Result<File, Errno> {
+    unnamed::create(CWD, folder, Mode::from_raw_mode(0o666))
+}
+
+fn receive(contents: &File, host: &mut Host) -> io::Result<()> {
+    loop {
+        match host.receive()? {
+            Piece::Data { offset, bytes } => contents.write_all_at(&bytes, offset)?,
+            Piece::End => return Ok(()),
+            _ => return Err(io::Error::other("a write takes only data")),
+        }
+    }
+}
+
+/// Copies `contents` into `file`. The space is reserved first, so a full disk changes no byte.
+fn overwrite(file: &File, contents: &File) -> io::Result<()> {
+    let len = contents.metadata()?.len();
+    // Other errors mean that the length is 0, or that this is a file of /proc or the like.
+    if let Err(error @ (Errno::NOSPC | Errno::DQUOT)) =
+        fallocate(file, FallocateFlags::KEEP_SIZE, 0, len)
+    {
+        // Truncating to the present length gives back the part that was reserved.
+        file.set_len(file.metadata()?.len())?;
+        return Err(error.into());
+    }
+    let mut buffer = vec![0; MAX_CHUNK];
+    let mut offset = 0;
+    while let count @ 1.. = contents.read_at(&mut buffer, offset)? {
+        file.write_all_at(&buffer[..count], offset)?;
+        offset += count as u64;
+    }
+    file.set_len(len)
+}
