@@ -102,7 +102,7 @@ struct Relay<'a> {
 impl Relay<'_> {
     /// Returns when the command has ended and its output has been written.
     async fn output(&self, next: impl AsyncFnMut() -> Result<Progress>) -> Result<Exit> {
-        let (chunks, failures) = stdio::writer();
+        let (chunks, failures) = stdio::writer(self.tty);
         let mut written = std::pin::pin!(self.watch_writes(failures));
         let exit = tokio::select! {
             biased;

@@ -4,6 +4,7 @@
 //! for these threads, which is how a signal or a time limit gets past a stuck reader.
 
 use std::fmt::Arguments;
+use std::io::IsTerminal;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 use std::{io, thread};
@@ -14,6 +15,8 @@ use rustix::io::{Errno, read, write};
 use rustix::process::getpgrp;
 use rustix::termios::tcgetpgrp;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
+
+use crate::text::{TerminalFilter, escape_unsafe};
 
 /// Bytes to write, with the room that they take up until they are written.
 pub struct Chunk {
@@ -45,12 +48,29 @@ pub fn reader() -> mpsc::Receiver<io::Result<Vec<u8>>> {
 
 /// Writes chunks in order. The second channel has each stream's first error, after which that
 /// stream is dropped, and closes when the last chunk is out.
-pub fn writer() -> (mpsc::UnboundedSender<Chunk>, mpsc::UnboundedReceiver<(Stream, io::Error)>) {
+///
+/// A stream that is a terminal gets only text and colours, unless the user has given the command
+/// that terminal with `--tty`. A pipe or a file gets the bytes unchanged.
+pub fn writer(
+    tty: bool,
+) -> (mpsc::UnboundedSender<Chunk>, mpsc::UnboundedReceiver<(Stream, io::Error)>) {
     let (sender, mut chunks) = mpsc::unbounded_channel::<Chunk>();
     let (failed, failures) = mpsc::unbounded_channel();
     thread::spawn(move || {
         let mut broken = Vec::new();
-        while let Some(chunk) = chunks.blocking_recv() {
+        let streams = [
+            (Stream::Stdout, io::stdout().is_terminal()),
+            (Stream::Stderr, io::stderr().is_terminal()),
+        ];
+        let filtered = streams.into_iter().filter(|(_, is_terminal)| *is_terminal && !tty);
+        let mut filters =
+            Vec::from_iter(filtered.map(|(stream, _)| (stream, TerminalFilter::default())));
+        while let Some(mut chunk) = chunks.blocking_recv() {
+            if let Some((_, filter)) =
+                filters.iter_mut().find(|(stream, _)| *stream == chunk.stream)
+            {
+                chunk.bytes = filter.push(&chunk.bytes).into_bytes();
+            }
             if !broken.contains(&chunk.stream)
                 && let Err(error) = write_all(chunk.stream, &chunk.bytes)
             {
@@ -58,13 +78,18 @@ pub fn writer() -> (mpsc::UnboundedSender<Chunk>, mpsc::UnboundedReceiver<(Strea
                 let _ = failed.send((chunk.stream, error));
             }
         }
+        for (stream, filter) in filters {
+            // If the terminal has gone, so have its colours.
+            let _ = write_all(stream, filter.finish().as_bytes());
+        }
     });
     (sender, failures)
 }
 
-/// Says something of our own on standard error, and moves on if that is stuck.
+/// Says something of our own on standard error, and moves on if that is stuck. The message may
+/// quote an image or a guest, so it is escaped here, whichever error it came from.
 pub fn report(message: Arguments) {
-    let line = format!("bellglass: {message}\n");
+    let line = format!("bellglass: {}\n", escape_unsafe(&message.to_string()));
     let (done, written) = std::sync::mpsc::channel();
     thread::spawn(move || done.send(write_all(Stream::Stderr, line.as_bytes())));
     let _ = written.recv_timeout(Duration::from_secs(2));
