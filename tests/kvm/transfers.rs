@@ -5,11 +5,17 @@ use std::os::unix::fs::{MetadataExt, symlink};
 
 use bellglass_sandbox::protocol::{Failure, FailureKind};
 
+use crate::files::write;
+use crate::kit::{shell, start};
 use crate::support::cli::{Outcome, bellglass};
-use crate::support::images::{bash, entries};
+use crate::support::images::bash;
 use crate::support::scratch;
 
-tests![inputs_are_copies_and_outputs_come_whole_or_not_at_all => 300, operations_have_their_users_rights];
+tests![
+    inputs_are_copies_and_a_refused_output_costs_only_itself => 300,
+    operations_have_their_users_rights,
+    a_write_that_fills_the_disk_leaves_the_old_file,
+];
 
 tests![on request: ten_thousand_files_make_the_round_trip_through_a_guest => 1800];
 
@@ -17,7 +23,7 @@ async fn ten_thousand_files_make_the_round_trip_through_a_guest() {
     crate::files::round_trip(10_000).await;
 }
 
-fn inputs_are_copies_and_outputs_come_whole_or_not_at_all() {
+fn inputs_are_copies_and_a_refused_output_costs_only_itself() {
     let folder = scratch();
     bash(
         &folder,
@@ -44,25 +50,59 @@ fn inputs_are_copies_and_outputs_come_whole_or_not_at_all() {
     );
     assert_eq!(folder.join("out/tool").metadata().unwrap().mode() & 0o7777, 0o755);
 
-    let before = entries(&folder);
-    for (script, words) in [
-        ("ln -s /etc/passwd /bad/link", &["bad/link", "lead out"][..]),
-        ("mknod /bad/null c 1 3", &["bad/null", "may leave"]),
-        ("truncate -s 2M /bad/holes", &["size limit of 1 MiB"]),
-        ("rmdir /bad", &["/bad", "No such file"]),
-    ] {
-        run("--output=/etc/hostname:report --output=/bad/:bad --max-export-size=1M", script)
-            .failure(125, words);
-        assert_eq!((entries(&folder), read("report")), (before.clone(), "changed\n".to_owned()));
+    let outcome = run(
+        "--output=/missing:missing --output=/bad/:bad --output=/last:report --max-export-size=1M",
+        "cd /bad; ln -s /etc/passwd link; mknod null c 1 3; truncate -s 2M holes; echo kept | tee a /last",
+    );
+    assert_eq!(outcome.status, Some(125));
+    for words in ["/missing", "bad/link", "lead out", "bad/null", "may leave", "bad/holes", "1 MiB"]
+    {
+        assert!(outcome.stderr.contains(words), "{words}: {outcome:#?}");
     }
+    assert_eq!(
+        bash(&folder, "ls -A . bad | xargs; cat bad/a report"),
+        ".: bad empty in:put out report secret bad: a\nkept\nkept\n"
+    );
+}
+
+async fn a_write_that_fills_the_disk_leaves_the_old_file() {
+    let sandbox = start("").await;
+    let setup =
+        "echo whole >/old; fallocate -l 1500K /spare; fallocate -l 16M /filler; rm /spare; sync";
+    shell(&sandbox, setup).await;
+    // The first is too large to arrive. The second arrives, and leaves no room for its copy.
+    for (path, len) in [("/old", 2 << 20), ("/old", 1 << 20), ("/new", 2 << 20)] {
+        let refused = write(sandbox.guest(), path.as_bytes(), &vec![7; len]).await.unwrap_err();
+        assert_eq!(refused.downcast::<Failure>().unwrap().kind, FailureKind::DiskFull);
+        assert_eq!(shell(&sandbox, "test ! -e /new && cat /old").await, "whole\n");
+    }
+    // The failures have given all their space back.
+    write(sandbox.guest(), b"/new", &vec![7; 1 << 20]).await.unwrap();
 }
 
 async fn operations_have_their_users_rights() {
-    let (_sandbox, guest, _) = crate::agent().await;
+    let sandbox = start("").await;
+    let guest = sandbox.guest();
     let as_user = guest.files(Some("user"));
     as_user.make_folder(b"/tmp/own").await.unwrap();
     assert_eq!(guest.files(None).stat(b"tmp/own").await.unwrap().attributes.uid, 1000);
     let refused = as_user.remove(b"/etc/passwd", false).await.unwrap_err();
     assert_eq!(refused.downcast::<Failure>().unwrap().kind, FailureKind::Denied);
     assert!(guest.files(Some("stranger")).stat(b"/").await.is_err());
+
+    shell(&sandbox, "echo old >/etc/shared; chmod 666 /etc/shared").await;
+    for path in ["/etc/shared", "/tmp/own/new"] {
+        let mut writer = as_user.write(path.as_bytes()).await.unwrap();
+        writer.write(b"new ").await.unwrap();
+        writer.finish().await.unwrap();
+    }
+    for path in ["/proc/sys/kernel/domainname", "/etc/group"] {
+        write(guest, path.as_bytes(), b"example.com\n").await.unwrap();
+    }
+    let survey = "cat /etc/shared /tmp/own/new /proc/sys/kernel/domainname /etc/group
+        stat -c '%U %a' /etc/shared /tmp/own/new";
+    assert_eq!(
+        shell(&sandbox, survey).await,
+        "new new example.com\nexample.com\nroot 666\nuser 644\n"
+    );
 }

@@ -1,10 +1,12 @@
 //! The agent as an ordinary process for each connection, which is quick enough for large files.
 
+mod transfers;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use bellglass_sandbox::Guest;
 use bellglass_sandbox::guest::{Destination, ExportLimits, Import};
@@ -17,14 +19,21 @@ tests![ten_thousand_files_make_the_round_trip => 300, memory_stays_flat_for_a_fi
 
 /// What the tests of files work on: a guest, and a new folder of its.
 pub async fn agent() -> (impl Sized, Guest, String) {
-    let guest = Guest::over(async || {
-        let (ours, theirs) = UnixStream::pair()?;
-        // It ends as soon as it has handed the request to a process of its own.
-        Command::new(program(AGENT)).arg("--serve-stdin").stdin(OwnedFd::from(theirs)).spawn()?;
-        ours.set_nonblocking(true)?;
-        Ok(tokio::net::UnixStream::from_std(ours)?)
-    });
-    ((), guest, scratch().join("work").to_str().unwrap().to_owned())
+    ((), guest_of(program(AGENT)), scratch().join("work").to_str().unwrap().to_owned())
+}
+
+/// A guest whose every connection is served by a new process of the program `agent`.
+fn guest_of(agent: PathBuf) -> Guest {
+    Guest::over(move || {
+        let mut command = Command::new(&agent);
+        async move {
+            let (ours, theirs) = UnixStream::pair()?;
+            // It ends as soon as it has handed the request to a process of its own.
+            command.arg("--serve-stdin").stdin(OwnedFd::from(theirs)).spawn()?;
+            ours.set_nonblocking(true)?;
+            Ok(tokio::net::UnixStream::from_std(ours)?)
+        }
+    })
 }
 
 async fn ten_thousand_files_make_the_round_trip() {

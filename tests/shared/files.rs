@@ -19,6 +19,7 @@ use crate::support::scratch;
 tests![
     each_operation_works_or_says_why_not,
     a_watch_follows_new_and_moved_folders,
+    a_file_changes_only_when_its_upload_is_whole,
     odd_names_holes_and_small_files_make_the_round_trip => 300,
 ];
 
@@ -30,7 +31,7 @@ async fn all<T>(answers: anyhow::Result<Answers<T>>) -> anyhow::Result<Vec<T>> {
     Ok(all)
 }
 
-async fn write(guest: &Guest, path: &[u8], contents: &[u8]) -> anyhow::Result<()> {
+pub async fn write(guest: &Guest, path: &[u8], contents: &[u8]) -> anyhow::Result<()> {
     let mut writer = guest.files(None).write(path).await?;
     writer.write(contents).await?;
     writer.finish().await
@@ -99,6 +100,44 @@ async fn a_watch_follows_new_and_moved_folders() {
     }
 }
 
+async fn a_file_changes_only_when_its_upload_is_whole() {
+    let (_agent, guest, root) = agent().await;
+    let (files, at) = (guest.files(None), |name: &str| format!("{root}/{name}").into_bytes());
+    let read = async |name| all(files.read(&at(name), 0).await).await.unwrap().concat();
+    write(&guest, &at("old"), b"whole").await.unwrap();
+    let mut watch = files.watch(&at(""), false).await.unwrap();
+    for name in ["old", "never"] {
+        let mut writer = files.write(&at(name)).await.unwrap();
+        // This is more than the buffers on the way hold, so the agent has begun to store it.
+        writer.write(&vec![7; 1 << 20]).await.unwrap();
+    }
+    assert!(read("old").await == b"whole");
+    assert_eq!(all(files.list(&at("")).await).await.unwrap().len(), 1);
+
+    write(&guest, &at("new"), b"made").await.unwrap();
+    write(&guest, &at("old"), b"two").await.unwrap();
+    let source = scratch().join("new");
+    fs::write(&source, "replaced").unwrap();
+    guest.copy_in(Import::new(source, at(""))).await.unwrap();
+    assert_eq!([read("new").await, read("old").await], ["replaced", "two"].map(str::as_bytes));
+
+    files.make_folder(&at("last")).await.unwrap();
+    let mut changes = Vec::new();
+    while changes.last() != Some(&Change::Created("last".into())) {
+        changes.push(watch.next().await.unwrap().unwrap());
+    }
+    changes.dedup();
+    let (new, old) = (|| b"new".to_vec(), b"old".to_vec());
+    let written = [Change::Created(new()), Change::Written(new()), Change::Written(old)];
+    let copied = [
+        Change::Removed(new()),
+        Change::Created(new()),
+        Change::Written(new()),
+        Change::Attributes(new()),
+    ];
+    assert_eq!(changes[..changes.len() - 1], [&written[..], &copied].concat());
+}
+
 /// Each path's mode, its time unless it is a link, and its target or its first bytes.
 fn describe(root: &Path) -> BTreeMap<PathBuf, (u32, i64, u64, Vec<u8>)> {
     let (mut all, mut pending) = (BTreeMap::new(), vec![root.to_owned()]);
@@ -139,9 +178,7 @@ pub async fn round_trip(count: usize) {
             fs::write(source.join(format!("{folder}/{file}")), format!("{folder} {file}")).unwrap();
         }
     }
-    for name in
-        ["a b".as_bytes(), "é e\u{301}".as_bytes(), b"new\nline", b"\xff\xfe", b"-", &[b'x'; 255]]
-    {
+    for name in ["a b".as_bytes(), "é e\u{301}".as_bytes(), b"\xff\xfe", b"a-", &[b'x'; 255]] {
         let name = OsStr::from_bytes(name);
         fs::create_dir(source.join(name)).unwrap();
         fs::write(source.join(name).join(name), name.as_bytes()).unwrap();
@@ -173,7 +210,7 @@ pub async fn round_trip(count: usize) {
 
     let elsewhere = scratch();
     let few = ExportLimits { entries: 50, ..ExportLimits::default() };
-    let error = copy_out(&elsewhere.join("out"), few).await.unwrap_err();
+    let error = copy_out(&elsewhere.join("out"), few).await.unwrap().publish().unwrap_err();
     assert!(format!("{error:#}").contains("entry limit of 50"), "{error:#}");
-    assert_eq!(elsewhere.read_dir().unwrap().count(), 0);
+    assert_eq!(describe(&elsewhere).len(), 1 + 50);
 }

@@ -26,6 +26,8 @@ enum Step<'a> {
     Special { name: u8, kind: u8, number: Number, xattr: Bytes<'a> },
     Data(Number, Bytes<'a>),
     Leave,
+    TooLarge(u8),
+    Abandoned,
 }
 
 /// The pieces of a tree whose root is a folder, if `is_folder`. It is closed at the end.
@@ -54,6 +56,8 @@ fn pieces(steps: Vec<Step>, is_folder: bool, outside: &Path) -> Vec<Piece> {
         }
         Step::Data(offset, bytes) => Piece::Data { offset: offset.0, bytes: bytes.to_vec() },
         Step::Leave => Piece::Leave,
+        Step::TooLarge(name) => Piece::TooLarge { name: pick(&NAMES, name).as_bytes().into() },
+        Step::Abandoned => Piece::Abandoned(String::new()),
     };
     let root = is_folder.then_some(Step::Folder(6, Number(0o755)));
     let mut pieces = Vec::from_iter(root.into_iter().chain(steps).map(piece));
@@ -73,18 +77,22 @@ pub fn export(bytes: &[u8]) {
     let destination =
         Destination::new(&if wants_folder { output.join("") } else { output.clone() });
     let mut screen = Screen::new(destination.unwrap(), LIMITS).unwrap();
-    let push = |piece: Piece| {
-        let is_astray = matches!(&piece, Piece::Entry(entry) if entry.name == b"..");
-        screen.push(piece).map(|()| is_astray)
-    };
-    // The root's own name is replaced.
-    let taken = pieces(steps, is_folder, &outside).into_iter().map(push).enumerate();
-    let is_whole = taken
-        .map(|(index, taken)| taken.map(|is_astray| assert!(index == 0 || !is_astray)))
-        .all(|taken| taken.is_ok());
+    let mut is_whole = true;
+    for (index, piece) in pieces(steps, is_folder, &outside).into_iter().enumerate() {
+        // The root's own name is replaced.
+        let is_astray = index > 0 && matches!(&piece, Piece::Entry(entry) if entry.name == b"..");
+        match screen.push(piece) {
+            Ok(is_stored) => assert!(!(is_stored && is_astray)),
+            Err(_) => is_whole = false,
+        }
+        if !is_whole || screen.is_full() {
+            break;
+        }
+    }
     let staged = screen.finish();
     if is_whole {
-        staged.publish().unwrap();
+        // The error names what was left out, and the rest must still be there.
+        let _ = staged.publish();
         assert!(inspect(&output, &output) <= LIMITS.size.0);
     } else {
         drop(staged);

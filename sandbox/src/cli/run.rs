@@ -74,7 +74,7 @@ pub async fn run(
     arguments: Arguments,
 ) -> Result<u8> {
     // Until signals are taken over below, they end this process and its children with it.
-    let transfers = arguments.transfers.check()?;
+    let transfers = arguments.transfers.check(&installation.home)?;
     let policy = arguments.policy()?;
     let template = open_template(installation, arguments.template.as_deref()).await?;
     let exec = arguments.exec(&template.settings)?;
@@ -84,6 +84,7 @@ pub async fn run(
     let config = arguments.config(template, policy);
     let (memory_mib, disk) =
         (config.memory_mib, config.limits.disk_size.unwrap_or(DEFAULT_DISK_SIZE));
+    transfers.check_inputs(disk, memory_mib)?;
 
     let mut signals = Signals::take_over()?;
     let sandbox = tokio::select! {
@@ -139,18 +140,13 @@ async fn open_template(installation: &Installation, text: Option<&str>) -> Resul
 /// likelier cause of any trouble with those, so its status stands.
 async fn conclude(sandbox: &Sandbox, ended: Ended, transfers: Plan, report: impl Fn(Limit)) -> u8 {
     ended.limits_reached.into_iter().for_each(&report);
-    let concluded = async {
-        transfers.bring_out(sandbox.guest()).await?;
-        sandbox.limits_reached().await
-    };
-    match concluded.await {
+    let mut errors = transfers.bring_out(sandbox.guest()).await;
+    match sandbox.limits_reached().await {
         Ok(slowing) => slowing.into_iter().for_each(report),
-        Err(error) => {
-            stdio::report(format_args!("{error:#}"));
-            return if ended.status == 0 { FAILED } else { ended.status };
-        }
+        Err(error) => errors.push(error),
     }
-    ended.status
+    errors.iter().for_each(|error| stdio::report(format_args!("{error:#}")));
+    if ended.status == 0 && !errors.is_empty() { FAILED } else { ended.status }
 }
 
 impl Arguments {

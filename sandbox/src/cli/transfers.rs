@@ -5,9 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use tokio::task::spawn_blocking;
 
 use crate::guest::{Destination, ExportLimits, Import, Staged};
-use crate::{Guest, Size};
+use crate::{Guest, Home, Size};
 
 #[derive(clap::Args)]
 pub struct Transfers {
@@ -34,7 +35,8 @@ pub struct Plan {
 
 impl Transfers {
     /// A path of the host's may hold colons, and one of the guest's may not.
-    pub fn check(&self) -> Result<Plan> {
+    pub fn check(&self, home: &Home) -> Result<Plan> {
+        Staged::sweep(home);
         let usual = ExportLimits::default();
         let limits = ExportLimits {
             size: self.max_export_size.unwrap_or(usual.size),
@@ -50,7 +52,7 @@ impl Transfers {
         for text in &self.output {
             let parts = text.as_bytes().splitn(2, |&byte| byte == b':');
             let (guest, host) = guest_and_host(parts).context("--output takes GUEST:HOST")?;
-            let destination = Destination::new(host).context("--output")?;
+            let destination = Destination::new(host).context("--output")?.noted_in(home);
             let (ours, mut others) =
                 (destination.path(), plan.outputs.iter().map(|(_, other)| other.path()));
             ensure!(
@@ -70,6 +72,14 @@ fn guest_and_host<'a>(mut parts: impl Iterator<Item = &'a [u8]>) -> Option<(Vec<
 }
 
 impl Plan {
+    /// Refuses an input that could not fit in the guest, before there is a guest.
+    pub fn check_inputs(&self, disk: Size, memory_mib: u32) -> Result<()> {
+        for (host, path) in &self.inputs {
+            Import::new(host, path.clone()).check_size(disk, memory_mib).context("--input")?;
+        }
+        Ok(())
+    }
+
     /// What is made in the guest belongs to `owner`.
     pub async fn bring_in(&self, guest: &Guest, owner: Option<String>) -> Result<()> {
         for (host, path) in &self.inputs {
@@ -82,12 +92,16 @@ impl Plan {
         Ok(())
     }
 
-    /// None appears before all have arrived.
-    pub async fn bring_out(self, guest: &Guest) -> Result<()> {
-        let mut staged = Vec::new();
+    /// Delivers each output, whatever became of the others, and returns the errors of all.
+    pub async fn bring_out(self, guest: &Guest) -> Vec<anyhow::Error> {
+        let mut errors = Vec::new();
         for (path, destination) in self.outputs {
-            staged.push(guest.copy_out(&path, destination, self.limits).await.context("--output")?);
+            let delivered = async {
+                let staged = guest.copy_out(&path, destination, self.limits).await?;
+                spawn_blocking(|| staged.publish()).await?
+            };
+            errors.extend(delivered.await.context("--output").err());
         }
-        staged.into_iter().try_for_each(Staged::publish)
+        errors
     }
 }

@@ -81,7 +81,7 @@ async fn what_is_harmless_arrives_without_its_privileges() {
 }
 
 #[tokio::test]
-async fn each_attack_is_named_and_changes_nothing() {
+async fn each_attack_is_named_and_changes_nothing_outside_the_output() {
     let parent = tempfile::tempdir().unwrap();
     let canary = parent.path().join("canary");
     fs::write(&canary, "alive").unwrap();
@@ -96,13 +96,14 @@ async fn each_attack_is_named_and_changes_nothing() {
         (vec![Piece::Leave, file("canary", 0)], "out of turn"),
         (vec![Piece::Leave, Piece::Leave], "out of turn"),
         (vec![folder("unfinished")], "out of turn"),
+        (vec![Piece::Abandoned(String::new())], "out of turn"),
         (vec![link("l", absolute)], "lead out"),
         (vec![link("l", "../canary")], "lead out"),
         (vec![link("here", "."), link("l", "here/../canary")], "lead out"),
         (vec![folder("d"), link("up", ".."), link("l", "up/.."), Piece::Leave], "lead out"),
         // A name cannot be swapped for a link, nor a link be written through.
         (vec![folder("d"), Piece::Leave, link("d", ".")], "exists"),
-        (vec![link("l", "."), folder("l")], "exists"),
+        (vec![link("l", "."), folder("l"), Piece::Leave], "exists"),
         (vec![link("l", "a"), file("l", 0)], "exists"),
         (vec![entry("h", Kind::HardLink { target: absolute.into() })], "may leave"),
         (vec![entry("c", Kind::CharDevice { major: 1, minor: 3 })], "may leave"),
@@ -116,11 +117,17 @@ async fn each_attack_is_named_and_changes_nothing() {
         (vec![file("a", 1), data(0, "x"), data(0, "x")], "does not fit"),
         (vec![data(0, "x")], "out of turn"),
         ((0..200).map(|name| file(&name.to_string(), 0)).collect(), "entry limit"),
-        (vec![folder("deep"); 128], "depth limit"),
+        ([vec![folder("deep"); 130], vec![Piece::Leave; 130]].concat(), "depth limit"),
         (vec![link("\x1b[2J", "/")], r"\u{1b}"),
+        (vec![file("a", 2), data(0, "x"), Piece::Abandoned("\x1bgone".into())], "left out: gone"),
+        (vec![file(&"\n".repeat(99), 0)], "too long"),
     ] {
         let error = format!("{:#}", export(parent.path(), pieces).await.expect_err(words));
         assert!(error.contains(words) && !error.contains('\x1b'), "{words}: {error}");
+        // Pieces that form no tree cost the whole output. A refused entry costs only itself.
+        let is_delivered = fs::remove_dir_all(parent.path().join("out")).is_ok();
+        let is_no_tree = ["not a name", "out of turn", "does not fit"].contains(&words);
+        assert_eq!(is_delivered, !is_no_tree, "{words}");
         assert_eq!(names(parent.path()), ["canary"], "{words}");
         assert_eq!(
             (fs::read(&canary).unwrap(), canary.metadata().unwrap().mode() & 0o777),
@@ -199,10 +206,10 @@ proptest! {
         let [x, y, z] = targets;
         let pieces = vec![link("x", &x), folder("d"), link("y", &y), link("z", &z), Piece::Leave];
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        if runtime.block_on(export(&parent, pieces)).is_ok() {
-            for real in ["out/x", "out/d/y", "out/d/z"].iter().flat_map(|path| parent.join(path).canonicalize()) {
-                prop_assert!(real.starts_with(parent.join("out")), "{real:?}");
-            }
+        let _ = runtime.block_on(export(&parent, pieces));
+        prop_assert!(parent.join("out/d").is_dir());
+        for real in ["out/x", "out/d/y", "out/d/z"].iter().flat_map(|path| parent.join(path).canonicalize()) {
+            prop_assert!(real.starts_with(parent.join("out")), "{real:?}");
         }
     }
 }

@@ -1,21 +1,26 @@
 //! Whole trees, into a guest and out of it. The host's files are handled on a blocking thread.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::{io, mem};
+use std::{fs, io, mem};
 
 use anyhow::{Context, Result, ensure};
-use bellglass_protocol::{Event, FileOperation, MAX_CHUNK, Piece, encode};
+use bellglass_protocol::{Event, Failure, FailureKind, FileOperation, MAX_CHUNK, Piece, encode};
 use bellglass_tree::Packer;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use super::export::{Destination, ExportLimits, Screen, Staged};
 use super::{Files, Guest};
+use crate::Size;
 use crate::image::{Builder, Changes};
 use crate::oversight::Transfer;
 
 /// How many pieces, or batches of them, may wait between a thread and the connection.
 const QUEUE: usize = 16;
+
+/// The most files, folders and links in one import. An image has the same limit.
+const MAX_IMPORT_ENTRIES: u64 = 2_000_000;
 
 type Filter = Box<dyn Fn(&Path, bool) -> bool + Send>;
 
@@ -35,6 +40,66 @@ pub struct Import {
 impl Import {
     pub fn new(source: impl Into<PathBuf>, target: impl Into<Vec<u8>>) -> Self {
         Self { source: source.into(), target: target.into(), owner: None, mode: None, filter: None }
+    }
+
+    /// Refuses a source that could not fit in a guest with this disk and memory, without reading any
+    /// file. Holes are free. Whatever cannot be examined is left for the copy to report. Blocks.
+    pub fn check_size(&self, disk: Size, memory_mib: u32) -> Result<()> {
+        // Files in `/run` and `/dev/shm` take memory instead of the disk.
+        let room = disk.0 + (u64::from(memory_mib) << 20);
+        let source = self.source.display();
+        let mut pending = Vec::from_iter(self.source.canonicalize());
+        let (mut size, mut entries) = (0, 1);
+        while let Some(path) = pending.pop() {
+            let Ok(found) = path.symlink_metadata() else { continue };
+            size += found.len().min(found.blocks() * 512);
+            ensure!(
+                size <= room,
+                "{source} is larger than the guest's disk of {disk}; copy less, or give a larger --disk"
+            );
+            if !found.is_dir() {
+                continue;
+            }
+            for entry in fs::read_dir(&path).into_iter().flatten().flatten() {
+                let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
+                if self.filter.as_ref().is_none_or(|wanted| wanted(&entry.path(), is_folder)) {
+                    entries += 1;
+                    ensure!(
+                        entries <= MAX_IMPORT_ENTRIES,
+                        "{source} is over the limit of {MAX_IMPORT_ENTRIES} files, folders and links"
+                    );
+                    pending.push(entry.path());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Stores the pieces of a tree that comes out of a guest. It may block.
+trait Sink: Send + 'static {
+    /// Takes a piece, and says whether it was stored or left out.
+    fn store(&mut self, piece: Piece) -> Result<bool>;
+
+    /// Whether it takes no more pieces, although the tree has not ended.
+    fn is_full(&self) -> bool {
+        false
+    }
+}
+
+impl Sink for Screen {
+    fn store(&mut self, piece: Piece) -> Result<bool> {
+        self.push(piece)
+    }
+
+    fn is_full(&self) -> bool {
+        Screen::is_full(self)
+    }
+}
+
+impl Sink for Changes {
+    fn store(&mut self, piece: Piece) -> Result<bool> {
+        self.push(piece).map(|()| true)
     }
 }
 
@@ -108,46 +173,57 @@ impl Guest {
         self.as_agent().perform("make", path, FileOperation::MakeFolder { owner }).await
     }
 
-    /// Fetches a file or a folder. Nothing appears at `destination` until it is published.
+    /// Fetches a file or a folder. Nothing appears at `destination` until it is published, and
+    /// [`Staged::publish`] reports the entries that were left out.
     pub async fn copy_out(
         &self,
         path: &[u8],
         destination: Destination,
         limits: ExportLimits,
     ) -> Result<Staged> {
-        let host_path = destination.path().to_owned();
-        let screen = Screen::new(destination, limits)?;
-        let files = self.as_agent().with_host_path(&host_path);
-        Ok(self
-            .receive_tree(files, path, FileOperation::Pack, screen, Screen::push)
-            .await?
-            .finish())
+        let fetch = async |operation| {
+            let screen = Screen::new(destination.clone(), limits)?;
+            let files = self.as_agent().with_host_path(destination.path());
+            self.receive_tree(files, path, operation, screen).await
+        };
+        let is_unknown_request = |error: &anyhow::Error| {
+            error.downcast_ref().is_some_and(|it: &Failure| it.kind == FailureKind::BadRequest)
+        };
+        let screen = match fetch(FileOperation::PackWithin { max_size: limits.size.0 }).await {
+            // A guest that was paused under version 0.1.0 has an agent that knows only `Pack`.
+            Err(error) if is_unknown_request(&error) => fetch(FileOperation::Pack).await?,
+            fetched => fetched?,
+        };
+        Ok(screen.finish().map_report(|report| self.explain(report)))
     }
 
     /// Adds to `builder` all that the guest has changed in its template.
     pub(crate) async fn add_changes(&self, builder: Builder) -> Result<Builder> {
         let (files, sink) = (self.as_agent(), Changes::new(builder));
-        let changes = self.receive_tree(files, b"/", FileOperation::Changes, sink, Changes::push);
-        Ok(changes.await?.into_builder())
+        Ok(self.receive_tree(files, b"/", FileOperation::Changes, sink).await?.into_builder())
     }
 
-    async fn receive_tree<S: Send + 'static>(
+    async fn receive_tree<S: Sink>(
         &self,
         files: Files<'_>,
         path: &[u8],
         operation: FileOperation,
         mut sink: S,
-        push: fn(&mut S, Piece) -> Result<()>,
     ) -> Result<S> {
         let piece = |event| if let Event::Piece(piece) = event { Ok(piece) } else { Err(event) };
         let mut answers = files.begin("copy", path, operation, piece).await?;
         let mut transfer = answers.transfer.take();
         let (sender, mut pieces) = mpsc::channel(QUEUE);
         let storing = spawn_blocking(move || {
-            while let Some(piece) = pieces.blocking_recv() {
+            while !sink.is_full()
+                && let Some(piece) = pieces.blocking_recv()
+            {
                 // The sink comes first, so that only sizes within its limits are ever hashed.
-                push(&mut sink, Piece::clone(&piece))?;
-                transfer.iter_mut().try_for_each(|transfer| transfer.follow(&piece))?;
+                match (sink.store(Piece::clone(&piece))?, &mut transfer) {
+                    (true, Some(transfer)) => transfer.follow(&piece)?,
+                    (false, Some(transfer)) => transfer.leave_out(&piece)?,
+                    (_, None) => {}
+                }
             }
             anyhow::Ok((sink, transfer))
         });
@@ -163,7 +239,7 @@ impl Guest {
         };
         let received = received.await;
         let (sink, transfer) = storing.await?.map_err(|error| self.explain(error))?;
-        ensure!(received?, "the guest's agent cut the copy short");
+        ensure!(sink.is_full() || received?, "the guest's agent cut the copy short");
         transfer.map_or(Ok(()), Transfer::complete)?;
         Ok(sink)
     }

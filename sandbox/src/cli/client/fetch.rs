@@ -1,20 +1,23 @@
 //! A copy out of a sandbox. It passes the same [`Screen`] as `run --output`, so whatever the guest
-//! says, it lands whole inside its destination or not at all.
+//! says, nothing lands outside its destination.
 
 use std::io::{self, Read, Seek};
 use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use bellglass_protocol::{Attributes, Entry, Kind, MAX_CHUNK, Piece};
 use serde::Deserialize;
 use serde_json::json;
-use tokio::sync::mpsc;
+use tokio::sync::oneshot;
 
+use super::concerns_one_file;
 use super::copy::{Described, name_of};
 use super::envd::Envd;
+use crate::Home;
 use crate::cli::signals::Signals;
-use crate::guest::{Destination, ExportLimits, Screen};
+use crate::guest::{Destination, ExportLimits, Screen, Staged};
 use crate::text::path_text;
 
 const NANOS_IN_A_SECOND: u64 = 1_000_000_000;
@@ -32,31 +35,45 @@ pub async fn fetch(envd: Envd, source: &str, to: &Path, limits: ExportLimits) ->
         to.display()
     );
 
+    let mut destination = Destination::new(to)?;
+    // The home only helps to clean up after a kill, and a copy works without one.
+    if let Ok(home) = Home::from_env() {
+        Staged::sweep(&home);
+        destination = destination.noted_in(&home);
+    }
     let mut signals = Signals::take_over()?;
-    let mut screen = Screen::new(Destination::new(to)?, limits)?;
-    let (pieces, mut arrivals) = mpsc::channel(1);
-    thread::spawn(move || {
-        let mut walk = Walk { envd, pieces, limits, listed: 0 };
-        let last = walk.root(root).map(|()| Piece::End);
-        drop(walk.pieces.blocking_send(last));
-    });
-    loop {
-        let piece = tokio::select! {
-            piece = arrivals.recv() => piece.context("the copy was cut short")??,
-            signal = signals.next_fatal() => return Ok(signal.status()),
-        };
-        let is_last = piece == Piece::End;
-        screen.push(piece)?;
-        if is_last {
-            return screen.finish().publish().map(|()| 0);
-        }
+    let screen = SharedScreen(Arc::new(Mutex::new(Some(Screen::new(destination, limits)?))));
+    let mut walk = Walk { envd, screen: screen.clone(), limits, listed: 0 };
+    let (sender, walked) = oneshot::channel();
+    thread::spawn(move || sender.send(walk.root(root).and_then(|()| walk.send(Piece::End))));
+    let outcome = tokio::select! {
+        walked = walked => Ok(walked),
+        signal = signals.next_fatal() => Err(signal),
+    };
+    let screen = screen.lock().take().context(GIVEN_UP)?;
+    match outcome {
+        Ok(walked) => walked.context(GIVEN_UP)?.and_then(|_| screen.finish().publish()).map(|()| 0),
+        Err(signal) => Ok(signal.status()),
     }
 }
 
-/// Turns listings and downloads into a tree's pieces. It ends when the screen refuses one.
+const GIVEN_UP: &str = "the copy was given up";
+
+/// The walk blocks on the daemon, so it has a thread. At a signal, the main thread takes the screen
+/// away and drops it, which removes what has arrived.
+#[derive(Clone)]
+struct SharedScreen(Arc<Mutex<Option<Screen>>>);
+
+impl SharedScreen {
+    fn lock(&self) -> MutexGuard<'_, Option<Screen>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Turns listings and downloads into a tree's pieces.
 struct Walk {
     envd: Envd,
-    pieces: mpsc::Sender<Result<Piece>>,
+    screen: SharedScreen,
     limits: ExportLimits,
     listed: u64,
 }
@@ -74,57 +91,106 @@ impl Walk {
         let mut contents =
             self.envd.download(&root.path)?.take(self.limits.size.0.saturating_add(1));
         let mut copy = tempfile::tempfile().context("cannot make a temporary file")?;
-        let size = io::copy(&mut contents, &mut copy).with_context(|| cannot_copy(&root))?;
+        let size = io::copy(&mut contents, &mut copy).with_context(|| {
+            format!("cannot copy the guest's {}", path_text(root.path.as_bytes()))
+        })?;
         copy.rewind()?;
         let mode = if root.symlink_target.is_some() { 0o644 } else { root.mode };
-        self.file(&Described { mode, ..root }, size, copy)
+        if self.announce(&Described { mode, ..root }, Kind::File { size })? {
+            self.data(size, copy)?;
+        }
+        Ok(())
     }
 
     fn entry(&mut self, entry: &Described) -> Result<()> {
         match &entry.symlink_target {
-            Some(target) => self.announce(entry, Kind::Symlink { target: target.clone().into() }),
+            Some(target) => {
+                self.announce(entry, Kind::Symlink { target: target.clone().into() }).map(drop)
+            }
             None if entry.leads_to_folder() => self.folder(entry),
             // The screen refuses it, whichever it is.
-            None if entry.permissions.starts_with('?') => self.announce(entry, Kind::Fifo),
-            None => self.file(entry, entry.size.parse()?, self.envd.download(&entry.path)?),
+            None if entry.permissions.starts_with('?') => {
+                self.announce(entry, Kind::Fifo).map(drop)
+            }
+            None => self.file(entry),
         }
     }
 
     fn folder(&mut self, folder: &Described) -> Result<()> {
-        self.announce(folder, Kind::Folder)?;
-        let order = json!({ "path": folder.path, "depth": 1 });
-        let listing = self.envd.call("filesystem.Filesystem/ListDir", &order)?;
-        let entries = Vec::<Described>::deserialize(&listing["entries"])?;
-        drop(listing);
+        let mut entries = match self.list(folder) {
+            Ok(entries) => entries,
+            Err(error) => return self.omit(folder, reason_to_leave_out(error)?),
+        };
+        if !self.announce(folder, Kind::Folder)? {
+            return self.send(Piece::Leave).map(drop);
+        }
         // The listings of all open folders are held, long before the screen could count them.
         let most = self.limits.entries;
+        let room = usize::try_from(most - self.listed).unwrap_or(usize::MAX);
+        let first_over = entries.drain(room.min(entries.len())..).next();
+        entries.shrink_to_fit();
         self.listed += entries.len() as u64;
-        ensure!(
-            self.listed < most,
-            "the copy is over its entry limit of {most} (--max-export-entries)"
-        );
-        entries.iter().try_for_each(|entry| self.entry(entry))?;
-        self.send(Piece::Leave)
+
+        for entry in &entries {
+            // The daemon's JSON has U+FFFD in place of each byte that is not UTF-8.
+            let is_inexact = |text: &String| text.contains(char::REPLACEMENT_CHARACTER);
+            if self.is_full() {
+                break;
+            } else if is_inexact(&entry.name)
+                || entry.symlink_target.as_ref().is_some_and(is_inexact)
+            {
+                self.omit(entry, "its name or its target is not UTF-8; pack it with tar".into())?;
+            } else {
+                self.entry(entry)?;
+            }
+        }
+        if let Some(entry) = first_over {
+            let why = format!(
+                "it and the rest of its folder are over the entry limit of {most} (--max-export-entries)"
+            );
+            self.omit(&entry, why)?;
+        }
+        self.send(Piece::Leave).map(drop)
+    }
+
+    fn list(&self, folder: &Described) -> Result<Vec<Described>> {
+        let order = json!({ "path": folder.path, "depth": 1 });
+        let listing = self.envd.call("filesystem.Filesystem/ListDir", &order)?;
+        Ok(Vec::deserialize(&listing["entries"])?)
+    }
+
+    fn file(&self, file: &Described) -> Result<()> {
+        let size = file.size.parse()?;
+        if !self.announce(file, Kind::File { size })? {
+            return Ok(());
+        }
+        match self.envd.download(&file.path) {
+            Ok(contents) => self.data(size, contents),
+            Err(error) => self.send(Piece::Abandoned(reason_to_leave_out(error)?)).map(drop),
+        }
     }
 
     /// Of a file that grows, this takes what it had when it was listed.
-    fn file(&self, file: &Described, size: u64, contents: impl Read) -> Result<()> {
-        self.announce(file, Kind::File { size })?;
+    fn data(&self, size: u64, contents: impl Read) -> Result<()> {
         let (mut contents, mut offset) = (contents.take(size), 0);
         while offset < size {
             let mut bytes = Vec::new();
-            let read = contents.by_ref().take(MAX_CHUNK as u64).read_to_end(&mut bytes);
-            let len = read.with_context(|| cannot_copy(file))? as u64;
-            ensure!(len > 0, "{}: it shrank while it was being copied", cannot_copy(file));
-            self.send(Piece::Data { offset, bytes })?;
-            offset += len;
+            let piece = match contents.by_ref().take(MAX_CHUNK as u64).read_to_end(&mut bytes) {
+                Ok(0) => Piece::Abandoned("it shrank while it was being copied".into()),
+                Ok(_) => Piece::Data { offset, bytes },
+                Err(error) => Piece::Abandoned(format!("its download broke off: {error}")),
+            };
+            offset = size - contents.limit();
+            if !self.send(piece)? {
+                return Ok(());
+            }
         }
         // A download that is read to its end is whole in the audit log, and its connection is kept.
         let _ = contents.into_inner().read(&mut [0]);
         Ok(())
     }
 
-    fn announce(&self, entry: &Described, kind: Kind) -> Result<()> {
+    fn announce(&self, entry: &Described, kind: Kind) -> Result<bool> {
         let time = entry.modified_time.0;
         let modified =
             ((time / NANOS_IN_A_SECOND).try_into()?, (time % NANOS_IN_A_SECOND).try_into()?);
@@ -132,11 +198,24 @@ impl Walk {
         self.send(Piece::Entry(Entry { name: entry.name.clone().into(), kind, attributes }.into()))
     }
 
-    fn send(&self, piece: Piece) -> Result<()> {
-        self.pieces.blocking_send(Ok(piece)).map_err(|_| anyhow!("the copy was given up"))
+    fn omit(&self, entry: &Described, why: String) -> Result<()> {
+        let name = entry.name.clone().into();
+        self.send(Piece::Omitted { name, reason: why }).map(drop)
+    }
+
+    /// Gives the screen a piece, and says whether it was stored. A full screen stores no more.
+    fn send(&self, piece: Piece) -> Result<bool> {
+        let mut screen = self.screen.lock();
+        let screen = screen.as_mut().context(GIVEN_UP)?;
+        if screen.is_full() { Ok(false) } else { screen.push(piece) }
+    }
+
+    fn is_full(&self) -> bool {
+        self.screen.lock().as_ref().is_none_or(Screen::is_full)
     }
 }
 
-fn cannot_copy(file: &Described) -> String {
-    format!("cannot copy the guest's {}", path_text(file.path.as_bytes()))
+/// The words of an error that costs only one entry. Any other error is returned, and ends the copy.
+fn reason_to_leave_out(error: Error) -> Result<String> {
+    if concerns_one_file(&error) { Ok(error.to_string()) } else { Err(error) }
 }

@@ -15,7 +15,7 @@ use ureq::http::{Request, Response, StatusCode};
 use ureq::{Agent, Body};
 
 use super::print;
-use crate::text::printable;
+use crate::text::{json_text, printable};
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(600);
 const LONGEST_ANSWER: u64 = 64 << 20;
@@ -73,7 +73,7 @@ pub async fn run(command: Command) -> Result<u8> {
     match command {
         Command::Ls { json } => {
             let all = client.list()?;
-            print(&if json { serde_json::to_string_pretty(&all)? } else { table(&all) })?;
+            print(&if json { json_text(&all)? } else { table(&all) })?;
         }
         Command::Exec(arguments) => return exec::exec(&client, *arguments).await,
         Command::Cp(arguments) => return copy::copy(&client, *arguments).await,
@@ -168,6 +168,19 @@ impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.message)
     }
+}
+
+/// Whether the daemon refused a file operation because of that file, so that others may still work.
+fn concerns_one_file(error: &anyhow::Error) -> bool {
+    const STATUSES: [StatusCode; 6] = [
+        StatusCode::BAD_REQUEST,
+        StatusCode::FORBIDDEN,
+        StatusCode::NOT_FOUND,
+        StatusCode::CONFLICT,
+        StatusCode::PAYLOAD_TOO_LARGE,
+        StatusCode::INSUFFICIENT_STORAGE,
+    ];
+    error.downcast_ref().is_some_and(|refusal: &Refusal| STATUSES.contains(&refusal.status))
 }
 
 fn accept(response: Result<Response<Body>, ureq::Error>, url: &str) -> Result<Response<Body>> {

@@ -5,17 +5,19 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::{error, fmt};
 
 use anyhow::{Context, Result, bail, ensure};
 use bellglass_protocol::Exit;
+use bellglass_tree::MAX_DEPTH;
 use serde_json::json;
 use ureq::http::StatusCode;
 
 use super::copy::{Described, name_of};
 use super::envd::Envd;
-use super::unless;
+use super::{concerns_one_file, unless};
 use crate::Progress;
-use crate::text::{last_lines, path_text, quote};
+use crate::text::{Notes, last_lines, path_text, quote};
 
 /// So many of the longest paths still fit one command.
 const PATHS_AT_ONCE: usize = 100;
@@ -37,12 +39,26 @@ enum Kind {
     Link(String),
 }
 
+/// An error that costs only one entry of a copy.
+#[derive(Debug)]
+struct EntryFailure(String);
+
+impl fmt::Display for EntryFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl error::Error for EntryFailure {}
+
 pub fn put(envd: &Envd, source: &Path, destination: &str) -> Result<()> {
-    // What cannot be copied is found before anything is.
-    let mut items = Vec::new();
+    let mut survey = Survey::default();
     let metadata =
         source.metadata().with_context(|| format!("cannot read {}", source.display()))?;
-    survey(source, String::new(), &metadata, &mut items)?;
+    survey
+        .add(source, String::new(), &metadata)
+        .with_context(|| format!("cannot copy {}", source.display()))?;
+    let Survey { items, mut notes } = survey;
 
     let existing = unless(StatusCode::NOT_FOUND, Described::at(envd, destination))?;
     let folder = match &existing {
@@ -55,11 +71,26 @@ pub fn put(envd: &Envd, source: &Path, destination: &str) -> Result<()> {
     };
 
     let mut modes = BTreeMap::<u32, Vec<String>>::new();
+    let mut last_refused: Option<PathBuf> = None;
     for Item { source, place, kind, mode } in items {
+        // What is in a folder follows it, and is left out with it.
+        if last_refused.as_ref().is_some_and(|folder| source.starts_with(folder)) {
+            continue;
+        }
         let path = format!("{root}{place}");
         let failed =
             || format!("cannot copy {} to {}", source.display(), path_text(path.as_bytes()));
-        let usual_mode = make(envd, &source, &path, &kind).with_context(failed)?;
+        let usual_mode = match make(envd, &source, &path, &kind) {
+            Err(error)
+                if !place.is_empty()
+                    && (concerns_one_file(&error) || error.is::<EntryFailure>()) =>
+            {
+                notes.add(left_out(&source, &error));
+                last_refused = Some(source);
+                continue;
+            }
+            made => made.with_context(failed)?,
+        };
         if place.is_empty() {
             // A command would not know `~`.
             root = Described::at(envd, &root)?.path;
@@ -70,38 +101,64 @@ pub fn put(envd: &Envd, source: &Path, destination: &str) -> Result<()> {
     }
     for (mode, paths) in modes {
         for paths in paths.chunks(PATHS_AT_ONCE) {
-            run(envd, "chmod", &[&[format!("{mode:o}")], paths].concat())?;
+            if let Err(error) = run(envd, "chmod", &[&[format!("{mode:o}")], paths].concat()) {
+                notes.add(format!("the mode {mode:o} is not set: {error}"));
+            }
         }
     }
-    Ok(())
+    notes.into_result("the copy has arrived, with exceptions")
 }
 
-/// Links below the source are not followed, and sockets are left out.
-fn survey(source: &Path, place: String, metadata: &Metadata, items: &mut Vec<Item>) -> Result<()> {
-    let cannot_read = || format!("cannot read {}", source.display());
-    let kind = match metadata.file_type() {
-        it if it.is_file() => Kind::File,
-        it if it.is_dir() => Kind::Folder,
-        it if it.is_symlink() => Kind::Link(text(&source.read_link().with_context(cannot_read)?)?),
-        it if it.is_socket() && !place.is_empty() => return Ok(()),
-        _ => bail!("{}: only files, folders and symbolic links are copied", source.display()),
-    };
-    let mode = metadata.permissions().mode() & 0o755;
-    items.push(Item { source: source.to_owned(), place: place.clone(), kind, mode });
-    if metadata.is_dir() {
-        for entry in fs::read_dir(source).with_context(cannot_read)? {
-            let entry = entry.with_context(cannot_read)?;
-            let place = format!("{place}/{}", text(entry.file_name().as_ref())?);
-            survey(&entry.path(), place, &entry.metadata().with_context(cannot_read)?, items)?;
+fn left_out(source: &Path, why: &anyhow::Error) -> String {
+    format!("{} is left out: {why:#}", path_text(source.as_os_str().as_encoded_bytes()))
+}
+
+/// What a copy is to make, each folder before its contents, and what it cannot.
+#[derive(Default)]
+struct Survey {
+    items: Vec<Item>,
+    notes: Notes,
+}
+
+impl Survey {
+    /// Adds `source` and all below it. Links below it are not followed, and sockets are left out.
+    fn add(&mut self, source: &Path, place: String, metadata: &Metadata) -> Result<()> {
+        let mut children = Vec::new();
+        let kind = match metadata.file_type() {
+            it if it.is_file() => Kind::File,
+            it if it.is_dir() => {
+                let depth = place.matches('/').count();
+                ensure!(depth < MAX_DEPTH, "the depth limit is {MAX_DEPTH} folders");
+                let names = fs::read_dir(source)?.map(|entry| Ok(entry?.file_name()));
+                children = names.collect::<Result<_>>()?;
+                Kind::Folder
+            }
+            it if it.is_symlink() => Kind::Link(text(&source.read_link()?)?),
+            it if it.is_socket() && !place.is_empty() => return Ok(()),
+            _ => bail!("only files, folders and symbolic links are copied"),
+        };
+        let mode = metadata.permissions().mode() & 0o755;
+        self.items.push(Item { source: source.to_owned(), place: place.clone(), kind, mode });
+        for name in children {
+            let child = source.join(&name);
+            let added = text(name.as_ref()).and_then(|name| {
+                self.add(&child, format!("{place}/{name}"), &child.symlink_metadata()?)
+            });
+            if let Err(error) = added {
+                self.notes.add(left_out(&child, &error));
+            }
         }
+        Ok(())
     }
-    Ok(())
 }
 
 /// Gives the mode that it then has, unless that is not ours to change.
 fn make(envd: &Envd, source: &Path, path: &str, kind: &Kind) -> Result<Option<u32>> {
     match kind {
-        Kind::File => envd.upload(path, File::open(source)?).map(|()| Some(0o644)),
+        Kind::File => {
+            let file = File::open(source).map_err(|error| EntryFailure(error.to_string()))?;
+            envd.upload(path, file).map(|()| Some(0o644))
+        }
         Kind::Folder => {
             let made = envd.call("filesystem.Filesystem/MakeDir", &json!({ "path": path }));
             Ok(unless(StatusCode::CONFLICT, made)?.map(|_| 0o755))
@@ -117,7 +174,7 @@ fn run(envd: &Envd, program: &str, args: &[String]) -> Result<()> {
     // Not as a `Failure`, whose status would pass for that of a command of the user's.
     let mut process = match envd.start(&start) {
         Ok(process) => process,
-        Err(error) => bail!("the copy needs the guest's {program}: {error}"),
+        Err(error) => bail!(EntryFailure(format!("the copy needs the guest's {program}: {error}"))),
     };
     let mut said = Vec::new();
     loop {
@@ -128,7 +185,10 @@ fn run(envd: &Envd, program: &str, args: &[String]) -> Result<()> {
             }
             Progress::Exited(exit) => {
                 let words = quote("It said", &last_lines(&said, 3));
-                ensure!(exit == Exit::Code(0), "the guest's {program} failed{words}");
+                ensure!(
+                    exit == Exit::Code(0),
+                    EntryFailure(format!("the guest's {program} failed{words}"))
+                );
                 return Ok(());
             }
         }
