@@ -1,6 +1,7 @@
 //! `exec` and `cp`, against a daemon's sandbox.
 
 use std::fs::{self, Permissions};
+use std::net::Shutdown;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::Command;
@@ -10,7 +11,8 @@ use serde_json::json;
 
 use super::kit::{Sandbox, operate};
 use crate::support::cli::{Outcome, Running, bellglass, output_with_input};
-use crate::support::daemon::{Daemon, KEY};
+use crate::support::daemon::{Daemon, KEY, Reply};
+use crate::support::images::{bash, gzip};
 use crate::support::terminal::Terminal;
 use crate::support::{eventually, scratch};
 
@@ -47,7 +49,11 @@ impl Shell<'_> {
 
 fn exec_and_cp_act_in_a_sandbox_and_leave_its_life_alone() {
     let daemon = Daemon::start(&[]);
-    let sandbox = Sandbox::create(&daemon, KEY, json!({ "timeout": 290 }));
+    let sandbox = Sandbox::create(
+        &daemon,
+        KEY,
+        json!({ "timeout": 290, "metadata": { "note": "\u{9b}2J\u{202e}" } }),
+    );
     let route = format!("GET /sandboxes/{}", sandbox.id);
     let ends_at = || daemon.call(KEY, &route, json!({})).expect(200, "")["endAt"].take();
     let (shell, first_end) = (Shell { daemon: &daemon, id: &sandbox.id }, ends_at());
@@ -56,6 +62,9 @@ fn exec_and_cp_act_in_a_sandbox_and_leave_its_life_alone() {
     a_terminal(&shell);
     copies(&shell);
     hostile_copies(&shell);
+    partial_copies_in(&shell);
+    failed_uploads(&daemon, &sandbox);
+    listings_are_escaped(&shell);
     assert_eq!(ends_at(), first_end);
 
     operate("project set other");
@@ -144,6 +153,10 @@ fn a_terminal(shell: &Shell) {
     terminal.type_keys("\x03");
     assert_eq!(child.wait().unwrap().code(), Some(9));
     assert_eq!(terminal.settings(), settings);
+
+    let mut child = terminal.spawn(&shell.script("", r"printf 'a\033]52;c;aGk=\007b\033[6nc\n'"));
+    terminal.expect("abc\r\n");
+    assert!(child.wait().unwrap().success());
 }
 
 fn copies(shell: &Shell) {
@@ -202,23 +215,79 @@ fn copies(shell: &Shell) {
 fn hostile_copies(shell: &Shell) {
     let (here, outside) = (scratch(), scratch().join("file"));
     shell.run(
-        "set -e; mkdir /h; cd /h; mkdir root up pipe big many; ln -s /etc root/l; ln -s ../.. up/l
-        mkfifo pipe/p; truncate -s 2G big/f; touch many/1 many/2 many/3; echo x >file; chmod 6777 file",
+        r#"set -e; mkdir /h; cd /h; mkdir many mixed; touch many/1 many/2 many/3; echo x >file; chmod 6777 file
+        cd mixed; ln -s /etc root; ln -s ../.. up; mkfifo pipe; truncate -s 2G big; mkdir -m 700 closed
+        touch secret "$(printf 'name\377')"; chmod 600 secret; ln -s "$(printf 'to\377')" odd; echo kept >z"#,
     );
-    for (words, why) in [
-        ("ID:/h/root .", "may lead out"),
-        ("ID:/h/up .", "may lead out"),
-        ("ID:/h/pipe .", "only files"),
-        ("ID:/h/big .", "--max-export-size"),
-        ("--max-export-entries 3 ID:/h/many .", "--max-export-entries"),
-    ] {
-        shell.copy(&here, words).failure(125, &[why]);
-        assert_eq!(here.read_dir().unwrap().count(), 0, "{words}");
-    }
+    shell.copy(&here, "--user user ID:/h/mixed .").failure(
+        125,
+        &[
+            r#"mixed/root" is left out: it is a link"#,
+            r#"mixed/up" is left out: it is a link"#,
+            r#"mixed/pipe" is left out: only files"#,
+            r#"mixed/big" is left out: it would pass"#,
+            r#"mixed/closed" is left out: cannot list"#,
+            r#"mixed/secret" is left out: cannot read"#,
+            r#"mixed/odd" is left out: its name or its target is not UTF-8"#,
+            "mixed/name\u{fffd}\" is left out",
+        ],
+    );
+    shell
+        .copy(&here, "--max-export-entries 3 ID:/h/many .")
+        .failure(125, &["many/3", "--max-export-entries"]);
+    assert_eq!(
+        bash(&here, "ls -A . * | xargs; cat mixed/z"),
+        ".: many mixed many: 1 2 mixed: z\nkept\n"
+    );
+
     fs::write(&outside, "ours").unwrap();
     symlink(&outside, here.join("file")).unwrap();
     shell.copy(&here, "ID:/h/file .").failure(125, &["is a link"]);
     assert_eq!(fs::read_to_string(outside).unwrap(), "ours");
     shell.copy(&here, "ID:/h/file tame").success();
     assert_eq!(here.join("tame").metadata().unwrap().permissions().mode() & 0o7777, 0o755);
+}
+
+fn partial_copies_in(shell: &Shell) {
+    let here = scratch();
+    bash(
+        &here,
+        r"mkdir -p in/closed; echo kept >in/a; mkfifo in/pipe; touch in/closed/b in/$'\xff'",
+    );
+    bash(&here, "mkdir -p in/$(printf 'd/%.0s' {1..129})");
+    shell.run("mkdir -m 777 /tmp/in; mkdir /tmp/in/closed");
+    let words = ["in/pipe", r"in/\xFF", "in/closed/b", "denied", "depth limit is 128"];
+    shell.copy(&here, "--user user in ID:/tmp").failure(125, &words);
+    assert_eq!(shell.run("cat /tmp/in/a"), "kept\n");
+}
+
+fn failed_uploads(daemon: &Daemon, sandbox: &Sandbox) {
+    const ROUTE: &str = "POST /files?path=/note";
+    let [id, token, _] = sandbox.headers();
+    let upload_gzip =
+        |body: &[u8]| daemon.ask(ROUTE, &[id, token, ("Content-Encoding", "gzip")], body);
+    let announce = |len: u64| {
+        let headers =
+            format!("{}: {}\r\n{}: {}\r\nContent-Length: {len}", id.0, id.1, token.0, token.1);
+        daemon.open(format!("{ROUTE} HTTP/1.0\r\n{headers}\r\n\r\nthe start").as_bytes())
+    };
+    sandbox.write(daemon, "whole");
+    let packed = gzip(&vec![b'x'; 300_000]);
+    for body in [&b"not gzip at all"[..], &packed[..packed.len() - 4], b""] {
+        upload_gzip(body).expect(400, "not whole gzip");
+    }
+    Reply::read(announce(9 << 30)).expect(413, "at most 8 GiB");
+    let mut vanishing = announce(100);
+    vanishing.shutdown(Shutdown::Write).unwrap();
+    // The daemon closes the connection once it has given the upload up.
+    let _ = std::io::copy(&mut vanishing, &mut std::io::sink());
+    assert_eq!(sandbox.read(daemon).text(), "whole");
+
+    upload_gzip(&packed.repeat(2)).expect(200, "/note");
+    assert!(sandbox.read(daemon).body == vec![b'x'; 600_000]);
+}
+
+fn listings_are_escaped(shell: &Shell) {
+    let listing = Outcome::of(&mut shell.command("ls --json")).success();
+    assert!(listing.contains(r"\u009b2J\u202e"), "{listing:?}");
 }

@@ -114,7 +114,10 @@ class Files(InAFolder):
 
     def test_a_full_disk_is_reported(self):
         self.sh(f"mount -t tmpfs -o size=4k none {self.folder}")
-        self.assertRaises(NotEnoughSpaceException, self.files.write, f"{self.folder}/a", "x" * 9000)
+        path = f"{self.folder}/a"
+        self.files.write(path, "whole")
+        self.assertRaises(NotEnoughSpaceException, self.files.write, path, "x" * 9000)
+        self.assertEqual(self.files.read(path), "whole")
 
 
 class Watches(InAFolder):

@@ -5,14 +5,20 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use anyhow::Context;
+use bellglass_protocol::MAX_CHUNK;
 use flate2::write::MultiGzDecoder;
 use http_body_util::BodyDataStream;
 use hyper::StatusCode;
-use hyper::body::Bytes;
+use hyper::body::{Body, Buf, Bytes};
 use multer::Multipart;
 use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
 
 use super::Visit;
+use crate::Size;
+use crate::guest::FileWriter;
 use crate::serve::body::{
     self, LONGEST_MESSAGE, Request, Upload, header, in_time, json_reply, next_part, query,
 };
@@ -20,8 +26,8 @@ use crate::serve::problem::{Outcome, Problem};
 
 const MAX_FILES_IN_A_FORM: usize = 10_000;
 
-/// However well it was packed, so much gzip unpacks to little.
-const GZIP_STEP: usize = 512;
+/// Bounds the threads that unpack gzip, for all uploads together. Uploads take turns, a chunk each.
+static UNPACKING: Semaphore = Semaphore::const_new(2);
 
 pub async fn download(visit: Visit, request: &Request) -> Outcome {
     let path = query(request).remove("path").ok_or_else(no_path)?;
@@ -55,6 +61,9 @@ pub async fn upload(visit: &Visit, request: Request) -> Outcome {
         }
     };
     let body = request.into_body();
+    if boundary.is_none() {
+        check_size(visit, body.size_hint().lower())?;
+    }
     let written = match boundary {
         Some(boundary) => write_form(visit, path, body, boundary).await?,
         None => vec![write(visit, &path.ok_or_else(no_path)?, Source::Raw(body), is_packed).await?],
@@ -102,25 +111,80 @@ impl Source {
     }
 }
 
+/// Writes one file. The guest keeps the old one until all of the new one has arrived and unpacked.
 async fn write(visit: &Visit, path: &str, mut source: Source, is_packed: bool) -> Outcome<Value> {
     let path = visit.resolve(path).await?;
-    let mut file = visit.ask(visit.files().write(path.as_bytes())).await?;
-    let mut gzip = is_packed.then(|| MultiGzDecoder::new(Vec::new()));
-    let not_gzip = |_| Problem::invalid("the body is not whole gzip");
-    while let Some(part) = source.next(visit).await? {
-        let Some(gzip) = &mut gzip else {
-            visit.ask(file.write(&part)).await?;
+    let writer = visit.ask(visit.files().write(path.as_bytes())).await?;
+    let mut file = LimitedFile { visit, writer, len: 0 };
+    let mut gzip = is_packed.then(|| Box::new(Gzip::new(Vec::new())));
+    let mut received = 0;
+    while let Some(mut part) = source.next(visit).await? {
+        received += part.len() as u64;
+        check_size(visit, received)?;
+        if !is_packed {
+            file.append(&part).await?;
             continue;
-        };
-        for step in part.chunks(GZIP_STEP) {
-            gzip.write_all(step).map_err(not_gzip)?;
-            visit.ask(file.write(&mem::take(gzip.get_mut()))).await?;
+        }
+        while let Some(mut decoder) = gzip.take_if(|_| !part.is_empty()) {
+            (decoder, part) = unpack_chunk(decoder, part).await?;
+            file.append(&mem::take(decoder.get_mut())).await?;
+            gzip = Some(decoder);
         }
     }
-    let rest = gzip.map(MultiGzDecoder::finish).transpose().map_err(not_gzip)?;
-    visit.ask(file.write(&rest.unwrap_or_default())).await?;
-    visit.ask(file.finish()).await?;
+    if let Some(decoder) = gzip {
+        file.append(&decoder.finish().map_err(|_| not_gzip())?).await?;
+    }
+    visit.ask(file.writer.finish()).await?;
     Ok(json!({ "name": path.rsplit('/').next(), "type": "file", "path": path }))
+}
+
+/// A guest's file that takes no more than [`check_size`] allows.
+struct LimitedFile<'a> {
+    visit: &'a Visit,
+    writer: FileWriter,
+    len: u64,
+}
+
+impl LimitedFile<'_> {
+    async fn append(&mut self, bytes: &[u8]) -> Outcome<()> {
+        self.len += bytes.len() as u64;
+        check_size(self.visit, self.len)?;
+        self.visit.ask(self.writer.write(bytes)).await
+    }
+}
+
+/// Refuses a file that could not fit in the sandbox. Files in `/run` and `/dev/shm` take its memory.
+/// The guest reports a full disk sooner, but its root can take any amount and drop it.
+fn check_size(visit: &Visit, len: u64) -> Outcome<()> {
+    let limit = Size((visit.facts.disk_mib + u64::from(visit.facts.memory_mib)) << 20);
+    if len <= limit.0 {
+        return Ok(());
+    }
+    let why = format!("a file may have at most {limit}, the size of the sandbox's disk and memory");
+    Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, why))
+}
+
+type Gzip = MultiGzDecoder<Vec<u8>>;
+
+/// Unpacks until the decoder holds a chunk or the input has run out, and returns the input's rest.
+async fn unpack_chunk(mut decoder: Box<Gzip>, mut input: Bytes) -> Outcome<(Box<Gzip>, Bytes)> {
+    let turn = UNPACKING.acquire().await;
+    let unpacked = spawn_blocking(move || {
+        let _turn = turn;
+        // One call of `write` unpacks only a few tens of KiB, however well they were packed.
+        while !input.is_empty() && decoder.get_ref().len() < MAX_CHUNK {
+            match decoder.write(&input) {
+                Ok(len @ 1..) => input.advance(len),
+                _ => return Err(not_gzip()),
+            }
+        }
+        Ok((decoder, input))
+    });
+    unpacked.await.context("cannot unpack an upload")?
+}
+
+fn not_gzip() -> Problem {
+    Problem::invalid("the body is not whole gzip")
 }
 
 fn no_path() -> Problem {
