@@ -8,6 +8,7 @@ use serde_json::json;
 
 use crate::support::cli::{Outcome, Running, bellglass};
 use crate::support::images::{Layout, assert_refused, bash, build, generations, layer};
+use crate::support::terminal::Terminal;
 use crate::support::{self, scratch};
 
 tests![
@@ -15,6 +16,8 @@ tests![
     a_build_that_fails_says_where_and_changes_nothing => 300,
     an_image_with_no_shell_and_no_users_runs_on_while_it_is_replaced => 300,
 ];
+
+tests![long: a_terminal_gets_only_text_and_colours_from_a_step_or_a_command => 300];
 
 const DOCKERFILE: &str = r#"
 ARG PARENT
@@ -92,6 +95,21 @@ fn a_build_that_fails_says_where_and_changes_nothing() {
         &mut service(&["--start=true", "--ready-timeout=0.5"]),
         &["did not pass in 0.5 s"],
     );
+}
+
+fn a_terminal_gets_only_text_and_colours_from_a_step_or_a_command() {
+    const SCRIPT: &str =
+        r"printf 'a\033]52;c;'; sleep 0.1; printf 'aGk=\007\033[6n\033[31mb\r\tc\n'";
+    let run = || bellglass(&["run", "--cold", "--memory=48", "sh", "-c", SCRIPT]);
+    let (folder, _) = dockerfile(&format!("FROM minimal\nRUN {SCRIPT}"));
+    let build = build("app", &["--memory=64", "-f", folder.join("Dockerfile").to_str().unwrap()]);
+    for command in [run(), build] {
+        let mut terminal = Terminal::open();
+        let mut child = terminal.spawn(&command);
+        terminal.expect("a\x1b[31mb\r\tc\r\n\x1b[0m");
+        assert!(child.wait().unwrap().success());
+    }
+    assert_eq!(Outcome::of(&mut run()).success(), "a\x1b]52;c;aGk=\x07\x1b[6n\x1b[31mb\r\tc\n");
 }
 
 fn an_image_with_no_shell_and_no_users_runs_on_while_it_is_replaced() {

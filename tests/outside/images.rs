@@ -20,6 +20,8 @@ tests![
     a_generation_lasts_while_it_is_in_use,
     builds_at_once_leave_one_generation,
     a_damaged_template_can_be_listed_and_removed,
+    an_images_settings_are_escaped_in_listings_and_errors,
+    what_could_not_fit_in_the_guest_is_refused_before_it_starts,
 ];
 
 fn simple(contents: &str) -> Layout {
@@ -188,4 +190,32 @@ fn a_damaged_template_can_be_listed_and_removed() {
     }
     Outcome::of(&mut bellglass(&["template", "rm", "app"])).success();
     assert!(generations().is_empty());
+}
+
+fn an_images_settings_are_escaped_in_listings_and_errors() {
+    const HOSTILE: &str = "\u{9b}2J\u{202e}\u{61c}";
+    let config = json!({ "User": HOSTILE, "WorkingDir": HOSTILE, "Env": [format!("A={HOSTILE}")] });
+    built("app", Layout::of(&[], json!({ "config": config })).path());
+    let listing = Outcome::of(&mut bellglass(&["template", "ls", "--json"])).success();
+    assert!(listing.is_ascii(), "{listing:?}");
+    assert_eq!(listed("app")["settings"]["process"]["user"], HOSTILE);
+
+    let folder = scratch();
+    fs::write(folder.join("Dockerfile"), "FROM app\nCOPY $A /").unwrap();
+    let mut copy = build("other", &["-f", "Dockerfile"]);
+    assert_refused(copy.current_dir(folder), &[r"\u{9b}2J\u{202e}\u{61c} is not in the context"]);
+}
+
+fn what_could_not_fit_in_the_guest_is_refused_before_it_starts() {
+    let folder = scratch();
+    bash(&folder, "head -c 65M /dev/urandom >large; printf 'FROM scratch\nCOPY . /' >Dockerfile");
+    let run = bellglass(&["run", "--host=emulated", "--input=.:/in"]);
+    for (mut command, place) in [(run, "--input"), (build("app", &["-f", "Dockerfile"]), "line 2")]
+    {
+        command.args(["--disk=16M", "--memory=48"]).args((place == "--input").then_some("true"));
+        assert_refused(
+            command.current_dir(&folder),
+            &[place, "larger than the guest's disk of 16 MiB"],
+        );
+    }
 }

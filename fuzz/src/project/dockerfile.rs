@@ -47,5 +47,8 @@ RUN --mount=type=secret,id=A echo "<<EOF"
 CMD ["serve", "$A"]"#;
     let copies =
         "FROM a\nCOPY --chown=1 --chmod=750 *.py in/* ./\nCOPY [\"d\", \"/e\"]\nCOPY up/context /";
-    vec![seed(&[2], &[settings, "", "2"]), seed(&[2], &[copies, "**.log\n[^a].py\n!d/b.py"])]
+    vec![
+        seed(&[2], &[settings, "", "2"]),
+        seed(&[2], &[copies, "**.log\n[^a-c].py\n\\#a**\nd\n!*/b.py"]),
+    ]
 }

@@ -1,5 +1,6 @@
 //! `bellglass template`.
 
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use super::shape::{Shape, parse_seconds};
 use super::signals::Signals;
 use super::{HostChoice, print};
 use crate::template::{self, Build, Dockerfile, Name, Origin, Service, Summary, parse_command};
-use crate::text::printable;
+use crate::text::{json_text, printable};
 use crate::{Installation, SandboxConfig, Size};
 
 const READY_LIMIT: Duration = Duration::from_secs(300);
@@ -89,7 +90,7 @@ pub async fn template(
         Command::Build(arguments) => build(installation, choice, *arguments).await?,
         Command::Ls { json } => {
             let all = template::list(installation)?;
-            print(&if json { serde_json::to_string_pretty(&all)? } else { table(&all) })?;
+            print(&if json { json_text(&all)? } else { table(&all) })?;
         }
         Command::Rm { names } => {
             names.iter().try_for_each(|name| template::remove(&installation.home, name))?
@@ -132,6 +133,7 @@ async fn build(
         start: parse_command(&start),
         ready: parse_command(&ready),
         limit: ready_timeout.unwrap_or(READY_LIMIT),
+        variables: Default::default(),
     });
     let build = Build {
         dockerfile,
@@ -142,6 +144,7 @@ async fn build(
         max_size,
         policy,
         keep_secrets,
+        is_live: io::stderr().is_terminal(),
         step_limit: step_timeout.unwrap_or(Build::STEP_LIMIT),
         ..Build::new(name.clone(), origin)
     };

@@ -10,17 +10,20 @@ use bellglass_policy::Delivery;
 use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
 
-use super::steps::{Action, Show, Step};
+use super::progress::{BuildLog, Show};
+use super::steps::{Action, Step};
 use super::store::{self, IMAGE};
-use super::{Dockerfile, Name, Origin, Service, Settings, Template, steps};
+use super::{Dockerfile, Mask, Name, Origin, Service, Settings, Template, steps};
 use crate::Size;
 use crate::image::{Builder, DEFAULT_MAX_SIZE};
+use crate::limits::DEFAULT_DISK_SIZE;
 use crate::oci::Reference;
 use crate::run_dir::RunDir;
 use crate::{Home, Installation, Policy, Sandbox, SandboxConfig};
 
-/// Changes the origin's settings, and gives the steps that need a guest.
-type Planner = Box<dyn FnOnce(&mut Settings) -> Result<Vec<Step>> + Send + Sync>;
+/// Changes the origin's settings, and gives the steps that need a guest. It adds to the mask what
+/// the build's log must not show.
+type Planner = Box<dyn FnOnce(&mut Settings, &mut Mask) -> Result<Vec<Step>> + Send + Sync>;
 
 pub struct Build {
     pub name: Name,
@@ -42,6 +45,8 @@ pub struct Build {
     pub keep_secrets: bool,
     /// By default, progress goes to standard error.
     pub show: Show,
+    /// Whether steps write their text and colours to standard error as they go, instead of to `show`.
+    pub is_live: bool,
 }
 
 impl Build {
@@ -63,6 +68,7 @@ impl Build {
             policy: Arc::default(),
             keep_secrets: false,
             show: Arc::new(|line| eprintln!("{line}")),
+            is_live: false,
         }
     }
 
@@ -98,15 +104,17 @@ impl Build {
 
         let steps = self.dockerfile.as_ref().map(|file| file.plan(&mut settings)).transpose()?;
         let mut steps = steps.unwrap_or_default();
+        let mut log =
+            BuildLog { show: self.show.clone(), mask: Mask::default(), is_live: self.is_live };
         if let Some(plan) = self.planner.take() {
-            steps.extend(plan(&mut settings)?);
+            steps.extend(plan(&mut settings, &mut log.mask)?);
         }
         if !steps.is_empty() {
-            steps
-                .iter()
-                .try_for_each(|step| self.check_secrets(step).context(step.place.clone()))?;
+            steps.iter().try_for_each(|step| {
+                self.check_step(step, &settings).context(step.place.clone())
+            })?;
             builder = self
-                .add_steps(&installation.home, builder, &image, &settings, steps, &start)
+                .add_steps(&installation.home, builder, &image, &settings, (steps, log), &start)
                 .await?;
         }
         settings.own_run = builder.has_contents(b"run");
@@ -130,8 +138,19 @@ impl Build {
         SandboxConfig { policy: self.policy.clone(), ..SandboxConfig::of(template) }
     }
 
-    fn check_secrets(&self, step: &Step) -> Result<()> {
-        let Action::Run { secrets, .. } = &step.action else { return Ok(()) };
+    /// Refuses a step that is sure to fail or to leak, before any step runs.
+    fn check_step(&self, step: &Step, settings: &Settings) -> Result<()> {
+        let disk = settings.disk_size.unwrap_or(DEFAULT_DISK_SIZE);
+        match &step.action {
+            Action::Run { secrets, .. } => self.check_secrets(secrets),
+            Action::Copy(imports) => {
+                imports.iter().try_for_each(|import| import.check_size(disk, settings.memory_mib))
+            }
+            Action::Unpack(_) | Action::Folder { .. } => Ok(()),
+        }
+    }
+
+    fn check_secrets(&self, secrets: &[String]) -> Result<()> {
         for name in secrets {
             ensure!(
                 self.policy.secret(name)?.delivery == Delivery::Placeholder || self.keep_secrets,
@@ -150,7 +169,7 @@ impl Build {
         builder: Builder,
         image: &Path,
         settings: &Settings,
-        steps: Vec<Step>,
+        (steps, log): (Vec<Step>, BuildLog),
         start: impl AsyncFn(SandboxConfig) -> Result<Sandbox>,
     ) -> Result<Builder> {
         let (image, before) = (image.to_owned(), image.with_file_name("before-steps"));
@@ -165,7 +184,7 @@ impl Build {
 
         let max_size = self.max_size.unwrap_or(DEFAULT_MAX_SIZE);
         let built = async {
-            steps::run(home, sandbox.guest(), steps, self.step_limit, &self.show).await?;
+            steps::run(home, sandbox.guest(), steps, self.step_limit, &log).await?;
             let builder = spawn_blocking(move || {
                 let mut builder = Builder::create(&image, max_size)?;
                 builder.add_image(&before)?;

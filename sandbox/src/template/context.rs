@@ -1,48 +1,32 @@
 //! The folder that `COPY` takes files from, less what its `.dockerignore` leaves out.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
-use glob::{MatchOptions, Pattern};
+use bellglass_tree::MAX_DEPTH;
 
-const AS_DOCKER: MatchOptions = MatchOptions {
-    case_sensitive: true,
-    require_literal_separator: true,
-    require_literal_leading_dot: false,
-};
+use super::ignore::{IgnoreRules, Verdict};
+use super::pattern::Pattern;
+
+/// The most paths that the wildcards in one source of `COPY` may match.
+const MAX_MATCHES: usize = 100_000;
 
 #[derive(Clone)]
 pub struct Context {
     root: PathBuf,
-    /// Each with whether it leaves paths out, or lets them back in. The last that matches decides.
-    rules: Vec<(Pattern, bool)>,
+    rules: Arc<IgnoreRules>,
 }
 
 impl Context {
-    pub fn open(folder: &Path) -> Result<Self> {
+    /// Opens `folder` as the context of the Dockerfile at `dockerfile`.
+    pub fn open(folder: &Path, dockerfile: &Path) -> Result<Self> {
         let root =
             folder.canonicalize().with_context(|| format!("cannot use {}", folder.display()))?;
         ensure!(root.is_dir(), "the context {} is not a folder", folder.display());
-        let path = root.join(".dockerignore");
-        let text = match fs::read_to_string(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-            text => text.with_context(|| format!("cannot read {}", path.display()))?,
-        };
-        let mut rules = Vec::new();
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim))
-        {
-            if !line.is_empty() && !line.starts_with('#') {
-                let (rule, ignores) =
-                    line.strip_prefix('!').map_or((line, true), |rule| (rule.trim(), false));
-                let pattern = pattern(&parts(rule)?.join("/"));
-                rules.push((
-                    pattern.with_context(|| format!("{}, line {number}", path.display()))?,
-                    ignores,
-                ));
-            }
-        }
+        let rules = Arc::new(IgnoreRules::read(dockerfile, &root)?);
         Ok(Self { root, rules })
     }
 
@@ -55,18 +39,18 @@ impl Context {
                 if folder.join(part).exists() {
                     below.push(folder.join(part));
                 } else if let Ok(entries) = fs::read_dir(&folder) {
-                    let pattern = pattern(part)?;
-                    let paths =
-                        entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-                    let name = |path: &Path| {
-                        path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-                    };
-                    below.extend(
-                        paths
-                            .into_iter()
-                            .filter(|path| pattern.matches_with(&name(path), AS_DOCKER)),
-                    );
+                    let pattern = Pattern::parse(part)?;
+                    for entry in entries {
+                        let entry = entry?;
+                        if pattern.compare(entry.file_name().as_bytes()).covers {
+                            below.push(entry.path());
+                        }
+                    }
                 }
+                ensure!(
+                    below.len() <= MAX_MATCHES,
+                    "{source} matches more than {MAX_MATCHES} paths; copy their folder instead"
+                );
             }
             found = below;
         }
@@ -87,21 +71,22 @@ impl Context {
         Ok(found)
     }
 
-    /// A folder that is left out is still entered if a rule might let something in it back in.
+    /// Whether `path` is in the context. An ignored folder is, if an exception keeps something in it.
     pub fn wants(&self, path: &Path, is_folder: bool) -> bool {
-        let path = path.strip_prefix(&self.root).unwrap_or(path).to_string_lossy();
-        let covers = |pattern: &Pattern| {
-            let mut ancestors = Path::new(&*path).ancestors().filter(|it| *it != Path::new(""));
-            ancestors.any(|ancestor| pattern.matches_path_with(ancestor, AS_DOCKER))
-        };
-        let reaches_inside = |(pattern, ignores): &(Pattern, bool)| {
-            !ignores
-                && (pattern.as_str().starts_with(&format!("{path}/"))
-                    || pattern.as_str().starts_with('*') && pattern.as_str().contains('/'))
-        };
-        let ignored =
-            self.rules.iter().rfind(|(pattern, _)| covers(pattern)).is_some_and(|rule| rule.1);
-        !ignored || (is_folder && self.rules.iter().any(reaches_inside))
+        let relative = path.strip_prefix(&self.root).unwrap_or(path);
+        if relative.as_os_str().is_empty() {
+            return true;
+        }
+        match self.rules.judge(relative.as_os_str().as_bytes()) {
+            Verdict::Kept => true,
+            Verdict::IgnoredWithExceptions if is_folder && relative.iter().count() <= MAX_DEPTH => {
+                let mut entries = fs::read_dir(path).into_iter().flatten().flatten();
+                entries.any(|entry| {
+                    self.wants(&entry.path(), entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                })
+            }
+            _ => false,
+        }
     }
 }
 
@@ -118,12 +103,6 @@ fn parts(path: &str) -> Result<Vec<&str>> {
         }
     }
     Ok(parts)
-}
-
-fn pattern(text: &str) -> Result<Pattern> {
-    // Docker also takes `**.log` for `**/*.log`, and `[^a]` for `[!a]`.
-    let text = text.replace("**.", "**/*.").replace("[^", "[!");
-    Pattern::new(&text).with_context(|| format!("{text} is not a valid pattern"))
 }
 
 #[cfg(test)]
@@ -154,7 +133,7 @@ mod tests {
         let rules = "\u{feff}.env\r\n\r\n# b.py\r\n**/*.pyc\r\n/docs/\r\n!docs/keep.md\r\n";
         fs::write(root.join(".dockerignore"), rules).unwrap();
 
-        let context = Context::open(&root).unwrap();
+        let context = Context::open(&root, &root.join("Dockerfile")).unwrap();
         let found = |source| {
             let paths = context.find(source).unwrap().into_iter();
             Vec::from_iter(
@@ -176,6 +155,73 @@ mod tests {
         assert!(context.wants(&root.join("docs"), true));
         for source in ["../secret", "up/secret", "up", "u*/s*", "env"] {
             assert!(context.find(source).is_err(), "{source}");
+        }
+    }
+
+    /// Makes a context of `files` and of ignore files, and lists what a copy of all of it holds.
+    fn copied(files: &str, ignore_files: &[(&str, &str)]) -> Result<String> {
+        let folder = tempfile::tempdir()?;
+        let (root, dockerfile) =
+            (folder.path().join("context"), folder.path().join("app.Dockerfile"));
+        for name in files.split(' ') {
+            fs::create_dir_all(root.join(name).parent().unwrap())?;
+            fs::write(root.join(name), "")?;
+        }
+        for (name, text) in ignore_files {
+            fs::write(folder.path().join(name), text)?;
+        }
+        let context = Context::open(&root, &dockerfile)?;
+        let (mut pending, mut found) = (context.find(".")?, Vec::new());
+        while let Some(path) = pending.pop() {
+            let children = fs::read_dir(&path).into_iter().flatten().map(|it| it.unwrap().path());
+            pending.extend(children.filter(|child| context.wants(child, child.is_dir())));
+            found.push(path.strip_prefix(&context.root)?.display().to_string());
+        }
+        found.retain(|path| !["", ".dockerignore"].contains(&path.as_str()));
+        found.sort();
+        Ok(found.join(" "))
+    }
+
+    const GENERAL: &str = "context/.dockerignore";
+
+    #[test]
+    fn the_dockerfiles_own_ignore_file_takes_the_place_of_the_general_one() {
+        let ignore_files = [("app.Dockerfile.dockerignore", ".env"), (GENERAL, "a")];
+        assert_eq!(copied(".env a", &ignore_files).unwrap(), "a");
+    }
+
+    #[test]
+    fn rules_are_read_and_applied_as_docker_does() {
+        for (rules, files, expected) in [
+            ("\\#secret\na\\[1\\].key", "#secret a[1].key a1.key", "a1.key"),
+            ("foo**\n**bar", "foox a/xbar a/b", "a a/b"),
+            ("a\n!a/*/keep", "a/b/keep a/b/drop a/c/drop", "a a/b a/b/keep"),
+            ("*\n!**/keep", "a/b/keep private/drop", "a a/b a/b/keep"),
+            ("!a/keep\na", "a/keep b", "b"),
+            ("*.md\n!README*.md\nREADME-secret.md", "a.md README.md README-secret.md", "README.md"),
+            (".\n/\n../a\n/../b\n./c/../d/\n #e\n#f", "a b d #e #f", "#f a"),
+            ("*\n! a", "a b", "a"),
+        ] {
+            for text in [
+                rules.to_owned(),
+                format!("\u{feff}{} \r\n", rules.replace('\n', "\t\r\n\r\n")),
+                format!("# comment\r{}", rules.replace('\n', "\r")),
+            ] {
+                assert_eq!(copied(files, &[(GENERAL, &text)]).unwrap(), expected, "{text:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_ignore_file_that_cannot_be_obeyed_is_refused() {
+        for (text, words) in [
+            ("a\r\n[b", "line 2: \"[b\" is not a valid pattern"),
+            ("!", "needs a pattern"),
+            (".\0e\0n\0v\0", "save the file as UTF-8"),
+            (&"#".repeat(300_000), "limit of 256 KiB"),
+        ] {
+            let error = format!("{:#}", copied("a", &[(GENERAL, text)]).unwrap_err());
+            assert!(error.contains(words), "{error}");
         }
     }
 }

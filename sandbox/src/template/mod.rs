@@ -3,8 +3,12 @@
 mod build;
 mod context;
 mod dockerfile;
+mod ignore;
+mod mask;
 mod name;
 mod origin;
+mod pattern;
+mod progress;
 mod service;
 pub(crate) mod steps;
 mod store;
@@ -18,9 +22,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::build::{Build, for_image};
 pub use self::dockerfile::Dockerfile;
+pub use self::mask::Mask;
 pub use self::name::Name;
 pub use self::origin::Origin;
-pub use self::service::{INTERPRETER_PORT, Service, parse_command};
+pub use self::service::{INTERPRETER_PORT, Service, ServiceVariables, parse_command};
 pub use self::store::{Summary, list, remove};
 use crate::setup::{self, Artifact};
 use crate::{Cache, Home, Installation, Size};

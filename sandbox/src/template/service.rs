@@ -8,6 +8,7 @@ use bellglass_protocol::{Exec, Exit};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::{Mask, Process};
 use crate::execution::{Execution, Progress};
 use crate::guest::Guest;
 use crate::machine::Tail;
@@ -25,6 +26,23 @@ pub struct Service {
     /// Is run again and again until it succeeds.
     pub ready: Vec<String>,
     pub limit: Duration,
+    /// These may be secrets. The store keeps them encrypted, apart from the other settings.
+    #[serde(default, skip_serializing_if = "ServiceVariables::is_empty")]
+    pub variables: ServiceVariables,
+}
+
+/// The variables that a build gave to the service's two commands, and that no other command gets.
+/// They are kept because the service is started again whenever the template's snapshot is remade.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceVariables {
+    pub start: Vec<(String, String)>,
+    pub ready: Vec<(String, String)>,
+}
+
+impl ServiceVariables {
+    pub fn is_empty(&self) -> bool {
+        self.start.is_empty() && self.ready.is_empty()
+    }
 }
 
 /// A JSON array of strings is the program and its arguments. Anything else is for the shell.
@@ -42,13 +60,14 @@ impl Service {
             ready: ["/bin/bash", "-c", &connect].map(str::to_owned).into(),
             // Seconds on hardware, but minutes on a busy emulated host.
             limit: Duration::from_secs(1200),
+            variables: ServiceVariables::default(),
         }
     }
 
     /// Returns once the service is ready. From then on its output is dropped.
     pub(crate) async fn start(&self, guest: &Guest) -> Result<()> {
         let (output, check_output) = (Tail::default(), Tail::default());
-        let start = guest.exec(Exec::new(self.start.clone())).await;
+        let start = guest.exec(command(&self.start, &self.variables.start)).await;
         let start =
             start.map_err(|error| anyhow::anyhow!("{error:#}")).context("the start command")?;
         let watch = async {
@@ -60,7 +79,7 @@ impl Service {
         let check = async {
             loop {
                 let began = Instant::now();
-                let check = guest.exec(Exec::new(self.ready.clone())).await;
+                let check = guest.exec(command(&self.ready, &self.variables.ready)).await;
                 let check = check
                     .map_err(|error| anyhow::anyhow!("{error:#}"))
                     .context("the ready check")?;
@@ -82,12 +101,22 @@ impl Service {
                 self.limit.as_secs_f64()
             ),
         };
+        let mut mask = Mask::default();
+        mask.add(&self.variables.start);
+        mask.add(&self.variables.ready);
+        let last_lines = |tail: &Tail, count| {
+            last_lines(mask.apply(&String::from_utf8_lossy(&tail.bytes())).as_bytes(), count)
+        };
         bail!(
             "{error}{}{}",
-            quote("The start command's last lines", &last_lines(&output.bytes(), 15)),
-            quote("The ready check's last lines", &last_lines(&check_output.bytes(), 3))
+            quote("The start command's last lines", &last_lines(&output, 15)),
+            quote("The ready check's last lines", &last_lines(&check_output, 3))
         )
     }
+}
+
+fn command(argv: &[String], variables: &[(String, String)]) -> Exec {
+    Process::default().exec(argv.to_vec(), variables.to_vec())
 }
 
 async fn record(Execution { stdin, mut events, .. }: Execution, tail: &Tail) -> Result<Exit> {

@@ -10,18 +10,12 @@ use anyhow::{Context, Error, Result, anyhow, bail};
 use bellglass_protocol::{Exec, Exit, Failure, Stream};
 use tokio::task::spawn_blocking;
 
+use super::progress::BuildLog;
 use crate::execution::{Execution, Progress};
 use crate::guest::{Guest, Import};
 use crate::image::{Bundle, TooLarge};
 use crate::run_dir::descriptor_path;
-use crate::text::printable;
 use crate::{Home, Size};
-
-/// A line that has not ended by this length is shown all the same.
-const LONGEST_LINE: usize = 4096;
-
-/// Takes each line of a build's progress, fit for a terminal.
-pub type Show = Arc<dyn Fn(String) + Send + Sync>;
 
 pub struct Step {
     /// Where it was asked for, such as a file and a line.
@@ -76,15 +70,15 @@ pub async fn run(
     guest: &Guest,
     steps: Vec<Step>,
     limit: Duration,
-    show: &Show,
+    log: &BuildLog,
 ) -> Result<()> {
     let count = steps.len();
     for (number, Step { place, text, action }) in (1..).zip(steps) {
-        show(format!("Step {number} of {count}: {}", printable(&text)));
+        (log.show)(format!("Step {number} of {count}: {}", log.clean(&text)));
         let done = async {
             match action {
                 Action::Run { exec, secrets } => {
-                    command(guest, Exec { time_limit: Some(limit), ..exec }, &secrets, show).await
+                    command(guest, Exec { time_limit: Some(limit), ..exec }, &secrets, log).await
                 }
                 Action::Folder { path, owner } => {
                     guest.provide_folder(path.as_bytes(), owner).await
@@ -100,7 +94,11 @@ pub async fn run(
         };
         // As text, so that a step's missing program does not give the build a command's status.
         let as_text = |error: Error| {
-            if error.is::<Failure>() { anyhow!(Fault(format!("{error:#}"))) } else { error }
+            if error.is::<Failure>() {
+                anyhow!(Fault(log.mask.apply(&format!("{error:#}"))))
+            } else {
+                error
+            }
         };
         done.await.map_err(as_text).context(place)?;
     }
@@ -131,27 +129,17 @@ async fn unpack(home: &Home, guest: &Guest, order: Unpack) -> Result<()> {
     Ok(())
 }
 
-async fn command(guest: &Guest, exec: Exec, secrets: &[String], show: &Show) -> Result<()> {
+async fn command(guest: &Guest, exec: Exec, secrets: &[String], log: &BuildLog) -> Result<()> {
     let Execution { stdin, mut events, .. } = guest.exec_with(exec, secrets).await?;
     stdin.close().await;
-    let show =
-        |line: &[u8]| show(format!("  {}", printable(&String::from_utf8_lossy(line)).trim_end()));
-    let mut lines = [Vec::new(), Vec::new()];
+    let (mut stdout, mut stderr) = (log.stream(), log.stream());
     let exit = loop {
-        let (line, bytes) = match events.next().await? {
-            Progress::Output(stream, bytes) => {
-                (&mut lines[usize::from(stream == Stream::Stderr)], bytes)
-            }
+        match events.next().await? {
+            Progress::Output(Stream::Stdout, bytes) => stdout.push(&bytes),
+            Progress::Output(Stream::Stderr, bytes) => stderr.push(&bytes),
             Progress::Exited(exit) => break exit,
-        };
-        for part in bytes.split_inclusive(|&byte| byte == b'\n') {
-            line.extend(part);
-            if line.ends_with(b"\n") || line.len() > LONGEST_LINE {
-                show(&std::mem::take(line));
-            }
         }
     };
-    lines.iter().filter(|line| !line.is_empty()).for_each(|line| show(line));
     match (exit, events.limits_reached().first()) {
         // As in a container, nothing that a step started outlasts it.
         (Exit::Code(0), _) => guest.kill(&events).await,

@@ -11,17 +11,20 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::mem;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 
 use super::{Image, Name, Settings, Template};
 use crate::run_dir::RunDir;
-use crate::{Home, Installation};
+use crate::{Home, Installation, sealing};
 
 pub const IMAGE: &str = "image.erofs";
 pub const SNAPSHOTS: &str = "snapshots";
@@ -37,6 +40,33 @@ struct Manifest {
     /// Seconds since the Unix epoch.
     built: u64,
     settings: Settings,
+    /// The service's variables, as encrypted JSON in base64. `settings` is stored without them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sealed_variables: Option<String>,
+}
+
+/// Tells a service's variables from other values that are encrypted with the home's key.
+const SEALING_CONTEXT: &str = "the variables of a template's service";
+
+impl Manifest {
+    fn new(home: &Home, source: String, mut settings: Settings) -> Result<Self> {
+        let mut sealed_variables = None;
+        if let Some(service) = settings.service.as_mut().filter(|it| !it.variables.is_empty()) {
+            let json = serde_json::to_vec(&mem::take(&mut service.variables))?;
+            sealed_variables = Some(STANDARD.encode(sealing::seal(home, SEALING_CONTEXT, &json)?));
+        }
+        let built = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Ok(Self { format: FORMAT, source, built, settings, sealed_variables })
+    }
+
+    /// The settings, with the service's variables decrypted.
+    fn into_settings(mut self, home: &Home) -> Result<Settings> {
+        if let (Some(service), Some(sealed)) = (&mut self.settings.service, self.sealed_variables) {
+            let json = sealing::unseal(home, SEALING_CONTEXT, &STANDARD.decode(sealed)?)?;
+            service.variables = serde_json::from_slice(&json)?;
+        }
+        Ok(self.settings)
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -59,7 +89,9 @@ pub fn open(home: &Home, name: &Name) -> Result<Option<Template>> {
         let Some(folder) = generation_of(home, &link)? else { return Ok(None) };
         let opened = File::open(&folder).map_err(Into::into).and_then(|lock| {
             lock.lock_shared()?;
-            let Manifest { settings, .. } = read_manifest(&folder)?;
+            let settings = read_manifest(&folder)?
+                .into_settings(home)
+                .context("its start command's variables cannot be decrypted; build it again")?;
             let image = Image::Generation { folder: folder.clone(), _lock: Some(Arc::new(lock)) };
             Ok(Some(Template { name: name.clone(), image, settings }))
         });
@@ -79,8 +111,7 @@ pub fn draft(folder: &RunDir, name: &Name, settings: Settings) -> io::Result<Tem
 
 /// Makes a draft the generation in use. Of two at once, the later stays.
 pub fn publish(home: &Home, folder: RunDir, draft: Template, source: String) -> Result<()> {
-    let built = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let manifest = Manifest { format: FORMAT, source, built, settings: draft.settings };
+    let manifest = Manifest::new(home, source, draft.settings)?;
     home.write(&folder.path().join(MANIFEST), &serde_json::to_vec_pretty(&manifest)?)?;
     File::open(folder.path())?.sync_all()?;
 

@@ -14,7 +14,7 @@ use super::kit::{Sandbox, operate, request};
 use crate::kit::policy_file;
 use crate::support::cli::{Outcome, assert_no_run_folder, home};
 use crate::support::daemon::{Daemon, KEY, Reply};
-use crate::support::images::{Layout, build, digest, entries, generations, gzip, layer};
+use crate::support::images::{Layout, bash, build, digest, entries, generations, gzip, layer};
 use crate::support::log::Log;
 use crate::support::{eventually, scratch};
 
@@ -22,6 +22,7 @@ tests![long:
     templates_are_their_projects_own_and_within_its_caps => 300,
     a_pull_reaches_only_what_the_policy_allows => 300,
     snapshots_and_builds_outlast_a_daemon_or_are_cleared_away => 400,
+    a_builds_variables_stay_in_its_steps_and_its_start_command => 300,
 ];
 
 const HOST: (&str, &str) = ("Host", "example.com");
@@ -162,6 +163,29 @@ fn templates_are_their_projects_own_and_within_its_caps() {
     wish("../a").expect(400, "lower-case");
     (1..50).for_each(|number| drop(wish(&format!("t{number}")).expect(202, "")));
     wish("one-more").expect(429, "cap of 50 templates");
+}
+
+fn a_builds_variables_stay_in_its_steps_and_its_start_command() {
+    const VALUE: &str = "canary-7c1f09d2";
+    let daemon = Daemon::start(&[]);
+    let app = Build::announce(&daemon, KEY, "app");
+    let mut recipe = on_minimal(json!([
+        { "type": "ENV", "args": ["TOKEN", VALUE] },
+        { "type": "RUN", "args": ["echo the token is $TOKEN; echo ${#TOKEN} >/by-step"] },
+    ]));
+    recipe["startCmd"] = "echo ${#TOKEN} >/by-service".into();
+    recipe["readyCmd"] = r#"test -n "$TOKEN" -a -s /by-service"#.into();
+    assert_eq!(app.run(recipe), "ready");
+    let log = app.status().to_string();
+    assert!(log.contains("the token is [REDACTED]") && !log.contains(VALUE), "{log}");
+
+    // The build's snapshot has 64 MiB, so this one makes the service start again.
+    let sandbox = Sandbox::create(&daemon, KEY, json!({ "templateID": "app", "memoryMB": 48 }));
+    assert_eq!(sandbox.shell(&daemon, "echo ${TOKEN-unset}; cat /by-*"), "unset\n15\n15\n");
+    let search =
+        format!("cat generations/*/template.json serve/state.sqlite* | grep -ac {VALUE} || :");
+    assert_eq!(bash(&home(), &search), "0\n");
+    assert!(!operate("template ls --json").contains(VALUE) && !daemon.log().contains(VALUE));
 }
 
 fn a_pull_reaches_only_what_the_policy_allows() {

@@ -77,6 +77,7 @@ class Templates(Case):
                 hashlib.sha256(BINARY + bytes(300_000)).hexdigest() + "  -",
             ],
         )
+        self.assertEqual(self.sh("echo ${WORD-unset}", sandbox), "unset\n")
         [listed] = [it for it in Template.list().next_items() if it.names == ["app"]]
         self.assertEqual(
             (listed.template_id, listed.build_id, listed.memory_mb, listed.spawn_count),

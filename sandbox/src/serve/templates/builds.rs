@@ -78,7 +78,7 @@ pub async fn start(
     let plan = recipe
         .check(&origin, |hash| fleet.templates.uploads.take(template, hash).map(|it| it as _))?;
     let build = Build {
-        planner: Some(Box::new(|settings| plan.apply(settings))),
+        planner: Some(Box::new(|settings, mask| plan.apply(settings, mask))),
         cpus,
         memory_mib,
         policy,

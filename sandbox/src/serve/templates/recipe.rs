@@ -1,6 +1,7 @@
 //! What an SDK asks a build to do: what that does to a template's settings, and the steps that it
 //! leaves for a guest.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use crate::serve::database::Project;
 use crate::serve::fleet::Fleet;
 use crate::serve::problem::{Outcome, Problem};
 use crate::template::steps::{Action, Fault, Step, Unpack};
-use crate::template::{Origin, Process, Service, Settings};
+use crate::template::{Mask, Origin, Process, Service, ServiceVariables, Settings};
 use crate::text::clean_path;
 use crate::{Policy, Size};
 
@@ -207,23 +208,33 @@ impl Order {
 }
 
 impl Plan {
-    pub fn apply(self, settings: &mut Settings) -> Result<Vec<Step>> {
+    /// The variables that `ENV` sets are only for the build's steps and its start and ready commands.
+    /// Users put tokens there, so they go into `mask`, and not into what every command gets.
+    pub fn apply(self, settings: &mut Settings, mask: &mut Mask) -> Result<Vec<Step>> {
         let (mut may_lack_user, mut steps) = (self.process.is_none(), Vec::new());
-        let process = &mut settings.process;
-        self.process.into_iter().for_each(|usual| *process = usual);
+        let mut process = self.process.unwrap_or_else(|| settings.process.clone());
+        let inherited = HashSet::<_>::from_iter(process.env.clone());
+        let own_variables = |process: &Process| {
+            Vec::from_iter(process.env.iter().filter(|it| !inherited.contains(*it)).cloned())
+        };
         for (place, (text, instruction)) in (1..).map(Place).zip(self.instructions) {
-            let action = instruction.apply(process, &mut may_lack_user);
+            let action = instruction.apply(&mut process, &mut may_lack_user);
             let action = action.map_err(Fault::of_input).with_context(|| place.to_string())?;
             steps.extend(action.map(|action| Step { place: place.to_string(), text, action }));
+            mask.add(&own_variables(&process));
         }
         if self.start.is_some() || self.ready.is_some() {
-            let inherited = settings.service.take().map(|service| service.start);
-            settings.service = Some(Service {
-                start: self.start.map(shell).or(inherited).unwrap_or_else(|| shell(":".into())),
-                ready: shell(self.ready.unwrap_or_else(|| ":".into())),
-                limit: READY_LIMIT,
-            });
+            let with_own_variables = |command| (shell(command), own_variables(&process));
+            let nothing = || (shell(":".into()), Vec::new());
+            // An inherited service may run a sandbox's code, so it keeps the variables that it had.
+            let old_start = settings.service.take().map(|old| (old.start, old.variables.start));
+            let (start, for_start) =
+                self.start.map(with_own_variables).or(old_start).unwrap_or_else(nothing);
+            let (ready, for_ready) = self.ready.map_or_else(nothing, with_own_variables);
+            let variables = ServiceVariables { start: for_start, ready: for_ready };
+            settings.service = Some(Service { start, ready, limit: READY_LIMIT, variables });
         }
+        (settings.process.user, settings.process.workdir) = (process.user, process.workdir);
         Ok(steps)
     }
 }

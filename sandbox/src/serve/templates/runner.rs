@@ -23,6 +23,7 @@ use crate::serve::problem::{Outcome, Problem};
 use crate::serve::{lock, report};
 use crate::template::Build;
 use crate::template::steps::Fault;
+use crate::text::escape_unsafe;
 use crate::{Sandbox, SandboxConfig, Size};
 
 /// For each project.
@@ -194,6 +195,8 @@ fn explain(error: &Error) -> Status {
         (.., Some(start)) => (words[start..].replace(" (--ready-timeout)", ""), true),
         _ => (Problem::internal(error).message().to_owned(), false),
     };
+    // It may quote an image's settings, and the SDKs print it.
+    let why = escape_unsafe(&why);
     match place {
         Some(place) => {
             Status::Failed { message: format!("{place}: {why}"), step: Some(place.0.to_string()) }

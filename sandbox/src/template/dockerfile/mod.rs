@@ -46,7 +46,7 @@ impl Dockerfile {
             .and_then(|file| file.take(MAX_LEN + 1).read_to_string(&mut text))
             .with_context(|| format!("cannot read {} as UTF-8 text", path.display()))?;
         ensure!(text.len() as u64 <= MAX_LEN, "{} is over the limit of 1 MiB", path.display());
-        Self::parse(&text, path, Context::open(context)?, arguments)
+        Self::parse(&text, path, Context::open(context, path)?, arguments)
     }
 
     fn parse(text: &str, path: &Path, context: Context, given: Variables) -> Result<Self> {

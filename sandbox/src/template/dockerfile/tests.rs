@@ -8,8 +8,8 @@ fn plan(text: &str, given: &[(&str, &str)]) -> Result<(String, Settings, Vec<Ste
     let context = tempfile::tempdir()?;
     ["a.py", "b.py"].iter().try_for_each(|name| fs::write(context.path().join(name), ""))?;
     let given = given.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-    let file =
-        Dockerfile::parse(text, Path::new("Dockerfile"), Context::open(context.path())?, given)?;
+    let path = Path::new("Dockerfile");
+    let file = Dockerfile::parse(text, path, Context::open(context.path(), path)?, given)?;
     let mut settings = Settings::default();
     settings.process.env.push(("IMAGE".into(), "own".into()));
     let steps = file.plan(&mut settings)?;

@@ -7,8 +7,36 @@ fn plan(steps: &[(&str, &[&str])]) -> Result<(Process, Vec<Step>), String> {
     let recipe: Recipe = serde_json::from_value(json!({ "steps": Vec::from_iter(steps) })).unwrap();
     let plan = recipe.check(&Origin::Scratch, |_| None).map_err(|it| it.to_json().to_string())?;
     let mut settings = Settings::default();
-    let steps = plan.apply(&mut settings).map_err(|error| format!("{error:#}"))?;
+    let steps =
+        plan.apply(&mut settings, &mut Mask::default()).map_err(|error| format!("{error:#}"))?;
     Ok((settings.process, steps))
+}
+
+fn variables_of(step: &Step) -> Vec<&str> {
+    let Action::Run { exec, .. } = &step.action else { panic!("it is no command") };
+    Vec::from_iter(exec.env.iter().map(|(_, value)| str::from_utf8(value).unwrap()))
+}
+
+#[test]
+fn variables_reach_only_the_steps_and_the_commands_of_their_own_build() {
+    let build = |settings: &mut Settings, value: &str, mut recipe: serde_json::Value| {
+        recipe["steps"] =
+            json!([{ "type": "ENV", "args": ["A", value] }, { "type": "RUN", "args": [":"] }]);
+        let recipe: Recipe = serde_json::from_value(recipe).unwrap();
+        let plan = recipe.check(&Origin::Scratch, |_| None).unwrap();
+        let steps = plan.apply(settings, &mut Mask::default()).unwrap();
+        assert_eq!(variables_of(&steps[0]), ["kept", value]);
+    };
+    let variable = |name: &str, value: &str| (name.to_owned(), value.to_owned());
+    let mut settings = Settings::default();
+    settings.process.env = vec![variable("A", "image's"), variable("B", "kept")];
+    let before = settings.process.clone();
+    build(&mut settings, "first", json!({ "startCmd": "serve" }));
+    build(&mut settings, "second", json!({ "readyCmd": "check" }));
+
+    assert_eq!(settings.process, before);
+    let (start, ready) = (vec![variable("A", "first")], vec![variable("A", "second")]);
+    assert_eq!(settings.service.unwrap().variables, ServiceVariables { start, ready });
 }
 
 #[test]
@@ -19,12 +47,13 @@ fn settings_build_on_each_other_and_a_user_is_provided_once() {
         ("WORKDIR", &["$A/c"]),
         ("WORKDIR", &["../d"]),
         ("USER", &["user"]),
+        ("RUN", &[":"]),
     ])
     .unwrap();
-    assert_eq!(process.env[1].1, r#"/a b:c $A \n "'"#);
+    assert_eq!(variables_of(&steps[3])[1], r#"/a b:c $A \n "'"#);
     assert_eq!(process.workdir.as_deref(), Some("/a b/d"));
     let places = steps.iter().map(|step| Place::parse(&step.place).unwrap().0);
-    assert_eq!(Vec::from_iter(places), [2, 3, 4]);
+    assert_eq!(Vec::from_iter(places), [2, 3, 4, 6]);
 }
 
 #[test]
@@ -37,7 +66,8 @@ proptest! {
     #![proptest_config(crate::seeded())]
     #[test]
     fn a_value_that_names_no_variable_is_kept_as_it_is(value in r#"[a\\"' {}\n]{0,10}"#) {
-        prop_assert_eq!(&plan(&[("ENV", &["A", &value])]).unwrap().0.env[0].1, &value);
+        let (_, steps) = plan(&[("ENV", &["A", &value]), ("RUN", &[":"])]).unwrap();
+        prop_assert_eq!(variables_of(&steps[0]), [&value]);
     }
 
     #[test]
