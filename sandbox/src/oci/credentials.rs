@@ -1,18 +1,30 @@
 //! Logins, as `docker login` leaves them: in Docker's config file, or with a helper that it names.
 
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, Write};
+use std::env;
+use std::io::ErrorKind;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::{env, fs};
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
 use serde::Deserialize;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, Command};
+use tokio::runtime;
+use tokio::time::timeout;
 
 use super::reference::{DEFAULT_REGISTRY, canonical_registry};
-use crate::text::last_lines;
+use crate::Size;
+use crate::text::{last_lines, read_if_present};
+
+const MAX_CONFIG_SIZE: Size = Size(1 << 20);
+const MAX_ANSWER_SIZE: Size = Size(64 << 10);
+
+/// How long a credential helper may take. It may have to ask the user for a passphrase.
+const HELPER_TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// It cannot be printed.
 pub enum Login {
@@ -50,15 +62,12 @@ pub fn config_path() -> PathBuf {
 
 pub fn find(registry: &str) -> Result<Option<Login>> {
     let path = config_path();
-    let found = match fs::read_to_string(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        json => json.map_err(Into::into).and_then(|json| find_in(&json, registry)),
-    };
+    let found = read_if_present(&path, MAX_CONFIG_SIZE)
+        .and_then(|json| find_in(&json.unwrap_or_default(), registry));
     found.with_context(|| format!("cannot get a login from {}", path.display()))
 }
 
 fn find_in(json: &str, registry: &str) -> Result<Option<Login>> {
-    let json = json.trim_start_matches('\u{feff}');
     if json.trim().is_empty() {
         return Ok(None);
     }
@@ -74,17 +83,20 @@ fn find_in(json: &str, registry: &str) -> Result<Option<Login>> {
     let helper = helper.map_or(config.creds_store, |(_, helper)| helper);
     let mut stored = config.auths.into_iter().filter(|(key, _)| is_ours(key));
     match stored.find_map(|(_, stored)| stored.login().transpose()) {
-        None if !helper.is_empty() => ask(&helper, registry)?.login(),
+        None if !helper.is_empty() => {
+            let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(ask(&helper, registry))?.login()
+        }
         login => login.transpose(),
     }
 }
 
-fn ask(helper: &str, registry: &str) -> Result<Stored> {
+async fn ask(helper: &str, registry: &str) -> Result<Stored> {
     ensure!(!helper.contains('/'), "a credential helper's name may not be a path");
     let program = format!("docker-credential-{helper}");
     let mut command = Command::new(&program);
-    command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut child = match command.spawn() {
+    command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+    let child = match command.spawn() {
         // A config is often copied from a machine that had it, and public images need no login.
         Err(error) if error.kind() == ErrorKind::NotFound => {
             eprintln!("bellglass: {program} is not installed, so there is no login for {registry}");
@@ -97,18 +109,36 @@ fn ask(helper: &str, registry: &str) -> Result<Stored> {
     } else {
         registry.to_owned()
     };
-    // A helper that does not read says why below.
-    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(server.as_bytes()));
-    let output = child.wait_with_output()?;
-    if output.status.success() {
-        return serde_json::from_slice(&output.stdout)
+    let (status, answer) = converse(child, &server).await.context(program.clone())?;
+    if status.success() {
+        return serde_json::from_slice(&answer)
             .ok()
             .with_context(|| format!("{program} gave a malformed answer"));
     }
-    match last_lines(&output.stdout, 1).concat() {
+    match last_lines(&answer, 1).concat() {
         words if words.contains("credentials not found") => Ok(Stored::default()),
         words => bail!("{program} failed: {words}"),
     }
+}
+
+/// Gives a helper its question, and returns its status and its answer, within their limits.
+async fn converse(mut helper: Child, question: &str) -> Result<(ExitStatus, Vec<u8>)> {
+    let conversation = async {
+        if let Some(mut stdin) = helper.stdin.take() {
+            // A helper that does not read says why in its answer.
+            let _ = stdin.write_all(question.as_bytes()).await;
+        }
+        let mut answer = Vec::new();
+        let stdout = helper.stdout.take().context("it has no output")?;
+        stdout.take(MAX_ANSWER_SIZE.0 + 1).read_to_end(&mut answer).await?;
+        ensure!(
+            answer.len() as u64 <= MAX_ANSWER_SIZE.0,
+            "its answer is over the limit of {MAX_ANSWER_SIZE}"
+        );
+        Ok((helper.wait().await?, answer))
+    };
+    let late = || anyhow!("it did not answer within {} s", HELPER_TIME_LIMIT.as_secs());
+    timeout(HELPER_TIME_LIMIT, conversation).await.map_err(|_| late())?
 }
 
 impl Stored {
@@ -140,7 +170,7 @@ mod tests {
     #[test]
     fn a_login_is_only_for_its_own_registry() {
         let json = format!(
-            "\u{feff}{{\"auths\": {{\r\n\"https://index.{DEFAULT_REGISTRY}/v1/\": {{\"auth\": \"YTpi\"}},\r\n\
+            "{{\"auths\": {{\r\n\"https://index.{DEFAULT_REGISTRY}/v1/\": {{\"auth\": \"YTpi\"}},\r\n\
              \"Example.com:5000\": {{\"username\": \"c\", \"password\": \"d\"}}, \"example.org\": {{}}}}}}"
         );
         assert_eq!(header(&json, DEFAULT_REGISTRY).unwrap(), "Basic YTpi");
@@ -148,6 +178,14 @@ mod tests {
         for other in ["example.com", "example.com:500", "example.org"] {
             assert_eq!(header(&json, other), None);
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_helper_that_hangs_is_given_up_on() {
+        let mut command = Command::new("sleep");
+        let helper = command.arg("999").stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+        let error = converse(helper, "example.com").await.unwrap_err();
+        assert_eq!(error.to_string(), "it did not answer within 120 s");
     }
 
     #[test]

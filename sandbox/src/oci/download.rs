@@ -1,9 +1,10 @@
 //! Brings an image's layers into the layer cache, `layers/HEX` in the state folder.
 
+use std::cmp::Reverse;
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
@@ -12,15 +13,19 @@ use indicatif::{MultiProgress, ProgressBar};
 
 use super::digest::Digest;
 use super::manifest::{self, Descriptor, Part};
+use super::pace::Paced;
 use super::registry::{Registry, broken_off};
 use super::{Blob, Image, Reference, progress};
-use crate::run_dir::RunDir;
+use crate::run_dir::{RunDir, descriptor_path};
 use crate::{Home, Policy, Size, image};
 
 const AT_ONCE: usize = 3;
 
 /// A layer that no pull has used for this long is removed by the next.
 const IDLE_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+/// The most that the cache holds after a pull. The layers that were used longest ago go first.
+const MAX_CACHE_SIZE: Size = Size(16 << 30);
 
 pub fn pull(
     home: &Home,
@@ -49,6 +54,7 @@ pub fn pull(
     let (queue, bars) =
         (Mutex::new((1..).zip(&layers).collect::<Vec<_>>().into_iter()), MultiProgress::new());
     let queue = || queue.lock().unwrap_or_else(PoisonError::into_inner);
+    let fetched = Vec::from_iter(layers.iter().map(|_| OnceLock::new()));
     let work = || loop {
         let Some((number, layer)) = queue().next() else { return Ok(()) };
         let title = format!("layer {number} of {}", layers.len());
@@ -56,20 +62,32 @@ pub fn pull(
             let bar = progress(format!("Downloading {title}"), layer.size, is_quiet);
             if is_quiet { bar } else { bars.add(bar) }
         };
-        if let Err(error) = fetch(home, &store, &registry, layer, bar) {
-            *queue() = Vec::new().into_iter();
-            return Err(error.context(title));
+        match fetch(home, &store, &registry, layer, bar) {
+            Ok(file) => drop(fetched[number - 1].set(file)),
+            Err(error) => {
+                *queue() = Vec::new().into_iter();
+                return Err(error.context(title));
+            }
         }
     };
-    thread::scope(|scope| {
+    let downloaded = thread::scope(|scope| {
         let workers = [(); AT_ONCE].map(|()| scope.spawn(work));
         workers
             .into_iter()
             .try_for_each(|worker| worker.join().ok().context("a download failed")?)
-    })?;
-    forget_idle(home);
-    let layers = layers.iter().map(|layer| Blob::whole(store.join(layer.digest.hex())));
-    Ok(Image { config, layers: layers.collect::<Result<_, _>>()?, _scratch, is_quiet })
+    });
+    // A pull that has failed may have added layers too.
+    trim_cache(home);
+    downloaded?;
+    let files = Vec::from_iter(fetched.into_iter().filter_map(OnceLock::into_inner));
+    let layers = files.iter().map(|file| Blob::whole(descriptor_path(file)));
+    Ok(Image {
+        config,
+        layers: layers.collect::<Result<_, _>>()?,
+        _scratch,
+        _open_layers: files,
+        is_quiet,
+    })
 }
 
 /// A layer enters the cache by a rename, once it matches its digest. It is checked at each use.
@@ -79,17 +97,22 @@ fn fetch(
     registry: &Registry,
     layer: &Descriptor,
     bar: impl FnOnce() -> ProgressBar,
-) -> Result<()> {
+) -> Result<File> {
     let path = store.join(layer.digest.hex());
-    if Blob::whole(path.clone()).is_ok_and(|blob| blob.verify(&layer.digest).is_ok()) {
-        return Ok(File::open(path)?.set_modified(SystemTime::now())?);
+    if path.is_file()
+        && let Ok(file) = File::open(&path)
+        && Blob::whole(descriptor_path(&file))?.verify(&layer.digest).is_ok()
+    {
+        file.set_modified(SystemTime::now())?;
+        return Ok(file);
     }
     let (folder, bar) = (RunDir::create(home)?, bar());
     let partial = folder.path().join("layer");
     let mut file = File::create_new(&partial)?;
     registry.with_retries(|| resume(registry, layer, &mut file, &bar))?;
     Blob::whole(partial.clone())?.verify(&layer.digest)?;
-    Ok(fs::rename(partial, path)?)
+    fs::rename(partial, path)?;
+    Ok(file)
 }
 
 fn resume(
@@ -103,13 +126,14 @@ fn resume(
     if len > 0 && len == layer.size {
         return Ok(());
     }
-    let response = registry.get(&format!("blobs/{}", layer.digest), len)?;
+    let response = registry.get(&format!("blobs/{}", layer.digest), len..layer.size)?;
     if response.status() != 206 {
         len = 0;
         file.rewind()?;
         file.set_len(0)?;
     }
-    let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 256 << 10]);
+    let (mut body, mut buffer) =
+        (Paced::new(response.into_body().into_reader()), vec![0; 256 << 10]);
     while let read @ 1.. = body.read(&mut buffer).map_err(broken_off)? {
         len += read as u64;
         ensure!(
@@ -123,14 +147,27 @@ fn resume(
     if len < layer.size { Err(broken_off("it is shorter than its manifest says")) } else { Ok(()) }
 }
 
-fn forget_idle(home: &Home) {
+/// Removes the layers that have been idle for too long, and those past the cache's size limit.
+fn trim_cache(home: &Home) {
+    let mut layers = Vec::new();
     for entry in fs::read_dir(home.layers()).into_iter().flatten().flatten() {
-        let idle = entry.metadata().ok().and_then(|file| file.modified().ok()?.elapsed().ok());
         // `BELLGLASS_HOME` may name a folder whose `layers` holds other things.
         let is_ours = format!("sha256:{}", entry.file_name().display()).parse::<Digest>().is_ok();
-        if is_ours && idle > Some(IDLE_LIFE) {
+        if is_ours
+            && let Ok(file) = entry.metadata()
+            && let Ok(last_use) = file.modified()
+        {
+            layers.push((last_use, file.len(), entry.path()));
+        }
+    }
+    layers.sort_by_key(|(last_use, ..)| Reverse(*last_use));
+    let mut room = MAX_CACHE_SIZE.0;
+    for (last_use, len, path) in layers {
+        if len <= room && last_use.elapsed().unwrap_or_default() <= IDLE_LIFE {
+            room -= len;
+        } else {
             // Another pull may have got there first.
-            let _ = fs::remove_file(entry.path());
+            let _ = fs::remove_file(path);
         }
     }
 }

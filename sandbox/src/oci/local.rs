@@ -69,7 +69,7 @@ pub fn open(
             [_, true] => layout(&files, tag)?,
             _ => bail!("it is neither an OCI layout nor what `docker save` writes"),
         };
-    Ok(Image { config, layers, _scratch, is_quiet: false })
+    Ok(Image { config, layers, _scratch, _open_layers: Vec::new(), is_quiet: false })
 }
 
 fn layout(files: &Files, tag: Option<&str>) -> Result<(Config, Vec<Blob>)> {

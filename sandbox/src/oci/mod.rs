@@ -6,6 +6,7 @@ mod download;
 mod fence;
 mod local;
 pub mod manifest;
+mod pace;
 mod reference;
 mod registry;
 
@@ -37,6 +38,8 @@ pub struct Image {
     layers: Vec<Blob>,
     /// Holds an archive that had to be decompressed, or a tenant's layers.
     _scratch: Option<RunDir>,
+    /// Keeps pulled layers open, so that they can be read after they have left the cache.
+    _open_layers: Vec<File>,
     is_quiet: bool,
 }
 

@@ -1,6 +1,7 @@
 //! Requests to one repository of a registry, with logins, tokens and retries.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use std::{fmt, io, thread};
@@ -14,7 +15,8 @@ use ureq::{Agent, Body, Proxy};
 
 use super::credentials::{self, Login};
 use super::fence::Fence;
-use super::manifest::{MEDIA_TYPES, read_document};
+use super::manifest::{MAX_DOCUMENT, MEDIA_TYPES, read_document};
+use super::pace::{Paced, time_for};
 use super::reference::{DEFAULT_REGISTRY, Reference, is_loopback};
 use crate::Policy;
 use crate::text::{printable, printable_up_to};
@@ -61,6 +63,8 @@ impl<'a> Registry<'a> {
             .http_status_as_error(false)
             .user_agent(concat!("bellglass/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(Some(SILENCE / 2))
+            .timeout_recv_response(Some(SILENCE))
+            .timeout_recv_body(Some(time_for(MAX_DOCUMENT)))
             .timeout_per_read(Some(SILENCE));
         let agent = match tenant.cloned().map(Fence) {
             Some(fence) => Agent::with_parts(config.build(), DefaultConnector::default(), fence),
@@ -85,7 +89,7 @@ impl<'a> Registry<'a> {
 
     /// A manifest or a config.
     pub fn document(&self, path: &str) -> Result<Vec<u8>> {
-        self.with_retries(|| body(self.get(path, 0)?))
+        self.with_retries(|| body(self.get(path, 0..MAX_DOCUMENT)?))
     }
 
     pub fn with_retries<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
@@ -103,18 +107,20 @@ impl<'a> Registry<'a> {
         attempt()
     }
 
-    /// One try. The answer starts at `offset` only if its status is 206.
-    pub fn get(&self, path: &str, offset: u64) -> Result<Response<Body>> {
+    /// One try, for a body that ends at `range.end` at the latest. The answer starts at `range.start`
+    /// only if its status is 206.
+    pub fn get(&self, path: &str, range: Range<u64>) -> Result<Response<Body>> {
         let url = format!("{}/v2/{}/{path}", self.origin, self.reference.repository);
         let authorization = || self.authorization.lock().unwrap_or_else(PoisonError::into_inner);
         let send = |url: &str| {
             // A redirect, as to a store of blobs, is followed without the authorization.
-            let mut request = self.agent.get(url).header("Accept", MEDIA_TYPES);
+            let request = self.agent.get(url).config().timeout_recv_body(Some(time_for(range.end)));
+            let mut request = request.build().header("Accept", MEDIA_TYPES);
             if let Some(value) = authorization().clone() {
                 request = request.header("Authorization", value);
             }
-            if offset > 0 {
-                request = request.header("Range", format!("bytes={offset}-"));
+            if range.start > 0 {
+                request = request.header("Range", format!("bytes={}-", range.start));
             }
             request.call().map_err(|error| self.unreachable(error))
         };
@@ -224,7 +230,7 @@ pub fn broken_off(error: impl fmt::Display) -> Error {
 }
 
 fn body(response: Response<Body>) -> Result<Vec<u8>> {
-    read_document(response.into_body().into_reader())
+    read_document(Paced::new(response.into_body().into_reader()))
         .map_err(|error| if error.is::<io::Error>() { broken_off(error) } else { error })
 }
 

@@ -4,7 +4,7 @@ mod mock;
 mod real;
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::{env, fs, thread};
 
 use rustix::process::Signal;
@@ -24,6 +24,8 @@ tests![
     passing_faults_are_retried_and_a_download_resumes,
     lasting_faults_are_named_and_change_nothing,
     a_killed_build_leaves_the_old_template_and_nothing_else,
+    dockers_config_and_a_helpers_answer_have_limits,
+    the_cache_of_layers_keeps_the_latest_that_fit,
 ];
 
 /// `user:sesame`.
@@ -193,4 +195,36 @@ fn a_killed_build_leaves_the_old_template_and_nothing_else() {
     assert_eq!((listed("app"), generations().len()), (before, 1));
     assert!(entries(&home().join("layers")).is_empty());
     assert_no_run_folder(&home());
+}
+
+fn dockers_config_and_a_helpers_answer_have_limits() {
+    let registry = Mock::serve(|_| Reply::new(401, "").with("WWW-Authenticate", "Basic"));
+    set_docker_config(json!({ "padding": " ".repeat(1 << 20) }));
+    assert_refused(&mut pull(&registry), &["config.json", "limit of 1 MiB"]);
+
+    let helpers = scratch();
+    crate::support::write_script(
+        &helpers.join("docker-credential-test"),
+        "printf %99999s; exec /bin/sleep 999",
+    );
+    set_docker_config(json!({ "credsStore": "test" }));
+    assert_refused(
+        pull(&registry).env("PATH", &helpers),
+        &["docker-credential-test", "limit of 64 KiB"],
+    );
+}
+
+fn the_cache_of_layers_keeps_the_latest_that_fit() {
+    let cache = home().join("layers");
+    fs::create_dir_all(&cache).unwrap();
+    // These are sparse, so they take no room here.
+    let [newer, older] = [1, 2].map(|hours| {
+        let path = cache.join(hours.to_string().repeat(64));
+        let file = fs::File::create(&path).unwrap();
+        file.set_len(10 << 30).unwrap();
+        file.set_modified(SystemTime::now() - Duration::from_secs(hours * 3600)).unwrap();
+        path
+    });
+    Outcome::of(&mut pull(&Mock::serve(sound()))).success();
+    assert_eq!((newer.exists(), older.exists(), entries(&cache).len()), (true, false, 2));
 }
