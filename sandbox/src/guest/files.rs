@@ -114,6 +114,9 @@ impl<'a> Files<'a> {
         let entered =
             guest.oversight.as_ref().map(|it| Transfer::enter(it, &request, self.host_path));
         let transfer = entered.transpose()?.flatten();
+        if let Some(oversight) = &guest.oversight {
+            Transfer::wait_for_record(oversight).await?;
+        }
         guest.in_time(connection.send(&Request::File(request))).await?;
         let patience = Some(PATIENCE);
         Ok(Answers { connection, guest, what, accept, patience, done: false, transfer })

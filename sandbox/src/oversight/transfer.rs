@@ -93,6 +93,11 @@ impl Transfer {
         }))
     }
 
+    /// Waits until the request's record is on the disk, if the policy asks for that.
+    pub async fn wait_for_record(oversight: &Oversight) -> Result<()> {
+        oversight.log.wait_for_disk().await.map_err(|refusal| oversight.explain(refusal.into()))
+    }
+
     /// Takes the next bytes of a single file.
     pub fn append(&mut self, bytes: &[u8]) {
         if let Some(file) = &mut self.file {
