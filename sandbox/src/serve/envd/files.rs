@@ -2,16 +2,12 @@
 
 use std::io::{self, Write};
 use std::mem;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::Context;
 use bellglass_protocol::MAX_CHUNK;
 use flate2::write::MultiGzDecoder;
-use http_body_util::BodyDataStream;
 use hyper::StatusCode;
 use hyper::body::{Body, Buf, Bytes};
-use multer::Multipart;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
@@ -20,7 +16,7 @@ use super::Visit;
 use crate::Size;
 use crate::guest::FileWriter;
 use crate::serve::body::{
-    self, LONGEST_MESSAGE, Request, Upload, header, in_time, json_reply, next_part, query,
+    self, FormFeeder, Request, Upload, header, in_time, json_reply, next_part, query,
 };
 use crate::serve::problem::{Outcome, Problem};
 
@@ -78,9 +74,9 @@ async fn write_form(
     body: Upload,
     boundary: String,
 ) -> Outcome<Vec<Value>> {
-    let (allowance, mut written) = (body.allowance.clone(), Vec::new());
-    let mut form = Multipart::new(BodyDataStream::new(body), boundary);
-    while let Some(field) = parse(visit, &allowance, form.next_field()).await? {
+    let (mut feeder, mut form) = FormFeeder::new(body, boundary);
+    let mut written = Vec::new();
+    while let Some(field) = feeder.run(form.next_field()).await? {
         if field.name() != Some("file")
             || written.len() == if path.is_some() { 1 } else { MAX_FILES_IN_A_FORM }
         {
@@ -90,35 +86,38 @@ async fn write_form(
         }
         let named = || field.file_name().map(|name| name.replace(r"\\", r"\"));
         let path = path.clone().or_else(named).ok_or_else(no_path)?;
-        written.push(
-            write(visit, &path, Source::Field(field.into(), allowance.clone()), false).await?,
-        );
+        written.push(write(visit, &path, Source::Field(field.into(), &mut feeder), false).await?);
     }
     Ok(written)
 }
 
-enum Source {
+enum Source<'a> {
     Raw(Upload),
-    Field(Box<multer::Field<'static>>, Arc<AtomicUsize>),
+    Field(Box<multer::Field<'static>>, &'a mut FormFeeder),
 }
 
-impl Source {
-    async fn next(&mut self, visit: &Visit) -> Outcome<Option<Bytes>> {
+impl Source<'_> {
+    async fn next(&mut self) -> Outcome<Option<Bytes>> {
         match self {
             Self::Raw(body) => in_time(next_part(body)).await,
-            Self::Field(field, allowance) => parse(visit, allowance, field.chunk()).await,
+            Self::Field(field, feeder) => feeder.run(field.chunk()).await,
         }
     }
 }
 
 /// Writes one file. The guest keeps the old one until all of the new one has arrived and unpacked.
-async fn write(visit: &Visit, path: &str, mut source: Source, is_packed: bool) -> Outcome<Value> {
+async fn write(
+    visit: &Visit,
+    path: &str,
+    mut source: Source<'_>,
+    is_packed: bool,
+) -> Outcome<Value> {
     let path = visit.resolve(path).await?;
     let writer = visit.ask(visit.files().write(path.as_bytes())).await?;
     let mut file = LimitedFile { visit, writer, len: 0 };
     let mut gzip = is_packed.then(|| Box::new(Gzip::new(Vec::new())));
     let mut received = 0;
-    while let Some(mut part) = source.next(visit).await? {
+    while let Some(mut part) = source.next().await? {
         received += part.len() as u64;
         check_size(visit, received)?;
         if !is_packed {
@@ -189,18 +188,4 @@ fn not_gzip() -> Problem {
 
 fn no_path() -> Problem {
     Problem::invalid("give the file's path")
-}
-
-/// Takes one step through a form. Until it has, the parser keeps all that it reads.
-async fn parse<T>(
-    visit: &Visit,
-    allowance: &AtomicUsize,
-    step: impl Future<Output = multer::Result<T>>,
-) -> Outcome<T> {
-    let _room = visit.live.inputs.acquire().await;
-    allowance.store(4 * LONGEST_MESSAGE, Ordering::Relaxed);
-    in_time(async {
-        step.await.map_err(|error| Problem::invalid(format!("the form cannot be read: {error}")))
-    })
-    .await
 }
