@@ -282,12 +282,15 @@ fn snapshots_and_builds_outlast_a_daemon_or_are_cleared_away() {
 
     let (template, path) = (killed.template.clone(), killed.path.clone());
     daemon.end_with(Signal::KILL);
-    fs::create_dir(snapshots.join(".partial")).unwrap();
-    Outcome::of(&mut build(&format!("project.{}", "0".repeat(20)), &["--from=scratch"])).success();
+    fs::create_dir(snapshots.join(".bellglass-partial.killed")).unwrap();
+    let unrecorded = format!("project.{}", "0".repeat(20));
+    Outcome::of(&mut build(&unrecorded, &["--from=scratch"])).success();
     let daemon = Daemon::start(&[]);
     let status = Build { daemon: &daemon, key: KEY, template, path }.status();
     assert!(status["status"] == "error" && status["reason"].to_string().contains("daemon stopped"));
-    assert_eq!((entries(&snapshots).len(), generations().len()), (1, 0));
+    assert_eq!((entries(&snapshots).len(), generations().len()), (1, 1));
+    assert!(daemon.events("set_aside").iter().any(|event| event.to_string().contains(&unrecorded)));
+    operate(&format!("template rm {unrecorded}"));
 
     request(&daemon, KEY, json!({ "templateID": id, "memoryMB": 64 }))
         .expect(400, "fixes memoryMB");

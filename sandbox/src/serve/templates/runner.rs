@@ -15,6 +15,7 @@ use super::catalog;
 use super::recipe::Place;
 use super::transcript::Transcript;
 use crate::image::TooLarge;
+use crate::limits::Limits;
 use crate::serve::admission::Usage;
 use crate::serve::database::Project;
 use crate::serve::database::templates::{Attempt, Holding, Line, Status};
@@ -47,6 +48,8 @@ pub struct Running(Mutex<HashMap<String, Arc<Job>>>);
 struct Job {
     template: Holding,
     attempt: Attempt,
+    /// The project's rates, which bind the build's sandboxes too.
+    limits: Limits,
     transcript: Arc<Mutex<Transcript>>,
     daemon: Handle,
 }
@@ -73,12 +76,18 @@ pub fn start(
             "that would pass the project's cap of {AT_ONCE} builds at once"
         )));
     }
+    fleet.check_room_to_build(&project.name)?;
     let memory_mib = build.memory_mib.unwrap_or_default().into();
     let share = fleet.admission.reserve(project, Usage { sandboxes: 1, memory_mib })?;
     fleet.database.advance_build(&attempt, Status::Building, &[])?;
 
-    let job =
-        Arc::new(Job { template, attempt, transcript: Arc::default(), daemon: Handle::current() });
+    let job = Arc::new(Job {
+        template,
+        attempt,
+        limits: project.limits,
+        transcript: Arc::default(),
+        daemon: Handle::current(),
+    });
     let (ours, its) = (fleet.clone(), job.clone());
     let spawned = thread::Builder::new().name("build".into()).spawn(move || {
         let runtime = runtime::Builder::new_current_thread().enable_all().build();
@@ -141,7 +150,8 @@ impl Job {
         // A service may take minutes to be ready, and other starts must not wait for that.
         let _turn = config.template.settings.service.is_none().then_some(turn);
         let (jailed, emulated) = (fleet.options.jailed, fleet.options.emulated);
-        let config = SandboxConfig { jailed, emulated, ..config };
+        let limits = self.limits.or(config.limits);
+        let config = SandboxConfig { jailed, emulated, limits, ..config };
         let sandbox = Sandbox::start(&fleet.installation, &config).await?;
         let log = sandbox.id();
         fleet.database.note_log(log, &log.to_string(), project)?;
@@ -159,6 +169,8 @@ impl Job {
                 bail!(Fault("its template was deleted".into()));
             } else if began.elapsed() > TIME_LIMIT {
                 bail!(Fault(format!("the build took more than {} s", TIME_LIMIT.as_secs())));
+            } else if let Err(problem) = fleet.check_room_to_build(&self.template.project) {
+                bail!(Fault(problem.message().to_owned()));
             }
             sleep(BETWEEN_CHECKS).await;
         }

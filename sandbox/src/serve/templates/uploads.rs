@@ -30,6 +30,9 @@ const LARGEST_MIB: u32 = 1024;
 const ROOM_MIB: u32 = 2048;
 const LEAST_MIB: u32 = 4;
 
+/// An upload checks that the disk has room at its start, and again after each this many bytes.
+const BYTES_BETWEEN_CHECKS: usize = 16 << 20;
+
 /// Of a URL, and of an upload that is not asked for again.
 const LIFE: Duration = Duration::from_secs(3600);
 
@@ -102,7 +105,7 @@ impl Shelf {
             self.forget(|kept| kept.is_spent);
         }
         self.room.clone().try_acquire_many_owned(mib).map_err(|_| {
-            Problem::overloaded(format!(
+            Problem::over_cap(format!(
                 "that would pass the project's cap of {ROOM_MIB} MiB of uploads that wait for builds"
             ))
         })
@@ -171,9 +174,17 @@ pub async fn upload(fleet: &Arc<Fleet>, request: Request) -> Outcome {
     })?;
     let _room = uploads.with_shelf(&project, |shelf| shelf.reserve(mib.max(LEAST_MIB)))?;
 
+    fleet.check_room_to_build(&project)?;
+
     const FAILED: &str = "cannot store an upload";
     let mut file = tempfile::tempfile_in(fleet.installation.home.daemon()).context(FAILED)?;
+    let mut unchecked = 0;
     while let Some(part) = in_time(next_part(&mut body)).await? {
+        unchecked += part.len();
+        if unchecked >= BYTES_BETWEEN_CHECKS {
+            fleet.check_room_to_build(&project)?;
+            unchecked = 0;
+        }
         let written = spawn_blocking(move || file.write_all(&part).map(|()| file));
         file = written.await.context(FAILED)?.context(FAILED)?;
     }
