@@ -3,7 +3,7 @@
 mod frames;
 mod trees;
 
-use bellglass_agent::internals::{Programs, User};
+use bellglass_agent::internals::{Programs, User, keystore};
 use bellglass_protocol::{Batch, Event};
 
 use crate::Target;
@@ -13,7 +13,7 @@ pub const TARGET: Target = Target { run, seeds, words: "root|4294967295|:x:" };
 
 fn run(bytes: &[u8]) {
     let [mode, style, rest @ ..] = bytes else { return };
-    match mode % 8 {
+    match mode % 9 {
         0 => frames::decode(rest, *style),
         1 => frames::decode(&frames::framed(rest), *style),
         2 => frames::answer_a_command(frames::framed(rest), *style),
@@ -23,7 +23,8 @@ fn run(bytes: &[u8]) {
         }
         4 => user(rest),
         5 | 6 => trees::export(rest),
-        _ => trees::apply_as_changes(rest),
+        7 => trees::apply_as_changes(rest),
+        _ => java_keystore(rest),
     }
 }
 
@@ -38,12 +39,25 @@ fn user(bytes: &[u8]) {
     }
 }
 
+/// A keystore that was understood is still understood with a certificate added.
+fn java_keystore(store: &[u8]) {
+    let certificate = [0x30; 200];
+    if let Some(added) = keystore::edit(store, &certificate, true) {
+        assert!(keystore::edit(&added, &certificate, false).is_some());
+    }
+}
+
+/// PKCS #12 with one empty list of certificates.
+const KEYSTORE: &[u8] = b"\x30\x29\x02\x01\x03\x30\x24\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x07\x01\
+    \xa0\x17\x04\x15\x30\x13\x30\x11\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x07\x01\xa0\x04\x04\x02\x30\0";
+
 fn seeds() -> Vec<Vec<u8>> {
     let mut record = vec![0; 96];
     record[0] = 104;
     record.extend(b"/a\0/\0a\0\0");
     let others = [
         seed(&[3, 0], &[record.repeat(2)]),
+        seed(&[8, 0], &[KEYSTORE]),
         seed(&[4, 0], &["app:staff", "app:x:1000:1000::/home/app:/bin/sh", "staff:x:50:app"]),
     ];
     [frames::seeds(), others.to_vec(), noise()].concat()
