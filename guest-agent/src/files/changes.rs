@@ -23,6 +23,8 @@ const WHITEOUT: Kind = Kind::CharDevice { major: 0, minor: 0 };
 
 pub fn send(host: &mut Host) -> io::Result<()> {
     let upper = open_upper().context("cannot open the private disk")?;
+    // A template must not trust the proxy of the host that built it.
+    crate::network::distrust()?;
     // A copy of the root's mount has nothing mounted on it.
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let root = open_tree(CWD, "/", flags).context("cannot open the root")?;
