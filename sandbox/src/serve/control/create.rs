@@ -117,10 +117,10 @@ pub async fn create(fleet: Arc<Fleet>, project: Project, key: String, request: R
         narrowing,
         pauses_at_deadline: wish.auto_pause == Some(true),
         log_settings: None,
+        token_holders: TokenHolders::only(&key),
         // These are set when it has started.
         access_token: String::new(),
         traffic_token: String::new(),
-        token_holders: TokenHolders::default(),
         started_at: Timestamp(0),
         ends_at: Timestamp(0),
         has_run_for: Duration::ZERO,

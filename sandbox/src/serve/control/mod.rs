@@ -188,7 +188,7 @@ async fn act(
                 Some(order.count.unwrap_or(1)).filter(|count| (1..=MAX_FORKS).contains(count));
             let count = count
                 .ok_or_else(|| Problem::invalid(format!("count must be from 1 to {MAX_FORKS}")))?;
-            let children = fleet.fork(project, entry, count, timeout).await?;
+            let children = fleet.fork((project, key), entry, count, timeout).await?;
             let describe =
                 |child: &Arc<Entry>| Ok(json!({ "sandbox": credentials(fleet, child, key)? }));
             let children = children.iter().map(describe).collect::<Outcome<_>>()?;

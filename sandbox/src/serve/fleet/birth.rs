@@ -9,7 +9,7 @@ use hyper::StatusCode;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::Instant;
 
-use super::{Fleet, Past, announce, not_running};
+use super::{Fleet, Past, TokenHolders, announce, not_running};
 use crate::serve::database::{Creation, Project};
 use crate::serve::disk::{self, Asker};
 use crate::serve::entry::{Entry, Facts, Life, Shares};
@@ -89,7 +89,7 @@ impl Fleet {
     /// Makes all `count` children, or none.
     pub async fn fork(
         self: &Arc<Self>,
-        project: &Project,
+        (project, key): (&Project, &str),
         parent: &Entry,
         count: usize,
         timeout: Duration,
@@ -105,7 +105,8 @@ impl Fleet {
                 "the sandbox has held a secret's real value, and cannot be forked",
             ));
         }
-        let facts = Facts::clone(&parent.facts());
+        let facts =
+            Facts { token_holders: TokenHolders::only(key), ..Facts::clone(&parent.facts()) };
         let shares =
             (0..count).map(|_| self.reserve(project, &facts)).collect::<Outcome<Vec<_>>>()?;
         let _turn = self.admission.queue(&project.name).await?;
@@ -137,7 +138,7 @@ impl Fleet {
         (mut facts, timeout): (Facts, Duration),
         creation: Option<&Creation>,
     ) -> Outcome<Arc<Entry>> {
-        facts.renew_tokens()?;
+        facts.renew_tokens(facts.token_holders.clone())?;
         facts.started_at = Timestamp::now();
         facts.begin_run(timeout);
         let (id, name) = (sandbox.id().to_string(), &project.name);

@@ -36,6 +36,11 @@ impl Default for TokenHolders {
 }
 
 impl TokenHolders {
+    /// The holders of a new sandbox's tokens, which go to the key that asked for it.
+    pub fn only(key: &str) -> Self {
+        Self::Keys(BTreeSet::from([keys::id_of(key)]))
+    }
+
     fn include(&self, revoked: &Revocation) -> bool {
         match self {
             Self::Keys(ids) => ids.contains(&revoked.key_id),
@@ -45,10 +50,10 @@ impl TokenHolders {
 }
 
 impl Facts {
-    /// Gives the sandbox tokens that no key has yet been given.
-    pub fn renew_tokens(&mut self) -> Result<()> {
+    /// Gives the sandbox new tokens, which only `holders` are to be given.
+    pub fn renew_tokens(&mut self, holders: TokenHolders) -> Result<()> {
         (self.access_token, self.traffic_token) = (token::<32>()?, token::<32>()?);
-        self.token_holders = TokenHolders::Keys(BTreeSet::new());
+        self.token_holders = holders;
         Ok(())
     }
 }
@@ -90,7 +95,7 @@ impl Fleet {
             let mut facts = lock(&entry.facts);
             let mut own = revocations.iter().filter(|revoked| revoked.project == entry.project);
             if own.any(|revoked| facts.token_holders.include(revoked)) {
-                Arc::make_mut(&mut facts).renew_tokens()?;
+                Arc::make_mut(&mut facts).renew_tokens(TokenHolders::Keys(BTreeSet::new()))?;
                 drop(facts);
                 entry.token_changes.send_replace(());
                 announce("tokens_replaced", &entry, "key revoked");
