@@ -39,6 +39,15 @@ pub fn set_all(vcpus: &[VcpuFd], value: u64, khz: u32) -> Result<(), Error> {
 fn set_counters(counters: &[impl Counter], value: u64, khz: u32) -> Result<(), Error> {
     // To KVM, zero always means joining the last counter.
     let value = value.max(1);
+    if !can_be_set(&counters[0])? {
+        // A software back end shows all guests the host's own counter. No snapshot could be loaded
+        // there if that were always refused, so it is refused only where it would run back.
+        if counters[0].read()? < value {
+            return Err(Error::Tsc);
+        }
+        log::warn!("this host's KVM cannot set a guest's TSC, so the guest's clock jumps ahead");
+        return Ok(());
+    }
     for _ in 0..ATTEMPTS {
         counters[0].write(value.wrapping_add(FAR))?;
         for counter in counters {
@@ -51,6 +60,13 @@ fn set_counters(counters: &[impl Counter], value: u64, khz: u32) -> Result<(), E
     Err(Error::Tsc)
 }
 
+/// Whether KVM takes a write that is far from the counter's present value.
+fn can_be_set(counter: &impl Counter) -> Result<bool, Error> {
+    let far = counter.read()?.wrapping_add(FAR);
+    counter.write(far)?;
+    Ok(counter.read()?.wrapping_sub(far) < FAR)
+}
+
 /// Whether each counter has passed `value`, and is in step with the first.
 fn count_together_from(counters: &[impl Counter], value: u64, khz: u32) -> Result<bool, Error> {
     // Counters that KVM has not joined are a second or more apart. Those that it has joined are
@@ -59,7 +75,7 @@ fn count_together_from(counters: &[impl Counter], value: u64, khz: u32) -> Resul
     let progress = |counter: &_| Counter::read(counter).map(|now| now.wrapping_sub(value));
     for counter in counters {
         let (first, own) = (progress(&counters[0])?, progress(counter)?);
-        if own >= FAR || own.abs_diff(first) > half_second {
+        if own >= FAR / 2 || own.abs_diff(first) > half_second {
             return Ok(false);
         }
     }
@@ -84,7 +100,8 @@ mod tests {
         offsets: Cell<(u64, u64)>,
         /// The process is stopped for two seconds before the write with this number.
         stall_before: Option<usize>,
-        ignores_writes: bool,
+        /// Writes from the one with this number on have no effect.
+        ignores_from: Option<usize>,
     }
 
     struct Vcpu<'a> {
@@ -106,7 +123,8 @@ mod tests {
 
             let ((current, last), asked) = (kvm.offsets.get(), value.wrapping_sub(now));
             let joins = value == 0 || value.abs_diff(now.wrapping_add(last)) < SECOND;
-            let offset = if joins || kvm.ignores_writes { current } else { asked };
+            let is_ignored = kvm.ignores_from.is_some_and(|first| number >= first);
+            let offset = if joins || is_ignored { current } else { asked };
             kvm.offsets.set((offset, asked));
             self.offset.set(offset);
             Ok(())
@@ -122,7 +140,7 @@ mod tests {
     #[test]
     fn all_counters_go_on_from_the_value_wherever_the_process_stalls() {
         for value in [0, SECOND / 3, 1000 * SECOND] {
-            for stall_before in [None, Some(0), Some(1), Some(2), Some(3)] {
+            for stall_before in [None, Some(0), Some(1), Some(2), Some(3), Some(4)] {
                 let counts = set_three(&Kvm { stall_before, ..Kvm::default() }, value).unwrap();
                 assert_eq!(counts, [counts[0]; 3], "{value} {stall_before:?}");
                 assert!((value..value + SECOND).contains(&counts[0]), "{value} {counts:?}");
@@ -132,7 +150,15 @@ mod tests {
 
     #[test]
     fn a_write_that_does_not_take_is_an_error() {
-        let kvm = Kvm { ignores_writes: true, ..Kvm::default() };
-        assert!(matches!(set_three(&kvm, SECOND / 3), Err(Error::Tsc)));
+        for first in 0..=2 {
+            let kvm = Kvm { ignores_from: Some(first), ..Kvm::default() };
+            assert!(matches!(set_three(&kvm, SECOND / 3), Err(Error::Tsc)), "{first}");
+        }
+    }
+
+    #[test]
+    fn a_counter_that_can_never_be_set_will_do_if_it_is_ahead() {
+        let kvm = Kvm { now: Cell::new(2 * FAR), ignores_from: Some(0), ..Kvm::default() };
+        assert!(set_three(&kvm, SECOND).unwrap().iter().all(|&count| count > 2 * FAR));
     }
 }
