@@ -14,6 +14,7 @@ pub mod project;
 pub mod redactor;
 mod segments;
 pub mod snapshot;
+pub mod terminal;
 pub mod virtio;
 pub mod vsock;
 

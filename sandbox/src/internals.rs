@@ -9,6 +9,7 @@ pub use crate::oci::digest::Digest;
 pub use crate::oci::{Reference, manifest};
 use crate::template::steps::Action;
 use crate::template::{Dockerfile, Settings};
+pub use crate::text::terminal_filter::{TerminalFilter, is_text_and_colours};
 
 /// Plans a build, and gives the host's paths that it would copy.
 pub fn sources(dockerfile: &Dockerfile) -> Result<Vec<PathBuf>> {
