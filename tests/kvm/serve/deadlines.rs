@@ -62,14 +62,14 @@ fn timeouts_hold_and_a_stuck_guest_or_client_holds_up_nobody() {
 }
 
 fn an_idle_sandbox_is_paused_and_wakes_unnoticed() {
-    let daemon = Daemon::start(&["--idle-limit=4"]);
+    let daemon = Daemon::start(&["--idle-limit=8"]);
     let create = || Sandbox::create(&daemon, KEY, json!({}));
     let waiting = create();
     waiting.launch(&daemon, "sleep 999");
-    let computing = create();
-    computing.shell(&daemon, "(while :; do n=0; while [ $((n += 1)) -lt 3000 ]; do :; done; usleep 500000; done) >&- 2>&- &");
-    let (polled, idle) = (create(), create());
+    let (polled, idle, computing) = (create(), create(), create());
     idle.write(&daemon, "kept");
+    computing.shell(&daemon, "(while :; do :; done) >&- 2>&- &");
+    idle.read(&daemon).expect(200, "kept");
 
     let pauses = |sandbox: &Sandbox| {
         daemon.events("paused").iter().filter(|event| event["sandbox"] == sandbox.id).count()
@@ -92,8 +92,9 @@ fn an_idle_sandbox_is_paused_and_wakes_unnoticed() {
     // The next daemon wakes it too, and its timeout holds while it is paused.
     wait_for_pause(2);
     waiting.kill(&daemon);
+    polled.kill(&daemon);
     assert_eq!(daemon.end_with(Signal::TERM), Some(0));
-    let daemon = Daemon::start(&["--idle-limit=4"]);
+    let daemon = Daemon::start(&["--idle-limit=2"]);
     assert_eq!(idle.shell(&daemon, "cat /note"), "kept");
     assert_eq!(cause_of(&daemon, "paused", &idle), "idle");
     set_timeout(&daemon, &idle, 1);

@@ -150,7 +150,7 @@ fn a_paused_sandbox_is_encrypted_and_checked() {
     let as_json = json!(REAL.as_bytes()).to_string();
     let texts = [REAL, VARIABLE, &as_json, &trusted.token];
     for folder in ["serve", "audit"] {
-        assert_eq!(files_holding(&home().join(folder), &texts), [Path::new(""); 0]);
+        assert_eq!(files_holding(&home().join(folder), &texts), Vec::<PathBuf>::new());
     }
     trusted.act(&daemon, "connect").expect(201, "");
     assert!(trusted.shell(&daemon, "cat /copy").starts_with("[REDACTED"));
