@@ -61,7 +61,7 @@ impl Scenario {
             Self::Kills => terms(1000, "SIGKILLs", 20, kills::run),
             Self::Exhaustion => terms(exhaustion::COUNT, "shortages", 10, exhaustion::run),
             Self::Abuse => terms(100, "abusive guests", 10, abuse::run),
-            Self::Hostile => terms(hostile::COUNT, "turns of attacks", 15, hostile::run),
+            Self::Hostile => terms(hostile::COUNT, "turns of attacks", 5, hostile::run),
             Self::Egress => terms(20_000, "requests", 10, egress::run),
             Self::Races => terms(2000, "races", 10, races::run),
             Self::Soak => terms(1_000_000, "mixed steps", 120, lifecycle::soak),

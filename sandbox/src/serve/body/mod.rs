@@ -6,8 +6,6 @@ mod json;
 use std::collections::BTreeMap;
 use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -43,13 +41,11 @@ pub type Outlet = mpsc::Sender<io::Result<Bytes>>;
 /// a broken connection in place of the answer, and we would not notice when that client leaves.
 pub struct Upload {
     inner: Option<Incoming>,
-    /// How much more may be read. A reader that hoards what it reads has that bounded here.
-    pub allowance: Arc<AtomicUsize>,
 }
 
 impl From<Incoming> for Upload {
     fn from(inner: Incoming) -> Self {
-        Self { inner: Some(inner), allowance: Arc::new(usize::MAX.into()) }
+        Self { inner: Some(inner) }
     }
 }
 
@@ -66,12 +62,7 @@ impl Body for Upload {
             self.inner = None;
             return Poll::Ready(None);
         };
-        let frame = frame.map_err(io::Error::other)?;
-        let spend = |left: usize| left.checked_sub(frame.data_ref().map_or(0, Bytes::len));
-        let spent = self.allowance.fetch_update(Ordering::Relaxed, Ordering::Relaxed, spend);
-        Poll::Ready(Some(
-            spent.map(|_| frame).map_err(|_| io::Error::other("a part of it is too long")),
-        ))
+        Poll::Ready(Some(frame.map_err(io::Error::other)))
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -191,10 +191,11 @@ impl Relay<'_> {
 
     /// What the client gets is in the log by then.
     async fn take(&mut self, line: Vec<u8>) -> Outcome<Kind> {
-        let (mut event, mut line) = parse(line)?;
+        let (event, mut line) = parse(line)?;
         // A secret may span two pieces of a stream, which is therefore redacted as one.
+        // Only the client's line is redacted here, since the cell redacts what it puts in the log.
         if !matches!(event.kind, Kind::Stdout | Kind::Stderr) {
-            (event, line) = parse(redacted(self.live, line.into()))?;
+            (_, line) = parse(redacted(self.live, line.into()))?;
         }
         let Event { kind, pid, text, name, value } = event;
         let (live, text) = (self.live, text.unwrap_or_default());
