@@ -272,8 +272,12 @@ impl Log {
         work: impl FnOnce(&mut Writer) -> Result<(), Refused>,
     ) -> Result<(), Refused> {
         let outcome = self.change(work);
-        self.0.start_sync();
+        self.start_sync();
         outcome
+    }
+
+    pub(crate) fn start_sync(&self) {
+        self.0.start_sync();
     }
 
     pub(crate) fn writer(&self) -> MutexGuard<'_, Writer> {

@@ -173,6 +173,8 @@ impl Writer {
     pub fn detach(&mut self) -> Result<(), Refused> {
         self.is_detached = true;
         self.record_refusal()?;
+        let held_back = self.masker.cut_streams();
+        self.write(held_back)?;
         if self.unsigned > 0 {
             self.write([Event::Checkpoint])?;
         }

@@ -72,6 +72,13 @@ impl Masker {
         out.push(event);
     }
 
+    /// Gives up all that is held back, for a writer that leaves while its commands run on.
+    pub fn cut_streams(&mut self) -> Vec<Event> {
+        let mut rest = Vec::new();
+        self.flush(None, true, &mut rest);
+        rest
+    }
+
     /// Gives up what is held back of one command's output, or of every command's. `is_cut` says
     /// that the output would have gone on.
     fn flush(&mut self, only: Option<u64>, is_cut: bool, out: &mut Vec<Event>) {

@@ -129,6 +129,8 @@ impl Store {
             let _ = fs::remove_file(&path);
             let _ = fs::remove_file(self.mark(id));
         })?;
+        // The folders are synced while the guest starts, so that a short run's end syncs only the file.
+        log.start_sync();
         self.tidy_in_passing();
         Ok(log)
     }

@@ -11,6 +11,11 @@ fn swap_file(log: &Log, file: Arc<File>) -> Arc<File> {
     std::mem::replace(&mut log.writer().files.as_mut().unwrap().segment.file, file)
 }
 
+/// Creates a log outside the async runtime, where the sync of its opening is done at once.
+fn create_synced(fixture: &Fixture, terms: Terms) -> Log {
+    std::thread::scope(|scope| scope.spawn(|| fixture.create(terms)).join().unwrap())
+}
+
 fn is_synced(log: &Log) -> bool {
     let syncer = log.writer().syncer.clone();
     syncer.is_durable(syncer.writes())
@@ -77,7 +82,7 @@ fn a_detached_log_is_left_signed_for_the_next_daemon() {
 async fn checkpoints_and_ends_are_synced_and_with_sync_each_record_is() {
     let fixture = Fixture::new();
     for sync in [false, true] {
-        let log = fixture.create(Terms { sync, ..Terms::default() });
+        let log = create_synced(&fixture, Terms { sync, ..Terms::default() });
         log.write(output("one")).unwrap();
         assert!(!is_synced(&log), "a write waited for the disk");
         log.wait_for_disk().await.unwrap();
@@ -103,9 +108,10 @@ async fn checkpoints_and_ends_are_synced_and_with_sync_each_record_is() {
 #[tokio::test]
 async fn a_failed_sync_refuses_records_until_the_log_recovers() {
     let fixture = Fixture::new();
-    let log = fixture.create(Terms::default());
+    let log = create_synced(&fixture, Terms::default());
     let folder = fixture.folder.path().join("missing");
     log.writer().syncer.note_folder(folder.clone());
+    log.write(output("unsynced")).unwrap();
     let refusal = log.sync().await.unwrap_err();
     assert!(refusal.to_string().starts_with("cannot sync the audit log"), "{refusal}");
     assert_eq!(log.write(output("refused")), Err(refusal));
