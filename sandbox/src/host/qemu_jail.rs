@@ -5,6 +5,7 @@
 //! host has booted, that root is deleted. QEMU's own seccomp filter applies with or without a jail.
 
 use std::fs::{self, File, Permissions};
+use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -25,6 +26,9 @@ const SECCOMP: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resour
 /// The name of the jailed process, which is what `ps` shows.
 const PROCESS_NAME: &str = "qemu-system-x86_64";
 const JAIL_ID: &str = "emulator";
+
+/// This is more than the number of files that the jailer makes.
+const REMOVAL_ATTEMPTS: usize = 200;
 
 // Paths in the jail.
 const INITRD: &str = "initrd";
@@ -117,5 +121,17 @@ impl QemuJail {
         }
         jailer.args(["-L", FIRMWARE, "-kernel", KERNEL]);
         Ok(jailer)
+    }
+}
+
+impl Drop for QemuJail {
+    /// When a start is cancelled, the jailer may still be adding files, which fails one removal.
+    fn drop(&mut self) {
+        for _ in 0..REMOVAL_ATTEMPTS {
+            match fs::remove_dir_all(self.folder.path()) {
+                Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
+                _ => break,
+            }
+        }
     }
 }
