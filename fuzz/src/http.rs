@@ -111,7 +111,8 @@ fn run(bytes: &[u8]) {
         assert!(is_bound || !contains(&to_server, CANARY), "the value went astray");
         // So are gRPC's and Connect's, whose messages need not end where a value does.
         let lower = to_guest.to_ascii_lowercase();
-        let has_messages = contains(&lower, "application/grpc") || contains(&lower, "application/connect");
+        let has_messages =
+            contains(&lower, "application/grpc") || contains(&lower, "application/connect");
         let is_scrubbed = passage.has_secrets && !is_upgraded && !has_messages;
         assert!(!is_scrubbed || !contains(&to_guest, CANARY), "the guest got the value");
     }

@@ -28,7 +28,9 @@ pub fn file(texts: &[&str]) {
         assert!(target.host.name().is_none_or(|name| policy.check_lookup(name).is_ok()));
         assert!(passage.picky || request.is_ok());
         assert!(passage.inspect || !passage.must_inspect);
-        assert!(passage.must_inspect || !(passage.picky || passage.has_secrets || passage.model_api));
+        assert!(
+            passage.must_inspect || !(passage.picky || passage.has_secrets || passage.model_api)
+        );
         policy.proxy_for(&target);
     }
 }
