@@ -7,7 +7,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use bellglass_sandbox::installation::{AGENT, CLI, JAILER, VMM};
-use bellglass_sandbox::setup::Artifact;
+use bellglass_sandbox::setup::{Artifact, qemu};
 use bellglass_sandbox::{BOOT_ARGS, Installation};
 use clap::ValueEnum;
 use tokio::process::Command;
@@ -222,7 +222,7 @@ pub async fn manifest(
     if host == Host::Emulated {
         shared.push(("emulated host's kernel", cache.require(Artifact::StockKernel)?));
         outer_machine = machine_facts();
-        let emulator = version("qemu-system-x86_64".as_ref()).await;
+        let emulator = version(&qemu::require(cache)?).await;
         outer_machine.extend(emulator.ok().map(|version| ("emulator".into(), version)));
     }
     for (role, path) in shared {

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use bellglass_sandbox::cpio::Archive;
 use bellglass_sandbox::host::EmulatedHost;
 use bellglass_sandbox::protocol::{Exec, Exit};
+use bellglass_sandbox::setup::qemu;
 
 use crate::support::cli::{Outcome, bellglass, doctor};
 use crate::support::{self, installation};
@@ -40,16 +41,17 @@ fn auto_picks_a_host_that_works() {
 fn a_host_that_panics_in_its_boot_gets_one_more() {
     let run_with_panics = |panics: usize| {
         let (folder, path) = (support::scratch(), std::env::var("PATH").unwrap());
-        let (qemu, boots) = (folder.join("qemu-system-x86_64"), folder.join("boots"));
+        let (wrapper, boots) = (folder.join("qemu-system-x86_64"), folder.join("boots"));
         let script = format!(
             r#"echo >>"{boots}"
             if [ "$(wc -l <"{boots}")" -le {panics} ]; then
                 set -- "$@" -append 'console=ttyS0 quiet panic=-1 rdinit=/missing'
             fi
-            PATH='{path}' exec qemu-system-x86_64 "$@""#,
-            boots = boots.display()
+            exec '{real}' "$@""#,
+            boots = boots.display(),
+            real = qemu::require(&installation().cache).unwrap().display(),
         );
-        support::write_script(&qemu, &script);
+        support::write_script(&wrapper, &script);
         let mut run = bellglass(&["--host", "emulated", "run", "--no-jail", "echo", "once"]);
         let outcome = Outcome::of(run.env("PATH", format!("{}:{path}", folder.display())));
         assert_eq!(fs::read_to_string(boots).unwrap().lines().count(), 2, "{outcome:?}");

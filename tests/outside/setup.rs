@@ -4,11 +4,11 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use bellglass_sandbox::Cache;
-use bellglass_sandbox::setup::Artifact;
+use bellglass_sandbox::setup::{Artifact, qemu};
 use rustix::process::Signal;
 
 use crate::support::cli::{Outcome, Running, assert_ends, bellglass, doctor, piped};
@@ -25,9 +25,12 @@ tests![
     a_damaged_file_is_found_and_mended,
     bad_sources_are_refused,
     busybox_is_unpacked_and_never_installed,
+    qemu_is_unpacked_where_installing_it_would_remove_a_package,
     the_kernels_source_is_upgraded_with_consent,
     a_replaced_build_is_removed_once_nothing_uses_it,
 ];
+
+const QEMU: &str = "qemu-system-x86_64";
 
 struct System {
     cache: Cache,
@@ -56,6 +59,8 @@ impl System {
             case $* in
                 *erofs-utils*) ln -s /usr/bin/mkfs.erofs "$PATH" ;;
                 'download busybox-static='*) cp "${0%/*}/busybox.deb" . ;;
+                'download qemu-system-x86 '*) cp "${0%/*}/qemu.deb" . ;;
+                --simulate*) cat "${0%/*}/plan" ;;
             esac"#,
         );
         system.replace(
@@ -64,6 +69,9 @@ impl System {
         );
         system.remove("busybox");
         symlink(support::busybox(), system.bin.join("busybox")).unwrap();
+        system.remove(QEMU);
+        let real_qemu = qemu::require(&support::installation().cache).unwrap();
+        symlink(real_qemu, system.bin.join(QEMU)).unwrap();
         system
     }
 
@@ -77,15 +85,19 @@ impl System {
     fn offer_busybox(&self, version: &str, folder: &str) {
         self.replace("busybox", "exit 1");
         self.offer("busybox-static", "(none)", version);
+        self.pack("busybox.deb", &support::busybox(), &format!("{folder}/busybox"));
+    }
+
+    /// Makes a package for apt to download, which holds a copy of `file` at `path`.
+    fn pack(&self, name: &str, file: &Path, path: &str) {
         let root = support::scratch();
-        for folder in ["DEBIAN", folder] {
-            fs::create_dir_all(root.join(folder)).unwrap();
-        }
-        fs::copy(support::busybox(), root.join(folder).join("busybox")).unwrap();
-        let control = format!("Package: busybox-static\nVersion: {version}\nArchitecture: amd64\n");
+        fs::create_dir(root.join("DEBIAN")).unwrap();
+        fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
+        fs::copy(file, root.join(path)).unwrap();
+        let control = "Package: stand-in\nVersion: 1\nArchitecture: amd64\n";
         fs::write(root.join("DEBIAN/control"), control).unwrap();
         let mut pack = Command::new("dpkg-deb");
-        pack.args(["-Znone", "--nocheck", "--build"]).arg(root).arg(self.bin.join("busybox.deb"));
+        pack.args(["-Znone", "--nocheck", "--build"]).arg(root).arg(self.bin.join(name));
         Outcome::of(&mut pack).success();
     }
 
@@ -231,6 +243,31 @@ fn busybox_is_unpacked_and_never_installed() {
     }
     system.set_up(&["--yes"]);
     assert_eq!(system.apt_calls(), "download busybox-static=1\ndownload busybox-static=2\n");
+}
+
+fn qemu_is_unpacked_where_installing_it_would_remove_a_package() {
+    let system = System::new();
+    system.remove(QEMU);
+    let plan = "Remv qemu-utils [1:10.0]\nInst libfdt1 (1.6)\nInst qemu-system-x86 (1:7.2)\n";
+    fs::write(system.bin.join("plan"), plan).unwrap();
+    let copy = system.cache.root().join("qemu/current/usr/bin").join(QEMU);
+
+    for (version, downloads) in [("1", 1), ("1", 1), ("2", 2)] {
+        let program = support::scratch().join(QEMU);
+        fs::write(&program, version).unwrap();
+        system.pack("qemu.deb", &program, &format!("usr/bin/{QEMU}"));
+        system.offer("qemu-system-x86", "(none)", version);
+        system.set_up(&["--yes"]);
+        assert_eq!(fs::read_to_string(&copy).unwrap(), version);
+        assert_eq!(system.apt_calls().matches("download qemu").count(), downloads);
+    }
+    assert!(system.is_ready());
+    let calls = system.apt_calls();
+    let changes = calls.lines().filter(|call| call.starts_with("-q"));
+    assert_eq!(
+        String::from_iter(changes.map(|call| format!("{call}\n"))),
+        calls_to_install("libfdt1")
+    );
 }
 
 fn the_kernels_source_is_upgraded_with_consent() {

@@ -7,7 +7,7 @@ use anyhow::{Error, Result, anyhow};
 use super::grants::show_denials;
 use super::setup::needed;
 use super::{Host, HostChoice, stdio};
-use crate::setup::{self, Artifact, Tool, is_intact};
+use crate::setup::{self, Artifact, is_intact};
 use crate::{Installation, Sandbox, SandboxConfig, jail};
 
 pub struct Launcher<'a> {
@@ -25,11 +25,7 @@ impl<'a> Launcher<'a> {
             Host::Emulated { because } => Some(because),
         };
         let emulated = reason.is_some();
-        setup::build_missing(
-            &installation.cache,
-            needed(emulated),
-            emulated.then_some(Tool::QEMU),
-        )?;
+        setup::build_missing(&installation.cache, needed(emulated), emulated)?;
         Ok(Self { installation, emulated, reason: Cell::new(reason) })
     }
 

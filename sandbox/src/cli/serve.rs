@@ -12,7 +12,7 @@ use super::shape::parse_seconds;
 use super::signals::Signals;
 use super::{Host, HostChoice, setup::needed};
 use crate::serve::{self, Domain, Options};
-use crate::setup::{self, Tool};
+use crate::setup;
 use crate::{Installation, Size};
 
 /// Longer than any sandbox needs, and far from what a clock can hold.
@@ -77,7 +77,7 @@ pub async fn serve(
             "{because}. `serve --host emulated` works all the same, but is slow and no security boundary"
         ),
     };
-    setup::build_missing(&installation.cache, needed(emulated), emulated.then_some(Tool::QEMU))?;
+    setup::build_missing(&installation.cache, needed(emulated), emulated)?;
     // Each sandbox may hold hundreds of sockets.
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::launcher::Launcher;
 use super::{Host, HostChoice, stdio};
 use crate::setup::progress::Step;
-use crate::setup::{self, Artifact, Packages, Sources, Tool};
+use crate::setup::{self, Artifact, Packages, Sources, qemu};
 use crate::template::Name;
 use crate::{Installation, SandboxConfig, Template};
 
@@ -58,10 +58,14 @@ pub async fn setup(
     let asked = template.as_ref().and_then(Template::artifact);
     stale.extend(Artifact::FROM_DEBIAN.iter().filter(|it| asked == Some(**it) || cache.has(**it)));
     stale.retain(|artifact| !setup::is_current(cache, *artifact, &sources));
-    let packages = lacking(&stale, &sources, emulated);
+    let tools = stale.iter().flat_map(|artifact| artifact.tools(&sources));
+    let packages = Packages::lacking(tools.chain(qemu::lacking(cache).filter(|_| emulated)));
     if !packages.is_empty() {
         ensure!(Packages::can_install(), packages.advice());
         install(&packages, "System packages are missing", yes)?;
+    }
+    if emulated {
+        qemu::update_copy(cache)?;
     }
     for artifact in stale {
         setup::build(cache, artifact, &sources)?;
@@ -91,11 +95,6 @@ async fn take_snapshot(
 /// The quick ones come first, so that their failures do too.
 pub fn needed(emulated: bool) -> Vec<Artifact> {
     emulated.then_some(Artifact::StockKernel).into_iter().chain(Artifact::SANDBOX).collect()
-}
-
-fn lacking(artifacts: &[Artifact], sources: &Sources, emulated: bool) -> Packages {
-    let tools = artifacts.iter().flat_map(|artifact| artifact.tools(sources));
-    Packages::lacking(tools.chain(emulated.then_some(Tool::QEMU)))
 }
 
 /// Installs `packages`, after asking unless `yes`. `need` says why, as a sentence with no full stop.

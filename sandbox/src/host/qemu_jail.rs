@@ -19,7 +19,7 @@ use crate::child::inherit;
 use crate::installation::JAILER;
 use crate::jail::Confinement;
 use crate::run_dir::RunDir;
-use crate::setup::Tool;
+use crate::setup::qemu;
 
 const SECCOMP: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
@@ -64,7 +64,7 @@ impl QemuJail {
         kernel: &Path,
         descriptors: Vec<OwnedFd>,
     ) -> Result<Command> {
-        let qemu = Tool::QEMU.require()?;
+        let qemu = qemu::require(&installation.cache)?;
         let mut command;
         if jailed {
             command = self.jailer(installation, &QemuFiles::of(&qemu)?, kernel, &descriptors)?;

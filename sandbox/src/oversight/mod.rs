@@ -34,7 +34,7 @@ use crate::limits::Limit;
 use crate::text::CUT;
 use crate::{Home, Policy};
 
-/// Where common programs look for the authorities to trust. An image's own files are left alone.
+/// Where common programs look for the authorities to trust.
 const TRUST_VARIABLES: &[(&str, &str)] = &[
     ("SSL_CERT_FILE", BUNDLE_FILE),
     ("REQUESTS_CA_BUNDLE", BUNDLE_FILE),

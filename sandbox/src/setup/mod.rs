@@ -5,6 +5,7 @@ mod busybox;
 mod packages;
 pub(crate) mod progress;
 mod prune;
+pub mod qemu;
 mod recipe;
 mod script;
 
@@ -64,17 +65,22 @@ pub fn build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()>
     try_build(cache, artifact, sources).with_context(|| format!("cannot build {artifact}"))
 }
 
-/// Builds those that have never been built, as long as neither they nor `also` need a package.
+/// Builds those that have never been built, as long as no package is missing for them, or for
+/// the emulated host if it `needs_qemu`.
 pub fn build_missing(
     cache: &Cache,
     artifacts: impl IntoIterator<Item = Artifact>,
-    also: Option<Tool>,
+    needs_qemu: bool,
 ) -> Result<()> {
     let sources = Sources::default();
     let missing = Vec::from_iter(artifacts.into_iter().filter(|artifact| !cache.has(*artifact)));
+    let tools = missing.iter().flat_map(|artifact| artifact.tools(&sources));
     let packages =
-        Packages::lacking(missing.iter().flat_map(|artifact| artifact.tools(&sources)).chain(also));
+        Packages::lacking(tools.chain(needs_qemu.then(|| qemu::lacking(cache)).flatten()));
     ensure!(packages.is_empty(), packages.advice());
+    if needs_qemu && qemu::find(cache).is_none() {
+        qemu::update_copy(cache)?;
+    }
     missing.into_iter().try_for_each(|artifact| build(cache, artifact, &sources))
 }
 

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::geteuid;
 
 use super::busybox::Busybox;
+use super::qemu;
 
 /// How long apt waits for another program, such as unattended-upgrades, to finish installing.
 const LOCK_TIMEOUT: &str = "-oDPkg::Lock::Timeout=600";
@@ -37,7 +38,7 @@ const fn program(name: &'static str, package: &'static str) -> Tool {
 }
 
 impl Tool {
-    pub const QEMU: Self = program("qemu-system-x86_64", "qemu-system-x86");
+    pub(super) const QEMU: Self = program("qemu-system-x86_64", "qemu-system-x86");
     const BINUTILS: Self = program("objcopy", "binutils");
     const GCC: Self = program("gcc", "gcc");
     const MAKE: Self = program("make", "make");
@@ -126,9 +127,11 @@ impl Packages {
     /// The command line that [`Packages::install`] amounts to.
     pub fn command_line(&self) -> String {
         let sudo = if geteuid().is_root() { "" } else { "sudo " };
-        let lines =
-            self.apt_calls().into_iter().map(|call| format!("{sudo}apt-get {}", call.join(" ")));
-        lines.collect::<Vec<_>>().join(" && ")
+        let update = format!("{sudo}apt-get update");
+        match self.install_arguments() {
+            Some(arguments) => format!("{update} && {sudo}apt-get {}", arguments.join(" ")),
+            None => update,
+        }
     }
 
     /// What is missing and what to do about it, as one sentence.
@@ -151,32 +154,41 @@ impl Packages {
 
     /// Installs or upgrades them. It fails where apt would have to remove another package.
     pub fn install(&self) -> Result<()> {
-        for call in self.apt_calls() {
-            let mut command = Command::new(if geteuid().is_root() { "env" } else { "sudo" });
-            command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-y", LOCK_TIMEOUT]);
-            command.args(&call);
-            // Standard output belongs to the command that `bellglass` is asked to run.
-            command.stdin(Stdio::null()).stdout(io::stderr().as_fd().try_clone_to_owned()?);
-            let as_root = || format!("have an administrator run `{}`", self.command_line());
-            let status = command.status().with_context(|| format!("no sudo: {}", as_root()))?;
-            // One unreachable repository fails an update, and may not be one that matters.
-            ensure!(
-                status.success() || (call == ["update"] && status.code() == Some(100)),
-                "apt-get failed ({status}): {}",
-                as_root()
-            );
+        let status = self.apt_get(&["update".to_owned()])?;
+        // One unreachable repository fails an update, and may not be one that matters.
+        ensure!(status.success() || status.code() == Some(100), self.failure(status));
+        // What to install is decided only now, because it depends on the fresh lists.
+        if let Some(arguments) = self.install_arguments() {
+            let status = self.apt_get(&arguments)?;
+            ensure!(status.success(), self.failure(status));
         }
         Ok(())
     }
 
-    fn apt_calls(&self) -> Vec<Vec<&'static str>> {
-        let packages: BTreeSet<_> = self.lacking.iter().filter_map(|tool| tool.package()).collect();
-        let mut calls = vec![vec!["update"]];
-        if !packages.is_empty() {
-            let install = ["install", "--no-install-recommends", "--no-remove"];
-            calls.push(install.into_iter().chain(packages).collect());
-        }
-        calls
+    fn apt_get(&self, arguments: &[String]) -> Result<ExitStatus> {
+        let mut command = Command::new(if geteuid().is_root() { "env" } else { "sudo" });
+        command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-q", "-y", LOCK_TIMEOUT]);
+        command.args(arguments);
+        // Standard output belongs to the command that `bellglass` is asked to run.
+        command.stdin(Stdio::null()).stdout(io::stderr().as_fd().try_clone_to_owned()?);
+        command.status().with_context(|| {
+            format!("no sudo: have an administrator run `{}`", self.command_line())
+        })
+    }
+
+    fn failure(&self, status: ExitStatus) -> String {
+        format!("apt-get failed ({status}): have an administrator run `{}`", self.command_line())
+    }
+
+    /// The arguments of `apt-get install`, if there is any package to install.
+    fn install_arguments(&self) -> Option<Vec<String>> {
+        let packages_of = |tool: &Tool| match *tool {
+            Tool::QEMU => qemu::packages_to_install(),
+            other => Vec::from_iter(other.package().map(str::to_owned)),
+        };
+        let packages: BTreeSet<_> = self.lacking.iter().flat_map(packages_of).collect();
+        let install = ["install", "--no-install-recommends", "--no-remove"].map(str::to_owned);
+        (!packages.is_empty()).then(|| install.into_iter().chain(packages).collect())
     }
 }
 

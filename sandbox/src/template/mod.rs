@@ -171,7 +171,7 @@ impl Template {
 
     /// Builds it if it is built in and has never been, as long as that needs nothing installed.
     pub fn prepare(&self, cache: &Cache) -> Result<()> {
-        setup::build_missing(cache, self.artifact(), None).with_context(|| {
+        setup::build_missing(cache, self.artifact(), false).with_context(|| {
             format!("the {0} template is not built (`bellglass setup --template {0}`)", self.name)
         })
     }

@@ -13,7 +13,7 @@ use super::{HostChoice, print};
 use crate::host::{Kvm, KvmUnavailable, probe};
 use crate::installation::PROGRAMS;
 use crate::limits::{self, Limit};
-use crate::setup::{Artifact, Tool, is_intact, is_static};
+use crate::setup::{Artifact, Tool, is_intact, is_static, qemu};
 use crate::{Installation, jail};
 
 #[derive(clap::Args)]
@@ -94,7 +94,7 @@ async fn examine(installation: &Installation, choice: HostChoice) -> Report {
         Check { required: !emulated, ..Check::new("kvm", kvm) },
     ];
     if emulated {
-        let qemu = Tool::QEMU.find().map(|path| path.display().to_string());
+        let qemu = qemu::find(&installation.cache).map(|path| path.display().to_string());
         let missing = ("qemu-system-x86_64 is not installed".to_owned(), SETUP);
         checks.push(Check::new("qemu", qemu.ok_or(missing)));
     }

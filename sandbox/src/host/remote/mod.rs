@@ -31,7 +31,7 @@ use crate::limits::{DEFAULT_DISK_SIZE, Limit, Limits, blank_disk};
 use crate::machine::Killer;
 use crate::refresh::Persona;
 use crate::run_dir::{RunDir, descriptor_path};
-use crate::setup::{Artifact, Tool};
+use crate::setup::{Artifact, qemu};
 use crate::snapshot::{Record, STORE, Slot, Snapshot, Traits, fingerprint};
 use crate::vm::{Boot, SNAPSHOT_LIMIT};
 use crate::{Installation, SandboxConfig, Size, disk};
@@ -65,7 +65,7 @@ impl RemoteVm {
             return Self::launch(installation, order(Way::Boot(name, settings)), &image, None)
                 .await;
         }
-        let host = [cache.require(Artifact::StockKernel)?, Tool::QEMU.require()?];
+        let host = [cache.require(Artifact::StockKernel)?, qemu::require(cache)?];
         let boot = Boot::plan(installation, config)?.fingerprint()?;
         let slot =
             Slot::find(installation, config, &fingerprint::of(&[&host[0], &host[1]], &boot)?);
