@@ -1,6 +1,7 @@
 //! A process that runs a guest, our VMM or the emulator, and what it said before it ended.
 
 use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -30,6 +31,8 @@ pub struct Machine {
     ending: Ending,
     /// Whether dropping this kills the process. It is false only until an adoption is complete.
     is_owned: Arc<AtomicBool>,
+    /// Set before the end is announced, if something else on this machine may have killed the process.
+    was_killed: Arc<AtomicBool>,
 }
 
 impl Machine {
@@ -52,13 +55,25 @@ impl Machine {
         let (announce, ending) = Ending::channel();
         let console = Tail::default();
         let is_owned = Arc::new(true.into());
-        let machine = Self { pid: child.id(), kill, console: console.clone(), ending, is_owned };
+        let was_killed = Arc::new(AtomicBool::new(false));
+        let machine = Self {
+            pid: child.id(),
+            kill,
+            console: console.clone(),
+            ending,
+            is_owned,
+            was_killed: was_killed.clone(),
+        };
         tokio::spawn(async move {
             let errors = Tail::default();
             let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
             let wait = async {
                 tokio::select! {
-                    status = child.wait() => status,
+                    status = child.wait() => {
+                        let by_signal = status.as_ref().is_ok_and(|status| status.signal().is_some());
+                        was_killed.store(by_signal, Ordering::Relaxed);
+                        status
+                    }
                     _ = killed.recv() => child.kill().await.and(child.wait().await),
                 }
             };
@@ -76,10 +91,19 @@ impl Machine {
         let ((kill, mut killed), (announce, ending)) = (mpsc::channel(1), Ending::channel());
         let is_owned = Arc::new(AtomicBool::new(false));
         let (pid, console) = (Some(process.pid), Tail::default());
-        let machine = Self { pid, kill, console, ending, is_owned: is_owned.clone() };
+        let was_killed = Arc::new(AtomicBool::new(false));
+        let machine = Self {
+            pid,
+            kill,
+            console,
+            ending,
+            is_owned: is_owned.clone(),
+            was_killed: was_killed.clone(),
+        };
         tokio::spawn(async move {
             tokio::select! {
-                _ = end.readable() => {}
+                // The exit status went to another parent, so a kill cannot be ruled out.
+                _ = end.readable() => was_killed.store(true, Ordering::Relaxed),
                 _ = killed.recv() => {
                     if !is_owned.load(Ordering::Relaxed) {
                         return;
@@ -95,6 +119,11 @@ impl Machine {
 
     pub(crate) fn take_ownership(&self) {
         self.is_owned.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether something else on this machine, such as the OOM killer, may have ended the process.
+    pub fn was_killed(&self) -> bool {
+        self.was_killed.load(Ordering::Relaxed)
     }
 
     pub fn pid(&self) -> Option<u32> {

@@ -1,6 +1,7 @@
 //! All that a [`Sandbox`](crate::Sandbox) asks of its VM, on either host.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::Result;
@@ -83,6 +84,14 @@ impl AnyVm {
         match self {
             Self::Native(vm) => Arc::downgrade(&vm.disk),
             Self::Emulated(vm) => Arc::downgrade(vm.disk()),
+        }
+    }
+
+    /// The path of the guest's disk, if its VMM was killed. An emulated host's disk has no path.
+    pub fn disk_of_killed_vmm(&self) -> Option<PathBuf> {
+        match self {
+            Self::Native(vm) => vm.vmm.was_killed().then(|| vm.disk_path()),
+            Self::Emulated(_) => None,
         }
     }
 

@@ -130,6 +130,11 @@ impl Sandbox {
         self.vm.disk()
     }
 
+    /// The path of the guest's disk, if something else on this machine has killed its VMM.
+    pub(crate) fn disk_of_killed_vmm(&self) -> Option<PathBuf> {
+        self.vm.disk_of_killed_vmm()
+    }
+
     /// As [`Guest::exec`].
     pub async fn exec(&self, exec: Exec) -> Result<Execution> {
         self.guest().exec(exec).await

@@ -20,8 +20,10 @@ const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 enum Duty {
-    /// The cause is for the daemon's log.
-    Remove(&'static str),
+    /// Destroys a sandbox at a timeout that asked for that.
+    Remove,
+    /// Removes a sandbox whose VMM has ended.
+    RemoveEnded,
     Pause(PauseCause),
     /// Adopts an orphan, or resumes a sandbox that the last daemon suspended.
     Wake,
@@ -37,7 +39,8 @@ pub async fn enforce(fleet: Arc<Fleet>, entry: Arc<Entry>) {
         }
         let outcome = match next_duty(&fleet, &entry, &life, retry_at) {
             Some((at, duty)) if at <= Instant::now() => match duty {
-                Duty::Remove(cause) => fleet.remove(&entry, &mut life, cause).await,
+                Duty::Remove => fleet.remove(&entry, &mut life, "timeout").await,
+                Duty::RemoveEnded => fleet.remove_ended(&entry, &mut life).await,
                 Duty::Pause(cause) => fleet.pause_or_freeze(&entry, &mut life, cause).await,
                 Duty::Wake => {
                     drop(life);
@@ -100,11 +103,11 @@ fn next_duty(
     let timeout_ends = now + facts.time_left();
     let at_timeout = match facts.pauses_at_deadline {
         true => Duty::Pause(PauseCause::Timeout),
-        false => Duty::Remove("timeout"),
+        false => Duty::Remove,
     };
     let duties = match life {
         Life::Running { sandbox, .. } if sandbox.guest().ending.has_come() => {
-            vec![(now, Duty::Remove("guest ended"))]
+            vec![(now, Duty::RemoveEnded)]
         }
         // The drain itself pauses what still runs.
         _ if fleet.is_draining() => Vec::new(),
@@ -119,7 +122,7 @@ fn next_duty(
     };
     // Removing a running sandbox cannot fail, so it never waits for another duty's retry.
     let delay = |(at, duty): (Instant, Duty)| match (duty, life) {
-        (Duty::Remove(_), Life::Running { .. }) => (at, duty),
+        (Duty::Remove | Duty::RemoveEnded, Life::Running { .. }) => (at, duty),
         _ => (at.max(retry_at), duty),
     };
     duties.into_iter().map(delay).min_by_key(|(at, _)| *at)

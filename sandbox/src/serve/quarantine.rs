@@ -1,4 +1,4 @@
-//! What a starting daemon does with things that it cannot use: it keeps them, and tells the operator.
+//! What a daemon does with things that it cannot use: it keeps them, and tells the operator.
 //!
 //! Nothing in `serve/quarantine` is ever deleted by bellglass.
 

@@ -7,6 +7,7 @@ mod orphan;
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -26,7 +27,7 @@ use crate::limits::Limit;
 use crate::machine::Machine;
 use crate::refresh::{self, Persona};
 use crate::run_dir::{RunDir, descriptor_path};
-use crate::snapshot::{Record, Recorder, Slot, Traits};
+use crate::snapshot::{DISK, Record, Recorder, Slot, Traits};
 use crate::working_set::WorkingSet;
 use crate::{Guest, Installation, SandboxConfig};
 
@@ -132,6 +133,11 @@ impl Vm {
 
     pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
         self.vmm.expect("the VMM's answer", BOOT_LIMIT, self.meters.limits_reached()).await
+    }
+
+    /// The path of the guest's private disk, in a daemon's jail.
+    pub fn disk_path(&self) -> PathBuf {
+        self.jail.beside(DISK)
     }
 
     /// Stops its vCPUs until [`Vm::wake`].

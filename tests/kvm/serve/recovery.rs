@@ -17,6 +17,7 @@ tests![long:
     what_cannot_be_read_is_kept_and_the_rest_is_recovered => 300,
     a_daemon_that_dies_in_a_resume_leaves_the_sandbox,
     a_paused_sandbox_is_encrypted_and_checked,
+    the_disk_of_a_vmm_that_is_killed_is_set_aside,
 ];
 
 fn database() -> rusqlite::Connection {
@@ -111,6 +112,18 @@ fn a_daemon_that_dies_in_a_resume_leaves_the_sandbox() {
     let daemon = Daemon::start(&[]);
     sandbox.read(&daemon).expect(200, "changed");
     assert_eq!(cause_of(&daemon, "adopted", &sandbox), "daemon died");
+}
+
+fn the_disk_of_a_vmm_that_is_killed_is_set_aside() {
+    let daemon = Daemon::start(&[]);
+    let sandbox = Sandbox::create(&daemon, KEY, json!({}));
+    sandbox.shell(&daemon, "echo work-$((6 * 7)) >/note; sync");
+    for (_, vmm) in vmms() {
+        kill_process(vmm, Signal::KILL).unwrap();
+    }
+    assert_eq!(cause_of(&daemon, "ended", &sandbox), "guest ended");
+    let quarantine = home().join("serve/quarantine");
+    assert_eq!(files_holding(&quarantine, &["work-42"]), [quarantine.join(&sandbox.id)]);
 }
 
 /// The files below `folder` that hold any of `texts`. The holes of a disk are not read.

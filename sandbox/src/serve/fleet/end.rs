@@ -4,14 +4,14 @@ use std::mem;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::{Fleet, announce, not_running};
 use crate::serve::entry::{Entry, Life};
 use crate::serve::problem::Outcome;
-use crate::serve::{lock, report};
+use crate::serve::{lock, quarantine, report};
 
 /// How long a kill waits for a pause, a fork or a snapshot before it ends the VM under them.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
@@ -31,6 +31,17 @@ impl Fleet {
             return Err(not_running(&life));
         }
         self.remove(entry, &mut life, "request").await
+    }
+
+    /// Removes a sandbox whose VMM has ended. If the guest did not end it, its disk is set aside.
+    pub async fn remove_ended(&self, entry: &Entry, life: &mut Life) -> Outcome<()> {
+        if let Life::Running { sandbox, .. } = &*life
+            && let Some(disk) = sandbox.disk_of_killed_vmm()
+        {
+            let why = anyhow!("it is the disk of {}, whose VMM was killed", entry.id);
+            quarantine::set_aside_as(&self.installation.home, &disk, &entry.id, &why);
+        }
+        self.remove(entry, life, "guest ended").await
     }
 
     /// Fails only if the sandbox's files cannot be deleted, and the sandbox then stays.
