@@ -1,4 +1,6 @@
-//! The command line. All of it is checked before anything is changed.
+//! Parses the jailer's command line into a [`Config`].
+//!
+//! Every argument is checked before the jailer changes anything on the host.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -13,23 +15,28 @@ use crate::cgroup::{Setting, Version};
 use crate::error::{Context, Result};
 use crate::name::{JailPath, Name};
 
+/// The text that `--help` prints.
 pub const HELP: &str = include_str!("help.txt");
 
+/// The action that the command line asks the jailer for.
 pub enum Action {
     Jail(Box<Config>),
     Help,
     Version,
 }
 
+/// A checked description of one jail and of the program that runs in it.
 pub struct Config {
     pub id: Name,
     pub exec_file: PathBuf,
+    /// The file name of `exec_file`, which names both the jail's parent and the program inside it.
     pub exec_name: Name,
     pub uid: Uid,
     pub gid: Gid,
     pub options: Options,
 }
 
+/// The optional flags. `help.txt` describes each of them.
 #[derive(Default)]
 pub struct Options {
     pub base_dir: Option<PathBuf>,
@@ -45,23 +52,26 @@ pub struct Options {
     pub binds: Vec<Bind>,
     pub bind_exec_file: bool,
     pub new_netns: bool,
-    pub die_with: Option<Pid>,
+    /// The parent process whose exit kills the VMM.
+    pub die_with_parent: Option<Pid>,
     pub kept_descriptors: BTreeSet<RawFd>,
+    /// Whether the program is not a VMM, and so gets no device nodes and none of a VMM's flags.
     pub plain_program: bool,
     pub vmm_args: Vec<OsString>,
 }
 
+/// A host file that is bind-mounted into the jail.
 pub struct Bind {
     pub source: PathBuf,
     pub target: JailPath,
     pub writable: bool,
-    /// Whether it may be mapped as code, as a shared library is.
+    /// Whether the file may be mapped as code, as a shared library is.
     pub is_code: bool,
 }
 
 /// The command line as far as it has been read.
 #[derive(Default)]
-struct Draft {
+struct PartialConfig {
     id: Option<Name>,
     exec_file: Option<PathBuf>,
     uid: Option<Uid>,
@@ -69,8 +79,9 @@ struct Draft {
     options: Options,
 }
 
+/// Parses the arguments that follow the program's name.
 pub fn parse(mut args: impl Iterator<Item = OsString>) -> Result<Action> {
-    let mut draft = Draft::default();
+    let mut partial = PartialConfig::default();
     while let Some(arg) = args.next() {
         let (flag, mut attached) = match split_at_equals(&arg) {
             Some((flag, value)) => (flag.to_string_lossy(), Some(value.to_owned())),
@@ -79,30 +90,32 @@ pub fn parse(mut args: impl Iterator<Item = OsString>) -> Result<Action> {
         match &*flag {
             "--help" | "-h" => return Ok(Action::Help),
             "--version" => return Ok(Action::Version),
-            "--" => draft.options.vmm_args.extend(&mut args),
+            "--" => partial.options.vmm_args.extend(&mut args),
             _ => {
                 let value =
                     || attached.take().or_else(|| args.next()).ok_or("needs a value".into());
-                draft.set(&flag, value).context(&flag)?;
+                partial.set(&flag, value).context(&flag)?;
             }
         }
         if attached.is_some() {
             return Err(format!("{flag}: takes no value"));
         }
     }
-    draft.finish().map(Box::new).map(Action::Jail)
+    let config = partial.finish()?;
+    Ok(Action::Jail(Box::new(config)))
 }
 
-impl Draft {
+impl PartialConfig {
+    /// Records one flag. `value` takes the flag's next value from the command line.
     fn set(&mut self, flag: &str, mut value: impl FnMut() -> Result<OsString>) -> Result<()> {
         let options = &mut self.options;
         match flag {
-            "--id" => once(&mut self.id, instance_id(&value()?)?)?,
-            "--exec-file" => once(&mut self.exec_file, value()?.into())?,
-            "--uid" => once(&mut self.uid, Uid::from_raw(user_or_group(&value()?)?))?,
-            "--gid" => once(&mut self.gid, Gid::from_raw(user_or_group(&value()?)?))?,
-            "--chroot-base-dir" => once(&mut options.base_dir, value()?.into())?,
-            "--netns" => once(&mut options.netns, value()?.into())?,
+            "--id" => set_once(&mut self.id, instance_id(&value()?)?)?,
+            "--exec-file" => set_once(&mut self.exec_file, value()?.into())?,
+            "--uid" => set_once(&mut self.uid, Uid::from_raw(user_or_group(&value()?)?))?,
+            "--gid" => set_once(&mut self.gid, Gid::from_raw(user_or_group(&value()?)?))?,
+            "--chroot-base-dir" => set_once(&mut options.base_dir, value()?.into())?,
+            "--netns" => set_once(&mut options.netns, value()?.into())?,
             "--cgroup" => {
                 let setting = value()?;
                 let (file, value) = split_at_equals(&setting).ok_or("expected FILE=VALUE")?;
@@ -117,7 +130,7 @@ impl Draft {
             }
             "--parent-cgroup" => {
                 let path = Name::split(value()?).context("expected a relative path")?;
-                once(&mut options.parent_cgroup, path)?;
+                set_once(&mut options.parent_cgroup, path)?;
             }
             "--resource-limit" => match split_at_equals(&value()?) {
                 Some((name, n)) if name == "fsize" => options.max_file_size = Some(number(n)?),
@@ -134,27 +147,31 @@ impl Draft {
                 is_code: flag == "--lib-bind",
             }),
             "--bind-exec-file" => options.bind_exec_file = true,
-            "--keep-fd" => match number(&value()?)? {
-                ..3 => return Err("expected a descriptor above 2".into()),
-                descriptor => _ = options.kept_descriptors.insert(descriptor),
-            },
+            "--keep-fd" => {
+                let descriptor: RawFd = number(&value()?)?;
+                if descriptor < 3 {
+                    return Err("expected a descriptor above 2".into());
+                }
+                options.kept_descriptors.insert(descriptor);
+            }
             "--plain-program" => options.plain_program = true,
             "--new-netns" => options.new_netns = true,
             "--die-with-parent" => {
                 let pid = Pid::from_raw(number::<i32>(&value()?)?.max(0));
-                once(&mut options.die_with, pid.ok_or("expected a process id")?)?;
+                set_once(&mut options.die_with_parent, pid.ok_or("expected a process id")?)?;
             }
             _ => return Err("unknown option; see --help, and put the VMM's after `--`".into()),
         }
         Ok(())
     }
 
+    /// Checks the flags against each other, and that the required ones are present.
     fn finish(self) -> Result<Config> {
         let Self { id, exec_file, uid, gid, options } = self;
         if options.netns.is_some() && options.new_netns {
             return Err("give either --netns or --new-netns".into());
         }
-        if options.die_with.is_some() && (options.daemonize || options.new_pid_ns) {
+        if options.die_with_parent.is_some() && (options.daemonize || options.new_pid_ns) {
             return Err(
                 "--die-with-parent cannot go with --daemonize or --new-pid-ns, which fork".into()
             );
@@ -163,7 +180,8 @@ impl Draft {
         let exec_file = exec_file.ok_or_else(|| missing("--exec-file"))?;
         Ok(Config {
             id: id.ok_or_else(|| missing("--id"))?,
-            // The name as given, not a link's target: that is where clients look for the jail.
+            // This is the name as given, not a link's target, because clients look for the jail
+            // under that name.
             exec_name: Name::new(exec_file.file_name().unwrap_or_default())
                 .context("--exec-file")?,
             exec_file,
@@ -174,8 +192,12 @@ impl Draft {
     }
 }
 
-fn once<T>(slot: &mut Option<T>, value: T) -> Result<()> {
-    slot.replace(value).map_or(Ok(()), |_| Err("given twice".into()))
+/// Fills `slot`, and fails if an earlier flag has filled it.
+fn set_once<T>(slot: &mut Option<T>, value: T) -> Result<()> {
+    match slot.replace(value) {
+        None => Ok(()),
+        Some(_) => Err("given twice".into()),
+    }
 }
 
 fn split_at_equals(text: &OsStr) -> Option<(&OsStr, &OsStr)> {

@@ -1,4 +1,4 @@
-//! Puts the jailer, and so the VMM, in its cgroups.
+//! Creates the jail's cgroups and moves the jailer into them. The VMM inherits them at `exec`.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -12,6 +12,7 @@ use crate::args::Config;
 use crate::error::{Context, Result};
 use crate::name::Name;
 
+/// The version of the kernel's cgroup interface, from `--cgroup-version`.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Version {
     #[default]
@@ -19,7 +20,7 @@ pub enum Version {
     V2,
 }
 
-/// One `--cgroup FILE=VALUE`.
+/// A value to write to one cgroup file, from `--cgroup FILE=VALUE`.
 pub struct Setting {
     controller: String,
     file: Name,
@@ -27,6 +28,7 @@ pub struct Setting {
 }
 
 impl Setting {
+    /// Checks that `file` has the form `CONTROLLER.NAME` and that `value` is not empty.
     pub fn new(file: &OsStr, value: &OsStr) -> Result<Self> {
         match file.to_str().and_then(|file| file.split_once('.')) {
             Some((controller, _)) if !controller.is_empty() && !value.is_empty() => Ok(Self {
@@ -39,8 +41,12 @@ impl Setting {
     }
 }
 
+/// Creates `<parent>/<id>` in each hierarchy that has a setting, applies the settings and joins it.
+///
+/// With cgroup v2 and no settings, this joins the parent cgroup if that exists.
 pub fn join(config: &Config) -> Result<()> {
-    let (settings, version) = (&config.options.cgroup_settings, config.options.cgroup_version);
+    let settings = &config.options.cgroup_settings;
+    let version = config.options.cgroup_version;
     if settings.is_empty() && version == Version::V1 {
         return Ok(());
     }
@@ -74,13 +80,16 @@ pub fn join(config: &Config) -> Result<()> {
     Ok(())
 }
 
+/// Returns the mount point of the hierarchy that has `controller`, given `/proc/self/mounts`.
 fn find_hierarchy(mounts: &str, version: Version, controller: &str) -> Option<PathBuf> {
     mounts.lines().find_map(|line| {
         let [_, path, kind, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
             return None;
         };
         let found = match version {
-            Version::V1 => kind == "cgroup" && options.split(',').any(|it| it == controller),
+            Version::V1 => {
+                kind == "cgroup" && options.split(',').any(|option| option == controller)
+            }
             Version::V2 => kind == "cgroup2",
         };
         found.then(|| path.replace("\\040", " ").into())
@@ -101,12 +110,17 @@ fn make_child(
     }
     match version {
         Version::V1 => inherit_cpuset(parent, &child)?,
-        Version::V2 => settings.iter().try_for_each(|it| delegate(parent, &it.controller))?,
+        Version::V2 => {
+            for setting in settings {
+                delegate(parent, &setting.controller)?;
+            }
+        }
     }
     Ok(child)
 }
 
-/// A new v1 cpuset has no CPUs and no memory, and takes no process until it has both.
+/// Copies the parent's CPUs and memory nodes to a child that lacks them. A new v1 cpuset has no
+/// CPUs and no memory, and takes no process until it has both.
 fn inherit_cpuset(parent: &Path, child: &Path) -> Result<()> {
     for file in ["cpuset.cpus", "cpuset.mems"] {
         if read(&child.join(file)).is_ok_and(|value| value.trim().is_empty()) {
@@ -118,8 +132,10 @@ fn inherit_cpuset(parent: &Path, child: &Path) -> Result<()> {
 
 /// Enables a v2 controller for the children of `dir`.
 fn delegate(dir: &Path, controller: &str) -> Result<()> {
-    let lists =
-        |file| read(&dir.join(file)).map(|all| all.split_whitespace().any(|it| it == controller));
+    let lists = |file| -> Result<bool> {
+        let controllers = read(&dir.join(file))?;
+        Ok(controllers.split_whitespace().any(|listed| listed == controller))
+    };
     // Looking first lets an ordinary user pass through cgroups that are not theirs.
     if controller == "cgroup" || lists("cgroup.subtree_control")? {
         Ok(())
@@ -131,8 +147,10 @@ fn delegate(dir: &Path, controller: &str) -> Result<()> {
 }
 
 fn enter(dir: &Path, version: Version) -> Result<()> {
-    // 0 is the writer. Moving one's own thread, which v1 allows, skips a wait for RCU.
-    write(&dir.join(if version == Version::V1 { "tasks" } else { "cgroup.procs" }), b"0")
+    // The id 0 stands for the writer. Moving one's own thread, which v1 allows, skips a wait for
+    // RCU.
+    let file = if version == Version::V1 { "tasks" } else { "cgroup.procs" };
+    write(&dir.join(file), b"0")
 }
 
 fn read(path: &Path) -> Result<String> {
@@ -140,9 +158,9 @@ fn read(path: &Path) -> Result<String> {
 }
 
 fn write(path: &Path, value: &[u8]) -> Result<()> {
-    File::options().write(true).open(path).and_then(|mut file| file.write_all(value)).context(
-        format_args!("cannot write {:?} to {}", String::from_utf8_lossy(value), path.display()),
-    )
+    let written = File::options().write(true).open(path).and_then(|mut file| file.write_all(value));
+    let value = String::from_utf8_lossy(value);
+    written.context(format_args!("cannot write {value:?} to {}", path.display()))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! What the process gives up, once it is inside the jail and about to become the VMM.
+//! Drops the process's privileges. This is the last step inside the jail before `exec` of the VMM.
 
 use std::path::Path;
 
@@ -17,16 +17,21 @@ use crate::error::{Context, Result};
 
 const DEFAULT_OPEN_FILES: u64 = 2048;
 
+/// Applies Landlock, the resource limits and the jail's ids. Only `program` may be executed
+/// afterwards.
 pub fn confine(config: &Config, program: &Path) -> Result<()> {
     thread::set_no_new_privs(true).context("cannot set no_new_privs")?;
     apply_landlock(program).context("cannot apply Landlock")?;
     limit_resources(&config.options)?;
     drop_privileges(config).context("cannot drop privileges")?;
-    // Last, because a change of ids clears it.
-    config.options.die_with.map_or(Ok(()), die_with)
+    // The parent-death signal is set last, because a change of ids clears it.
+    if let Some(parent) = config.options.die_with_parent {
+        die_with_parent(parent)?;
+    }
+    Ok(())
 }
 
-/// Applies as much as this kernel knows of, which may be nothing.
+/// Applies as much of the Landlock ruleset as this kernel supports, which may be none of it.
 fn apply_landlock(program: &Path) -> std::result::Result<(), Box<dyn std::error::Error>> {
     let abi = ABI::V6;
     // A symbolic link would be a trap for whoever reads the jail from outside.
@@ -57,7 +62,8 @@ fn limit_resources(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn drop_privileges(&Config { uid, gid, ref options, .. }: &Config) -> rustix::io::Result<()> {
+fn drop_privileges(config: &Config) -> rustix::io::Result<()> {
+    let Config { uid, gid, .. } = *config;
     // With the bounding set empty, not even uid 0 gets a capability back from exec.
     for bit in 0..u64::BITS {
         match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))
@@ -67,7 +73,7 @@ fn drop_privileges(&Config { uid, gid, ref options, .. }: &Config) -> rustix::io
         }
     }
     // An ordinary user may not shed groups, and may need one of them to open /dev/kvm.
-    if !options.rootless {
+    if !config.options.rootless {
         thread::set_thread_groups(&[])?;
     }
     thread::set_thread_res_gid(gid, gid, gid)?;
@@ -79,7 +85,8 @@ fn drop_privileges(&Config { uid, gid, ref options, .. }: &Config) -> rustix::io
     )
 }
 
-fn die_with(parent: Pid) -> Result<()> {
+/// Has the kernel kill this process when `parent` exits.
+fn die_with_parent(parent: Pid) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL)).context("--die-with-parent")?;
     // A parent that ended before that call sends no signal, but has left us with another parent.
     if getppid() != Some(parent) {

@@ -1,6 +1,7 @@
-//! A directory whose contents may be hostile, and may change while the jailer works.
+//! Safe access to a directory whose contents may be hostile, and may change while the jailer works.
 //!
-//! No link is followed, no existing file is opened, and owners and modes change by descriptor.
+//! No link is followed, no existing file is opened, and owners and modes change by descriptor. The
+//! jail's file system is built only through this module.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -12,11 +13,13 @@ use rustix::io::Errno;
 use crate::error::{Context, Result};
 use crate::name::Name;
 
+/// The user and the group that own a file.
 pub type Owner = (Uid, Gid);
 
+/// An open directory, whose entries are reached by descriptor, one checked [`Name`] at a time.
 pub struct Dir {
     fd: OwnedFd,
-    /// For messages only.
+    /// The directory's path, which is used only in messages.
     path: PathBuf,
 }
 
@@ -28,8 +31,8 @@ impl Dir {
         Ok(Self { fd, path: path.into() })
     }
 
-    /// The same directory, as seen through another mount.
-    pub fn through(self, mount: OwnedFd) -> Self {
+    /// Returns the same directory, as seen through another mount.
+    pub fn with_mount(self, mount: OwnedFd) -> Self {
         Self { fd: mount, path: self.path }
     }
 
@@ -37,50 +40,55 @@ impl Dir {
     pub fn subdir(&self, name: &Name) -> Result<Self> {
         match fs::mkdirat(self, name.as_path(), Mode::from(0o755)) {
             Ok(()) | Err(Errno::EXIST) => {}
-            Err(error) => return Err(self.explain(name, error)),
+            Err(error) => return Err(self.describe_error(name, error)),
         }
         let fd = self.open(name, OFlags::DIRECTORY)?;
         Ok(Self { fd, path: self.path.join(name.as_path()) })
     }
 
-    /// Makes this directory `owner`'s, and private.
-    pub fn give_to(self, (uid, gid): Owner) -> Result<Self> {
+    /// Makes `owner` the owner of this directory, and takes away everyone else's access.
+    pub fn set_owner(self, (uid, gid): Owner) -> Result<Self> {
         fs::fchmod(&self, Mode::RWXU)
             .and_then(|()| fs::fchown(&self, Some(uid), Some(gid)))
             .context(format_args!("cannot change the owner of {}", self.path.display()))?;
         Ok(self)
     }
 
+    /// Creates a file for writing. Fails if the name is taken, even by a link.
     pub fn create_file(&self, name: &Name) -> Result<File> {
         self.open(name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL).map(File::from)
     }
 
+    /// Creates a character device that only the given owner may open.
     pub fn create_device(&self, name: &Name, number: Dev, (uid, gid): Owner) -> Result<()> {
-        let explain = |error| self.explain(name, error);
+        let describe_error = |error| self.describe_error(name, error);
         let kind = FileType::CharacterDevice;
         fs::mknodat(self, name.as_path(), kind, Mode::RUSR | Mode::WUSR, number)
-            .map_err(explain)?;
+            .map_err(describe_error)?;
         // mknod returns no descriptor, so make sure that this is still the node that it made.
         let node = self.open(name, OFlags::PATH)?;
-        let stat = fs::fstat(&node).map_err(explain)?;
-        if (FileType::from_raw_mode(stat.st_mode), stat.st_rdev, stat.st_nlink) != (kind, number, 1)
-        {
-            return Err(explain(Errno::EXIST));
+        let stat = fs::fstat(&node).map_err(describe_error)?;
+        let is_our_node = FileType::from_raw_mode(stat.st_mode) == kind
+            && stat.st_rdev == number
+            && stat.st_nlink == 1;
+        if !is_our_node {
+            return Err(describe_error(Errno::EXIST));
         }
-        fs::chownat(&node, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH).map_err(explain)
+        fs::chownat(&node, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH).map_err(describe_error)
     }
 
     /// Removes a file or a link, but never what it links to.
     pub fn remove(&self, name: &Name) -> Result<()> {
         match fs::unlinkat(self, name.as_path(), AtFlags::empty()) {
             Ok(()) | Err(Errno::NOENT) => Ok(()),
-            Err(error) => Err(self.explain(name, error)),
+            Err(error) => Err(self.describe_error(name, error)),
         }
     }
 
+    /// Fails if the directory has an entry called `name`.
     pub fn expect_absent(&self, name: &Name) -> Result<()> {
         match fs::statat(self, name.as_path(), AtFlags::SYMLINK_NOFOLLOW) {
-            Ok(_) => Err(self.explain(name, Errno::EXIST)),
+            Ok(_) => Err(self.describe_error(name, Errno::EXIST)),
             Err(_) => Ok(()),
         }
     }
@@ -88,10 +96,11 @@ impl Dir {
     fn open(&self, name: &Name, flags: OFlags) -> Result<OwnedFd> {
         let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         fs::openat(self, name.as_path(), flags, Mode::from(0o644))
-            .map_err(|error| self.explain(name, error))
+            .map_err(|error| self.describe_error(name, error))
     }
 
-    fn explain(&self, name: &Name, error: Errno) -> String {
+    /// Turns an error about the entry `name` into a message that says how to fix it.
+    fn describe_error(&self, name: &Name, error: Errno) -> String {
         let path = self.path.join(name.as_path());
         let path = path.display();
         match error {

@@ -1,4 +1,4 @@
-//! Becomes the VMM, in place or in a child.
+//! Executes the VMM inside the finished jail, in the jailer's own process or in a child.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -19,7 +19,8 @@ use crate::dir::Dir;
 use crate::error::{Context, Result};
 use crate::{root, sys};
 
-/// Lets the VMM count the jailer's work in its start-up metrics.
+/// The clocks' readings at the jailer's start. They let the VMM count the jailer's work in its
+/// start-up metrics.
 #[derive(Clone, Copy)]
 pub struct StartTime {
     monotonic: Duration,
@@ -28,12 +29,16 @@ pub struct StartTime {
 }
 
 impl StartTime {
+    /// Reads the clocks.
     pub fn now() -> Self {
-        let (monotonic, cpu) = (read(ClockId::Monotonic), read(ClockId::ProcessCPUTime));
-        Self { monotonic, cpu, parent_cpu: Duration::ZERO }
+        Self {
+            monotonic: read(ClockId::Monotonic),
+            cpu: read(ClockId::ProcessCPUTime),
+            parent_cpu: Duration::ZERO,
+        }
     }
 
-    /// A child's CPU clock starts again from zero.
+    /// Returns the readings to pass to a forked child, whose CPU clock starts again from zero.
     fn for_child(self) -> Self {
         let parent_cpu = read(ClockId::ProcessCPUTime).saturating_sub(self.cpu);
         Self { cpu: Duration::ZERO, parent_cpu, ..self }
@@ -44,9 +49,11 @@ fn read(clock: ClockId) -> Duration {
     clock_gettime(clock).try_into().unwrap_or_default()
 }
 
+/// Everything that is needed to execute the VMM once the host's files are out of reach.
 pub struct Launch<'a> {
     config: &'a Config,
     start: StartTime,
+    /// The host's `/dev/null`, which replaces the standard streams of a daemon.
     null: Option<File>,
 }
 
@@ -58,6 +65,8 @@ impl<'a> Launch<'a> {
         Ok(Self { config, start, null: null.context("cannot open /dev/null")? })
     }
 
+    /// Writes the pid file and executes the VMM. Returns only on failure, or in the parent after a
+    /// fork.
     pub fn run(self, root: &Dir) -> Result<()> {
         if self.config.options.daemonize || self.config.options.new_pid_ns {
             return self.fork(root);
@@ -66,7 +75,8 @@ impl<'a> Launch<'a> {
         match self.exec()? {}
     }
 
-    /// Returns once the child has executed the VMM, so a failure is reported even for a daemon.
+    /// Executes the VMM in a child. Returns once the child has done so, so that a failure is
+    /// reported even for a daemon.
     fn fork(mut self, root: &Dir) -> Result<()> {
         if self.config.options.new_pid_ns {
             sys::unshare(UnshareFlags::NEWPID).context("cannot make a PID namespace")?;
@@ -84,9 +94,12 @@ impl<'a> Launch<'a> {
         drop(writer);
 
         // A VMM whose pid nobody can learn must not be left running.
-        self.write_pid_file(root, child).inspect_err(|_| _ = kill_process(child, Signal::KILL))?;
+        if let Err(error) = self.write_pid_file(root, child) {
+            let _ = kill_process(child, Signal::KILL);
+            return Err(error);
+        }
         let mut error = String::new();
-        reader.read_to_string(&mut error).context("cannot hear from the child")?;
+        reader.read_to_string(&mut error).context("cannot read the child's report")?;
         if error.is_empty() { Ok(()) } else { Err(error) }
     }
 

@@ -25,6 +25,8 @@ use crate::launch::{Launch, StartTime};
 /// The release of Firecracker's jailer whose interface this one has.
 const COMPATIBLE_VERSION: &str = "1.13.0";
 
+/// Runs the jailer with the process's arguments. On success it usually becomes the VMM and never
+/// returns.
 pub fn main() -> ExitCode {
     let start = StartTime::now();
     let mut args = env::args_os();
@@ -48,7 +50,8 @@ pub fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// Returns only on failure, or in the parent of a VMM that was forked.
+/// Builds the jail and executes the VMM in it. Returns only on failure, or in the parent of a VMM
+/// that was forked.
 fn jail(config: &Config, start: StartTime) -> Result<()> {
     sys::close_inherited_descriptors(&config.options.kept_descriptors)
         .context("cannot close inherited descriptors")?;

@@ -1,4 +1,5 @@
-//! Names that are safe to look up in a directory.
+//! File names and paths that are checked to stay inside a directory. [`crate::dir::Dir`] takes no
+//! others.
 
 use std::ffi::{OsStr, OsString};
 use std::fmt;
@@ -7,30 +8,32 @@ use std::path::Path;
 
 use crate::error::Result;
 
-/// Exactly one component of a path, which cannot lead out of its directory.
+/// A name that is exactly one component of a path, and so cannot lead out of its directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Name(OsString);
 
 impl Name {
+    /// Checks that `name` is one plain component.
     pub fn new(name: impl AsRef<OsStr>) -> Result<Self> {
         let name = name.as_ref();
-        match name.as_bytes() {
-            b"" | b"." | b".." => {}
-            bytes if bytes.len() > 255 || bytes.contains(&b'/') || bytes.contains(&0) => {}
-            _ => return Ok(Self(name.into())),
+        let bytes = name.as_bytes();
+        let is_special = matches!(bytes, b"" | b"." | b"..");
+        if is_special || bytes.len() > 255 || bytes.contains(&b'/') || bytes.contains(&0) {
+            return Err(format!(
+                "{name:?} is not a plain name of 1 to 255 bytes, without `/`, other than `.` and `..`"
+            ));
         }
-        Err(format!(
-            "{name:?} is not a plain name of 1 to 255 bytes, without `/`, other than `.` and `..`"
-        ))
+        Ok(Self(name.into()))
     }
 
-    /// The names in a relative path.
+    /// Splits a relative path into its names.
     pub fn split(path: impl AsRef<OsStr>) -> Result<Vec<Self>> {
         let path = path.as_ref().as_bytes();
         let path = path.strip_suffix(b"/").unwrap_or(path);
         path.split(|&byte| byte == b'/').map(|name| Self::new(OsStr::from_bytes(name))).collect()
     }
 
+    /// Returns the name as a relative path.
     pub fn as_path(&self) -> &Path {
         Path::new(&self.0)
     }
@@ -42,7 +45,7 @@ impl fmt::Display for Name {
     }
 }
 
-/// Where a file goes in the jail.
+/// The path of a file inside the jail.
 #[derive(Debug, PartialEq, Eq)]
 pub struct JailPath {
     pub dirs: Vec<Name>,
@@ -50,7 +53,7 @@ pub struct JailPath {
 }
 
 impl JailPath {
-    /// `path` starts at the jail's root, with or without a leading `/`.
+    /// Checks `path`, which starts at the jail's root, with or without a leading `/`.
     pub fn new(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let mut dirs = Name::split(path.strip_prefix("/").unwrap_or(path))?;
@@ -63,11 +66,20 @@ impl JailPath {
 mod tests {
     use super::*;
 
+    fn assert_not_a_name<T: fmt::Debug>(result: Result<T>) {
+        let error = result.unwrap_err();
+        assert!(error.contains("is not a plain name"), "{error}");
+    }
+
     #[test]
     fn nothing_that_could_leave_a_directory_is_a_name() {
         for bad in ["", ".", "..", "/", "/a", "a/b", "a\0b", &"a".repeat(256)] {
-            assert!(Name::new(bad).is_err(), "{bad:?}");
+            assert_not_a_name(Name::new(bad));
         }
+    }
+
+    #[test]
+    fn dots_and_spaces_are_allowed_in_a_name() {
         for good in ["a", "...", ".a", "a b", &"a".repeat(255)] {
             assert_eq!(Name::new(good).unwrap().as_path(), Path::new(good));
         }
@@ -76,10 +88,15 @@ mod tests {
     #[test]
     fn paths_are_made_of_names_only() {
         for bad in ["", "/a", "a//b", "a/../b", "./a"] {
-            assert!(Name::split(bad).is_err(), "{bad:?}");
+            assert_not_a_name(Name::split(bad));
         }
         assert_eq!(Name::split("a/b/").unwrap().len(), 2);
+    }
+
+    #[test]
+    fn a_jail_path_starts_at_the_root_and_stays_below_it() {
         assert_eq!(JailPath::new("/a/b"), JailPath::new("a/b"));
-        assert!(JailPath::new("/").is_err() && JailPath::new("/../a").is_err());
+        assert_not_a_name(JailPath::new("/"));
+        assert_not_a_name(JailPath::new("/../a"));
     }
 }

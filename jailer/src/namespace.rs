@@ -1,4 +1,5 @@
-//! The namespaces that the jailer enters before it builds the jail.
+//! Enters the jail's namespaces. This comes before the jail is built, so that its mounts stay
+//! private.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,13 +13,16 @@ use crate::args::Config;
 use crate::error::{Context, Result};
 use crate::sys;
 
-/// Settings that forbid user namespaces: the name, the forbidding value, and one that allows them.
+/// The sysctls that can forbid user namespaces, each with the value that forbids them and one that
+/// allows them.
 const USER_NAMESPACE_SWITCHES: [(&str, &str, &str); 3] = [
     ("user.max_user_namespaces", "0", "65536"),
     ("kernel.unprivileged_userns_clone", "0", "1"),
     ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
 ];
 
+/// Joins or creates the network namespace, and creates the mount, IPC and (if rootless) user
+/// namespaces.
 pub fn enter(config: &Config) -> Result<()> {
     let options = &config.options;
     if let Some(path) = &options.netns {
@@ -56,6 +60,7 @@ fn enter_user_namespace(config: &Config) -> io::Result<()> {
     fs::write("/proc/self/gid_map", gid_map)
 }
 
+/// Returns the likely reason why a user namespace was refused, and the fix.
 fn diagnosis() -> String {
     for (name, forbidding, allowing) in USER_NAMESPACE_SWITCHES {
         let value = fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")));

@@ -1,4 +1,4 @@
-//! The jail's file system: what it holds, and how it becomes the root.
+//! Builds the jail's file system, and makes it the process's root.
 
 use std::fs::{self, File};
 use std::io;
@@ -22,6 +22,7 @@ const DEFAULT_BASE_DIR: &str = "/srv/jailer";
 const MISC_MAJOR: u32 = 10;
 const CLONE: OpenTreeFlags = OpenTreeFlags::OPEN_TREE_CLONE.union(OpenTreeFlags::OPEN_TREE_CLOEXEC);
 
+/// Returns the name of the file in the jail's root that holds the VMM's pid.
 pub fn pid_file(config: &Config) -> Result<Name> {
     Name::new(config.exec_name.as_path().with_added_extension("pid"))
 }
@@ -37,16 +38,18 @@ pub fn build(config: &Config) -> Result<Dir> {
     let base = options.base_dir.as_deref().unwrap_or(Path::new(DEFAULT_BASE_DIR));
     let base = Dir::open_trusted(base).context("--chroot-base-dir must exist")?;
     let root = base.subdir(exec_name)?.subdir(&config.id)?.subdir(&Name::new("root")?)?;
-    // Checked first, so that a second jailer with the same id leaves a running VM alone.
+    // This is checked first, so that a second jailer with the same id leaves a running VM alone.
     root.expect_absent(&pid_file(config)?)?;
 
     let owner = (config.uid, config.gid);
-    let jail = Jail { root: mount_on_itself(root.give_to(owner)?)?, owner };
-    jail.root.subdir(&Name::new("run")?)?.give_to(owner)?;
-    match (options.plain_program, options.rootless) {
-        (true, _) => {}
-        (false, true) => jail.bind_devices()?,
-        (false, false) => jail.create_devices()?,
+    let jail = Jail { root: mount_on_itself(root.set_owner(owner)?)?, owner };
+    jail.root.subdir(&Name::new("run")?)?.set_owner(owner)?;
+    if !options.plain_program {
+        if options.rootless {
+            jail.bind_devices()?;
+        } else {
+            jail.create_devices()?;
+        }
     }
     if options.bind_exec_file {
         jail.bind(exec_file, &JailPath::new(exec_name.as_path())?, MOUNT_ATTR_RDONLY)?;
@@ -71,20 +74,23 @@ pub fn pivot_into(root: &Dir) -> Result<()> {
         .context("cannot pivot into the jail (which cannot be done from an initramfs or a chroot)")
 }
 
-/// Only a mount can become the root. The caller's own mounts inside it come along.
+/// Bind-mounts `root` on itself, because only a mount can become the root. The caller's own mounts
+/// inside it come along.
 fn mount_on_itself(root: Dir) -> Result<Dir> {
     let mount =
         open_tree(&root, "", CLONE | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)
             .and_then(|mount| attach(mount, &root))
             .context("cannot mount the jail")?;
-    Ok(root.through(mount))
+    Ok(root.with_mount(mount))
 }
 
+/// Attaches a detached mount at `target`.
 fn attach(mount: OwnedFd, target: impl AsFd) -> rustix::io::Result<OwnedFd> {
     let by_fd = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     move_mount(&mount, "", target, "", by_fd).map(|()| mount)
 }
 
+/// A jail that is being filled, with the owner of everything that is created in it.
 struct Jail {
     root: Dir,
     owner: Owner,
@@ -105,17 +111,17 @@ impl Jail {
         ];
         for (path, number) in devices {
             let Some(number) = number else { continue };
-            self.at(&JailPath::new(path)?, |dir, name| {
+            self.create_at(&JailPath::new(path)?, |dir, name| {
                 dir.create_device(name, number, self.owner)
             })?;
         }
         Ok(())
     }
 
-    /// A user namespace may not make device nodes, but it may borrow the host's.
+    /// Bind-mounts the host's device nodes, because a user namespace may not make its own.
     fn bind_devices(&self) -> Result<()> {
         for device in ["/dev/kvm", "/dev/urandom"].map(Path::new) {
-            // It is for the VMM to say that there is no KVM.
+            // A missing /dev/kvm is left for the VMM to report.
             if device.exists() {
                 self.bind(device, &JailPath::new(device)?, MOUNT_ATTR_RDONLY)?;
             }
@@ -123,7 +129,8 @@ impl Jail {
         Ok(())
     }
 
-    /// A copy shares no memory with other VMMs, and so no cache side channel.
+    /// Copies the VMM into the jail. A copy shares no memory with other VMMs, and so no cache side
+    /// channel.
     fn copy_program(&self, source: &Path, name: &Name) -> Result<()> {
         let copying = format_args!("cannot copy {} into the jail", source.display());
         let mut source = File::open(source).context(copying)?;
@@ -136,6 +143,7 @@ impl Jail {
             .context(copying)
     }
 
+    /// Bind-mounts one file into the jail, with `nosuid` and the given `MOUNT_ATTR_*` bits.
     fn bind(&self, source: &Path, target: &JailPath, attributes: u64) -> Result<()> {
         let binding = format_args!("cannot bind {} into the jail", source.display());
         let mount = open_tree(CWD, source, CLONE).context(binding)?;
@@ -143,22 +151,26 @@ impl Jail {
             return Err(format!("{binding}: it is a directory, and only files can be bound"));
         }
         sys::change_mount(mount.as_fd(), attributes | MOUNT_ATTR_NOSUID, 0).context(binding)?;
-        self.at(target, |dir, name| {
+        self.create_at(target, |dir, name| {
             attach(mount, dir.create_file(name)?).map(drop).context(binding)
         })
     }
 
     /// Makes the directories that lead to `path`, and calls `create` in the last one.
-    fn at(&self, path: &JailPath, create: impl FnOnce(&Dir, &Name) -> Result<()>) -> Result<()> {
+    fn create_at(
+        &self,
+        path: &JailPath,
+        create: impl FnOnce(&Dir, &Name) -> Result<()>,
+    ) -> Result<()> {
         let mut dir = None;
         for name in &path.dirs {
-            dir = Some(dir.as_ref().unwrap_or(&self.root).subdir(name)?.give_to(self.owner)?);
+            dir = Some(dir.as_ref().unwrap_or(&self.root).subdir(name)?.set_owner(self.owner)?);
         }
         create(dir.as_ref().unwrap_or(&self.root), &path.file)
     }
 }
 
-/// The number of a device whose minor the kernel picks at boot.
+/// Returns the number of a misc device, whose minor the kernel picks at boot.
 fn misc_device(name: &str) -> Option<Dev> {
     let table = fs::read_to_string("/proc/misc").ok()?;
     let mut rows = table.lines().filter_map(|line| line.trim().split_once(' '));

@@ -1,4 +1,5 @@
-//! The system calls that rustix has no safe form of. The jailer never starts a thread.
+//! Safe wrappers for the system calls that rustix has no safe form of. They rely on the jailer's
+//! never starting a thread.
 #![allow(unsafe_code, reason = "these calls are safe only in a program of the jailer's shape")]
 
 use std::collections::BTreeSet;
@@ -10,7 +11,7 @@ use rustix::thread::UnshareFlags;
 
 /// Closes every descriptor above 2 but those in `kept`, which must be open and above 2.
 ///
-/// It must be called before the jailer opens anything.
+/// This function must be called before the jailer opens anything.
 pub fn close_inherited_descriptors(kept: &BTreeSet<RawFd>) -> io::Result<()> {
     let close = |first: u32, last: u32| {
         // SAFETY: nothing in this process owns a descriptor above 2 yet.
@@ -31,18 +32,21 @@ pub fn close_inherited_descriptors(kept: &BTreeSet<RawFd>) -> io::Result<()> {
     close(next, u32::MAX)
 }
 
+/// Moves the process into new namespaces.
 pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
     // SAFETY: the hazard is another thread's view of the descriptor table, and there is none.
     Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
 }
 
-/// Returns `None` in the child.
+/// Forks the process. Returns the child's pid in the parent, and `None` in the child.
 pub fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: with one thread, the child inherits no held lock.
     let pid = unsafe { libc::fork() };
     succeeded(pid.into()).map(|()| Pid::from_raw(pid))
 }
 
+/// Returns whether this process leads its session.
+///
 /// rustix's `getsid` assumes that the leader is in our PID namespace, and it need not be.
 pub fn leads_session() -> bool {
     // SAFETY: neither call has preconditions.
@@ -52,7 +56,9 @@ pub fn leads_session() -> bool {
 /// Sets and clears `MOUNT_ATTR_*` bits of one mount, and keeps the rest.
 pub fn change_mount(mount: BorrowedFd<'_>, set: u64, clear: u64) -> io::Result<()> {
     let change = libc::mount_attr { attr_set: set, attr_clr: clear, propagation: 0, userns_fd: 0 };
-    let (fd, path, size) = (mount.as_raw_fd(), c"".as_ptr(), size_of_val(&change));
+    let fd = mount.as_raw_fd();
+    let path = c"".as_ptr();
+    let size = size_of_val(&change);
     // SAFETY: the kernel only reads the path and `size` bytes of `change`, which both outlive it.
     succeeded(unsafe {
         libc::syscall(libc::SYS_mount_setattr, fd, path, libc::AT_EMPTY_PATH, &change, size)
