@@ -1,4 +1,4 @@
-//! The command line, which is Firecracker's.
+//! Parses the VMM's command line, whose flags are Firecracker's.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -13,7 +13,7 @@ const DEFAULT_SOCKET: &str = "/run/firecracker.socket";
 const DEFAULT_ID: &str = "anonymous-instance";
 const DEFAULT_BODY_LIMIT: usize = 51_200;
 
-/// Each flag's name, the name of its value if it takes one, and its help.
+/// The flags, each with its name, the name of its value if it takes one, and its help.
 const FLAGS: &[(&str, &str, &str)] = &[
     ("api-sock", "PATH", "where to listen for API clients [/run/firecracker.socket]"),
     ("no-api", "", "serve no API; needs --config-file or --load-snapshot"),
@@ -40,6 +40,7 @@ const FLAGS: &[(&str, &str, &str)] = &[
     ("help", "", "print this help"),
 ];
 
+/// Firecracker's flags that are refused, each with the reason.
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("enable-pci", "devices are on virtio-mmio, so drop the flag"),
     (
@@ -48,12 +49,14 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ),
 ];
 
+/// The action that the command line asks the VMM for.
 pub enum Command {
     Print(String),
     DescribeSnapshot(PathBuf),
     Run(Box<Arguments>),
 }
 
+/// The checked flags of a VMM that is to run a guest. [`FLAGS`] describes each of them.
 #[derive(Debug)]
 pub struct Arguments {
     pub api_socket: Option<PathBuf>,
@@ -62,7 +65,8 @@ pub struct Arguments {
     pub id: String,
     pub metadata: Option<PathBuf>,
     pub log_path: Option<PathBuf>,
-    /// Checked later, as a wrong one has its own exit code.
+    /// The log level as it was typed. It is checked later, because a wrong one has its own exit
+    /// code.
     pub level: Option<String>,
     pub module: Option<String>,
     pub show_level: bool,
@@ -77,25 +81,27 @@ pub struct Arguments {
     pub parent_cpu_time_us: Option<u64>,
 }
 
+/// Parses the command line, whose first word is the program's name.
 pub fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Command, Invalid> {
     let program = PathBuf::from(words.next().unwrap_or_default());
-    let mut given = Given::read(words)?;
-    if given.flag("help") {
+    let mut flags = ParsedFlags::read(words)?;
+    if flags.flag("help") {
         return Ok(Command::Print(help()));
     }
-    if given.flag("version") {
+    if flags.flag("version") {
         return Ok(Command::Print(version(&program, "Firecracker", "bellglass-vmm")));
     }
-    if given.flag("snapshot-version") {
+    if flags.flag("snapshot-version") {
         return Ok(Command::Print(snapshot::version_text(snapshot::VERSION) + "\n"));
     }
-    if let Some(path) = given.path("describe-snapshot") {
+    if let Some(path) = flags.path("describe-snapshot") {
         return Ok(Command::DescribeSnapshot(path));
     }
 
-    let (no_api, socket, config_file) =
-        (given.flag("no-api"), given.path("api-sock"), given.path("config-file"));
-    let load_snapshot = given.path("load-snapshot");
+    let no_api = flags.flag("no-api");
+    let socket = flags.path("api-sock");
+    let config_file = flags.path("config-file");
+    let load_snapshot = flags.path("load-snapshot");
     ensure!(
         !no_api || config_file.is_some() || load_snapshot.is_some(),
         "--no-api needs --config-file or --load-snapshot"
@@ -104,65 +110,77 @@ pub fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Command, Inval
         config_file.is_none() || load_snapshot.is_none(),
         "--config-file and --load-snapshot exclude each other"
     );
-    let id = given.text("id").unwrap_or_else(|| DEFAULT_ID.into());
+    let id = flags.text("id").unwrap_or_else(|| DEFAULT_ID.into());
     ensure!(
         (1..=64).contains(&id.len())
             && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-'),
         "--id is {id:?}, but must be 1 to 64 letters, digits and hyphens"
     );
-    let body_limit = given.number("http-api-max-payload-size")?.unwrap_or(DEFAULT_BODY_LIMIT);
+    let body_limit = flags.number("http-api-max-payload-size")?.unwrap_or(DEFAULT_BODY_LIMIT);
     Ok(Command::Run(Box::new(Arguments {
         api_socket: (!no_api).then(|| socket.unwrap_or_else(|| DEFAULT_SOCKET.into())),
         config_file,
         load_snapshot,
         id,
-        metadata: given.path("metadata"),
-        log_path: given.path("log-path"),
-        level: given.text("level"),
-        module: given.text("module"),
-        show_level: given.flag("show-level"),
-        show_log_origin: given.flag("show-log-origin"),
-        metrics_path: given.path("metrics-path"),
-        boot_timer: given.flag("boot-timer"),
+        metadata: flags.path("metadata"),
+        log_path: flags.path("log-path"),
+        level: flags.text("level"),
+        module: flags.text("module"),
+        show_level: flags.flag("show-level"),
+        show_log_origin: flags.flag("show-log-origin"),
+        metrics_path: flags.path("metrics-path"),
+        boot_timer: flags.flag("boot-timer"),
         body_limit,
-        metadata_limit: given.number("mmds-size-limit")?.unwrap_or(body_limit),
-        seccomp: !given.flag("no-seccomp"),
-        start_time_us: given.number("start-time-us")?,
-        start_time_cpu_us: given.number("start-time-cpu-us")?,
-        parent_cpu_time_us: given.number("parent-cpu-time-us")?,
+        metadata_limit: flags.number("mmds-size-limit")?.unwrap_or(body_limit),
+        seccomp: !flags.flag("no-seccomp"),
+        start_time_us: flags.number("start-time-us")?,
+        start_time_cpu_us: flags.number("start-time-cpu-us")?,
+        parent_cpu_time_us: flags.number("parent-cpu-time-us")?,
     })))
 }
 
-/// Under the name of one of Firecracker's programs, the first line is what its clients parse.
+/// Returns the text of `--version`.
+///
+/// If the program runs under the name `alias`, which is one of Firecracker's, the first line is the
+/// one that Firecracker's clients parse.
 pub fn version(program: &Path, alias: &str, own_name: &str) -> String {
     let name = program.file_name().unwrap_or_default().to_string_lossy();
-    let first = name.contains(&alias.to_lowercase()).then(|| format!("{alias} v{API_LEVEL}\n"));
-    format!("{}{own_name} {}\n", first.unwrap_or_default(), env!("CARGO_PKG_VERSION"))
+    let mut text = String::new();
+    if name.contains(&alias.to_lowercase()) {
+        let _ = writeln!(text, "{alias} v{API_LEVEL}");
+    }
+    let _ = writeln!(text, "{own_name} {}", env!("CARGO_PKG_VERSION"));
+    text
 }
 
-struct Given(BTreeMap<&'static str, OsString>);
+/// The flags on the command line, with their values. Each getter removes the flag that it reads.
+struct ParsedFlags(BTreeMap<&'static str, OsString>);
 
-impl Given {
+impl ParsedFlags {
     fn read(mut words: impl Iterator<Item = OsString>) -> Result<Self, Invalid> {
-        let mut given = BTreeMap::new();
+        let mut flags = BTreeMap::new();
         while let Some(word) = words.next() {
             let word = if word == "-h" { "--help".into() } else { word.to_string_lossy() };
             let wanted = word.strip_prefix("--");
             if let Some((name, why)) = UNSUPPORTED.iter().find(|(name, _)| Some(*name) == wanted) {
                 return Err(Invalid(format!("--{name} is unsupported: {why}")));
             }
-            let (name, value_name, _) = (FLAGS.iter().find(|(name, ..)| Some(*name) == wanted))
-                .ok_or_else(|| Invalid(format!("unknown argument {word:?}; see --help")))?;
-            let value = match *value_name {
-                "" => OsString::new(),
-                _ => (words.next().filter(|value| !value.as_encoded_bytes().starts_with(b"--")))
-                    .ok_or_else(|| {
-                        Invalid(format!("--{name} needs a value: --{name} {value_name}"))
-                    })?,
+            let Some((name, value_name, _)) = FLAGS.iter().find(|(name, ..)| Some(*name) == wanted)
+            else {
+                return Err(Invalid(format!("unknown argument {word:?}; see --help")));
             };
-            ensure!(given.insert(*name, value).is_none(), "--{name} is given twice");
+            let value = if value_name.is_empty() {
+                OsString::new()
+            } else {
+                let next =
+                    words.next().filter(|value| !value.as_encoded_bytes().starts_with(b"--"));
+                next.ok_or_else(|| {
+                    Invalid(format!("--{name} needs a value: --{name} {value_name}"))
+                })?
+            };
+            ensure!(flags.insert(*name, value).is_none(), "--{name} is given twice");
         }
-        Ok(Self(given))
+        Ok(Self(flags))
     }
 
     fn flag(&mut self, name: &str) -> bool {

@@ -1,22 +1,23 @@
-//! The kernel's command line.
+//! Parses the guest kernel's command line, so that the VMM can add parameters to it before boot.
 
 use std::fmt;
 
 use crate::config::{Invalid, ensure};
 
-/// Firecracker's, used only when `boot_args` is absent.
+/// Firecracker's default command line, which is used only when `boot_args` is absent.
 pub const DEFAULT: &str = "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux \
                            i8042.dumbkbd swiotlb=noforce";
 
+/// A kernel command line, split into words.
 #[derive(Clone, Debug)]
 pub struct Cmdline {
     for_kernel: Vec<String>,
-    /// The `--` and what follows it.
+    /// The `--` and the words after it, which the kernel passes to init.
     for_init: Vec<String>,
 }
 
 impl Cmdline {
-    /// Splits as the kernel does: at spaces outside double quotes.
+    /// Splits `text` as the kernel does: at spaces outside double quotes.
     pub fn parse(text: &str) -> Result<Self, Invalid> {
         ensure!(!text.contains('\0'), "boot_args must not contain a NUL character");
         let mut quoted = false;
@@ -32,10 +33,12 @@ impl Cmdline {
         Ok(Self { for_kernel, for_init })
     }
 
+    /// Returns whether the kernel's part has exactly this parameter.
     pub fn has(&self, parameter: &str) -> bool {
         self.for_kernel.iter().any(|word| word == parameter)
     }
 
+    /// Adds a parameter for the kernel, before any arguments of init.
     pub fn push(&mut self, parameter: String) {
         self.for_kernel.push(parameter);
     }
@@ -56,12 +59,15 @@ mod tests {
         let mut cmdline = Cmdline::parse(" a=\"x  -- noapic\"\r\n b -- c -- d").unwrap();
         cmdline.push("ro".into());
         assert_eq!(cmdline.to_string(), "a=\"x  -- noapic\" b ro -- c -- d");
-        assert!(cmdline.has("b") && !cmdline.has("c") && !cmdline.has("noapic"));
+        assert!(cmdline.has("b"));
+        assert!(!cmdline.has("c"));
+        assert!(!cmdline.has("noapic"));
     }
 
     #[test]
     fn what_would_swallow_the_additions_is_refused() {
-        assert!(Cmdline::parse("a\0b").is_err());
-        assert!(Cmdline::parse("a=\"b").is_err());
+        let error = |text| Cmdline::parse(text).unwrap_err().0;
+        assert_eq!(error("a\0b"), "boot_args must not contain a NUL character");
+        assert_eq!(error("a=\"b"), "boot_args has an unclosed double quote");
     }
 }

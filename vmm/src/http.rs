@@ -1,45 +1,55 @@
-//! The little of HTTP/1.1 that the API and the metadata service need, apart from any socket.
+//! Parses HTTP/1.1 requests and formats responses, for the API and the metadata service.
+//!
+//! This module has only the little of HTTP that those two need, and touches no socket.
 
 use std::fmt::Write;
 
-const LARGEST_HEAD: usize = 8 << 10;
-const MOST_HEADERS: usize = 64;
+const MAX_HEAD_LEN: usize = 8 << 10;
+const MAX_HEADERS: usize = 64;
 
+/// The reasons why a request is refused before it reaches a route.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("the request is not valid HTTP: {0}")]
     Syntax(httparse::Error),
-    #[error("the request's line and headers take more than {LARGEST_HEAD} bytes")]
+    #[error("the request's line and headers take more than {MAX_HEAD_LEN} bytes")]
     HeadTooLarge,
     #[error("Content-Length must be given once, as a number")]
     BadLength,
     #[error("Transfer-Encoding is unsupported; send Content-Length")]
     Chunked,
     #[error("the body has {len} bytes, but the limit is {limit}")]
-    BodyTooLarge { len: usize, limit: usize, on_the_way: usize },
+    BodyTooLarge {
+        len: usize,
+        limit: usize,
+        /// The bytes of this request that the client sends regardless, its head included.
+        bytes_to_skip: usize,
+    },
 }
 
 impl Error {
-    /// Where the next request starts, if that is known.
+    /// Returns the offset at which the next request starts, if that is known.
     pub fn bytes_to_skip(&self) -> Option<usize> {
-        if let Self::BodyTooLarge { on_the_way, .. } = self { Some(*on_the_way) } else { None }
+        if let Self::BodyTooLarge { bytes_to_skip, .. } = self {
+            Some(*bytes_to_skip)
+        } else {
+            None
+        }
     }
 }
 
+/// The outcome of parsing the bytes that have arrived so far.
 pub enum Parsed<'a> {
     /// More bytes are needed. The client may be waiting for "100 Continue" before it sends them.
-    Partial {
-        awaits_continue: bool,
-    },
-    Whole {
-        request: Request<'a>,
-        len: usize,
-    },
+    Partial { awaits_continue: bool },
+    /// A complete request has arrived, and takes up the first `len` bytes.
+    Whole { request: Request<'a>, len: usize },
 }
 
+/// An HTTP request, which borrows from the bytes that it was parsed from.
 pub struct Request<'a> {
     pub method: &'a str,
-    /// Without scheme and host.
+    /// The request's target, without a scheme and a host.
     pub path: &'a str,
     pub body: &'a [u8],
     /// Whether the client expects the connection to end after the response.
@@ -48,28 +58,29 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
+    /// Returns the trimmed value of the first header with this name, in any letter case.
     pub fn header(&self, name: &str) -> Option<&str> {
         let header = self.headers.iter().find(|header| header.name.eq_ignore_ascii_case(name))?;
         Some(str::from_utf8(header.value).unwrap_or("\u{fffd}").trim())
     }
 
-    fn says(&self, name: &str, value: &str) -> bool {
+    fn has_header_value(&self, name: &str, value: &str) -> bool {
         self.header(name).is_some_and(|actual| actual.eq_ignore_ascii_case(value))
     }
 }
 
-/// Reads the first request in `bytes`.
+/// Parses the first request in `bytes`.
 pub fn parse(bytes: &[u8], body_limit: usize) -> Result<Parsed<'_>, Error> {
-    let mut headers = [httparse::EMPTY_HEADER; MOST_HEADERS];
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut head = httparse::Request::new(&mut headers);
-    let head_len =
-        match head.parse(&bytes[..bytes.len().min(LARGEST_HEAD)]).map_err(Error::Syntax)? {
-            httparse::Status::Complete(len) => len,
-            httparse::Status::Partial if bytes.len() >= LARGEST_HEAD => {
-                return Err(Error::HeadTooLarge);
-            }
-            httparse::Status::Partial => return Ok(Parsed::Partial { awaits_continue: false }),
-        };
+    let head_bytes = &bytes[..bytes.len().min(MAX_HEAD_LEN)];
+    let head_len = match head.parse(head_bytes).map_err(Error::Syntax)? {
+        httparse::Status::Complete(len) => len,
+        httparse::Status::Partial if bytes.len() >= MAX_HEAD_LEN => {
+            return Err(Error::HeadTooLarge);
+        }
+        httparse::Status::Partial => return Ok(Parsed::Partial { awaits_continue: false }),
+    };
     let target = head.path.unwrap_or_default();
     let path = match target.strip_prefix("http://") {
         Some(host_and_path) => host_and_path.find('/').map_or("/", |slash| &host_and_path[slash..]),
@@ -78,14 +89,14 @@ pub fn parse(bytes: &[u8], body_limit: usize) -> Result<Parsed<'_>, Error> {
     let method = head.method.unwrap_or_default();
     let mut request =
         Request { method, path, body: &[], is_last: false, headers: head.headers.to_vec() };
-    request.is_last = request.says("connection", "close")
-        || (head.version == Some(0) && !request.says("connection", "keep-alive"));
+    request.is_last = request.has_header_value("connection", "close")
+        || (head.version == Some(0) && !request.has_header_value("connection", "keep-alive"));
 
     let len = body_len(&request)?;
-    let awaits_continue = request.says("expect", "100-continue");
+    let awaits_continue = request.has_header_value("expect", "100-continue");
     if len > body_limit {
-        let on_the_way = head_len.saturating_add(if awaits_continue { 0 } else { len });
-        return Err(Error::BodyTooLarge { len, limit: body_limit, on_the_way });
+        let bytes_to_skip = head_len.saturating_add(if awaits_continue { 0 } else { len });
+        return Err(Error::BodyTooLarge { len, limit: body_limit, bytes_to_skip });
     }
     Ok(match bytes[head_len..].get(..len) {
         Some(body) => Parsed::Whole { request: Request { body, ..request }, len: head_len + len },
@@ -94,10 +105,8 @@ pub fn parse(bytes: &[u8], body_limit: usize) -> Result<Parsed<'_>, Error> {
 }
 
 fn body_len(request: &Request) -> Result<usize, Error> {
-    if request
-        .header("transfer-encoding")
-        .is_some_and(|coding| !coding.eq_ignore_ascii_case("identity"))
-    {
+    let coding = request.header("transfer-encoding");
+    if coding.is_some_and(|coding| !coding.eq_ignore_ascii_case("identity")) {
         return Err(Error::Chunked);
     }
     let lengths =
@@ -111,8 +120,10 @@ fn body_len(request: &Request) -> Result<usize, Error> {
     }
 }
 
+/// The interim response to a request that has `Expect: 100-continue`.
 pub const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
 
+/// The HTTP status codes that the VMM sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     Ok,
@@ -126,6 +137,7 @@ pub enum Status {
     Unavailable,
 }
 
+/// An HTTP response that has not been sent yet.
 #[derive(Debug)]
 pub struct Response {
     pub status: Status,
@@ -134,25 +146,29 @@ pub struct Response {
 }
 
 impl Response {
+    /// Returns a `204 No Content` response.
     pub fn empty() -> Self {
         Self { status: Status::NoContent, body: String::new(), headers: String::new() }
     }
 
+    /// Returns a response with a JSON body.
     pub fn json(status: Status, body: &serde_json::Value) -> Self {
         Self { status, body: body.to_string(), ..Self::empty() }
             .with("Content-Type", "application/json")
     }
 
+    /// Returns a response with a plain text body.
     pub fn text(status: Status, body: impl Into<String>) -> Self {
         Self { status, body: body.into(), ..Self::empty() }.with("Content-Type", "text/plain")
     }
 
-    /// `value` is ours, never a client's text.
+    /// Adds a header. `value` is not escaped, so it must never be a client's text.
     pub fn with(mut self, name: &str, value: impl std::fmt::Display) -> Self {
         let _ = write!(self.headers, "{name}: {value}\r\n");
         self
     }
 
+    /// Formats the response. `is_last` tells the client that the connection ends after it.
     pub fn into_bytes(mut self, is_last: bool) -> Vec<u8> {
         let status = match self.status {
             Status::Ok => "200 OK",
@@ -209,7 +225,7 @@ mod tests {
         assert_eq!(error("Content-Length: 10"), None);
         assert_eq!(
             error("Content-Length: 11"),
-            Some(Error::BodyTooLarge { len: 11, limit: 10, on_the_way: 49 })
+            Some(Error::BodyTooLarge { len: 11, limit: 10, bytes_to_skip: 49 })
         );
         for length in ["-1", "+1", "", "1x", "99999999999999999999999", "1\r\nContent-Length: 2"] {
             assert_eq!(
@@ -219,16 +235,14 @@ mod tests {
             );
         }
         assert_eq!(error("Transfer-Encoding: chunked"), Some(Error::Chunked));
-        assert_eq!(error(&format!("X: {}", "y".repeat(LARGEST_HEAD))), Some(Error::HeadTooLarge));
+        assert_eq!(error(&format!("X: {}", "y".repeat(MAX_HEAD_LEN))), Some(Error::HeadTooLarge));
     }
 
     #[test]
     fn no_content_has_no_length() {
         let response = String::from_utf8(Response::empty().into_bytes(false)).unwrap();
-        assert!(
-            response.starts_with("HTTP/1.1 204 ") && !response.contains("Content-"),
-            "{response}"
-        );
+        assert!(response.starts_with("HTTP/1.1 204 "), "{response}");
+        assert!(!response.contains("Content-"), "{response}");
     }
 
     proptest! {
@@ -239,9 +253,12 @@ mod tests {
             damage in prop::collection::vec((0..PUT.len(), any::<u8>()), 1..4),
         ) {
             let mut bytes = PUT.to_vec();
-            damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+            for (at, byte) in damage {
+                bytes[at] = byte;
+            }
             if let Ok(Parsed::Whole { request, len }) = parse(&bytes, usize::MAX) {
-                prop_assert!(len <= bytes.len() && bytes[..len].ends_with(request.body));
+                prop_assert!(len <= bytes.len());
+                prop_assert!(bytes[..len].ends_with(request.body));
             }
         }
     }

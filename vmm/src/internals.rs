@@ -1,12 +1,13 @@
-//! What the fuzz targets reach into.
+//! Exposes the crate's private parts to the fuzz targets in `fuzz/`. It exists only with the
+//! `fuzzing` feature.
 
 pub use crate::api::{routes, server};
-pub use crate::bus::Registers;
+pub use crate::bus::BusDevice;
 pub use crate::cli::parse as parse_arguments;
 pub use crate::cmdline::Cmdline;
 pub use crate::control::{Request, Setting};
 pub use crate::listener::Listener;
-pub use crate::poll::{Poller, Served};
+pub use crate::poll::{EventHandler, Poller};
 pub use crate::report::Sink;
 pub use crate::serial::Serial;
 pub use crate::snapshot::{State, format};
@@ -16,7 +17,9 @@ pub use crate::x86::kernel::Image;
 
 macro_rules! whole {
     ($($module:ident),*) => {
-        $(pub mod $module {
+        $(
+        /// Re-exports the private module of the same name.
+        pub mod $module {
             pub use crate::$module::*;
         })*
     };

@@ -1,10 +1,9 @@
 //! A minimal KVM monitor with Firecracker's API. One process runs one guest.
 //!
-//! Dependencies point one way: `api`, `control`, `vm`, `blueprint`, then `virtio`, `x86` and
+//! Dependencies point one way: `api`, `control`, `vm`, `resources`, then `virtio`, `x86` and
 //! `serial`, then `bus`, `memory` and `poll`. docs/architecture.md has the reasons.
 
 mod api;
-mod blueprint;
 mod bus;
 mod cli;
 mod cmdline;
@@ -21,6 +20,7 @@ mod poll;
 mod process;
 mod raw;
 mod report;
+mod resources;
 mod serial;
 mod snapshot;
 mod sparse;
@@ -35,7 +35,7 @@ use std::io::Write;
 use std::path::Path;
 
 use crate::api::Api;
-use crate::bus::Halt;
+use crate::bus::ShutdownReason;
 use crate::cli::{Arguments, Command};
 use crate::control::{Control, Options, Request, Setting};
 use crate::listener::Listener;
@@ -44,6 +44,7 @@ use crate::process::exit::{self, Code};
 use crate::report::COUNTERS;
 pub use crate::snapshot::editor::main as snapshot_editor;
 
+/// Runs the VMM with the process's arguments, and exits with Firecracker's code for the outcome.
 pub fn main() -> ! {
     process::startup::fill_standard_streams();
     let result = match cli::parse(std::env::args_os()) {
@@ -59,13 +60,13 @@ pub fn main() -> ! {
             }
         }
     };
-    exit::now(result.map_or_else(
-        |(code, error)| {
-            exit::explain(error);
-            code
-        },
-        |()| Code::Success,
-    ))
+    match result {
+        Ok(()) => exit::now(Code::Success),
+        Err((code, error)) => {
+            exit::report_error(error);
+            exit::now(code)
+        }
+    }
 }
 
 fn print(text: &str) -> Result<(), Box<dyn Error>> {
@@ -74,9 +75,11 @@ fn print(text: &str) -> Result<(), Box<dyn Error>> {
 }
 
 fn describe(state_file: &Path) -> Result<(), Box<dyn Error>> {
-    print(&(snapshot::version_text(snapshot::read_records(state_file)?[0].version) + "\n"))
+    let records = snapshot::read_records(state_file)?;
+    print(&(snapshot::version_text(records[0].version) + "\n"))
 }
 
+/// Sets up the process, starts the API thread, and serves the guest until it ends.
 fn run(arguments: Arguments, level: Option<config::Level>) -> Result<(), Box<dyn Error>> {
     process::startup::prepare();
     process::signals::install()?;
@@ -101,22 +104,29 @@ fn run(arguments: Arguments, level: Option<config::Level>) -> Result<(), Box<dyn
         None => None,
     };
     record_startup_time(&arguments);
-    start_as_told(&mut control, &arguments)
-        .inspect_err(|_| _ = arguments.api_socket.as_ref().map(std::fs::remove_file))?;
+    if let Err(error) = start_from_flags(&mut control, &arguments) {
+        if let Some(socket) = &arguments.api_socket {
+            let _ = std::fs::remove_file(socket);
+        }
+        return Err(error);
+    }
 
-    let ending = control.run();
+    let stop_result = control.run();
     if let Some(api) = api {
         api.finish();
     }
-    match ending? {
-        Halt::Reboot => log::debug!("the guest rebooted"),
-        Halt::PowerOff => log::debug!("the guest powered off"),
-        Halt::Panic => return Err("the guest kernel panicked; its console says why".into()),
+    match stop_result? {
+        ShutdownReason::Reboot => log::debug!("the guest rebooted"),
+        ShutdownReason::PowerOff => log::debug!("the guest powered off"),
+        ShutdownReason::Panic => {
+            return Err("the guest kernel panicked; its console says why".into());
+        }
     }
     Ok(())
 }
 
-fn start_as_told(control: &mut Control, arguments: &Arguments) -> Result<(), Box<dyn Error>> {
+/// Boots or restores a VM at once, if `--config-file` or `--load-snapshot` asks for that.
+fn start_from_flags(control: &mut Control, arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     if let Some(path) = &arguments.config_file {
         control.start_from(path)?;
     }
@@ -130,7 +140,7 @@ fn start_as_told(control: &mut Control, arguments: &Arguments) -> Result<(), Box
     Ok(())
 }
 
-/// The flags that are only another way to make an API request.
+/// Returns the requests for those flags that are only another way to make an API request.
 fn initial_requests(
     arguments: &Arguments,
     level: Option<config::Level>,
@@ -155,7 +165,8 @@ fn initial_requests(
 }
 
 fn record_startup_time(arguments: &Arguments) {
-    let (now, gauges) = (StartTime::now(), &COUNTERS.api_server);
+    let now = StartTime::now();
+    let gauges = &COUNTERS.api_server;
     if let Some(start) = arguments.start_time_us {
         gauges.process_startup_time_us.set(now.wall.saturating_sub(start));
     }

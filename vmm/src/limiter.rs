@@ -1,4 +1,4 @@
-//! Token buckets.
+//! Rate limiting with token buckets, for the virtio devices and the serial console.
 //!
 //! Work is allowed while a bucket is not empty and is paid for afterwards, which may leave the
 //! bucket in debt. So a request larger than the bucket passes, and the long-run rate still holds.
@@ -9,18 +9,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::config;
 
-/// Limits bytes and operations, each on its own.
+/// A rate limiter with one bucket for bytes and one for operations.
 #[derive(Default)]
 pub struct Limiter {
     bytes: Option<Bucket>,
     operations: Option<Bucket>,
 }
 
-/// What is left in each bucket and of its burst, so that a restore refills neither.
+/// A limiter's part of a snapshot: the tokens left in each bucket and in its burst, so that a
+/// restore refills neither.
 #[derive(Serialize, Deserialize)]
 pub struct State([Option<(i64, u64)>; 2]);
 
 impl Limiter {
+    /// Creates a limiter with full buckets. Without a `config` it limits nothing.
     pub fn new(config: Option<&config::RateLimiter>, now: Instant) -> Self {
         let mut limiter = Self::default();
         limiter.update(config, now);
@@ -38,12 +40,13 @@ impl Limiter {
         }
     }
 
-    /// When work may go on, if that is later than `now`.
+    /// Returns the time at which work may go on, if that is later than `now`.
     pub fn blocked_until(&mut self, now: Instant) -> Option<Instant> {
         let buckets = [&mut self.bytes, &mut self.operations];
         buckets.into_iter().flatten().filter_map(|bucket| bucket.empty_until(now)).max()
     }
 
+    /// Returns the buckets' levels, for a snapshot.
     pub fn save(&self) -> State {
         let left = |bucket: &Bucket| {
             (i64::try_from(bucket.level / bucket.period).unwrap_or(i64::MAX), bucket.burst)
@@ -51,15 +54,18 @@ impl Limiter {
         State([&self.bytes, &self.operations].map(|bucket| bucket.as_ref().map(left)))
     }
 
+    /// Sets the buckets to their saved levels.
     pub fn restore(&mut self, state: &State) {
-        for (bucket, left) in [&mut self.bytes, &mut self.operations].into_iter().zip(state.0) {
-            if let Some((bucket, (tokens, burst))) = bucket.as_mut().zip(left) {
-                (bucket.level, bucket.burst) = (i128::from(tokens) * bucket.period, burst);
+        let buckets = [&mut self.bytes, &mut self.operations];
+        for (bucket, saved) in buckets.into_iter().zip(state.0) {
+            if let (Some(bucket), Some((tokens, burst))) = (bucket, saved) {
+                bucket.level = i128::from(tokens) * bucket.period;
+                bucket.burst = burst;
             }
         }
     }
 
-    /// Pays for one operation.
+    /// Takes the tokens for one operation that moved `bytes` bytes.
     pub fn charge(&mut self, bytes: usize) {
         if let Some(bucket) = &mut self.bytes {
             bucket.take(bytes as u64);
@@ -70,29 +76,33 @@ impl Limiter {
     }
 }
 
-/// Counts in fractions of a token, `period` to each, so that no refill is lost to rounding.
+/// One token bucket. Its level counts fractions of a token, `period` to each, so that no refill is
+/// lost to rounding.
 struct Bucket {
     size: i128,
-    /// Nanoseconds to fill an empty bucket.
+    /// The time to fill an empty bucket, in nanoseconds.
     period: i128,
     level: i128,
-    /// Whole tokens that are spent first and never come back.
+    /// The whole tokens that are spent first and never come back.
     burst: u64,
+    /// The time of the last refill.
     filled: Instant,
 }
 
 impl Bucket {
     /// Longer refill times are scaled down to this, which keeps the arithmetic within 128 bits.
-    const LONGEST_MS: u64 = 1 << 40;
+    const MAX_REFILL_MS: u64 = 1 << 40;
 
-    /// A bucket with no size or no refill time is no limit.
+    /// Returns a full bucket, or `None` if `config` has no size or no refill time and so is no
+    /// limit.
     fn new(config: &config::TokenBucket, now: Instant) -> Option<Self> {
         let size = i128::from(config.size);
-        let period = i128::from(config.refill_time.min(Self::LONGEST_MS)) * 1_000_000;
+        let period = i128::from(config.refill_time.min(Self::MAX_REFILL_MS)) * 1_000_000;
         let burst = config.one_time_burst.unwrap_or(0);
         config.limits().then_some(Self { size, period, level: size * period, burst, filled: now })
     }
 
+    /// Refills the bucket. If it still lacks a whole token, returns when it will have one.
     fn empty_until(&mut self, now: Instant) -> Option<Instant> {
         let elapsed = now.saturating_duration_since(self.filled).as_nanos().cast_signed();
         self.filled = self.filled.max(now);
@@ -129,9 +139,10 @@ mod tests {
         }
     }
 
-    /// The bytes that a greedy user moves in `seconds`.
+    /// Returns the bytes that a greedy user moves in `seconds`.
     fn moved(limiter: &mut Limiter, start: Instant, request: usize, seconds: u64) -> u64 {
-        let (mut now, mut total) = (start, 0);
+        let mut now = start;
+        let mut total = 0;
         while now < start + Duration::from_secs(seconds) {
             match limiter.blocked_until(now) {
                 Some(later) => now = later,
@@ -156,7 +167,8 @@ mod tests {
             let mut limiter = Limiter::new(Some(&bandwidth(size, refill, Some(burst))), start);
             let allowed = burst + size + size * 10_000 / refill;
             let moved = moved(&mut limiter, start, request, 10);
-            prop_assert!(moved + 2 >= allowed && moved <= allowed + request as u64);
+            prop_assert!(moved + 2 >= allowed);
+            prop_assert!(moved <= allowed + request as u64);
         }
 
         #[test]

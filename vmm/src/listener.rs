@@ -1,4 +1,4 @@
-//! A listening Unix socket that never blocks.
+//! A listening Unix socket that never blocks. The API, the vsock device and the socket NIC use it.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,11 +10,13 @@ use rustix::net::SocketFlags;
 
 use crate::report::logger::throttled;
 
+/// A non-blocking Unix listener, with the path that it is bound to.
 pub struct Listener {
     socket: UnixListener,
     path: PathBuf,
 }
 
+/// The ways in which binding a socket can fail.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot listen on {0:?}: the path exists; remove it or choose another")]
@@ -24,6 +26,7 @@ pub enum Error {
 }
 
 impl Listener {
+    /// Creates the socket at `path`, which must not exist yet.
     pub fn bind(path: &Path) -> Result<Self, Error> {
         let failed = |error: io::Error| match error.kind() {
             io::ErrorKind::AddrInUse => Error::Exists(path.into()),
@@ -38,11 +41,12 @@ impl Listener {
         Ok(Self { socket, path: path.into() })
     }
 
+    /// Returns the path that the socket is bound to.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// A waiting client, which does not block either.
+    /// Accepts a waiting client, if there is one. The client's socket does not block either.
     pub fn accept(&self) -> Option<UnixStream> {
         match rustix::net::accept_with(&self.socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
             Ok(socket) => Some(socket.into()),
@@ -54,7 +58,8 @@ impl Listener {
         }
     }
 
-    /// For a socket that is replaced before any guest has used it.
+    /// Removes the socket's file. This is for a socket that is replaced or given up before any
+    /// guest has used it.
     pub fn remove(&self) {
         let _ = std::fs::remove_file(&self.path);
     }

@@ -1,3 +1,5 @@
+//! The `bellglass-vmm` program. Its code is in this package's library.
+//!
 //! Rust's own start-up is left out. It parses /proc/self/maps and gives each thread a second stack,
 //! for a handler that the VMM replaces.
 #![no_main]

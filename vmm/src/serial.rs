@@ -1,4 +1,5 @@
-//! The 16550 serial port: output to a sink that may stall, input from standard input.
+//! The 16550 serial port, which is the guest's console. Its output goes to a sink that may stall,
+//! and its input comes from standard input.
 
 use std::convert::Infallible;
 use std::io::{self, Write};
@@ -11,28 +12,31 @@ use serde::{Deserialize, Serialize};
 use vm_superio::Trigger;
 use vm_superio::serial::{SerialEvents, SerialState};
 
-use crate::bus::{Halt, Line, Registers, lock};
+use crate::bus::{BusDevice, InterruptLine, ShutdownReason, lock};
 use crate::config::{RateLimiter, TokenBucket};
 use crate::limiter::Limiter;
-use crate::poll::{self, Bell, Event, Poller, Served};
+use crate::poll::{self, Event, EventFd, EventHandler, Poller};
 use crate::process::terminal;
 use crate::report::{COUNTERS, Sink};
 
-/// How long a guest is held up for a slow reader before its output starts to be dropped.
-const PATIENCE: Duration = Duration::from_millis(100);
+/// The time for which a guest is held up by a slow reader before its output starts to be dropped.
+const WRITE_TIMEOUT: Duration = Duration::from_millis(100);
 const FIFO_LEN: usize = 64;
 
+/// The serial port device, which wraps vm-superio's UART.
 pub struct Serial {
-    uart: Mutex<vm_superio::Serial<Interrupt, Drained, Output>>,
+    uart: Mutex<vm_superio::Serial<Interrupt, InputEvents, Output>>,
     reads_stdin: bool,
 }
 
+/// The serial port's part of a snapshot.
 #[derive(Default, Serialize, Deserialize)]
-pub struct State(#[serde(with = "Mirror")] SerialState);
+pub struct State(#[serde(with = "SerialStateDef")] SerialState);
 
+/// The fields of vm-superio's `SerialState`, repeated so that serde can store them.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "SerialState", deny_unknown_fields)]
-struct Mirror {
+struct SerialStateDef {
     baud_divisor_low: u8,
     baud_divisor_high: u8,
     interrupt_enable: u8,
@@ -46,36 +50,41 @@ struct Mirror {
 }
 
 impl Serial {
+    /// Creates the port with its registers in `state`. It reads standard input only if it writes to
+    /// standard output.
     pub fn new(
         sink: Arc<Sink>,
         limit: Option<TokenBucket>,
-        line: Arc<dyn Line>,
+        line: Arc<dyn InterruptLine>,
         poller: &Poller,
         state: State,
     ) -> io::Result<Self> {
         // Files and /dev/null cannot be watched, and are no console.
         let reads_stdin = sink.is_stdout()
-            && !terminal::is_someone_elses()
+            && !terminal::belongs_to_another_job()
             && poller.watch_input(stdin(), 0).is_ok();
         let limiter =
             Limiter::new(Some(&RateLimiter { bandwidth: limit, ops: None }), Instant::now());
         let output = Output { sink, limiter, stalled: false };
-        let drained = Drained(reads_stdin.then(|| Bell::watched_by(poller, 1)).transpose()?);
-        let uart = vm_superio::Serial::from_state(&state.0, Interrupt(line), drained, output);
+        let input_wanted = if reads_stdin { Some(EventFd::watched_by(poller, 1)?) } else { None };
+        let events = InputEvents(input_wanted);
+        let uart = vm_superio::Serial::from_state(&state.0, Interrupt(line), events, output);
         let uart = Mutex::new(uart.map_err(|error| io::Error::other(error.to_string()))?);
         Ok(Self { uart, reads_stdin })
     }
 
+    /// Returns the port's registers and unread input, for a snapshot.
     pub fn save(&self) -> State {
         State(lock(&self.uart).state())
     }
 
+    /// Returns whether the guest gets the process's standard input.
     pub fn reads_stdin(&self) -> bool {
         self.reads_stdin
     }
 }
 
-impl Registers for Serial {
+impl BusDevice for Serial {
     fn read(&self, offset: u64, data: &mut [u8]) {
         match (u8::try_from(offset), data) {
             (Ok(register), [byte]) => *byte = lock(&self.uart).read(register),
@@ -83,7 +92,7 @@ impl Registers for Serial {
         }
     }
 
-    fn write(&self, offset: u64, data: &[u8]) -> Option<Halt> {
+    fn write(&self, offset: u64, data: &[u8]) -> Option<ShutdownReason> {
         match (u8::try_from(offset), data) {
             // Neither the interrupt nor the output can fail.
             (Ok(register), &[byte]) => _ = lock(&self.uart).write(register, byte),
@@ -93,8 +102,8 @@ impl Registers for Serial {
     }
 }
 
-impl Served for Serial {
-    fn notice(&self, _: Event) {}
+impl EventHandler for Serial {
+    fn on_event(&self, _: Event) {}
 
     /// Reads only what fits in the FIFO. The rest waits in the pipe or terminal.
     fn serve(&self, _: Instant) -> Option<Instant> {
@@ -111,7 +120,7 @@ impl Served for Serial {
     }
 }
 
-struct Interrupt(Arc<dyn Line>);
+struct Interrupt(Arc<dyn InterruptLine>);
 
 impl Trigger for Interrupt {
     type E = Infallible;
@@ -122,10 +131,11 @@ impl Trigger for Interrupt {
     }
 }
 
-/// Asks for more input when the guest has read all that there was.
-struct Drained(Option<Arc<Bell>>);
+/// The UART's event hooks, which ask the event loop for more input when the guest has read all that
+/// there was.
+struct InputEvents(Option<Arc<EventFd>>);
 
-impl SerialEvents for Drained {
+impl SerialEvents for InputEvents {
     fn buffer_read(&self) {
         COUNTERS.uart.read_count.increment();
     }
@@ -135,13 +145,13 @@ impl SerialEvents for Drained {
     fn tx_lost_byte(&self) {}
 
     fn in_buffer_empty(&self) {
-        if let Some(bell) = &self.0 {
-            bell.ring();
+        if let Some(event_fd) = &self.0 {
+            event_fd.signal();
         }
     }
 }
 
-/// Buffers nothing: a byte goes out or is counted as dropped.
+/// The UART's output. It buffers nothing: a byte goes out or is counted as dropped.
 struct Output {
     sink: Arc<Sink>,
     limiter: Limiter,
@@ -155,7 +165,8 @@ impl Write for Output {
             return Ok(bytes.len());
         }
         self.limiter.charge(bytes.len());
-        let written = self.sink.write(bytes, if self.stalled { Duration::ZERO } else { PATIENCE });
+        let written =
+            self.sink.write(bytes, if self.stalled { Duration::ZERO } else { WRITE_TIMEOUT });
         self.stalled = written == 0;
         COUNTERS.uart.write_count.add(written);
         COUNTERS.uart.missed_write_count.add(bytes.len() - written);

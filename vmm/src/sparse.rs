@@ -1,4 +1,4 @@
-//! Files with holes.
+//! Finds and copies the data in sparse files, which is what a snapshot's memory files are.
 
 use std::fs::File;
 use std::io;
@@ -10,9 +10,10 @@ use rustix::io::Errno;
 
 use crate::memory::{MIB, to_usize};
 
-/// The parts of `within` that are not holes.
+/// Returns the parts of `within` that are not holes.
 pub fn extents(file: &File, within: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-    let (mut extents, mut next) = (Vec::new(), within.start);
+    let mut extents = Vec::new();
+    let mut next = within.start;
     loop {
         let start = match seek(file, SeekFrom::Data(next)) {
             Ok(start) if start < within.end => start,

@@ -1,10 +1,11 @@
-//! What the metrics say of API requests.
+//! Records API requests in the metrics: their counts, their latencies and their use of deprecated
+//! fields.
 
 use crate::config::{MachinePatch, MmdsVersion, SnapshotType};
 use crate::control::{Operation, Request, Setting};
 use crate::report::{COUNTERS, Gauge};
 
-/// Whether Firecracker has announced the end of something that the request uses.
+/// Returns whether the request uses something that Firecracker has deprecated.
 pub fn is_deprecated(request: &Request) -> bool {
     match request {
         Request::Configure(Setting::Vsock(vsock)) => vsock.vsock_id.is_some(),
@@ -18,6 +19,7 @@ pub fn is_deprecated(request: &Request) -> bool {
     }
 }
 
+/// Returns the gauge that records how long this kind of request takes, if there is one.
 pub fn latency_gauge(request: &Request) -> Option<&'static Gauge> {
     let latencies = &COUNTERS.latencies_us;
     match request {
@@ -32,10 +34,12 @@ pub fn latency_gauge(request: &Request) -> Option<&'static Gauge> {
     }
 }
 
+/// Adds one finished request to the counters of its route.
 pub fn count(method: &str, path: &[&str], succeeded: bool, deprecated: bool) {
     COUNTERS.deprecated_api.deprecated_http_api_calls.add(deprecated.into());
-    let (get, put, patch) =
-        (&COUNTERS.get_api_requests, &COUNTERS.put_api_requests, &COUNTERS.patch_api_requests);
+    let get = &COUNTERS.get_api_requests;
+    let put = &COUNTERS.put_api_requests;
+    let patch = &COUNTERS.patch_api_requests;
     let (requests, failures) = match (method, path.first().copied().unwrap_or_default()) {
         ("GET", "") => return get.instance_info_count.increment(),
         ("GET", "machine-config") => return get.machine_cfg_count.increment(),

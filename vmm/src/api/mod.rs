@@ -1,4 +1,8 @@
-//! Firecracker's HTTP API, on a thread that can do little but talk to its clients.
+//! Serves Firecracker's HTTP API, on a thread whose seccomp filter allows little but talking to
+//! clients.
+//!
+//! `server` handles the connections and `routes` parses each request. The main thread carries the
+//! request out, in [`crate::control`].
 
 mod accounting;
 pub mod routes;
@@ -18,12 +22,14 @@ use crate::listener::Listener;
 use crate::mmds;
 use crate::process::threads::{self, Role};
 
+/// A handle on the API thread.
 pub struct Api {
-    /// Held from reading a request to writing its response.
+    /// The API thread holds this lock from reading a request to writing its response.
     busy: Arc<Mutex<()>>,
 }
 
 impl Api {
+    /// Starts the API thread, which passes each request to `mailbox`.
     pub fn spawn(listener: Listener, body_limit: usize, mailbox: Mailbox) -> io::Result<Self> {
         let busy = Arc::new(Mutex::new(()));
         let mut server = Server::new(listener, body_limit)?;
@@ -38,17 +44,21 @@ impl Api {
         Ok(Self { busy })
     }
 
-    /// Lets the response to the last request go out, even if that request ended the guest.
+    /// Waits for the response to the last request to go out, even if that request ended the guest.
+    /// No request is served afterwards.
     pub fn finish(self) {
         std::mem::forget(lock(&self.busy));
     }
 }
 
+/// Parses one request, waits for the main thread to carry it out, and builds the response.
 fn respond(request: &http::Request, mailbox: &Mailbox) -> Response {
     let http::Request { method, path, .. } = request;
     log::debug!("API request: {method} {path}");
     let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).collect();
-    let (start, mut deprecated, mut latency) = (Instant::now(), false, None);
+    let start = Instant::now();
+    let mut deprecated = false;
+    let mut latency = None;
     let reply = routes::parse(method, &segments, request.body)
         .map_err(control::Error::from)
         .and_then(|request| {
@@ -61,7 +71,9 @@ fn respond(request: &http::Request, mailbox: &Mailbox) -> Response {
     let response = match reply {
         Ok(Some(document)) => Response::json(Status::Ok, &document),
         Ok(None) => {
-            latency.inspect(|gauge| gauge.set_micros(start.elapsed()));
+            if let Some(gauge) = latency {
+                gauge.set_micros(start.elapsed());
+            }
             Response::empty()
         }
         Err(error) => {

@@ -1,4 +1,4 @@
-//! From a method, a path and a body to a request.
+//! The API's routes, which turn a method, a path and a JSON body into a [`Request`].
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -39,6 +39,7 @@ struct StatisticsPatch {
     stats_polling_interval_s: u16,
 }
 
+/// Returns the request that a route stands for. `path` holds the path's segments.
 pub fn parse(method: &str, path: &[&str], body: &[u8]) -> Result<Request, Invalid> {
     if let Some(feature) = unsupported(method, path) {
         return Err(Invalid(format!("{feature} is unsupported")));
@@ -62,9 +63,8 @@ pub fn parse(method: &str, path: &[&str], body: &[u8]) -> Result<Request, Invali
         ("PUT", ["boot-source"]) => Configure(Setting::Boot(json(body)?)),
         ("PUT", ["cpu-config"]) => Configure(Setting::Cpu(json(body)?)),
         ("PUT", ["drives", id]) => {
-            Configure(Setting::Drive(identified(body, id, |drive: &config::Drive| {
-                &drive.drive_id
-            })?))
+            let drive = json_with_id(body, id, |drive: &config::Drive| &drive.drive_id)?;
+            Configure(Setting::Drive(drive))
         }
         ("PUT", ["entropy"]) => Configure(Setting::Entropy(json(body)?)),
         ("PUT", ["logger"]) => Configure(Setting::Logger(json(body)?)),
@@ -73,7 +73,8 @@ pub fn parse(method: &str, path: &[&str], body: &[u8]) -> Result<Request, Invali
         ("PUT", ["mmds"]) => Request::PutMetadata(json(body)?),
         ("PUT", ["mmds", "config"]) => Configure(Setting::Mmds(json(body)?)),
         ("PUT", ["network-interfaces", id]) => {
-            Configure(Setting::Nic(identified(body, id, |nic: &config::Nic| &nic.iface_id)?))
+            let nic = json_with_id(body, id, |nic: &config::Nic| &nic.iface_id)?;
+            Configure(Setting::Nic(nic))
         }
         ("PUT", ["serial"]) => Configure(Setting::Serial(json(body)?)),
         ("PUT", ["snapshot", "create"]) => Operate(Operation::CreateSnapshot(json(body)?)),
@@ -81,16 +82,16 @@ pub fn parse(method: &str, path: &[&str], body: &[u8]) -> Result<Request, Invali
         ("PUT", ["vsock"]) => Configure(Setting::Vsock(json(body)?)),
 
         ("PATCH", ["balloon"]) => {
-            Operate(Operation::ResizeBalloon { amount_mib: json::<BalloonPatch>(body)?.amount_mib })
+            let BalloonPatch { amount_mib } = json(body)?;
+            Operate(Operation::ResizeBalloon { amount_mib })
         }
         ("PATCH", ["balloon", "statistics"]) => {
             let seconds = json::<StatisticsPatch>(body)?.stats_polling_interval_s;
             Operate(Operation::SetStatisticsInterval { seconds })
         }
         ("PATCH", ["drives", id]) => {
-            Operate(Operation::PatchDrive(identified(body, id, |patch: &config::DrivePatch| {
-                &patch.drive_id
-            })?))
+            let patch = json_with_id(body, id, |patch: &config::DrivePatch| &patch.drive_id)?;
+            Operate(Operation::PatchDrive(patch))
         }
         ("PATCH", ["machine-config"]) => {
             let patch = json(body)?;
@@ -99,9 +100,8 @@ pub fn parse(method: &str, path: &[&str], body: &[u8]) -> Result<Request, Invali
         }
         ("PATCH", ["mmds"]) => Request::PatchMetadata(json(body)?),
         ("PATCH", ["network-interfaces", id]) => {
-            Operate(Operation::PatchNic(identified(body, id, |patch: &config::NicPatch| {
-                &patch.iface_id
-            })?))
+            let patch = json_with_id(body, id, |patch: &config::NicPatch| &patch.iface_id)?;
+            Operate(Operation::PatchNic(patch))
         }
         ("PATCH", ["vm"]) => match json::<VmPatch>(body)?.state {
             VmState::Paused => Operate(Operation::Pause),
@@ -111,7 +111,7 @@ pub fn parse(method: &str, path: &[&str], body: &[u8]) -> Result<Request, Invali
     })
 }
 
-/// Firecracker's routes that are left out on purpose.
+/// Returns the feature's name if the route is one of Firecracker's that is left out on purpose.
 fn unsupported(method: &str, path: &[&str]) -> Option<&'static str> {
     match (method, path) {
         (_, ["pmem", ..]) => Some("pmem"),
@@ -127,8 +127,8 @@ fn json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Invalid> {
     serde_json::from_slice(body).map_err(|error| Invalid(format!("invalid body: {error}")))
 }
 
-/// A body that repeats the id from the path.
-fn identified<T: DeserializeOwned>(
+/// Parses a body that must repeat the `id` from the path.
+fn json_with_id<T: DeserializeOwned>(
     body: &[u8],
     id: &str,
     id_of: fn(&T) -> &String,

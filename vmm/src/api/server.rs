@@ -1,4 +1,6 @@
-//! The API's connections. None can hold up another, and none is ever closed for being idle.
+//! The API's socket server, which reads HTTP requests from several clients on one thread.
+//!
+//! No client can hold up another, and none is ever closed for being idle.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -10,12 +12,13 @@ use crate::http::{self, Parsed, Request, Response, Status};
 use crate::listener::Listener;
 use crate::poll::Poller;
 
-const MOST_CLIENTS: usize = 10;
-/// Steps that one client may take before the others have their turn.
-const TURN: usize = 16;
+const MAX_CLIENTS: usize = 10;
+/// The number of steps that one client may take before the others are served.
+const STEPS_PER_PASS: usize = 16;
 
 type Handler<'a> = &'a mut dyn FnMut(&Request) -> Response;
 
+/// The API's listening socket and its connected clients.
 pub struct Server {
     listener: Listener,
     poller: Poller,
@@ -25,28 +28,31 @@ pub struct Server {
 }
 
 impl Server {
+    /// Creates a server that refuses request bodies of more than `body_limit` bytes.
     pub fn new(listener: Listener, body_limit: usize) -> io::Result<Self> {
         let poller = Poller::new()?;
         poller.watch_input(&listener, 0)?;
         Ok(Self { listener, poller, body_limit, clients: Vec::new(), has_more_work: false })
     }
 
-    /// With so few sockets it is simplest not to ask which one is ready.
+    /// Blocks until a socket may have work. With so few sockets it is simplest not to ask which one
+    /// is ready.
     pub fn wait(&self) -> io::Result<()> {
         self.poller.wait(self.has_more_work.then(Instant::now), drop)
     }
 
+    /// Serves every client for a bounded number of steps, and accepts new clients. Never blocks.
     pub fn serve(&mut self, handler: Handler) {
         self.serve_clients(handler);
         while let Some(mut stream) = self.listener.accept() {
-            if self.clients.len() == MOST_CLIENTS {
-                // One may have left since, but before this one came.
+            if self.clients.len() == MAX_CLIENTS {
+                // A client may have left after the pass above, but before this one came.
                 self.serve_clients(handler);
             }
-            if self.clients.len() < MOST_CLIENTS && self.poller.watch_stream(&stream, 0).is_ok() {
+            if self.clients.len() < MAX_CLIENTS && self.poller.watch_stream(&stream, 0).is_ok() {
                 self.clients.push(Client::new(stream));
             } else {
-                let problem = format!("too many connections; the limit is {MOST_CLIENTS}");
+                let problem = format!("too many connections; the limit is {MAX_CLIENTS}");
                 let _ = stream.write(&failure(Status::Unavailable, &problem));
             }
         }
@@ -55,7 +61,7 @@ impl Server {
     fn serve_clients(&mut self, handler: Handler) {
         self.has_more_work = false;
         self.clients.retain_mut(|client| {
-            match (0..TURN).try_for_each(|_| client.step(self.body_limit, handler)) {
+            match (0..STEPS_PER_PASS).try_for_each(|_| client.step(self.body_limit, handler)) {
                 Ok(()) => {
                     self.has_more_work = true;
                     true
@@ -69,10 +75,10 @@ impl Server {
 struct Client {
     stream: UnixStream,
     input: Vec<u8>,
-    /// No request is read until the response before it has gone.
+    /// The unsent part of a response. No request is read until it has gone.
     output: Vec<u8>,
     sent_continue: bool,
-    /// The rest of an oversized request, which is read and thrown away.
+    /// The number of bytes left of an oversized request, which are read and thrown away.
     excess: usize,
     closing: bool,
 }
@@ -89,7 +95,7 @@ impl Client {
         }
     }
 
-    /// Makes some progress. Any error but `WouldBlock` ends the connection.
+    /// Writes, reads or answers once. Any error but `WouldBlock` ends the connection.
     fn step(&mut self, body_limit: usize, handler: Handler) -> io::Result<()> {
         if !self.output.is_empty() {
             return self.write();
@@ -103,7 +109,8 @@ impl Client {
 
         match http::parse(&self.input, body_limit) {
             Ok(Parsed::Whole { request, len }) => {
-                (self.closing, self.sent_continue) = (request.is_last, false);
+                self.closing = request.is_last;
+                self.sent_continue = false;
                 self.output = handler(&request).into_bytes(self.closing);
                 self.input.drain(..len);
             }
@@ -119,7 +126,8 @@ impl Client {
                 self.output = Response::json(Status::BadRequest, &body).into_bytes(false);
             }
         }
-        // At once, since the main thread waits for this turn to end before it exits.
+        // The response is written at once, since the main thread waits only for this pass to end
+        // before it exits.
         self.write()
     }
 

@@ -1,4 +1,5 @@
-//! CPU templates: changes to the CPUID and the MSRs that a guest sees.
+//! The configuration of CPU templates, which change the CPUID and the MSRs that a guest sees.
+//! `x86::cpu` applies them.
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -6,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Invalid, ensure, keywords, or_default};
 
 keywords! {
+    /// The name of one of Firecracker's built-in CPU templates.
     #[derive(Default)]
     CpuTemplate {
         #[default] None = "None", C3 = "C3", T2 = "T2", T2S = "T2S", T2CL = "T2CL", T2A = "T2A",
@@ -13,11 +15,13 @@ keywords! {
 }
 
 impl CpuTemplate {
+    /// Returns whether no template is named.
     pub fn is_none(&self) -> bool {
         *self == Self::None
     }
 }
 
+/// A custom CPU template, which is the body of `PUT /cpu-config`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct CpuConfig {
@@ -34,10 +38,12 @@ pub struct CpuConfig {
 }
 
 impl CpuConfig {
+    /// Creates a template from changes to the CPUID and to MSRs.
     pub fn new(cpuid_modifiers: Vec<LeafModifier>, msr_modifiers: Vec<MsrModifier>) -> Self {
         Self { cpuid_modifiers, msr_modifiers, ..Self::default() }
     }
 
+    /// Refuses Arm's fields, and bitmaps that are too wide for a CPUID register.
     pub fn check(&self) -> Result<(), Invalid> {
         ensure!(
             self.reg_modifiers.is_none() && self.vcpu_features.is_none(),
@@ -50,6 +56,7 @@ impl CpuConfig {
     }
 }
 
+/// The changes to one CPUID leaf and subleaf.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LeafModifier {
@@ -60,6 +67,7 @@ pub struct LeafModifier {
     pub modifiers: Vec<RegisterModifier>,
 }
 
+/// A change to one register of a CPUID leaf.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RegisterModifier {
@@ -68,9 +76,11 @@ pub struct RegisterModifier {
 }
 
 keywords! {
+    /// One of the four registers that the CPUID instruction fills.
     Register { Eax = "eax", Ebx = "ebx", Ecx = "ecx", Edx = "edx" }
 }
 
+/// A change to one model-specific register (MSR).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MsrModifier {
@@ -78,7 +88,7 @@ pub struct MsrModifier {
     pub bitmap: Bitmap,
 }
 
-/// An integer in a string: hexadecimal, binary or decimal.
+/// An integer that is written as a JSON string, in hexadecimal, binary or decimal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Number(pub u32);
@@ -104,7 +114,7 @@ impl From<Number> for String {
     }
 }
 
-/// Bits to set (`1`), clear (`0`) or keep (`x`), as in `"0b1x_x0"`.
+/// A mask of bits to set (`1`), clear (`0`) or keep (`x`), written as in `"0b1x_x0"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Bitmap {
@@ -114,6 +124,7 @@ pub struct Bitmap {
 }
 
 impl Bitmap {
+    /// Returns `value` with the mask's bits set and cleared.
     pub fn apply(self, value: u64) -> u64 {
         value & !self.clear | self.set
     }
@@ -124,8 +135,8 @@ impl TryFrom<String> for Bitmap {
 
     fn try_from(text: String) -> Result<Self, Invalid> {
         let mut bitmap = Self { set: 0, clear: 0, width: 0 };
-        for symbol in text.strip_prefix("0b").unwrap_or(&text).bytes().filter(|&byte| byte != b'_')
-        {
+        let symbols = text.strip_prefix("0b").unwrap_or(&text);
+        for symbol in symbols.bytes().filter(|&byte| byte != b'_') {
             ensure!(
                 b"01xX".contains(&symbol) && bitmap.width < 64,
                 "{text:?} is not a bitmap: write 0b and up to 64 of 0, 1 and x"
@@ -162,9 +173,10 @@ impl TryFrom<String> for Capability {
 
     fn try_from(text: String) -> Result<Self, Invalid> {
         let waived = text.strip_prefix('!');
-        let number = (waived.unwrap_or(&text).parse()).map_err(|_| {
-            Invalid(format!("{text:?} is not a capability like \"171\" or \"!171\""))
-        })?;
+        let digits = waived.unwrap_or(&text);
+        let Ok(number) = digits.parse() else {
+            return Err(Invalid(format!("{text:?} is not a capability like \"171\" or \"!171\"")));
+        };
         Ok(Self { number, required: waived.is_none() })
     }
 }
@@ -186,8 +198,14 @@ mod tests {
     fn a_bitmap_sets_clears_and_keeps() {
         let bitmap = Bitmap::try_from("0b1_0xx".to_owned()).unwrap();
         assert_eq!(bitmap.apply(0b1_0101), 0b1_1001);
-        assert!(Bitmap::try_from("0b12".to_owned()).is_err());
-        assert!(Bitmap::try_from(format!("0b{}", "x".repeat(65))).is_err());
+    }
+
+    #[test]
+    fn a_bitmap_with_another_symbol_or_too_many_bits_is_refused() {
+        for text in ["0b12".to_owned(), format!("0b{}", "x".repeat(65))] {
+            let error = Bitmap::try_from(text).unwrap_err().0;
+            assert!(error.contains("is not a bitmap"), "{error}");
+        }
     }
 
     #[test]
@@ -195,8 +213,13 @@ mod tests {
         for text in ["0x10a", "0b100001010", "266"] {
             assert_eq!(Number::try_from(text.to_owned()), Ok(Number(266)));
         }
+    }
+
+    #[test]
+    fn text_that_is_no_32_bit_number_is_refused() {
         for text in ["", "0x", "0x100000000", "é", "-1"] {
-            assert!(Number::try_from(text.to_owned()).is_err(), "{text}");
+            let error = Number::try_from(text.to_owned()).unwrap_err().0;
+            assert!(error.contains("is not a 32-bit number"), "{error}");
         }
     }
 

@@ -1,4 +1,4 @@
-//! The virtio devices.
+//! The configuration of the virtio devices, of their rate limiters and of the metadata service.
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Invalid, ensure, keywords, or_default};
 
+/// A device's limits on bytes and on operations. [`crate::limiter`] enforces them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RateLimiter {
@@ -15,40 +16,49 @@ pub struct RateLimiter {
 }
 
 impl RateLimiter {
-    /// The limits after a PATCH: an absent bucket stays, and an empty one goes.
+    /// Returns the limits after a PATCH: a bucket that the patch omits stays, and an empty one is
+    /// removed.
     pub fn patched(current: Option<Self>, patch: Option<Self>) -> Option<Self> {
-        let (current, patch) = (current.unwrap_or_default(), patch.unwrap_or_default());
+        let current = current.unwrap_or_default();
+        let patch = patch.unwrap_or_default();
         let bandwidth = patch.bandwidth.or(current.bandwidth).filter(TokenBucket::limits);
         let ops = patch.ops.or(current.ops).filter(TokenBucket::limits);
         (bandwidth.is_some() || ops.is_some()).then_some(Self { bandwidth, ops })
     }
 }
 
+/// A rate limit of `size` tokens in each `refill_time`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TokenBucket {
     pub size: u64,
+    /// Extra tokens that are spent first and never refilled.
     pub one_time_burst: Option<u64>,
-    /// In milliseconds.
+    /// The time to fill an empty bucket, in milliseconds.
     pub refill_time: u64,
 }
 
 impl TokenBucket {
+    /// Returns whether the bucket limits anything. A size or a refill time of zero means no limit.
     pub fn limits(&self) -> bool {
         self.size > 0 && self.refill_time > 0
     }
 }
 
 keywords! {
+    /// Whether a drive offers the guest a flush command (`Writeback`) or not (`Unsafe`).
     #[derive(Default)]
     CacheType { #[default] Unsafe = "Unsafe", Writeback = "Writeback" }
 }
 
 keywords! {
+    /// Whether a drive's requests wait for the host one at a time (`Sync`) or several at once
+    /// (`Async`).
     #[derive(Default)]
     IoEngine { #[default] Sync = "Sync", Async = "Async" }
 }
 
+/// A block device, which is the body of `PUT /drives/{id}`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Drive {
@@ -64,13 +74,16 @@ pub struct Drive {
     pub rate_limiter: Option<RateLimiter>,
     #[serde(default, deserialize_with = "or_default")]
     pub io_engine: IoEngine,
-    /// Left out when false, for clients that predate it.
+    /// Whether the guest may discard sectors. The field is left out when false, for clients that
+    /// predate it.
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "std::ops::Not::not")]
     pub discard: bool,
+    /// Firecracker's vhost-user socket, which is refused.
     pub socket: Option<PathBuf>,
 }
 
 impl Drive {
+    /// Refuses a drive whose fields are unsupported or contradict each other.
     pub fn check(&self) -> Result<(), Invalid> {
         let id = &self.drive_id;
         ensure!(self.socket.is_none(), "drive {id:?}: vhost-user (socket) is unsupported");
@@ -79,7 +92,7 @@ impl Drive {
             !(self.discard && self.is_read_only),
             "drive {id:?} is read-only, so it cannot have discard"
         );
-        // It becomes part of the kernel's command line.
+        // The partuuid becomes part of the kernel's command line.
         ensure!(
             self.partuuid.iter().flat_map(|uuid| uuid.bytes()).all(|byte| byte.is_ascii_graphic()),
             "drive {id:?}: a partuuid has no spaces or special characters"
@@ -88,6 +101,7 @@ impl Drive {
     }
 }
 
+/// The body of `PATCH /drives/{id}`.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DrivePatch {
@@ -96,16 +110,18 @@ pub struct DrivePatch {
     pub rate_limiter: Option<RateLimiter>,
 }
 
+/// A network interface, which is the body of `PUT /network-interfaces/{id}`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Nic {
     pub iface_id: String,
+    /// The name of the host's TAP device.
     pub host_dev_name: Option<String>,
-    /// In place of a TAP device: a Unix socket to listen on for a user-space network stack.
+    /// A Unix socket to listen on for a user-space network stack, in place of a TAP device.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uds_path: Option<PathBuf>,
     pub guest_mac: Option<Mac>,
-    /// Tells the guest not to check the TCP and UDP checksums of frames from `uds_path`.
+    /// Whether the guest is told not to check the TCP and UDP checksums of frames from `uds_path`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub skip_checksums: bool,
     pub mtu: Option<u16>,
@@ -114,6 +130,7 @@ pub struct Nic {
 }
 
 impl Nic {
+    /// Refuses an interface that has not exactly one back end, or whose options do not fit it.
     pub fn check(&self) -> Result<(), Invalid> {
         let id = &self.iface_id;
         ensure!(
@@ -129,6 +146,7 @@ impl Nic {
     }
 }
 
+/// The body of `PATCH /network-interfaces/{id}`.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NicPatch {
@@ -137,6 +155,7 @@ pub struct NicPatch {
     pub tx_rate_limiter: Option<RateLimiter>,
 }
 
+/// An Ethernet address, written as in `06:00:00:00:00:01`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Mac(pub [u8; 6]);
@@ -150,8 +169,10 @@ impl TryFrom<String> for Mac {
             u8::from_str_radix(part, 16).ok().filter(|_| is_hex)
         };
         let octets: Option<Vec<u8>> = text.split(':').map(octet).collect();
-        (octets.and_then(|octets| octets.try_into().ok()).map(Self))
-            .ok_or_else(|| Invalid(format!("{text:?} is not a MAC address like 06:00:00:00:00:01")))
+        match octets.and_then(|octets| octets.try_into().ok()) {
+            Some(octets) => Ok(Self(octets)),
+            None => Err(Invalid(format!("{text:?} is not a MAC address like 06:00:00:00:00:01"))),
+        }
     }
 }
 
@@ -161,10 +182,11 @@ impl From<Mac> for String {
     }
 }
 
+/// The vsock device, which is the body of `PUT /vsock`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Vsock {
-    /// Deprecated, and means nothing: there is only one device.
+    /// This id is deprecated and has no effect, since there is only one device.
     #[serde(skip_serializing)]
     pub vsock_id: Option<String>,
     pub guest_cid: u32,
@@ -172,6 +194,7 @@ pub struct Vsock {
 }
 
 impl Vsock {
+    /// Refuses a reserved context id.
     pub fn check(&self) -> Result<(), Invalid> {
         let cid = self.guest_cid;
         ensure!(cid >= 3, "guest_cid is {cid}, but 0 to 2 are reserved; use 3 or more");
@@ -180,12 +203,14 @@ impl Vsock {
     }
 }
 
+/// The entropy device, which is the body of `PUT /entropy`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entropy {
     pub rate_limiter: Option<RateLimiter>,
 }
 
+/// The balloon device, which is the body of `PUT /balloon`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Balloon {
@@ -200,8 +225,11 @@ pub struct Balloon {
 }
 
 impl Balloon {
+    /// Refuses a balloon that is larger than the guest's memory, or that asks for free page
+    /// hinting.
     pub fn check(&self, machine: &super::Machine) -> Result<(), Invalid> {
-        let (amount, memory) = (self.amount_mib, machine.mem_size_mib);
+        let amount = self.amount_mib;
+        let memory = machine.mem_size_mib;
         ensure!(
             u64::from(amount) <= memory,
             "the balloon's amount_mib is {amount}, but the guest has only {memory} MiB"
@@ -215,10 +243,12 @@ impl Balloon {
 }
 
 keywords! {
+    /// The version of the metadata service. `V2` requires a session token, and `V1` does not.
     #[derive(Default)]
     MmdsVersion { #[default] V1 = "V1", V2 = "V2" }
 }
 
+/// The metadata service's settings, which are the body of `PUT /mmds/config`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Mmds {
@@ -231,10 +261,12 @@ pub struct Mmds {
 }
 
 impl Mmds {
+    /// Returns the address at which the guest finds the service.
     pub fn address(&self) -> Ipv4Addr {
         self.ipv4_address.unwrap_or(Ipv4Addr::new(169, 254, 169, 254))
     }
 
+    /// Refuses settings that name no interface, or an address that is not link-local.
     pub fn check(&self) -> Result<(), Invalid> {
         ensure!(!self.network_interfaces.is_empty(), "network_interfaces must name an interface");
         let address = self.address();

@@ -1,4 +1,4 @@
-//! The config file, and the other JSON files that people write.
+//! Reads the file of `--config-file`, and the other JSON files that people write by hand.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -12,7 +12,7 @@ use serde_json::error::Category;
 
 use super::*;
 
-const LARGEST_FILE: u64 = 16 << 20;
+const MAX_FILE_LEN: u64 = 16 << 20;
 
 const SECTIONS: [&str; 13] = [
     "balloon",
@@ -30,7 +30,7 @@ const SECTIONS: [&str; 13] = [
     "vsock",
 ];
 
-/// A whole VM. Also the reply to `GET /vm/config`.
+/// The configuration of a whole VM, as the config file holds it and as `GET /vm/config` returns it.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct VmConfig {
@@ -60,6 +60,7 @@ fn null<T, S: serde::Serializer>(_: &T, serializer: S) -> Result<S::Ok, S::Error
     serializer.serialize_none()
 }
 
+/// The ways in which reading a JSON file can fail.
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
     #[error("cannot read {0:?}: {1}")]
@@ -69,7 +70,7 @@ pub enum FileError {
 }
 
 impl VmConfig {
-    /// Also returns the top-level keys that mean nothing here, which Firecracker lets pass.
+    /// Reads a config file. Also returns its unknown top-level keys, which Firecracker lets pass.
     pub fn read(path: &Path) -> Result<(Self, Vec<String>), FileError> {
         let text = read_text(path)?;
         Self::parse(&text).map_err(|problem| FileError::Content(path.into(), problem))
@@ -77,7 +78,8 @@ impl VmConfig {
 
     fn parse(text: &str) -> Result<(Self, Vec<String>), String> {
         let keys: BTreeMap<String, IgnoredAny> = from_json(text)?;
-        let unknown: Vec<_> = keys.into_keys().filter(|key| !SECTIONS.contains(&&**key)).collect();
+        let unknown: Vec<_> =
+            keys.into_keys().filter(|key| !SECTIONS.contains(&key.as_str())).collect();
         let letters = |key: &str| key.replace(['-', '_', ' '], "").to_lowercase();
         for key in &unknown {
             if let Some(meant) = SECTIONS.iter().find(|section| letters(section) == letters(key)) {
@@ -96,6 +98,7 @@ impl VmConfig {
     }
 }
 
+/// Reads a JSON file of bounded size, in UTF-8 or UTF-16.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, FileError> {
     from_json(&read_text(path)?).map_err(|problem| FileError::Content(path.into(), problem))
 }
@@ -110,11 +113,11 @@ fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, String> {
 fn read_text(path: &Path) -> Result<String, FileError> {
     let mut bytes = Vec::with_capacity(4096);
     File::open(path)
-        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
+        .and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes))
         .map_err(|error| FileError::Read(path.into(), error))?;
     let problem = |text: String| FileError::Content(path.into(), text);
-    if bytes.len() as u64 > LARGEST_FILE {
-        return Err(problem(format!("the file is larger than {} MiB", LARGEST_FILE >> 20)));
+    if bytes.len() as u64 > MAX_FILE_LEN {
+        return Err(problem(format!("the file is larger than {} MiB", MAX_FILE_LEN >> 20)));
     }
     decode(bytes).ok_or_else(|| problem("the file is not text; save it as UTF-8".into()))
 }
@@ -207,7 +210,8 @@ mod tests {
 
         #[test]
         fn a_cut_file_is_never_accepted(len in 0..SAMPLE.len()) {
-            prop_assert!(read(&SAMPLE.as_bytes()[..len]).is_err());
+            let result = read(&SAMPLE.as_bytes()[..len]);
+            prop_assert!(matches!(result, Err(FileError::Content(..))), "{:?}", result);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The machine's shape, and what it boots.
+//! The configuration of the guest's vCPUs, its memory and its boot source.
 
 use std::path::PathBuf;
 
@@ -6,15 +6,18 @@ use serde::{Deserialize, Serialize};
 
 use super::{CpuTemplate, Invalid, ensure, keywords, or_default};
 
+/// The largest number of vCPUs that a guest can have.
 pub const MAX_VCPUS: u8 = 32;
-/// The most that KVM takes in one memory slot.
+/// The largest size of guest memory, which is the most that KVM takes in one memory slot.
 const MAX_MEMORY_MIB: u64 = (8 << 20) - 1;
 
 keywords! {
+    /// The kind of huge pages that back the guest's memory. `Explicit` takes them from hugetlbfs.
     #[derive(Default)]
     HugePages { #[default] None = "None", Transparent = "Transparent", Explicit = "2M" }
 }
 
+/// The guest's vCPUs and memory, which are the body of `PUT /machine-config`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Machine {
@@ -48,6 +51,7 @@ impl Default for Machine {
 }
 
 impl Machine {
+    /// Refuses a number of vCPUs or a size of memory that cannot be run.
     pub fn check(&self) -> Result<(), Invalid> {
         let Self { vcpu_count, mem_size_mib, .. } = self;
         ensure!(
@@ -70,6 +74,7 @@ impl Machine {
     }
 }
 
+/// The body of `PATCH /machine-config`.
 #[derive(Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MachinePatch {
@@ -82,6 +87,7 @@ pub struct MachinePatch {
 }
 
 impl MachinePatch {
+    /// Returns `machine` with the fields that this patch names replaced.
     pub fn applied_to(&self, machine: &Machine) -> Machine {
         Machine {
             vcpu_count: self.vcpu_count.unwrap_or(machine.vcpu_count),
@@ -94,6 +100,7 @@ impl MachinePatch {
     }
 }
 
+/// The kernel to boot, which is the body of `PUT /boot-source`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct BootSource {

@@ -1,6 +1,8 @@
-//! What can be configured, in Firecracker's shapes. The API and the config file share these.
+//! The types of everything that can be configured, in Firecracker's JSON shapes. The API and the
+//! config file share them.
 //!
-//! Only checks that need nothing but the value itself are made here.
+//! Only checks that need nothing but the value itself are made here. [`crate::resources`] makes the
+//! rest.
 
 mod cpu;
 mod devices;
@@ -21,6 +23,7 @@ pub use snapshot::*;
 #[error("{0}")]
 pub struct Invalid(pub String);
 
+/// Returns an [`Invalid`] with the formatted message, unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {

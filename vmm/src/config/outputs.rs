@@ -1,4 +1,4 @@
-//! Where logs, metrics and the console go.
+//! The configuration of the VMM's outputs: the log, the metrics and the serial console.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -9,6 +9,7 @@ use serde::Deserialize;
 use super::{TokenBucket, keywords, or_default};
 
 keywords! {
+    /// The least severe kind of message that is logged.
     Level {
         Off = "Off", Error = "Error", Warning = "Warning" | "Warn", Info = "Info",
         Debug = "Debug", Trace = "Trace",
@@ -28,6 +29,7 @@ impl From<Level> for LevelFilter {
     }
 }
 
+/// The body of `PUT /logger`. A field that is absent keeps its earlier value.
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Logger {
@@ -38,6 +40,7 @@ pub struct Logger {
     pub module: Option<String>,
 }
 
+/// The body of `PUT /metrics`.
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Metrics {
@@ -47,6 +50,7 @@ pub struct Metrics {
     pub properties: Option<BTreeMap<String, String>>,
 }
 
+/// The body of `PUT /serial`.
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Serial {

@@ -1,4 +1,4 @@
-//! Taking and loading snapshots.
+//! The bodies of the requests that create and load snapshots.
 
 use std::path::{Path, PathBuf};
 
@@ -7,10 +7,13 @@ use serde::Deserialize;
 use super::{Invalid, keywords, or_default};
 
 keywords! {
+    /// Whether a snapshot holds all of the guest's memory, or only the pages changed since the last
+    /// one.
     #[derive(Default)]
     SnapshotType { #[default] Full = "Full", Diff = "Diff" }
 }
 
+/// The body of `PUT /snapshot/create`.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SnapshotCreate {
@@ -18,14 +21,16 @@ pub struct SnapshotCreate {
     pub mem_file_path: PathBuf,
     #[serde(default, deserialize_with = "or_default")]
     pub snapshot_type: SnapshotType,
-    /// On unless it is turned off.
+    /// Whether the snapshot and the drives are synced to storage. The default is true.
     pub sync_snapshot_files: Option<bool>,
 }
 
 keywords! {
+    /// Whether a restored guest's memory is a mapped file, or is served through userfaultfd.
     BackendType { File = "File", Uffd = "Uffd" }
 }
 
+/// The source of a restored guest's memory: a file, or the socket of a page fault handler.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MemoryBackend {
@@ -34,10 +39,12 @@ pub struct MemoryBackend {
 }
 
 keywords! {
+    /// The kind of huge pages for a restored guest. `Snapshot` keeps the kind that was saved.
     #[derive(Default)]
     PagesOnLoad { #[default] Snapshot = "Snapshot", None = "None", Transparent = "Transparent", Explicit = "2M" }
 }
 
+/// The body of `PUT /snapshot/load`.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SnapshotLoad {
@@ -52,6 +59,7 @@ pub struct SnapshotLoad {
     /// The older name of `track_dirty_pages`.
     #[serde(default, deserialize_with = "or_default")]
     pub enable_diff_snapshots: bool,
+    /// Whether the guest's clock moves on by the time since the snapshot was taken.
     #[serde(default, deserialize_with = "or_default")]
     pub clock_realtime: bool,
     #[serde(default, deserialize_with = "or_default")]
@@ -61,12 +69,13 @@ pub struct SnapshotLoad {
     #[serde(default, deserialize_with = "or_default")]
     pub drive_overrides: Vec<DriveOverride>,
     pub vsock_override: Option<VsockOverride>,
-    /// Offsets and lengths in the memory file.
+    /// The spans to populate before the guest runs, as offsets and lengths in the memory file.
     #[serde(default, deserialize_with = "or_default")]
     pub prefault: Vec<(u64, u64)>,
 }
 
 impl SnapshotLoad {
+    /// Returns the memory back end and its path, from whichever of the two fields names them.
     pub fn memory(&self) -> Result<(BackendType, &Path), Invalid> {
         match (&self.mem_backend, &self.mem_file_path) {
             (Some(backend), None) => Ok((backend.backend_type, &backend.backend_path)),
@@ -76,6 +85,7 @@ impl SnapshotLoad {
     }
 }
 
+/// A new host end for one of a snapshot's network interfaces.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct NicOverride {
@@ -84,6 +94,7 @@ pub struct NicOverride {
     pub uds_path: Option<PathBuf>,
 }
 
+/// A new file for one of a snapshot's drives.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DriveOverride {
@@ -91,6 +102,7 @@ pub struct DriveOverride {
     pub path_on_host: PathBuf,
 }
 
+/// A new socket path for a snapshot's vsock device.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct VsockOverride {

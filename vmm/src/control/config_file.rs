@@ -8,9 +8,14 @@ use super::{Control, Error, Request, Setting};
 use crate::config::{self, CpuConfig, Invalid, VmConfig, ensure};
 
 impl Control {
+    /// Configures and boots a VM from the config file at `path`. A failure removes the sockets that
+    /// it bound.
     pub fn start_from(&mut self, path: &Path) -> Result<(), Error> {
         let started = self.configure_from(path).and_then(|()| self.handle(Request::Start));
-        started.map(drop).inspect_err(|_| self.blueprint.remove_sockets())
+        if started.is_err() {
+            self.resources.remove_sockets();
+        }
+        started.map(drop)
     }
 
     fn configure_from(&mut self, path: &Path) -> Result<(), Error> {
@@ -19,16 +24,20 @@ impl Control {
         check_unique("drive_id", config.drives.iter().map(|drive| &drive.drive_id))?;
         check_unique("iface_id", config.network_interfaces.iter().map(|nic| &nic.iface_id))?;
 
-        let settings = (config.logger.map(Setting::Logger).into_iter())
-            .chain(config.metrics.map(Setting::Metrics))
-            .chain([Setting::Machine(config.machine_config), Setting::Boot(config.boot_source)])
-            .chain(config.cpu_config.map(cpu_config).transpose()?.map(Setting::Cpu))
-            .chain(config.drives.into_iter().map(Setting::Drive))
-            .chain(config.network_interfaces.into_iter().map(Setting::Nic))
-            .chain(config.vsock.map(Setting::Vsock))
-            .chain(config.entropy.map(Setting::Entropy))
-            .chain(config.balloon.map(Setting::Balloon))
-            .chain(config.mmds_config.map(Setting::Mmds));
+        let mut settings = Vec::new();
+        settings.extend(config.logger.map(Setting::Logger));
+        settings.extend(config.metrics.map(Setting::Metrics));
+        settings.push(Setting::Machine(config.machine_config));
+        settings.push(Setting::Boot(config.boot_source));
+        if let Some(value) = config.cpu_config {
+            settings.push(Setting::Cpu(cpu_config(value)?));
+        }
+        settings.extend(config.drives.into_iter().map(Setting::Drive));
+        settings.extend(config.network_interfaces.into_iter().map(Setting::Nic));
+        settings.extend(config.vsock.map(Setting::Vsock));
+        settings.extend(config.entropy.map(Setting::Entropy));
+        settings.extend(config.balloon.map(Setting::Balloon));
+        settings.extend(config.mmds_config.map(Setting::Mmds));
         for setting in settings {
             self.configure(setting)?;
         }
@@ -47,6 +56,7 @@ fn check_unique<'a>(field: &str, ids: impl Iterator<Item = &'a String>) -> Resul
     Ok(())
 }
 
+/// Reads the `cpu-config` section, which is a template or the path of a file that holds one.
 fn cpu_config(value: Value) -> Result<CpuConfig, Error> {
     match value {
         Value::String(path) => Ok(config::read_json(Path::new(&path))?),

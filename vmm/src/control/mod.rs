@@ -1,4 +1,8 @@
-//! The main thread: it owns the VM, serves its devices, and carries out requests one at a time.
+//! The main thread's loop, which owns the VM, serves its devices, and carries out requests one at a
+//! time.
+//!
+//! Requests come from the API thread through a [`Mailbox`], or directly from the command line and
+//! the config file.
 
 mod config_file;
 mod operations;
@@ -13,15 +17,15 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 pub use self::request::{Error, Operation, Query, Reply, Request, Setting};
-use crate::blueprint::{Blueprint, cannot_open};
-use crate::bus::{Halt, lock};
+use crate::bus::{ShutdownReason, lock};
 use crate::config::ensure;
 use crate::mmds::Store;
-use crate::poll::{Bell, Poller};
+use crate::poll::{EventFd, Poller};
 use crate::report::{logger, metrics};
-use crate::vm::{Ending, Supervisor, Vm};
+use crate::resources::{VmResources, cannot_open};
+use crate::vm::{ControlHandle, StopResult, Vm};
 
-/// The release of Firecracker whose API this is.
+/// The release of Firecracker whose API this VMM implements.
 pub const API_LEVEL: &str = "1.13.0";
 
 enum Phase {
@@ -32,51 +36,56 @@ enum Phase {
 
 enum Message {
     Request(Box<Request>, Sender<Reply>),
-    Ended(Ending),
+    Ended(StopResult),
 }
 
-/// How other threads reach the main one.
+/// The channel through which other threads send messages to the main thread and wake it.
 #[derive(Clone)]
 pub struct Mailbox {
     messages: Sender<Message>,
-    bell: Arc<Bell>,
+    event_fd: Arc<EventFd>,
 }
 
 impl Mailbox {
+    /// Sends a request to the main thread, and waits for its reply.
     pub fn call(&self, request: Request) -> Reply {
-        let (reply, answer) = channel();
+        let (reply, reply_receiver) = channel();
         self.post(Message::Request(request.into(), reply));
-        answer.recv().unwrap_or(Err(Error::Ended))
+        reply_receiver.recv().unwrap_or(Err(Error::Ended))
     }
 
     fn post(&self, message: Message) {
         // Nobody listens once the VM has ended.
         let _ = self.messages.send(message);
-        self.bell.ring();
+        self.event_fd.signal();
     }
 }
 
+/// The settings of a [`Control`] that come from the command line.
 pub struct Options {
     pub id: String,
     pub boot_timer: bool,
     pub metadata_limit: usize,
 }
 
+/// The state of the main thread: the VM's configuration and, once it has started, the VM.
 pub struct Control {
     id: String,
     boot_timer: bool,
     phase: Phase,
     /// Whether anything is configured that a snapshot would override.
     has_boot_settings: bool,
-    blueprint: Blueprint,
+    resources: VmResources,
     metadata: Arc<Mutex<Store>>,
     mailbox: Mailbox,
     inbox: Receiver<Message>,
-    /// Watches only the mailbox, so that devices stand still unless the VM is running.
+    /// The poller for a VM that is not running. It watches only the mailbox, so that devices stand
+    /// still.
     idle: Poller,
 }
 
 impl Control {
+    /// Creates a controller that has no VM yet.
     pub fn new(options: Options) -> io::Result<Self> {
         let idle = Poller::new()?;
         let (messages, inbox) = channel();
@@ -85,24 +94,26 @@ impl Control {
             boot_timer: options.boot_timer,
             phase: Phase::Configuring,
             has_boot_settings: false,
-            blueprint: Blueprint::default(),
+            resources: VmResources::default(),
             metadata: Arc::new(Mutex::new(Store::new(options.metadata_limit))),
-            mailbox: Mailbox { messages, bell: Bell::watched_by(&idle, 0)? },
+            mailbox: Mailbox { messages, event_fd: EventFd::watched_by(&idle, 0)? },
             inbox,
             idle,
         })
     }
 
+    /// Returns a mailbox for another thread.
     pub fn mailbox(&self) -> Mailbox {
         self.mailbox.clone()
     }
 
-    /// Works until the guest ends. Calls that come later are told so.
-    pub fn run(mut self) -> Result<Halt, Box<dyn std::error::Error>> {
+    /// Serves devices and requests until the guest ends. Later calls to the mailbox get
+    /// [`Error::Ended`].
+    pub fn run(mut self) -> Result<ShutdownReason, Box<dyn std::error::Error>> {
         let mut next_metrics = Instant::now() + metrics::PERIOD;
         loop {
             match &mut self.phase {
-                Phase::Running(vm) => vm.turn(next_metrics)?,
+                Phase::Running(vm) => vm.run_once(next_metrics)?,
                 Phase::Configuring | Phase::Paused(_) => {
                     self.idle.wait(Some(next_metrics), drop)?
                 }
@@ -111,20 +122,19 @@ impl Control {
                 match message {
                     Message::Request(request, reply) => {
                         let outcome = self.handle(*request);
-                        let fatal = outcome
-                            .as_ref()
-                            .err()
-                            .filter(|error| matches!(error, Error::Load(_)))
-                            .map(Error::to_string);
+                        let fatal = match &outcome {
+                            Err(error @ Error::Load(_)) => Some(error.to_string()),
+                            _ => None,
+                        };
                         let _ = reply.send(outcome);
                         if let Some(cause) = fatal {
                             return Err(cause.into());
                         }
                     }
-                    Message::Ended(ending) => {
+                    Message::Ended(stop_result) => {
                         // Other vCPUs may still run, and exiting stops them soonest.
                         std::mem::forget(self.phase);
-                        return Ok(ending?);
+                        return Ok(stop_result?);
                     }
                 }
             }
@@ -136,6 +146,7 @@ impl Control {
         }
     }
 
+    /// Carries out one request, if it is legal in the VM's present phase.
     pub fn handle(&mut self, request: Request) -> Reply {
         let started = !matches!(self.phase, Phase::Configuring);
         match request {
@@ -154,7 +165,7 @@ impl Control {
     }
 
     fn configure(&mut self, setting: Setting) -> Result<(), Error> {
-        let blueprint = &mut self.blueprint;
+        let resources = &mut self.resources;
         let is_output =
             matches!(setting, Setting::Logger(_) | Setting::Metrics(_) | Setting::Serial(_));
         match setting {
@@ -167,32 +178,32 @@ impl Control {
                 metrics::configure(&config, &self.id)
                     .map_err(cannot_open("metrics file", &config.metrics_path))?;
             }
-            Setting::Serial(config) => blueprint.set_console(config)?,
-            Setting::Machine(config) => blueprint.set_machine(config)?,
+            Setting::Serial(config) => resources.set_console(config)?,
+            Setting::Machine(config) => resources.set_machine(config)?,
             Setting::MachinePatch(patch) => {
-                blueprint.set_machine(patch.applied_to(&blueprint.machine))?
+                resources.set_machine(patch.applied_to(&resources.machine))?
             }
-            Setting::Cpu(config) => blueprint.set_cpu(config)?,
-            Setting::Boot(config) => blueprint.set_boot(config)?,
-            Setting::Drive(config) => blueprint.put_drive(config)?,
-            Setting::Nic(config) => blueprint.put_nic(config)?,
-            Setting::Vsock(config) => blueprint.set_vsock(config)?,
-            Setting::Entropy(config) => blueprint.entropy = Some(config),
-            Setting::Balloon(config) => blueprint.set_balloon(config)?,
-            Setting::Mmds(config) => blueprint.set_mmds(config, self.metadata.clone())?,
+            Setting::Cpu(config) => resources.set_cpu(config)?,
+            Setting::Boot(config) => resources.set_boot(config)?,
+            Setting::Drive(config) => resources.put_drive(config)?,
+            Setting::Nic(config) => resources.put_nic(config)?,
+            Setting::Vsock(config) => resources.set_vsock(config)?,
+            Setting::Entropy(config) => resources.entropy = Some(config),
+            Setting::Balloon(config) => resources.set_balloon(config)?,
+            Setting::Mmds(config) => resources.set_mmds(config, self.metadata.clone())?,
         }
         self.has_boot_settings |= !is_output;
         Ok(())
     }
 
-    fn supervisor(&self) -> Supervisor<'_> {
+    fn control_handle(&self) -> ControlHandle<'_> {
         let mailbox = self.mailbox();
-        let on_end = Box::new(move |ending| mailbox.post(Message::Ended(ending)));
-        Supervisor { bell: &self.mailbox.bell, on_end }
+        let on_end = Box::new(move |stop_result| mailbox.post(Message::Ended(stop_result)));
+        ControlHandle { event_fd: &self.mailbox.event_fd, on_end }
     }
 
     fn start(&mut self) -> Result<(), Error> {
-        let mut vm = Vm::boot(&self.blueprint, self.supervisor(), self.boot_timer)?;
+        let mut vm = Vm::boot(&self.resources, self.control_handle(), self.boot_timer)?;
         vm.resume();
         self.phase = Phase::Running(vm);
         log::debug!("the guest is running");
@@ -212,10 +223,10 @@ impl Control {
                 json!({"id": self.id, "state": state, "vmm_version": API_LEVEL, "app_name": "Firecracker"})
             }
             Query::Version => json!({"firecracker_version": API_LEVEL}),
-            Query::Machine => json!(self.blueprint.machine),
-            Query::Everything => json!(self.blueprint.describe()),
+            Query::Machine => json!(self.resources.machine),
+            Query::Everything => json!(self.resources.describe()),
             Query::Balloon => {
-                json!(self.blueprint.balloon.as_ref().ok_or_else(operations::no_balloon)?)
+                json!(self.resources.balloon.as_ref().ok_or_else(operations::no_balloon)?)
             }
             Query::Metadata => {
                 lock(&self.metadata).document().cloned().unwrap_or_else(|| json!({}))

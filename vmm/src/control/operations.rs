@@ -1,4 +1,6 @@
-//! Changes to a VM that has started. The blueprint checks and records each before a device sees it.
+//! Carries out the operations on a VM that has started.
+//!
+//! [`crate::resources`] checks and records each change before a device sees it.
 
 use std::time::Instant;
 
@@ -8,9 +10,10 @@ use super::{Control, Error, Operation, Phase, Reply};
 use crate::config::{self, Invalid, ensure};
 use crate::report::{COUNTERS, metrics};
 use crate::virtio::balloon::Balloon;
-use crate::vm::Devices;
+use crate::vm::DeviceManager;
 
 impl Control {
+    /// Carries out one operation on a running or paused VM.
     pub(super) fn operate(&mut self, operation: Operation) -> Reply {
         let (Phase::Running(vm) | Phase::Paused(vm)) = &self.phase else {
             return Err(Error::NotStarted);
@@ -29,22 +32,24 @@ impl Control {
             }
             Operation::PatchDrive(patch) => {
                 let disk = self
-                    .blueprint
+                    .resources
                     .patch_drive(&patch)
                     .inspect_err(|_| COUNTERS.block.update_fails.increment())?;
-                named(&devices.drives, &patch.drive_id).update(|drive| {
-                    disk.into_iter().for_each(|disk| drive.replace_disk(disk));
+                find_by_id(&devices.drives, &patch.drive_id).update(|drive| {
+                    if let Some(disk) = disk {
+                        drive.replace_disk(disk);
+                    }
                     drive.update_limits(patch.rate_limiter.as_ref());
                 });
             }
             Operation::PatchNic(patch) => {
-                self.blueprint.patch_nic(&patch)?;
-                named(&devices.nics, &patch.iface_id).update(|nic| nic.update_limits(&patch));
+                self.resources.patch_nic(&patch)?;
+                find_by_id(&devices.nics, &patch.iface_id).update(|nic| nic.update_limits(&patch));
             }
             Operation::ResizeBalloon { amount_mib } => {
                 let config = config::Balloon { amount_mib, ..self.balloon_config()? };
-                self.blueprint.set_balloon(config.clone())?;
-                follow(devices, &config);
+                self.resources.set_balloon(config.clone())?;
+                apply_config(devices, &config);
             }
             Operation::SetStatisticsInterval { seconds } => {
                 let config = self.balloon_config()?;
@@ -53,8 +58,8 @@ impl Control {
                     "balloon statistics cannot be turned on or off once the guest has started"
                 );
                 let config = config::Balloon { stats_polling_interval_s: seconds, ..config };
-                self.blueprint.set_balloon(config.clone())?;
-                follow(devices, &config);
+                self.resources.set_balloon(config.clone())?;
+                apply_config(devices, &config);
             }
             Operation::ReadStatistics => {
                 ensure!(
@@ -68,8 +73,10 @@ impl Control {
         Ok(None)
     }
 
+    /// Resumes or pauses the VM. Does nothing if it is already in that state.
     pub(super) fn set_running(&mut self, run: bool) {
-        let (start, latencies) = (Instant::now(), &COUNTERS.latencies_us);
+        let start = Instant::now();
+        let latencies = &COUNTERS.latencies_us;
         self.phase = match (std::mem::replace(&mut self.phase, Phase::Configuring), run) {
             (Phase::Running(vm), false) => {
                 vm.pause();
@@ -86,20 +93,25 @@ impl Control {
     }
 
     fn balloon_config(&self) -> Result<config::Balloon, Invalid> {
-        self.blueprint.balloon.clone().ok_or_else(no_balloon)
+        self.resources.balloon.clone().ok_or_else(no_balloon)
     }
 }
 
+/// Returns the error for a request about a balloon that was never configured.
 pub(super) fn no_balloon() -> Invalid {
     Invalid("there is no balloon; PUT /balloon before starting".into())
 }
 
-fn follow(devices: &Devices, config: &config::Balloon) {
+fn apply_config(devices: &DeviceManager, config: &config::Balloon) {
     if let Some(balloon) = &devices.balloon {
-        balloon.update(|balloon| balloon.follow(config));
+        balloon.update(|balloon| balloon.apply_config(config));
     }
 }
 
-fn named<'a, T>(devices: &'a [(String, T)], id: &str) -> &'a T {
-    &devices.iter().find(|(name, _)| name == id).expect("the blueprint has it").1
+fn find_by_id<'a, T>(devices: &'a [(String, T)], id: &str) -> &'a T {
+    let (_, device) = devices
+        .iter()
+        .find(|(name, _)| name == id)
+        .expect("the id was checked against the configuration");
+    device
 }

@@ -1,4 +1,4 @@
-//! What can be asked of the VMM, sorted by the phase in which it is legal.
+//! The requests that [`super::Control`] carries out, with their replies and errors.
 
 use std::io;
 use std::path::PathBuf;
@@ -7,26 +7,28 @@ use serde_json::Value;
 
 use crate::config::{self, Invalid};
 use crate::x86::i8042::NotListening;
-use crate::{blueprint, mmds, snapshot, vm};
+use crate::{mmds, resources, snapshot, vm};
 
+/// A request to the VMM. The variants are grouped by the phase in which they are legal.
 #[derive(Debug)]
 pub enum Request {
-    /// Before the VM starts.
+    /// Changes the configuration, before the VM starts.
     Configure(Setting),
-    /// Before the VM starts.
+    /// Boots the configured VM.
     Start,
-    /// In place of configuring and starting.
+    /// Restores a VM, in place of configuring and starting one.
     LoadSnapshot(config::SnapshotLoad),
-    /// While it is running or paused.
+    /// Acts on a VM that is running or paused.
     Operate(Operation),
-    /// At any time.
+    /// Reads a setting or the VM's state, at any time.
     Query(Query),
-    /// At any time.
+    /// Replaces the metadata service's document, at any time.
     PutMetadata(Value),
-    /// At any time.
+    /// Merges a patch into the metadata service's document, at any time.
     PatchMetadata(Value),
 }
 
+/// One part of the configuration, which can be set only before the VM starts.
 #[derive(Debug)]
 pub enum Setting {
     Logger(config::Logger),
@@ -44,6 +46,7 @@ pub enum Setting {
     Mmds(config::Mmds),
 }
 
+/// An action on a VM that has started.
 #[derive(Debug)]
 pub enum Operation {
     Pause,
@@ -58,6 +61,7 @@ pub enum Operation {
     ReadStatistics,
 }
 
+/// A request that only reads.
 #[derive(Debug)]
 pub enum Query {
     Instance,
@@ -68,9 +72,10 @@ pub enum Query {
     Metadata,
 }
 
-/// Reads give a document, and writes nothing.
+/// The outcome of a request. A read gives a JSON document, and a write gives `None`.
 pub type Reply = Result<Option<Value>, Error>;
 
+/// The ways in which a request can fail.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     // Clients match these two texts.
@@ -85,12 +90,12 @@ pub enum Error {
     #[error(transparent)]
     File(#[from] config::FileError),
     #[error(transparent)]
-    Blueprint(#[from] blueprint::Error),
+    Resources(#[from] resources::Error),
     #[error(transparent)]
     Vm(#[from] vm::Error),
     #[error(transparent)]
     Snapshot(#[from] snapshot::Error),
-    /// This one ends the process, as clients expect.
+    /// A snapshot could not be loaded. This error ends the process, as clients expect.
     #[error("cannot load the snapshot: {0}")]
     Load(Box<Error>),
     #[error("cannot hand the guest's memory to the page fault handler at {0:?}: {1}")]

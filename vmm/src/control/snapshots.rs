@@ -1,4 +1,5 @@
-//! Taking and loading snapshots.
+//! Carries out the requests that create and load snapshots. [`crate::snapshot`] handles their
+//! files.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -13,6 +14,7 @@ use crate::vm::Vm;
 use crate::x86::{identity, layout};
 
 impl Control {
+    /// Writes a snapshot of the paused VM.
     pub(super) fn create_snapshot(&mut self, request: &SnapshotCreate) -> Result<(), Error> {
         let start = Instant::now();
         let Phase::Paused(vm) = &mut self.phase else {
@@ -20,12 +22,13 @@ impl Control {
         };
         let (stamp, vm_state) = vm.save()?;
         if request.sync_snapshot_files.unwrap_or(true) {
-            self.blueprint.flush_drives()?;
+            self.resources.flush_drives()?;
         }
-        let state = State { stamp: Raw(stamp), config: self.blueprint.save(), vm: vm_state };
+        let state = State { stamp: Raw(stamp), config: self.resources.save(), vm: vm_state };
         snapshot::write(request, &state, |file| vm.write_memory(request.snapshot_type, file))?;
-        // Only now, so that a failed attempt loses nothing for the next diff.
-        vm.forget_changes();
+        // The dirty pages are cleared only now, so that a failed attempt loses nothing for the next
+        // diff.
+        vm.clear_dirty_pages();
 
         let latencies = &COUNTERS.latencies_us;
         match request.snapshot_type {
@@ -35,6 +38,7 @@ impl Control {
         Ok(())
     }
 
+    /// Restores a VM from a snapshot, and resumes it if the request says so.
     pub(super) fn load_snapshot(&mut self, request: &SnapshotLoad) -> Result<(), Error> {
         let start = Instant::now();
         request.memory()?;
@@ -43,7 +47,7 @@ impl Control {
             "a snapshot cannot be loaded once a kernel, the machine or a device has been configured"
         );
         let vm = self.restore(request).map_err(|cause| {
-            self.blueprint.remove_sockets();
+            self.resources.remove_sockets();
             Error::Load(cause.into())
         })?;
         self.phase = Phase::Paused(vm);
@@ -62,7 +66,9 @@ impl Control {
         } else {
             Backing::Userfault
         };
-        states.iter_mut().try_for_each(|state| state.config.adapt(request))?;
+        for state in &mut states {
+            state.config.adapt(request)?;
+        }
 
         let machine = &states[0].config.machine;
         machine.check()?;
@@ -70,14 +76,13 @@ impl Control {
         let memory = memory::allocate(&layout::ram(size), machine, &backing)
             .map_err(crate::vm::Error::from)?;
         if backend == BackendType::Uffd {
-            userfault::hand_over(&memory, machine.huge_pages, path)
+            userfault::send_to_handler(&memory, machine.huge_pages, path)
                 .map_err(|cause| Error::Handler(path.into(), cause))?;
         }
         let stamp = identity::stamp(&memory);
-        let state = (states
-            .into_iter()
-            .find(|state| state.stamp.0 == stamp && state.memory_size() == size))
-        .ok_or_else(|| snapshot::Error::Mismatch(path.into()))?;
+        let state =
+            states.into_iter().find(|state| state.stamp.0 == stamp && state.memory_size() == size);
+        let state = state.ok_or_else(|| snapshot::Error::Mismatch(path.into()))?;
 
         ensure!(
             identity::has_base(&memory),
@@ -85,10 +90,10 @@ impl Control {
         );
 
         let prefault = prefault::locate(&memory, &request.prefault)?;
-        self.blueprint.restore(state.config, &self.metadata)?;
+        self.resources.restore(state.config, &self.metadata)?;
         Ok(Vm::restore(
-            &self.blueprint,
-            self.supervisor(),
+            &self.resources,
+            self.control_handle(),
             (memory, backing),
             state.vm,
             request.clock_realtime,

@@ -1,10 +1,11 @@
-//! The guest's RAM: how it is mapped, and which of its pages matter.
+//! Maps the guest's RAM. The submodules give devices access to it, and find the pages that a
+//! snapshot needs.
 
+mod guest_slice;
 pub mod pages;
 pub mod prefault;
 mod sys;
 pub mod userfault;
-mod window;
 
 use std::fs::File;
 use std::ops::Range;
@@ -17,30 +18,36 @@ use vm_memory::{
     GuestRegionMmap,
 };
 
+pub use self::guest_slice::GuestSlice;
 pub use self::sys::{prefer_huge_pages, release};
-pub use self::window::Window;
 use crate::config::{HugePages, Machine};
 
+/// The size of a page, in bytes.
 pub const PAGE: u64 = 4096;
+/// The bytes in one mebibyte.
 pub const MIB: u64 = 1 << 20;
 const HUGE_PAGE: u64 = 2 * MIB;
 
-/// Shared by everything that may touch it, so that it outlives all of them.
+/// All of a guest's RAM. Everything that may touch it holds a reference, so that it outlives them
+/// all.
 pub type Memory = Arc<GuestMemoryMmap<Option<AtomicBitmap>>>;
-/// The bitmap, when there is one, records the pages written since the last snapshot.
+/// One contiguous range of guest RAM. Its bitmap, when there is one, records the pages written
+/// since the last snapshot.
 pub type Region = GuestRegionMmap<Option<AtomicBitmap>>;
 
-/// What a page holds before anything writes to it.
+/// The source of a page's contents before anything writes to it.
 #[derive(Clone, Default)]
 pub enum Backing {
+    /// Anonymous memory, for a guest that is booted.
     #[default]
     Zeroes,
     /// A memory file, mapped privately so that clones share the pages that they only read.
     File(Arc<File>),
-    /// Whatever another process supplies.
+    /// Another process, which supplies each page through userfaultfd.
     Userfault,
 }
 
+/// A failure to map the guest's memory, with advice on how to fix it.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot map {mib} MiB of guest memory: {cause}; {fix}")]
 pub struct Error {
@@ -49,7 +56,7 @@ pub struct Error {
     fix: &'static str,
 }
 
-/// The VMM runs on 64-bit hosts only, where this loses nothing.
+/// Converts a `u64` to a `usize`. The VMM runs on 64-bit hosts only, where this loses nothing.
 #[expect(clippy::cast_possible_truncation, reason = "checked by the assertion")]
 pub const fn to_usize(value: u64) -> usize {
     const { assert!(usize::BITS == u64::BITS) };
@@ -75,11 +82,12 @@ pub fn allocate(
         },
     };
     let flags = match pages {
-        // Reserved now: a pool that ran dry later would kill the guest.
+        // The pages are reserved now, because a pool that ran dry later would kill the guest.
         HugePages::Explicit => libc::MAP_PRIVATE | libc::MAP_HUGETLB | libc::MAP_HUGE_2MB,
         HugePages::None | HugePages::Transparent => libc::MAP_PRIVATE | libc::MAP_NORESERVE,
     };
-    let (mut regions, mut offset) = (Vec::new(), 0);
+    let mut regions = Vec::new();
+    let mut offset = 0;
     for range in ranges {
         let len = to_usize(range.end - range.start);
         let bitmap = machine.track_dirty_pages.then(|| AtomicBitmap::with_len(len));
@@ -101,19 +109,25 @@ pub fn allocate(
     let memory =
         GuestMemoryMmap::from_regions(regions).map_err(|error| failed(error.to_string()))?;
     let memory = Arc::new(memory);
-    for range in ranges.iter().filter(|_| pages == HugePages::Transparent) {
-        prefer_huge_pages(&memory, range.clone()).map_err(|error| failed(error.to_string()))?;
+    if pages == HugePages::Transparent {
+        for range in ranges {
+            prefer_huge_pages(&memory, range.clone()).map_err(|error| failed(error.to_string()))?;
+        }
     }
     Ok(memory)
 }
 
-/// Each region with its place in a memory file, where they lie back to back.
+/// Returns each region with its offset in a memory file, where the regions lie back to back.
 pub fn with_offsets(memory: &Memory) -> impl Iterator<Item = (&Region, u64)> {
-    memory
-        .iter()
-        .scan(0, |next, region| Some((region, std::mem::replace(next, *next + region.len()))))
+    let mut next_offset = 0;
+    memory.iter().map(move |region| {
+        let offset = next_offset;
+        next_offset += region.len();
+        (region, offset)
+    })
 }
 
+/// Maps zeroed RAM with dirty page tracking, for tests and fuzz targets.
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn for_tests(ranges: &[Range<u64>]) -> Memory {
     allocate(ranges, &Machine { track_dirty_pages: true, ..Machine::default() }, &Backing::Zeroes)

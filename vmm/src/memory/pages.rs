@@ -1,4 +1,6 @@
-//! Which pages a memory file needs, found without touching any that the guest has not.
+//! Writes guest RAM to a snapshot's memory file, and tracks the dirty pages for diff snapshots.
+//!
+//! The pages that a file needs are found without touching any that the guest has not.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -16,13 +18,15 @@ pub fn write_all(memory: &Memory, backing: &Backing, file: &File) -> io::Result<
         let mut wanted = maybe_written(region, backing)?;
         if let Backing::File(source) = backing {
             for extent in sparse::extents(source, offset..offset + region.size() as u64)? {
-                wanted[to_usize((extent.start - offset) / PAGE)
-                    ..to_usize((extent.end - offset).div_ceil(PAGE))]
-                    .fill(true);
+                let first_page = to_usize((extent.start - offset) / PAGE);
+                let end_page = to_usize((extent.end - offset).div_ceil(PAGE));
+                wanted[first_page..end_page].fill(true);
             }
         }
-        for (page, wanted) in wanted.iter_mut().enumerate().filter(|(_, wanted)| **wanted) {
-            *wanted = !sys::is_zero(region, page);
+        for (page, is_wanted) in wanted.iter_mut().enumerate() {
+            if *is_wanted && sys::is_zero(region, page) {
+                *is_wanted = false;
+            }
         }
         write(region, offset, &wanted, file)?;
     }
@@ -31,7 +35,7 @@ pub fn write_all(memory: &Memory, backing: &Backing, file: &File) -> io::Result<
 
 /// Writes the pages that have changed since the last snapshot, zero or not: here a hole means
 /// "as before". Without a bitmap, that is every page that may have changed since the start.
-pub fn write_changed(memory: &Memory, backing: &Backing, file: &File) -> io::Result<()> {
+pub fn write_dirty(memory: &Memory, backing: &Backing, file: &File) -> io::Result<()> {
     for (region, offset) in with_offsets(memory) {
         let wanted = match bitmap(region) {
             Some(bitmap) => (0..bitmap.len()).map(|page| bitmap.is_bit_set(page)).collect(),
@@ -42,23 +46,30 @@ pub fn write_changed(memory: &Memory, backing: &Backing, file: &File) -> io::Res
     Ok(())
 }
 
-/// Adds pages that a vCPU wrote, one bit for each, to those that devices did.
-pub fn note_changed(region: &Region, log: &[u64]) {
+/// Adds KVM's log of the pages that vCPUs wrote, one bit for each, to the pages that devices wrote.
+pub fn merge_dirty_log(region: &Region, log: &[u64]) {
     let Some(bitmap) = bitmap(region) else { return };
     for (index, word) in log.iter().enumerate().filter(|(_, word)| **word != 0) {
-        (0..64).filter(|bit| word >> bit & 1 != 0).for_each(|bit| bitmap.set_bit(64 * index + bit));
+        for bit in 0..64 {
+            if word >> bit & 1 != 0 {
+                bitmap.set_bit(64 * index + bit);
+            }
+        }
     }
 }
 
-pub fn forget_changes(memory: &Memory) {
+/// Marks every page as clean, which starts the period that the next diff covers.
+pub fn clear_dirty_pages(memory: &Memory) {
     memory.iter().filter_map(bitmap).for_each(AtomicBitmap::reset);
 }
 
+/// Returns the region's dirty page bitmap, if dirty pages are tracked.
 pub fn bitmap(region: &Region) -> Option<&AtomicBitmap> {
     MmapRegion::bitmap(region).as_ref()
 }
 
-/// A page that was written is resident, unless the host has swapped it out.
+/// Returns, for each page, whether it may have been written. A page that was written is resident,
+/// unless the host has swapped it out.
 fn maybe_written(region: &Region, backing: &Backing) -> io::Result<Vec<bool>> {
     let mut pages = sys::residency(region)?;
     let host = rustix::system::sysinfo();
@@ -81,7 +92,7 @@ fn write(region: &Region, offset: u64, wanted: &[bool], mut file: &File) -> io::
     Ok(())
 }
 
-/// The byte ranges of neighbouring wanted pages.
+/// Returns the byte ranges of the runs of neighbouring wanted pages.
 fn runs(wanted: &[bool]) -> impl Iterator<Item = Range<u64>> {
     let mut end = 0;
     wanted.chunk_by(|page, next| page == next).filter_map(move |run| {
@@ -114,7 +125,7 @@ mod tests {
         let file = tempfile::tempfile().unwrap();
         file.set_len(2 * MIB).unwrap();
         write(memory, backing, &file).unwrap();
-        forget_changes(memory);
+        clear_dirty_pages(memory);
         file
     }
 
@@ -160,7 +171,8 @@ mod tests {
         memory.write_slice(b"new", GuestAddress(7)).unwrap();
 
         let copy = contents(&saved(write_all, &memory, &backing));
-        assert_eq!((&copy[7..10], &copy[to_usize(MIB) + 5000..][..4]), (&b"new"[..], &b"cold"[..]));
+        assert_eq!(&copy[7..10], b"new");
+        assert_eq!(&copy[to_usize(MIB) + 5000..][..4], b"cold");
         assert_eq!(contents(&source)[7..10], [0; 3]);
     }
 
@@ -185,7 +197,7 @@ mod tests {
                         _ => memory.write_slice(&[byte; 2], GuestAddress(start + PAGE - 1)).unwrap(),
                     }
                 }
-                sparse::overlay(&saved(write_changed, &memory, &Backing::Zeroes), &base).unwrap();
+                sparse::overlay(&saved(write_dirty, &memory, &Backing::Zeroes), &base).unwrap();
             }
             prop_assert!(contents(&base) == live(&memory));
         }

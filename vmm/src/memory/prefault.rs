@@ -1,7 +1,7 @@
 //! Gives a restored guest the pages that it is about to write, before it asks.
 //!
-//! Left to itself, it takes three exits for each: to read the shared page, to have it copied, and to
-//! map the copy.
+//! Left to itself, the guest takes three exits for each: to read the shared page, to have it
+//! copied, and to map the copy.
 
 use std::io;
 use std::ops::Range;
@@ -15,7 +15,8 @@ use crate::config::{Invalid, ensure};
 pub fn locate(memory: &Memory, spans: &[(u64, u64)]) -> Result<Vec<Range<u64>>, Invalid> {
     let mut ranges = Vec::with_capacity(spans.len());
     for &(start, len) in spans {
-        let (end, mut found) = (start.saturating_add(len), 0);
+        let end = start.saturating_add(len);
+        let mut found = 0;
         for (region, offset) in with_offsets(memory) {
             let part = start.max(offset)..end.min(offset + region.len());
             if !part.is_empty() {
@@ -32,6 +33,7 @@ pub fn locate(memory: &Memory, spans: &[(u64, u64)]) -> Result<Vec<Range<u64>>, 
     Ok(ranges)
 }
 
+/// Gives the guest its own writable copy of each page in `ranges`.
 pub fn populate(memory: &Memory, ranges: &[Range<u64>]) -> io::Result<()> {
     ranges.iter().try_for_each(|range| sys::make_writable(memory, range.clone()))
 }
@@ -51,7 +53,9 @@ mod tests {
         let ranges = locate(&memory, &[(MIB - PAGE, 3 * PAGE)]).unwrap();
         assert_eq!(ranges, [MIB - PAGE..MIB, 8 * MIB..8 * MIB + 2 * PAGE]);
         populate(&memory, &ranges).unwrap();
-        let resident = |region| sys::residency(region).unwrap().iter().filter(|it| **it).count();
+        let resident = |region| {
+            sys::residency(region).unwrap().into_iter().filter(|&is_resident| is_resident).count()
+        };
         assert_eq!(Vec::from_iter(memory.iter().map(resident)), [1, 2]);
     }
 
@@ -61,7 +65,8 @@ mod tests {
         for span in
             [(1, PAGE), (0, 1), (2 * MIB, PAGE), (PAGE, 2 * MIB), (PAGE, 0u64.wrapping_sub(PAGE))]
         {
-            assert!(locate(&memory, &[span]).is_err(), "{span:?}");
+            let error = locate(&memory, &[span]).unwrap_err().0;
+            assert!(error.contains("not an offset and a length of whole pages"), "{error}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Calls that take guest RAM by its address.
+//! Safe wrappers for the system calls that take guest RAM by its address.
 //!
 //! Rust holds no references into guest RAM, only volatile views, so its contents may change at any
 //! time. What each call must ensure is that its range lies inside a mapping.
@@ -27,7 +27,8 @@ pub fn map_aligned<B: Bitmap>(
     offset: u64,
     len: usize,
 ) -> io::Result<MmapRegionBuilder<B>> {
-    let (slack, flags) = (to_usize(HUGE_PAGE), MapFlags::PRIVATE | MapFlags::NORESERVE);
+    let slack = to_usize(HUGE_PAGE);
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the file replaces `len` bytes inside a reservation that was just made for it.
     unsafe {
@@ -43,9 +44,11 @@ pub fn make_writable(memory: &Memory, range: Range<u64>) -> io::Result<()> {
     advise(memory, range, Advice::LinuxPopulateWrite)
 }
 
-/// For advice that leaves the contents alone.
+/// Calls `madvise` on a range of guest addresses, with advice that must leave the contents alone.
 fn advise(memory: &Memory, range: Range<u64>, advice: Advice) -> io::Result<()> {
-    let slice = (memory.get_slice(GuestAddress(range.start), to_usize(range.end - range.start)))
+    let len = to_usize(range.end - range.start);
+    let slice = memory
+        .get_slice(GuestAddress(range.start), len)
         .map_err(|_| io::ErrorKind::InvalidInput)?;
     // SAFETY: `get_slice` checked that the range lies inside one mapping.
     Ok(unsafe { madvise(slice.ptr_guard_mut().as_ptr().cast(), slice.len(), advice) }?)
@@ -73,7 +76,9 @@ pub fn release(memory: &Memory, range: Range<u64>) -> io::Result<usize> {
     if range.is_empty() {
         return Ok(0);
     }
-    let slice = (memory.get_slice(GuestAddress(range.start), to_usize(range.end - range.start)))
+    let len = to_usize(range.end - range.start);
+    let slice = memory
+        .get_slice(GuestAddress(range.start), len)
         .map_err(|_| io::ErrorKind::InvalidInput)?;
     slice.bitmap().mark_dirty(0, slice.len());
     // SAFETY: `get_slice` checked that the range lies inside one mapping.
@@ -81,7 +86,7 @@ pub fn release(memory: &Memory, range: Range<u64>) -> io::Result<usize> {
     Ok(slice.len())
 }
 
-/// For each page, whether it is in the host's memory.
+/// Returns, for each page, whether it is resident in the host's memory.
 pub fn residency(region: &Region) -> io::Result<Vec<bool>> {
     let mut pages = vec![0u8; region.size() / PAGE_LEN];
     // SAFETY: the range is exactly the region's mapping, and `pages` has a byte for each page.
@@ -91,6 +96,7 @@ pub fn residency(region: &Region) -> io::Result<Vec<bool>> {
     Ok(pages.into_iter().map(|page| page & 1 != 0).collect())
 }
 
+/// Returns whether the page with this index holds only zeroes.
 pub fn is_zero(region: &Region, page: usize) -> bool {
     static ZEROES: [u8; PAGE_LEN] = [0; PAGE_LEN];
     assert!(page < region.size() / PAGE_LEN);

@@ -1,4 +1,5 @@
-//! Firecracker's handshake that lets another process serve the guest's page faults.
+//! Hands a restored guest's page faults to another process, with userfaultfd and Firecracker's
+//! handshake.
 
 #![allow(unsafe_code, reason = "userfaultfd's ioctls")]
 
@@ -16,30 +17,32 @@ use serde_json::{Value, json};
 use super::{MIB, Memory, PAGE, with_offsets};
 use crate::config::HugePages;
 
-const NEW: libc::Ioctl = 0xaa00;
-const API: libc::Ioctl = 0xc018_aa3f;
-const REGISTER: libc::Ioctl = 0xc020_aa00;
+const USERFAULTFD_IOC_NEW: libc::Ioctl = 0xaa00;
+const UFFDIO_API: libc::Ioctl = 0xc018_aa3f;
+const UFFDIO_REGISTER: libc::Ioctl = 0xc020_aa00;
 
-const API_VERSION: u64 = 0xaa;
-/// Tells the handler of pages that the balloon gives up, which it must then serve as zeroes.
-const REPORT_REMOVALS: u64 = 1 << 3;
-const ON_MISSING_PAGES: u64 = 1;
+const UFFD_API: u64 = 0xaa;
+/// This feature tells the handler of pages that the balloon gives up, which it must then serve as
+/// zeroes.
+const UFFD_FEATURE_EVENT_REMOVE: u64 = 1 << 3;
+const UFFDIO_REGISTER_MODE_MISSING: u64 = 1;
 
 /// Registers `memory` and sends it to the handler that listens on `socket`.
-pub fn hand_over(memory: &Memory, pages: HugePages, socket: &Path) -> io::Result<()> {
-    let faults = open().map_err(|error| {
+pub fn send_to_handler(memory: &Memory, pages: HugePages, socket: &Path) -> io::Result<()> {
+    let uffd = open().map_err(|error| {
         io::Error::other(format!(
             "no userfaultfd: {error}; this user needs access to /dev/userfaultfd"
         ))
     })?;
-    control(&faults, API, &mut [API_VERSION, REPORT_REMOVALS, 0, 0])?;
+    uffd_ioctl(&uffd, UFFDIO_API, &mut [UFFD_API, UFFD_FEATURE_EVENT_REMOVE, 0, 0])?;
 
     let page_size = if pages == HugePages::Explicit { 2 * MIB } else { PAGE };
     let mut regions = Vec::new();
     for (region, offset) in with_offsets(memory) {
-        let (address, size) = (region.as_ptr() as u64, region.size() as u64);
-        control(&faults, REGISTER, &mut [address, size, ON_MISSING_PAGES, 0])?;
-        // The second name is older. It is in bytes too.
+        let address = region.as_ptr() as u64;
+        let size = region.size() as u64;
+        uffd_ioctl(&uffd, UFFDIO_REGISTER, &mut [address, size, UFFDIO_REGISTER_MODE_MISSING, 0])?;
+        // `page_size_kib` is the older name of `page_size`. Despite its name, it is in bytes too.
         regions.push(json!({
             "base_host_virt_addr": address, "size": size, "offset": offset,
             "page_size": page_size, "page_size_kib": page_size,
@@ -48,8 +51,8 @@ pub fn hand_over(memory: &Memory, pages: HugePages, socket: &Path) -> io::Result
 
     let mut handler = UnixStream::connect(socket)?;
     let message = Value::from(regions).to_string();
-    let (mut space, descriptors) =
-        ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [faults.as_fd()]);
+    let descriptors = [uffd.as_fd()];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut attachments = SendAncillaryBuffer::new(&mut space);
     attachments.push(SendAncillaryMessage::ScmRights(&descriptors));
     let sent = sendmsg(
@@ -60,13 +63,16 @@ pub fn hand_over(memory: &Memory, pages: HugePages, socket: &Path) -> io::Result
     )?;
     handler.write_all(&message.as_bytes()[sent..])?;
 
-    // The socket tells the handler that we live. Were the handler's descriptor the last, its death
-    // would turn the guest's missing pages into zeroes.
-    std::mem::forget((handler, faults));
+    // Both descriptors stay open. The socket tells the handler that the VMM is alive. If the
+    // handler held the last userfaultfd descriptor, its death would turn the guest's missing pages
+    // into zeroes.
+    std::mem::forget((handler, uffd));
     Ok(())
 }
 
-/// KVM faults in kernel mode, which the device allows and the system call does only for root.
+/// Creates a userfaultfd, through `/dev/userfaultfd` if possible.
+///
+/// KVM faults in kernel mode, which the device allows and the system call allows only for root.
 fn open() -> io::Result<OwnedFd> {
     let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK;
     let Ok(device) = File::options().read(true).write(true).open("/dev/userfaultfd") else {
@@ -74,16 +80,16 @@ fn open() -> io::Result<OwnedFd> {
         return Ok(unsafe { userfaultfd(flags) }?);
     };
     // SAFETY: the argument is a number, and a result that is not negative is a new descriptor.
-    match unsafe { libc::ioctl(device.as_raw_fd(), NEW, flags.bits()) } {
+    match unsafe { libc::ioctl(device.as_raw_fd(), USERFAULTFD_IOC_NEW, flags.bits()) } {
         ..0 => Err(io::Error::last_os_error()),
         // SAFETY: nothing else owns it.
         fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
     }
 }
 
-fn control(faults: &OwnedFd, request: libc::Ioctl, words: &mut [u64; 4]) -> io::Result<()> {
+fn uffd_ioctl(uffd: &OwnedFd, request: libc::Ioctl, words: &mut [u64; 4]) -> io::Result<()> {
     // SAFETY: the structures of both requests are at most four words, with no pointer to follow.
-    match unsafe { libc::ioctl(faults.as_raw_fd(), request, words.as_mut_ptr()) } {
+    match unsafe { libc::ioctl(uffd.as_raw_fd(), request, words.as_mut_ptr()) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }

@@ -1,4 +1,5 @@
-//! Answers a guest's HTTP requests, in the manner of EC2's instance metadata service.
+//! Answers a guest's HTTP requests for metadata, in the manner of EC2's instance metadata service.
+//! The endpoint passes each request here.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -15,16 +16,18 @@ const TOKEN_PATH: &str = "/latest/api/token";
 const TOKEN_HEADERS: [&str; 2] = ["X-metadata-token", "X-aws-ec2-metadata-token"];
 const LIFETIME_HEADERS: [&str; 2] =
     ["X-metadata-token-ttl-seconds", "X-aws-ec2-metadata-token-ttl-seconds"];
-const LONGEST_LIFETIME: u64 = 21_600;
+const MAX_LIFETIME: u64 = 21_600;
 
+/// The HTTP side of the metadata service: its settings, and the store that all NICs share.
 pub struct Service {
     pub config: config::Mmds,
     pub store: Arc<Mutex<Store>>,
 }
 
 impl Service {
+    /// Answers a `GET` of a part of the document, or a `PUT` that asks for a session token.
     pub(super) fn answer(&self, request: &Request, now: Instant) -> Response {
-        // A JSON pointer. Doubled and trailing slashes mean nothing.
+        // The path is used as a JSON pointer. Doubled and trailing slashes mean nothing.
         let parts = request.path.split('/').filter(|part| !part.is_empty());
         let pointer: String = parts.flat_map(|part| ["/", part]).collect();
         match request.method {
@@ -82,9 +85,9 @@ impl Service {
         let lifetime = LIFETIME_HEADERS
             .iter()
             .find_map(|name| Some((name, request.header(name)?.parse().ok()?)));
-        let Some((header, seconds @ 1..=LONGEST_LIFETIME)) = lifetime else {
+        let Some((header, seconds @ 1..=MAX_LIFETIME)) = lifetime else {
             let fix =
-                format!("Send {} with a number from 1 to {LONGEST_LIFETIME}.", LIFETIME_HEADERS[0]);
+                format!("Send {} with a number from 1 to {MAX_LIFETIME}.", LIFETIME_HEADERS[0]);
             return Response::text(Status::BadRequest, fix);
         };
         match lock(&self.store).issue_token(Duration::from_secs(seconds), now) {
@@ -99,6 +102,7 @@ fn not_found() -> Response {
     Response::text(Status::NotFound, "There is no such metadata.")
 }
 
+/// Tests of the service, and a sample service that the endpoint's tests share.
 #[cfg(test)]
 pub mod tests {
     use serde_json::json;
@@ -106,6 +110,7 @@ pub mod tests {
     use super::*;
     use crate::http::{self, Parsed};
 
+    /// Returns a service with a small sample document.
     pub fn service(version: &str, imds_compat: bool) -> Service {
         let mut store = Store::new(1 << 20);
         let document =
@@ -126,23 +131,40 @@ pub mod tests {
     }
 
     #[test]
-    fn nodes_come_as_text_or_json() {
-        let (v1, now, json) = (service("V1", false), Instant::now(), "Accept: application/json");
-        assert_eq!(ask(&v1, "GET //latest/", "", now), (Status::Ok, "id\nlong\nmore/".into()));
-        assert_eq!(
-            ask(&v1, "GET /latest/id", "X-metadata-token: wrong", now),
-            (Status::Ok, "i-1".into())
-        );
-        assert_eq!(ask(&v1, "GET /latest/more", json, now), (Status::Ok, r#"{"count":2}"#.into()));
+    fn an_object_comes_as_a_list_of_its_keys() {
+        let reply = ask(&service("V1", false), "GET //latest/", "", Instant::now());
+        assert_eq!(reply, (Status::Ok, "id\nlong\nmore/".into()));
+    }
+
+    #[test]
+    fn version_one_ignores_a_wrong_token() {
+        let header = "X-metadata-token: wrong";
+        let reply = ask(&service("V1", false), "GET /latest/id", header, Instant::now());
+        assert_eq!(reply, (Status::Ok, "i-1".into()));
+    }
+
+    #[test]
+    fn json_is_sent_on_request_unless_imds_compat_is_set() {
+        let now = Instant::now();
+        let json = "Accept: application/json";
+        let reply = ask(&service("V1", false), "GET /latest/more", json, now);
+        assert_eq!(reply, (Status::Ok, r#"{"count":2}"#.into()));
         assert_eq!(ask(&service("V1", true), "GET /latest/id", json, now).1, "i-1");
-        assert_eq!(ask(&v1, "GET /latest/more/count", "", now).0, Status::NotImplemented);
-        assert_eq!(ask(&v1, "GET /earliest", "", now).0, Status::NotFound);
-        assert_eq!(ask(&v1, "PATCH /latest", "", now).0, Status::MethodNotAllowed);
+    }
+
+    #[test]
+    fn each_kind_of_bad_request_has_its_own_status() {
+        let v1 = service("V1", false);
+        let status = |line| ask(&v1, line, "", Instant::now()).0;
+        assert_eq!(status("GET /latest/more/count"), Status::NotImplemented);
+        assert_eq!(status("GET /earliest"), Status::NotFound);
+        assert_eq!(status("PATCH /latest"), Status::MethodNotAllowed);
     }
 
     #[test]
     fn version_two_needs_a_live_token() {
-        let (v2, now) = (service("V2", false), Instant::now());
+        let v2 = service("V2", false);
+        let now = Instant::now();
         let put = |header: &str| ask(&v2, "PUT /latest/api/token", header, now);
         for (lifetime_header, token_header) in LIFETIME_HEADERS.iter().zip(TOKEN_HEADERS) {
             let token = format!("{token_header}: {}", put(&format!("{lifetime_header}: 60")).1);
@@ -151,6 +173,12 @@ pub mod tests {
             assert_eq!([get(59), get(60)], [Status::Ok, Status::Unauthorized]);
         }
         assert_eq!(ask(&v2, "GET /latest/id", "", now).0, Status::Unauthorized);
+    }
+
+    #[test]
+    fn a_token_is_refused_for_a_bad_lifetime_or_a_proxied_request() {
+        let v2 = service("V2", false);
+        let put = |header: &str| ask(&v2, "PUT /latest/api/token", header, Instant::now());
         for bad in ["0", "21601", "soon", "60\r\nX-Forwarded-For: x"] {
             assert_eq!(
                 put(&format!("X-metadata-token-ttl-seconds: {bad}")).0,

@@ -1,4 +1,5 @@
-//! Compiles a list of allowed system calls to a seccomp program.
+//! Compiles a list of allowed system calls to a seccomp program, in classic BPF. `seccomp` has the
+//! lists.
 //!
 //! The program is a short binary search. The kernel compiles each one that is installed, which for
 //! the usual chain of comparisons takes longer than creating the VM.
@@ -8,30 +9,35 @@ use std::collections::BTreeMap;
 use libc::*;
 use seccompiler::sock_filter as Instruction;
 
-/// Only the lower 32 bits of an argument are looked at, as the kernel does with an `int`.
+/// A rule that allows one system call. Only the lower 32 bits of an argument are looked at, as the
+/// kernel does with an `int`.
 #[derive(Clone, Copy, Debug)]
 pub enum Allow<'a> {
+    /// Allows the call with any arguments.
     Any(c_long),
-    /// Only if the argument at this index has one of these values.
+    /// Allows the call only if the argument at this index has one of these values.
     With(c_long, u8, &'a [u64]),
-    /// Only if the argument at this index has none of these bits.
+    /// Allows the call only if the argument at this index has none of these bits.
     Without(c_long, u8, c_int),
 }
 
+/// The kernel's `AUDIT_ARCH_X86_64`.
 const X86_64: u32 = 0xc000_003e;
 
-// Offsets in `struct seccomp_data`.
+// These are offsets in `struct seccomp_data`.
 const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;
 const ARGUMENTS: u32 = 16;
 
-/// A call is allowed if any of `rules` allows it. Others raise SIGSYS.
+/// Compiles a filter that allows a call if any of `rules` allows it. Other calls raise SIGSYS, and
+/// a call of another architecture kills the process.
 pub fn compile<'a>(rules: impl IntoIterator<Item = Allow<'a>>) -> Vec<Instruction> {
-    let mut program = Backwards::default();
-    let [kill, trap, allow] = [SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP, SECCOMP_RET_ALLOW]
-        .map(|action| program.prepend(BPF_RET, action, 0, 0));
+    let mut program = ReverseAssembler::default();
+    let kill = program.prepend(BPF_RET, SECCOMP_RET_KILL_PROCESS, 0, 0);
+    let trap = program.prepend(BPF_RET, SECCOMP_RET_TRAP, 0, 0);
+    let allow = program.prepend(BPF_RET, SECCOMP_RET_ALLOW, 0, 0);
 
-    // Where to go for each call number, up to the next one that is listed.
+    // Each entry says where to jump for the call numbers from its key up to the next key.
     let mut ranges = BTreeMap::from([(0, trap)]);
     for rule in rules {
         let (Allow::Any(call) | Allow::With(call, ..) | Allow::Without(call, ..)) = rule;
@@ -40,9 +46,11 @@ pub fn compile<'a>(rules: impl IntoIterator<Item = Allow<'a>>) -> Vec<Instructio
         let check = match rule {
             Allow::Any(_) => allow,
             Allow::With(_, index, values) => {
-                values.iter().fold(otherwise, |otherwise, &value| {
-                    program.branch(BPF_JEQ, value.try_into().expect("32 bits"), allow, otherwise)
-                });
+                let mut next_test = otherwise;
+                for &value in values {
+                    let value = value.try_into().expect("32 bits");
+                    next_test = program.branch(BPF_JEQ, value, allow, next_test);
+                }
                 program.load(ARGUMENTS + 8 * u32::from(index))
             }
             Allow::Without(_, index, bits) => {
@@ -60,19 +68,26 @@ pub fn compile<'a>(rules: impl IntoIterator<Item = Allow<'a>>) -> Vec<Instructio
     let number = program.load(NUMBER);
     program.branch(BPF_JEQ, X86_64, number, kill);
     program.load(ARCHITECTURE);
-    // Otherwise the kernel would run it for every call number, to cache what is quick to find anyway.
+    // This load is the program's first instruction, and its value is never used. It turns off the
+    // kernel's allow cache on purpose.
+    //
+    // When a filter is installed, the kernel emulates it once for every call number, to cache the
+    // calls that are allowed whatever their arguments. That slows the start of each thread. The
+    // emulator gives up at a load of an argument, so with this one first it does almost no work and
+    // caches nothing. Every call then runs the filter, whose search is quick anyway.
     program.load(ARGUMENTS);
     program.0.into_iter().rev().collect()
 }
 
-/// Jumps only go forwards, so a program written from its end always knows their targets.
+/// A program that is assembled from its last instruction to its first. Jumps only go forwards, so
+/// their targets are always known.
 #[derive(Default)]
-struct Backwards(Vec<Instruction>);
+struct ReverseAssembler(Vec<Instruction>);
 
-/// An instruction, counted from the end.
+/// The position of an instruction, counted from the program's end.
 type Label = usize;
 
-impl Backwards {
+impl ReverseAssembler {
     fn prepend(&mut self, code: u32, k: u32, jt: u8, jf: u8) -> Label {
         self.0.push(Instruction { code: code.try_into().expect("an opcode"), jt, jf, k });
         self.0.len() - 1
@@ -87,11 +102,14 @@ impl Backwards {
         self.prepend(BPF_JMP | test, operand, skip(yes), skip(no))
     }
 
+    /// Emits a binary search on the call number over `ranges`, and returns its first instruction.
     fn search(&mut self, ranges: &[(u32, Label)]) -> Label {
-        let (lower @ [_, ..], upper) = ranges.split_at(ranges.len() / 2) else {
-            return ranges[0].1;
-        };
-        let (yes, no) = (self.search(upper), self.search(lower));
+        if let [(_, target)] = ranges {
+            return *target;
+        }
+        let (lower, upper) = ranges.split_at(ranges.len() / 2);
+        let yes = self.search(upper);
+        let no = self.search(lower);
         self.branch(BPF_JGE, upper[0].0, yes, no)
     }
 }
@@ -103,9 +121,11 @@ mod tests {
     use super::*;
     use crate::testing::seeded;
 
+    /// Interprets `program` for one system call, and returns its verdict.
     fn run(program: &[Instruction], architecture: u32, call: u32, arguments: [u32; 3]) -> u32 {
         let data = [call, architecture, 0, 0, arguments[0], !0, arguments[1], !0, arguments[2]];
-        let (mut next, mut value) = (0, 0);
+        let mut next = 0;
+        let mut value = 0;
         loop {
             let Instruction { code, jt, jf, k } = program[next];
             let holds = match u32::from(code) {

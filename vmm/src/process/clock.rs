@@ -1,4 +1,5 @@
-//! Clock readings that can be compared with the jailer's.
+//! Clock readings for the start-up metrics and the boot timer. They can be compared with the
+//! jailer's.
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -10,11 +11,12 @@ pub struct StartTime {
 }
 
 impl StartTime {
+    /// Reads both clocks.
     pub fn now() -> Self {
         Self { wall: micros(ClockId::Monotonic), cpu: micros(ClockId::ProcessCPUTime) }
     }
 
-    /// The wall time and the CPU time since.
+    /// Returns the wall time and the CPU time since this moment, in microseconds.
     pub fn elapsed_micros(self) -> (u64, u64) {
         let now = Self::now();
         (now.wall.saturating_sub(self.wall), now.cpu.saturating_sub(self.cpu))

@@ -1,12 +1,13 @@
-//! The end of the process. All of this is safe in a signal handler.
+//! Ends the process with one of Firecracker's exit codes. Everything here is safe in a signal
+//! handler.
 
 use std::fmt::{Display, Write};
 
 use super::terminal;
-use crate::report::logger::{self, Line};
+use crate::report::logger::{self, LineBuffer};
 use crate::report::metrics;
 
-/// Firecracker's exit codes.
+/// The process's exit codes, which are Firecracker's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
     Success = 0,
@@ -24,8 +25,8 @@ pub enum Code {
 }
 
 /// Says why the process fails: on standard error, and in the log if that goes elsewhere.
-pub fn explain(cause: impl Display) {
-    let mut line = Line::default();
+pub fn report_error(cause: impl Display) {
+    let mut line = LineBuffer::default();
     let _ = write!(line, "bellglass-vmm: {cause}");
     let _ = rustix::io::write(rustix::stdio::stderr(), line.finish());
     if logger::has_own_file() {
@@ -33,13 +34,15 @@ pub fn explain(cause: impl Display) {
     }
 }
 
-pub fn tidy_up() {
+/// Writes the last line of metrics, and restores the terminal's settings.
+pub fn clean_up() {
     metrics::flush();
-    terminal::give_back();
+    terminal::restore();
 }
 
-/// Runs no destructor: the kernel takes a VM apart faster than we could.
+/// Cleans up and exits. No destructor runs, because the kernel takes a VM apart faster than we
+/// could.
 pub fn now(code: Code) -> ! {
-    tidy_up();
-    super::signals::exit_at_once(code as i32)
+    clean_up();
+    super::signals::exit_immediately(code as i32)
 }

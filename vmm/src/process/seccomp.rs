@@ -7,53 +7,53 @@ use super::bpf::Allow::{self, Any, With, Without};
 use super::bpf::compile;
 use super::threads::Role;
 
-/// KVM's request numbers, which hold a direction and the size of their argument.
+/// Builds the number of a KVM ioctl, which holds a direction and the size of the argument `T`.
 const fn kvm<T>(direction: u64, number: u64) -> u64 {
     direction << 30 | (size_of::<T>() as u64) << 16 | 0xae << 8 | number
 }
-const TAKES: u64 = 1;
-const GIVES: u64 = 2;
+const IOC_WRITE: u64 = 1;
+const IOC_READ: u64 = 2;
 
-const KVM_GET_DIRTY_LOG: u64 = kvm::<kvm_dirty_log>(TAKES, 0x42);
-const KVM_IRQ_LINE: u64 = kvm::<kvm_irq_level>(TAKES, 0x61);
-const KVM_GET_IRQCHIP: u64 = kvm::<kvm_irqchip>(TAKES | GIVES, 0x62);
-const KVM_CREATE_PIT2: u64 = kvm::<kvm_pit_config>(TAKES, 0x77);
-const KVM_GET_CLOCK: u64 = kvm::<kvm_clock_data>(GIVES, 0x7c);
+const KVM_GET_DIRTY_LOG: u64 = kvm::<kvm_dirty_log>(IOC_WRITE, 0x42);
+const KVM_IRQ_LINE: u64 = kvm::<kvm_irq_level>(IOC_WRITE, 0x61);
+const KVM_GET_IRQCHIP: u64 = kvm::<kvm_irqchip>(IOC_WRITE | IOC_READ, 0x62);
+const KVM_CREATE_PIT2: u64 = kvm::<kvm_pit_config>(IOC_WRITE, 0x77);
+const KVM_GET_CLOCK: u64 = kvm::<kvm_clock_data>(IOC_READ, 0x7c);
 const KVM_RUN: u64 = kvm::<()>(0, 0x80);
-const KVM_GET_REGS: u64 = kvm::<kvm_regs>(GIVES, 0x81);
-const KVM_GET_SREGS: u64 = kvm::<kvm_sregs>(GIVES, 0x83);
-const KVM_GET_MSRS: u64 = kvm::<kvm_msrs>(TAKES | GIVES, 0x88);
-const KVM_GET_LAPIC: u64 = kvm::<kvm_lapic_state>(GIVES, 0x8e);
-const KVM_GET_CPUID2: u64 = kvm::<kvm_cpuid2>(TAKES | GIVES, 0x91);
-const KVM_GET_MP_STATE: u64 = kvm::<kvm_mp_state>(GIVES, 0x98);
-const KVM_GET_PIT2: u64 = kvm::<kvm_pit_state2>(GIVES, 0x9f);
-const KVM_GET_VCPU_EVENTS: u64 = kvm::<kvm_vcpu_events>(GIVES, 0x9f);
-const KVM_SET_PIT2: u64 = kvm::<kvm_pit_state2>(TAKES, 0xa0);
-const KVM_GET_DEBUGREGS: u64 = kvm::<kvm_debugregs>(GIVES, 0xa1);
+const KVM_GET_REGS: u64 = kvm::<kvm_regs>(IOC_READ, 0x81);
+const KVM_GET_SREGS: u64 = kvm::<kvm_sregs>(IOC_READ, 0x83);
+const KVM_GET_MSRS: u64 = kvm::<kvm_msrs>(IOC_WRITE | IOC_READ, 0x88);
+const KVM_GET_LAPIC: u64 = kvm::<kvm_lapic_state>(IOC_READ, 0x8e);
+const KVM_GET_CPUID2: u64 = kvm::<kvm_cpuid2>(IOC_WRITE | IOC_READ, 0x91);
+const KVM_GET_MP_STATE: u64 = kvm::<kvm_mp_state>(IOC_READ, 0x98);
+const KVM_GET_PIT2: u64 = kvm::<kvm_pit_state2>(IOC_READ, 0x9f);
+const KVM_GET_VCPU_EVENTS: u64 = kvm::<kvm_vcpu_events>(IOC_READ, 0x9f);
+const KVM_SET_PIT2: u64 = kvm::<kvm_pit_state2>(IOC_WRITE, 0xa0);
+const KVM_GET_DEBUGREGS: u64 = kvm::<kvm_debugregs>(IOC_READ, 0xa1);
 const KVM_GET_TSC_KHZ: u64 = kvm::<()>(0, 0xa3);
-const KVM_GET_XSAVE: u64 = kvm::<kvm_xsave>(GIVES, 0xa4);
-const KVM_GET_XCRS: u64 = kvm::<kvm_xcrs>(GIVES, 0xa6);
+const KVM_GET_XSAVE: u64 = kvm::<kvm_xsave>(IOC_READ, 0xa4);
+const KVM_GET_XCRS: u64 = kvm::<kvm_xcrs>(IOC_READ, 0xa6);
 const KVM_KVMCLOCK_CTRL: u64 = kvm::<()>(0, 0xad);
 
 const EVERY_THREAD: &[Allow] = &[
-    // Locks, channels and time.
+    // These serve locks, channels and time.
     Any(SYS_futex),
     Any(SYS_sched_yield),
     Any(SYS_clock_gettime),
     Any(SYS_restart_syscall),
-    // The allocator. Nothing new may become executable.
+    // These serve the allocator. Nothing new may become executable.
     Any(SYS_brk),
     Without(SYS_mmap, 2, PROT_EXEC),
     Any(SYS_mremap),
     Any(SYS_munmap),
     With(SYS_madvise, 2, &[MADV_DONTNEED as u64]),
-    // Bells, logs and metrics.
+    // These serve eventfds, logs and metrics.
     Any(SYS_write),
     Any(SYS_ppoll),
-    // Dropping a descriptor, which a debug build checks first.
+    // These drop a descriptor, which a debug build checks first.
     Any(SYS_close),
     With(SYS_fcntl, 1, &[F_GETFD as u64]),
-    // Any thread may take a fatal signal, give the terminal back and end the process.
+    // Any thread may take a fatal signal, restore the terminal and end the process.
     Any(SYS_rt_sigaction),
     Any(SYS_rt_sigprocmask),
     Any(SYS_rt_sigreturn),
@@ -68,12 +68,12 @@ const MAIN: &[Allow] = &[
     Any(SYS_epoll_pwait),
     Any(SYS_epoll_ctl),
     With(SYS_ioctl, 1, &[KVM_IRQ_LINE]),
-    // Devices' data.
+    // These move the devices' data.
     Any(SYS_read),
     Any(SYS_preadv2),
     Any(SYS_pwritev2),
     Any(SYS_getrandom),
-    // Unix sockets, for vsock and the socket NIC.
+    // These serve the Unix sockets of vsock and of the socket NIC.
     With(SYS_socket, 0, &[AF_UNIX as u64]),
     Any(SYS_connect),
     Any(SYS_accept4),
@@ -81,13 +81,13 @@ const MAIN: &[Allow] = &[
     Any(SYS_sendto),
     Any(SYS_writev),
     Any(SYS_shutdown),
-    // Replacing a drive.
+    // These open the new file when a drive is replaced.
     Any(SYS_openat),
     Any(SYS_statx),
     Any(SYS_newfstatat),
     Any(SYS_fstatfs),
     Any(SYS_lseek),
-    // Snapshots.
+    // These write snapshots.
     With(SYS_ioctl, 1, &[KVM_GET_DIRTY_LOG, KVM_GET_IRQCHIP, KVM_GET_CLOCK, KVM_GET_PIT2]),
     Any(SYS_mincore),
     Any(SYS_sysinfo),
@@ -112,7 +112,7 @@ const API: &[Allow] = &[
 const VCPU: &[Allow] = &[
     With(SYS_ioctl, 1, &[KVM_RUN, KVM_IRQ_LINE, KVM_KVMCLOCK_CTRL]),
     With(SYS_ioctl, 1, &[KVM_CREATE_PIT2, KVM_GET_PIT2, KVM_SET_PIT2]),
-    // Snapshots.
+    // These save the vCPU for a snapshot.
     With(
         SYS_ioctl,
         1,
@@ -127,6 +127,7 @@ const VCPU: &[Allow] = &[
 const DISK: &[Allow] =
     &[Any(SYS_preadv2), Any(SYS_pwritev2), Any(SYS_fdatasync), Any(SYS_fallocate)];
 
+/// Puts the calling thread behind the filter of its role, for good.
 pub fn install(role: Role) -> Result<(), seccompiler::Error> {
     let own = match role {
         Role::Main => MAIN,

@@ -1,4 +1,4 @@
-//! Signals and panics that end the process.
+//! Handles the signals and panics that end the process.
 //!
 //! They are dealt with in the handler itself, so they work even when the main thread is stuck.
 
@@ -12,6 +12,7 @@ use crate::report::COUNTERS;
 
 type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
+/// Installs the process's signal handlers and its panic hook.
 pub fn install() -> io::Result<()> {
     use libc::*;
     for signal in [SIGSYS, SIGBUS, SIGSEGV, SIGILL, SIGXFSZ, SIGXCPU, SIGHUP] {
@@ -22,13 +23,14 @@ pub fn install() -> io::Result<()> {
     handle(SIGPIPE, on_broken_pipe)?;
     std::panic::set_hook(Box::new(|panic| {
         COUNTERS.vmm.panic_count.set(1);
-        exit::explain(format_args!("internal error, please report it: {panic}"));
+        exit::report_error(format_args!("internal error, please report it: {panic}"));
         exit::now(Code::Bug);
     }));
     Ok(())
 }
 
-/// `handler` must do only what is safe in a signal handler.
+/// Installs a handler for `signal`, and unblocks it. `handler` must do only what is safe in a
+/// signal handler.
 pub fn handle(signal: c_int, handler: Handler) -> io::Result<()> {
     // SAFETY: all zeroes is a valid sigaction, with an empty mask.
     let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
@@ -38,7 +40,7 @@ pub fn handle(signal: c_int, handler: Handler) -> io::Result<()> {
     if unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) } != 0 {
         return Err(io::Error::last_os_error());
     }
-    // Whoever started us may have left it blocked.
+    // The parent process may have left the signal blocked.
     match vmm_sys_util::signal::unblock_signal(signal) {
         Ok(()) => Ok(()),
         Err(error) => Err(io::Error::other(error.to_string())),
@@ -52,7 +54,7 @@ extern "C" fn on_fatal(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void
             // SAFETY: the kernel passes a valid siginfo, which for SIGSYS has this field.
             let number = unsafe { (*info).si_syscall() };
             COUNTERS.seccomp.num_faults.set(1);
-            exit::explain(format_args!("stopped by seccomp at system call {number}"));
+            exit::report_error(format_args!("stopped by seccomp at system call {number}"));
             exit::now(Code::ForbiddenSystemCall);
         }
         libc::SIGBUS => (&signals.sigbus, Code::BusError, "SIGBUS"),
@@ -63,28 +65,29 @@ extern "C" fn on_fatal(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void
         _ => (&signals.sighup, Code::Hangup, "SIGHUP"),
     };
     gauge.set(1);
-    exit::explain(format_args!("stopped by {cause}"));
+    exit::report_error(format_args!("stopped by {cause}"));
     exit::now(code);
 }
 
 /// Dies of the signal, as a parent expects. The first process of a PID namespace cannot, so that
 /// one exits as a shell would report it.
 extern "C" fn on_termination(signal: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
-    exit::tidy_up();
+    exit::clean_up();
     let _ = vmm_sys_util::signal::unblock_signal(signal);
     // SAFETY: both calls take any signal number and are async-signal-safe.
     unsafe {
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);
     }
-    exit_at_once(128 + signal);
+    exit_immediately(128 + signal);
 }
 
 extern "C" fn on_broken_pipe(_: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
     COUNTERS.signals.sigpipe.increment();
 }
 
-pub(super) fn exit_at_once(code: i32) -> ! {
+/// Exits without running `atexit` handlers or flushing any buffer.
+pub(super) fn exit_immediately(code: i32) -> ! {
     // SAFETY: _exit has no preconditions.
     unsafe { libc::_exit(code) }
 }

@@ -1,4 +1,4 @@
-//! What must be done while there is still one thread.
+//! Prepares the process at its start, while there is still only one thread.
 
 #![allow(unsafe_code, reason = "C library calls that have no safe wrapper")]
 
@@ -8,23 +8,27 @@ use std::os::fd::IntoRawFd;
 
 use rustix::process::{Resource, getrlimit};
 
-/// Enough for every vsock connection.
+/// The size to which the descriptor table is grown, which is enough for every vsock connection.
 const DESCRIPTORS: u64 = 2048;
 
-/// Otherwise a disk could be opened in the place of a closed one, and receive the console.
+/// Opens a placeholder for each standard stream that is closed.
+///
+/// Otherwise a disk could be opened under that descriptor, and receive the console's output.
 pub fn fill_standard_streams() {
     for stream in 0..=2 {
         // SAFETY: F_GETFD takes any number, and changes nothing.
         if unsafe { libc::fcntl(stream, libc::F_GETFD) } < 0 {
             // A jail may have no /dev/null, but a folder is as good at taking nothing.
-            let filler = File::options().read(true).write(true).open("/dev/null");
-            let _kept = filler
-                .or_else(|_| File::open("/"))
-                .map_or_else(|_| std::process::abort(), File::into_raw_fd);
+            let null = File::options().read(true).write(true).open("/dev/null");
+            match null.or_else(|_| File::open("/")) {
+                Ok(placeholder) => _ = placeholder.into_raw_fd(),
+                Err(_) => std::process::abort(),
+            }
         }
     }
 }
 
+/// Grows the descriptor table, and limits the allocator to one arena.
 pub fn prepare() {
     // Growing the table later, when threads share it, waits out an RCU grace period each time.
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(DESCRIPTORS).min(DESCRIPTORS);
@@ -36,8 +40,8 @@ pub fn prepare() {
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
-/// The seconds that local time is ahead of UTC. Read once, as the C library takes locks and opens
-/// files to find out.
+/// Returns the seconds that local time is ahead of UTC. It is read once, because the C library
+/// takes locks and opens files to find out.
 pub fn utc_offset() -> i64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Realtime).tv_sec;
     let mut local = MaybeUninit::<libc::tm>::uninit();

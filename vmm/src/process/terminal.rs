@@ -1,4 +1,4 @@
-//! The terminal on standard input, which is the guest's while it runs.
+//! Lends the terminal on standard input to the guest's serial console, and restores it at exit.
 
 use std::sync::OnceLock;
 
@@ -7,13 +7,14 @@ use rustix::termios::{LocalModes, OptionalActions, Termios, tcgetattr, tcgetpgrp
 
 static ORIGINAL: OnceLock<Termios> = OnceLock::new();
 
-/// Whether standard input is a terminal that belongs to another job. Using it would stop us.
-pub fn is_someone_elses() -> bool {
+/// Returns whether standard input is a terminal that belongs to another job. Using it would stop
+/// this process.
+pub fn belongs_to_another_job() -> bool {
     tcgetpgrp(stdin()).is_ok_and(|owner| owner != rustix::process::getpgrp())
 }
 
 /// Passes every key to the guest, Ctrl-C included. Does nothing if there is no terminal.
-pub fn take_over() {
+pub fn enter_raw_mode() {
     let Ok(mut settings) = tcgetattr(stdin()) else { return };
     ORIGINAL.get_or_init(|| settings.clone());
     settings.local_modes -= LocalModes::ICANON | LocalModes::ECHO | LocalModes::ISIG;
@@ -22,7 +23,8 @@ pub fn take_over() {
     }
 }
 
-pub fn give_back() {
+/// Restores the terminal's original settings, if they were changed.
+pub fn restore() {
     if let Some(settings) = ORIGINAL.get() {
         let _ = tcsetattr(stdin(), OptionalActions::Now, settings);
     }

@@ -16,6 +16,7 @@ const STACK_SIZE: usize = 512 << 10;
 pub const TASK_LIMIT: &str = "the task limit is reached; raise RLIMIT_NPROC, the cgroup's pids.max \
     (TasksMax under systemd) or kernel.threads-max";
 
+/// The kind of a thread, which decides the system calls that it may make.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Main,
@@ -25,14 +26,16 @@ pub enum Role {
 }
 
 static FILTERING: AtomicBool = AtomicBool::new(false);
-/// Threads that have been started but are not yet behind their filter.
+/// The number of threads that have been started but are not yet behind their filter.
 static UNCONFINED: Mutex<usize> = Mutex::new(0);
 static CONFINED: Condvar = Condvar::new();
 
+/// Turns seccomp on for every thread that is confined from now on.
 pub fn enable_filters() {
     FILTERING.store(true, Ordering::SeqCst);
 }
 
+/// Starts a thread that installs the filter of `role` and then runs `work`.
 pub fn spawn(
     name: String,
     role: Role,
@@ -65,7 +68,7 @@ fn confine(role: Role) {
     if FILTERING.load(Ordering::SeqCst)
         && let Err(error) = seccomp::install(role)
     {
-        exit::explain(format_args!(
+        exit::report_error(format_args!(
             "cannot install a seccomp filter: {error}; --no-seccomp runs without"
         ));
         exit::now(Code::Failure);
@@ -85,7 +88,7 @@ mod tests {
 
     #[test]
     fn a_panic_behind_any_filter_is_reported_as_a_bug() {
-        // It ends the process, so the test runs itself again for each role.
+        // A panic ends the process, so the test runs itself again for each role.
         if let Ok(index) = env::var(VICTIM) {
             signals::install().unwrap();
             enable_filters();
@@ -98,7 +101,8 @@ mod tests {
             let output = again.arg(name).env(VICTIM, index.to_string()).output().unwrap();
             let said = String::from_utf8_lossy(&output.stderr);
             assert_eq!(output.status.code(), Some(Code::Bug as i32), "{role:?}: {said}");
-            assert!(said.contains("internal error") && said.contains("on purpose"), "{said}");
+            assert!(said.contains("internal error"), "{said}");
+            assert!(said.contains("on purpose"), "{said}");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The counters, under the names that Firecracker's clients parse.
+//! Defines the VMM's metrics, under the names that Firecracker's clients parse. `metrics` writes
+//! them out.
 //!
 //! Strict parsers want every name, so those that count something with no counterpart here are
 //! present and stay zero.
@@ -8,14 +9,16 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+/// The metrics of the whole process. Each drive and each NIC also has counters of its own.
 pub static COUNTERS: Counters = Counters::new();
 
+/// A value, or a group of values, in a line of metrics.
 pub trait Metric {
     /// Appends the value as JSON, adds it to `total`, and starts a new period.
     fn drain(&self, json: &mut String, total: Option<&Self>);
 }
 
-/// The number of events since the last line.
+/// A count of the events since the last line of metrics.
 pub struct Counter(AtomicU64);
 
 impl Counter {
@@ -23,14 +26,17 @@ impl Counter {
         Self(AtomicU64::new(0))
     }
 
+    /// Counts one event.
     pub fn increment(&self) {
         self.add(1);
     }
 
+    /// Counts several events, or bytes.
     pub fn add(&self, count: usize) {
         self.0.fetch_add(count as u64, Relaxed);
     }
 
+    /// Returns the count without resetting it.
     #[cfg(test)]
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
@@ -47,7 +53,7 @@ impl Metric for Counter {
     }
 }
 
-/// The last value set.
+/// A metric that reports the last value that was set.
 pub struct Gauge(AtomicU64);
 
 impl Gauge {
@@ -55,10 +61,12 @@ impl Gauge {
         Self(AtomicU64::new(0))
     }
 
+    /// Sets the value.
     pub fn set(&self, value: u64) {
         self.0.store(value, Relaxed);
     }
 
+    /// Sets the value to a duration in microseconds.
     pub fn set_micros(&self, duration: Duration) {
         self.set(micros(duration));
     }
@@ -70,9 +78,10 @@ impl Metric for Gauge {
     }
 }
 
-/// The shortest, longest and summed durations since the last line.
+/// The shortest, the longest and the sum of the durations since the last line of metrics.
 pub struct Timing {
-    /// Stored inverted, so that zero means "none yet" and the counters need no initial data.
+    /// The minimum is stored inverted, so that zero means "none yet" and the counters need no
+    /// initial data.
     shortest: AtomicU64,
     longest: AtomicU64,
     sum: AtomicU64,
@@ -83,6 +92,7 @@ impl Timing {
         Self { shortest: AtomicU64::new(0), longest: AtomicU64::new(0), sum: AtomicU64::new(0) }
     }
 
+    /// Runs `work`, and records how long it took.
     pub fn time<T>(&self, work: impl FnOnce() -> T) -> T {
         let start = Instant::now();
         let result = work();
@@ -114,7 +124,8 @@ fn micros(duration: Duration) -> u64 {
     u64::try_from(duration.as_micros()).unwrap_or(u64::MAX)
 }
 
-/// Inlined for each of the members, this would be the largest function in the program.
+/// Appends one `"name":value,` member. Inlined for each of the members, this would be the largest
+/// function in the program.
 #[inline(never)]
 fn drain_member<M: Metric>(json: &mut String, name: &str, member: &M, total: Option<&M>) {
     let _ = write!(json, "\"{name}\":");
@@ -127,15 +138,18 @@ macro_rules! groups {
     (@type) => { Counter };
     (@type $type:ty) => { $type };
     ($($group:ident { $($member:ident $(: $type:ty)?),+ $(,)? })+) => {$(
+        /// A group of metrics, which is written as one JSON object.
         pub struct $group {
             $(pub $member: groups!(@type $($type)?)),+
         }
 
         impl $group {
+            /// Creates the group with every metric at zero.
             pub const fn new() -> Self {
                 Self { $($member: <groups!(@type $($type)?)>::new()),+ }
             }
 
+            /// Appends the members as JSON, without the braces around them.
             pub(super) fn drain_members(&self, json: &mut String, total: Option<&Self>) {
                 $(
                     let member_total = total.map(|total| &total.$member);

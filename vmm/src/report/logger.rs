@@ -1,4 +1,5 @@
-//! Log lines, in Firecracker's layout: `time [id:thread:LEVEL:file:line] message`.
+//! The backend of the `log` crate, which writes lines in Firecracker's layout: `time
+//! [id:thread:LEVEL:file:line] message`.
 
 use std::cell::Cell;
 use std::fmt::{self, Write};
@@ -14,10 +15,10 @@ use crate::bus::lock;
 use crate::config;
 
 /// Longer lines are cut, so that each reaches a pipe in one piece.
-const LONGEST_LINE: usize = 2048;
+const MAX_LINE_LEN: usize = 2048;
 
 thread_local! {
-    /// Set while this thread holds the lock, which a signal handler must then not wait for.
+    /// Whether this thread holds the logger's lock, which a signal handler must then not wait for.
     static WRITING: Cell<bool> = const { Cell::new(false) };
     static THREAD_NAME: Cell<&'static str> = const { Cell::new("main") };
 }
@@ -38,13 +39,14 @@ struct Logger(Mutex<Settings>);
 struct Settings {
     sink: Sink,
     id: String,
-    /// Seconds that local time is ahead.
+    /// The seconds that local time is ahead of UTC.
     utc_offset: i64,
     show_level: bool,
     show_origin: bool,
     module: Option<String>,
 }
 
+/// Installs the logger, which writes to standard output at level `Info` until it is configured.
 pub fn start(id: &str, utc_offset: i64) {
     let mut settings = lock(&LOGGER.0);
     settings.id = id.to_owned();
@@ -53,10 +55,12 @@ pub fn start(id: &str, utc_offset: i64) {
     log::set_max_level(LevelFilter::Info);
 }
 
+/// Returns whether the log goes to a file rather than to standard output.
 pub fn has_own_file() -> bool {
     HAS_OWN_FILE.load(Ordering::Relaxed)
 }
 
+/// Sets the name that the calling thread has in log lines.
 pub fn name_this_thread(name: String) {
     THREAD_NAME.set(name.leak());
 }
@@ -90,7 +94,7 @@ impl log::Log for Logger {
         }
         let mut settings = lock(&self.0);
         if settings.module.as_ref().is_none_or(|module| record.target().starts_with(module)) {
-            let mut line = Line::default();
+            let mut line = LineBuffer::default();
             // An error only means that the line was cut.
             let _ = settings.format(&mut line, record, SystemTime::now());
             if !settings.sink.write_line(line.finish()) {
@@ -105,11 +109,13 @@ impl log::Log for Logger {
 }
 
 impl Settings {
-    fn format(&self, line: &mut Line, record: &Record, time: SystemTime) -> fmt::Result {
+    fn format(&self, line: &mut LineBuffer, record: &Record, time: SystemTime) -> fmt::Result {
         let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let seconds = since_epoch.as_secs().saturating_add_signed(self.utc_offset);
         let (year, month, day) = civil_date(seconds / 86_400);
-        let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+        let hour = seconds / 3600 % 24;
+        let minute = seconds / 60 % 60;
+        let second = seconds % 60;
         write!(line, "{year}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}")?;
         write!(line, ".{:09} [{}:{}", since_epoch.subsec_nanos(), self.id, THREAD_NAME.get())?;
         if self.show_level {
@@ -122,41 +128,45 @@ impl Settings {
     }
 }
 
-/// The Gregorian date that is `days` after 1970-01-01.
+/// Returns the Gregorian year, month and day that come `days` after 1970-01-01.
 fn civil_date(mut days: u64) -> (u64, u64, u64) {
-    let (mut year, mut month) = (1970u64, 1);
+    let mut year = 1970u64;
+    let mut month = 1;
     loop {
         let leap =
             year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
         let in_year = 365 + u64::from(leap);
         if days >= in_year {
-            (year, days) = (year + 1, days - in_year);
+            year += 1;
+            days -= in_year;
             continue;
         }
         for in_month in [31, 28 + u64::from(leap), 31, 30, 31, 30, 31, 31, 30, 31, 30] {
             if days < in_month {
                 break;
             }
-            (month, days) = (month + 1, days - in_month);
+            month += 1;
+            days -= in_month;
         }
         return (year, month, days + 1);
     }
 }
 
-/// One line on the stack. Control characters are escaped, so no message can forge another line
-/// or drive a terminal.
-pub struct Line {
-    bytes: [u8; LONGEST_LINE],
+/// A buffer for one log line, on the stack. Control characters are escaped, so no message can forge
+/// another line or drive a terminal.
+pub struct LineBuffer {
+    bytes: [u8; MAX_LINE_LEN],
     len: usize,
 }
 
-impl Default for Line {
+impl Default for LineBuffer {
     fn default() -> Self {
-        Self { bytes: [0; LONGEST_LINE], len: 0 }
+        Self { bytes: [0; MAX_LINE_LEN], len: 0 }
     }
 }
 
-impl Line {
+impl LineBuffer {
+    /// Ends the line with a newline, and returns its bytes.
     pub fn finish(&mut self) -> &[u8] {
         self.bytes[self.len] = b'\n';
         &self.bytes[..=self.len]
@@ -164,7 +174,7 @@ impl Line {
 
     fn push(&mut self, character: char) -> fmt::Result {
         let end = self.len + character.len_utf8();
-        if end >= LONGEST_LINE {
+        if end >= MAX_LINE_LEN {
             return Err(fmt::Error);
         }
         character.encode_utf8(&mut self.bytes[self.len..]);
@@ -173,7 +183,7 @@ impl Line {
     }
 }
 
-impl Write for Line {
+impl Write for LineBuffer {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         text.chars().try_for_each(|character| {
             if character.is_control() {
@@ -185,31 +195,34 @@ impl Write for Line {
     }
 }
 
-/// Lets a few lines through in each period.
+/// A limit on one log statement, which lets a few lines through in each period.
 pub struct Throttle(Mutex<Option<(Instant, u32)>>);
 
 impl Throttle {
     const LINES: u32 = 5;
     const PERIOD: Duration = Duration::from_secs(10);
 
+    /// Creates a throttle that has let no line through yet.
     pub const fn new() -> Self {
         Self(Mutex::new(None))
     }
 
+    /// Returns whether a line may be logged now, and counts it either way.
     pub fn allows(&self, now: Instant) -> bool {
         let mut window = lock(&self.0);
         window.take_if(|(start, _)| now >= *start + Self::PERIOD);
         let (_, lines) = window.get_or_insert((now, 0));
-        let allowed = *lines < Self::LINES;
-        *lines += u32::from(allowed);
-        if !allowed {
+        if *lines >= Self::LINES {
             COUNTERS.logger.rate_limited_log_count.increment();
+            return false;
         }
-        allowed
+        *lines += 1;
+        true
     }
 }
 
-/// Warns of something that a guest can cause as often as it likes.
+/// Logs a warning through a [`Throttle`]. Use it for anything that a guest can cause as often as it
+/// likes.
 macro_rules! throttled {
     ($($message:tt)+) => {{
         static THROTTLE: $crate::report::logger::Throttle = $crate::report::logger::Throttle::new();
@@ -234,7 +247,7 @@ mod tests {
             module: None,
         };
         let time = SystemTime::UNIX_EPOCH + Duration::new(1_709_249_399, 42);
-        let mut line = Line::default();
+        let mut line = LineBuffer::default();
         let mut record = Record::builder();
         record.level(log::Level::Warn).file(Some("a.rs")).line(Some(7));
         let _ = settings.format(&mut line, &record.args(format_args!("{message}")).build(), time);
@@ -247,10 +260,15 @@ mod tests {
     }
 
     #[test]
-    fn a_message_stays_one_inert_line() {
+    fn control_characters_are_escaped() {
         assert!(formatted("a\nb\x1b[2J").ends_with("] a\\nb\\u{1b}[2J\n"));
+    }
+
+    #[test]
+    fn a_long_message_is_cut_between_characters() {
         let long = formatted(&"é".repeat(5000));
-        assert!(long.len() <= LONGEST_LINE && long.ends_with("é\n"));
+        assert!(long.len() <= MAX_LINE_LEN);
+        assert!(long.ends_with("é\n"));
     }
 
     #[test]
@@ -263,7 +281,8 @@ mod tests {
 
     #[test]
     fn a_flood_is_throttled_until_the_next_period() {
-        let (throttle, now) = (Throttle::new(), Instant::now());
+        let throttle = Throttle::new();
+        let now = Instant::now();
         assert_eq!((0..1000).filter(|_| throttle.allows(now)).count(), 5);
         assert!(throttle.allows(now + Throttle::PERIOD));
     }

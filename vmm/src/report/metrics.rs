@@ -1,4 +1,4 @@
-//! Writes the counters as lines of JSON.
+//! Writes the counters to the metrics file as lines of JSON: periodically, on request and at exit.
 
 use std::fmt::Write;
 use std::io;
@@ -10,16 +10,17 @@ use super::{BlockCounters, COUNTERS, NetCounters, Sink};
 use crate::bus::lock;
 use crate::config;
 
+/// The time between periodic lines of metrics.
 pub const PERIOD: Duration = Duration::from_secs(60);
 
-/// Holds the line of a VM with every device slot in use.
+/// The size of the line's buffer, which holds the line of a VM with every device slot in use.
 const LINE_CAPACITY: usize = 64 << 10;
 
 static WRITER: Mutex<Writer> = Mutex::new(Writer::new());
 
 struct Writer {
     sink: Option<Sink>,
-    /// JSON members that are the same on every line.
+    /// The JSON members that are the same on every line.
     labels: String,
     /// Each device's counters, under their JSON key.
     drives: Vec<(String, Arc<BlockCounters>)>,
@@ -27,10 +28,12 @@ struct Writer {
     line: String,
 }
 
+/// Returns whether a metrics file has been opened.
 pub fn is_configured() -> bool {
     lock(&WRITER).sink.is_some()
 }
 
+/// Opens the metrics file, and reserves the buffer so that a flush never allocates.
 pub fn configure(config: &config::Metrics, id: &str) -> io::Result<()> {
     let sink = Sink::open(&config.metrics_path)?;
     let mut writer = lock(&WRITER);
@@ -58,7 +61,8 @@ pub fn set_devices<'a>(
 
 /// Writes one line, if metrics are configured. Returns false if it was lost.
 pub fn flush() -> bool {
-    // Never waits: the holder may be the very thread that a signal interrupted.
+    // The lock is never waited for, because its holder may be the very thread that a signal
+    // interrupted.
     let written = WRITER.try_lock().is_ok_and(|mut writer| writer.flush());
     if !written {
         COUNTERS.logger.missed_metrics_count.increment();

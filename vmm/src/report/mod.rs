@@ -1,4 +1,4 @@
-//! What the VMM tells its operator: log lines and metrics.
+//! Reports to the VMM's operator, in log lines and metrics.
 //!
 //! Writing either allocates nothing and never waits for a reader, so both are safe on a vCPU's
 //! path and in a signal handler.

@@ -1,4 +1,4 @@
-//! A file, FIFO or standard output whose reader may be slow or absent.
+//! An output for the log, the metrics or the serial console, whose reader may be slow or absent.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,18 +10,22 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::poll;
 
+/// A file, a FIFO or standard output, which is written without waiting longer than the caller
+/// allows.
 #[derive(Default)]
 pub struct Sink {
-    /// Standard output if `None`.
+    /// The open file, or `None` for standard output.
     file: Option<OwnedFd>,
-    /// A line was cut short, so the next one must start afresh.
+    /// Whether the last line was cut short, so that the next one must start with a newline.
     torn: bool,
 }
 
 impl Sink {
+    /// The sink that writes to standard output.
     pub const STDOUT: Self = Self { file: None, torn: false };
 
-    /// Opens for reading too, so that a FIFO needs no reader yet and survives losing one.
+    /// Opens or creates a file to append to. It is opened for reading too, so that a FIFO needs no
+    /// reader yet and survives losing one.
     pub fn open(path: &Path) -> io::Result<Self> {
         let flags =
             OFlags::RDWR | OFlags::APPEND | OFlags::CREATE | OFlags::NONBLOCK | OFlags::CLOEXEC;
@@ -29,14 +33,15 @@ impl Sink {
         Ok(Self { file: Some(file), torn: false })
     }
 
+    /// Returns whether this sink is standard output.
     pub fn is_stdout(&self) -> bool {
         self.file.is_none()
     }
 
-    /// Writes what there is room for within `patience`, and returns how much that was.
-    pub fn write(&self, bytes: &[u8], patience: Duration) -> usize {
+    /// Writes what there is room for within `timeout`, and returns how much that was.
+    pub fn write(&self, bytes: &[u8], timeout: Duration) -> usize {
         let fd = self.file.as_ref().map_or(rustix::stdio::stdout(), AsFd::as_fd);
-        if !poll::is_ready(fd, PollFlags::OUT, patience) {
+        if !poll::is_ready(fd, PollFlags::OUT, timeout) {
             return 0;
         }
         rustix::io::write(fd, bytes).unwrap_or(0)

@@ -1,4 +1,5 @@
-//! `bellglass-snapshot`, which takes the commands of Firecracker's `snapshot-editor`.
+//! The `bellglass-snapshot` tool, which merges and inspects snapshots with the commands of
+//! Firecracker's `snapshot-editor`.
 
 use std::error::Error;
 use std::ffi::OsString;
@@ -8,7 +9,7 @@ use std::process::ExitCode;
 
 use serde_json::Value;
 
-use super::staged::Staged;
+use super::staged::StagedFile;
 use super::{open, read_records, version_text};
 use crate::config::{Invalid, ensure};
 use crate::{cli, sparse};
@@ -23,6 +24,7 @@ Usage: bellglass-snapshot edit-memory rebase --memory-path BASE --diff-path DIFF
 rebase replaces BASE with BASE plus DIFF, all at once. VMs that run from BASE are not disturbed.
 ";
 
+/// Runs the tool with the process's arguments.
 pub fn main() -> ExitCode {
     let printed = run(&std::env::args_os().collect::<Vec<_>>());
     match printed.and_then(|text| Ok(std::io::stdout().write_all(text.as_bytes())?)) {
@@ -34,6 +36,7 @@ pub fn main() -> ExitCode {
     }
 }
 
+/// Carries out a command line, and returns the text to print.
 fn run(arguments: &[OsString]) -> Result<String, Box<dyn Error>> {
     let words: Vec<_> = arguments.iter().map(|word| word.to_str().unwrap_or_default()).collect();
     let options = arguments.get(3..).unwrap_or_default();
@@ -66,7 +69,8 @@ fn run(arguments: &[OsString]) -> Result<String, Box<dyn Error>> {
     }
 }
 
-/// The values of exactly these options, each under either of its names.
+/// Returns the values of exactly these options, each of which may be given under either of its
+/// names.
 fn paths<'a, const N: usize>(
     words: &'a [OsString],
     names: [[&str; 2]; N],
@@ -83,17 +87,21 @@ fn paths<'a, const N: usize>(
     Ok(found.map(|path| path.expect("checked")))
 }
 
+/// Replaces the base memory file with a copy that has the diff laid over it.
 fn rebase(base_path: &Path, diff_path: &Path) -> Result<(), Box<dyn Error>> {
-    let [base, diff] = [base_path, diff_path].map(|path| {
-        let sized = open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
-        sized.map_err(|error| super::Error::Read(path.into(), error))
-    });
-    let ((size, base), (diff_size, diff)) = (base?, diff?);
+    let open_with_size = |path: &Path| {
+        let unreadable = |error| super::Error::Read(path.into(), error);
+        let file = open(path).map_err(unreadable)?;
+        let size = file.metadata().map_err(unreadable)?.len();
+        Ok::<_, super::Error>((file, size))
+    };
+    let (base, size) = open_with_size(base_path)?;
+    let (diff, diff_size) = open_with_size(diff_path)?;
     ensure!(
         size == diff_size,
         "the base has {size} bytes and the diff {diff_size}, so they are not of one guest"
     );
-    let merged = Staged::create(base_path, "partial", true, |file| {
+    let merged = StagedFile::create(base_path, "partial", true, |file| {
         file.set_len(size)?;
         sparse::overlay(&base, file)?;
         sparse::overlay(&diff, file)

@@ -16,40 +16,45 @@ pub const VERSION: u32 = 1;
 const MAGIC: &[u8; 8] = b"BGLSNAP\n";
 /// The upper half of the word that opens Firecracker's x86-64 state files.
 const FIRECRACKER_MAGIC: &[u8] = &[0x64, 0x86, 0x84, 0x19, 0x10, 0x07];
-/// Thirty-two vCPUs take under a tenth of this.
-const LARGEST_FILE: u64 = 8 << 20;
+/// The most that is read of a state file. Thirty-two vCPUs take under a tenth of this.
+const MAX_FILE_LEN: u64 = 8 << 20;
 
+/// The reasons why a state file cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "it is Firecracker's, whose format is private; boot the guest here and take a new snapshot"
+        "the file's header says that it is Firecracker's, whose format is private; boot the guest \
+         here and take a new snapshot"
     )]
     Firecracker,
-    #[error("it is not a bellglass state file")]
+    #[error("the file is not a bellglass state file")]
     Foreign,
-    #[error("it is truncated")]
+    #[error("the file is truncated")]
     Truncated,
-    #[error("it is corrupt: its checksum is wrong")]
+    #[error("the file is corrupt: its checksum is wrong")]
     Checksum,
     #[error(
-        "it has format {0}, but this build reads formats 1 to {VERSION}; use a newer bellglass"
+        "the file's header says that it has format {0}, but this build reads formats 1 to \
+         {VERSION}; use a newer bellglass"
     )]
     Version(u32),
-    #[error("its contents are invalid: {0}")]
+    #[error("the file's contents are invalid: {0}")]
     Contents(#[from] serde_json::Error),
 }
 
-/// As Firecracker prints a format's version.
+/// Returns a format's version as Firecracker prints it.
 pub fn version_text(version: u32) -> String {
     format!("v{version}.0.0")
 }
 
+/// One saved state in a state file, as JSON that has not been parsed yet.
 pub struct Record {
     pub version: u32,
     json: Vec<u8>,
 }
 
 impl Record {
+    /// Serialises `state` in the current format.
     pub fn new(state: &impl Serialize) -> Self {
         Self {
             version: VERSION,
@@ -57,6 +62,7 @@ impl Record {
         }
     }
 
+    /// Parses the JSON, if this build reads the record's version.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
         if !(1..=VERSION).contains(&self.version) {
             return Err(Error::Version(self.version));
@@ -64,6 +70,7 @@ impl Record {
         Ok(serde_json::from_slice(&self.json)?)
     }
 
+    /// Returns the record as it is stored, with its header and its checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
         let len = u32::try_from(self.json.len()).expect("a few kilobytes for each vCPU");
         let mut bytes =
@@ -73,12 +80,13 @@ impl Record {
     }
 }
 
-/// Stops early in a file that is too large to be a state file, such as the memory file.
+/// Reads a state file. Stops early in a file that is too large to be one, such as the memory file.
 pub fn read(file: File) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(32 << 10);
-    file.take(LARGEST_FILE).read_to_end(&mut bytes).map(|_| bytes)
+    file.take(MAX_FILE_LEN).read_to_end(&mut bytes).map(|_| bytes)
 }
 
+/// Splits a state file into its records, and verifies their checksums. There is at least one.
 pub fn split(mut bytes: &[u8]) -> Result<Vec<Record>, Error> {
     if bytes.windows(FIRECRACKER_MAGIC.len()).take(4).any(|window| window == FIRECRACKER_MAGIC) {
         return Err(Error::Firecracker);
@@ -103,7 +111,8 @@ fn take_record(bytes: &mut &[u8]) -> Result<Record, Error> {
         return Err(Error::Foreign);
     }
     take(bytes, MAGIC.len())?;
-    let (version, len) = (word(bytes)?, word(bytes)?);
+    let version = word(bytes)?;
+    let len = word(bytes)?;
     let json = take(bytes, len as usize)?.into();
     let checksum = crc32fast::hash(&start[..start.len() - bytes.len()]);
     if word(bytes)? != checksum {

@@ -16,13 +16,14 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::format::{Record, VERSION, version_text};
-use self::staged::Staged;
+use self::staged::StagedFile;
 use crate::config::{self, SnapshotType};
 use crate::memory::MIB;
 use crate::raw::Raw;
 use crate::x86::identity::{Id, STAMP_OFFSET};
-use crate::{blueprint, sparse, vm};
+use crate::{resources, sparse, vm};
 
+/// The ways in which reading or writing a snapshot's files can fail.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read {0:?}: {1}")]
@@ -41,32 +42,32 @@ pub enum Error {
     SameFile,
 }
 
-/// Everything about a guest but its memory and its disks.
+/// The contents of a state file, which is everything about a guest but its memory and its disks.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct State {
-    /// Also found in the memory that goes with this state.
+    /// A random id that is also written into the memory that goes with this state.
     pub stamp: Raw<Id>,
-    pub config: blueprint::Saved,
+    pub config: resources::SavedConfig,
     pub vm: vm::State,
 }
 
 impl State {
+    /// Returns the size of the guest's memory, in bytes.
     pub fn memory_size(&self) -> u64 {
         self.config.machine.mem_size_mib.saturating_mul(MIB)
     }
 }
 
-/// The states in a file, the newest first. There are two if its writer died while replacing it.
+/// Reads the states in a file, the newest first. There are two if its writer died while replacing
+/// it.
 pub fn read_states(path: &Path) -> Result<Vec<State>, Error> {
     let records = read_records(path)?;
-    records
-        .iter()
-        .map(Record::parse)
-        .collect::<Result<_, _>>()
-        .map_err(|error| Error::Format(path.into(), error))
+    let states: Result<_, _> = records.iter().map(Record::parse).collect();
+    states.map_err(|error| Error::Format(path.into(), error))
 }
 
+/// Reads the records of a state file, without parsing their JSON.
 pub fn read_records(path: &Path) -> Result<Vec<Record>, Error> {
     let bytes =
         open(path).and_then(format::read).map_err(|error| Error::Read(path.into(), error))?;
@@ -78,9 +79,11 @@ pub fn match_memory(mut states: Vec<State>, path: &Path) -> Result<(State, File)
     let unreadable = |error| Error::Read(path.into(), error);
     let file = open(path).map_err(unreadable)?;
     let stamp = stamp_of(&file);
-    let state = states
-        .swap_remove(states.iter().position(|state| Some(state.stamp.0) == stamp).unwrap_or(0));
-    let (actual, expected) = (file.metadata().map_err(unreadable)?.len(), state.memory_size());
+    let matching = states.iter().position(|state| Some(state.stamp.0) == stamp);
+    // Without a match, the newest state is used to say what is wrong with the file.
+    let state = states.swap_remove(matching.unwrap_or(0));
+    let actual = file.metadata().map_err(unreadable)?.len();
+    let expected = state.memory_size();
     if actual != expected {
         return Err(Error::MemorySize { path: path.into(), actual, expected });
     }
@@ -106,7 +109,7 @@ pub fn write(
     state: &State,
     write_memory: impl FnOnce(&File) -> io::Result<()>,
 ) -> Result<(), Error> {
-    stage(request, state, write_memory)?.into_iter().try_for_each(Staged::commit)
+    stage(request, state, write_memory)?.into_iter().try_for_each(StagedFile::commit)
 }
 
 /// Writes every file under a temporary name, and returns them in the order of their renaming.
@@ -117,8 +120,9 @@ fn stage(
     request: &config::SnapshotCreate,
     state: &State,
     write_memory: impl FnOnce(&File) -> io::Result<()>,
-) -> Result<Vec<Staged>, Error> {
-    let (state_path, memory_path) = (&request.snapshot_path, &request.mem_file_path);
+) -> Result<Vec<StagedFile>, Error> {
+    let state_path = &request.snapshot_path;
+    let memory_path = &request.mem_file_path;
     if staged::is_same_place(state_path, memory_path) {
         return Err(Error::SameFile);
     }
@@ -134,9 +138,11 @@ fn stage(
         request.snapshot_type == SnapshotType::Diff
             && old.metadata().is_ok_and(|old| old.len() == size)
     });
-    let memory = Staged::create(memory_path, "partial", durable, |file| {
+    let memory = StagedFile::create(memory_path, "partial", durable, |file| {
         file.set_len(size)?;
-        base.map_or(Ok(()), |base| sparse::overlay(&base, file))?;
+        if let Some(base) = base {
+            sparse::overlay(&base, file)?;
+        }
         write_memory(file)
     })?;
 
@@ -144,9 +150,14 @@ fn stage(
         let write = |mut file: &File| {
             records.iter().try_for_each(|record| file.write_all(&record.to_bytes()))
         };
-        Staged::create(state_path, suffix, durable, write)
+        StagedFile::create(state_path, suffix, durable, write)
     };
     let record = Record::new(state);
-    let both = old_record.map(|old| state_file("both", &[&record, &old])).transpose()?;
-    Ok(both.into_iter().chain([memory, state_file("partial", &[&record])?]).collect())
+    let mut files = Vec::new();
+    if let Some(old_record) = old_record {
+        files.push(state_file("both", &[&record, &old_record])?);
+    }
+    files.push(memory);
+    files.push(state_file("partial", &[&record])?);
+    Ok(files)
 }

@@ -1,4 +1,5 @@
-//! A file that takes another's place whole or not at all.
+//! Replaces a snapshot's files atomically: a new file takes the old one's place whole or not at
+//! all.
 //!
 //! The old file is never written to, so a VM that has it mapped is not disturbed.
 
@@ -9,23 +10,29 @@ use std::path::{Path, PathBuf};
 
 use super::Error;
 
-/// Dropping it undoes it.
-pub struct Staged {
+/// A file that has been written but has not yet replaced its target. Dropping it without a commit
+/// undoes it.
+pub struct StagedFile {
     target: PathBuf,
     file: File,
-    place: Place,
+    location: Location,
     durable: bool,
 }
 
-enum Place {
-    Beside(PathBuf),
-    /// An empty file was there: a placeholder that the caller may have linked or mounted from
-    /// outside a jail, and that only writing into it would fill.
-    Within,
+/// The place that holds a staged file's contents.
+enum Location {
+    /// The contents are in this temporary file, beside the target.
+    Temporary(PathBuf),
+    /// The contents are in the target itself, which was empty. Such a file is a placeholder that
+    /// the caller may have linked or mounted from outside a jail, and that only writing into it
+    /// would fill.
+    InTarget,
     Committed,
 }
 
-impl Staged {
+impl StagedFile {
+    /// Creates the new file, and has `fill` write its contents. With `durable`, it is synced too.
+    ///
     /// The temporary name is fixed, so a retry clears away what a killed attempt left.
     pub fn create(
         target: &Path,
@@ -37,17 +44,22 @@ impl Staged {
             let target = follow_links(target);
             let mut options = File::options();
             options.write(true).custom_flags(libc::O_NONBLOCK);
-            let (file, place) = match fs::metadata(&target) {
-                Ok(old) if !old.is_file() => return Err(io::Error::other("it is not a file")),
-                Ok(old) if old.len() == 0 => (options.open(&target)?, Place::Within),
+            let (file, location) = match fs::metadata(&target) {
+                Ok(old) if !old.is_file() => {
+                    return Err(io::Error::other("the path exists, but it is not a file"));
+                }
+                Ok(old) if old.len() == 0 => (options.open(&target)?, Location::InTarget),
                 _ => {
-                    let beside = target.with_added_extension(suffix);
-                    let _ = fs::remove_file(&beside);
-                    // It will hold whatever the guest held.
-                    (options.create_new(true).mode(0o600).open(&beside)?, Place::Beside(beside))
+                    let temporary = target.with_added_extension(suffix);
+                    let _ = fs::remove_file(&temporary);
+                    // The file is private, because it will hold whatever the guest held.
+                    (
+                        options.create_new(true).mode(0o600).open(&temporary)?,
+                        Location::Temporary(temporary),
+                    )
                 }
             };
-            let staged = Self { target, file, place, durable };
+            let staged = Self { target, file, location, durable };
             fill(&staged.file)?;
             if durable {
                 staged.file.sync_all()?;
@@ -57,12 +69,13 @@ impl Staged {
         create().map_err(|error| Error::Write(target.into(), error))
     }
 
+    /// Puts the file in its target's place.
     pub fn commit(mut self) -> Result<(), Error> {
         let mut rename = || {
-            if let Place::Beside(beside) = &self.place {
-                fs::rename(beside, &self.target)?;
+            if let Location::Temporary(temporary) = &self.location {
+                fs::rename(temporary, &self.target)?;
             }
-            self.place = Place::Committed;
+            self.location = Location::Committed;
             // Each rename must reach the disk before the next.
             if self.durable { File::open(folder_of(&self.target))?.sync_all() } else { Ok(()) }
         };
@@ -70,16 +83,17 @@ impl Staged {
     }
 }
 
-impl Drop for Staged {
+impl Drop for StagedFile {
     fn drop(&mut self) {
-        let _ = match &self.place {
-            Place::Beside(beside) => fs::remove_file(beside),
-            Place::Within => self.file.set_len(0),
-            Place::Committed => Ok(()),
+        let _ = match &self.location {
+            Location::Temporary(temporary) => fs::remove_file(temporary),
+            Location::InTarget => self.file.set_len(0),
+            Location::Committed => Ok(()),
         };
     }
 }
 
+/// Returns whether two paths lead to the same name in the same folder.
 pub fn is_same_place(first: &Path, second: &Path) -> bool {
     let [first, second] = [first, second].map(|path| {
         let path = follow_links(path);
@@ -89,14 +103,16 @@ pub fn is_same_place(first: &Path, second: &Path) -> bool {
     first.0.is_some() && first == second
 }
 
-/// Renaming onto a link would replace the link rather than the file that its owner meant.
+/// Returns the path that a chain of symbolic links ends at. Renaming onto a link would replace the
+/// link rather than the file that its owner meant.
 fn follow_links(path: &Path) -> PathBuf {
-    const MOST_LINKS: usize = 16;
-    let hop = |path: &PathBuf| Some(folder_of(path).join(fs::read_link(path).ok()?));
-    std::iter::successors(Some(path.to_owned()), hop)
-        .take(MOST_LINKS)
-        .last()
-        .expect("the path itself")
+    const MAX_LINKS: usize = 16;
+    let mut path = path.to_owned();
+    for _ in 1..MAX_LINKS {
+        let Ok(target) = fs::read_link(&path) else { break };
+        path = folder_of(&path).join(target);
+    }
+    path
 }
 
 fn folder_of(path: &Path) -> &Path {

@@ -1,3 +1,5 @@
+//! Tests of the snapshot files: their format, and their replacement at any point of failure.
+
 use std::fs;
 
 use proptest::prelude::*;
@@ -11,13 +13,13 @@ use crate::testing::seeded;
 const FIXTURES: [&[u8]; VERSION as usize] =
     [include_bytes!("../../../tests/fixtures/snapshot-v1/state")];
 
-/// Two paths, and snapshots at them that are told apart by one byte, which is also their stamp.
-struct Place {
+/// A folder for snapshots that are told apart by one byte, which is also their stamp.
+struct Fixture {
     folder: TempDir,
     request: SnapshotCreate,
 }
 
-impl Place {
+impl Fixture {
     fn new(snapshot_type: SnapshotType) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let [snapshot_path, mem_file_path] =
@@ -33,8 +35,8 @@ impl Place {
         }
     }
 
-    /// Snapshot `number` has that byte at that page.
-    fn stage(&self, number: u8) -> Result<Vec<Staged>, Error> {
+    /// Stages snapshot `number`, which has that byte at the start of that page.
+    fn stage(&self, number: u8) -> Result<Vec<StagedFile>, Error> {
         stage(&self.request, &state(number), |file| {
             file.write_all_at(&[number; 16], STAMP_OFFSET)?;
             file.write_all_at(&[number], u64::from(number) << 12)
@@ -42,7 +44,7 @@ impl Place {
     }
 
     fn save(&self, number: u8) {
-        self.stage(number).unwrap().into_iter().try_for_each(Staged::commit).unwrap();
+        self.stage(number).unwrap().into_iter().try_for_each(StagedFile::commit).unwrap();
     }
 
     fn load(&self) -> Result<u8, Error> {
@@ -101,57 +103,61 @@ fn death_between_any_two_steps_leaves_the_old_snapshot_or_the_new() {
     for kind in [SnapshotType::Full, SnapshotType::Diff] {
         for (first, second) in (0..=3).flat_map(|first| (0..=3).map(move |second| (first, second)))
         {
-            let place = Place::new(kind);
-            place.save(1);
+            let fixture = Fixture::new(kind);
+            fixture.save(1);
             let mut expected = 1;
             for (number, steps) in [(2, first), (3, second)] {
-                let mut files = place.stage(number).unwrap().into_iter();
-                files.by_ref().take(steps).try_for_each(Staged::commit).unwrap();
+                let mut files = fixture.stage(number).unwrap().into_iter();
+                files.by_ref().take(steps).try_for_each(StagedFile::commit).unwrap();
                 std::mem::forget(files);
                 expected = if steps >= 2 { number } else { expected };
-                assert_eq!(place.load().unwrap(), expected, "{first} {second}");
+                assert_eq!(fixture.load().unwrap(), expected, "{first} {second}");
             }
-            place.save(4);
-            assert_eq!((place.load().unwrap(), place.file_count()), (4, 2));
+            fixture.save(4);
+            assert_eq!(fixture.load().unwrap(), 4);
+            assert_eq!(fixture.file_count(), 2);
         }
     }
 }
 
 #[test]
 fn a_first_snapshot_has_no_state_file_until_it_is_whole() {
-    let place = Place::new(SnapshotType::Full);
-    let mut files = place.stage(1).unwrap();
+    let fixture = Fixture::new(SnapshotType::Full);
+    let mut files = fixture.stage(1).unwrap();
     let last = files.pop().unwrap();
-    files.into_iter().try_for_each(Staged::commit).unwrap();
-    assert!(!place.request.snapshot_path.exists());
+    files.into_iter().try_for_each(StagedFile::commit).unwrap();
+    assert!(!fixture.request.snapshot_path.exists());
     last.commit().unwrap();
-    assert_eq!(place.load().unwrap(), 1);
+    assert_eq!(fixture.load().unwrap(), 1);
 }
 
 #[test]
 fn a_failed_write_leaves_the_old_snapshot_and_nothing_else() {
-    let place = Place::new(SnapshotType::Full);
-    place.save(1);
+    let fixture = Fixture::new(SnapshotType::Full);
+    fixture.save(1);
     let error =
-        write(&place.request, &state(2), |_| Err(io::ErrorKind::StorageFull.into())).unwrap_err();
+        write(&fixture.request, &state(2), |_| Err(io::ErrorKind::StorageFull.into())).unwrap_err();
     assert!(error.to_string().contains("memory\": no storage space"), "{error}");
-    assert_eq!((place.load().unwrap(), place.file_count()), (1, 2));
+    assert_eq!(fixture.load().unwrap(), 1);
+    assert_eq!(fixture.file_count(), 2);
 }
 
 #[test]
 fn a_diff_merges_into_the_file_that_is_there_and_a_reader_keeps_the_old_one() {
     for (kind, pages) in [(SnapshotType::Diff, [0, 1, 2, 0]), (SnapshotType::Full, [0, 0, 2, 0])] {
-        let place = Place::new(kind);
-        place.save(1);
-        let mapped = File::open(&place.request.mem_file_path).unwrap();
-        place.save(2);
-        assert_eq!((place.pages(), stamp_of(&mapped)), (pages.into(), Some([1; 16])));
+        let fixture = Fixture::new(kind);
+        fixture.save(1);
+        let mapped = File::open(&fixture.request.mem_file_path).unwrap();
+        fixture.save(2);
+        assert_eq!(fixture.pages(), pages);
+        assert_eq!(stamp_of(&mapped), Some([1; 16]));
     }
 }
 
 #[test]
 fn links_and_empty_placeholders_lead_to_the_new_snapshot() {
-    let (outside, inside) = (Place::new(SnapshotType::Full), Place::new(SnapshotType::Full));
+    let outside = Fixture::new(SnapshotType::Full);
+    let inside = Fixture::new(SnapshotType::Full);
     fs::write(&outside.request.mem_file_path, []).unwrap();
     fs::hard_link(&outside.request.mem_file_path, &inside.request.mem_file_path).unwrap();
     std::os::unix::fs::symlink(&outside.request.snapshot_path, &inside.request.snapshot_path)
@@ -163,18 +169,28 @@ fn links_and_empty_placeholders_lead_to_the_new_snapshot() {
 }
 
 #[test]
-fn memory_that_is_short_or_of_another_snapshot_is_refused() {
-    let (mut place, other) = (Place::new(SnapshotType::Full), Place::new(SnapshotType::Full));
-    place.save(1);
+fn memory_of_another_snapshot_is_refused() {
+    let fixture = Fixture::new(SnapshotType::Full);
+    let other = Fixture::new(SnapshotType::Full);
+    fixture.save(1);
     other.save(2);
-    fs::rename(&other.request.mem_file_path, &place.request.mem_file_path).unwrap();
-    assert!(matches!(place.load(), Err(Error::Mismatch(_))));
-    place.save(1);
-    File::options().write(true).open(&place.request.mem_file_path).unwrap().set_len(MIB).unwrap();
-    assert!(matches!(place.load(), Err(Error::MemorySize { actual: MIB, .. })));
+    fs::rename(&other.request.mem_file_path, &fixture.request.mem_file_path).unwrap();
+    assert!(matches!(fixture.load(), Err(Error::Mismatch(_))));
+}
 
-    place.request.snapshot_path = place.folder.path().join("./memory");
-    assert!(matches!(place.stage(1), Err(Error::SameFile)));
+#[test]
+fn memory_that_is_short_is_refused() {
+    let fixture = Fixture::new(SnapshotType::Full);
+    fixture.save(1);
+    File::options().write(true).open(&fixture.request.mem_file_path).unwrap().set_len(MIB).unwrap();
+    assert!(matches!(fixture.load(), Err(Error::MemorySize { actual: MIB, .. })));
+}
+
+#[test]
+fn the_state_and_the_memory_cannot_share_a_file() {
+    let mut fixture = Fixture::new(SnapshotType::Full);
+    fixture.request.snapshot_path = fixture.folder.path().join("./memory");
+    assert!(matches!(fixture.stage(1), Err(Error::SameFile)));
 }
 
 proptest! {
@@ -182,13 +198,19 @@ proptest! {
 
     #[test]
     fn any_cut_is_called_a_truncation(len in prop_oneof![0usize..32, 0..FIXTURES[0].len()]) {
-        prop_assert_eq!(problem(&FIXTURES[0][..len]), "it is truncated");
+        prop_assert_eq!(problem(&FIXTURES[0][..len]), "the file is truncated");
     }
 
     #[test]
     fn any_flipped_bit_is_noticed(at in prop_oneof![0usize..32, 0..FIXTURES[0].len()], bit in 0u8..8) {
         let mut bytes = FIXTURES[0].to_vec();
         bytes[at] ^= 1u8 << bit;
-        prop_assert!(format::split(&bytes).is_err());
+        let error = format::split(&bytes).err();
+        // A flip in the magic makes the file foreign, and one in the length may make it short.
+        let is_noticed = matches!(
+            error,
+            Some(format::Error::Checksum | format::Error::Foreign | format::Error::Truncated)
+        );
+        prop_assert!(is_noticed, "{:?}", error);
     }
 }

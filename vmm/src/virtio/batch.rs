@@ -1,8 +1,10 @@
-//! Receive chains that are taken together, so that one read can fill them all.
+//! Takes several receive chains from a queue together, so that one read can fill them all. The net
+//! and vsock devices use it.
 
 use super::{Buffers, Fault, Queue};
 
-pub struct Batch {
+/// Receive chains that have been popped, with their buffers joined into one stream.
+pub struct RxBatch {
     /// Each chain's head, and where its share of `room` ends.
     parts: Vec<(u16, usize)>,
     header_len: usize,
@@ -12,53 +14,62 @@ pub struct Batch {
     pub room: Buffers,
 }
 
-/// What a device needs of each chain.
+/// The layout that a device needs each receive chain to have.
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct ChainLayout {
+    /// The bytes at the start of each chain that are set aside for a header.
     pub header_len: usize,
-    /// At least 1.
-    pub least_capacity: usize,
+    /// The least space that a chain must have after its header. It is at least 1.
+    pub min_capacity: usize,
 }
 
-impl Batch {
-    /// Takes chains until they have room for `len` bytes, or number `most`, or none is left.
-    pub fn gather(queue: &mut Queue, shape: Shape, len: usize, most: usize) -> Result<Self, Fault> {
+impl RxBatch {
+    /// Takes chains until they have room for `len` bytes, or number `max_chains`, or none is left.
+    pub fn gather(
+        queue: &mut Queue,
+        layout: ChainLayout,
+        len: usize,
+        max_chains: usize,
+    ) -> Result<Self, Fault> {
         // Linux's buffers are a little under a page each.
         let expected = len.div_ceil(3 << 10);
-        let (mut parts, mut room) =
-            (Vec::with_capacity(expected), Buffers::with_capacity(expected));
-        let mut headers = Buffers::with_capacity(expected * shape.header_len.min(1));
-        while room.len() < len && parts.len() < most {
-            let (start, mut header_left) = (room.len(), shape.header_len);
-            let head = queue.pop_with(|mut window, is_writable| {
+        let mut parts = Vec::with_capacity(expected);
+        let mut room = Buffers::with_capacity(expected);
+        let mut headers = Buffers::with_capacity(expected * layout.header_len.min(1));
+        while room.len() < len && parts.len() < max_chains {
+            let start = room.len();
+            let mut header_left = layout.header_len;
+            let head = queue.pop_with(|mut slice, is_writable| {
                 if is_writable && header_left > 0 {
-                    let header = window.split_front(header_left);
+                    let header = slice.split_front(header_left);
                     header_left -= header.len();
                     headers.push(header);
                 }
                 if is_writable {
-                    room.push(window);
+                    room.push(slice);
                 }
             })?;
             let Some(head) = head else { break };
-            if room.len() - start < shape.least_capacity {
-                return Err(Fault("a receive buffer is too small"));
+            if room.len() - start < layout.min_capacity {
+                return Err(Fault::ReceiveBufferTooSmall(room.len() - start));
             }
             parts.push((head, room.len()));
         }
-        Ok(Self { parts, header_len: shape.header_len, headers, room })
+        Ok(Self { parts, header_len: layout.header_len, headers, room })
     }
 
+    /// Returns the number of chains in the batch.
     pub fn count(&self) -> usize {
         self.parts.len()
     }
 
-    /// How many chains hold the first `len` bytes. That is one even for none.
+    /// Returns how many chains hold the first `len` bytes. That is one even for no bytes.
     pub fn count_for(&self, len: usize) -> usize {
         1 + self.parts.partition_point(|&(_, end)| end < len)
     }
 
-    pub fn give_back(self, queue: &mut Queue) {
+    /// Puts every chain back in the queue, unused.
+    pub fn unpop(self, queue: &mut Queue) {
         queue.unpop(self.count());
     }
 
@@ -73,8 +84,9 @@ impl Batch {
         let used = self.count_for(len);
         queue.unpop(self.count() - used);
         let mut start = 0;
-        queue.complete_together(self.parts[..used].iter().map(|&(head, end)| {
-            let share = end.min(len) - std::mem::replace(&mut start, end);
+        queue.add_used_batch(self.parts[..used].iter().map(|&(head, end)| {
+            let share = end.min(len) - start;
+            start = end;
             fill_header(&mut self.headers, share);
             (head, self.header_len + share)
         }));

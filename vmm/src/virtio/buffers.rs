@@ -1,4 +1,4 @@
-//! The buffers of a descriptor chain, as one stream of bytes.
+//! Presents the buffers of a descriptor chain as one stream of bytes, which devices read and write.
 #![allow(unsafe_code, reason = "vectored I/O straight into guest RAM")]
 
 use std::io;
@@ -8,77 +8,81 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use smallvec::SmallVec;
 
 use super::Fault;
-use crate::memory::Window;
+use crate::memory::GuestSlice;
 
-const SHORT: Fault = Fault("a request is too short");
-
-/// The most that one system call takes.
+/// The most vectors that one system call takes.
 const MAX_VECTORS: usize = 1024;
 
-/// Ranges that are known to lie in guest RAM. Every operation consumes what it has moved, so
-/// partial progress can neither repeat nor skip a byte.
+/// A list of ranges that are known to lie in guest RAM. Every operation consumes what it has moved,
+/// so partial progress can neither repeat nor skip a byte.
 #[derive(Default)]
 pub struct Buffers {
-    /// Most chains are this short, and need no allocation.
-    windows: SmallVec<[Window; 1]>,
-    /// Those before it are used up.
+    /// Most chains have one buffer in each direction, and so need no allocation.
+    slices: SmallVec<[GuestSlice; 1]>,
+    /// The index of the first slice that is not used up.
     first: usize,
     len: usize,
 }
 
-/// Where in a descriptor a transfer happens.
+/// The place in a host file at which a transfer happens.
 #[derive(Clone, Copy)]
 pub enum Position {
+    /// The transfer has no offset, as on a socket or a TAP device.
     Stream,
+    /// The transfer starts at this offset.
     At(u64),
-    /// Like `At`, but fails with `WouldBlock` rather than wait for a disk.
+    /// The transfer starts at this offset, and fails with `WouldBlock` rather than wait for a disk.
     CachedAt(u64),
 }
 
 impl Buffers {
-    pub(super) fn with_capacity(windows: usize) -> Self {
-        Self { windows: SmallVec::with_capacity(windows), ..Self::default() }
+    /// Creates an empty stream with room for this many slices.
+    pub(super) fn with_capacity(slices: usize) -> Self {
+        Self { slices: SmallVec::with_capacity(slices), ..Self::default() }
     }
 
+    /// Appends a slice to the stream.
     #[inline(always)]
-    pub(super) fn push(&mut self, window: Window) {
-        if window.len() > 0 {
-            self.len += window.len();
-            self.windows.push(window);
+    pub(super) fn push(&mut self, slice: GuestSlice) {
+        if !slice.is_empty() {
+            self.len += slice.len();
+            self.slices.push(slice);
         }
     }
 
+    /// Returns the number of bytes that are left.
     pub fn len(&self) -> usize {
         self.len
     }
 
+    /// Returns whether no bytes are left.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// The guest addresses, for a device that wants the memory rather than its contents.
+    /// Returns the guest addresses, for a device that wants the memory rather than its contents.
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.rest().iter().map(Window::addresses)
+        self.rest().iter().map(GuestSlice::addresses)
     }
 
     /// Drops all but the first `len` bytes.
     pub fn truncate(&mut self, len: usize) {
         while self.len > len {
-            let mut last = self.windows.pop().expect("they hold `self.len` bytes");
+            let mut last = self.slices.pop().expect("they hold `self.len` bytes");
             self.len -= last.len();
             last.truncate(len.saturating_sub(self.len));
             self.push(last);
         }
     }
 
-    /// The first `len` bytes, or all if there are fewer, as a stream of their own.
+    /// Returns the first `len` bytes, or all if there are fewer, as a stream of their own.
     pub fn clone_front(&self, len: usize) -> Self {
         let mut front = Self::default();
-        for window in self.rest() {
+        for slice in self.rest() {
             if front.len == len {
                 break;
             }
-            let mut piece = window.clone();
+            let mut piece = slice.clone();
             piece.truncate(len - front.len);
             front.push(piece);
         }
@@ -93,38 +97,42 @@ impl Buffers {
 
     /// Copies the next bytes out of the guest, once.
     pub fn read(&mut self, into: &mut [u8]) -> Result<(), Fault> {
-        self.consume(into.len(), |window, part| window.read(&mut into[part]))
+        self.consume(into.len(), |slice, part| slice.read(&mut into[part]))
     }
 
+    /// Copies the next `N` bytes out of the guest.
     pub fn read_array<const N: usize>(&mut self) -> Result<[u8; N], Fault> {
         let mut bytes = [0; N];
         self.read(&mut bytes).map(|()| bytes)
     }
 
+    /// Copies `bytes` into the guest.
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Fault> {
-        self.consume(bytes.len(), |window, part| window.write(&bytes[part]))
+        self.consume(bytes.len(), |slice, part| slice.write(&bytes[part]))
     }
 
+    /// Passes over the next `len` bytes.
     pub fn skip(&mut self, len: usize) -> Result<(), Fault> {
         self.consume(len, |_, _| {})
     }
 
-    /// One read from `fd` into the guest. A TAP device may report more than there was room for.
+    /// Reads from `fd` into the guest, with one system call. A TAP device may report more than
+    /// there was room for.
     pub fn fill_from(&mut self, fd: BorrowedFd, position: Position) -> io::Result<usize> {
         let len = self.transfer(libc::preadv2, fd, position)?.min(self.len);
-        self.consume(len, |window, part| window.note_written(0, part.len())).expect("it fits");
+        self.consume(len, |slice, part| slice.mark_written(0, part.len())).expect("it fits");
         Ok(len)
     }
 
-    /// One write from the guest to `fd`.
+    /// Writes from the guest to `fd`, with one system call.
     pub fn drain_to(&mut self, fd: BorrowedFd, position: Position) -> io::Result<usize> {
         let len = self.transfer(libc::pwritev2, fd, position)?;
         self.skip(len).expect("no more than was offered");
         Ok(len)
     }
 
-    fn rest(&self) -> &[Window] {
-        &self.windows[self.first..]
+    fn rest(&self) -> &[GuestSlice] {
+        &self.slices[self.first..]
     }
 
     fn transfer(
@@ -133,36 +141,41 @@ impl Buffers {
         fd: BorrowedFd,
         position: Position,
     ) -> io::Result<usize> {
-        let vectors = Vec::from_iter(self.rest().iter().take(MAX_VECTORS).map(Window::as_iovec));
+        let vectors =
+            Vec::from_iter(self.rest().iter().take(MAX_VECTORS).map(GuestSlice::as_iovec));
         let count = i32::try_from(vectors.len()).expect("at most MAX_VECTORS");
         let (offset, flags) = match position {
             Position::Stream => (-1, 0),
             Position::At(offset) => (offset.cast_signed(), 0),
             Position::CachedAt(offset) => (offset.cast_signed(), libc::RWF_NOWAIT),
         };
-        // SAFETY: `call` is preadv2 or pwritev2, and each vector is that of a window which `self`
+        // SAFETY: `call` is preadv2 or pwritev2, and each vector is that of a slice which `self`
         // holds. Rust holds no reference into guest RAM, so the kernel may read or write it.
         let result = unsafe { call(fd.as_raw_fd(), vectors.as_ptr(), count, offset, flags) };
         usize::try_from(result).map_err(|_| io::Error::last_os_error())
     }
 
-    /// Removes the first `len` bytes. `each` is shown the windows that they start, and the place
-    /// among them of each window's share.
+    /// Removes the first `len` bytes. `each` gets every slice that holds some of them, and the
+    /// range among those bytes that it holds.
     #[inline]
     fn consume(
         &mut self,
         len: usize,
-        mut each: impl FnMut(&Window, Range<usize>),
+        mut each: impl FnMut(&GuestSlice, Range<usize>),
     ) -> Result<(), Fault> {
-        self.len = self.len.checked_sub(len).ok_or(SHORT)?;
-        let (windows, mut done) = (self.windows.as_mut_slice(), 0);
+        if len > self.len {
+            return Err(Fault::RequestTooShort(len - self.len));
+        }
+        self.len -= len;
+        let slices = self.slices.as_mut_slice();
+        let mut done = 0;
         while done < len {
-            let window = &mut windows[self.first];
-            let share = window.len().min(len - done);
-            each(window, done..done + share);
-            window.advance(share);
+            let slice = &mut slices[self.first];
+            let share = slice.len().min(len - done);
+            each(slice, done..done + share);
+            slice.advance(share);
             done += share;
-            self.first += usize::from(window.len() == 0);
+            self.first += usize::from(slice.is_empty());
         }
         Ok(())
     }

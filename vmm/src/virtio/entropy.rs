@@ -5,19 +5,22 @@ use std::time::Instant;
 use rustix::rand::{GetRandomFlags, getrandom};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
-use super::{Device, Fault, MISSING_QUEUE, Queue, Tally};
+use super::{Device, Fault, Queue, TransportCounters};
 use crate::config::{self, Invalid};
 use crate::limiter::{self, Limiter};
 use crate::report::COUNTERS;
 
-/// A device may fill less than it is offered, and a guest must not choose how much work it does.
-const LARGEST_ANSWER: usize = 4096;
+/// The most bytes that one request gets. A device may fill less than it is offered, and a guest
+/// must not choose how much work it does.
+const MAX_REQUEST_LEN: usize = 4096;
 
+/// The entropy device, which fills the guest's buffers with random bytes.
 pub struct Entropy {
     limiter: Limiter,
 }
 
 impl Entropy {
+    /// Creates the device.
     pub fn new(config: &config::Entropy) -> Self {
         Self { limiter: Limiter::new(config.rate_limiter.as_ref(), Instant::now()) }
     }
@@ -41,16 +44,16 @@ impl Device for Entropy {
     }
 
     fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault> {
-        let [queue] = queues else { return Err(MISSING_QUEUE) };
+        let [queue] = queues else { return Err(Fault::MissingQueue) };
         let counters = &COUNTERS.entropy;
-        let mut random = [0; LARGEST_ANSWER];
+        let mut random = [0; MAX_REQUEST_LEN];
         while !queue.is_empty()? {
             if let Some(until) = self.limiter.blocked_until(now) {
                 counters.entropy_rate_limiter_throttled.increment();
                 return Ok(Some(until));
             }
             let Some(mut chain) = queue.pop()? else { break };
-            let wanted = &mut random[..chain.writable.len().min(LARGEST_ANSWER)];
+            let wanted = &mut random[..chain.writable.len().min(MAX_REQUEST_LEN)];
             let len = getrandom(wanted, GetRandomFlags::empty()).unwrap_or_else(|_| {
                 counters.host_rng_fails.increment();
                 0
@@ -58,7 +61,7 @@ impl Device for Entropy {
             chain.writable.write(&random[..len])?;
             self.limiter.charge(len);
             counters.entropy_bytes.add(len);
-            queue.complete(chain.head, len);
+            queue.add_used(chain.head, len);
         }
         Ok(None)
     }
@@ -74,8 +77,8 @@ impl Device for Entropy {
         Ok(())
     }
 
-    fn tally(&self) -> Tally<'_> {
-        Tally {
+    fn transport_counters(&self) -> TransportCounters<'_> {
+        TransportCounters {
             kicks: Some(&COUNTERS.entropy.entropy_event_count),
             failed_activations: &COUNTERS.entropy.activate_fails,
             faults: &COUNTERS.entropy.entropy_event_fails,
@@ -92,15 +95,19 @@ mod tests {
     use crate::virtio::testing::{Driver, hostile};
 
     #[test]
-    fn answers_differ_and_have_a_bounded_size() {
+    fn answers_differ() {
         let mut guest = Driver::attach(|_, _| Entropy::new(&config::Entropy::default()));
-        let [first, second, huge, empty] =
-            [64, 64, 1 << 20, 0].map(|len| guest.request(0, &[], &[len]));
-        assert_eq!(
-            [first.len(), second.len(), huge.len(), empty.len()],
-            [64, 64, LARGEST_ANSWER, 0]
-        );
+        let first = guest.request(0, &[], &[64]);
+        let second = guest.request(0, &[], &[64]);
         assert_ne!(first, second);
+    }
+
+    #[test]
+    fn answers_have_a_bounded_size() {
+        let mut guest = Driver::attach(|_, _| Entropy::new(&config::Entropy::default()));
+        for (offered, filled) in [(64, 64), (1 << 20, MAX_REQUEST_LEN), (0, 0)] {
+            assert_eq!(guest.request(0, &[], &[offered]).len(), filled);
+        }
     }
 
     #[test]
@@ -116,7 +123,7 @@ mod tests {
         let mut guest = Driver::attach(|_, _| Entropy::new(&config));
         guest.request(0, &[], &[8]);
         guest.offer(0, &[], &[8]);
-        // A restore is no way to refill it.
+        // A restore does not refill the bucket.
         guest.migrate(|_, _| Entropy::new(&config));
         guest.advance(Duration::from_secs(50));
         assert_eq!(guest.collect(0), None);

@@ -1,5 +1,7 @@
-//! Virtio devices. Nothing here knows of KVM: a device sees only queues in memory and its own
-//! descriptors, so a test can play the guest.
+//! The virtio devices, their queues and their MMIO transport.
+//!
+//! Nothing here knows of KVM: a device sees only queues in memory and its own descriptors, so a
+//! test can play the guest.
 
 pub mod balloon;
 mod batch;
@@ -16,7 +18,7 @@ pub mod vsock;
 use std::time::Instant;
 
 pub use buffers::Buffers;
-pub use mmio::{Mmio, NOTIFY_OFFSET, Saved};
+pub use mmio::{Mmio, NOTIFY_OFFSET, TransportState};
 pub use queue::{Chain, Queue};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -25,31 +27,76 @@ use crate::config::Invalid;
 use crate::poll::Event;
 use crate::report::Counter;
 
-/// A driver broke the protocol. Its device stops until it is reset; the VM goes on.
+/// A way in which a driver broke the protocol. Its device stops until it is reset, and the VM goes
+/// on.
+///
+/// Each variant holds at most one word, because every queue operation returns this type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Fault(pub &'static str);
+pub enum Fault {
+    /// The driver went live without setting up the queues that the device needs.
+    #[error("a queue was not set up")]
+    MissingQueue,
+    #[error("the driver's features {0:#x} lack VERSION_1, or include one that is not on offer")]
+    InvalidFeatures(u64),
+    #[error("the host refuses the offloads among the features {0:#x}")]
+    OffloadsRefused(u64),
+    #[error("a queue has an invalid size of {0}")]
+    InvalidQueueSize(u16),
+    #[error("the ring at {0:#x} is not aligned")]
+    MisalignedRing(u64),
+    #[error("the ring at {0:#x} lies outside guest memory")]
+    RingOutOfBounds(u64),
+    #[error("the available index is {ahead} entries ahead in a queue of {size}")]
+    AvailIndexOutOfStep { ahead: u16, size: u16 },
+    #[error("descriptor {0} lies outside its table")]
+    DescriptorOutOfBounds(u16),
+    #[error("the indirect table at {0:#x} is nested, ragged or outside guest memory")]
+    InvalidIndirectTable(u64),
+    #[error("the buffer at {0:#x} lies outside guest memory")]
+    BufferOutOfBounds(u64),
+    #[error("the readable buffer at {0:#x} follows a writable one")]
+    ReadableAfterWritable(u64),
+    #[error("a descriptor chain is looped, or has too many descriptors")]
+    ChainTooLong,
+    #[error("a descriptor chain has {0} bytes, which does not fit in 32 bits")]
+    ChainTooLarge(usize),
+    #[error("a request is too short by {0} bytes")]
+    RequestTooShort(usize),
+    #[error("a receive buffer is too small: it has room for {0} bytes")]
+    ReceiveBufferTooSmall(usize),
+    #[error("a request has no status byte")]
+    NoStatusByte,
+    #[error("a request lists too many pages: {0}")]
+    TooManyPages(usize),
+}
 
-/// What is particular to one kind of device. The transport does the rest.
+/// The behaviour that is particular to one kind of virtio device. The transport, [`Mmio`], does the
+/// rest.
 pub trait Device: Send + 'static {
+    /// The device ID that the specification assigns.
     const ID: u32;
+    /// The device's name in messages, after "virtio-".
     const NAME: &str;
-    /// What a snapshot needs beyond the configuration and the queues.
+    /// The state that a snapshot needs beyond the configuration and the queues.
     type State: Serialize + DeserializeOwned;
 
+    /// Returns the number of queues that the device has.
     fn queue_count(&self) -> usize;
-    /// The device-specific feature bits on offer.
+    /// Returns the device-specific feature bits on offer.
     fn features(&self) -> u64;
+    /// Returns the device's configuration space.
     fn config(&self) -> Vec<u8>;
-    /// Most devices have no writable field.
+    /// Handles a write to the configuration space. Most devices have no writable field.
     fn write_config(&mut self, _offset: u64, _data: &[u8]) {}
-    /// The driver is ready, having accepted `features`.
+    /// Prepares for a driver that is ready, and has accepted `features`.
     fn activate(&mut self, _features: u64) -> Result<(), Fault> {
         Ok(())
     }
-    /// Takes note of an event on one of the device's own descriptors, active or not.
-    fn notice(&mut self, _event: Event) {}
-    /// Does whatever work is possible, and says when to come back even if nothing happens.
+    /// Records an event on one of the device's own descriptors, whether or not the device is
+    /// active.
+    fn on_event(&mut self, _event: Event) {}
+    /// Does whatever work is possible. Returns the time at which to call it again even if no event
+    /// comes.
     fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault>;
     /// Forgets the driver. Afterwards the device must not touch any buffer that it was given.
     fn reset(&mut self);
@@ -57,15 +104,17 @@ pub trait Device: Send + 'static {
     fn finish(&mut self, _queues: &mut [Queue]) -> Result<(), Fault> {
         Ok(())
     }
-    /// Leaves the device as it is: the guest that was saved may run on.
+    /// Returns the state for a snapshot. The device stays as it is, because the guest that was
+    /// saved may run on.
     fn save(&self) -> Self::State;
-    /// Called on a device that has just been made from the saved configuration.
+    /// Applies a saved state to a device that has just been made from the saved configuration.
     fn restore(&mut self, state: Self::State) -> Result<(), Invalid>;
-    /// Where the transport counts what it sees.
-    fn tally(&self) -> Tally<'_>;
+    /// Returns the metrics in which the transport counts what it sees of this device.
+    fn transport_counters(&self) -> TransportCounters<'_>;
 }
 
-pub struct Tally<'a> {
+/// The metrics that the transport updates for a device.
+pub struct TransportCounters<'a> {
     pub kicks: Option<&'a Counter>,
     pub failed_activations: &'a Counter,
     pub faults: &'a Counter,
@@ -74,6 +123,3 @@ pub struct Tally<'a> {
 const fn bit(number: u32) -> u64 {
     1 << number
 }
-
-/// The fault of a device whose driver went live without setting up the queues that it needs.
-const MISSING_QUEUE: Fault = Fault("a queue was not set up");

@@ -1,8 +1,9 @@
-//! A guest's driver, played over plain memory and the MMIO registers.
+//! A simulated guest driver for tests and fuzz targets, which works over plain memory and the MMIO
+//! registers.
 //!
-//! It is as lazy as the specification allows. It kicks only when the device asks for that, looks
-//! at a used ring only after an interrupt, and serves the device only after an event or at its
-//! deadline. So a lost wake-up hangs a test as it would hang a guest.
+//! The driver is as lazy as the specification allows. It kicks only when the device asks for that,
+//! looks at a used ring only after an interrupt, and serves the device only after an event or at
+//! its deadline. So a lost wake-up hangs a test as it would hang a guest.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 use std::collections::{BTreeMap, VecDeque};
@@ -17,22 +18,26 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::queue::MAX_SIZE;
 use super::{Device, Mmio};
-use crate::bus::Registers;
+use crate::bus::BusDevice;
 
 use crate::config::Invalid;
 use crate::memory::{self, MIB, Memory, to_usize};
-use crate::poll::{Poller, Served};
+use crate::poll::{EventHandler, Poller};
 use crate::testing::CountingLine;
 
-/// Two regions with a hole between them, like a large guest's.
+/// The guest's RAM, which is two regions with a hole between them, like a large guest's.
 pub const RAM: [Range<u64>; 2] = [0..32 * MIB, 64 * MIB..65 * MIB];
 /// The driver takes its buffers from here, round and round.
 const HEAP: Range<u64> = MIB..30 * MIB;
 
+/// The descriptor flag that says that the chain continues at `next`.
 pub const NEXT: u16 = 1;
+/// The descriptor flag that says that the device writes the buffer.
 pub const WRITE: u16 = 2;
+/// The descriptor flag that says that the buffer is a table of descriptors.
 pub const INDIRECT: u16 = 4;
 
+/// An entry of a descriptor table.
 #[derive(Clone, Copy, Debug)]
 pub struct Descriptor {
     pub address: u64,
@@ -42,6 +47,7 @@ pub struct Descriptor {
 }
 
 impl Descriptor {
+    /// Returns the descriptor as it lies in memory.
     pub fn bytes(self) -> Vec<u8> {
         let Self { address, len, flags, next } = self;
         [&address.to_le_bytes()[..], &len.to_le_bytes(), &flags.to_le_bytes(), &next.to_le_bytes()]
@@ -49,11 +55,11 @@ impl Descriptor {
     }
 }
 
-/// A chain that has come back.
+/// A chain that the device has put in the used ring.
 #[derive(Debug)]
 pub struct Used {
     pub written: usize,
-    /// All of its writable buffers, written or not.
+    /// The contents of all of the chain's writable buffers, written or not.
     pub bytes: Vec<u8>,
 }
 
@@ -68,25 +74,27 @@ struct Ring {
     returned: VecDeque<Used>,
 }
 
+/// A device with its guest memory, its driver and its event loop.
 pub struct Driver<D> {
     pub device: Mmio<D>,
     pub memory: Memory,
-    /// The configuration change interrupts so far.
+    /// The number of configuration change interrupts so far.
     pub config_changes: usize,
     line: Arc<CountingLine>,
     poller: Poller,
     rings: Vec<Ring>,
     heap: u64,
-    /// How far the device's clock is ahead of the real one.
+    /// The time by which the device's clock is ahead of the real one.
     skew: Duration,
     deadline: Option<Instant>,
 }
 
 impl<D: Device> Driver<D> {
-    /// A device that no driver has touched.
+    /// Creates a device that no driver has touched.
     pub fn plug(make: impl FnOnce(Memory, &Poller) -> D) -> Self {
         let memory = memory::for_tests(&RAM);
-        let (line, poller) = (Arc::new(CountingLine::default()), Poller::new().unwrap());
+        let line = Arc::new(CountingLine::default());
+        let poller = Poller::new().unwrap();
         let device = make(memory.clone(), &poller);
         Self {
             device: Mmio::new(device, memory.clone(), line.clone(), &poller).unwrap(),
@@ -101,13 +109,14 @@ impl<D: Device> Driver<D> {
         }
     }
 
-    /// A live device, with every feature accepted.
+    /// Creates a live device, with every feature accepted.
     pub fn attach(make: impl FnOnce(Memory, &Poller) -> D) -> Self {
         let mut driver = Self::plug(make);
         driver.initialise(0);
         driver
     }
 
+    /// Resets the device and brings it live, with every feature but `declined_features`.
     pub fn initialise(&mut self, declined_features: u64) {
         self.negotiate(self.offered_features() & !declined_features);
         self.set_up_queues();
@@ -123,17 +132,20 @@ impl<D: Device> Driver<D> {
     ) -> Result<(), Invalid> {
         let mut saved = serde_json::to_value(self.device.save()).unwrap();
         edit(&mut saved);
-        (self.poller, self.deadline) = (Poller::new().unwrap(), None);
+        self.poller = Poller::new().unwrap();
+        self.deadline = None;
         let device = make(self.memory.clone(), &self.poller);
         self.device =
             Mmio::new(device, self.memory.clone(), self.line.clone(), &self.poller).unwrap();
         self.device.restore(serde_json::from_value(saved).unwrap())
     }
 
+    /// Moves the guest onto a new device through a snapshot.
     pub fn migrate(&mut self, make: impl FnOnce(Memory, &Poller) -> D) {
         self.try_migrate(make, |_| {}).unwrap();
     }
 
+    /// Reads the features that the device offers.
     pub fn offered_features(&self) -> u64 {
         let page = |index: u32| {
             self.write(VIRTIO_MMIO_DEVICE_FEATURES_SEL, index);
@@ -142,6 +154,7 @@ impl<D: Device> Driver<D> {
         page(0) | page(1)
     }
 
+    /// Resets the device, writes `features`, and sets `FEATURES_OK`.
     pub fn negotiate(&self, features: u64) {
         for status in [0, 1, 3] {
             self.write(VIRTIO_MMIO_STATUS, status);
@@ -156,6 +169,7 @@ impl<D: Device> Driver<D> {
         self.write(VIRTIO_MMIO_STATUS, 11);
     }
 
+    /// Gives each of the device's queues empty rings of the largest size.
     pub fn set_up_queues(&mut self) {
         self.rings.clear();
         for index in 0.. {
@@ -183,28 +197,34 @@ impl<D: Device> Driver<D> {
         }
     }
 
+    /// Reads a transport register.
     pub fn read(&self, register: u32) -> u32 {
         let mut value = [0; 4];
         self.device.read(register.into(), &mut value);
         u32::from_le_bytes(value)
     }
 
+    /// Writes a transport register.
     pub fn write(&self, register: u32, value: u32) {
         self.device.write(register.into(), &value.to_le_bytes());
     }
 
+    /// Reads 32 bits of the device's configuration space.
     pub fn config(&self, offset: u32) -> u32 {
         self.read(VIRTIO_MMIO_CONFIG + offset)
     }
 
+    /// Returns whether the device has stopped after a fault.
     pub fn needs_reset(&self) -> bool {
         self.read(VIRTIO_MMIO_STATUS) & VIRTIO_CONFIG_S_NEEDS_RESET != 0
     }
 
+    /// Writes to guest memory.
     pub fn put(&self, address: u64, bytes: &[u8]) {
         self.memory.write_slice(bytes, GuestAddress(address)).unwrap();
     }
 
+    /// Reads from guest memory.
     pub fn get(&self, address: u64, len: usize) -> Vec<u8> {
         let mut bytes = vec![0; len];
         self.memory.read_slice(&mut bytes, GuestAddress(address)).unwrap();
@@ -237,7 +257,8 @@ impl<D: Device> Driver<D> {
         let indices = free.split_off(free.len() - chain.len());
         for (position, mut descriptor) in chain.iter().copied().enumerate() {
             if let Some(&next) = indices.get(position + 1) {
-                (descriptor.next, descriptor.flags) = (next, descriptor.flags | NEXT);
+                descriptor.next = next;
+                descriptor.flags |= NEXT;
             }
             self.set_descriptor(queue, indices[position], descriptor);
         }
@@ -245,15 +266,17 @@ impl<D: Device> Driver<D> {
         self.publish(queue, indices[0], 1);
     }
 
+    /// Writes one entry of a queue's descriptor table.
     pub fn set_descriptor(&self, queue: usize, index: u16, descriptor: Descriptor) {
         self.put(self.rings[queue].table + 16 * u64::from(index), &descriptor.bytes());
     }
 
-    /// The chains that have been offered and not yet collected.
+    /// Returns the number of chains that have been offered and not yet collected.
     pub fn outstanding(&self, queue: usize) -> usize {
         self.rings[queue].lent.len() + self.rings[queue].returned.len()
     }
 
+    /// Returns the guest address of a queue's available index.
     pub fn available_index_address(&self, queue: usize) -> u64 {
         self.rings[queue].available + 2
     }
@@ -271,14 +294,14 @@ impl<D: Device> Driver<D> {
         }
     }
 
-    /// One turn of the event loop. Returns whether the device had anything to do.
-    pub fn turn(&mut self, patience: Duration) -> bool {
+    /// Runs the event loop once. Returns whether the device had anything to do.
+    pub fn run_once(&mut self, timeout: Duration) -> bool {
         let is_due =
             |driver: &Self| driver.deadline.is_some_and(|due| due <= Instant::now() + driver.skew);
         let mut woken = is_due(self);
-        let until = Instant::now() + if woken { Duration::ZERO } else { patience };
+        let until = Instant::now() + if woken { Duration::ZERO } else { timeout };
         let noticed = self.poller.wait(Some(until), |event| {
-            self.device.notice(event);
+            self.device.on_event(event);
             woken = true;
         });
         noticed.unwrap();
@@ -294,9 +317,10 @@ impl<D: Device> Driver<D> {
 
     /// Runs the device until it is idle. One that spins fails the test.
     pub fn settle(&mut self) {
-        assert!((0..10_000).any(|_| !self.turn(Duration::ZERO)), "the device never rests");
+        assert!((0..10_000).any(|_| !self.run_once(Duration::ZERO)), "the device never rests");
     }
 
+    /// Moves the device's clock on by `time`, and runs it until it is idle.
     pub fn advance(&mut self, time: Duration) {
         self.settle();
         self.skew += time;
@@ -329,7 +353,7 @@ impl<D: Device> Driver<D> {
         }
     }
 
-    /// What the device wrote in the next chain that it has finished without any waiting.
+    /// Returns what the device wrote in the next chain that it has finished without any waiting.
     pub fn collect(&mut self, queue: usize) -> Option<Vec<u8>> {
         self.settle();
         self.rings[queue].returned.pop_front().map(|used| used.bytes[..used.written].to_vec())
@@ -342,10 +366,11 @@ impl<D: Device> Driver<D> {
                 return used;
             }
             assert!(!self.needs_reset(), "the device has failed");
-            assert!(self.turn(Duration::from_secs(30)), "the device does not answer");
+            assert!(self.run_once(Duration::from_secs(30)), "the device does not answer");
         }
     }
 
+    /// Offers a chain, waits for it, and returns what the device wrote.
     pub fn request(&mut self, queue: usize, readable: &[&[u8]], writable: &[usize]) -> Vec<u8> {
         self.offer(queue, readable, writable);
         let used = self.await_used(queue);
@@ -353,7 +378,7 @@ impl<D: Device> Driver<D> {
     }
 }
 
-/// What every device must withstand, whatever its requests mean.
+/// A test that every device must pass, whatever its requests mean: arbitrary rings do it no harm.
 #[cfg(test)]
 pub mod hostile {
     use proptest::prelude::*;
@@ -362,7 +387,8 @@ pub mod hostile {
     use super::*;
     use crate::testing::seeded;
 
-    /// Mostly sound, so that the device's own code is reached, and otherwise close to an edge.
+    /// Generates descriptors that are mostly sound, so that the device's own code is reached, and
+    /// otherwise close to an edge.
     fn descriptor() -> impl Strategy<Value = Descriptor> {
         let edges = prop::sample::select(vec![0, RAM[0].end, RAM[1].start, RAM[1].end, 1 << 63]);
         let address = prop_oneof![
@@ -401,9 +427,9 @@ pub mod hostile {
             guest.put(HEAP.start, &contents);
             for (queue, head, step) in offers {
                 let queue = queue % guest.rings.len();
-                (0..)
-                    .zip(&descriptors)
-                    .for_each(|(index, one)| guest.set_descriptor(queue, index, *one));
+                for (index, descriptor) in (0..).zip(&descriptors) {
+                    guest.set_descriptor(queue, index, *descriptor);
+                }
                 guest.publish(queue, head, step);
                 // The rings themselves may have been overwritten, so they are not read back.
                 assert!((0..100).any(|_| {

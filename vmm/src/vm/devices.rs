@@ -1,4 +1,5 @@
-//! Makes the devices that a blueprint lists, and plugs them in.
+//! Creates the devices that a VM's configuration lists, puts them on the buses and in the event
+//! loop, and saves and restores them.
 
 use std::io;
 use std::ops::Range;
@@ -9,28 +10,30 @@ use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};
 
 use super::{Error, failed_to, kvm};
-use crate::blueprint::Blueprint;
 use crate::bus::Bus;
 use crate::config::{Invalid, ensure};
 use crate::memory::Memory;
-use crate::poll::{Poller, Served};
+use crate::poll::{EventHandler, Poller};
 use crate::process::clock::StartTime;
 use crate::raw::Raw;
 use crate::report::metrics;
+use crate::resources::VmResources;
 use crate::serial::{self, Serial};
 use crate::virtio::balloon::Balloon;
 use crate::virtio::block::Block;
 use crate::virtio::entropy::Entropy;
 use crate::virtio::net::Net;
 use crate::virtio::vsock::Vsock;
-use crate::virtio::{Device, Mmio, NOTIFY_OFFSET, Saved};
-use crate::x86::beacons::{BootTimer, PanicPort, SleepControl};
+use crate::virtio::{Device, Mmio, NOTIFY_OFFSET, TransportState};
+use crate::x86::acpi_sleep::SleepControl;
+use crate::x86::boot_timer::BootTimer;
 use crate::x86::i8042::{self, I8042};
 use crate::x86::layout::{self, Slot};
 use crate::x86::pit::LazyPit;
+use crate::x86::pvpanic::PvPanic;
 
-/// The devices that have any state. Drives and NICs go by their ids.
-pub struct Devices {
+/// The devices of a VM that have any state. Drives and NICs are listed with their ids.
+pub struct DeviceManager {
     pub serial: Arc<Serial>,
     pub keyboard: Arc<I8042>,
     pub drives: Vec<(String, Arc<Mmio<Block>>)>,
@@ -41,8 +44,9 @@ pub struct Devices {
     pit: Arc<LazyPit>,
 }
 
-type States<D> = Vec<Saved<<D as Device>::State>>;
+type States<D> = Vec<TransportState<<D as Device>::State>>;
 
+/// The devices' part of a snapshot.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DeviceStates {
@@ -56,37 +60,39 @@ pub struct DeviceStates {
     entropy: States<Entropy>,
 }
 
-impl Devices {
+impl DeviceManager {
+    /// Creates every device and registers it with `builder`. With `saved`, each gets its saved
+    /// state.
     pub(super) fn attach(
-        blueprint: &Blueprint,
+        resources: &VmResources,
         boot_timer: Option<StartTime>,
         mut saved: Option<DeviceStates>,
-        wiring: &mut Wiring,
+        builder: &mut DeviceManagerBuilder,
     ) -> Result<Self, Error> {
-        let (sink, limit) = blueprint.console.clone();
-        let serial_line = kvm::line(wiring.vm, layout::SERIAL_IRQ);
+        let (sink, limit) = resources.console.clone();
+        let serial_line = kvm::line(builder.vm, layout::SERIAL_IRQ);
         let registers = saved.as_mut().map(|saved| std::mem::take(&mut saved.serial));
         let serial = Serial::new(
             sink,
             limit,
             serial_line,
-            &wiring.next_poller(),
+            &builder.next_poller(),
             registers.unwrap_or_default(),
         );
         let serial = Arc::new(serial.map_err(failed_to("set up the serial port"))?);
-        wiring.served.push(serial.clone());
-        let keyboard = Arc::new(I8042::new(kvm::line(wiring.vm, layout::KEYBOARD_IRQ)));
+        builder.handlers.push(serial.clone());
+        let keyboard = Arc::new(I8042::new(kvm::line(builder.vm, layout::KEYBOARD_IRQ)));
 
-        let pit = Arc::new(LazyPit::new(wiring.vm.clone()));
+        let pit = Arc::new(LazyPit::new(builder.vm.clone()));
 
         let port = |number: u16| -> Range<u64> { number.into()..u64::from(number) + 1 };
-        wiring.ports.insert(layout::SERIAL_PORTS, serial.clone());
-        wiring.ports.insert(layout::I8042_PORTS, keyboard.clone());
-        wiring.ports.insert(layout::PIT_PORTS, pit.clone());
-        wiring.ports.insert(port(layout::SLEEP_PORT), Arc::new(SleepControl));
-        wiring.ports.insert(port(layout::PANIC_PORT), Arc::new(PanicPort));
+        builder.ports.insert(layout::SERIAL_PORTS, serial.clone());
+        builder.ports.insert(layout::I8042_PORTS, keyboard.clone());
+        builder.ports.insert(layout::PIT_PORTS, pit.clone());
+        builder.ports.insert(port(layout::SLEEP_PORT), Arc::new(SleepControl));
+        builder.ports.insert(port(layout::PANIC_PORT), Arc::new(PvPanic));
         if let Some(start) = boot_timer {
-            wiring.mmio.insert(layout::BOOT_TIMER, Arc::new(BootTimer(start)));
+            builder.mmio.insert(layout::BOOT_TIMER, Arc::new(BootTimer(start)));
         }
 
         // The guest names its disks and NICs in this order.
@@ -100,32 +106,40 @@ impl Devices {
             entropy: None,
             pit,
         };
-        for (config, disk) in &blueprint.drives {
-            let drive = wiring.plug(|poller| Block::new(config, disk.clone(), poller))?;
+        for (config, disk) in &resources.drives {
+            let drive =
+                builder.add_virtio_device(|poller| Block::new(config, disk.clone(), poller))?;
             devices.drives.push((config.drive_id.clone(), drive));
         }
-        for (config, port) in &blueprint.nics {
-            let mmds = blueprint.mmds_for(&config.iface_id);
-            let nic = wiring.plug(|poller| Net::new(config, port.link(config, poller)?, mmds))?;
+        for (config, backend) in &resources.nics {
+            let mmds = resources.mmds_for(&config.iface_id);
+            let nic = builder.add_virtio_device(|poller| {
+                Net::new(config, backend.link(config, poller)?, mmds)
+            })?;
             devices.nics.push((config.iface_id.clone(), nic));
         }
-        if let Some((config, listener)) = &blueprint.vsock {
-            devices.vsock =
-                Some(wiring.plug(|poller| Vsock::new(config.guest_cid, listener.clone(), poller))?);
+        if let Some((config, listener)) = &resources.vsock {
+            devices.vsock = Some(builder.add_virtio_device(|poller| {
+                Vsock::new(config.guest_cid, listener.clone(), poller)
+            })?);
         }
-        if let Some(config) = &blueprint.entropy {
-            devices.entropy = Some(wiring.plug(|_| Ok(Entropy::new(config)))?);
+        if let Some(config) = &resources.entropy {
+            devices.entropy = Some(builder.add_virtio_device(|_| Ok(Entropy::new(config)))?);
         }
-        if let Some(config) = &blueprint.balloon {
-            let memory = wiring.memory.clone();
-            devices.balloon = Some(wiring.plug(|_| Ok(Balloon::new(config, memory)))?);
+        if let Some(config) = &resources.balloon {
+            let memory = builder.memory.clone();
+            devices.balloon =
+                Some(builder.add_virtio_device(|_| Ok(Balloon::new(config, memory)))?);
         }
-        saved.map_or(Ok(()), |saved| devices.restore(saved))?;
+        if let Some(saved) = saved {
+            devices.restore(saved)?;
+        }
         Ok(devices)
     }
 
+    /// Returns the state of every device, once each has finished its requests in flight.
     pub(super) fn save(&self) -> Result<DeviceStates, Error> {
-        // Taken apart, so that a new device cannot be forgotten here.
+        // The struct is taken apart, so that a new device cannot be forgotten here.
         let Self { serial, keyboard, drives, nics, balloon, vsock, entropy, pit } = self;
         Ok(DeviceStates {
             serial: serial.save(),
@@ -151,6 +165,7 @@ impl Devices {
         Ok(restore_each(self.entropy.iter(), entropy)?)
     }
 
+    /// Adds each drive's and each NIC's own counters to the metrics.
     pub(super) fn publish_counters(&self) {
         metrics::set_devices(
             self.drives.iter().map(|(id, drive)| (id.as_str(), drive.peek(Block::counters))),
@@ -171,48 +186,56 @@ fn restore_each<'a, D: Device>(
     devices.zip(states).try_for_each(|(device, state)| device.restore(state))
 }
 
-/// The buses and the event loop's list, while they are being filled.
-pub struct Wiring<'a> {
+/// The buses and the event loop's handlers, while devices are being added to them.
+pub struct DeviceManagerBuilder<'a> {
     vm: &'a Arc<VmFd>,
     memory: &'a Memory,
     poller: &'a Poller,
     free_slots: std::vec::IntoIter<Slot>,
     pub ports: Bus,
     pub mmio: Bus,
-    pub served: Vec<Arc<dyn Served>>,
+    pub handlers: Vec<Arc<dyn EventHandler>>,
 }
 
-impl<'a> Wiring<'a> {
+impl<'a> DeviceManagerBuilder<'a> {
+    /// Creates empty buses, with `slots` for the virtio devices.
     pub fn new(
         vm: &'a Arc<VmFd>,
         memory: &'a Memory,
         poller: &'a Poller,
         slots: Vec<Slot>,
     ) -> Self {
-        let (ports, mmio) = (Bus::default(), Bus::default());
-        Self { vm, memory, poller, free_slots: slots.into_iter(), ports, mmio, served: Vec::new() }
+        Self {
+            vm,
+            memory,
+            poller,
+            free_slots: slots.into_iter(),
+            ports: Bus::default(),
+            mmio: Bus::default(),
+            handlers: Vec::new(),
+        }
     }
 
-    /// The poller of whichever device is next added to `served`.
+    /// Returns the poller for whichever device is next added to `handlers`.
     fn next_poller(&self) -> Poller {
-        self.poller.for_owner(u32::try_from(self.served.len()).expect("a few devices"))
+        self.poller.for_owner(u32::try_from(self.handlers.len()).expect("a few devices"))
     }
 
-    fn plug<D: Device>(
+    /// Creates a virtio device, and gives it the next MMIO slot and a place in the event loop.
+    fn add_virtio_device<D: Device>(
         &mut self,
         make: impl FnOnce(&Poller) -> io::Result<D>,
     ) -> Result<Arc<Mmio<D>>, Error> {
         let Slot { registers, irq } = self.free_slots.next().expect("one slot for each device");
         let poller = self.next_poller();
-        let transport = make(&poller)
-            .and_then(|device| {
-                Mmio::new(device, self.memory.clone(), kvm::line(self.vm, irq), &poller)
-            })
+        let device = make(&poller).map_err(failed_to("set up a virtio device"))?;
+        let line = kvm::line(self.vm, irq);
+        let transport = Mmio::new(device, self.memory.clone(), line, &poller)
             .map_err(failed_to("set up a virtio device"))?;
-        kvm::wire_doorbell(self.vm, registers.start + NOTIFY_OFFSET, transport.kick())?;
+        kvm::register_ioeventfd(self.vm, registers.start + NOTIFY_OFFSET, transport.kick())?;
         let transport = Arc::new(transport);
         self.mmio.insert(registers, transport.clone());
-        self.served.push(transport.clone());
+        self.handlers.push(transport.clone());
         Ok(transport)
     }
 }

@@ -1,4 +1,5 @@
-//! The VM as KVM holds it: memory slots, the interrupt controller and doorbells.
+//! The calls that set a VM up in KVM: its memory slots, its interrupt controller, its ioeventfds
+//! and its interrupt lines.
 
 #![allow(unsafe_code, reason = "hands guest RAM to KVM")]
 
@@ -11,15 +12,15 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VcpuFd, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
-use vmm_sys_util::eventfd::EventFd;
 use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr, ioctl_with_mut_ref};
 
 use super::{Error, failed_to};
-use crate::bus::Line;
+use crate::bus::InterruptLine;
 use crate::memory::Memory;
-use crate::poll::Bell;
+use crate::poll::EventFd;
 use crate::x86::layout;
 
+/// Opens `/dev/kvm`. The error says how to get access to it.
 pub fn open() -> Result<Kvm, Error> {
     Kvm::new().map_err(|error| Error::OpenKvm {
         error,
@@ -30,12 +31,14 @@ pub fn open() -> Result<Kvm, Error> {
     })
 }
 
-/// Memory comes first: changing a slot waits out the SRCU grace period that registering any
-/// device, the interrupt controller included, has started. That is milliseconds.
+/// Creates a VM with its memory and its interrupt controller.
+///
+/// Memory comes first: changing a slot waits out the SRCU grace period that registering any device,
+/// the interrupt controller included, has started. That is milliseconds.
 pub fn create(kvm: &Kvm, memory: &Memory, log_dirty_pages: bool) -> Result<Arc<VmFd>, Error> {
     let vm = loop {
         match kvm.create_vm() {
-            // A signal, or only a busy host, interrupts it.
+            // A signal, or only a busy host, interrupts the call.
             Err(error) if error.errno() == libc::EINTR => {}
             result => break result.map_err(failed_to("create a VM"))?,
         }
@@ -58,9 +61,11 @@ pub fn create(kvm: &Kvm, memory: &Memory, log_dirty_pages: bool) -> Result<Arc<V
     Ok(Arc::new(vm))
 }
 
-/// Saves the guest an exit for each of these pages, if the host has Linux 6.11 and nested paging.
-/// If not, the guest maps them as it comes to them.
-pub fn map_ahead(vcpu: &VcpuFd, ranges: &[Range<u64>]) {
+/// Has KVM map `ranges` before the guest runs, which saves an exit for each page.
+///
+/// This needs Linux 6.11 and nested paging. Without them, the guest maps the pages as it comes to
+/// them.
+pub fn pre_fault(vcpu: &VcpuFd, ranges: &[Range<u64>]) {
     const SIZE: u32 = 64;
     const _: () = assert!(SIZE as usize == size_of::<kvm_pre_fault_memory>());
     let pre_fault_memory = ioctl_expr(_IOC_READ | _IOC_WRITE, KVMIO, 0xd5, SIZE);
@@ -74,27 +79,31 @@ pub fn map_ahead(vcpu: &VcpuFd, ranges: &[Range<u64>]) {
     }
 }
 
-/// Has KVM ring `bell` for any write to `address`, without leaving the kernel.
-pub fn wire_doorbell(vm: &VmFd, address: u64, bell: &Bell) -> Result<(), Error> {
-    let copy = bell.as_fd().try_clone_to_owned().map_err(failed_to("copy a descriptor"))?;
+/// Has KVM signal `event_fd` for any write to `address`, without leaving the kernel.
+pub fn register_ioeventfd(vm: &VmFd, address: u64, event_fd: &EventFd) -> Result<(), Error> {
+    let copy = event_fd.as_fd().try_clone_to_owned().map_err(failed_to("copy a descriptor"))?;
     // SAFETY: `copy` is an open eventfd, and its ownership moves.
-    let event = unsafe { EventFd::from_raw_fd(copy.into_raw_fd()) };
+    let event = unsafe { vmm_sys_util::eventfd::EventFd::from_raw_fd(copy.into_raw_fd()) };
     vm.register_ioevent(&event, &IoEventAddress::Mmio(address), NoDatamatch)
-        .map_err(failed_to("register a queue's doorbell"))
+        .map_err(failed_to("register a queue's ioeventfd"))
 }
 
-pub fn line(vm: &Arc<VmFd>, irq: u8) -> Arc<dyn Line> {
-    Arc::new(Pin { vm: vm.clone(), irq: irq.into() })
+/// Returns the interrupt line with the number `irq`.
+pub fn line(vm: &Arc<VmFd>, irq: u8) -> Arc<dyn InterruptLine> {
+    Arc::new(IrqPin { vm: vm.clone(), irq: irq.into() })
 }
 
-/// Set directly rather than through an irqfd, which hands I/O APIC interrupts to a kernel worker:
-/// a context switch for each, and one that may still be under way when the VM is paused.
-struct Pin {
+/// A pin of KVM's interrupt controller.
+///
+/// The pin is set directly rather than through an irqfd, which hands I/O APIC interrupts to a
+/// kernel worker: a context switch for each, and one that may still be under way when the VM is
+/// paused.
+struct IrqPin {
     vm: Arc<VmFd>,
     irq: u32,
 }
 
-impl Line for Pin {
+impl InterruptLine for IrqPin {
     fn pulse(&self) {
         for level in [true, false] {
             self.vm.set_irq_line(self.irq, level).expect("the interrupt controller exists");

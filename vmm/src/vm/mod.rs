@@ -1,4 +1,5 @@
-//! A running guest: its vCPUs, its devices, and the loop that serves them.
+//! A guest in KVM: its vCPUs, its devices, and the event loop that serves them. [`crate::control`]
+//! owns and drives it.
 
 mod boot;
 mod devices;
@@ -12,22 +13,23 @@ use std::time::Instant;
 
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 
-pub use self::devices::Devices;
-use self::devices::{DeviceStates, Wiring};
+pub use self::devices::DeviceManager;
+use self::devices::{DeviceManagerBuilder, DeviceStates};
 pub use self::snapshot::State;
-pub use self::vcpu::Ending;
-use self::vcpu::{Board, Vcpu};
-use crate::blueprint::Blueprint;
+pub use self::vcpu::StopResult;
+use self::vcpu::{Vcpu, VcpuShared};
 use crate::config::Invalid;
 use crate::memory::{self, Backing, Memory};
-use crate::poll::{self, Bell, Poller, Served};
+use crate::poll::{self, EventFd, EventHandler, Poller};
 use crate::process::clock::StartTime;
 use crate::process::{terminal, threads};
+use crate::resources::VmResources;
 use crate::x86::features::Features;
 use crate::x86::identity::Id;
 use crate::x86::layout::{self, Slot};
 use crate::x86::{self, cpu};
 
+/// The ways in which creating or saving a VM can fail.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("there is no kernel to boot; set boot-source first")]
@@ -50,10 +52,12 @@ pub enum Error {
     Cpu(#[from] cpu::Error),
 }
 
+/// Returns a function for `map_err` that names the action which the host refused.
 fn failed_to<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Error {
     move |error| Error::Host(action, error.into())
 }
 
+/// A guest that has been booted or restored, and is running or paused.
 pub struct Vm {
     fd: Arc<VmFd>,
     memory: Memory,
@@ -62,21 +66,24 @@ pub struct Vm {
     /// The stamp of the last snapshot, until the guest runs again.
     stamp: Option<Id>,
     vcpus: Vec<Vcpu>,
-    pub devices: Devices,
+    pub devices: DeviceManager,
     poller: Poller,
-    /// Indexed by the owner of an event, with the time at which each is next due.
-    served: Vec<(Arc<dyn Served>, Option<Instant>)>,
+    /// The event handlers, indexed by the owner of an event, each with the time at which it is next
+    /// due.
+    handlers: Vec<(Arc<dyn EventHandler>, Option<Instant>)>,
 }
 
-/// How a VM reaches whoever controls it.
-pub struct Supervisor<'a> {
-    /// Ends [`Vm::turn`] when rung.
-    pub bell: &'a Bell,
-    pub on_end: Box<dyn Fn(Ending) + Send + Sync>,
+/// The means by which a VM and the code that controls it reach each other.
+pub struct ControlHandle<'a> {
+    /// The eventfd that makes [`Vm::run_once`] return when it is signalled.
+    pub event_fd: &'a EventFd,
+    /// The callback that a vCPU's thread runs when the guest stops for good.
+    pub on_end: Box<dyn Fn(StopResult) + Send + Sync>,
 }
 
-/// A VM in KVM with blank vCPUs and no devices: where booting and restoring part ways.
-struct Machine {
+/// A VM in KVM with blank vCPUs and no devices, which booting and restoring each fill in their own
+/// way.
+struct BareVm {
     fd: Arc<VmFd>,
     vcpus: Vec<VcpuFd>,
     memory: Memory,
@@ -85,24 +92,24 @@ struct Machine {
     saved_msrs: Vec<u32>,
 }
 
-impl Machine {
+impl BareVm {
     fn create(
         kvm: &Kvm,
-        blueprint: &Blueprint,
+        resources: &VmResources,
         memory: Memory,
         backing: Backing,
         features: Features,
     ) -> Result<Self, Error> {
-        let fd = kvm::create(kvm, &memory, blueprint.machine.track_dirty_pages)?;
-        let vcpus = (0..blueprint.machine.vcpu_count).map(|id| fd.create_vcpu(id.into()));
+        let fd = kvm::create(kvm, &memory, resources.machine.track_dirty_pages)?;
+        let vcpus = (0..resources.machine.vcpu_count).map(|id| fd.create_vcpu(id.into()));
         let vcpus = vcpus.collect::<Result<_, _>>().map_err(failed_to("create a vCPU"))?;
         Ok(Self { fd, vcpus, memory, backing, features, saved_msrs: x86::state::msr_list(kvm)? })
     }
 }
 
-fn slots_for(blueprint: &Blueprint) -> Result<Vec<Slot>, Error> {
-    let slots: Vec<_> = layout::virtio_slots().take(blueprint.device_count()).collect();
-    if slots.len() < blueprint.device_count() {
+fn slots_for(resources: &VmResources) -> Result<Vec<Slot>, Error> {
+    let slots: Vec<_> = layout::virtio_slots().take(resources.device_count()).collect();
+    if slots.len() < resources.device_count() {
         Err(Error::TooManyDevices(slots.len()))
     } else {
         Ok(slots)
@@ -112,59 +119,63 @@ fn slots_for(blueprint: &Blueprint) -> Result<Vec<Slot>, Error> {
 impl Vm {
     /// Adds the devices and the threads, and puts every thread behind its filter.
     fn assemble(
-        machine: Machine,
-        blueprint: &Blueprint,
-        supervisor: Supervisor,
+        bare_vm: BareVm,
+        resources: &VmResources,
+        control_handle: ControlHandle,
         boot_timer: Option<StartTime>,
         saved: Option<DeviceStates>,
     ) -> Result<Self, Error> {
-        let Machine { fd, vcpus, memory, backing, features, saved_msrs } = machine;
+        let BareVm { fd, vcpus, memory, backing, features, saved_msrs } = bare_vm;
         let poller = Poller::new().map_err(failed_to("create an epoll set"))?;
-        (poller.for_owner(u32::MAX).watch_input(supervisor.bell, 0))
-            .map_err(failed_to("watch a bell"))?;
-        let mut wiring = Wiring::new(&fd, &memory, &poller, slots_for(blueprint)?);
-        let devices = Devices::attach(blueprint, boot_timer, saved, &mut wiring)?;
-        let Wiring { ports, mmio, served, .. } = wiring;
+        let control_poller = poller.for_owner(u32::MAX);
+        control_poller
+            .watch_input(control_handle.event_fd, 0)
+            .map_err(failed_to("watch an eventfd"))?;
+        let mut builder = DeviceManagerBuilder::new(&fd, &memory, &poller, slots_for(resources)?);
+        let devices = DeviceManager::attach(resources, boot_timer, saved, &mut builder)?;
+        let DeviceManagerBuilder { ports, mmio, handlers, .. } = builder;
 
-        let board = Arc::new(Board { ports, mmio, saved_msrs, on_end: supervisor.on_end });
-        let vcpus = ((0..).zip(vcpus).map(|(id, fd)| Vcpu::spawn(id, fd, board.clone())))
-            .collect::<Result<_, _>>()
-            .map_err(failed_to("start a vCPU thread"))?;
+        let shared =
+            Arc::new(VcpuShared { ports, mmio, saved_msrs, on_end: control_handle.on_end });
+        let vcpus = (0..).zip(vcpus).map(|(id, fd)| Vcpu::spawn(id, fd, shared.clone()));
+        let vcpus = vcpus.collect::<Result<_, _>>().map_err(failed_to("start a vCPU thread"))?;
 
         // Nothing fails from here on. The memory must now stay for as long as any vCPU can run.
         std::mem::forget(memory.clone());
         devices.publish_counters();
         if devices.serial.reads_stdin() {
-            terminal::take_over();
+            terminal::enter_raw_mode();
         }
         threads::confine_all();
-        let served = served.into_iter().map(|device| (device, None)).collect();
-        Ok(Self { fd, memory, backing, features, stamp: None, vcpus, devices, poller, served })
+        let handlers = handlers.into_iter().map(|device| (device, None)).collect();
+        Ok(Self { fd, memory, backing, features, stamp: None, vcpus, devices, poller, handlers })
     }
 
+    /// Lets the vCPUs run.
     pub fn resume(&mut self) {
         self.stamp = None;
         self.vcpus.iter().for_each(Vcpu::resume);
     }
 
-    /// Stops the vCPUs. Devices stop when the caller no longer calls `turn`.
+    /// Stops the vCPUs. Devices stop when the caller no longer calls `run_once`.
     pub fn pause(&self) {
         vcpu::pause(&self.vcpus);
     }
 
-    /// Waits, until `deadline` at most, for a device to have work, and lets each such device do some.
-    pub fn turn(&mut self, deadline: Instant) -> io::Result<()> {
+    /// Runs the event loop once: waits, until `deadline` at most, for a device to have work, and
+    /// lets each such device do some.
+    pub fn run_once(&mut self, deadline: Instant) -> io::Result<()> {
         let deadline =
-            poll::earliest(self.served.iter().map(|(_, due)| *due).chain([Some(deadline)]));
+            poll::earliest(self.handlers.iter().map(|(_, due)| *due).chain([Some(deadline)]));
         let mut woke = None;
         self.poller.wait(deadline, |event| {
-            if let Some((device, due)) = self.served.get_mut(event.owner as usize) {
-                device.notice(event);
+            if let Some((device, due)) = self.handlers.get_mut(event.owner as usize) {
+                device.on_event(event);
                 *due = Some(*woke.get_or_insert_with(Instant::now));
             }
         })?;
         let now = woke.unwrap_or_else(Instant::now);
-        for (device, due) in &mut self.served {
+        for (device, due) in &mut self.handlers {
             if due.is_some_and(|due| due <= now) {
                 *due = device.serve(now);
             }

@@ -1,4 +1,5 @@
-//! A guest taken out of KVM and its devices, and put back.
+//! Saves a VM's state from KVM and its devices, and builds a VM from such a state.
+//! [`crate::snapshot`] handles the files.
 
 use std::fs::File;
 use std::io;
@@ -8,15 +9,16 @@ use serde::{Deserialize, Serialize};
 use vm_memory::GuestMemoryBackend;
 
 use super::devices::DeviceStates;
-use super::{Error, Machine, Supervisor, Vm, failed_to, kvm, vcpu};
-use crate::blueprint::Blueprint;
+use super::{BareVm, ControlHandle, Error, Vm, failed_to, kvm, vcpu};
 use crate::config::{SnapshotType, ensure};
 use crate::memory::{Backing, Memory, pages, prefault};
+use crate::resources::VmResources;
 use crate::x86::features::Features;
 use crate::x86::identity::{self, Id};
 use crate::x86::state::{ChipState, VcpuState};
 use crate::x86::{cpu, layout};
 
+/// The state of a VM's vCPUs, interrupt controllers and devices in a snapshot.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct State {
@@ -27,46 +29,50 @@ pub struct State {
 }
 
 impl Vm {
-    /// The state of a paused guest, and the stamp that its memory now bears.
+    /// Returns the stamp that a paused guest's memory now bears, and the guest's state.
     pub fn save(&mut self) -> Result<(Id, State), Error> {
-        // First, since finishing their work makes devices write memory and raise interrupts.
+        // The devices come first, since finishing their work makes them write memory and raise
+        // interrupts.
         let devices = self.devices.save()?;
         let vcpus = vcpu::save(&self.vcpus).ok_or(Error::Ended)??;
-        let chips = ChipState::save(&self.fd, vcpus[0].moment())?;
+        let chips = ChipState::save(&self.fd, vcpus[0].sync_point())?;
 
         // Snapshots of one instant share a stamp, and so can be compared byte for byte.
-        let stamp =
-            self.stamp.map_or_else(identity::random, Ok).map_err(failed_to("make a stamp"))?;
+        let stamp = match self.stamp {
+            Some(stamp) => stamp,
+            None => identity::random().map_err(failed_to("make a stamp"))?,
+        };
         self.stamp = Some(stamp);
         identity::set_stamp(&self.memory, stamp);
-        for (slot, region) in
-            (0..).zip(self.memory.iter()).filter(|(_, region)| pages::bitmap(region).is_some())
-        {
-            let log = self
-                .fd
-                .get_dirty_log(slot, region.size())
-                .map_err(failed_to("read the dirty page log"))?;
-            pages::note_changed(region, &log);
+        for (slot, region) in (0..).zip(self.memory.iter()) {
+            if pages::bitmap(region).is_none() {
+                continue;
+            }
+            let log = self.fd.get_dirty_log(slot, region.size());
+            let log = log.map_err(failed_to("read the dirty page log"))?;
+            pages::merge_dirty_log(region, &log);
         }
         Ok((stamp, State { features: self.features.clone(), vcpus, chips, devices }))
     }
 
+    /// Writes all of the guest's memory, or only its dirty pages, to a memory file.
     pub fn write_memory(&self, kind: SnapshotType, file: &File) -> io::Result<()> {
         match kind {
             SnapshotType::Full => pages::write_all(&self.memory, &self.backing, file),
-            SnapshotType::Diff => pages::write_changed(&self.memory, &self.backing, file),
+            SnapshotType::Diff => pages::write_dirty(&self.memory, &self.backing, file),
         }
     }
 
     /// Starts the period that the next diff covers.
-    pub fn forget_changes(&self) {
-        pages::forget_changes(&self.memory);
+    pub fn clear_dirty_pages(&self) {
+        pages::clear_dirty_pages(&self.memory);
     }
 
-    /// The guest is left paused. `catch_up` moves its clock on by the time since it was saved.
+    /// Creates a VM from a saved state, and leaves it paused. `catch_up` moves its clock on by the
+    /// time since it was saved.
     pub fn restore(
-        blueprint: &Blueprint,
-        supervisor: Supervisor,
+        resources: &VmResources,
+        control_handle: ControlHandle,
         (memory, backing): (Memory, Backing),
         state: State,
         catch_up: bool,
@@ -74,20 +80,20 @@ impl Vm {
     ) -> Result<Self, Error> {
         let State { features, vcpus, chips, devices } = state;
         ensure!(
-            vcpus.len() == usize::from(blueprint.machine.vcpu_count),
+            vcpus.len() == usize::from(resources.machine.vcpu_count),
             "the snapshot's vCPUs do not match its configuration"
         );
-        // Before KVM is watching, which would make each copy dearer.
+        // The pages are copied before KVM is watching them, which would make each copy dearer.
         prefault::populate(&memory, prefault).map_err(failed_to("prefault memory"))?;
         let kvm = kvm::open()?;
         cpu::check_host(&kvm, &features)?;
-        let machine = Machine::create(&kvm, blueprint, memory, backing, features)?;
-        VcpuState::restore_all(&vcpus, &machine.vcpus)?;
-        kvm::map_ahead(&machine.vcpus[0], prefault);
-        chips.restore(&machine.fd, vcpus[0].moment_on(&machine.vcpus[0]), catch_up)?;
+        let bare_vm = BareVm::create(&kvm, resources, memory, backing, features)?;
+        VcpuState::restore_all(&vcpus, &bare_vm.vcpus)?;
+        kvm::pre_fault(&bare_vm.vcpus[0], prefault);
+        chips.restore(&bare_vm.fd, vcpus[0].sync_point_on(&bare_vm.vcpus[0]), catch_up)?;
 
-        identity::renew_generation(&machine.memory).map_err(failed_to("make a generation id"))?;
-        kvm::line(&machine.fd, layout::GENERATION_IRQ).pulse();
-        Self::assemble(machine, blueprint, supervisor, None, Some(devices))
+        identity::renew_generation(&bare_vm.memory).map_err(failed_to("make a generation id"))?;
+        kvm::line(&bare_vm.fd, layout::GENERATION_IRQ).pulse();
+        Self::assemble(bare_vm, resources, control_handle, None, Some(devices))
     }
 }

@@ -1,4 +1,5 @@
-//! The thread behind each vCPU.
+//! The thread behind each vCPU, which runs the guest, passes its port and MMIO accesses to the
+//! buses, and takes commands from the main thread.
 
 #![allow(unsafe_code, reason = "a signal handler reaches the vCPU's shared page")]
 
@@ -12,16 +13,17 @@ use std::thread::JoinHandle;
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use vmm_sys_util::signal::{Killable, SIGRTMIN};
 
-use crate::bus::{Bus, Halt};
+use crate::bus::{Bus, ShutdownReason};
 use crate::process::signals;
 use crate::process::threads::{self, Role};
 use crate::report::COUNTERS;
 use crate::x86::cpu;
 use crate::x86::state::VcpuState;
 
-/// Why a guest stopped for good.
-pub type Ending = Result<Halt, Failure>;
+/// The reason why a guest stopped for good.
+pub type StopResult = Result<ShutdownReason, Failure>;
 
+/// The ways in which KVM can fail to run a guest.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("KVM cannot run the guest: {0}")]
@@ -39,45 +41,47 @@ pub enum Failure {
     Unexpected(String),
 }
 
-/// What all of a guest's vCPUs share.
-pub struct Board {
+/// The state that all of a guest's vCPU threads share.
+pub struct VcpuShared {
     pub ports: Bus,
     pub mmio: Bus,
     pub saved_msrs: Vec<u32>,
-    pub on_end: Box<dyn Fn(Ending) + Send + Sync>,
+    pub on_end: Box<dyn Fn(StopResult) + Send + Sync>,
 }
 
 enum Command {
     Run,
-    /// The sender is dropped once the vCPU stands still.
+    /// Stops running the guest. The sender is dropped once the vCPU stands still.
     Pause(Sender<()>),
     Save(Sender<Result<VcpuState, cpu::Error>>),
 }
 
-/// Dropping this ends a thread that is paused.
+/// A handle on a vCPU's thread. Dropping it ends a thread that is paused.
 pub struct Vcpu {
     commands: Sender<Command>,
     thread: JoinHandle<()>,
 }
 
 impl Vcpu {
-    /// The vCPU starts paused.
-    pub fn spawn(id: u8, fd: VcpuFd, board: Arc<Board>) -> io::Result<Self> {
+    /// Starts the thread of vCPU `id`, which is paused at first.
+    pub fn spawn(id: u8, fd: VcpuFd, shared: Arc<VcpuShared>) -> io::Result<Self> {
         signals::handle(SIGRTMIN(), on_kick)?;
         let (commands, inbox) = channel();
         let name = format!("fc_vcpu {id}");
-        let thread =
-            threads::spawn(name, Role::Vcpu, move || obey(id, Kickable::new(fd), &inbox, &board))?;
+        let thread = threads::spawn(name, Role::Vcpu, move || {
+            vcpu_loop(id, Kickable::new(fd), &inbox, &shared)
+        })?;
         Ok(Self { commands, thread })
     }
 
+    /// Lets the vCPU run.
     pub fn resume(&self) {
         // If the thread is gone, the guest has ended and the process is about to.
         let _ = self.commands.send(Command::Run);
     }
 }
 
-/// Returns when none of `vcpus` is in the guest or in a device.
+/// Pauses `vcpus`, and returns when none of them is in the guest or in a device.
 pub fn pause(vcpus: &[Vcpu]) {
     let (token, all_dropped) = channel();
     for vcpu in vcpus {
@@ -89,7 +93,7 @@ pub fn pause(vcpus: &[Vcpu]) {
     let _ = all_dropped.recv();
 }
 
-/// The states of paused vCPUs, or `None` if one has ended.
+/// Returns the states of paused vCPUs, or `None` if one has ended.
 pub fn save(vcpus: &[Vcpu]) -> Option<Result<Vec<VcpuState>, cpu::Error>> {
     let ask = |vcpu: &Vcpu| {
         let (reply, answer) = channel();
@@ -99,25 +103,27 @@ pub fn save(vcpus: &[Vcpu]) -> Option<Result<Vec<VcpuState>, cpu::Error>> {
     vcpus.iter().map(ask).collect()
 }
 
-fn obey(id: u8, mut vcpu: Kickable, inbox: &Receiver<Command>, board: &Board) {
+/// Carries out commands, and runs the guest between them unless it is paused.
+fn vcpu_loop(id: u8, mut vcpu: Kickable, inbox: &Receiver<Command>, shared: &VcpuShared) {
     let mut running = false;
     loop {
         let command = if running { inbox.try_recv().ok() } else { inbox.recv().ok() };
         match command {
             Some(Command::Run) => running = true,
             Some(Command::Pause(_token)) => {
-                // Keeps the guest's watchdogs quiet about the gap. Fails if it has no kvmclock.
+                // This keeps the guest's watchdogs quiet about the gap. It fails if the guest has
+                // no kvmclock.
                 let _ = vcpu.0.kvmclock_ctrl();
                 running = false;
             }
             Some(Command::Save(reply)) => {
-                _ = reply.send(VcpuState::save(&vcpu.0, &board.saved_msrs))
+                let _ = reply.send(VcpuState::save(&vcpu.0, &shared.saved_msrs));
             }
             None if !running => return,
             None => {
-                if let Some(ending) = run(id, &mut vcpu.0, board) {
-                    COUNTERS.vcpu.failures.add(ending.is_err().into());
-                    return (board.on_end)(ending);
+                if let Some(stop_result) = run(id, &mut vcpu.0, shared) {
+                    COUNTERS.vcpu.failures.add(stop_result.is_err().into());
+                    return (shared.on_end)(stop_result);
                 }
             }
         }
@@ -126,30 +132,30 @@ fn obey(id: u8, mut vcpu: Kickable, inbox: &Receiver<Command>, board: &Board) {
 
 /// Runs the guest until it ends or KVM returns early. KVM finishes an interrupted I/O instruction
 /// before it honours a kick, so a vCPU that returns `None` is between two instructions.
-fn run(id: u8, vcpu: &mut VcpuFd, board: &Board) -> Option<Ending> {
+fn run(id: u8, vcpu: &mut VcpuFd, shared: &VcpuShared) -> Option<StopResult> {
     let counters = &COUNTERS.vcpu;
     loop {
-        let halt = match vcpu.run() {
+        let reason = match vcpu.run() {
             Ok(VcpuExit::IoIn(port, data)) => {
                 counters.exit_io_in.increment();
-                counters.exit_io_in_agg.time(|| board.ports.read(port.into(), data));
+                counters.exit_io_in_agg.time(|| shared.ports.read(port.into(), data));
                 None
             }
             Ok(VcpuExit::IoOut(port, data)) => {
                 counters.exit_io_out.increment();
-                counters.exit_io_out_agg.time(|| board.ports.write(port.into(), data))
+                counters.exit_io_out_agg.time(|| shared.ports.write(port.into(), data))
             }
             Ok(VcpuExit::MmioRead(address, data)) => {
                 counters.exit_mmio_read.increment();
-                counters.exit_mmio_read_agg.time(|| board.mmio.read(address, data));
+                counters.exit_mmio_read_agg.time(|| shared.mmio.read(address, data));
                 None
             }
             Ok(VcpuExit::MmioWrite(address, data)) => {
                 counters.exit_mmio_write.increment();
-                counters.exit_mmio_write_agg.time(|| board.mmio.write(address, data))
+                counters.exit_mmio_write_agg.time(|| shared.mmio.write(address, data))
             }
-            // A triple fault, which is how `reboot=t` reboots.
-            Ok(VcpuExit::Shutdown) => Some(Halt::Reboot),
+            // This exit is a triple fault, which is how `reboot=t` reboots.
+            Ok(VcpuExit::Shutdown) => Some(ShutdownReason::Reboot),
             Ok(VcpuExit::InternalError) => return Some(Err(Failure::Internal)),
             Ok(VcpuExit::FailEntry(reason, _)) => return Some(Err(Failure::Entry(reason))),
             Ok(other) => return Some(Err(Failure::Unexpected(format!("{other:?}")))),
@@ -165,8 +171,8 @@ fn run(id: u8, vcpu: &mut VcpuFd, board: &Board) -> Option<Ending> {
             }
             Err(error) => return Some(Err(Failure::Run(error))),
         };
-        if let Some(halt) = halt {
-            return Some(Ok(halt));
+        if let Some(reason) = reason {
+            return Some(Ok(reason));
         }
     }
 }

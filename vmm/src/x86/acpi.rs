@@ -1,4 +1,5 @@
-//! Hardware-reduced ACPI tables: CPUs, devices and a way to power off.
+//! Builds the hardware-reduced ACPI tables that describe the CPUs, the devices and a way to power
+//! off.
 //!
 //! The guest interprets every object while it boots, so there are as few as will do.
 
@@ -13,7 +14,7 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, AmlSink};
 
-use super::beacons::SLEEP_TYPE_OFF;
+use super::acpi_sleep::SLEEP_TYPE_OFF;
 use super::layout::{self, Slot};
 
 const OEM: [u8; 6] = *b"BELLGL";
@@ -23,7 +24,7 @@ const HAS_I8042: u16 = 1 << 1;
 const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 
-/// The tables as they lie at `ACPI_TABLES`, the root pointer first.
+/// Returns the tables as they lie at `ACPI_TABLES`, the root pointer first.
 pub fn build(vcpus: u8, slots: &[Slot]) -> Vec<u8> {
     let mut image = vec![0; Rsdp::len()];
     let mut append = |table: &dyn Aml| {
@@ -45,12 +46,13 @@ fn fadt(dsdt: u64) -> FADTBuilder {
     let mut fadt = FADTBuilder::new(OEM, PRODUCT, 1)
         .dsdt_64(dsdt)
         .flag(Flags::HwReducedAcpi)
-        // Set, these two say that there is no fixed button.
+        // When set, these two flags say that there is no fixed button.
         .flag(Flags::PwrButton)
         .flag(Flags::SlpButton);
     let port = layout::SLEEP_PORT.into();
     let sleep = GAS::new(AddressSpace::SystemIo, 8, 0, AccessSize::ByteAccess, port);
-    (fadt.sleep_control_reg, fadt.sleep_status_reg) = (sleep, sleep);
+    fadt.sleep_control_reg = sleep;
+    fadt.sleep_status_reg = sleep;
     fadt.iapc_boot_arch = (HAS_I8042 | NO_VGA | NO_CMOS_CLOCK).into();
     fadt
 }
@@ -98,7 +100,7 @@ fn dsdt(slots: &[Slot]) -> Sdt {
     table
 }
 
-/// VMGenID, and the event device whose interrupt says that it has changed.
+/// Describes the VMGenID device, and the event device whose interrupt says that the id has changed.
 fn generation_id(body: &mut Vec<u8>) {
     const CHANGED: u8 = 0x80;
     let path = || aml::Path::new("\\_SB_.VGEN");
@@ -117,7 +119,7 @@ fn generation_id(body: &mut Vec<u8>) {
     Device::new("_SB_.GED_".into(), vec![&id, &resources, &on_event]).to_aml_bytes(body);
 }
 
-/// Edge-triggered and active high.
+/// Describes an interrupt that is edge-triggered and active high.
 fn irq(line: u8) -> Interrupt {
     Interrupt::new(true, true, false, false, line.into())
 }

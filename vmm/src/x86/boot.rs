@@ -1,4 +1,5 @@
-//! Fills a fresh guest's memory with all that firmware and a boot loader would leave there.
+//! Prepares a boot: fills a fresh guest's memory with all that firmware and a boot loader would
+//! leave there.
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -19,6 +20,7 @@ const E820_RAM: u32 = 1;
 const E820_RESERVED: u32 = 2;
 const PVH_MAGIC: u32 = 0x336e_c578;
 
+/// The reasons why a kernel cannot be booted.
 #[derive(Debug, thiserror::Error)]
 pub enum BootError {
     #[error("cannot boot the kernel image: {0}")]
@@ -42,13 +44,15 @@ pub enum BootError {
     TooManyForPic(usize),
 }
 
-/// The machine that the guest is told of.
+/// The machine that the boot tables describe to the guest.
 pub struct Platform<'a> {
     pub memory_size: u64,
     pub vcpus: u8,
     pub slots: &'a [Slot],
 }
 
+/// Loads the kernel and the initrd, writes the command line and the boot tables, and returns the
+/// entry point.
 pub fn prepare_boot(
     memory: &Memory,
     platform: &Platform,
@@ -57,15 +61,20 @@ pub fn prepare_boot(
     mut cmdline: Cmdline,
 ) -> Result<Entry, BootError> {
     let image = Image::inspect(kernel)?;
-    let initrd_len = initrd.map_or(Ok(0), |file| file.metadata().map(|data| data.len()));
-    let initrd_range = place_initrd(image.end, initrd_len.map_err(BootError::Initrd)?, platform)?;
-    // These cost no memory here, and spare thousands of faults. A host may not have any to give.
+    let initrd_len = match initrd {
+        Some(file) => file.metadata().map_err(BootError::Initrd)?.len(),
+        None => 0,
+    };
+    let initrd_range = place_initrd(image.end, initrd_len, platform)?;
+    // Huge pages cost no memory here, and spare thousands of faults. A host may not have any to
+    // give.
     let _ = prefer_huge_pages(memory, image.filled.clone());
     let (address, protocol) = image.load(memory)?;
     if let Some(mut file) = initrd {
         let Range { start, end } = initrd_range;
         file.rewind().map_err(BootError::Initrd)?;
-        (memory.read_exact_volatile_from(GuestAddress(start), &mut file, to_usize(end - start)))
+        memory
+            .read_exact_volatile_from(GuestAddress(start), &mut file, to_usize(end - start))
             .map_err(|error| BootError::Initrd(io::Error::other(error)))?;
     }
 
@@ -91,7 +100,8 @@ pub fn prepare_boot(
     Ok(entry)
 }
 
-/// At the top of the memory that every kernel can reach, out of the way of its own unpacking.
+/// Places the initrd at the top of the memory that every kernel can reach, out of the way of the
+/// kernel's own unpacking.
 fn place_initrd(kernel_end: u64, len: u64, platform: &Platform) -> Result<Range<u64>, BootError> {
     const CEILING: u64 = 2048 * MIB;
     let needed = kernel_end.saturating_add(len).div_ceil(MIB);
@@ -134,6 +144,7 @@ fn describe_devices(
     Ok(layout::ACPI_TABLES)
 }
 
+/// Returns the E820 map, as ranges with their types.
 fn memory_map(size: u64) -> Vec<(Range<u64>, u32)> {
     let low = [(0..layout::FIRMWARE.start, E820_RAM), (layout::FIRMWARE, E820_RESERVED)];
     let high = layout::ram(size)
@@ -142,6 +153,7 @@ fn memory_map(size: u64) -> Vec<(Range<u64>, u32)> {
     low.into_iter().chain(high).collect()
 }
 
+/// Writes the `boot_params` of Linux's boot protocol.
 fn write_zero_page(
     memory: &Memory,
     header: setup_header,
@@ -167,6 +179,7 @@ fn write_zero_page(
     put(memory, layout::ZERO_PAGE, params.as_slice());
 }
 
+/// Writes the `hvm_start_info` of the PVH boot protocol, with its module list and its memory map.
 fn write_start_info(memory: &Memory, map: &[(Range<u64>, u32)], initrd: &Range<u64>, rsdp: u64) {
     let mut info = hvm_start_info {
         magic: PVH_MAGIC,
@@ -180,7 +193,8 @@ fn write_start_info(memory: &Memory, map: &[(Range<u64>, u32)], initrd: &Range<u
         let size = initrd.end - initrd.start;
         let module = hvm_modlist_entry { paddr: initrd.start, size, ..Default::default() };
         put(memory, layout::PVH_MODULES, module.as_slice());
-        (info.nr_modules, info.modlist_paddr) = (1, layout::PVH_MODULES);
+        info.nr_modules = 1;
+        info.modlist_paddr = layout::PVH_MODULES;
     }
     let addresses = (layout::PVH_MEMORY_MAP..).step_by(size_of::<hvm_memmap_table_entry>());
     for ((range, kind), address) in map.iter().zip(addresses) {
@@ -192,6 +206,7 @@ fn write_start_info(memory: &Memory, map: &[(Range<u64>, u32)], initrd: &Range<u
     put(memory, layout::PVH_START_INFO, info.as_slice());
 }
 
+/// Writes `bytes` to an address in the first MiB of guest memory.
 pub(super) fn put(memory: &Memory, address: u64, bytes: &[u8]) {
     memory.write_slice(bytes, GuestAddress(address)).expect("every guest has the first MiB");
 }
@@ -211,7 +226,7 @@ mod tests {
             .map(|_| memory)
     }
 
-    /// The command line, and whether there are ACPI tables.
+    /// Returns the command line that the kernel gets, and whether there are ACPI tables.
     fn discovery(args: &str) -> (String, bool) {
         let memory = boot(8, 1, b"", args).unwrap();
         let mut line = [0; layout::CMDLINE_CAPACITY];
@@ -242,14 +257,26 @@ mod tests {
     }
 
     #[test]
-    fn what_does_not_fit_is_refused() {
-        assert!(boot(4, 0, &[1; 1 << 20], "").is_ok());
+    fn an_initrd_that_does_not_fit_in_memory_is_refused() {
+        boot(4, 0, &[1; 1 << 20], "").unwrap();
         let error = boot(4, 0, &[1; (1 << 20) + 1], "").unwrap_err();
         assert!(matches!(error, BootError::TooLittleMemory { needed: 5, actual: 4 }), "{error}");
+    }
+
+    #[test]
+    fn a_kernel_that_does_not_fit_in_memory_is_refused() {
         assert!(matches!(boot(1, 0, b"", ""), Err(BootError::TooLittleMemory { .. })));
-        assert!(boot(8, 0, b"", &"a".repeat(2047)).is_ok());
+    }
+
+    #[test]
+    fn a_command_line_with_no_room_for_the_devices_is_refused() {
+        boot(8, 0, b"", &"a".repeat(2047)).unwrap();
         assert!(matches!(boot(8, 1, b"", &"a".repeat(2047)), Err(BootError::CmdlineTooLong(_))));
-        assert!(boot(8, 11, b"", "noapic").is_ok());
+    }
+
+    #[test]
+    fn more_devices_than_the_pic_has_lines_for_are_refused() {
+        boot(8, 11, b"", "noapic").unwrap();
         assert!(matches!(boot(8, 12, b"", "noapic"), Err(BootError::TooManyForPic(11))));
     }
 }

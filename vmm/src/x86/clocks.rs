@@ -8,23 +8,26 @@ use std::time::{Duration, Instant};
 use kvm_bindings::kvm_clock_data;
 use kvm_ioctls::{VcpuFd, VmFd};
 
-use super::cpu::{Error, read_msr, refused};
+use super::cpu::{Error, kvm_error, read_msr};
 
+/// The index of the time stamp counter's MSR.
 pub const TSC: u32 = 0x10;
 const TOLERANCE: Duration = Duration::from_micros(80);
-/// An attempt misses the tolerance if the thread is interrupted.
+/// The number of tries at a reading. An attempt misses the tolerance if the thread is interrupted.
 const ATTEMPTS: usize = 8;
 
 /// A time on this host at which the guest's clocks held their saved values.
 #[derive(Clone, Copy)]
-pub struct Moment(Instant);
+pub struct SyncPoint(Instant);
 
-impl Moment {
+impl SyncPoint {
+    /// Returns the present time.
     pub fn now() -> Self {
         Self(Instant::now())
     }
 
-    /// There is none if the TSC has not counted on from `value`.
+    /// Returns the time at which the vCPU's TSC held `value`, or `None` if it has not counted on
+    /// from there.
     pub fn when_tsc_was(vcpu: &VcpuFd, value: u64, khz: u32) -> Option<Self> {
         let (tsc, at) = timed(|| read_msr(vcpu, TSC)).ok()?;
         let nanos = tsc.checked_sub(value)?.checked_mul(1_000_000)?.checked_div(khz.into())?;
@@ -36,26 +39,27 @@ impl Moment {
     }
 }
 
-/// What kvmclock read at `moment`, in nanoseconds.
-pub fn kvmclock_at(vm: &VmFd, moment: Moment) -> Result<u64, Error> {
-    let (data, at) = timed(|| vm.get_clock()).map_err(refused("read the clock"))?;
-    Ok(data.clock.saturating_sub(moment.nanos_until(at)))
+/// Returns what kvmclock read at `sync_point`, in nanoseconds.
+pub fn kvmclock_at(vm: &VmFd, sync_point: SyncPoint) -> Result<u64, Error> {
+    let (data, at) = timed(|| vm.get_clock()).map_err(kvm_error("read the clock"))?;
+    Ok(data.clock.saturating_sub(sync_point.nanos_until(at)))
 }
 
-/// Sets kvmclock as if it had read `nanos` at `moment`.
-pub fn set_kvmclock_at(vm: &VmFd, moment: Moment, nanos: u64) -> Result<(), Error> {
+/// Sets kvmclock as if it had read `nanos` at `sync_point`.
+pub fn set_kvmclock_at(vm: &VmFd, sync_point: SyncPoint, nanos: u64) -> Result<(), Error> {
     for _ in 0..ATTEMPTS {
-        let clock = nanos.saturating_add(moment.nanos_until(Instant::now()));
+        let clock = nanos.saturating_add(sync_point.nanos_until(Instant::now()));
         vm.set_clock(&kvm_clock_data { clock, ..Default::default() })
-            .map_err(refused("set the clock"))?;
-        if Duration::from_nanos(kvmclock_at(vm, moment)?.abs_diff(nanos)) <= TOLERANCE {
+            .map_err(kvm_error("set the clock"))?;
+        if Duration::from_nanos(kvmclock_at(vm, sync_point)?.abs_diff(nanos)) <= TOLERANCE {
             break;
         }
     }
     Ok(())
 }
 
-/// A reading and its time, from the first attempt that is quick enough, or else the quickest.
+/// Returns a reading and its time, from the first attempt that is quick enough, or else from the
+/// quickest.
 fn timed<T, E>(read: impl Fn() -> Result<T, E>) -> Result<(T, Instant), E> {
     let attempt = || {
         let start = Instant::now();

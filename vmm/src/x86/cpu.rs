@@ -1,4 +1,4 @@
-//! The model of CPU that a guest gets, and how a new vCPU is made into one.
+//! Decides the model of CPU that a guest gets, and applies it to each new vCPU.
 
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry};
 use kvm_ioctls::{Kvm, VcpuFd};
@@ -8,10 +8,12 @@ use super::features::Features;
 use super::templates;
 use crate::config::{CpuConfig, Invalid, Machine, MsrModifier};
 
-/// Registers that firmware would have set: fast string copies, and write-back memory.
+/// The index and the value of an MSR that firmware would have set, to turn on fast string copies.
 const MISC_ENABLE: (u32, u64) = (0x1a0, 1);
+/// The index and the value of an MSR that firmware would have set, to make memory write-back.
 const MTRR_DEFAULT_TYPE: (u32, u64) = (0x2ff, 1 << 11 | 6);
 
+/// The ways in which setting up, saving or restoring a vCPU can fail.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("KVM cannot {0}: {1}")]
@@ -27,10 +29,12 @@ pub enum Error {
     Tsc,
 }
 
-pub(super) fn refused(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
+/// Returns a function for `map_err` that names the action which KVM refused.
+pub(super) fn kvm_error(action: &'static str) -> impl FnOnce(kvm_ioctls::Error) -> Error {
     move |error| Error::Kvm(action, error)
 }
 
+/// The CPUID and the MSR changes that every vCPU of a booted guest gets.
 pub struct Model {
     pub features: Features,
     cpuid: Table,
@@ -39,7 +43,8 @@ pub struct Model {
 }
 
 impl Model {
-    /// The host's CPU, changed by `custom` or else by the template that `machine` names.
+    /// Creates the model of the host's CPU, changed by `custom` or else by the template that
+    /// `machine` names.
     pub fn new(kvm: &Kvm, machine: &Machine, custom: Option<&CpuConfig>) -> Result<Self, Error> {
         let host = host_table(kvm)?;
         let mut cpuid = host.clone();
@@ -47,10 +52,9 @@ impl Model {
             Some(custom) => custom.clone(),
             None => templates::named(machine.cpu_template, &cpuid)?,
         };
-        for capability in template.kvm_capabilities.iter().filter(|capability| capability.required)
-        {
+        for capability in &template.kvm_capabilities {
             let number = capability.number;
-            if kvm.check_extension_raw(number.into()) <= 0 {
+            if capability.required && kvm.check_extension_raw(number.into()) <= 0 {
                 let lacks = format!(
                     "the CPU template requires KVM capability {number}, which this host lacks"
                 );
@@ -67,42 +71,47 @@ impl Model {
         Ok(Self { features, cpuid, msrs: template.msr_modifiers, topology })
     }
 
+    /// Sets the CPUID and the MSRs of the vCPU whose APIC id is `id`.
     pub fn apply(&self, vcpu: &VcpuFd, id: u8) -> Result<(), Error> {
         let cpuid = CpuId::from_entries(&self.cpuid.for_vcpu(id.into(), self.topology))
             .map_err(|_| Invalid("the host has too many CPUID leaves".into()))?;
-        vcpu.set_cpuid2(&cpuid).map_err(refused("set the CPUID"))?;
+        vcpu.set_cpuid2(&cpuid).map_err(kvm_error("set the CPUID"))?;
 
         for MsrModifier { addr, bitmap } in &self.msrs {
-            write_msr(vcpu, (addr.0, bitmap.apply(read_msr(vcpu, addr.0)?)))?;
+            let value = bitmap.apply(read_msr(vcpu, addr.0)?);
+            write_msr(vcpu, (addr.0, value))?;
         }
         write_msr(vcpu, MISC_ENABLE)?;
         write_msr(vcpu, MTRR_DEFAULT_TYPE)
     }
 }
 
+/// Checks that this host has every CPU feature that a saved guest may rely on.
 pub fn check_host(kvm: &Kvm, features: &Features) -> Result<(), Error> {
     Ok(features.check(&host_table(kvm)?)?)
 }
 
 fn host_table(kvm: &Kvm) -> Result<Table, Error> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES);
-    Ok(Table(supported.map_err(refused("list the CPU's features"))?.as_slice().into()))
+    Ok(Table(supported.map_err(kvm_error("list the CPU's features"))?.as_slice().into()))
 }
 
 fn one_msr(index: u32, data: u64) -> Msrs {
     Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }]).expect("one fits")
 }
 
+/// Reads one MSR of a vCPU.
 pub(super) fn read_msr(vcpu: &VcpuFd, index: u32) -> Result<u64, Error> {
     let mut msrs = one_msr(index, 0);
-    match vcpu.get_msrs(&mut msrs).map_err(refused("read an MSR"))? {
+    match vcpu.get_msrs(&mut msrs).map_err(kvm_error("read an MSR"))? {
         0 => Err(Error::Msr(index)),
         _ => Ok(msrs.as_slice()[0].data),
     }
 }
 
+/// Writes one MSR of a vCPU.
 pub(super) fn write_msr(vcpu: &VcpuFd, (index, data): (u32, u64)) -> Result<(), Error> {
-    match vcpu.set_msrs(&one_msr(index, data)).map_err(refused("write an MSR"))? {
+    match vcpu.set_msrs(&one_msr(index, data)).map_err(kvm_error("write an MSR"))? {
         0 => Err(Error::Msr(index)),
         _ => Ok(()),
     }

@@ -1,4 +1,5 @@
-//! The CPUID table: the host's features, a template's changes, and each vCPU's place.
+//! Builds each vCPU's CPUID table from the host's features, a template's changes and the vCPU's
+//! place in the topology.
 
 use std::ops::RangeInclusive;
 
@@ -20,45 +21,56 @@ const AMD_SIZES: u32 = 0x8000_0008;
 const AMD_CACHES: u32 = 0x8000_001d;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
 
+/// The maker of a CPU. Any that is not Intel is treated as AMD.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vendor {
     Intel,
     Amd,
 }
 
-/// One socket of cores that each have one or two threads.
+/// The guest's topology, which is one socket of cores that each have one or two threads.
 #[derive(Clone, Copy)]
 pub struct Topology {
     pub vcpus: u32,
     pub threads_per_core: u32,
 }
 
+/// A CPUID table, as KVM lists it.
 #[derive(Clone)]
 pub struct Table(pub Vec<kvm_cpuid_entry2>);
 
 impl Table {
-    /// Zero if there is no such leaf.
+    /// Returns one register of a leaf, or zero if there is no such leaf.
     pub fn get(&self, leaf: u32, subleaf: u32, register: Register) -> u32 {
         let entry = self.0.iter().find(|entry| (entry.function, entry.index) == (leaf, subleaf));
-        *register_of(&mut entry.copied().unwrap_or_default(), register)
+        let mut entry = entry.copied().unwrap_or_default();
+        *register_of(&mut entry, register)
     }
 
+    /// Returns the CPU's maker.
     pub fn vendor(&self) -> Vendor {
         let is_intel = self.get(0, 0, Register::Ebx) == u32::from_le_bytes(*b"Genu");
         if is_intel { Vendor::Intel } else { Vendor::Amd }
     }
 
-    /// The family, model and stepping.
+    /// Returns the CPU's family, model and stepping.
     pub fn signature(&self) -> (u32, u32, u32) {
         let field = |shift: u32, width: u32| {
             self.get(FEATURES, 0, Register::Eax) >> shift & ((1 << width) - 1)
         };
-        (field(8, 4) + field(20, 8), field(16, 4) << 4 | field(4, 4), field(0, 4))
+        let family = field(8, 4) + field(20, 8);
+        let model = field(16, 4) << 4 | field(4, 4);
+        let stepping = field(0, 4);
+        (family, model, stepping)
     }
 
+    /// Applies a template's changes to one leaf, which the table must have.
     pub fn modify(&mut self, modifier: &LeafModifier) -> Result<(), Invalid> {
-        let (leaf, subleaf) = (modifier.leaf.0, modifier.subleaf.0);
-        let entry = (self.0.iter_mut())
+        let leaf = modifier.leaf.0;
+        let subleaf = modifier.subleaf.0;
+        let entry = self
+            .0
+            .iter_mut()
             .find(|entry| (entry.function, entry.index) == (leaf, subleaf))
             .ok_or_else(|| {
                 Invalid(format!(
@@ -75,7 +87,8 @@ impl Table {
         Ok(())
     }
 
-    /// The table of the vCPU whose APIC id is `id`. This comes after any template, and wins.
+    /// Returns the table of the vCPU whose APIC id is `id`. These changes come after any
+    /// template's, and override them.
     pub fn for_vcpu(&self, id: u32, topology: Topology) -> Vec<kvm_cpuid_entry2> {
         let vendor = self.vendor();
         let mut entries = Vec::new();
@@ -85,8 +98,8 @@ impl Table {
                 TOPOLOGY | TOPOLOGY_V2 if entry.index > 0 => {}
                 TOPOLOGY | TOPOLOGY_V2 => entries.extend(levels(entry.function, id, topology)),
                 _ => {
-                    place(&mut entry, id, topology, vendor);
-                    trim(&mut entry, vendor);
+                    set_topology(&mut entry, id, topology, vendor);
+                    normalize(&mut entry, vendor);
                     hide_unsaved(&mut entry);
                     entries.push(entry);
                 }
@@ -105,6 +118,8 @@ fn register_of(entry: &mut kvm_cpuid_entry2, register: Register) -> &mut u32 {
     }
 }
 
+/// Returns the subleaves of an extended topology leaf: the threads, the cores and the end of the
+/// list.
 fn levels(function: u32, id: u32, topology: Topology) -> [kvm_cpuid_entry2; 3] {
     [(0, 1, topology.threads_per_core), (1, 2, topology.vcpus), (2, 0, 0)].map(
         |(index, kind, count)| kvm_cpuid_entry2 {
@@ -120,12 +135,13 @@ fn levels(function: u32, id: u32, topology: Topology) -> [kvm_cpuid_entry2; 3] {
     )
 }
 
+/// Returns the number of APIC id bits that `count` units need.
 fn id_bits(count: u32) -> u32 {
     count.next_power_of_two().ilog2()
 }
 
 /// Fills in the fields that say where this vCPU is and what it shares.
-fn place(entry: &mut kvm_cpuid_entry2, id: u32, topology: Topology, vendor: Vendor) {
+fn set_topology(entry: &mut kvm_cpuid_entry2, id: u32, topology: Topology, vendor: Vendor) {
     let Topology { vcpus, threads_per_core } = topology;
     match (entry.function, vendor) {
         (FEATURES, _) => {
@@ -146,14 +162,16 @@ fn place(entry: &mut kvm_cpuid_entry2, id: u32, topology: Topology, vendor: Vend
         }
         (AMD_TOPOLOGY, Vendor::Amd) => {
             let core = (threads_per_core - 1) << 8 | (id / threads_per_core);
-            (entry.eax, entry.ebx, entry.ecx) = (id, core, 0);
+            entry.eax = id;
+            entry.ebx = core;
+            entry.ecx = 0;
         }
         _ => {}
     }
 }
 
 /// Turns on what KVM emulates but does not list, and hides what a microVM cannot use.
-fn trim(entry: &mut kvm_cpuid_entry2, vendor: Vendor) {
+fn normalize(entry: &mut kvm_cpuid_entry2, vendor: Vendor) {
     const PERFORMANCE_CAPABILITIES: u32 = 1 << 15;
     const TSC_DEADLINE: u32 = 1 << 24;
     const HYPERVISOR: u32 = 1 << 31;
@@ -170,7 +188,8 @@ fn trim(entry: &mut kvm_cpuid_entry2, vendor: Vendor) {
             entry.ecx = entry.ecx & !(PERFORMANCE_CAPABILITIES | VMX) | TSC_DEADLINE | HYPERVISOR;
         }
         (POWER, _, Vendor::Intel) => {
-            (entry.eax, entry.ecx) = (entry.eax & !TURBO, entry.ecx & !ENERGY_BIAS)
+            entry.eax &= !TURBO;
+            entry.ecx &= !ENERGY_BIAS;
         }
         (EXTENDED_FEATURES, 0, Vendor::Intel) => entry.ecx &= !WAITPKG,
         (EXTENDED_FEATURES, 0, Vendor::Amd) => entry.edx &= !ARCH_CAPABILITIES,
@@ -179,9 +198,12 @@ fn trim(entry: &mut kvm_cpuid_entry2, vendor: Vendor) {
         (leaf, ..) if BRAND.contains(&leaf) => {
             let brand =
                 if vendor == Vendor::Intel { "Intel(R) Xeon(R) Processor" } else { "AMD EPYC" };
+            // Each of the three leaves holds 16 bytes of the string, padded with NULs.
             let mut letters = brand.bytes().skip(16 * (leaf - BRAND.start()) as usize);
-            let word = |_| u32::from_le_bytes(std::array::from_fn(|_| letters.next().unwrap_or(0)));
-            [entry.eax, entry.ebx, entry.ecx, entry.edx] = std::array::from_fn(word);
+            for register in [&mut entry.eax, &mut entry.ebx, &mut entry.ecx, &mut entry.edx] {
+                let word = std::array::from_fn(|_| letters.next().unwrap_or(0));
+                *register = u32::from_le_bytes(word);
+            }
         }
         _ => {}
     }
@@ -207,16 +229,18 @@ fn hide_unsaved(entry: &mut kvm_cpuid_entry2) {
     }
 }
 
+/// Replaces the field `bits` of `register` with `value`.
 fn set(register: &mut u32, bits: RangeInclusive<u32>, value: u32) {
     let mask = u32::MAX >> (31 - bits.end()) & u32::MAX << bits.start();
     *register = *register & !mask | value << bits.start() & mask;
 }
 
+/// Tests of the CPUID table, and a sample host that other modules' tests share.
 #[cfg(test)]
 pub mod tests {
     use super::*;
 
-    /// A host that has every feature in the leaves named.
+    /// Returns the table of a host that has every feature in the leaves named.
     pub fn host(vendor: &[u8; 4], signature: u32, leaves: &[(u32, u32)]) -> Table {
         let entry = |function, index, eax, ebx| kvm_cpuid_entry2 {
             function,

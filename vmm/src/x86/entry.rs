@@ -1,4 +1,5 @@
-//! The state of the first CPU at the kernel's first instruction.
+//! Sets up the first vCPU's registers, descriptor table and page tables for the kernel's first
+//! instruction.
 
 use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
@@ -15,16 +16,17 @@ const EFER_LONG_MODE: u64 = 1 << 8 | 1 << 10;
 const PRESENT_WRITABLE: u64 = 0b11;
 const HUGE_PAGE: u64 = 1 << 7;
 
+/// A kernel's entry point, with the mode in which it must be entered.
 #[derive(Clone, Copy, Debug)]
 pub enum Entry {
-    /// Linux's 64-bit boot protocol.
+    /// The address is entered in long mode, as Linux's 64-bit boot protocol says.
     LongMode(u64),
-    /// 32-bit protected mode without paging.
+    /// The address is entered in 32-bit protected mode without paging, as PVH says.
     Pvh(u64),
 }
 
 impl Entry {
-    /// Flat code and data segments at the selectors that Linux expects, and a task segment.
+    /// Returns flat code and data segments at the selectors that Linux expects, and a task segment.
     fn segments(self) -> [kvm_segment; 3] {
         let long = matches!(self, Self::LongMode(_));
         let flat = kvm_segment { limit: u32::MAX, present: 1, s: 1, g: 1, ..Default::default() };
@@ -41,10 +43,12 @@ impl Entry {
         ]
     }
 
+    /// Sets the registers of the boot vCPU, so that it starts at the entry point.
     pub fn set_registers(self, vcpu: &VcpuFd) -> Result<(), kvm_ioctls::Error> {
         let mut special = vcpu.get_sregs()?;
         let [code, data, task] = self.segments();
-        (special.cs, special.tr) = (code, task);
+        special.cs = code;
+        special.tr = task;
         [special.ds, special.es, special.fs, special.gs, special.ss] = [data; 5];
         special.gdt = kvm_dtable { base: GDT, limit: task.selector + 15, ..Default::default() };
         special.idt = kvm_dtable::default();
@@ -54,7 +58,9 @@ impl Entry {
         let general = match self {
             Self::LongMode(rip) => {
                 special.cr0 |= CR0_PAGING;
-                (special.cr3, special.cr4, special.efer) = (PAGE_TABLES, CR4_PAE, EFER_LONG_MODE);
+                special.cr3 = PAGE_TABLES;
+                special.cr4 = CR4_PAE;
+                special.efer = EFER_LONG_MODE;
                 kvm_regs { rip, rsi: ZERO_PAGE, ..common }
             }
             Self::Pvh(rip) => kvm_regs { rip, rbx: PVH_START_INFO, ..common },
@@ -75,13 +81,14 @@ pub fn write_tables(memory: &Memory, entry: Entry) {
             let entries = entries.flat_map(|entry| (entry | PRESENT_WRITABLE).to_le_bytes());
             put(memory, table(index), &entries.collect::<Vec<_>>());
         };
+        // Page 0 is the PML4, page 1 the PDPT, and pages 2 to 5 are directories of 2 MiB pages.
         write(0, &mut (1..2).map(table));
         write(1, &mut (2..6).map(table));
         write(2, &mut (0..4 * 512).map(|page| (page * 2 * MIB) | HUGE_PAGE));
     }
 }
 
-/// The in-memory form of a segment whose base is zero.
+/// Returns the in-memory form of a segment whose base is zero.
 fn descriptor(segment: &kvm_segment) -> u64 {
     let limit = u64::from(if segment.g == 1 { segment.limit >> 12 } else { segment.limit });
     let access = segment.present << 7 | segment.s << 4 | segment.type_;

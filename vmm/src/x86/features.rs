@@ -1,4 +1,5 @@
-//! What a guest may have come to rely on in its host's CPU, and so what any later host must have.
+//! Records the CPU features that a guest may have come to rely on, so that a snapshot is restored
+//! only on a host that has them.
 
 use serde::{Deserialize, Serialize};
 
@@ -21,30 +22,30 @@ const FLAGS: [(u32, u32, Register); 11] = [
     (0x8000_0008, 0, Ebx),
 ];
 
+/// The CPU's vendor and feature bits, as a snapshot stores them.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Features {
     vendor: String,
-    /// A leaf, a subleaf, a register and its bits.
+    /// Each entry is a leaf, a subleaf, a register and its bits.
     flags: Vec<(u32, u32, Register, u32)>,
 }
 
 impl Features {
-    /// What the guest was shown and the host really has. A template may hide one or feign another.
+    /// Returns the features that the guest was shown and the host really has. A template may hide
+    /// one or feign another.
     pub(super) fn used(guest: &Table, host: &Table) -> Self {
         let common = |(leaf, subleaf, register)| {
-            (
-                leaf,
-                subleaf,
-                register,
-                guest.get(leaf, subleaf, register) & host.get(leaf, subleaf, register),
-            )
+            let bits = guest.get(leaf, subleaf, register) & host.get(leaf, subleaf, register);
+            (leaf, subleaf, register, bits)
         };
         Self { vendor: vendor(host), flags: FLAGS.map(common).into() }
     }
 
+    /// Checks that `host` has the same vendor and every one of the features.
     pub(super) fn check(&self, host: &Table) -> Result<(), Invalid> {
-        let (then, now) = (&self.vendor, vendor(host));
+        let then = &self.vendor;
+        let now = vendor(host);
         ensure!(
             *then == now,
             "the snapshot was taken on a {then:?} CPU, but this host's is {now:?}"
@@ -62,7 +63,7 @@ impl Features {
     }
 }
 
-/// The features in one register that a restored guest can use on this host.
+/// Returns the features in one register that a restored guest can use on this host.
 fn offered(host: &Table, leaf: u32, subleaf: u32, register: Register) -> u32 {
     const SPEC_CTRL: u32 = 1 << 26;
     const AMD_IBPB_AND_IBRS: u32 = 1 << 12 | 1 << 14;
@@ -97,7 +98,14 @@ mod tests {
         assert_eq!(features.check(&with(b"Genu", 0b0110)), Ok(()));
         let error = features.check(&with(b"Genu", 0b1011)).unwrap_err().0;
         assert!(error.contains("leaf 0x7, subleaf 0, Ebx bits 0x4"), "{error}");
-        assert!(features.check(&with(b"Auth", u32::MAX)).is_err());
+    }
+
+    #[test]
+    fn a_host_of_another_vendor_is_refused() {
+        let intel = host(b"Genu", 0, &[(7, 0)]);
+        let amd = host(b"Auth", 0, &[(7, 0)]);
+        let error = Features::used(&intel, &intel).check(&amd).unwrap_err().0;
+        assert!(error.contains("the snapshot was taken on a"), "{error}");
     }
 
     #[test]
@@ -107,8 +115,10 @@ mod tests {
         new_kernel.0[2].edx &= !(1 << 26);
         assert_eq!(Features::used(&old_kernel, &old_kernel).check(&new_kernel), Ok(()));
 
-        let [mut guest, mut without_ibrs] = [old_kernel.clone(), new_kernel];
-        (guest.0[3].ebx, without_ibrs.0[3].ebx) = (0, 1 << 12);
+        let mut guest = old_kernel.clone();
+        guest.0[3].ebx = 0;
+        let mut without_ibrs = new_kernel;
+        without_ibrs.0[3].ebx = 1 << 12;
         let error = Features::used(&guest, &old_kernel).check(&without_ibrs).unwrap_err().0;
         assert!(error.contains("leaf 0x7, subleaf 0, Edx bits 0x4000000"), "{error}");
     }

@@ -1,11 +1,12 @@
-//! Just enough of a PS/2 controller and keyboard to reset the machine and press Ctrl-Alt-Del.
+//! The i8042 PS/2 controller, with just enough of it and its keyboard to reset the machine and
+//! press Ctrl-Alt-Del.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use crate::bus::{Halt, Line, Registers, lock};
+use crate::bus::{BusDevice, InterruptLine, ShutdownReason, lock};
 use crate::report::COUNTERS;
 
 const DATA: u64 = 0;
@@ -29,19 +30,23 @@ const STATUS_UNLOCKED: u8 = 1 << 4;
 const CONTROL_INTERRUPTS: u8 = 1;
 const CONTROL_TESTED: u8 = 1 << 2;
 
-/// Scan code set 2: the three keys go down, then up.
+/// The three keys going down and then up, in scan code set 2.
 const CTRL_ALT_DEL: [u8; 11] = [0x14, 0x11, 0xe0, 0x71, 0xe0, 0xf0, 0x71, 0xf0, 0x11, 0xf0, 0x14];
 const CAPACITY: usize = 64;
 
+/// The error for keys that do not fit in the controller's buffer, because the guest does not read
+/// it.
 #[derive(Debug, thiserror::Error)]
 #[error("the guest is not reading its keyboard; its kernel needs the i8042 and atkbd drivers")]
 pub struct NotListening;
 
+/// The keyboard controller device.
 pub struct I8042 {
     state: Mutex<State>,
-    line: Arc<dyn Line>,
+    line: Arc<dyn InterruptLine>,
 }
 
+/// The controller's registers and unread output, which a snapshot stores.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct State {
@@ -52,47 +57,53 @@ pub struct State {
 }
 
 impl I8042 {
-    pub fn new(line: Arc<dyn Line>) -> Self {
+    /// Creates a controller that has passed its self test, with interrupts on.
+    pub fn new(line: Arc<dyn InterruptLine>) -> Self {
         let control = CONTROL_INTERRUPTS | CONTROL_TESTED;
         Self { state: Mutex::new(State { control, pending: None, output: VecDeque::new() }), line }
     }
 
+    /// Returns the state for a snapshot.
     pub fn save(&self) -> State {
         lock(&self.state).clone()
     }
 
+    /// Replaces the state with a saved one.
     pub fn restore(&self, state: State) {
         *lock(&self.state) = state;
     }
 
+    /// Sends the guest Ctrl-Alt-Del, which asks it to reboot.
     pub fn press_ctrl_alt_del(&self) -> Result<(), NotListening> {
-        self.type_in(&mut lock(&self.state), &CTRL_ALT_DEL)
+        self.queue_output(&mut lock(&self.state), &CTRL_ALT_DEL)
     }
 
-    fn type_in(&self, state: &mut State, bytes: &[u8]) -> Result<(), NotListening> {
+    /// Queues bytes from the keyboard for the guest, all of them or none.
+    fn queue_output(&self, state: &mut State, bytes: &[u8]) -> Result<(), NotListening> {
         if state.output.len() + bytes.len() > CAPACITY {
             COUNTERS.i8042.error_count.increment();
             return Err(NotListening);
         }
         state.output.extend(bytes);
-        self.announce(state);
+        self.interrupt_if_ready(state);
         Ok(())
     }
 
-    fn announce(&self, state: &State) {
+    /// Raises the interrupt if there is a byte to read and interrupts are on.
+    fn interrupt_if_ready(&self, state: &State) {
         if state.control & CONTROL_INTERRUPTS != 0 && !state.output.is_empty() {
             self.line.pulse();
         }
     }
 }
 
-impl Registers for I8042 {
+impl BusDevice for I8042 {
     fn read(&self, offset: u64, data: &mut [u8]) {
         let state = &mut *lock(&self.state);
         match (offset, data) {
             (DATA, [byte]) => {
                 *byte = state.output.pop_front().unwrap_or(0);
-                self.announce(state);
+                self.interrupt_if_ready(state);
             }
             (COMMAND, [byte]) => {
                 *byte = STATUS_UNLOCKED | if state.output.is_empty() { 0 } else { STATUS_HAS_DATA };
@@ -102,7 +113,7 @@ impl Registers for I8042 {
         COUNTERS.i8042.read_count.increment();
     }
 
-    fn write(&self, offset: u64, data: &[u8]) -> Option<Halt> {
+    fn write(&self, offset: u64, data: &[u8]) -> Option<ShutdownReason> {
         let (DATA | COMMAND, &[byte]) = (offset, data) else {
             COUNTERS.i8042.missed_write_count.increment();
             return None;
@@ -112,7 +123,7 @@ impl Registers for I8042 {
         match (offset, state.pending.take(), byte) {
             (COMMAND, _, RESET_CPU) => {
                 COUNTERS.i8042.reset_count.increment();
-                return Some(Halt::Reboot);
+                return Some(ShutdownReason::Reboot);
             }
             (COMMAND, _, READ_CONTROL) => state.output = [state.control].into(),
             (COMMAND, _, SELF_TEST) => state.output = [0x55].into(),
@@ -125,9 +136,9 @@ impl Registers for I8042 {
             }
             (COMMAND, ..) | (_, Some(WRITE_OUTPUT_PORT), _) => {}
             (_, Some(_), _) => state.control = byte,
-            (_, None, IDENTIFY_KEYBOARD) => _ = self.type_in(state, &[ACK, 0xab, 0x83]),
-            (_, None, RESET_KEYBOARD) => _ = self.type_in(state, &[ACK, 0xaa]),
-            (_, None, _) => _ = self.type_in(state, &[ACK]),
+            (_, None, IDENTIFY_KEYBOARD) => _ = self.queue_output(state, &[ACK, 0xab, 0x83]),
+            (_, None, RESET_KEYBOARD) => _ = self.queue_output(state, &[ACK, 0xaa]),
+            (_, None, _) => _ = self.queue_output(state, &[ACK]),
         }
         None
     }
@@ -156,7 +167,15 @@ mod tests {
         controller.press_ctrl_alt_del().unwrap();
         assert_eq!(drain(&controller), CTRL_ALT_DEL);
         assert_eq!(line.take(), CTRL_ALT_DEL.len());
-        assert_eq!((0..100).filter(|_| controller.press_ctrl_alt_del().is_ok()).count(), 5);
+    }
+
+    #[test]
+    fn keys_are_refused_once_the_buffer_is_full() {
+        let controller = I8042::new(Arc::new(CountingLine::default()));
+        for _ in 0..5 {
+            controller.press_ctrl_alt_del().unwrap();
+        }
+        assert!(matches!(controller.press_ctrl_alt_del(), Err(NotListening)));
     }
 
     proptest! {

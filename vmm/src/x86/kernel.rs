@@ -1,4 +1,4 @@
-//! Kernel images: ELF, ELF with a PVH entry point, and bzImage.
+//! Checks and loads kernel images: ELF, ELF with a PVH entry point, and bzImage.
 //!
 //! The loader crate copies an image in, but its errors do not tell a short file from a small
 //! machine, and it takes any architecture. So the headers are checked here first.
@@ -13,7 +13,7 @@ use linux_loader::elf::{ELFCLASS64, EM_X86_64, ET_EXEC, Elf64_Ehdr, Elf64_Phdr, 
 use linux_loader::loader::{BzImage, Elf, KernelLoader, PvhBootCapability};
 use vm_memory::{ByteValued, GuestAddress};
 
-use super::layout::{HIGH_MEMORY, HOLE};
+use super::layout::{HIGH_MEMORY, MMIO_GAP};
 use crate::memory::Memory;
 
 const SETUP_HEADER_OFFSET: u64 = 0x1f1;
@@ -21,41 +21,45 @@ const SETUP_HEADER_OFFSET: u64 = 0x1f1;
 const OLDEST_BOOT_PROTOCOL: u16 = 0x020c;
 const BZIMAGE_ENTRY_OFFSET: u64 = 0x200;
 
+/// The reasons why a file cannot be booted as a kernel.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("it cannot be read: {0}")]
+    #[error("the file cannot be read: {0}")]
     Read(#[from] io::Error),
-    #[error("it is truncated: it has {actual} bytes, but needs at least {needed}")]
+    #[error("the file has {actual} bytes, but needs at least {needed}, so it is truncated")]
     Truncated { actual: u64, needed: u64 },
-    #[error("it is built for {0}, but this machine is x86-64")]
+    #[error("the kernel is built for {0}, but this machine is x86-64")]
     Architecture(String),
-    #[error("it is neither an ELF vmlinux nor a bzImage; if it is compressed, unpack it first")]
+    #[error(
+        "the file is neither an ELF vmlinux nor a bzImage; if it is compressed, unpack it first"
+    )]
     Format,
-    #[error("it is an ELF file but no kernel: {0}")]
+    #[error("the image is an ELF file but no kernel: {0}")]
     NotAKernel(&'static str),
-    #[error("it is damaged: {0}")]
+    #[error("the file is damaged: {0}")]
     Damaged(linux_loader::loader::Error),
 }
 
-/// An image whose headers make sense.
+/// A kernel image whose headers have been checked.
 pub struct Image<'a> {
     file: &'a File,
     /// The first address above everything that the kernel occupies while it starts.
     pub end: u64,
-    /// What loading it writes to, with next to no gaps.
+    /// The guest addresses that loading the image writes to, with next to no gaps.
     pub filled: Range<u64>,
     setup: Option<setup_header>,
 }
 
-/// How to start a loaded kernel.
+/// The boot protocol by which a loaded kernel is started.
 pub enum Protocol {
-    /// In long mode, with a zero page that starts from this header.
+    /// The kernel starts in long mode, with a zero page that is built on this header.
     Linux(setup_header),
-    /// In protected mode, with a start-info structure.
+    /// The kernel starts in protected mode, with a start-info structure.
     Pvh,
 }
 
 impl<'a> Image<'a> {
+    /// Recognises the image's format by its magic number, and checks its headers.
     pub fn inspect(file: &'a File) -> Result<Self, Error> {
         let mut start = [0; 0x206];
         let len = file.read_at(&mut start, 0)?;
@@ -86,9 +90,10 @@ impl<'a> Image<'a> {
             }));
         }
         if header.e_type != ET_EXEC {
-            return Err(Error::NotAKernel("it has no fixed load address"));
+            return Err(Error::NotAKernel("the file has no fixed load address"));
         }
-        let (mut end, mut filled) = (0, Range { start: u64::MAX, end: 0 });
+        let mut end = 0;
+        let mut filled = Range { start: u64::MAX, end: 0 };
         for index in 0..u64::from(header.e_phnum) {
             let offset = header.e_phoff.saturating_add(index * size_of::<Elf64_Phdr>() as u64);
             let segment: Elf64_Phdr = read(file, offset)?;
@@ -96,15 +101,17 @@ impl<'a> Image<'a> {
             let size = segment.p_memsz.max(segment.p_filesz);
             if segment.p_type == PT_LOAD && size > 0 {
                 end = end.max(segment.p_paddr.saturating_add(size));
-                if segment.p_paddr < HIGH_MEMORY || end > HOLE.start {
-                    return Err(Error::NotAKernel("it does not load between 1 MiB and 3 GiB"));
+                if segment.p_paddr < HIGH_MEMORY || end > MMIO_GAP.start {
+                    return Err(Error::NotAKernel(
+                        "a segment does not load between 1 MiB and 3 GiB",
+                    ));
                 }
                 filled.start = filled.start.min(segment.p_paddr);
                 filled.end = filled.end.max(segment.p_paddr + segment.p_filesz);
             }
         }
         if end == 0 {
-            return Err(Error::NotAKernel("it has nothing to load"));
+            return Err(Error::NotAKernel("the file has nothing to load"));
         }
         Ok(Self { file, end, filled, setup: None })
     }
@@ -116,7 +123,7 @@ impl<'a> Image<'a> {
         }
         let setup_sectors = if header.setup_sects == 0 { 4 } else { u64::from(header.setup_sects) };
         let len = require_len(file, (setup_sectors + 1) * 512 + u64::from(header.syssize) * 16)?;
-        // It unpacks itself at its preferred address.
+        // A bzImage unpacks itself at its preferred address.
         let unpacked_end =
             header.pref_address.max(HIGH_MEMORY).saturating_add(header.init_size.into());
         let filled = HIGH_MEMORY..HIGH_MEMORY + len;
@@ -136,7 +143,7 @@ impl<'a> Image<'a> {
             _ => (loaded.kernel_load.0, Protocol::Linux(setup_header::default())),
         };
         if !(HIGH_MEMORY..self.end).contains(&entry) {
-            return Err(Error::NotAKernel("its entry point lies outside what it loads"));
+            return Err(Error::NotAKernel("the entry point lies outside the loaded segments"));
         }
         Ok((entry, protocol))
     }
@@ -154,6 +161,7 @@ fn read<T: ByteValued + Default>(file: &File, offset: u64) -> Result<T, Error> {
     Ok(value)
 }
 
+/// Tests of kernel loading, and a sample image that the boot tests share.
 #[cfg(test)]
 pub mod tests {
     use std::io::Write;
@@ -169,6 +177,7 @@ pub mod tests {
 
     const CODE: &[u8; 16] = b"sixteen bytes...";
 
+    /// Returns a tiny ELF kernel that loads at 2 MiB.
     pub fn elf() -> Vec<u8> {
         let header = Elf64_Ehdr {
             e_ident: *b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0",
@@ -208,17 +217,18 @@ pub mod tests {
         [&image[..], CODE].concat()
     }
 
+    /// Returns a temporary file that holds `bytes`.
     pub fn file(bytes: &[u8]) -> File {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(bytes).unwrap();
         file
     }
 
-    /// The bytes at the entry point.
+    /// Loads an image, and returns the bytes at its entry point.
     fn load(bytes: &[u8]) -> Result<[u8; 16], Error> {
         let file = file(bytes);
         let image = Image::inspect(&file)?;
-        let size = image.end.min(HOLE.start).next_multiple_of(MIB) + MIB;
+        let size = image.end.min(MMIO_GAP.start).next_multiple_of(MIB) + MIB;
         let memory = memory::for_tests(&layout::ram(size));
         let (entry, _) = image.load(&memory)?;
         Ok(memory.read_obj(GuestAddress(entry)).unwrap())

@@ -1,8 +1,9 @@
 //! Everything particular to x86-64: the address map, booting, the CPU model and legacy devices.
 
 mod acpi;
-pub mod beacons;
+pub mod acpi_sleep;
 mod boot;
+pub mod boot_timer;
 mod clocks;
 pub mod cpu;
 mod cpuid;
@@ -14,8 +15,8 @@ pub mod kernel;
 pub mod layout;
 mod mptable;
 pub mod pit;
+pub mod pvpanic;
 pub mod state;
-
 mod templates;
 mod tsc;
 

@@ -1,4 +1,5 @@
-//! The MultiProcessor table (Intel's specification 1.4), for kernels that do not use ACPI.
+//! Builds the MultiProcessor table (Intel's specification 1.4), which describes the CPUs to kernels
+//! that do not use ACPI.
 
 use super::layout::{IOAPIC, LOCAL_APIC, MP_TABLE, VIRTIO_IRQS};
 
@@ -12,7 +13,7 @@ const IO_APIC: u8 = 2;
 const IO_INTERRUPT: u8 = 3;
 const LOCAL_INTERRUPT: u8 = 4;
 
-/// The floating pointer, with the table right behind it.
+/// Returns the floating pointer, with the table right behind it.
 pub fn build(vcpus: u8) -> Vec<u8> {
     let entries = entries(vcpus);
     let count = u16::try_from(entries.len()).expect("a few dozen");
@@ -40,21 +41,30 @@ pub fn build(vcpus: u8) -> Vec<u8> {
 }
 
 fn entries(vcpus: u8) -> Vec<Vec<u8>> {
-    let (enabled, boots, apic_version, ioapic_id, isa_bus) = (1, 2, 0x14, 0, 0);
-    let (vectored, nmi, from_pic, every_cpu) = (0, 1, 3, 0xff);
+    const ENABLED: u8 = 1;
+    const BOOT_CPU: u8 = 2;
+    const APIC_VERSION: u8 = 0x14;
+    const IOAPIC_ID: u8 = 0;
+    const ISA_BUS: u8 = 0;
+    const ALL_CPUS: u8 = 0xff;
+    // These are the specification's interrupt types.
+    const INT: u8 = 0;
+    const NMI: u8 = 1;
+    const EXT_INT: u8 = 3;
+
     let mut entries = Vec::new();
     for id in 0..vcpus {
-        let flags = if id == 0 { enabled | boots } else { enabled };
-        entries.push([[PROCESSOR, id, apic_version, flags].as_slice(), &[0; 16]].concat());
+        let flags = if id == 0 { ENABLED | BOOT_CPU } else { ENABLED };
+        entries.push([[PROCESSOR, id, APIC_VERSION, flags].as_slice(), &[0; 16]].concat());
     }
-    entries.push([[BUS, isa_bus].as_slice(), b"ISA   "].concat());
-    entries.push([[IO_APIC, ioapic_id, 0x11, enabled], IOAPIC.to_le_bytes()].concat());
+    entries.push([[BUS, ISA_BUS].as_slice(), b"ISA   "].concat());
+    entries.push([[IO_APIC, IOAPIC_ID, 0x11, ENABLED], IOAPIC.to_le_bytes()].concat());
     // KVM wires each line to the pin of the same number.
     for irq in 0..VIRTIO_IRQS.end {
-        entries.push(vec![IO_INTERRUPT, vectored, 0, 0, isa_bus, irq, ioapic_id, irq]);
+        entries.push(vec![IO_INTERRUPT, INT, 0, 0, ISA_BUS, irq, IOAPIC_ID, irq]);
     }
-    entries.push(vec![LOCAL_INTERRUPT, from_pic, 0, 0, isa_bus, 0, 0, 0]);
-    entries.push(vec![LOCAL_INTERRUPT, nmi, 0, 0, isa_bus, 0, every_cpu, 1]);
+    entries.push(vec![LOCAL_INTERRUPT, EXT_INT, 0, 0, ISA_BUS, 0, 0, 0]);
+    entries.push(vec![LOCAL_INTERRUPT, NMI, 0, 0, ISA_BUS, 0, ALL_CPUS, 1]);
     entries
 }
 

@@ -1,16 +1,17 @@
-//! What KVM holds of a guest, taken out and put back.
+//! Saves and restores the state that KVM holds for a guest: its vCPUs, its interrupt controllers
+//! and its clock.
 
 #![allow(unsafe_code, reason = "KVM_SET_XSAVE reads a structure whose size can vary")]
 
 use std::ops::{Range, RangeInclusive};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
-use super::clocks::{self, Moment, TSC};
-use super::cpu::{Error, read_msr, refused};
+use super::clocks::{self, SyncPoint, TSC};
+use super::cpu::{Error, kvm_error, read_msr};
 use super::cpuid::Table;
 use super::tsc;
 use crate::config::Register::{self, Ecx, Edx};
@@ -22,25 +23,28 @@ const HYPER_V: Range<u32> = 0x4000_0000..0x4000_0200;
 /// The memory type registers, which KVM keeps but does not list.
 const MTRRS: [RangeInclusive<u32>; 5] =
     [0x200..=0x20f, 0x250..=0x250, 0x258..=0x259, 0x268..=0x26f, 0x2ff..=0x2ff];
-/// Where system management mode keeps its state. No guest of ours can enter that mode.
+/// The MSR that says where system management mode keeps its state. No guest of ours can enter that
+/// mode.
 const SMBASE: u32 = 0x9e;
-/// MSRs that a guest can reach only through a CPUID feature: a leaf, a register and a bit.
+/// The MSRs that a guest can reach only through a CPUID feature, each with its leaf, register and
+/// bit.
 const MSRS_OF_FEATURES: [(RangeInclusive<u32>, (u32, Register, u32)); 4] = [
-    // ARCH_CAPABILITIES.
+    // This is ARCH_CAPABILITIES.
     (0x10a..=0x10a, (0x7, Edx, 29)),
-    // PERF_CAPABILITIES.
+    // This is PERF_CAPABILITIES.
     (0x345..=0x345, (0x1, Ecx, 15)),
-    // The capabilities of VMX.
+    // These are the capabilities of VMX.
     (0x480..=0x491, (0x1, Ecx, 5)),
-    // The TSC ratio of SVM.
+    // This is the TSC ratio of SVM.
     (0xc000_0104..=0xc000_0104, (0x8000_0001, Ecx, 2)),
 ];
-/// Hosts of one model differ by a little, which a guest's time keeping absorbs.
+/// The difference in TSC rate that needs no scaling. Hosts of one model differ by a little, which a
+/// guest's time keeping absorbs.
 const TSC_TOLERANCE_PPM: u64 = 250;
 
-/// The MSRs worth saving, in an order in which they can be restored.
+/// Returns the MSRs worth saving, in an order in which they can be restored.
 pub fn msr_list(kvm: &Kvm) -> Result<Vec<u32>, Error> {
-    let listed = kvm.get_msr_index_list().map_err(refused("list its MSRs"))?;
+    let listed = kvm.get_msr_index_list().map_err(kvm_error("list its MSRs"))?;
     let mut list: Vec<_> =
         listed.as_slice().iter().copied().filter(|index| !HYPER_V.contains(index)).collect();
     list.extend(MTRRS.into_iter().flatten());
@@ -49,6 +53,7 @@ pub fn msr_list(kvm: &Kvm) -> Result<Vec<u32>, Error> {
     Ok(list)
 }
 
+/// One vCPU's part of a snapshot.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct VcpuState {
@@ -63,42 +68,49 @@ pub struct VcpuState {
     lapic: Raw<kvm_lapic_state>,
     msrs: Vec<(u32, u64)>,
     events: Raw<kvm_vcpu_events>,
-    /// When the TSC held its saved value. Only the process that saved it knows.
+    /// The time at which the TSC held its saved value. Only the process that saved it knows this.
     #[serde(skip)]
-    moment: Option<Moment>,
+    sync_point: Option<SyncPoint>,
 }
 
 impl VcpuState {
+    /// Reads the state of a paused vCPU.
     pub fn save(vcpu: &VcpuFd, msr_list: &[u32]) -> Result<Self, Error> {
-        // First, since asking lets a pending start-up signal change the registers.
-        let mp_state = vcpu.get_mp_state().map_err(refused("read a vCPU's run state"))?.mp_state;
-        // Before the APIC: a timer that fires in between is then seen twice, not missed.
+        // The run state comes first, since asking for it lets a pending start-up signal change the
+        // registers.
+        let mp_state = vcpu.get_mp_state().map_err(kvm_error("read a vCPU's run state"))?.mp_state;
+        // The MSRs come before the APIC, so that a timer that fires in between is seen twice, not
+        // missed.
         let msrs = read_msrs(vcpu, msr_list)?;
-        let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES).map_err(refused("read the CPUID"))?;
-        let tsc_khz = vcpu.get_tsc_khz().map_err(refused("read the TSC's rate"))?;
+        let cpuid = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES).map_err(kvm_error("read the CPUID"))?;
+        let tsc_khz = vcpu.get_tsc_khz().map_err(kvm_error("read the TSC's rate"))?;
         Ok(Self {
-            moment: Moment::when_tsc_was(vcpu, tsc_in(&msrs), tsc_khz),
+            sync_point: SyncPoint::when_tsc_was(vcpu, tsc_in(&msrs), tsc_khz),
             cpuid: cpuid.as_slice().iter().copied().map(Raw).collect(),
             tsc_khz,
             mp_state,
-            regs: Raw(vcpu.get_regs().map_err(refused("read the registers"))?),
-            sregs: Raw(vcpu.get_sregs().map_err(refused("read the system registers"))?),
-            xsave: Raw(vcpu.get_xsave().map_err(refused("read the vector registers"))?).into(),
-            xcrs: Raw(vcpu.get_xcrs().map_err(refused("read XCR0"))?),
-            debug_regs: Raw(vcpu.get_debug_regs().map_err(refused("read the debug registers"))?),
-            lapic: Raw(vcpu.get_lapic().map_err(refused("read the local APIC"))?),
+            regs: Raw(vcpu.get_regs().map_err(kvm_error("read the registers"))?),
+            sregs: Raw(vcpu.get_sregs().map_err(kvm_error("read the system registers"))?),
+            xsave: Raw(vcpu.get_xsave().map_err(kvm_error("read the vector registers"))?).into(),
+            xcrs: Raw(vcpu.get_xcrs().map_err(kvm_error("read XCR0"))?),
+            debug_regs: Raw(vcpu
+                .get_debug_regs()
+                .map_err(kvm_error("read the debug registers"))?),
+            lapic: Raw(vcpu.get_lapic().map_err(kvm_error("read the local APIC"))?),
             msrs,
-            events: Raw(vcpu.get_vcpu_events().map_err(refused("read pending events"))?),
+            events: Raw(vcpu.get_vcpu_events().map_err(kvm_error("read pending events"))?),
         })
     }
 
-    pub fn moment(&self) -> Option<Moment> {
-        self.moment
+    /// Returns the time at which the TSC held its saved value, if this process saved the state.
+    pub fn sync_point(&self) -> Option<SyncPoint> {
+        self.sync_point
     }
 
-    /// Like [`Self::moment`], on the clock of the host where `vcpu` has been restored from this.
-    pub fn moment_on(&self, vcpu: &VcpuFd) -> Option<Moment> {
-        Moment::when_tsc_was(vcpu, tsc_in(&self.msrs), self.tsc_khz)
+    /// Returns the time at which the TSC of `vcpu`, which has been restored from this state, held
+    /// its saved value.
+    pub fn sync_point_on(&self, vcpu: &VcpuFd) -> Option<SyncPoint> {
+        SyncPoint::when_tsc_was(vcpu, tsc_in(&self.msrs), self.tsc_khz)
     }
 
     /// Gives each of `vcpus` its state. There must be one of each, and at least one.
@@ -123,14 +135,13 @@ impl VcpuState {
     fn restore_model(&self, vcpu: &VcpuFd) -> Result<(), Error> {
         let cpuid =
             CpuId::from_entries(&self.cpuid().0).map_err(|_| kvm_ioctls::Error::new(libc::E2BIG));
-        cpuid.and_then(|cpuid| vcpu.set_cpuid2(&cpuid)).map_err(refused("set the CPUID"))?;
+        cpuid.and_then(|cpuid| vcpu.set_cpuid2(&cpuid)).map_err(kvm_error("set the CPUID"))?;
 
-        let host_khz = vcpu.get_tsc_khz().map_err(refused("read the TSC's rate"))?;
-        if u64::from(host_khz.abs_diff(self.tsc_khz)) * 1_000_000
-            > u64::from(host_khz) * TSC_TOLERANCE_PPM
-        {
+        let host_khz = vcpu.get_tsc_khz().map_err(kvm_error("read the TSC's rate"))?;
+        let difference = u64::from(host_khz.abs_diff(self.tsc_khz));
+        if difference * 1_000_000 > u64::from(host_khz) * TSC_TOLERANCE_PPM {
             vcpu.set_tsc_khz(self.tsc_khz)
-                .map_err(refused("scale this host's TSC to the snapshot's rate"))?;
+                .map_err(kvm_error("scale this host's TSC to the snapshot's rate"))?;
         }
         Ok(())
     }
@@ -139,26 +150,27 @@ impl VcpuState {
     /// the deadline MSR, and setting registers would drop pending events.
     fn restore_registers(&self, vcpu: &VcpuFd) -> Result<(), Error> {
         let mp_state = kvm_mp_state { mp_state: self.mp_state };
-        vcpu.set_regs(&self.regs.0).map_err(refused("set the registers"))?;
-        vcpu.set_sregs(&self.sregs.0).map_err(refused("set the system registers"))?;
-        vcpu.set_mp_state(mp_state).map_err(refused("set a vCPU's run state"))?;
+        vcpu.set_regs(&self.regs.0).map_err(kvm_error("set the registers"))?;
+        vcpu.set_sregs(&self.sregs.0).map_err(kvm_error("set the system registers"))?;
+        vcpu.set_mp_state(mp_state).map_err(kvm_error("set a vCPU's run state"))?;
         // SAFETY: KVM reads more than this structure holds only after the process has asked for
         // AMX with arch_prctl, which the VMM never does.
-        unsafe { vcpu.set_xsave(&self.xsave.0) }.map_err(refused("set the vector registers"))?;
-        vcpu.set_xcrs(&self.xcrs.0).map_err(refused("set XCR0"))?;
-        vcpu.set_debug_regs(&self.debug_regs.0).map_err(refused("set the debug registers"))?;
-        vcpu.set_lapic(&self.lapic.0).map_err(refused("set the local APIC"))?;
-        let (cpuid, mut msrs) = (self.cpuid(), self.msrs.clone());
+        unsafe { vcpu.set_xsave(&self.xsave.0) }.map_err(kvm_error("set the vector registers"))?;
+        vcpu.set_xcrs(&self.xcrs.0).map_err(kvm_error("set XCR0"))?;
+        vcpu.set_debug_regs(&self.debug_regs.0).map_err(kvm_error("set the debug registers"))?;
+        vcpu.set_lapic(&self.lapic.0).map_err(kvm_error("set the local APIC"))?;
+        let cpuid = self.cpuid();
+        let mut msrs = self.msrs.clone();
         msrs.retain(|&(index, _)| index != TSC && is_reachable(index, &cpuid));
         write_msrs(vcpu, &msrs)?;
         // KVM's note of the pause, which quiets lockup detectors, is in nothing that can be saved.
         // This fails if the guest has no kvmclock.
         let _ = vcpu.kvmclock_ctrl();
-        vcpu.set_vcpu_events(&self.events.0).map_err(refused("set pending events"))
+        vcpu.set_vcpu_events(&self.events.0).map_err(kvm_error("set pending events"))
     }
 }
 
-/// Whether a guest with this CPUID can use an MSR.
+/// Returns whether a guest with this CPUID can use an MSR.
 ///
 /// KVM gives values to some that the guest cannot use, so snapshots hold them. Another kernel or
 /// CPU may refuse those values, as Linux does from 6.13 on, and the guest loses nothing by that.
@@ -173,7 +185,8 @@ fn tsc_in(msrs: &[(u32, u64)]) -> u64 {
     msrs.iter().find(|(index, _)| *index == TSC).map_or(0, |&(_, value)| value)
 }
 
-/// KVM takes a batch until the first MSR that it does not like. `skip` decides about that one.
+/// Reads or writes `entries` in batches. KVM takes a batch until the first MSR that it does not
+/// like. `skip` decides about that one.
 fn in_batches(
     entries: &mut [kvm_msr_entry],
     transfer: impl Fn(&mut Msrs) -> Result<usize, Error>,
@@ -198,7 +211,7 @@ fn read_msrs(vcpu: &VcpuFd, list: &[u32]) -> Result<Vec<(u32, u64)>, Error> {
     let mut entries: Vec<_> =
         list.iter().map(|&index| kvm_msr_entry { index, ..Default::default() }).collect();
     let mut absent = Vec::new();
-    let read = |batch: &mut Msrs| vcpu.get_msrs(batch).map_err(refused("read the MSRs"));
+    let read = |batch: &mut Msrs| vcpu.get_msrs(batch).map_err(kvm_error("read the MSRs"));
     in_batches(&mut entries, read, |entry| {
         absent.push(entry.index);
         Ok(())
@@ -216,15 +229,16 @@ fn read_msrs(vcpu: &VcpuFd, list: &[u32]) -> Result<Vec<(u32, u64)>, Error> {
 
 fn write_msrs(vcpu: &VcpuFd, saved: &[(u32, u64)]) -> Result<(), Error> {
     let entry = |&(index, data): &_| kvm_msr_entry { index, data, ..Default::default() };
-    let write = |batch: &mut Msrs| vcpu.set_msrs(batch).map_err(refused("write the MSRs"));
+    let write = |batch: &mut Msrs| vcpu.set_msrs(batch).map_err(kvm_error("write the MSRs"));
     in_batches(&mut saved.iter().map(entry).collect::<Vec<_>>(), write, |entry| {
-        // Nothing is lost if it holds that value anyway, or is absent here and was unused there.
+        // Nothing is lost if the MSR holds that value anyway, or is absent here and was unused
+        // there.
         let holds = read_msr(vcpu, entry.index).unwrap_or(0);
         if holds == entry.data { Ok(()) } else { Err(Error::Msr(entry.index)) }
     })
 }
 
-/// The interrupt controllers and the clock.
+/// The state of the interrupt controllers and the clock in a snapshot.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ChipState {
@@ -234,25 +248,32 @@ pub struct ChipState {
 }
 
 impl ChipState {
-    /// The clock is saved as it was at `moment`.
-    pub fn save(vm: &VmFd, moment: Option<Moment>) -> Result<Self, Error> {
+    /// Reads the interrupt controllers, and the clock as it was at `sync_point`.
+    pub fn save(vm: &VmFd, sync_point: Option<SyncPoint>) -> Result<Self, Error> {
         let ids = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
         let mut chips = ids.map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
         for chip in &mut chips {
-            vm.get_irqchip(chip).map_err(refused("read an interrupt controller"))?;
+            vm.get_irqchip(chip).map_err(kvm_error("read an interrupt controller"))?;
         }
-        let clock_ns = clocks::kvmclock_at(vm, moment.unwrap_or_else(Moment::now))?;
+        let clock_ns = clocks::kvmclock_at(vm, sync_point.unwrap_or_else(SyncPoint::now))?;
         Ok(Self { interrupt_controllers: chips.map(Raw), clock_ns, saved_at: SystemTime::now() })
     }
 
-    /// The clock carries on from `moment` or, with `catch_up`, as if it had never stopped.
-    pub fn restore(&self, vm: &VmFd, moment: Option<Moment>, catch_up: bool) -> Result<(), Error> {
+    /// Restores the interrupt controllers and the clock. The clock carries on from `sync_point` or,
+    /// with `catch_up`, as if it had never stopped.
+    pub fn restore(
+        &self,
+        vm: &VmFd,
+        sync_point: Option<SyncPoint>,
+        catch_up: bool,
+    ) -> Result<(), Error> {
         for chip in &self.interrupt_controllers {
-            vm.set_irqchip(&chip.0).map_err(refused("set an interrupt controller"))?;
+            vm.set_irqchip(&chip.0).map_err(kvm_error("set an interrupt controller"))?;
         }
-        let gap = self.saved_at.elapsed().ok().filter(|_| catch_up).unwrap_or_default();
+        let gap =
+            if catch_up { self.saved_at.elapsed().unwrap_or_default() } else { Duration::ZERO };
         let clock = self.clock_ns.saturating_add(u64::try_from(gap.as_nanos()).unwrap_or(u64::MAX));
-        clocks::set_kvmclock_at(vm, moment.unwrap_or_else(Moment::now), clock)
+        clocks::set_kvmclock_at(vm, sync_point.unwrap_or_else(SyncPoint::now), clock)
     }
 }
 

@@ -9,7 +9,7 @@ use crate::config::{
     ensure,
 };
 
-/// A name, a vendor, and a family, model and stepping.
+/// A host CPU, as its name, its vendor, and its family, model and stepping.
 type Host = (&'static str, Vendor, (u32, u32, u32));
 
 const SKYLAKE: Host = ("Intel Skylake", Vendor::Intel, (6, 0x55, 4));
@@ -17,7 +17,7 @@ const CASCADE_LAKE: Host = ("Intel Cascade Lake", Vendor::Intel, (6, 0x55, 7));
 const ICE_LAKE: Host = ("Intel Ice Lake", Vendor::Intel, (6, 0x6a, 6));
 const MILAN: Host = ("AMD Milan", Vendor::Amd, (0x19, 1, 1));
 
-/// A leaf, a subleaf, a register, the bits to set and the bits to clear.
+/// A change to the CPUID, as a leaf, a subleaf, a register, the bits to set and the bits to clear.
 type Change = (u32, u32, Register, u64, u64);
 
 /// Every template hides MPX, AVX-512 and protection keys from XSAVE, and its newer instructions.
@@ -60,6 +60,7 @@ const ARCH_CAPABILITIES: Number = Number(0x10a);
 const AS_ON_SKYLAKE: Bitmap = Bitmap { set: 0x0c0a_0c4c, clear: !0x0c0a_0c4c, width: 64 };
 const AS_ON_CASCADE_LAKE: Bitmap = Bitmap { set: 0, clear: !0x1d0a_e1ff, width: 64 };
 
+/// Returns the changes that a named template makes, if it is allowed on this host's CPU.
 pub fn named(template: CpuTemplate, host: &Table) -> Result<CpuConfig, Invalid> {
     let (hosts, changes, flaws): (&[Host], &[&[Change]], _) = match template {
         CpuTemplate::None => return Ok(CpuConfig::default()),

@@ -10,12 +10,12 @@ use kvm_ioctls::VcpuFd;
 use super::clocks::TSC;
 use super::cpu::{Error, read_msr, write_msr};
 
-/// Minutes of cycles on any CPU, which is far more than KVM's one second.
+/// A distance of minutes of cycles on any CPU, which is far more than KVM's one second.
 const FAR: u64 = 1 << 40;
-/// An attempt fails if the process is stopped for a second between two writes.
+/// The number of tries. An attempt fails if the process is stopped for a second between two writes.
 const ATTEMPTS: usize = 8;
 
-/// The counters of a guest's vCPUs. Tests replace KVM's with a model.
+/// The time stamp counter of one vCPU. Tests replace KVM's with a model.
 trait Counter {
     fn read(&self) -> Result<u64, Error>;
     fn write(&self, value: u64) -> Result<(), Error>;
@@ -60,21 +60,22 @@ fn set_counters(counters: &[impl Counter], value: u64, khz: u32) -> Result<(), E
     Err(Error::Tsc)
 }
 
-/// Whether KVM takes a write that is far from the counter's present value.
+/// Returns whether KVM takes a write that is far from the counter's present value.
 fn can_be_set(counter: &impl Counter) -> Result<bool, Error> {
     let far = counter.read()?.wrapping_add(FAR);
     counter.write(far)?;
     Ok(counter.read()?.wrapping_sub(far) < FAR)
 }
 
-/// Whether each counter has passed `value`, and is in step with the first.
+/// Returns whether each counter has passed `value`, and is in step with the first.
 fn count_together_from(counters: &[impl Counter], value: u64, khz: u32) -> Result<bool, Error> {
     // Counters that KVM has not joined are a second or more apart. Those that it has joined are
     // equal, or nearly so on a host whose own TSC is unstable.
     let half_second = u64::from(khz) * 500;
     let progress = |counter: &_| Counter::read(counter).map(|now| now.wrapping_sub(value));
     for counter in counters {
-        let (first, own) = (progress(&counters[0])?, progress(counter)?);
+        let first = progress(&counters[0])?;
+        let own = progress(counter)?;
         if own >= FAR / 2 || own.abs_diff(first) > half_second {
             return Ok(false);
         }
@@ -91,7 +92,7 @@ mod tests {
     const KHZ: u32 = 3_000_000;
     const SECOND: u64 = 3_000_000_000;
 
-    /// The rule of Linux 6.1, in a VM that has just been created.
+    /// A model of the rule of Linux 6.1, in a VM that has just been created.
     #[derive(Default)]
     struct Kvm {
         now: Cell<u64>,
@@ -121,7 +122,8 @@ mod tests {
             let now = kvm.now.get() + delay;
             kvm.now.set(now);
 
-            let ((current, last), asked) = (kvm.offsets.get(), value.wrapping_sub(now));
+            let (current, last) = kvm.offsets.get();
+            let asked = value.wrapping_sub(now);
             let joins = value == 0 || value.abs_diff(now.wrapping_add(last)) < SECOND;
             let is_ignored = kvm.ignores_from.is_some_and(|first| number >= first);
             let offset = if joins || is_ignored { current } else { asked };

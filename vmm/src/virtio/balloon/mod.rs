@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 
 use self::statistics::Statistics;
-use super::{Device, Fault, MISSING_QUEUE, Queue, Tally, bit};
+use super::{Device, Fault, Queue, TransportCounters, bit};
 use crate::config::{self, Invalid};
 use crate::memory::{self, Memory, PAGE};
 use crate::report::COUNTERS;
@@ -22,9 +22,10 @@ const DEFLATE_ON_OOM: u64 = bit(2);
 const PAGE_REPORTING: u64 = bit(5);
 
 const PAGES_PER_MIB: u32 = 256;
-/// Linux sends 256 at a time.
+/// The limit on the pages in one inflate request. Linux sends 256 at a time.
 const MAX_PAGES_PER_REQUEST: usize = 2048;
 
+/// The balloon device, which returns to the host the pages that the guest gives up.
 pub struct Balloon {
     memory: Memory,
     offered: u64,
@@ -34,10 +35,12 @@ pub struct Balloon {
     actual_pages: u32,
     interval: Duration,
     statistics: Statistics,
-    /// The chain to give back when new statistics are wanted, and when it arrived.
+    /// The head of the statistics chain, which is returned when new figures are wanted, and when it
+    /// arrived.
     held: Option<(u16, Instant)>,
 }
 
+/// The balloon's part of a snapshot.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct State {
@@ -47,6 +50,7 @@ pub struct State {
 }
 
 impl Balloon {
+    /// Creates a balloon that releases pages of `memory`.
     pub fn new(config: &config::Balloon, memory: Memory) -> Self {
         let feature = |bit, wanted| if wanted { bit } else { 0 };
         let mut balloon = Self {
@@ -61,17 +65,18 @@ impl Balloon {
             statistics: Statistics::default(),
             held: None,
         };
-        balloon.follow(config);
+        balloon.apply_config(config);
         balloon
     }
 
-    /// Takes the settings that may change while the guest runs.
-    pub fn follow(&mut self, config: &config::Balloon) {
+    /// Applies the settings that may change while the guest runs: the target size and the
+    /// statistics interval.
+    pub fn apply_config(&mut self, config: &config::Balloon) {
         self.target_pages = config.amount_mib.saturating_mul(PAGES_PER_MIB);
         self.interval = Duration::from_secs(config.stats_polling_interval_s.into());
     }
 
-    /// The balloon's size and the guest's latest figures, by the names that the API uses.
+    /// Returns the balloon's size and the guest's latest figures, by the names that the API uses.
     pub fn report(&self) -> impl Iterator<Item = (&'static str, u64)> {
         let sizes = [
             ("target_pages", self.target_pages),
@@ -85,7 +90,7 @@ impl Balloon {
     fn inflate(&self, queue: &mut Queue) -> Result<(), Fault> {
         while let Some(mut chain) = queue.pop()? {
             if chain.readable.len() > 4 * MAX_PAGES_PER_REQUEST {
-                return Err(Fault("a request lists too many pages"));
+                return Err(Fault::TooManyPages(chain.readable.len() / 4));
             }
             let mut pages = Vec::new();
             while let Ok(page) = chain.readable.read_array() {
@@ -96,7 +101,7 @@ impl Balloon {
                 self.release(run[0] * PAGE..(run[run.len() - 1] + 1) * PAGE);
             }
             COUNTERS.balloon.inflate_count.increment();
-            queue.complete(chain.head, 0);
+            queue.add_used(chain.head, 0);
         }
         Ok(())
     }
@@ -111,19 +116,23 @@ impl Balloon {
                     None => counters.free_page_report_fails.increment(),
                 }
             }
-            queue.complete(chain.head, 0);
+            queue.add_used(chain.head, 0);
         }
         Ok(())
     }
 
     fn release(&self, range: Range<u64>) -> Option<usize> {
-        let result = memory::release(&self.memory, range.clone());
-        result
-            .inspect_err(|error| throttled!("cannot release guest memory {range:#x?}: {error}"))
-            .ok()
+        match memory::release(&self.memory, range.clone()) {
+            Ok(bytes) => Some(bytes),
+            Err(error) => {
+                throttled!("cannot release guest memory {range:#x?}: {error}");
+                None
+            }
+        }
     }
 
-    /// The guest sends figures whenever it gets its buffer back.
+    /// Reads the guest's figures, and returns its buffer after each interval, which makes it send
+    /// new ones.
     fn poll_statistics(
         &mut self,
         queue: &mut Queue,
@@ -137,8 +146,8 @@ impl Balloon {
             self.held = Some((chain.head, now));
         }
         if let Some((head, _)) = self.held.take_if(|(_, since)| *since + self.interval <= now) {
-            queue.complete(head, 0);
-            // Also asks for the kick that will announce the answer.
+            queue.add_used(head, 0);
+            // `is_empty` also asks for the kick that will announce the answer.
             return Ok((!queue.is_empty()?).then_some(now));
         }
         Ok(self.held.map(|(_, since)| since + self.interval))
@@ -176,13 +185,13 @@ impl Device for Balloon {
     fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault> {
         // Optional queues are numbered without gaps.
         let mut queues = queues.iter_mut();
-        let mut next = || queues.next().ok_or(MISSING_QUEUE);
+        let mut next = || queues.next().ok_or(Fault::MissingQueue);
         self.inflate(next()?)?;
         let deflate = next()?;
         while let Some(chain) = deflate.pop()? {
             // The pages come back by themselves when they are touched.
             COUNTERS.balloon.deflate_count.increment();
-            deflate.complete(chain.head, 0);
+            deflate.add_used(chain.head, 0);
         }
         let mut deadline = None;
         if self.accepted & STATISTICS != 0 {
@@ -195,7 +204,8 @@ impl Device for Balloon {
     }
 
     fn reset(&mut self) {
-        (self.held, self.actual_pages) = (None, 0);
+        self.held = None;
+        self.actual_pages = 0;
     }
 
     fn save(&self) -> State {
@@ -204,14 +214,15 @@ impl Device for Balloon {
     }
 
     fn restore(&mut self, State { actual_pages, statistics, held }: State) -> Result<(), Invalid> {
-        (self.actual_pages, self.statistics) = (actual_pages, statistics);
+        self.actual_pages = actual_pages;
+        self.statistics = statistics;
         self.held = held.map(|head| (head, Instant::now()));
         Ok(())
     }
 
-    fn tally(&self) -> Tally<'_> {
+    fn transport_counters(&self) -> TransportCounters<'_> {
         let counters = &COUNTERS.balloon;
-        Tally {
+        TransportCounters {
             kicks: None,
             failed_activations: &counters.activate_fails,
             faults: &counters.event_fails,

@@ -1,3 +1,5 @@
+//! Tests of the balloon device, with a simulated driver.
+
 use std::collections::BTreeMap;
 
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_CONFIG;
@@ -7,7 +9,7 @@ use crate::virtio::testing::{Descriptor, Driver, RAM, WRITE, hostile};
 
 const INFLATE: usize = 0;
 const DEFLATE: usize = 1;
-/// Eight pages that the driver itself does not use.
+/// The address of eight pages that the driver itself does not use.
 const SPARE: u64 = RAM[1].start;
 
 fn attach(config: &config::Balloon) -> Driver<Balloon> {
@@ -24,7 +26,7 @@ fn full_featured() -> config::Balloon {
     }
 }
 
-/// The first byte of each spare page.
+/// Returns the first byte of each spare page.
 fn spare_pages(guest: &Driver<Balloon>) -> Vec<u8> {
     guest.get(SPARE, 8 * 4096).into_iter().step_by(4096).collect()
 }
@@ -62,14 +64,16 @@ fn an_endless_list_fails_the_device() {
 fn the_guest_learns_the_target_and_the_host_the_actual_size() {
     let mut guest = attach(&config::Balloon { amount_mib: 1, ..Default::default() });
     assert_eq!(guest.config(0), 256);
-    guest
-        .device
-        .update(|balloon| balloon.follow(&config::Balloon { amount_mib: 4, ..Default::default() }));
+    guest.device.update(|balloon| {
+        balloon.apply_config(&config::Balloon { amount_mib: 4, ..Default::default() })
+    });
     guest.settle();
-    assert_eq!((guest.config(0), guest.config_changes), (1024, 1));
+    assert_eq!(guest.config(0), 1024);
+    assert_eq!(guest.config_changes, 1);
     guest.write(VIRTIO_MMIO_CONFIG, 0);
     guest.write(VIRTIO_MMIO_CONFIG + 4, 512);
-    assert_eq!((report(&guest)["target_mib"], report(&guest)["actual_mib"]), (4, 2));
+    assert_eq!(report(&guest)["target_mib"], 4);
+    assert_eq!(report(&guest)["actual_mib"], 2);
 }
 
 #[test]
@@ -79,7 +83,8 @@ fn statistics_are_asked_for_once_in_each_interval() {
     for free in [1000, 2000] {
         guest.offer(2, &[&entry(999, 1), &entry(4, free), &[0; 9]], &[]);
         guest.advance(Duration::from_secs(50));
-        assert_eq!((report(&guest)["free_memory"], report(&guest).len()), (free, 5));
+        assert_eq!(report(&guest)["free_memory"], free);
+        assert_eq!(report(&guest).len(), 5);
         assert_eq!(guest.collect(2), None);
         guest.advance(Duration::from_secs(11));
         assert!(guest.collect(2).is_some());
@@ -93,7 +98,8 @@ fn a_restored_balloon_keeps_its_size_and_goes_on_asking_for_statistics() {
     guest.offer(2, &[&[4, 0, 7, 0, 0, 0, 0, 0, 0, 0]], &[]);
     guest.settle();
     guest.migrate(|memory, _| Balloon::new(&full_featured(), memory));
-    assert_eq!((report(&guest)["actual_pages"], report(&guest)["free_memory"]), (512, 7));
+    assert_eq!(report(&guest)["actual_pages"], 512);
+    assert_eq!(report(&guest)["free_memory"], 7);
     guest.advance(Duration::from_secs(61));
     assert!(guest.collect(2).is_some());
 }

@@ -1,4 +1,4 @@
-//! The host file behind a drive. Always raw: its contents are never interpreted.
+//! The host file behind a drive. It is always a raw image, whose contents are never interpreted.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -12,14 +12,16 @@ use rustix::fs::FallocateFlags;
 use super::SECTOR;
 use crate::virtio::buffers::{Buffers, Position};
 
+/// An open image file or block device.
 pub struct Disk {
     file: File,
     size: u64,
-    /// On tmpfs or in a memfd, where no operation waits for a device.
+    /// Whether the file is on tmpfs or is a memfd, where no operation waits for a device.
     in_memory: bool,
 }
 
 impl Disk {
+    /// Opens a disk, and rounds its size down to whole sectors.
     pub fn open(path: &Path, read_only: bool) -> io::Result<Self> {
         // O_NONBLOCK does nothing to a disk, but keeps a FIFO from hanging the call.
         let mut options = File::options();
@@ -27,7 +29,9 @@ impl Disk {
             options.read(true).write(!read_only).custom_flags(libc::O_NONBLOCK).open(path)?;
         let kind = file.metadata()?.file_type();
         if kind.is_dir() || kind.is_fifo() {
-            return Err(io::Error::other("it is not a file or a block device"));
+            return Err(io::Error::other(
+                "the path exists, but it is not a file or a block device",
+            ));
         }
         let size = file.seek(SeekFrom::End(0))?;
         if !size.is_multiple_of(SECTOR) {
@@ -37,15 +41,17 @@ impl Disk {
         Ok(Self { file, size: size - size % SECTOR, in_memory })
     }
 
+    /// Returns the size that the guest sees, in bytes.
     pub fn size(&self) -> u64 {
         self.size
     }
 
+    /// Returns whether every operation only copies memory.
     pub(super) fn is_in_memory(&self) -> bool {
         self.in_memory
     }
 
-    /// The bytes that a request covers, if they are whole sectors inside the disk.
+    /// Returns the bytes that a request covers, if they are whole sectors inside the disk.
     pub(super) fn span(&self, sector: u64, len: u64) -> Option<Range<u64>> {
         let start = sector.checked_mul(SECTOR)?;
         let end = start.checked_add(len)?;
@@ -54,23 +60,30 @@ impl Disk {
 
     /// Fills `data` with the bytes that end at `end`.
     pub(super) fn read(&self, data: &mut Buffers, end: u64) -> io::Result<()> {
-        exhaust(data, end, |data, offset| data.fill_from(self.file.as_fd(), Position::At(offset)))
+        transfer_all(data, end, |data, offset| {
+            data.fill_from(self.file.as_fd(), Position::At(offset))
+        })
     }
 
-    /// Like `read`, but gives up where the page cache ends.
+    /// Reads like `read`, but gives up where the page cache ends.
     pub(super) fn read_cached(&self, data: &mut Buffers, end: u64) -> io::Result<()> {
         let fd = self.file.as_fd();
-        exhaust(data, end, |data, offset| data.fill_from(fd, Position::CachedAt(offset)))
+        transfer_all(data, end, |data, offset| data.fill_from(fd, Position::CachedAt(offset)))
     }
 
+    /// Writes `data` to the bytes that end at `end`.
     pub(super) fn write(&self, data: &mut Buffers, end: u64) -> io::Result<()> {
-        exhaust(data, end, |data, offset| data.drain_to(self.file.as_fd(), Position::At(offset)))
+        transfer_all(data, end, |data, offset| {
+            data.drain_to(self.file.as_fd(), Position::At(offset))
+        })
     }
 
+    /// Waits until what was written is on the host's storage.
     pub fn flush(&self) -> io::Result<()> {
         self.file.sync_data()
     }
 
+    /// Punches a hole over `span`.
     pub(super) fn discard(&self, span: &Range<u64>) -> io::Result<()> {
         if span.is_empty() {
             return Ok(());
@@ -80,8 +93,9 @@ impl Disk {
     }
 }
 
-/// Repeats a short transfer. Counting back from `end` lets another thread carry on where it stopped.
-fn exhaust(
+/// Repeats a transfer until all of `data` has moved. Counting back from `end` lets another thread
+/// carry on where it stopped.
+fn transfer_all(
     data: &mut Buffers,
     end: u64,
     transfer: impl Fn(&mut Buffers, u64) -> io::Result<usize>,

@@ -21,20 +21,22 @@ pub use self::disk::Disk;
 use self::request::{MAX_DISCARD_RANGES, Request};
 use self::workers::Workers;
 use super::queue::MAX_SIZE;
-use super::{Device, Fault, MISSING_QUEUE, Queue, Tally, bit};
+use super::{Device, Fault, Queue, TransportCounters, bit};
 use crate::config::{self, CacheType, Invalid, IoEngine, ensure};
 use crate::limiter::{self, Limiter};
 use crate::poll::Poller;
 use crate::report::BlockCounters;
 
 const SECTOR: u64 = 512;
-/// The threads behind `io_engine: Async`, and so the requests that reach the host at once.
+/// The number of threads behind `io_engine: Async`, and so of requests that reach the host at once.
 const ASYNC_WORKERS: usize = 4;
 
+/// The block device, which serves one drive.
 pub struct Block {
     disk: Arc<Disk>,
     features: u64,
-    /// The driver has declined to flush, and so counts on each write's being on the disk.
+    /// Whether the driver has declined the flush feature, and so counts on each write's being on
+    /// the disk.
     writes_through: bool,
     serial: Arc<str>,
     limiter: Limiter,
@@ -42,6 +44,7 @@ pub struct Block {
     counters: Arc<BlockCounters>,
 }
 
+/// A block device's part of a snapshot.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct State {
@@ -50,13 +53,19 @@ pub struct State {
 }
 
 impl Block {
+    /// Creates the device, and starts its worker threads.
     pub fn new(config: &config::Drive, disk: Arc<Disk>, poller: &Poller) -> io::Result<Self> {
         let optional = [
             (VIRTIO_BLK_F_RO, config.is_read_only),
             (VIRTIO_BLK_F_FLUSH, config.cache_type == CacheType::Writeback),
             (VIRTIO_BLK_F_DISCARD, config.discard),
         ];
-        let offered = optional.iter().filter(|(_, offered)| *offered);
+        let mut features = bit(VIRTIO_BLK_F_SEG_MAX);
+        for (feature, is_offered) in optional {
+            if is_offered {
+                features |= bit(feature);
+            }
+        }
         let threads = match config.io_engine {
             IoEngine::Sync => 1,
             IoEngine::Async => ASYNC_WORKERS,
@@ -64,7 +73,7 @@ impl Block {
         let counters = Arc::new(BlockCounters::new());
         Ok(Self {
             disk,
-            features: offered.fold(bit(VIRTIO_BLK_F_SEG_MAX), |all, (one, _)| all | bit(*one)),
+            features,
             writes_through: false,
             serial: config.drive_id.as_str().into(),
             limiter: Limiter::new(config.rate_limiter.as_ref(), Instant::now()),
@@ -73,16 +82,19 @@ impl Block {
         })
     }
 
-    /// Requests in flight finish on the disk that they were checked against.
+    /// Switches to another disk. Requests in flight finish on the disk that they were checked
+    /// against.
     pub fn replace_disk(&mut self, disk: Arc<Disk>) {
         self.disk = disk;
         self.counters.update_count.increment();
     }
 
+    /// Replaces the rate limiter's buckets that `limits` names.
     pub fn update_limits(&mut self, limits: Option<&config::RateLimiter>) {
         self.limiter.update(limits, Instant::now());
     }
 
+    /// Returns this drive's metrics.
     pub fn counters(&self) -> Arc<BlockCounters> {
         self.counters.clone()
     }
@@ -102,11 +114,13 @@ impl Device for Block {
     }
 
     fn config(&self) -> Vec<u8> {
+        // The offsets are those of `struct virtio_blk_config`, which starts with the capacity.
         let mut config = vec![0; 48];
         config[..8].copy_from_slice(&(self.disk.size() / SECTOR).to_le_bytes());
         // A chain also needs a header and a status.
         let max_segments = u32::from(MAX_SIZE) - 2;
-        let (max_discard_sectors, discard_alignment) = (u32::MAX, 8);
+        let max_discard_sectors = u32::MAX;
+        let discard_alignment = 8;
         for (offset, value) in [
             (12, max_segments),
             (36, max_discard_sectors),
@@ -124,9 +138,9 @@ impl Device for Block {
     }
 
     fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault> {
-        let [queue] = queues else { return Err(MISSING_QUEUE) };
-        while let Some(done) = self.workers.collect() {
-            queue.complete(done.head, done.written);
+        let [queue] = queues else { return Err(Fault::MissingQueue) };
+        while let Some(completion) = self.workers.collect() {
+            queue.add_used(completion.head, completion.written);
         }
         while !queue.is_empty()? {
             // Only a driver that offers one chain twice gets this far ahead.
@@ -142,7 +156,7 @@ impl Device for Block {
             let mut request = Request::parse(chain, self)?;
             self.limiter.charge(request.bytes());
             match request.try_without_waiting(&self.counters) {
-                Some(done) => queue.complete(done.head, done.written),
+                Some(completion) => queue.add_used(completion.head, completion.written),
                 None => self.workers.submit(request),
             }
         }
@@ -154,8 +168,10 @@ impl Device for Block {
     }
 
     fn finish(&mut self, queues: &mut [Queue]) -> Result<(), Fault> {
-        let [queue] = queues else { return Err(MISSING_QUEUE) };
-        queue.complete_together(self.workers.drain().iter().map(|done| (done.head, done.written)));
+        let [queue] = queues else { return Err(Fault::MissingQueue) };
+        queue.add_used_batch(
+            self.workers.drain().iter().map(|completion| (completion.head, completion.written)),
+        );
         Ok(())
     }
 
@@ -165,7 +181,8 @@ impl Device for Block {
 
     /// A disk that has grown is announced like one that was replaced.
     fn restore(&mut self, State { size, limiter }: State) -> Result<(), Invalid> {
-        let (id, now) = (&self.serial, self.disk.size());
+        let id = &self.serial;
+        let now = self.disk.size();
         ensure!(
             now >= size,
             "drive {id:?} had {size} bytes when it was saved, but has only {now} now"
@@ -174,8 +191,8 @@ impl Device for Block {
         Ok(())
     }
 
-    fn tally(&self) -> Tally<'_> {
-        Tally {
+    fn transport_counters(&self) -> TransportCounters<'_> {
+        TransportCounters {
             kicks: Some(&self.counters.queue_event_count),
             failed_activations: &self.counters.activate_fails,
             faults: &self.counters.event_fails,

@@ -1,4 +1,4 @@
-//! One block request: parsed and checked once, then carried out on any thread.
+//! Parses and carries out block requests. Each is checked once, and can then run on any thread.
 
 use std::io;
 use std::ops::Range;
@@ -11,12 +11,14 @@ use crate::report::BlockCounters;
 use crate::report::logger::throttled;
 use crate::virtio::{Buffers, Chain, Fault, bit};
 
+/// The most ranges that one discard request may list.
 pub const MAX_DISCARD_RANGES: u32 = 32;
 const DISCARD_RANGE_LEN: usize = 16;
 const SERIAL_LEN: usize = 20;
 /// Larger requests would hold up the event loop even when they only copy memory.
-const LARGEST_INLINE: usize = 2 << 20;
+const MAX_INLINE_LEN: usize = 2 << 20;
 
+/// The status byte that ends each request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     Ok = 0,
@@ -38,25 +40,29 @@ enum Operation {
     Answer(Status),
 }
 
+/// A request that has been checked against its disk.
 pub struct Request {
     head: u16,
     operation: Operation,
     /// The part of the payload that has not been moved yet.
     data: Buffers,
-    /// The whole payload.
+    /// The size of the whole payload.
     bytes: usize,
     status: Buffers,
-    /// The bytes that the guest may trust once the request has succeeded.
+    /// The number of bytes that the guest may trust once the request has succeeded.
     writable: usize,
     disk: Arc<Disk>,
 }
 
-pub struct Done {
+/// A finished request, as its entry in the used ring.
+pub struct Completion {
     pub head: u16,
     pub written: usize,
 }
 
 impl Request {
+    /// Parses a chain. A request that is well framed but invalid becomes one that only reports an
+    /// error status.
     pub fn parse(chain: Chain, device: &Block) -> Result<Self, Fault> {
         let Block { disk, features, writes_through, serial, .. } = device;
         let Chain { head, mut readable, writable: mut status } = chain;
@@ -64,7 +70,7 @@ impl Request {
         let _priority: [u8; 4] = readable.read_array()?;
         let sector = u64::from_le_bytes(readable.read_array()?);
         let writable = status.len();
-        let reply_len = writable.checked_sub(1).ok_or(Fault("a request has no status byte"))?;
+        let reply_len = writable.checked_sub(1).ok_or(Fault::NoStatusByte)?;
         let reply = status.split_front(reply_len)?;
 
         let (mut data, misplaced) = match kind {
@@ -84,7 +90,8 @@ impl Request {
             (VIRTIO_BLK_T_DISCARD, _) if offers(VIRTIO_BLK_F_DISCARD) => discard(&mut data, disk)?,
             (VIRTIO_BLK_T_GET_ID, _) => {
                 let mut padded = [0; SERIAL_LEN];
-                padded.iter_mut().zip(serial.bytes()).for_each(|(to, from)| *to = from);
+                let len = serial.len().min(SERIAL_LEN);
+                padded[..len].copy_from_slice(&serial.as_bytes()[..len]);
                 data.write(&padded).map_or(REFUSED, |()| Operation::Answer(Status::Ok))
             }
             _ => Operation::Answer(Status::Unsupported),
@@ -94,14 +101,15 @@ impl Request {
         Ok(Self { head, operation, data, bytes, status, writable, disk: disk.clone() })
     }
 
+    /// Returns the number of bytes that the request reads or writes.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
     /// Finishes the request if that needs no device on the host.
-    pub fn try_without_waiting(&mut self, counters: &BlockCounters) -> Option<Done> {
+    pub fn try_without_waiting(&mut self, counters: &BlockCounters) -> Option<Completion> {
         match self.operation {
-            _ if self.bytes > LARGEST_INLINE => return None,
+            _ if self.bytes > MAX_INLINE_LEN => return None,
             Operation::Answer(_) => {}
             Operation::Read { .. } | Operation::Write { .. } if self.disk.is_in_memory() => {}
             Operation::Read { end } => {
@@ -113,7 +121,8 @@ impl Request {
         Some(self.execute(counters))
     }
 
-    pub fn execute(&mut self, counters: &BlockCounters) -> Done {
+    /// Carries out the request, waiting for the disk if need be, and writes its status.
+    pub fn execute(&mut self, counters: &BlockCounters) -> Completion {
         let Self { disk, data, .. } = self;
         let result = match &self.operation {
             Operation::Read { end } => counters.read_agg.time(|| disk.read(data, *end)),
@@ -128,7 +137,7 @@ impl Request {
         self.finish(result, counters)
     }
 
-    fn finish(&mut self, result: io::Result<()>, counters: &BlockCounters) -> Done {
+    fn finish(&mut self, result: io::Result<()>, counters: &BlockCounters) -> Completion {
         let status = match (result, &self.operation) {
             (Err(error), _) => {
                 throttled!("a drive's request failed on the host: {error}");
@@ -157,13 +166,16 @@ impl Request {
             (Ok(()), Operation::Discard(_)) => Status::Ok,
         };
         self.status.write(&[status as u8]).expect("`parse` set one byte aside");
-        Done { head: self.head, written: if status == Status::Ok { self.writable } else { 1 } }
+        Completion {
+            head: self.head,
+            written: if status == Status::Ok { self.writable } else { 1 },
+        }
     }
 }
 
 const REFUSED: Operation = Operation::Answer(Status::IoError);
 
-/// Checks every range before any is discarded.
+/// Parses a discard request. Every range is checked before any is discarded.
 fn discard(data: &mut Buffers, disk: &Disk) -> Result<Operation, Fault> {
     let count = data.len() / DISCARD_RANGE_LEN;
     if !data.len().is_multiple_of(DISCARD_RANGE_LEN) || count as u64 > MAX_DISCARD_RANGES.into() {

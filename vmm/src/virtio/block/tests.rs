@@ -1,3 +1,5 @@
+//! Tests of the block device, with a simulated driver and real files.
+
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
@@ -16,7 +18,7 @@ use crate::virtio::testing::{Descriptor, Driver, RAM, WRITE, hostile};
 const OK: u8 = 0;
 const IO_ERROR: u8 = 1;
 const UNSUPPORTED: u8 = 2;
-/// Requests finish on the spot on the first, and on a worker elsewhere.
+/// Requests finish on the spot for an image in this folder, and on a worker for one in `ON_DISK`.
 const IN_MEMORY: &str = "/dev/shm";
 const ON_DISK: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -88,7 +90,7 @@ fn a_read_only_disk_says_so_and_cannot_be_changed() {
     let file = image(IN_MEMORY, &pattern(4096));
     let mut guest = attach(file.path(), &Drive { is_read_only: true, ..Drive::default() });
     assert_ne!(guest.offered_features() & bit(VIRTIO_BLK_F_RO), 0);
-    // Not even by a driver that declines to hear it.
+    // The disk cannot be changed even by a driver that declines the feature.
     guest.initialise(bit(VIRTIO_BLK_F_RO));
     assert_eq!(guest.send(VIRTIO_BLK_T_OUT, 0, &[0; 512]), IO_ERROR);
     assert_eq!(guest.send(VIRTIO_BLK_T_DISCARD, 0, &range(0, 8, 0)), UNSUPPORTED);
@@ -135,7 +137,7 @@ fn discard_frees_the_hosts_blocks_but_only_if_every_range_is_sound() {
 }
 
 #[test]
-fn the_serial_number_is_the_drives_id_and_unknown_requests_are_declined() {
+fn the_serial_number_is_the_drives_id() {
     let file = image(IN_MEMORY, &[]);
     let mut guest = attach(file.path(), &Drive { drive_id: "scratch".into(), ..Drive::default() });
     assert_eq!(
@@ -143,6 +145,12 @@ fn the_serial_number_is_the_drives_id_and_unknown_requests_are_declined() {
         b"scratch\0\0\0\0\0\0\0\0\0\0\0\0\0"
     );
     assert_eq!(guest.fetch(VIRTIO_BLK_T_GET_ID, 0, 19), Err(IO_ERROR));
+}
+
+#[test]
+fn unknown_requests_are_declined() {
+    let file = image(IN_MEMORY, &[]);
+    let mut guest = attach(file.path(), &Drive::default());
     assert_eq!(guest.fetch(1234, 0, 0), Err(UNSUPPORTED));
 }
 
@@ -188,14 +196,16 @@ fn a_read_that_is_only_partly_cached_is_finished_by_a_worker() {
 
 #[test]
 fn after_a_reset_no_request_in_flight_touches_guest_memory() {
-    // Too large to be finished on the spot.
+    // A request of this size is too large to be finished on the spot.
     const LEN: usize = 4 << 20;
     let file = image(IN_MEMORY, &vec![1; LEN]);
     let mut guest = attach(file.path(), &full_featured());
-    let (request, reply) =
-        (guest.buffer(&header(VIRTIO_BLK_T_IN, 0), 0), guest.buffer(&vec![0; LEN + 1], WRITE));
-    (0..100).for_each(|_| guest.offer_descriptors(0, vec![request, reply]));
-    guest.turn(Duration::ZERO);
+    let request = guest.buffer(&header(VIRTIO_BLK_T_IN, 0), 0);
+    let reply = guest.buffer(&vec![0; LEN + 1], WRITE);
+    for _ in 0..100 {
+        guest.offer_descriptors(0, vec![request, reply]);
+    }
+    guest.run_once(Duration::ZERO);
     assert_eq!(guest.device.peek(|block| block.workers.in_flight()), 100);
 
     guest.write(VIRTIO_MMIO_STATUS, 0);
@@ -205,29 +215,46 @@ fn after_a_reset_no_request_in_flight_touches_guest_memory() {
     assert_eq!(guest.read_at(0, 512), Ok(vec![1; 512]));
 }
 
+fn reopen(file: &NamedTempFile, poller: &Poller) -> Block {
+    Block::new(&full_featured(), Disk::open(file.path(), false).unwrap().into(), poller).unwrap()
+}
+
 #[test]
-fn a_snapshot_answers_each_request_once_and_takes_a_disk_no_smaller() {
-    let (config, file) = (full_featured(), image(ON_DISK, &[0; 80 * 512]));
-    let reopen = |_, poller: &Poller| {
-        Block::new(&config, Disk::open(file.path(), false).unwrap().into(), poller).unwrap()
-    };
-    let mut guest = attach(file.path(), &config);
+fn a_snapshot_answers_each_request_once() {
+    let file = image(ON_DISK, &[0; 80 * 512]);
+    let mut guest = attach(file.path(), &full_featured());
     for (sector, bytes) in (0..).zip(pattern(80 * 512).chunks(512)) {
         guest.offer(0, &[&header(VIRTIO_BLK_T_OUT, sector), bytes], &[1]);
         if sector == 60 {
-            guest.turn(Duration::ZERO);
+            guest.run_once(Duration::ZERO);
         }
     }
-    guest.migrate(reopen);
-    (0..80).for_each(|_| assert_eq!(guest.await_used(0).bytes, [OK]));
-    assert_eq!((guest.collect(0), fs::read(&file).unwrap()), (None, pattern(80 * 512)));
+    guest.migrate(|_, poller| reopen(&file, poller));
+    for _ in 0..80 {
+        assert_eq!(guest.await_used(0).bytes, [OK]);
+    }
+    assert_eq!(guest.collect(0), None);
+    assert_eq!(fs::read(&file).unwrap(), pattern(80 * 512));
+}
 
+#[test]
+fn a_restore_announces_a_disk_that_has_grown() {
+    let file = image(ON_DISK, &[0; 80 * 512]);
+    let mut guest = attach(file.path(), &full_featured());
     file.as_file().set_len(90 * 512).unwrap();
-    guest.migrate(reopen);
+    guest.migrate(|_, poller| reopen(&file, poller));
     guest.settle();
-    assert_eq!((guest.config(0), guest.config_changes), (90, 1));
+    assert_eq!(guest.config(0), 90);
+    assert_eq!(guest.config_changes, 1);
+}
+
+#[test]
+fn a_restore_refuses_a_disk_that_has_shrunk() {
+    let file = image(ON_DISK, &[0; 80 * 512]);
+    let mut guest = attach(file.path(), &full_featured());
     file.as_file().set_len(512).unwrap();
-    assert!(guest.try_migrate(reopen, |_| {}).unwrap_err().0.contains("has only 512 now"));
+    let error = guest.try_migrate(|_, poller| reopen(&file, poller), |_| {}).unwrap_err().0;
+    assert!(error.contains("has only 512 now"), "{error}");
 }
 
 #[test]
@@ -252,12 +279,14 @@ fn what_the_device_writes_is_marked_for_the_next_diff() {
 
 #[test]
 fn a_replaced_disk_announces_its_size() {
-    let (placeholder, real) = (image(IN_MEMORY, &[]), image(IN_MEMORY, &pattern(2048)));
+    let placeholder = image(IN_MEMORY, &[]);
+    let real = image(IN_MEMORY, &pattern(2048));
     let mut guest = attach(placeholder.path(), &Drive::default());
     assert_eq!(guest.read_at(0, 512), Err(IO_ERROR));
     guest.device.update(|block| block.replace_disk(Disk::open(real.path(), false).unwrap().into()));
     assert_eq!(guest.read_at(0, 2048), Ok(pattern(2048)));
-    assert_eq!((guest.config(0), guest.config_changes), (4, 1));
+    assert_eq!(guest.config(0), 4);
+    assert_eq!(guest.config_changes, 1);
 }
 
 #[test]
@@ -269,7 +298,9 @@ fn a_throttled_request_waits_for_the_bucket_or_for_the_limit_to_go() {
     let file = image(IN_MEMORY, &[0; 1024]);
     let mut guest =
         attach(file.path(), &Drive { rate_limiter: Some(limit(512)), ..Drive::default() });
-    (0..3).for_each(|_| guest.offer(0, &[&header(VIRTIO_BLK_T_IN, 0)], &[1025]));
+    for _ in 0..3 {
+        guest.offer(0, &[&header(VIRTIO_BLK_T_IN, 0)], &[1025]);
+    }
     let finished = |guest: &mut Driver<Block>| std::iter::from_fn(|| guest.collect(0)).count();
     assert_eq!(finished(&mut guest), 1);
     guest.advance(Duration::from_secs(900));

@@ -11,12 +11,12 @@ use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
-pub use self::saved::Saved;
-use super::queue::{Layout, MAX_SIZE};
+pub use self::saved::TransportState;
+use super::queue::{MAX_SIZE, QueueState};
 use super::{Device, Fault, Queue, bit};
-use crate::bus::{Halt, Line, Registers, lock};
+use crate::bus::{BusDevice, InterruptLine, ShutdownReason, lock};
 use crate::memory::{Memory, to_usize};
-use crate::poll::{Bell, Event, Poller, Served};
+use crate::poll::{Event, EventFd, EventHandler, Poller};
 use crate::report::COUNTERS;
 use crate::report::logger::throttled;
 
@@ -28,67 +28,76 @@ const KICK_TOKEN: u32 = u32::MAX;
 const COMMON_FEATURES: u64 =
     bit(VIRTIO_F_VERSION_1) | bit(VIRTIO_RING_F_EVENT_IDX) | bit(VIRTIO_RING_F_INDIRECT_DESC);
 
-const KNOWS_DRIVER: u32 = VIRTIO_CONFIG_S_ACKNOWLEDGE | VIRTIO_CONFIG_S_DRIVER;
-const NEGOTIATED: u32 = KNOWS_DRIVER | VIRTIO_CONFIG_S_FEATURES_OK;
+// These are the values of the status register after each step of initialisation.
+const DRIVER_FOUND: u32 = VIRTIO_CONFIG_S_ACKNOWLEDGE | VIRTIO_CONFIG_S_DRIVER;
+const NEGOTIATED: u32 = DRIVER_FOUND | VIRTIO_CONFIG_S_FEATURES_OK;
 const LIVE: u32 = NEGOTIATED | VIRTIO_CONFIG_S_DRIVER_OK;
 
+/// A virtio device behind its MMIO registers. vCPU threads access the registers, and the main
+/// thread serves the queues.
 pub struct Mmio<D> {
-    /// Outside the lock, so that the guest's interrupt handler never waits for I/O.
+    /// The interrupt status register. It is outside the lock, so that the guest's interrupt handler
+    /// never waits for I/O.
     pending: AtomicU32,
-    line: Arc<dyn Line>,
-    /// One for all queues: looking at an idle queue is cheaper than registering a bell for it.
-    kick: Arc<Bell>,
+    line: Arc<dyn InterruptLine>,
+    /// The notification for all queues. Looking at an idle queue is cheaper than registering an
+    /// ioeventfd for it.
+    kick: Arc<EventFd>,
     memory: Memory,
     inner: Mutex<Inner<D>>,
 }
 
 struct Inner<D> {
     device: D,
-    setup: Setup,
-    /// Built from `setup` when the driver is ready. No register reaches them afterwards.
+    registers: Registers,
+    /// The live queues, built from `registers` when the driver is ready. No register reaches them
+    /// afterwards.
     queues: Vec<Queue>,
 }
 
-/// What the driver has written since the last reset.
+/// The registers that the driver has written since the last reset.
 #[derive(Default)]
-struct Setup {
+struct Registers {
     status: u32,
     device_features_page: u32,
     driver_features_page: u32,
     driver_features: u64,
     selected_queue: u32,
-    queues: Vec<Layout>,
+    queues: Vec<QueueState>,
     config_generation: u32,
 }
 
-impl Setup {
+impl Registers {
     fn new(queue_count: usize) -> Self {
-        let queue = Layout { size: MAX_SIZE, ..Layout::default() };
+        let queue = QueueState { size: MAX_SIZE, ..QueueState::default() };
         Self { queues: vec![queue; queue_count], ..Self::default() }
     }
 
-    fn selected(&mut self) -> Option<&mut Layout> {
+    fn selected(&mut self) -> Option<&mut QueueState> {
         self.queues.get_mut(to_usize(self.selected_queue.into()))
     }
 }
 
 impl<D: Device> Mmio<D> {
+    /// Puts `device` behind a transport in its reset state.
     pub fn new(
         device: D,
         memory: Memory,
-        line: Arc<dyn Line>,
+        line: Arc<dyn InterruptLine>,
         poller: &Poller,
     ) -> io::Result<Self> {
-        let setup = Setup::new(device.queue_count());
-        let inner = Mutex::new(Inner { device, setup, queues: Vec::new() });
-        let kick = Bell::watched_by(poller, KICK_TOKEN)?;
+        let registers = Registers::new(device.queue_count());
+        let inner = Mutex::new(Inner { device, registers, queues: Vec::new() });
+        let kick = EventFd::watched_by(poller, KICK_TOKEN)?;
         Ok(Self { pending: AtomicU32::new(0), line, kick, memory, inner })
     }
 
-    pub fn kick(&self) -> &Bell {
+    /// Returns the eventfd that the driver's queue notifications (kicks) signal.
+    pub fn kick(&self) -> &EventFd {
         &self.kick
     }
 
+    /// Lets the host read the device, under its lock.
     pub fn peek<T>(&self, look: impl FnOnce(&D) -> T) -> T {
         look(&lock(&self.inner).device)
     }
@@ -99,14 +108,15 @@ impl<D: Device> Mmio<D> {
         let before = inner.device.config();
         let result = change(&mut inner.device);
         self.announce_config(&mut inner, &before);
-        self.kick.ring();
+        self.kick.signal();
         result
     }
 
+    /// Tells the driver if the device's configuration differs from `before`.
     fn announce_config(&self, inner: &mut Inner<D>, before: &[u8]) {
         if inner.device.config() != before {
-            inner.setup.config_generation = inner.setup.config_generation.wrapping_add(1);
-            if inner.setup.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
+            inner.registers.config_generation = inner.registers.config_generation.wrapping_add(1);
+            if inner.registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
                 self.interrupt(VIRTIO_MMIO_INT_CONFIG);
             }
         }
@@ -118,9 +128,10 @@ impl<D: Device> Mmio<D> {
         self.line.pulse();
     }
 
-    fn fail(&self, setup: &mut Setup, fault: Fault) {
+    /// Stops the device until its driver resets it.
+    fn fail(&self, registers: &mut Registers, fault: Fault) {
         throttled!("virtio-{} stops until its driver resets it: {fault}", D::NAME);
-        setup.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
+        registers.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
         self.interrupt(VIRTIO_MMIO_INT_CONFIG);
     }
 
@@ -128,19 +139,19 @@ impl<D: Device> Mmio<D> {
         if register == VIRTIO_MMIO_INTERRUPT_STATUS {
             return self.pending.load(Ordering::SeqCst);
         }
-        let Inner { device, setup, .. } = &mut *lock(&self.inner);
+        let Inner { device, registers, .. } = &mut *lock(&self.inner);
         match register {
             VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
             VIRTIO_MMIO_VERSION => 2,
             VIRTIO_MMIO_DEVICE_ID => D::ID,
             VIRTIO_MMIO_DEVICE_FEATURES => {
-                half(device.features() | COMMON_FEATURES, setup.device_features_page)
+                half(device.features() | COMMON_FEATURES, registers.device_features_page)
             }
-            VIRTIO_MMIO_QUEUE_NUM_MAX => setup.selected().map_or(0, |_| MAX_SIZE.into()),
-            VIRTIO_MMIO_QUEUE_READY => setup.selected().is_some_and(|queue| queue.ready).into(),
-            VIRTIO_MMIO_STATUS => setup.status,
-            VIRTIO_MMIO_CONFIG_GENERATION => setup.config_generation,
-            // All ones says that there is no shared memory region.
+            VIRTIO_MMIO_QUEUE_NUM_MAX => registers.selected().map_or(0, |_| MAX_SIZE.into()),
+            VIRTIO_MMIO_QUEUE_READY => registers.selected().is_some_and(|queue| queue.ready).into(),
+            VIRTIO_MMIO_STATUS => registers.status,
+            VIRTIO_MMIO_CONFIG_GENERATION => registers.config_generation,
+            // A value of all ones says that there is no shared memory region.
             VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
             _ => 0,
         }
@@ -149,78 +160,81 @@ impl<D: Device> Mmio<D> {
     fn write_register(&self, register: u32, value: u32) {
         match register {
             VIRTIO_MMIO_INTERRUPT_ACK => _ = self.pending.fetch_and(!value, Ordering::SeqCst),
-            VIRTIO_MMIO_QUEUE_NOTIFY => self.kick.ring(),
+            VIRTIO_MMIO_QUEUE_NOTIFY => self.kick.signal(),
             VIRTIO_MMIO_STATUS => self.set_status(&mut lock(&self.inner), value),
-            _ => write_setup(&mut lock(&self.inner).setup, register, value),
+            _ => write_setup_register(&mut lock(&self.inner).registers, register, value),
         }
     }
 
     /// Follows the one legal path through initialisation (section 3.1.1) and ignores other steps.
     fn set_status(&self, inner: &mut Inner<D>, status: u32) {
-        let Inner { device, setup, queues } = inner;
-        match (setup.status, status) {
+        let Inner { device, registers, queues } = inner;
+        match (registers.status, status) {
             (_, 0) => {
                 device.reset();
                 queues.clear();
-                *setup = Setup::new(device.queue_count());
+                *registers = Registers::new(device.queue_count());
                 self.pending.store(0, Ordering::SeqCst);
             }
-            _ if status & VIRTIO_CONFIG_S_FAILED != 0 => setup.status |= VIRTIO_CONFIG_S_FAILED,
-            (0, VIRTIO_CONFIG_S_ACKNOWLEDGE) | (0 | VIRTIO_CONFIG_S_ACKNOWLEDGE, KNOWS_DRIVER) => {
-                setup.status = status;
+            _ if status & VIRTIO_CONFIG_S_FAILED != 0 => registers.status |= VIRTIO_CONFIG_S_FAILED,
+            (0, VIRTIO_CONFIG_S_ACKNOWLEDGE) | (0 | VIRTIO_CONFIG_S_ACKNOWLEDGE, DRIVER_FOUND) => {
+                registers.status = status;
             }
-            (KNOWS_DRIVER, NEGOTIATED) => {
-                if accepts(device, setup.driver_features) {
-                    setup.status = status;
+            (DRIVER_FOUND, NEGOTIATED) => {
+                if accepts(device, registers.driver_features) {
+                    registers.status = status;
                 }
             }
             (NEGOTIATED, LIVE) => {
-                setup.status = status;
-                let ready = setup.queues.iter().copied().take_while(|layout| layout.ready);
-                match self.activate(device, setup.driver_features, ready) {
+                registers.status = status;
+                let ready =
+                    registers.queues.iter().copied().take_while(|queue_state| queue_state.ready);
+                match self.activate(device, registers.driver_features, ready) {
                     Ok(live) => *queues = live,
                     Err(fault) => {
-                        device.tally().failed_activations.increment();
-                        self.fail(setup, fault);
+                        device.transport_counters().failed_activations.increment();
+                        self.fail(registers, fault);
                     }
                 }
-                self.kick.ring();
+                self.kick.signal();
             }
             (old, new) if old == new => {}
             (old, new) => throttled!("virtio-{} ignores status {new:#x} after {old:#x}", D::NAME),
         }
     }
 
+    /// Checks the driver's features and queues, activates the device, and returns the live queues.
     fn activate(
         &self,
         device: &mut D,
         features: u64,
-        queues: impl Iterator<Item = Layout>,
+        queues: impl Iterator<Item = QueueState>,
     ) -> Result<Vec<Queue>, Fault> {
         if !accepts(device, features) {
-            return Err(Fault("the driver uses a feature that is not on offer"));
+            return Err(Fault::InvalidFeatures(features));
         }
         let has_event_index = features & bit(VIRTIO_RING_F_EVENT_IDX) != 0;
-        let open = |layout| Queue::new(layout, has_event_index, self.memory.clone());
+        let open = |queue_state| Queue::new(queue_state, has_event_index, self.memory.clone());
         let queues = queues.map(open).collect::<Result<_, _>>()?;
         device.activate(features)?;
         Ok(queues)
     }
 
     /// Lends a live device its queues, and then tells the driver of the outcome.
-    fn work(
+    fn with_queues(
         &self,
         inner: &mut Inner<D>,
         step: impl FnOnce(&mut D, &mut [Queue]) -> Result<Option<Instant>, Fault>,
     ) -> Option<Instant> {
-        let Inner { device, setup, queues } = inner;
-        if setup.status != LIVE {
+        let Inner { device, registers, queues } = inner;
+        if registers.status != LIVE {
             return None;
         }
         let result = step(device, queues);
-        let (mut completed, mut cut_short) = (false, false);
+        let mut completed = false;
+        let mut cut_short = false;
         for queue in queues {
-            completed |= queue.wants_interrupt();
+            completed |= queue.needs_notification();
             cut_short |= queue.renew_budget();
         }
         if completed {
@@ -230,31 +244,33 @@ impl<D: Device> Mmio<D> {
             Ok(_) if cut_short => Some(Instant::now()),
             Ok(deadline) => deadline,
             Err(fault) => {
-                device.tally().faults.increment();
-                self.fail(setup, fault);
+                device.transport_counters().faults.increment();
+                self.fail(registers, fault);
                 None
             }
         }
     }
 }
 
+/// Returns whether all of `features` are on offer, and include `VIRTIO_F_VERSION_1`.
 fn accepts(device: &impl Device, features: u64) -> bool {
     features & !(device.features() | COMMON_FEATURES) == 0
         && features & bit(VIRTIO_F_VERSION_1) != 0
 }
 
-/// Features can change only before negotiation ends, and queues only between then and going live.
-fn write_setup(setup: &mut Setup, register: u32, value: u32) {
-    let status = setup.status;
+/// Handles a write to a feature or queue register. Features can change only before negotiation
+/// ends, and queues only between then and going live.
+fn write_setup_register(registers: &mut Registers, register: u32, value: u32) {
+    let status = registers.status;
     match register {
-        VIRTIO_MMIO_DEVICE_FEATURES_SEL => setup.device_features_page = value,
-        VIRTIO_MMIO_DRIVER_FEATURES_SEL => setup.driver_features_page = value,
-        VIRTIO_MMIO_QUEUE_SEL => setup.selected_queue = value,
-        VIRTIO_MMIO_DRIVER_FEATURES if status == KNOWS_DRIVER => {
-            set_half(&mut setup.driver_features, setup.driver_features_page, value);
+        VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_page = value,
+        VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.driver_features_page = value,
+        VIRTIO_MMIO_QUEUE_SEL => registers.selected_queue = value,
+        VIRTIO_MMIO_DRIVER_FEATURES if status == DRIVER_FOUND => {
+            set_half(&mut registers.driver_features, registers.driver_features_page, value);
         }
         _ => {
-            let Some(queue) = setup.selected() else { return };
+            let Some(queue) = registers.selected() else { return };
             let [descriptors, available, used] = &mut queue.addresses;
             match register {
                 // A driver retires a queue at any time, and checks that this reads back.
@@ -274,6 +290,7 @@ fn write_setup(setup: &mut Setup, register: u32, value: u32) {
     }
 }
 
+/// Returns the low (0) or the high (1) 32 bits of `whole`, or zero for any other index.
 #[expect(clippy::cast_possible_truncation, reason = "that is the purpose")]
 fn half(whole: u64, index: u32) -> u32 {
     if index < 2 { (whole >> (32 * index)) as u32 } else { 0 }
@@ -286,18 +303,20 @@ fn set_half(whole: &mut u64, index: u32, value: u32) {
     }
 }
 
-impl<D: Device> Registers for Mmio<D> {
+impl<D: Device> BusDevice for Mmio<D> {
     fn read(&self, offset: u64, data: &mut [u8]) {
         if let Some(offset) = offset.checked_sub(CONFIG_OFFSET) {
             let config = lock(&self.inner).device.config();
             let field = config.iter().skip(to_usize(offset));
-            data.iter_mut().zip(field).for_each(|(to, from)| *to = *from);
+            for (to, from) in data.iter_mut().zip(field) {
+                *to = *from;
+            }
         } else if let Ok(data) = <&mut [u8; 4]>::try_from(data) {
             *data = self.read_register(half(offset, 0)).to_le_bytes();
         }
     }
 
-    fn write(&self, offset: u64, data: &[u8]) -> Option<Halt> {
+    fn write(&self, offset: u64, data: &[u8]) -> Option<ShutdownReason> {
         if let Some(offset) = offset.checked_sub(CONFIG_OFFSET) {
             lock(&self.inner).device.write_config(offset, data);
         } else if let Ok(data) = data.try_into() {
@@ -307,18 +326,18 @@ impl<D: Device> Registers for Mmio<D> {
     }
 }
 
-impl<D: Device> Served for Mmio<D> {
-    fn notice(&self, event: Event) {
+impl<D: Device> EventHandler for Mmio<D> {
+    fn on_event(&self, event: Event) {
         let device = &mut lock(&self.inner).device;
         if event.token != KICK_TOKEN {
-            device.notice(event);
-        } else if let Some(kicks) = device.tally().kicks {
+            device.on_event(event);
+        } else if let Some(kicks) = device.transport_counters().kicks {
             kicks.increment();
         }
     }
 
     fn serve(&self, now: Instant) -> Option<Instant> {
-        self.work(&mut lock(&self.inner), |device, queues| device.serve(queues, now))
+        self.with_queues(&mut lock(&self.inner), |device, queues| device.serve(queues, now))
     }
 }
 

@@ -1,18 +1,19 @@
-//! The transport's part of a snapshot.
+//! Saves the transport and its device for a snapshot, and restores them.
 
 use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Inner, LIVE, Mmio, Setup};
+use super::{Inner, LIVE, Mmio, Registers};
 use crate::bus::lock;
 use crate::config::{Invalid, ensure};
-use crate::virtio::queue::Layout;
+use crate::virtio::queue::QueueState;
 use crate::virtio::{Device, Queue};
 
+/// The transport's registers and queues in a snapshot, with the device's own state `S`.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Saved<S> {
+pub struct TransportState<S> {
     status: u32,
     device_features_page: u32,
     driver_features_page: u32,
@@ -20,22 +21,25 @@ pub struct Saved<S> {
     selected_queue: u32,
     config_generation: u32,
     pending_interrupts: u32,
-    /// As the registers hold them, and as they are in use.
-    configured_queues: Vec<Layout>,
-    live_queues: Vec<Layout>,
-    /// What the driver was last told, so that it can be told of any difference.
+    /// The queues as the registers describe them.
+    configured_queues: Vec<QueueState>,
+    /// The queues that are in use, with their positions.
+    live_queues: Vec<QueueState>,
+    /// The configuration that the driver was last told of, so that it can be told of any
+    /// difference.
     config: Vec<u8>,
     device: S,
 }
 
 impl<D: Device> Mmio<D> {
-    /// Waits for the requests in flight, so that all the device's work is in the rings or done.
-    pub fn save(&self) -> Saved<D::State> {
+    /// Returns the state for a snapshot. Waits for the requests in flight, so that all the device's
+    /// work is in the rings or done.
+    pub fn save(&self) -> TransportState<D::State> {
         let inner = &mut *lock(&self.inner);
-        self.work(inner, |device, queues| device.finish(queues).map(|()| None));
-        let Inner { device, setup, queues } = inner;
-        // Taken apart, so that a new field cannot be forgotten here.
-        let Setup {
+        self.with_queues(inner, |device, queues| device.finish(queues).map(|()| None));
+        let Inner { device, registers, queues } = inner;
+        // The struct is taken apart, so that a new field cannot be forgotten here.
+        let Registers {
             status,
             device_features_page,
             driver_features_page,
@@ -43,8 +47,8 @@ impl<D: Device> Mmio<D> {
             selected_queue,
             queues: ref configured,
             config_generation,
-        } = *setup;
-        Saved {
+        } = *registers;
+        TransportState {
             status,
             device_features_page,
             driver_features_page,
@@ -53,14 +57,15 @@ impl<D: Device> Mmio<D> {
             config_generation,
             pending_interrupts: self.pending.load(Ordering::SeqCst),
             configured_queues: configured.clone(),
-            live_queues: queues.iter().map(Queue::layout).collect(),
+            live_queues: queues.iter().map(Queue::state).collect(),
             config: device.config(),
             device: device.save(),
         }
     }
 
-    /// For a device that no driver has touched. Everything is checked as if a driver had written it.
-    pub fn restore(&self, saved: Saved<D::State>) -> Result<(), Invalid> {
+    /// Restores a saved state into a device that no driver has touched. Everything is checked as if
+    /// a driver had written it.
+    pub fn restore(&self, saved: TransportState<D::State>) -> Result<(), Invalid> {
         let inner = &mut *lock(&self.inner);
         let count = inner.device.queue_count();
         ensure!(
@@ -68,7 +73,7 @@ impl<D: Device> Mmio<D> {
             "the snapshot's virtio-{} has the wrong number of queues",
             D::NAME
         );
-        inner.setup = Setup {
+        inner.registers = Registers {
             status: saved.status,
             device_features_page: saved.device_features_page,
             driver_features_page: saved.driver_features_page,
@@ -87,7 +92,7 @@ impl<D: Device> Mmio<D> {
         }
         self.announce_config(inner, &saved.config);
         // A kick that had not been served yet is in no snapshot.
-        self.kick.ring();
+        self.kick.signal();
         Ok(())
     }
 }

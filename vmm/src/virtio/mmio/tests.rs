@@ -1,3 +1,5 @@
+//! Tests of the MMIO transport and the virtqueue, with a simulated driver and a trivial device.
+
 use std::time::Duration;
 
 use proptest::prelude::*;
@@ -7,14 +9,14 @@ use super::*;
 use crate::config::Invalid;
 
 use crate::testing::{pattern, seeded};
+use crate::virtio::TransportCounters;
 use crate::virtio::testing::{Descriptor, Driver, INDIRECT, NEXT, RAM, WRITE, hostile};
-use crate::virtio::{MISSING_QUEUE, Tally};
 
-/// Copies each request's first bytes into its reply.
+/// A device that copies each request's first bytes into its reply.
 #[derive(Default)]
 struct Echo {
     config: u32,
-    /// Stands in for what another vCPU does meanwhile.
+    /// A hook that stands in for what another vCPU does meanwhile.
     after_each: Option<Box<dyn Fn() + Send>>,
 }
 
@@ -36,13 +38,15 @@ impl Device for Echo {
     }
 
     fn serve(&mut self, queues: &mut [Queue], _: Instant) -> Result<Option<Instant>, Fault> {
-        let [queue] = queues else { return Err(MISSING_QUEUE) };
+        let [queue] = queues else { return Err(Fault::MissingQueue) };
         while let Some(mut chain) = queue.pop()? {
             let mut bytes = vec![0; chain.readable.len().min(chain.writable.len()).min(4096)];
             chain.readable.read(&mut bytes)?;
             chain.writable.write(&bytes)?;
-            queue.complete(chain.head, bytes.len());
-            self.after_each.iter().for_each(|act| act());
+            queue.add_used(chain.head, bytes.len());
+            if let Some(hook) = &self.after_each {
+                hook();
+            }
         }
         Ok(None)
     }
@@ -55,9 +59,9 @@ impl Device for Echo {
         Ok(())
     }
 
-    fn tally(&self) -> Tally<'_> {
+    fn transport_counters(&self) -> TransportCounters<'_> {
         let counter = &COUNTERS.entropy.activate_fails;
-        Tally { kicks: None, failed_activations: counter, faults: counter }
+        TransportCounters { kicks: None, failed_activations: counter, faults: counter }
     }
 }
 
@@ -69,7 +73,7 @@ fn assert_works(guest: &mut Driver<Echo>) {
     assert_eq!(guest.request(0, &[b"ping"], &[4]), b"ping");
 }
 
-/// The device must stop and say so, and a reset must bring it back.
+/// Asserts that the device stops and says so, and that a reset brings it back.
 fn assert_fails(mut guest: Driver<Echo>) {
     guest.settle();
     assert!(guest.needs_reset());
@@ -91,7 +95,7 @@ fn it_identifies_itself() {
 fn unknown_features_and_legacy_drivers_are_refused() {
     let guest = Driver::plug(|_, _| Echo::default());
     for (features, status) in
-        [(COMMON_FEATURES | 2, KNOWS_DRIVER), (1, KNOWS_DRIVER), (COMMON_FEATURES, NEGOTIATED)]
+        [(COMMON_FEATURES | 2, DRIVER_FOUND), (1, DRIVER_FOUND), (COMMON_FEATURES, NEGOTIATED)]
     {
         guest.negotiate(features);
         assert_eq!(guest.read(VIRTIO_MMIO_STATUS), status);
@@ -101,8 +105,8 @@ fn unknown_features_and_legacy_drivers_are_refused() {
 #[test]
 fn no_status_skips_a_step() {
     let guest = Driver::plug(|_, _| Echo::default());
-    for reached in [0, 1, KNOWS_DRIVER] {
-        for status in (1..128).filter(|status| status & !KNOWS_DRIVER != 0) {
+    for reached in [0, 1, DRIVER_FOUND] {
+        for status in (1..128).filter(|status| status & !DRIVER_FOUND != 0) {
             guest.write(VIRTIO_MMIO_STATUS, 0);
             guest.write(VIRTIO_MMIO_STATUS, reached);
             guest.write(VIRTIO_MMIO_STATUS, status);
@@ -187,7 +191,9 @@ fn broken_chains_and_rings_fail_the_device() {
         (sound, 0, MAX_SIZE + 1),
     ] {
         let mut guest = echo();
-        (0..).zip(table).for_each(|(index, descriptor)| guest.set_descriptor(0, index, descriptor));
+        for (index, descriptor) in (0..).zip(table) {
+            guest.set_descriptor(0, index, descriptor);
+        }
         guest.publish(0, head, step);
         assert_fails(guest);
     }
@@ -197,7 +203,8 @@ fn broken_chains_and_rings_fail_the_device() {
 fn an_indirect_table_works_unless_it_is_long_nested_or_ragged() {
     let offer = |count: u16, last_flags, extra: &[u8]| {
         let mut guest = echo();
-        let (byte, reply) = (guest.buffer(b"x", NEXT), guest.buffer(&[0; 300], last_flags));
+        let byte = guest.buffer(b"x", NEXT);
+        let reply = guest.buffer(&[0; 300], last_flags);
         let table = (1..count).map(|next| Descriptor { next, ..byte }).chain([reply]);
         let table = [&table.flat_map(Descriptor::bytes).collect::<Vec<_>>(), extra].concat();
         let table = guest.buffer(&table, INDIRECT);
@@ -214,15 +221,20 @@ fn an_indirect_table_works_unless_it_is_long_nested_or_ragged() {
 fn indices_wrap_without_losing_a_kick_or_an_interrupt() {
     let mut guest = echo();
     for batch in (1..=100).cycle().take(1400) {
-        (0..batch).for_each(|_| guest.offer(0, &[b"a"], &[1]));
-        (0..batch).for_each(|_| assert_eq!(guest.await_used(0).bytes, b"a"));
+        for _ in 0..batch {
+            guest.offer(0, &[b"a"], &[1]);
+        }
+        for _ in 0..batch {
+            assert_eq!(guest.await_used(0).bytes, b"a");
+        }
     }
 }
 
 #[test]
 fn a_queue_that_never_runs_dry_is_served_a_bounded_turn_at_a_time() {
     let mut guest = echo();
-    let (memory, index) = (guest.memory.clone(), GuestAddress(guest.available_index_address(0)));
+    let memory = guest.memory.clone();
+    let index = GuestAddress(guest.available_index_address(0));
     let refill =
         move || memory.write_obj(memory.read_obj::<u16>(index).unwrap() + 1, index).unwrap();
     guest.device.update(|device| device.after_each = Some(Box::new(refill)));
@@ -230,7 +242,7 @@ fn a_queue_that_never_runs_dry_is_served_a_bounded_turn_at_a_time() {
     guest.set_descriptor(0, 0, request);
     guest.publish(0, 0, 1);
     for turns in 1..4 {
-        assert!(guest.turn(Duration::ZERO));
+        assert!(guest.run_once(Duration::ZERO));
         assert_eq!(guest.memory.read_obj::<u16>(index).unwrap(), 1 + turns * MAX_SIZE);
     }
 }
@@ -241,7 +253,8 @@ fn the_driver_hears_of_real_configuration_changes_only() {
     for (value, changes) in [(0, 0), (5, 1), (5, 1)] {
         guest.device.update(|device| device.config = value);
         guest.settle();
-        assert_eq!((guest.config(0), guest.config_changes), (value, changes as usize));
+        assert_eq!(guest.config(0), value);
+        assert_eq!(guest.config_changes, changes as usize);
         assert_eq!(guest.read(VIRTIO_MMIO_CONFIG_GENERATION), changes);
     }
 }
@@ -264,21 +277,23 @@ fn a_snapshot_at_any_step_of_the_driver_changes_nothing() {
             }
             step(&mut guest);
         }
-        assert_eq!((guest.collect(0), guest.config_changes), (None, 0));
+        assert_eq!(guest.collect(0), None);
+        assert_eq!(guest.config_changes, 0);
         assert_works(&mut guest);
     }
 }
 
 #[test]
 fn a_saved_state_is_checked_like_a_drivers_writes() {
-    for (field, value) in [
-        ("/live_queues/0/size", serde_json::json!(512)),
-        ("/live_queues/0/addresses/2", (RAM[0].end - 4).into()),
-        ("/configured_queues", serde_json::json!([])),
-        ("/driver_features", u64::MAX.into()),
+    for (field, value, cause) in [
+        ("/live_queues/0/size", serde_json::json!(512), "size of 512"),
+        ("/live_queues/0/addresses/2", (RAM[0].end - 4).into(), "outside guest memory"),
+        ("/configured_queues", serde_json::json!([]), "wrong number of queues"),
+        ("/driver_features", u64::MAX.into(), "not on offer"),
     ] {
         let edit = |saved: &mut serde_json::Value| *saved.pointer_mut(field).unwrap() = value;
-        assert!(echo().try_migrate(|_, _| Echo::default(), edit).is_err(), "{field}");
+        let error = echo().try_migrate(|_, _| Echo::default(), edit).unwrap_err().0;
+        assert!(error.contains(cause), "{field}: {error}");
     }
 }
 

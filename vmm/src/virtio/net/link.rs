@@ -1,4 +1,5 @@
-//! What a NIC is plugged into.
+//! The host side of a NIC: the trait through which virtio-net moves packets, and the choice between
+//! a TAP device and a socket.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -10,38 +11,47 @@ use crate::config;
 use crate::listener::Listener;
 use crate::poll::{Event, Poller};
 
-/// Carries packets, each a virtio header and a frame. `WouldBlock` promises a later event.
+/// A carrier of packets, each a virtio header and a frame. `WouldBlock` promises a later event.
 pub trait Link: Send {
-    /// The offload features that it can honour.
+    /// Returns the offload features that the link can honour.
     fn offloads(&self) -> u64;
+    /// Turns on the offloads among the features that the driver accepted.
     fn negotiate(&mut self, features: u64) -> io::Result<()>;
-    fn notice(&mut self, event: Event);
+    /// Records an event on one of the link's descriptors.
+    fn on_event(&mut self, event: Event);
+    /// Returns whether `receive` is worth calling.
     fn may_have_input(&self) -> bool;
-    /// `space` holds the largest packet, and may be swapped for another that does.
+    /// Receives one packet and returns its length. `space` holds the largest packet, and may be
+    /// swapped for another that does.
     fn receive(&mut self, space: &mut Box<[u8]>) -> io::Result<usize>;
-    /// After `WouldBlock`, the same packet must be offered next.
+    /// Sends one packet. After `WouldBlock`, the same packet must be offered next.
     fn send(&mut self, packet: &[u8]) -> io::Result<()>;
-    /// A descriptor that takes or gives one whole packet in each call, and never holds one up.
+    /// Returns the link's descriptor, if it takes or gives one whole packet in each call and never
+    /// holds one up.
     fn packet_device(&self) -> Option<BorrowedFd<'_>>;
 }
 
-/// The host's end, opened when the NIC is configured so that a mistake is reported then.
-pub enum Port {
+/// The host's end of a NIC. It is opened when the NIC is configured, so that a mistake is reported
+/// then.
+pub enum NetBackend {
     Tap(Arc<Tap>),
     Socket(Arc<Listener>),
 }
 
-impl Port {
+impl NetBackend {
+    /// Opens the TAP device, or binds the socket, that `config` names.
     pub fn open(config: &config::Nic) -> io::Result<Self> {
         match (&config.host_dev_name, &config.uds_path) {
-            (Some(name), _) => Tap::open(name).map(|tap| Self::Tap(tap.into())),
-            (None, Some(path)) => Listener::bind(path)
-                .map(|socket| Self::Socket(socket.into()))
-                .map_err(io::Error::other),
+            (Some(name), _) => Ok(Self::Tap(Tap::open(name)?.into())),
+            (None, Some(path)) => {
+                let listener = Listener::bind(path).map_err(io::Error::other)?;
+                Ok(Self::Socket(listener.into()))
+            }
             (None, None) => Err(io::ErrorKind::InvalidInput.into()),
         }
     }
 
+    /// Creates a link on this back end, and registers its descriptors with `poller`.
     pub fn link(&self, config: &config::Nic, poller: &Poller) -> io::Result<Box<dyn Link>> {
         Ok(match self {
             Self::Tap(tap) => Box::new(TapLink::new(tap.clone(), poller)?),

@@ -18,40 +18,44 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF, VIRTIO_NET_F_MTU};
 
 use self::link::Link;
-pub use self::link::Port;
-use super::{Device, Fault, MISSING_QUEUE, Queue, Tally, bit};
+pub use self::link::NetBackend;
+use super::{Device, Fault, Queue, TransportCounters, bit};
 use crate::config::{self, Invalid, Mac};
 use crate::limiter::{self, Limiter};
 use crate::mmds;
 use crate::poll::{self, Event};
 use crate::report::NetCounters;
 
-/// Offload instructions, and then the number of buffers that a received frame takes.
+/// The size of the virtio header, which holds offload instructions and then the number of buffers
+/// that a received frame takes.
 const HEADER_LEN: usize = 12;
 const ETHERNET_HEADER_LEN: usize = 14;
-/// The largest IP packet in a frame with a VLAN tag.
-const LARGEST_FRAME: usize = 65_535 + ETHERNET_HEADER_LEN + 4;
-const LARGEST_PACKET: usize = HEADER_LEN + LARGEST_FRAME;
+/// The size of the largest IP packet in a frame with a VLAN tag.
+const MAX_FRAME_LEN: usize = 65_535 + ETHERNET_HEADER_LEN + 4;
+const MAX_PACKET_LEN: usize = HEADER_LEN + MAX_FRAME_LEN;
 /// Copying a packet of up to this size costs less than avoiding the copy.
 const SMALL_PACKET: usize = 4096;
 
+/// The network device, which moves frames between the guest, its link and the metadata service.
 pub struct Net {
     link: Box<dyn Link>,
     mmds: Option<mmds::Endpoint>,
     mac: Option<Mac>,
     mtu: Option<u16>,
     merges_buffers: bool,
-    /// On its way to the guest, or to the host. Each direction holds one at most.
+    /// The packet on its way to the guest. Each direction holds one at most.
     incoming: Packet,
+    /// The packet on its way to the host.
     outgoing: Packet,
-    /// For how many more packets to expect that the next one from the link is large.
+    /// The number of further packets from the link that are expected to be large, and so are read
+    /// in place.
     expects_large: u8,
     receive_limiter: Limiter,
     transmit_limiter: Limiter,
     counters: Arc<NetCounters>,
 }
 
-/// A virtio header and a frame, or nothing.
+/// A buffer that holds a virtio header and a frame, or nothing.
 struct Packet {
     space: Box<[u8]>,
     len: usize,
@@ -59,7 +63,7 @@ struct Packet {
 
 impl Packet {
     fn new() -> Self {
-        Self { space: vec![0; LARGEST_PACKET].into(), len: 0 }
+        Self { space: vec![0; MAX_PACKET_LEN].into(), len: 0 }
     }
 
     fn bytes(&self) -> &[u8] {
@@ -68,6 +72,7 @@ impl Packet {
 }
 
 impl Net {
+    /// Creates the device. With `mmds`, frames for the metadata service never reach the link.
     pub fn new(
         config: &config::Nic,
         link: Box<dyn Link>,
@@ -89,12 +94,14 @@ impl Net {
         })
     }
 
+    /// Replaces the rate limiters' buckets that `patch` names.
     pub fn update_limits(&mut self, patch: &config::NicPatch) {
         let now = Instant::now();
         self.receive_limiter.update(patch.rx_rate_limiter.as_ref(), now);
         self.transmit_limiter.update(patch.tx_rate_limiter.as_ref(), now);
     }
 
+    /// Returns this NIC's metrics.
     pub fn counters(&self) -> Arc<NetCounters> {
         self.counters.clone()
     }
@@ -103,7 +110,8 @@ impl Net {
 impl Device for Net {
     const ID: u32 = VIRTIO_ID_NET;
     const NAME: &str = "net";
-    /// Frames on their way are lost, as those in the TAP device are.
+    /// Only the rate limiters are saved. Frames on their way are lost, as those in the TAP device
+    /// are.
     type State = [limiter::State; 2];
 
     fn queue_count(&self) -> usize {
@@ -118,34 +126,36 @@ impl Device for Net {
     }
 
     fn config(&self) -> Vec<u8> {
+        // `struct virtio_net_config` has the MAC, a status and a count of queue pairs, then the
+        // MTU.
         let mac = self.mac.map_or([0; 6], |mac| mac.0);
         [&mac[..], &[0; 4], &self.mtu.unwrap_or(0).to_le_bytes()].concat()
     }
 
     fn activate(&mut self, features: u64) -> Result<(), Fault> {
         self.merges_buffers = features & bit(VIRTIO_NET_F_MRG_RXBUF) != 0;
-        self.link.negotiate(features).map_err(|_| Fault("the host refuses the chosen offloads"))
+        self.link.negotiate(features).map_err(|_| Fault::OffloadsRefused(features))
     }
 
-    fn notice(&mut self, event: Event) {
+    fn on_event(&mut self, event: Event) {
         self.counters.rx_tap_event_count.increment();
-        self.link.notice(event);
+        self.link.on_event(event);
     }
 
     fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault> {
-        let [receive, transmit] = queues else { return Err(MISSING_QUEUE) };
-        let deadlines = [self.transmit(transmit, now)?, self.receive(receive, now)?];
+        let [receive, transmit] = queues else { return Err(Fault::MissingQueue) };
+        let transmit_deadline = self.transmit(transmit, now)?;
+        let receive_deadline = self.receive(receive, now)?;
         // While the guest has no room, retransmitting to it would only spin.
-        let mmds = self
-            .mmds
-            .as_mut()
-            .filter(|_| self.incoming.len == 0)
-            .and_then(|mmds| mmds.deadline(now));
-        Ok(poll::earliest(deadlines.into_iter().chain([mmds])))
+        let mmds_deadline = match &mut self.mmds {
+            Some(mmds) if self.incoming.len == 0 => mmds.deadline(now),
+            _ => None,
+        };
+        Ok(poll::earliest([transmit_deadline, receive_deadline, mmds_deadline]))
     }
 
     fn reset(&mut self) {
-        // It may rely on offloads that the next driver does not accept.
+        // The waiting packet may rely on offloads that the next driver does not accept.
         self.incoming.len = 0;
     }
 
@@ -159,8 +169,8 @@ impl Device for Net {
         Ok(())
     }
 
-    fn tally(&self) -> Tally<'_> {
-        Tally {
+    fn transport_counters(&self) -> TransportCounters<'_> {
+        TransportCounters {
             kicks: Some(&self.counters.tx_queue_event_count),
             failed_activations: &self.counters.activate_fails,
             faults: &self.counters.event_fails,

@@ -1,28 +1,32 @@
-//! Frames for the guest.
+//! The receive path of virtio-net, which delivers frames from the link and the metadata service to
+//! the guest.
 
 use std::io;
 use std::time::Instant;
 
-use super::{HEADER_LEN, LARGEST_PACKET, Net, SMALL_PACKET};
+use super::{HEADER_LEN, MAX_PACKET_LEN, Net, SMALL_PACKET};
 use crate::report::logger::throttled;
-use crate::virtio::batch::{Batch, Shape};
+use crate::virtio::batch::{ChainLayout, RxBatch};
 use crate::virtio::buffers::Position;
 use crate::virtio::queue::MAX_SIZE;
 use crate::virtio::{Buffers, Fault, Queue};
 
 /// Only a packet's first chain has a header, and the link supplies that.
-const SHAPE: Shape = Shape { header_len: 0, least_capacity: HEADER_LEN };
+const RX_LAYOUT: ChainLayout = ChainLayout { header_len: 0, min_capacity: HEADER_LEN };
 
-/// How many small packets in a row end a run of large ones.
-const PATIENCE: u8 = 4;
+/// The number of small packets in a row that ends a run of large ones.
+const LARGE_RUN_LENGTH: u8 = 4;
 
 impl Net {
+    /// Delivers frames until the source or the queue runs out. Returns when to try again without an
+    /// event.
     pub(super) fn receive(
         &mut self,
         queue: &mut Queue,
         now: Instant,
     ) -> Result<Option<Instant>, Fault> {
-        // Bounded here too, since a frame that is dropped uses none of the queue's budget.
+        // The loop has its own bound, since a frame that is dropped uses none of the queue's
+        // budget.
         for _ in 0..MAX_SIZE {
             if self.incoming.len == 0 && !self.fetch_from_mmds(now) {
                 if !self.link.may_have_input() {
@@ -73,35 +77,43 @@ impl Net {
         self.incoming.len > 0
     }
 
-    /// Works only if the guest has room for the largest packet. Errors are left for the link to meet.
+    /// Reads one packet straight into the guest's buffers, and returns whether it did.
+    ///
+    /// This works only if the guest has room for the largest packet. Errors are left for the link
+    /// to meet.
     fn receive_in_place(&mut self, queue: &mut Queue) -> Result<bool, Fault> {
         let Some(device) = self.link.packet_device() else { return Ok(false) };
-        let mut batch = Batch::gather(queue, SHAPE, LARGEST_PACKET, self.most_chains(queue))?;
-        if batch.room.len() >= LARGEST_PACKET {
+        let mut batch = RxBatch::gather(queue, RX_LAYOUT, MAX_PACKET_LEN, self.max_chains(queue))?;
+        if batch.room.len() >= MAX_PACKET_LEN {
             let header = batch.room.clone_front(HEADER_LEN);
             if let Ok(len @ 1..) = batch.room.fill_from(device, Position::Stream) {
                 self.note_arrival(len);
                 return self.deliver(queue, batch, header, len).map(|()| true);
             }
         }
-        batch.give_back(queue);
+        batch.unpop(queue);
         Ok(false)
     }
 
     fn note_arrival(&mut self, len: usize) {
         self.receive_limiter.charge(len.saturating_sub(HEADER_LEN));
-        self.expects_large =
-            if len > SMALL_PACKET { PATIENCE } else { self.expects_large.saturating_sub(1) };
+        self.expects_large = if len > SMALL_PACKET {
+            LARGE_RUN_LENGTH
+        } else {
+            self.expects_large.saturating_sub(1)
+        };
     }
 
-    /// Returns false if the guest has too few buffers yet.
+    /// Copies the waiting packet to the guest, or drops it if it can never fit. Returns false if
+    /// the guest has too few buffers yet.
     fn deliver_incoming(&mut self, queue: &mut Queue) -> Result<bool, Fault> {
-        let (len, most) = (self.incoming.len, self.most_chains(queue));
-        let mut batch = Batch::gather(queue, SHAPE, len, most)?;
+        let len = self.incoming.len;
+        let max_chains = self.max_chains(queue);
+        let mut batch = RxBatch::gather(queue, RX_LAYOUT, len, max_chains)?;
         if batch.room.len() < len {
-            let can_never_fit = batch.count() == most;
+            let can_never_fit = batch.count() == max_chains;
             self.counters.rx_fails.add(can_never_fit.into());
-            batch.give_back(queue);
+            batch.unpop(queue);
             return Ok(can_never_fit);
         }
         let header = batch.room.clone_front(HEADER_LEN);
@@ -109,14 +121,15 @@ impl Net {
         self.deliver(queue, batch, header, len).map(|()| true)
     }
 
-    fn most_chains(&self, queue: &Queue) -> usize {
+    fn max_chains(&self, queue: &Queue) -> usize {
         if self.merges_buffers { queue.size() } else { 1 }
     }
 
+    /// Fills in the header's `num_buffers`, and hands the driver the chains that hold the packet.
     fn deliver(
         &self,
         queue: &mut Queue,
-        batch: Batch,
+        batch: RxBatch,
         mut header: Buffers,
         len: usize,
     ) -> Result<(), Fault> {

@@ -1,8 +1,8 @@
-//! Frames over a Unix stream socket, for a network stack in user space.
+//! A link that carries frames over a Unix stream socket, for a network stack in user space.
 //!
 //! Each frame follows its length as four big-endian bytes, as with QEMU's `stream` back end. There
-//! is no segmentation offload; a large MTU gives the same gain. The VMM listens, and the newest client is the
-//! peer. While there is none, frames are lost as on an unplugged cable.
+//! is no segmentation offload; a large MTU gives the same gain. The VMM listens, and the newest
+//! client is the peer. While there is none, frames are lost as on an unplugged cable.
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::os::fd::BorrowedFd;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_HDR_F_DATA_VALID};
 
 use super::link::Link;
-use super::{ETHERNET_HEADER_LEN, HEADER_LEN, LARGEST_FRAME, LARGEST_PACKET};
+use super::{ETHERNET_HEADER_LEN, HEADER_LEN, MAX_FRAME_LEN, MAX_PACKET_LEN};
 use crate::listener::Listener;
 use crate::poll::{Event, Poller};
 use crate::virtio::bit;
@@ -21,20 +21,21 @@ const LISTENER: u32 = 0;
 const PEER: u32 = 1;
 const PREFIX_LEN: usize = 4;
 
+/// A [`Link`] to the newest client of a listening socket.
 pub struct SocketLink {
     listener: Arc<Listener>,
     poller: Poller,
     peer: Option<Peer>,
     offloads: u64,
-    /// For the header of each packet to the guest.
+    /// The flags in the header of each packet to the guest.
     flags: u8,
 }
 
-/// Half-moved frames belong to one peer, and go with it.
+/// The connected client. Half-moved frames belong to one peer, and go with it.
 struct Peer {
     stream: UnixStream,
     readable: bool,
-    /// How much of the frame being sent has gone, its prefix included.
+    /// The number of bytes of the outgoing frame that have gone, its prefix included.
     sent: usize,
     /// The frame being received, of which `received` bytes have come, its prefix included.
     prefix: [u8; PREFIX_LEN],
@@ -43,6 +44,8 @@ struct Peer {
 }
 
 impl SocketLink {
+    /// Creates a link with no peer. `skip_checksums` offers to mark received frames as already
+    /// checked.
     pub fn new(listener: Arc<Listener>, skip_checksums: bool, poller: &Poller) -> io::Result<Self> {
         poller.watch_input(&*listener, LISTENER)?;
         let offloads = if skip_checksums { bit(VIRTIO_NET_F_GUEST_CSUM) } else { 0 };
@@ -61,7 +64,7 @@ impl Link for SocketLink {
         Ok(())
     }
 
-    fn notice(&mut self, event: Event) {
+    fn on_event(&mut self, event: Event) {
         if event.token == LISTENER {
             while let Some(stream) = self.listener.accept() {
                 self.peer =
@@ -108,8 +111,14 @@ impl Link for SocketLink {
 
 impl Peer {
     fn new(stream: UnixStream) -> Self {
-        let (prefix, packet) = ([0; PREFIX_LEN], vec![0; LARGEST_PACKET].into());
-        Self { stream, readable: true, sent: 0, prefix, packet, received: 0 }
+        Self {
+            stream,
+            readable: true,
+            sent: 0,
+            prefix: [0; PREFIX_LEN],
+            packet: vec![0; MAX_PACKET_LEN].into(),
+            received: 0,
+        }
     }
 
     /// Reads a frame to its place in `packet`, so that it need not be copied, and gives its length.
@@ -118,7 +127,7 @@ impl Peer {
             let len = u32::from_be_bytes(self.prefix) as usize;
             let room = match self.received.checked_sub(PREFIX_LEN) {
                 None => &mut self.prefix[self.received..],
-                Some(_) if !(ETHERNET_HEADER_LEN..=LARGEST_FRAME).contains(&len) => {
+                Some(_) if !(ETHERNET_HEADER_LEN..=MAX_FRAME_LEN).contains(&len) => {
                     return Err(io::Error::other(format!("the peer sent a frame of {len} bytes")));
                 }
                 Some(done) if done == len => {

@@ -1,4 +1,4 @@
-//! A TAP device, which takes virtio's offload header as it is.
+//! A link on a TAP device, which takes virtio's offload header as it is.
 
 #![allow(unsafe_code, reason = "the TUN driver's ioctls")]
 
@@ -15,10 +15,11 @@ use super::link::Link;
 use crate::poll::{Event, Poller};
 use crate::virtio::bit;
 
-/// What the guest may leave to the host.
+/// The offloads that the guest may leave to the host.
 const TRANSMIT_OFFLOADS: [u32; 4] =
     [VIRTIO_NET_F_CSUM, VIRTIO_NET_F_HOST_TSO4, VIRTIO_NET_F_HOST_TSO6, VIRTIO_NET_F_HOST_UFO];
-/// What the host may leave to the guest, and how the TUN driver is told so.
+/// The offloads that the host may leave to the guest, each with the flag that tells the TUN driver
+/// so.
 const RECEIVE_OFFLOADS: [(u32, u32); 4] = [
     (VIRTIO_NET_F_GUEST_CSUM, libc::TUN_F_CSUM),
     (VIRTIO_NET_F_GUEST_TSO4, libc::TUN_F_TSO4),
@@ -26,18 +27,20 @@ const RECEIVE_OFFLOADS: [(u32, u32); 4] = [
     (VIRTIO_NET_F_GUEST_UFO, libc::TUN_F_UFO),
 ];
 
+/// An open, non-blocking TAP device.
 pub struct Tap(File);
 
 /// The kernel's `struct ifreq`, with the flags member of its union.
 #[repr(C)]
 #[derive(Default)]
-struct Request {
+struct IfReq {
     name: [u8; libc::IFNAMSIZ],
     flags: i16,
     padding: [u8; 22],
 }
 
 impl Tap {
+    /// Attaches to the TAP device called `name`, with virtio headers on and all offloads off.
     pub fn open(name: &str) -> io::Result<Self> {
         let explained =
             |error: io::Error, fix| io::Error::other(format!("TAP {name:?}: {error}; {fix}"));
@@ -45,18 +48,23 @@ impl Tap {
             let invalid = io::ErrorKind::InvalidInput.into();
             return Err(explained(invalid, "a name has at most 15 characters"));
         }
-        let file = (File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK))
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
             .open("/dev/net/tun")
             .map_err(|error| explained(error, "/dev/net/tun must exist and be writable"))?;
 
         let flags = libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR;
-        let mut request =
-            Request { flags: flags.try_into().expect("15 bits"), ..Request::default() };
+        let mut request = IfReq { flags: flags.try_into().expect("15 bits"), ..IfReq::default() };
         request.name[..name.len()].copy_from_slice(name.as_bytes());
         // SAFETY: `request` has the size and layout of the ifreq that the kernel reads and writes.
         check(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })
             .map_err(|error| {
-                explained(error, "it must be a free TAP device that this user owns or may create")
+                explained(
+                    error,
+                    "the device must be a free TAP device that this user owns or may create",
+                )
             })?;
         let header_len = libc::c_int::try_from(HEADER_LEN).expect("twelve");
         // SAFETY: the kernel reads one int.
@@ -64,7 +72,8 @@ impl Tap {
             libc::ioctl(file.as_raw_fd(), libc::TUNSETVNETHDRSZ, &raw const header_len)
         })?;
         let tap = Self(file);
-        // An earlier user's offloads would otherwise apply to what arrives before our guest chooses.
+        // An earlier user's offloads would otherwise apply to what arrives before our guest
+        // chooses its own.
         tap.set_offloads(0)?;
         Ok(tap)
     }
@@ -81,12 +90,14 @@ fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
+/// A [`Link`] on a TAP device.
 pub struct TapLink {
     tap: Arc<Tap>,
     readable: bool,
 }
 
 impl TapLink {
+    /// Creates the link, and registers the device with `poller`.
     pub fn new(tap: Arc<Tap>, poller: &Poller) -> io::Result<Self> {
         poller.watch_input(&tap.0, 0)?;
         Ok(Self { tap, readable: false })
@@ -105,7 +116,7 @@ impl Link for TapLink {
         self.tap.set_offloads(accepted.map(|(_, flag)| flag).sum())
     }
 
-    fn notice(&mut self, event: Event) {
+    fn on_event(&mut self, event: Event) {
         self.readable |= event.readable();
     }
 
@@ -119,10 +130,13 @@ impl Link for TapLink {
 
     fn receive(&mut self, space: &mut Box<[u8]>) -> io::Result<usize> {
         // The driver reports a frame's whole length even when it had to cut it.
-        (&self.tap.0)
-            .read(space)
-            .map(|len| len.min(space.len()))
-            .inspect_err(|_| self.readable = false)
+        match (&self.tap.0).read(space) {
+            Ok(len) => Ok(len.min(space.len())),
+            Err(error) => {
+                self.readable = false;
+                Err(error)
+            }
+        }
     }
 
     fn send(&mut self, packet: &[u8]) -> io::Result<()> {

@@ -1,3 +1,5 @@
+//! Tests of the network device, with a simulated driver and a socket link.
+
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -22,7 +24,7 @@ impl Guest {
     fn new(config: Nic) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let config = Nic { uds_path: Some(folder.path().join("nic")), ..config };
-        let port = Port::open(&config).unwrap();
+        let port = NetBackend::open(&config).unwrap();
         let driver = Driver::attach(|_, poller| {
             Net::new(&config, port.link(&config, poller).unwrap(), None).unwrap()
         });
@@ -42,7 +44,9 @@ impl Guest {
     }
 
     fn offer_buffers(&mut self, count: usize, len: usize) {
-        (0..count).for_each(|_| self.driver.offer(RX, &[], &[len]));
+        for _ in 0..count {
+            self.driver.offer(RX, &[], &[len]);
+        }
     }
 
     fn receive(&mut self) -> Option<Vec<u8>> {
@@ -103,13 +107,13 @@ fn frames_of_impossible_sizes_are_dropped() {
     let mut peer = guest.plug_in();
     guest.driver.offer(TX, &[&[0; HEADER_LEN - 1]], &[]);
     for len in
-        [0, ETHERNET_HEADER_LEN - 1, LARGEST_FRAME + 1, 4 << 20, ETHERNET_HEADER_LEN, LARGEST_FRAME]
+        [0, ETHERNET_HEADER_LEN - 1, MAX_FRAME_LEN + 1, 4 << 20, ETHERNET_HEADER_LEN, MAX_FRAME_LEN]
     {
         guest.send(&pattern(len));
     }
     assert_eq!(
         [(); 2].map(|()| read_frame(&mut peer)),
-        [ETHERNET_HEADER_LEN, LARGEST_FRAME].map(pattern)
+        [ETHERNET_HEADER_LEN, MAX_FRAME_LEN].map(pattern)
     );
     assert_eq!(guest.counters().tx_malformed_frames.get(), 5);
 }
@@ -143,8 +147,10 @@ fn a_peer_may_leave_in_the_middle_of_a_frame_and_come_back() {
 
     let mut first = guest.plug_in();
     first.write_all(&[&framed(&[2; 60]), &framed(&[3; 60])[..30]].concat()).unwrap();
-    // More than the socket holds, so one is left half sent.
-    (0..20).for_each(|_| guest.send(&[4; 60_000]));
+    // These frames are more than the socket holds, so one is left half sent.
+    for _ in 0..20 {
+        guest.send(&[4; 60_000]);
+    }
     drop(first);
     assert_eq!([guest.receive(), guest.receive()], [Some(vec![2; 60]), None]);
     assert_eq!(std::iter::from_fn(|| guest.driver.collect(TX)).count(), 21);
@@ -152,7 +158,8 @@ fn a_peer_may_leave_in_the_middle_of_a_frame_and_come_back() {
     let mut second = guest.plug_in();
     second.write_all(&framed(&[5; 60])).unwrap();
     guest.send(&[6; 60]);
-    assert_eq!((guest.receive(), read_frame(&mut second)), (Some(vec![5; 60]), vec![6; 60]));
+    assert_eq!(guest.receive(), Some(vec![5; 60]));
+    assert_eq!(read_frame(&mut second), [6; 60]);
 }
 
 #[test]
@@ -208,7 +215,7 @@ fn hostile_rings_are_survived() {
         let mut fresh = UnixStream::connect(folder.path().join("nic")).unwrap();
         fresh.write_all(&framed(&[9; 60])).unwrap();
         assert_eq!(driver.request(RX, &[], &[100])[HEADER_LEN..], [9; 60]);
-        // Leaves the next case a frame to deliver.
+        // This leaves the next case a frame to deliver.
         fresh.write_all(&framed(&[8; 300])).unwrap();
         driver.settle();
         peer.replace(Some(fresh));
@@ -221,7 +228,7 @@ proptest! {
     /// Each side first fills everything on the way, and only then does the other start to read.
     #[test]
     fn frames_survive_full_buffers_on_both_sides(
-        lens in prop::collection::vec(prop_oneof![14usize..1500, 14..=LARGEST_FRAME], 1..100),
+        lens in prop::collection::vec(prop_oneof![14usize..1500, 14..=MAX_FRAME_LEN], 1..100),
         buffer_len in 1024usize..8192,
     ) {
         let frames: Vec<_> = lens.into_iter().map(pattern).collect();
@@ -229,9 +236,13 @@ proptest! {
         let mut guest = Guest::new(Nic::default());
         let mut peer = guest.plug_in();
         peer.set_nonblocking(true).unwrap();
-        frames.iter().for_each(|frame| guest.send(frame));
+        for frame in &frames {
+            guest.send(frame);
+        }
 
-        let (mut written, mut at_peer, mut at_guest) = (0, Vec::new(), Vec::new());
+        let mut written = 0;
+        let mut at_peer = Vec::new();
+        let mut at_guest = Vec::new();
         for _ in 0..200 {
             written += peer.write(&stream[written..]).unwrap_or(0);
             guest.driver.settle();
@@ -239,6 +250,7 @@ proptest! {
             at_guest.extend(std::iter::from_fn(|| guest.receive()));
             let _ = peer.read_to_end(&mut at_peer);
         }
-        prop_assert!(at_guest == frames && at_peer == stream);
+        prop_assert!(at_guest == frames);
+        prop_assert!(at_peer == stream);
     }
 }

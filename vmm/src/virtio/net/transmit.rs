@@ -1,9 +1,10 @@
-//! Frames from the guest.
+//! The transmit path of virtio-net, which passes the guest's frames to the link or the metadata
+//! service.
 
 use std::io;
 use std::time::Instant;
 
-use super::{ETHERNET_HEADER_LEN, HEADER_LEN, LARGEST_PACKET, Net, SMALL_PACKET};
+use super::{ETHERNET_HEADER_LEN, HEADER_LEN, MAX_PACKET_LEN, Net, SMALL_PACKET};
 use crate::report::NetCounters;
 use crate::virtio::buffers::Position;
 use crate::virtio::{Buffers, Fault, Queue};
@@ -11,6 +12,8 @@ use crate::virtio::{Buffers, Fault, Queue};
 const HEADERS_LEN: usize = HEADER_LEN + ETHERNET_HEADER_LEN;
 
 impl Net {
+    /// Sends frames until the queue is empty or the link is full. Returns when to try again without
+    /// an event.
     pub(super) fn transmit(
         &mut self,
         queue: &mut Queue,
@@ -23,7 +26,7 @@ impl Net {
             }
             let Some(chain) = queue.pop()? else { break };
             self.take(chain.readable, now)?;
-            queue.complete(chain.head, 0);
+            queue.add_used(chain.head, 0);
         }
         Ok(None)
     }
@@ -31,7 +34,7 @@ impl Net {
     /// Sends a packet, or leaves it in `outgoing`.
     fn take(&mut self, mut packet: Buffers, now: Instant) -> Result<(), Fault> {
         let len = packet.len();
-        if !(HEADERS_LEN..=LARGEST_PACKET).contains(&len) {
+        if !(HEADERS_LEN..=MAX_PACKET_LEN).contains(&len) {
             self.counters.tx_malformed_frames.increment();
             return Ok(());
         }
@@ -74,7 +77,7 @@ impl Net {
 }
 
 fn count(counters: &NetCounters, sent: io::Result<usize>) {
-    // One that fails is lost, as on a cable that is unplugged.
+    // A packet that fails is lost, as on a cable that is unplugged.
     let Ok(len) = sent else { return counters.tap_write_fails.increment() };
     counters.tx_count.increment();
     counters.tx_packets_count.increment();

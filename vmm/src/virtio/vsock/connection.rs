@@ -1,4 +1,5 @@
-//! One stream between a guest's socket and a host's: credit, buffering and half-closes.
+//! One vsock stream between a guest's socket and a host's, with its credit, buffering and
+//! half-closes. The muxer owns these.
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Write};
@@ -16,10 +17,13 @@ use crate::report::COUNTERS;
 use crate::virtio::Buffers;
 use crate::virtio::buffers::Position;
 
-/// The most that a guest may send ahead of the host's reading, and so the most that is buffered.
+/// The most bytes that a guest may send ahead of the host's reading, and so the most that is
+/// buffered.
 pub const WINDOW: u32 = 256 << 10;
-pub const LARGEST_PAYLOAD: u32 = 64 << 10;
+/// The most bytes that are read from the host's socket at once.
+pub const MAX_PAYLOAD_LEN: u32 = 64 << 10;
 
+/// The pair of ports that names a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ports {
     pub host: u32,
@@ -28,17 +32,20 @@ pub struct Ports {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
-    /// The host asked, and the guest has not been told.
-    OweRequest,
+    /// The host has asked to connect, and the guest has not been told.
+    SendRequest,
+    /// The guest has been asked, and has not answered.
     AwaitResponse,
-    /// The guest asked, and has not been answered.
-    OweResponse,
+    /// The guest has asked to connect, and has not been answered.
+    SendResponse,
     Open,
-    OweReset,
-    /// The guest is done with it. What it sent may still be on its way to the host.
-    Over,
+    /// The connection has ended, and the guest has not been sent its reset.
+    SendReset,
+    /// The guest is done with the connection. What it sent may still be on its way to the host.
+    Closed,
 }
 
+/// A connection's state, with the host's socket.
 pub struct Connection {
     pub ports: Ports,
     stream: UnixStream,
@@ -46,37 +53,44 @@ pub struct Connection {
     readable: bool,
     writable: bool,
 
-    /// Shutdown flags: the guest's, the host's, and those of the host's that the guest knows.
-    guest_shut: u32,
-    host_shut: u32,
-    host_shut_told: u32,
+    /// The shutdown flags that the guest has sent.
+    guest_shutdown: u32,
+    /// The shutdown flags that describe the host's socket.
+    host_shutdown: u32,
+    /// The part of `host_shutdown` that the guest has been told of.
+    host_shutdown_reported: u32,
 
-    /// Guest to host: bytes that the socket had no room for, and the count of those that it took.
+    /// The guest's bytes that the host's socket had no room for.
     backlog: VecDeque<u8>,
+    /// The count of the guest's bytes that the socket has taken, which is our `fwd_cnt`.
     forwarded: u32,
-    forwarded_told: u32,
+    /// The value of `forwarded` that the guest was last told.
+    forwarded_reported: u32,
     credit_requested: bool,
 
-    /// Host to guest.
+    /// The count of bytes sent to the guest.
     sent: u32,
+    /// The guest's latest `buf_alloc`.
     guest_window: u32,
+    /// The guest's latest `fwd_cnt`.
     guest_forwarded: u32,
 }
 
 impl Connection {
+    /// Creates a connection that a host client has asked for.
     pub fn from_host(stream: UnixStream, ports: Ports) -> Self {
         Self {
             ports,
             stream,
-            phase: Phase::OweRequest,
+            phase: Phase::SendRequest,
             readable: true,
             writable: true,
-            guest_shut: 0,
-            host_shut: 0,
-            host_shut_told: 0,
+            guest_shutdown: 0,
+            host_shutdown: 0,
+            host_shutdown_reported: 0,
             backlog: VecDeque::new(),
             forwarded: 0,
-            forwarded_told: 0,
+            forwarded_reported: 0,
             credit_requested: false,
             sent: 0,
             guest_window: 0,
@@ -84,40 +98,45 @@ impl Connection {
         }
     }
 
+    /// Creates a connection that the guest has asked for with `request`.
     pub fn from_guest(stream: UnixStream, ports: Ports, request: &Header) -> Self {
         Self {
-            phase: Phase::OweResponse,
+            phase: Phase::SendResponse,
             guest_window: request.buf_alloc,
             guest_forwarded: request.fwd_cnt,
             ..Self::from_host(stream, ports)
         }
     }
 
+    /// Returns whether the guest has yet to accept the connection.
     pub fn is_awaiting_guest(&self) -> bool {
-        matches!(self.phase, Phase::OweRequest | Phase::AwaitResponse)
+        matches!(self.phase, Phase::SendRequest | Phase::AwaitResponse)
     }
 
-    /// Whether its ports are free for another connection.
-    pub fn is_over_for_guest(&self) -> bool {
-        self.phase == Phase::Over
+    /// Returns whether the guest is done with the connection, so that its ports are free for
+    /// another.
+    pub fn is_closed_for_guest(&self) -> bool {
+        self.phase == Phase::Closed
     }
 
+    /// Returns whether both sides are done, so that the connection can be dropped.
     pub fn is_finished(&self) -> bool {
-        self.is_over_for_guest() && self.backlog.is_empty()
+        self.is_closed_for_guest() && self.backlog.is_empty()
     }
 
-    /// Ends the connection without another word to the guest.
+    /// Ends the connection without another packet to the guest.
     pub fn abandon(&mut self) {
-        self.phase = Phase::Over;
+        self.phase = Phase::Closed;
     }
 
-    pub fn notice(&mut self, event: Event) {
+    /// Records an event on the host's socket, and writes what waited for room in it.
+    pub fn on_event(&mut self, event: Event) {
         self.readable |= event.readable();
         self.writable |= event.writable();
         self.flush();
         // A hang-up is also what our own shutdown and the host's half-close add up to.
-        if event.peer_closed() && self.guest_shut & WONT_SEND == 0 {
-            self.lose_reader();
+        if event.peer_closed() && self.guest_shutdown & SHUTDOWN_SEND == 0 {
+            self.close_host_reader();
         }
     }
 
@@ -130,43 +149,47 @@ impl Connection {
             (Phase::AwaitResponse, RESPONSE) => {
                 self.phase = Phase::Open;
                 // The socket is empty, so this goes out whole or the client has gone.
-                if self.stream.write_all(host::acceptance(self.ports.host).as_bytes()).is_err() {
-                    self.lose_reader();
+                if self.stream.write_all(host::ok_line(self.ports.host).as_bytes()).is_err() {
+                    self.close_host_reader();
                 }
             }
-            (Phase::Open, DATA) if self.guest_shut & WONT_SEND == 0 => self.forward(payload),
-            (Phase::Open, SHUTDOWN) => self.shut_down(header.flags & CLOSED),
+            (Phase::Open, DATA) if self.guest_shutdown & SHUTDOWN_SEND == 0 => {
+                self.forward(payload)
+            }
+            (Phase::Open, SHUTDOWN) => self.shut_down(header.flags & SHUTDOWN_BOTH),
             (Phase::Open, CREDIT_REQUEST) => self.credit_requested = true,
-            (Phase::Open, CREDIT_UPDATE) | (Phase::OweReset, _) => {}
+            (Phase::Open, CREDIT_UPDATE) | (Phase::SendReset, _) => {}
             _ => self.kill(),
         }
     }
 
+    /// Resets a connection whose guest has broken the protocol.
     fn kill(&mut self) {
         COUNTERS.vsock.conns_killed.increment();
-        self.phase = Phase::OweReset;
+        self.phase = Phase::SendReset;
     }
 
     fn shut_down(&mut self, flags: u32) {
-        self.guest_shut |= flags;
-        if flags & WONT_RECEIVE != 0 {
+        self.guest_shutdown |= flags;
+        if flags & SHUTDOWN_RECEIVE != 0 {
             let _ = self.stream.shutdown(Shutdown::Read);
         }
-        if self.guest_shut == CLOSED {
-            self.phase = Phase::OweReset;
+        if self.guest_shutdown == SHUTDOWN_BOTH {
+            self.phase = Phase::SendReset;
         }
         self.flush();
     }
 
+    /// Writes the guest's data to the host's socket, and buffers what does not fit.
     fn forward(&mut self, mut payload: Buffers) {
         if self.backlog.len() + payload.len() > to_usize(WINDOW.into()) {
             return self.kill();
         }
         if self.backlog.is_empty() && self.writable && !payload.is_empty() {
             let result = payload.drain_to(self.stream.as_fd(), Position::Stream);
-            self.account(result);
+            self.record_write(result);
         }
-        if self.host_shut & WONT_RECEIVE == 0 && !payload.is_empty() {
+        if self.host_shutdown & SHUTDOWN_RECEIVE == 0 && !payload.is_empty() {
             let mut rest = vec![0; payload.len()];
             payload.read(&mut rest).expect("sized to fit");
             self.backlog.extend(&rest);
@@ -174,22 +197,27 @@ impl Connection {
         }
     }
 
+    /// Writes buffered data to the host's socket. Passes on the guest's half-close once none is
+    /// left.
     fn flush(&mut self) {
         while self.writable && !self.backlog.is_empty() {
             let result = self.stream.write(self.backlog.as_slices().0);
             self.backlog.drain(..*result.as_ref().unwrap_or(&0));
-            self.account(result);
+            self.record_write(result);
         }
         if self.backlog.is_empty() {
             self.backlog.shrink_to_fit();
-            if self.guest_shut & WONT_SEND != 0 && self.host_shut & WONT_RECEIVE == 0 {
+            if self.guest_shutdown & SHUTDOWN_SEND != 0
+                && self.host_shutdown & SHUTDOWN_RECEIVE == 0
+            {
                 let _ = self.stream.shutdown(Shutdown::Write);
-                self.host_shut |= WONT_RECEIVE;
+                self.host_shutdown |= SHUTDOWN_RECEIVE;
             }
         }
     }
 
-    fn account(&mut self, written: std::io::Result<usize>) {
+    /// Records the outcome of a write to the host's socket.
+    fn record_write(&mut self, written: std::io::Result<usize>) {
         match written {
             Ok(len) => {
                 COUNTERS.vsock.tx_bytes_count.add(len);
@@ -199,64 +227,74 @@ impl Connection {
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.writable = false,
             Err(_) => {
                 COUNTERS.vsock.tx_write_fails.increment();
-                self.lose_reader();
+                self.close_host_reader();
             }
         }
     }
 
-    /// The host will read no more. What it has already written is still delivered.
-    fn lose_reader(&mut self) {
-        self.host_shut |= WONT_RECEIVE;
+    /// Records that the host will read no more. What it has already written is still delivered.
+    fn close_host_reader(&mut self) {
+        self.host_shutdown |= SHUTDOWN_RECEIVE;
         self.backlog = VecDeque::new();
     }
 
+    /// Returns the number of bytes that the guest has room for.
     fn credit(&self) -> u32 {
         self.guest_window.saturating_sub(self.sent.wrapping_sub(self.guest_forwarded))
     }
 
     fn may_read(&self) -> bool {
-        let open = self.host_shut & WONT_SEND == 0 && self.guest_shut & WONT_RECEIVE == 0;
+        let open =
+            self.host_shutdown & SHUTDOWN_SEND == 0 && self.guest_shutdown & SHUTDOWN_RECEIVE == 0;
         open && self.readable && self.credit() > 0
     }
 
-    fn owes_credit(&self) -> bool {
+    /// Returns whether the guest should be sent a credit update.
+    fn needs_credit_update(&self) -> bool {
         // Linux keeps no more in flight than its own window, if that is the smaller.
         let threshold = (WINDOW.min(self.guest_window) / 2).max(1);
-        self.credit_requested || self.forwarded.wrapping_sub(self.forwarded_told) >= threshold
+        self.credit_requested || self.forwarded.wrapping_sub(self.forwarded_reported) >= threshold
     }
 
-    /// Whether `next_packet` may have something.
-    pub fn has_news(&self) -> bool {
+    /// Returns whether `next_packet` may have something.
+    pub fn has_pending_rx(&self) -> bool {
         match self.phase {
-            Phase::OweRequest | Phase::OweResponse | Phase::OweReset => true,
-            Phase::AwaitResponse | Phase::Over => false,
+            Phase::SendRequest | Phase::SendResponse | Phase::SendReset => true,
+            Phase::AwaitResponse | Phase::Closed => false,
             Phase::Open => {
-                self.may_read() || self.host_shut != self.host_shut_told || self.owes_credit()
+                self.may_read()
+                    || self.host_shutdown != self.host_shutdown_reported
+                    || self.needs_credit_update()
             }
         }
     }
 
-    /// The next packet for the guest, with its payload already in `room`, which is not empty.
+    /// Returns the header of the next packet for the guest, and reads its payload into `room`,
+    /// which must not be empty.
     pub fn next_packet(&mut self, room: &mut Buffers) -> Option<Header> {
         let only = |op| Header { op, ..Header::default() };
         let (phase, header) = match self.phase {
-            Phase::OweRequest => (Phase::AwaitResponse, only(REQUEST)),
-            Phase::OweResponse => (Phase::Open, only(RESPONSE)),
-            Phase::OweReset => (Phase::Over, only(RESET)),
-            Phase::AwaitResponse | Phase::Over => return None,
+            Phase::SendRequest => (Phase::AwaitResponse, only(REQUEST)),
+            Phase::SendResponse => (Phase::Open, only(RESPONSE)),
+            Phase::SendReset => (Phase::Closed, only(RESET)),
+            Phase::AwaitResponse | Phase::Closed => return None,
             Phase::Open => match self.read(room) {
                 Some(len) => (Phase::Open, Header { len, ..only(DATA) }),
-                None if self.host_shut != self.host_shut_told => {
-                    self.host_shut_told = self.host_shut;
-                    let phase = if self.host_shut == CLOSED { Phase::Over } else { Phase::Open };
-                    (phase, Header { flags: self.host_shut, ..only(SHUTDOWN) })
+                None if self.host_shutdown != self.host_shutdown_reported => {
+                    self.host_shutdown_reported = self.host_shutdown;
+                    let phase = if self.host_shutdown == SHUTDOWN_BOTH {
+                        Phase::Closed
+                    } else {
+                        Phase::Open
+                    };
+                    (phase, Header { flags: self.host_shutdown, ..only(SHUTDOWN) })
                 }
-                None if self.owes_credit() => (Phase::Open, only(CREDIT_UPDATE)),
+                None if self.needs_credit_update() => (Phase::Open, only(CREDIT_UPDATE)),
                 None => return None,
             },
         };
         self.phase = phase;
-        self.forwarded_told = self.forwarded;
+        self.forwarded_reported = self.forwarded;
         self.credit_requested = false;
         Some(Header {
             src_port: self.ports.host,
@@ -272,9 +310,9 @@ impl Connection {
         if !self.may_read() {
             return None;
         }
-        room.truncate(to_usize(self.credit().min(LARGEST_PAYLOAD).into()));
+        room.truncate(to_usize(self.credit().min(MAX_PAYLOAD_LEN).into()));
         match room.fill_from(self.stream.as_fd(), Position::Stream) {
-            Ok(0) => self.host_shut |= WONT_SEND,
+            Ok(0) => self.host_shutdown |= SHUTDOWN_SEND,
             Ok(len) => {
                 COUNTERS.vsock.rx_bytes_count.add(len);
                 let len = u32::try_from(len).expect("within the credit");
@@ -284,8 +322,8 @@ impl Connection {
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
             Err(_) => {
                 COUNTERS.vsock.rx_read_fails.increment();
-                self.host_shut |= WONT_SEND;
-                self.lose_reader();
+                self.host_shutdown |= SHUTDOWN_SEND;
+                self.close_host_reader();
             }
         }
         None

@@ -1,12 +1,12 @@
 //! virtio-vsock (virtio 1.2, section 5.10), joined to Unix sockets on the host.
 
 mod connection;
-mod farewell;
 mod host;
+mod muxer;
 pub mod packet;
-mod switchboard;
 #[cfg(test)]
 mod tests;
+mod transport_reset;
 
 use std::io;
 use std::sync::Arc;
@@ -15,72 +15,76 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
-use self::connection::{LARGEST_PAYLOAD, Ports};
-use self::farewell::Farewell;
+use self::connection::{MAX_PAYLOAD_LEN, Ports};
+use self::muxer::Muxer;
 use self::packet::{HEADER_LEN, Header};
-use self::switchboard::Switchboard;
-use super::batch::{Batch, Shape};
-use super::{Device, Fault, MISSING_QUEUE, Queue, Tally};
+use self::transport_reset::TransportReset;
+use super::batch::{ChainLayout, RxBatch};
+use super::{Device, Fault, Queue, TransportCounters};
 use crate::config::Invalid;
 use crate::listener::Listener;
 use crate::memory::to_usize;
 use crate::poll::{Event, Poller};
 use crate::report::COUNTERS;
 
+/// The vsock device, which moves packets between the guest's queues and the muxer.
 pub struct Vsock {
     guest_cid: u64,
-    switchboard: Switchboard,
-    farewell: Farewell,
+    muxer: Muxer,
+    transport_reset: TransportReset,
 }
 
-/// Connections are not saved, only their names: their host ends cannot follow.
+/// The vsock device's part of a snapshot. Connections are not saved, only their ports, because
+/// their host ends cannot follow.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct State {
     next_host_port: u32,
     lost: Vec<Ports>,
-    farewell: Farewell,
+    #[serde(rename = "farewell")]
+    transport_reset: TransportReset,
 }
 
 impl Vsock {
+    /// Creates the device, which accepts host clients on `listener`.
     pub fn new(guest_cid: u32, listener: Arc<Listener>, poller: &Poller) -> io::Result<Self> {
         Ok(Self {
             guest_cid: guest_cid.into(),
-            switchboard: Switchboard::new(listener, poller)?,
-            farewell: Farewell::Done,
+            muxer: Muxer::new(listener, poller)?,
+            transport_reset: TransportReset::Idle,
         })
     }
 
-    fn take_from_guest(&mut self, queue: &mut Queue) -> Result<(), Fault> {
+    fn process_tx(&mut self, queue: &mut Queue) -> Result<(), Fault> {
         while let Some(mut chain) = queue.pop()? {
             let header = Header::read(&mut chain.readable)?;
             let payload = chain.readable.split_front(to_usize(header.len.into()))?;
             COUNTERS.vsock.tx_packets_count.increment();
             if header.src_cid == self.guest_cid {
-                self.switchboard.route(&header, payload);
+                self.muxer.route(&header, payload);
             }
-            queue.complete(chain.head, 0);
+            queue.add_used(chain.head, 0);
         }
         Ok(())
     }
 
-    fn give_to_guest(&mut self, queue: &mut Queue) -> Result<(), Fault> {
-        const SHAPE: Shape = Shape { header_len: HEADER_LEN, least_capacity: 1 };
+    fn process_rx(&mut self, queue: &mut Queue) -> Result<(), Fault> {
+        const RX_LAYOUT: ChainLayout = ChainLayout { header_len: HEADER_LEN, min_capacity: 1 };
         // Linux offers 4 KiB at a time. Once a read has filled that, the next ones get more.
         let mut wanted = 1;
-        while self.switchboard.has_news() {
-            let mut batch = Batch::gather(queue, SHAPE, wanted, queue.size())?;
-            let room = batch.room.len().min(to_usize(LARGEST_PAYLOAD.into()));
+        while self.muxer.has_pending_rx() {
+            let mut batch = RxBatch::gather(queue, RX_LAYOUT, wanted, queue.size())?;
+            let room = batch.room.len().min(to_usize(MAX_PAYLOAD_LEN.into()));
             if room == 0 {
                 break;
             }
-            let Some(header) = self.switchboard.next_packet(&mut batch.room) else {
-                batch.give_back(queue);
+            let Some(header) = self.muxer.next_packet(&mut batch.room) else {
+                batch.unpop(queue);
                 wanted = 1;
                 continue;
             };
             let len = to_usize(header.len.into());
-            wanted = if len == room { to_usize(LARGEST_PAYLOAD.into()) } else { 1 };
+            wanted = if len == room { to_usize(MAX_PAYLOAD_LEN.into()) } else { 1 };
             batch.deliver(queue, len, |header_room, share| {
                 let len = u32::try_from(share).expect("a part of `header.len`");
                 let header = Header { dst_cid: self.guest_cid, len, ..header };
@@ -109,41 +113,47 @@ impl Device for Vsock {
         self.guest_cid.to_le_bytes().into()
     }
 
-    fn notice(&mut self, event: Event) {
-        self.switchboard.notice(event);
+    fn on_event(&mut self, event: Event) {
+        self.muxer.on_event(event);
     }
 
     fn serve(&mut self, queues: &mut [Queue], now: Instant) -> Result<Option<Instant>, Fault> {
-        let [receive, transmit, events] = queues else { return Err(MISSING_QUEUE) };
-        self.take_from_guest(transmit)?;
-        let deadline = self.switchboard.answer_host(now);
-        if self.farewell.advance(events)? {
-            self.give_to_guest(receive)?;
+        let [receive, transmit, events] = queues else { return Err(Fault::MissingQueue) };
+        self.process_tx(transmit)?;
+        let deadline = self.muxer.serve_host_clients(now);
+        if self.transport_reset.advance(events)? {
+            self.process_rx(receive)?;
         }
         Ok(deadline)
     }
 
     fn reset(&mut self) {
-        self.switchboard.hang_up();
-        self.farewell = Farewell::Done;
+        self.muxer.close_all();
+        self.transport_reset = TransportReset::Idle;
     }
 
     fn save(&self) -> State {
-        let (next_host_port, lost) = self.switchboard.save();
-        State { next_host_port, lost, farewell: self.farewell }
+        let (next_host_port, lost) = self.muxer.save();
+        State { next_host_port, lost, transport_reset: self.transport_reset }
     }
 
     /// The event fails the guest's open sockets, and a reset for each ends those still connecting.
     /// A guest with neither is spared the round trip.
-    fn restore(&mut self, State { next_host_port, lost, farewell }: State) -> Result<(), Invalid> {
-        self.switchboard.restore(next_host_port, &lost);
-        self.farewell =
-            if farewell == Farewell::Done && !lost.is_empty() { Farewell::Owed } else { farewell };
+    fn restore(
+        &mut self,
+        State { next_host_port, lost, transport_reset }: State,
+    ) -> Result<(), Invalid> {
+        self.muxer.restore(next_host_port, &lost);
+        self.transport_reset = if transport_reset == TransportReset::Idle && !lost.is_empty() {
+            TransportReset::Pending
+        } else {
+            transport_reset
+        };
         Ok(())
     }
 
-    fn tally(&self) -> Tally<'_> {
-        Tally {
+    fn transport_counters(&self) -> TransportCounters<'_> {
+        TransportCounters {
             kicks: Some(&COUNTERS.vsock.tx_queue_event_count),
             failed_activations: &COUNTERS.vsock.activate_fails,
             faults: &COUNTERS.vsock.tx_queue_event_fails,

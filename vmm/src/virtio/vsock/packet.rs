@@ -2,23 +2,36 @@
 
 use crate::virtio::{Buffers, Fault};
 
+/// The size of a header, in bytes.
 pub const HEADER_LEN: usize = 44;
+/// The context id by which a guest addresses its host.
 pub const HOST_CID: u64 = 2;
+/// The socket type of a stream (`VIRTIO_VSOCK_TYPE_STREAM`), the only one that is supported.
 pub const STREAM: u16 = 1;
 
+/// The operation that asks to connect (`VIRTIO_VSOCK_OP_REQUEST`).
 pub const REQUEST: u16 = 1;
+/// The operation that accepts a connection.
 pub const RESPONSE: u16 = 2;
+/// The operation that refuses or ends a connection (`VIRTIO_VSOCK_OP_RST`).
 pub const RESET: u16 = 3;
+/// The operation that closes one or both directions.
 pub const SHUTDOWN: u16 = 4;
+/// The operation that carries a payload (`VIRTIO_VSOCK_OP_RW`).
 pub const DATA: u16 = 5;
+/// The operation that only reports `buf_alloc` and `fwd_cnt`.
 pub const CREDIT_UPDATE: u16 = 6;
+/// The operation that asks for a credit update.
 pub const CREDIT_REQUEST: u16 = 7;
 
-/// Flags of `SHUTDOWN`, from the side of its sender.
-pub const WONT_RECEIVE: u32 = 1;
-pub const WONT_SEND: u32 = 2;
-pub const CLOSED: u32 = WONT_RECEIVE | WONT_SEND;
+/// The flag of `SHUTDOWN` that says that its sender will receive no more.
+pub const SHUTDOWN_RECEIVE: u32 = 1;
+/// The flag of `SHUTDOWN` that says that its sender will send no more.
+pub const SHUTDOWN_SEND: u32 = 2;
+/// Both flags of `SHUTDOWN`, which close the connection.
+pub const SHUTDOWN_BOTH: u32 = SHUTDOWN_RECEIVE | SHUTDOWN_SEND;
 
+/// The specification's `struct virtio_vsock_hdr`, whose `type` is `kind` here.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     pub src_cid: u64,
@@ -29,17 +42,19 @@ pub struct Header {
     pub kind: u16,
     pub op: u16,
     pub flags: u32,
-    /// The sender's receive buffer.
+    /// The size of the sender's receive buffer.
     pub buf_alloc: u32,
-    /// The bytes that have ever left that buffer, modulo 2^32.
+    /// The count of bytes that have ever left that buffer, modulo 2^32.
     pub fwd_cnt: u32,
 }
 
 impl Header {
+    /// Reads a header from the start of a guest's packet.
     pub fn read(from: &mut Buffers) -> Result<Self, Fault> {
         from.read_array().map(|bytes| Self::from_bytes(&bytes))
     }
 
+    /// Decodes a header.
     pub fn from_bytes(bytes: &[u8; HEADER_LEN]) -> Self {
         fn field<const N: usize>(bytes: &[u8; HEADER_LEN], offset: usize) -> [u8; N] {
             std::array::from_fn(|index| bytes[offset + index])
@@ -58,6 +73,7 @@ impl Header {
         }
     }
 
+    /// Encodes the header.
     pub fn to_bytes(self) -> [u8; HEADER_LEN] {
         let mut bytes = [0; HEADER_LEN];
         bytes[0..8].copy_from_slice(&self.src_cid.to_le_bytes());
@@ -73,8 +89,8 @@ impl Header {
         bytes
     }
 
-    /// The packet that tells this one's sender that there is no such connection.
-    pub fn refusal(self) -> Self {
+    /// Returns the reset that tells this packet's sender that there is no such connection.
+    pub fn reset_reply(self) -> Self {
         Self {
             src_cid: self.dst_cid,
             dst_cid: self.src_cid,

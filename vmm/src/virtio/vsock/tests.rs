@@ -1,3 +1,5 @@
+//! Tests of the vsock device, with a simulated driver and real Unix sockets.
+
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -8,8 +10,8 @@ use proptest::prelude::*;
 use tempfile::TempDir;
 
 use super::connection::WINDOW;
+use super::muxer::{CONNECT_TIMEOUT, MAX_CONNECTIONS};
 use super::packet::*;
-use super::switchboard::{CONNECT_TIMEOUT, MAX_CONNECTIONS};
 use super::*;
 use crate::testing::{pattern, seeded};
 use crate::virtio::testing::{Driver, hostile};
@@ -28,10 +30,9 @@ struct Guest {
 type Socket = Header;
 
 fn socket(src_port: u32, dst_port: u32) -> Socket {
-    let (src_cid, dst_cid) = (CID.into(), HOST_CID);
     Header {
-        src_cid,
-        dst_cid,
+        src_cid: CID.into(),
+        dst_cid: HOST_CID,
         src_port,
         dst_port,
         kind: STREAM,
@@ -82,14 +83,14 @@ impl Guest {
         Some((header, payload.into()))
     }
 
-    /// The operation and flags of every packet that is waiting.
-    fn news(&mut self) -> Vec<(u16, u32)> {
+    /// Returns the operation and flags of every packet that is waiting.
+    fn pending_ops(&mut self) -> Vec<(u16, u32)> {
         std::iter::from_fn(|| self.receive()).map(|(header, _)| (header.op, header.flags)).collect()
     }
 
-    fn call(&self, greeting: &[u8]) -> UnixStream {
+    fn call(&self, line: &[u8]) -> UnixStream {
         let mut host = UnixStream::connect(self.path("")).unwrap();
-        host.write_all(greeting).unwrap();
+        host.write_all(line).unwrap();
         host.set_nonblocking(true).unwrap();
         host
     }
@@ -110,7 +111,7 @@ impl Guest {
     }
 }
 
-/// What can be read now, and whether the end came after it.
+/// Returns what can be read now, and whether the end came after it.
 fn drain(host: &mut UnixStream) -> (Vec<u8>, bool) {
     let mut bytes = Vec::new();
     let ended =
@@ -119,10 +120,10 @@ fn drain(host: &mut UnixStream) -> (Vec<u8>, bool) {
 }
 
 #[test]
-fn the_greeting_may_come_in_pieces_and_what_follows_it_is_data() {
+fn the_connect_line_may_come_in_pieces_and_what_follows_it_is_data() {
     let mut guest = Guest::new();
     let mut host = guest.call(b"conn");
-    assert_eq!(guest.news(), []);
+    assert_eq!(guest.pending_ops(), []);
     host.write_all(b"ect 52\r\nearly").unwrap();
     let socket = guest.accept(&mut host);
     assert_eq!((socket.src_port, socket.dst_port), (52, 1 << 30));
@@ -131,52 +132,74 @@ fn the_greeting_may_come_in_pieces_and_what_follows_it_is_data() {
 }
 
 #[test]
-fn a_bad_greeting_is_hung_up_on() {
+fn a_bad_connect_line_is_hung_up_on() {
     let mut guest = Guest::new();
-    for greeting in
+    for line in
         [&b"GET / HTTP/1.1\n"[..], b"CONNECT\n", b"CONNECT 4294967296\n", b"\xff 1\n", &[b' '; 32]]
     {
-        let mut host = guest.call(greeting);
-        assert_eq!((guest.news(), drain(&mut host)), (vec![], (vec![], true)));
+        let mut host = guest.call(line);
+        assert_eq!(guest.pending_ops(), []);
+        assert_eq!(drain(&mut host), (vec![], true));
     }
+}
+
+#[test]
+fn a_client_that_stops_inside_its_connect_line_is_hung_up_on() {
+    let mut guest = Guest::new();
     let mut unfinished = guest.call(b"CONNECT 1");
     unfinished.shutdown(Shutdown::Write).unwrap();
-    assert_eq!((guest.news(), drain(&mut unfinished)), (vec![], (vec![], true)));
+    assert_eq!(guest.pending_ops(), []);
+    assert_eq!(drain(&mut unfinished), (vec![], true));
 }
 
 #[test]
 fn a_client_that_is_refused_or_ignored_sees_the_socket_close() {
     let mut guest = Guest::new();
-    let (mut refused, mut ignored) = (guest.call(b"CONNECT 1\n"), guest.call(b"CONNECT 2\n"));
+    let mut refused = guest.call(b"CONNECT 1\n");
+    let mut ignored = guest.call(b"CONNECT 2\n");
     let (request, _) = guest.receive().unwrap();
-    guest.send(request.refusal(), RESET, &[]);
-    assert_eq!((drain(&mut refused), drain(&mut ignored)), ((vec![], true), (vec![], false)));
+    guest.send(request.reset_reply(), RESET, &[]);
+    assert_eq!(drain(&mut refused), (vec![], true));
+    assert_eq!(drain(&mut ignored), (vec![], false));
 
     let (late, _) = guest.receive().unwrap();
     guest.driver.advance(CONNECT_TIMEOUT);
     assert_eq!(drain(&mut ignored), (vec![], true));
-    guest.send(late.refusal(), RESPONSE, &[]);
-    assert_eq!(guest.news(), [(RESET, 0)]);
+    guest.send(late.reset_reply(), RESPONSE, &[]);
+    assert_eq!(guest.pending_ops(), [(RESET, 0)]);
 }
 
 #[test]
-fn the_guest_reaches_the_socket_named_after_the_port_and_no_other() {
+fn a_request_for_another_port_context_or_type_is_reset() {
     let mut guest = Guest::new();
-    let listener = UnixListener::bind(guest.path("_9")).unwrap();
+    let _listener = UnixListener::bind(guest.path("_9")).unwrap();
     let right = socket(100, 9);
     for wrong in [socket(100, 8), Header { dst_cid: 5, ..right }, Header { kind: 2, ..right }] {
         guest.send(wrong, REQUEST, &[]);
-        assert_eq!(guest.news(), [(RESET, 0)]);
+        assert_eq!(guest.pending_ops(), [(RESET, 0)]);
     }
+}
+
+#[test]
+fn a_forged_source_and_a_stray_reset_get_no_answer() {
+    let mut guest = Guest::new();
+    let _listener = UnixListener::bind(guest.path("_9")).unwrap();
+    let right = socket(100, 9);
     guest.send(Header { src_cid: 8, ..right }, REQUEST, &[]);
     guest.send(right, RESET, &[]);
-    assert_eq!(guest.news(), []);
+    assert_eq!(guest.pending_ops(), []);
+}
 
+#[test]
+fn the_guest_reaches_the_socket_named_after_the_port() {
+    let mut guest = Guest::new();
+    let listener = UnixListener::bind(guest.path("_9")).unwrap();
+    let right = socket(100, 9);
     guest.send(right, REQUEST, &[]);
-    assert_eq!(guest.news(), [(RESPONSE, 0)]);
+    assert_eq!(guest.pending_ops(), [(RESPONSE, 0)]);
     guest.send(right, DATA, b"hello");
-    guest.shut_down(right, CLOSED);
-    assert_eq!(guest.news(), [(RESET, 0)]);
+    guest.shut_down(right, SHUTDOWN_BOTH);
+    assert_eq!(guest.pending_ops(), [(RESET, 0)]);
     assert_eq!(drain(&mut listener.accept().unwrap().0), (b"hello".into(), true));
 }
 
@@ -186,11 +209,11 @@ fn the_host_may_finish_sending_and_still_receive() {
     let (socket, mut host) = guest.connected();
     host.write_all(b"question").unwrap();
     host.shutdown(Shutdown::Write).unwrap();
-    assert_eq!(guest.news(), [(DATA, 0), (SHUTDOWN, WONT_SEND)]);
+    assert_eq!(guest.pending_ops(), [(DATA, 0), (SHUTDOWN, SHUTDOWN_SEND)]);
     guest.send(socket, DATA, b"answer");
     assert_eq!(drain(&mut host), (b"answer".into(), false));
     drop(host);
-    assert_eq!(guest.news(), [(SHUTDOWN, CLOSED)]);
+    assert_eq!(guest.pending_ops(), [(SHUTDOWN, SHUTDOWN_BOTH)]);
 }
 
 #[test]
@@ -198,19 +221,19 @@ fn the_guest_may_finish_sending_and_still_receive() {
     let mut guest = Guest::new();
     let (socket, mut host) = guest.connected();
     guest.send(socket, DATA, b"question");
-    guest.shut_down(socket, WONT_SEND);
+    guest.shut_down(socket, SHUTDOWN_SEND);
     assert_eq!(drain(&mut host), (b"question".into(), true));
     host.write_all(b"answer").unwrap();
     assert_eq!(guest.receive().unwrap().1, b"answer");
     drop(host);
-    assert_eq!(guest.news(), [(SHUTDOWN, CLOSED)]);
+    assert_eq!(guest.pending_ops(), [(SHUTDOWN, SHUTDOWN_BOTH)]);
 }
 
 #[test]
 fn a_guest_that_stops_receiving_breaks_the_hosts_pipe() {
     let mut guest = Guest::new();
     let (socket, mut host) = guest.connected();
-    guest.shut_down(socket, WONT_RECEIVE);
+    guest.shut_down(socket, SHUTDOWN_RECEIVE);
     assert_eq!(host.write(b"x").unwrap_err().kind(), ErrorKind::BrokenPipe);
     guest.send(socket, DATA, b"still");
     assert_eq!(drain(&mut host), (b"still".into(), false));
@@ -231,7 +254,7 @@ fn what_the_host_wrote_before_closing_arrives_even_if_the_guest_talks_on() {
     );
     assert_eq!(
         packets.last().map(|(header, _)| (header.op, header.flags)),
-        Some((SHUTDOWN, CLOSED))
+        Some((SHUTDOWN, SHUTDOWN_BOTH))
     );
 }
 
@@ -242,7 +265,7 @@ fn a_guest_that_ignores_its_credit_is_cut_off_and_loses_nothing_that_was_accepte
     let bytes = pattern(4 << 20);
     let accepted = bytes.chunks(65_536).position(|chunk| {
         guest.send(socket, DATA, chunk);
-        guest.news().contains(&(RESET, 0))
+        guest.pending_ops().contains(&(RESET, 0))
     });
     let accepted = 65_536 * accepted.unwrap();
     assert!(accepted >= WINDOW as usize);
@@ -266,7 +289,7 @@ fn a_stalled_connection_does_not_hold_up_another() {
     assert_eq!(guest.receive().unwrap().1, [1; 10]);
     second.write_all(b"through").unwrap();
     assert_eq!(guest.receive().unwrap().1, b"through");
-    assert_eq!(guest.news(), []);
+    assert_eq!(guest.pending_ops(), []);
     guest.send(Header { buf_alloc: 10, fwd_cnt: 4, ..stalled }, CREDIT_REQUEST, &[]);
     assert_eq!(guest.receive().unwrap().1, [1; 4]);
 }
@@ -285,12 +308,12 @@ fn connections_and_refusals_are_bounded() {
         guest.send(socket(port, 9), REQUEST, &[]);
         hosts.extend(listener.accept().ok().filter(|_| (port as usize) < MAX_CONNECTIONS));
     }
-    let news = guest.news();
-    assert_eq!(news.iter().filter(|(op, _)| *op == RESPONSE).count(), MAX_CONNECTIONS);
-    assert_eq!(news.iter().filter(|(op, _)| *op == RESET).count(), 1024);
+    let pending_ops = guest.pending_ops();
+    assert_eq!(pending_ops.iter().filter(|(op, _)| *op == RESPONSE).count(), MAX_CONNECTIONS);
+    assert_eq!(pending_ops.iter().filter(|(op, _)| *op == RESET).count(), 1024);
 
     hosts.clear();
-    assert_eq!(guest.news().len(), MAX_CONNECTIONS);
+    assert_eq!(guest.pending_ops().len(), MAX_CONNECTIONS);
     guest.connected();
 }
 
@@ -310,7 +333,9 @@ fn a_reset_closes_every_connection_and_a_false_length_forces_one() {
 fn a_restored_guest_hears_of_lost_connections_before_any_new_one() {
     for snapshots_before_it_answers in 0..3 {
         let mut guest = Guest::new();
-        (0..8).for_each(|_| guest.driver.offer(EVENTS, &[], &[4]));
+        for _ in 0..8 {
+            guest.driver.offer(EVENTS, &[], &[4]);
+        }
         let (old, _host) = guest.connected();
         guest.migrate();
         for _ in 0..snapshots_before_it_answers {
@@ -339,7 +364,8 @@ fn saving_disturbs_no_connection_and_an_idle_guest_is_told_nothing() {
     let (socket, mut host) = guest.connected();
     guest.driver.device.save();
     guest.send(socket, DATA, b"on");
-    assert_eq!((drain(&mut host), guest.driver.collect(EVENTS)), ((b"on".into(), false), None));
+    assert_eq!(drain(&mut host), (b"on".into(), false));
+    assert_eq!(guest.driver.collect(EVENTS), None);
 }
 
 #[test]
@@ -366,8 +392,11 @@ proptest! {
         let (mut socket, mut host) = guest.connected();
         socket.buf_alloc = guest_window;
         guest.send(socket, CREDIT_UPDATE, &[]);
-        let (mut guest_sent, mut host_sent, mut host_forwarded) = (0, 0, 0);
-        let (mut at_guest, mut at_host) = (Vec::new(), Vec::new());
+        let mut guest_sent = 0;
+        let mut host_sent = 0;
+        let mut host_forwarded = 0;
+        let mut at_guest = Vec::new();
+        let mut at_host = Vec::new();
 
         let finishing = (0..4).map(|actor| (actor, 65_536, 1)).cycle().take(8000);
         for (actor, size, repeats) in steps.into_iter().chain(finishing) {
@@ -396,7 +425,8 @@ proptest! {
                 break;
             }
         }
-        prop_assert!(at_guest == bytes && at_host == bytes, "{} {}", at_guest.len(), at_host.len());
+        prop_assert!(at_guest == bytes, "the guest has {} bytes", at_guest.len());
+        prop_assert!(at_host == bytes, "the host has {} bytes", at_host.len());
     }
 
     #[test]
@@ -411,7 +441,7 @@ proptest! {
         for (port, op, flags, buf_alloc, fwd_cnt, len) in packets {
             guest.send(Header { flags, buf_alloc, fwd_cnt, ..socket(port, 9) }, op, &pattern(len));
             if len % 3 == 0 {
-                guest.news();
+                guest.pending_ops();
             }
         }
         guest.send(bystander, DATA, b"fine");

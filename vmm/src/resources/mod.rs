@@ -1,4 +1,5 @@
-//! A VM's configuration, together with the files and sockets that it names, already opened.
+//! Holds a VM's configuration, together with the files and sockets that it names, already opened.
+//! `control` fills it in, and `vm` builds the guest from it.
 //!
 //! The API and the config file both go through these methods. Each either succeeds or changes
 //! nothing.
@@ -11,15 +12,16 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-pub use self::saved::Saved;
+pub use self::saved::SavedConfig;
 use crate::cmdline::{self, Cmdline};
 use crate::config::{self, CpuTemplate, Invalid, VmConfig, ensure};
 use crate::listener::{self, Listener};
 use crate::mmds;
 use crate::report::Sink;
 use crate::virtio::block::Disk;
-use crate::virtio::net::Port;
+use crate::virtio::net::NetBackend;
 
+/// The ways in which a change to the configuration can fail.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -27,17 +29,19 @@ pub enum Error {
     #[error("cannot open the {what} {path:?}: {cause}")]
     Open { what: &'static str, path: PathBuf, cause: io::Error },
     #[error("interface {0:?}: {1}")]
-    Port(String, io::Error),
+    NetBackend(String, io::Error),
     #[error("cannot flush drive {0:?}: {1}")]
     Flush(String, io::Error),
     #[error("vsock: {0}")]
     Vsock(#[from] listener::Error),
 }
 
+/// Returns a function for `map_err` that names the file which could not be opened.
 pub fn cannot_open(what: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |cause| Error::Open { what, path: path.into(), cause }
 }
 
+/// The boot source, with its kernel and initrd opened and its command line parsed.
 pub struct Boot {
     config: config::BootSource,
     pub kernel: File,
@@ -45,25 +49,30 @@ pub struct Boot {
     pub cmdline: Cmdline,
 }
 
+/// The configuration and the open host resources from which a [`crate::vm::Vm`] is built.
 #[derive(Default)]
-pub struct Blueprint {
+pub struct VmResources {
     pub machine: config::Machine,
     pub cpu: Option<config::CpuConfig>,
     pub boot: Option<Boot>,
-    /// The root drive is first.
+    /// The drives, with the root drive first.
     pub drives: Vec<(config::Drive, Arc<Disk>)>,
-    pub nics: Vec<(config::Nic, Port)>,
+    pub nics: Vec<(config::Nic, NetBackend)>,
     pub vsock: Option<(config::Vsock, Arc<Listener>)>,
     pub entropy: Option<config::Entropy>,
     pub balloon: Option<config::Balloon>,
     pub mmds: Option<(config::Mmds, Arc<Mutex<mmds::Store>>)>,
+    /// The serial console's output, and its rate limit.
     pub console: (Arc<Sink>, Option<config::TokenBucket>),
 }
 
-impl Blueprint {
+impl VmResources {
+    /// Sets the vCPUs and the memory. A named CPU template replaces an earlier custom one.
     pub fn set_machine(&mut self, machine: config::Machine) -> Result<(), Error> {
         machine.check()?;
-        self.balloon.iter().try_for_each(|balloon| balloon.check(&machine))?;
+        if let Some(balloon) = &self.balloon {
+            balloon.check(&machine)?;
+        }
         if !machine.cpu_template.is_none() && self.cpu.take().is_some() {
             log::warn!("cpu_template {:?} replaces the earlier cpu-config", machine.cpu_template);
         }
@@ -71,6 +80,7 @@ impl Blueprint {
         Ok(())
     }
 
+    /// Sets a custom CPU template, which replaces an earlier named one.
     pub fn set_cpu(&mut self, cpu: config::CpuConfig) -> Result<(), Error> {
         cpu.check()?;
         let named = std::mem::take(&mut self.machine.cpu_template);
@@ -81,6 +91,7 @@ impl Blueprint {
         Ok(())
     }
 
+    /// Sets the boot source, and opens its kernel and initrd.
     pub fn set_boot(&mut self, config: config::BootSource) -> Result<(), Error> {
         let cmdline = Cmdline::parse(config.boot_args.as_deref().unwrap_or(cmdline::DEFAULT))?;
         let kernel = open_image("kernel image", &config.kernel_image_path)?;
@@ -94,14 +105,14 @@ impl Blueprint {
     pub fn put_drive(&mut self, config: config::Drive) -> Result<(), Error> {
         config.check()?;
         let id = &config.drive_id;
-        if let Some(root) =
-            self.root_drive().filter(|root| config.is_root_device && root.drive_id != *id)
+        if config.is_root_device
+            && let Some(root) = self.root_drive()
         {
-            let root = &root.drive_id;
-            return Err(Invalid(format!(
-                "drive {id:?} cannot be the root device: {root:?} already is"
-            ))
-            .into());
+            let root_id = &root.drive_id;
+            ensure!(
+                root_id == id,
+                "drive {id:?} cannot be the root device: {root_id:?} already is"
+            );
         }
         let disk = open_disk(&config)?;
         match self.drives.iter_mut().find(|(old, _)| old.drive_id == *id) {
@@ -112,11 +123,11 @@ impl Blueprint {
         Ok(())
     }
 
-    /// Returns the drive's new disk, if it has one.
+    /// Changes a drive's file or rate limits. Returns the newly opened disk, if the file changed.
     pub fn patch_drive(&mut self, patch: &config::DrivePatch) -> Result<Option<Arc<Disk>>, Error> {
         let id = &patch.drive_id;
-        let (config, disk) = (self.drives.iter_mut().find(|(drive, _)| drive.drive_id == *id))
-            .ok_or_else(|| Invalid(format!("there is no drive {id:?}")))?;
+        let drive = self.drives.iter_mut().find(|(drive, _)| drive.drive_id == *id);
+        let (config, disk) = drive.ok_or_else(|| Invalid(format!("there is no drive {id:?}")))?;
         if let Some(path) = &patch.path_on_host {
             let changed = config::Drive { path_on_host: path.clone(), ..config.clone() };
             *disk = open_disk(&changed)?;
@@ -138,26 +149,28 @@ impl Blueprint {
             );
         }
         let open = |config: &config::Nic| {
-            Port::open(config).map_err(|cause| Error::Port(id.clone(), cause))
+            NetBackend::open(config).map_err(|cause| Error::NetBackend(id.clone(), cause))
         };
-        let Some((old, port)) = self.nics.iter_mut().find(|(old, _)| old.iface_id == *id) else {
-            let port = open(&config)?;
-            self.nics.push((config, port));
+        let Some((old, backend)) = self.nics.iter_mut().find(|(old, _)| old.iface_id == *id) else {
+            let backend = open(&config)?;
+            self.nics.push((config, backend));
             return Ok(());
         };
-        if (&old.host_dev_name, &old.uds_path) != (&config.host_dev_name, &config.uds_path)
-            && let Port::Socket(replaced) = std::mem::replace(port, open(&config)?)
-        {
-            replaced.remove();
+        if old.host_dev_name != config.host_dev_name || old.uds_path != config.uds_path {
+            let replaced = std::mem::replace(backend, open(&config)?);
+            if let NetBackend::Socket(listener) = replaced {
+                listener.remove();
+            }
         }
         *old = config;
         Ok(())
     }
 
+    /// Changes a NIC's rate limits.
     pub fn patch_nic(&mut self, patch: &config::NicPatch) -> Result<(), Error> {
         let id = &patch.iface_id;
-        let (nic, _) = (self.nics.iter_mut().find(|(nic, _)| nic.iface_id == *id))
-            .ok_or_else(|| Invalid(format!("there is no interface {id:?}")))?;
+        let found = self.nics.iter_mut().find(|(nic, _)| nic.iface_id == *id);
+        let (nic, _) = found.ok_or_else(|| Invalid(format!("there is no interface {id:?}")))?;
         nic.rx_rate_limiter =
             config::RateLimiter::patched(nic.rx_rate_limiter, patch.rx_rate_limiter);
         nic.tx_rate_limiter =
@@ -165,13 +178,16 @@ impl Blueprint {
         Ok(())
     }
 
+    /// Sets the vsock device and binds its socket. An earlier socket at another path is removed.
     pub fn set_vsock(&mut self, config: config::Vsock) -> Result<(), Error> {
         config.check()?;
         let listener = match self.vsock.as_ref().map(|(_, listener)| listener) {
             Some(same) if same.path() == config.uds_path => same.clone(),
             old => {
                 let new = Listener::bind(&config.uds_path)?;
-                old.inspect(|old| old.remove());
+                if let Some(old) = old {
+                    old.remove();
+                }
                 Arc::new(new)
             }
         };
@@ -179,12 +195,14 @@ impl Blueprint {
         Ok(())
     }
 
+    /// Sets the balloon device.
     pub fn set_balloon(&mut self, config: config::Balloon) -> Result<(), Error> {
         config.check(&self.machine)?;
         self.balloon = Some(config);
         Ok(())
     }
 
+    /// Enables the metadata service on NICs that have already been added.
     pub fn set_mmds(
         &mut self,
         config: config::Mmds,
@@ -197,10 +215,12 @@ impl Blueprint {
                 "network_interfaces names {id:?}, but there is no such interface; add it first"
             );
         }
-        self.mmds = Some((config::Mmds { ipv4_address: Some(config.address()), ..config }, store));
+        let config = config::Mmds { ipv4_address: Some(config.address()), ..config };
+        self.mmds = Some((config, store));
         Ok(())
     }
 
+    /// Sets where the serial console's output goes, which by default is standard output.
     pub fn set_console(&mut self, config: config::Serial) -> Result<(), Error> {
         let open = |path| Sink::open(path).map_err(cannot_open("serial output", path));
         let sink = config.serial_out_path.as_deref().map(open).transpose()?;
@@ -208,28 +228,36 @@ impl Blueprint {
         Ok(())
     }
 
+    /// Flushes every writable drive to the host's storage.
     pub fn flush_drives(&self) -> Result<(), Error> {
-        let mut writable = self.drives.iter().filter(|(config, _)| !config.is_read_only);
-        writable.try_for_each(|(config, disk)| {
-            disk.flush().map_err(|cause| Error::Flush(config.drive_id.clone(), cause))
-        })
+        for (config, disk) in &self.drives {
+            if !config.is_read_only {
+                disk.flush().map_err(|cause| Error::Flush(config.drive_id.clone(), cause))?;
+            }
+        }
+        Ok(())
     }
 
-    /// For a VM that will never start, so that the same configuration can be tried again.
+    /// Removes the socket files of a VM that will never start, so that the same configuration can
+    /// be tried again.
     pub fn remove_sockets(&self) {
-        self.vsock.iter().for_each(|(_, listener)| listener.remove());
-        for (_, port) in &self.nics {
-            if let Port::Socket(listener) = port {
+        if let Some((_, listener)) = &self.vsock {
+            listener.remove();
+        }
+        for (_, backend) in &self.nics {
+            if let NetBackend::Socket(listener) = backend {
                 listener.remove();
             }
         }
     }
 
+    /// Returns the number of virtio devices, each of which needs an MMIO slot.
     pub fn device_count(&self) -> usize {
         let single = [self.vsock.is_some(), self.entropy.is_some(), self.balloon.is_some()];
         self.drives.len() + self.nics.len() + single.into_iter().filter(|&present| present).count()
     }
 
+    /// Returns the metadata service, if it is enabled on this NIC.
     pub fn mmds_for(&self, iface_id: &String) -> Option<mmds::Service> {
         let (config, store) = self.mmds.clone()?;
         config.network_interfaces.contains(iface_id).then_some(mmds::Service { config, store })
@@ -239,6 +267,7 @@ impl Blueprint {
         self.drives.first().map(|(drive, _)| drive).filter(|drive| drive.is_root_device)
     }
 
+    /// Adds the root drive's parameters to the kernel's command line.
     pub fn with_root_device(&self, mut cmdline: Cmdline) -> Cmdline {
         if let Some(root) = self.root_drive() {
             cmdline.push(match &root.partuuid {
@@ -250,6 +279,7 @@ impl Blueprint {
         cmdline
     }
 
+    /// Returns the configuration in the form of a config file.
     pub fn describe(&self) -> VmConfig {
         VmConfig {
             boot_source: self.boot.as_ref().map(|boot| boot.config.clone()).unwrap_or_default(),
@@ -278,7 +308,7 @@ fn open_image(what: &'static str, path: &Path) -> Result<File, Error> {
         if file.metadata()?.is_file() {
             Ok(file)
         } else {
-            Err(io::Error::other("it is not a file"))
+            Err(io::Error::other("the path exists, but it is not a file"))
         }
     };
     open().map_err(cannot_open(what, path))

@@ -1,6 +1,7 @@
-//! A range of guest RAM that is looked up once and then used many times.
+//! A checked slice of guest RAM, through which virtio devices reach their rings and buffers.
 //!
-//! Finding the region for each access costs a device more than all its other work.
+//! A slice is looked up once and then used many times, because finding the region for each access
+//! costs a device more than all its other work.
 #![allow(unsafe_code, reason = "keeps a host address into guest RAM")]
 
 use std::ops::Range;
@@ -15,18 +16,22 @@ use vm_memory::{
 
 use super::{Memory, pages, to_usize};
 
-/// Offsets are the caller's to get right: one that is outside the window panics.
+/// A range that lies in one region of guest RAM, and keeps that RAM mapped.
+///
+/// The caller must get offsets right: one that is outside the slice panics.
 #[derive(Clone)]
-pub struct Window {
+pub struct GuestSlice {
     memory: Memory,
     start: u64,
     host_start: usize,
+    /// Whether writes must be marked in the region's dirty page bitmap.
     len: usize,
     is_tracked: bool,
 }
 
-impl Window {
-    /// `None` unless all of it lies in one region.
+impl GuestSlice {
+    /// Returns the `len` bytes at guest address `start`, or `None` unless they all lie in one
+    /// region.
     #[inline(always)]
     pub fn new(memory: &Memory, start: u64, len: usize) -> Option<Self> {
         for region in memory.iter() {
@@ -40,10 +45,17 @@ impl Window {
         None
     }
 
+    /// Returns the slice's length in bytes.
     pub fn len(&self) -> usize {
         self.len
     }
 
+    /// Returns whether the slice has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Returns the guest addresses that the slice covers.
     pub fn addresses(&self) -> Range<u64> {
         self.start..self.start + self.len as u64
     }
@@ -51,12 +63,12 @@ impl Window {
     /// Drops the first `len` bytes.
     #[inline(always)]
     pub fn advance(&mut self, len: usize) {
-        self.len = self.len.checked_sub(len).expect("inside the window");
+        self.len = self.len.checked_sub(len).expect("inside the slice");
         self.start += len as u64;
         self.host_start += len;
     }
 
-    /// Moves the first `len` bytes, or all if there are fewer, into a window of their own.
+    /// Moves the first `len` bytes, or all if there are fewer, into a slice of their own.
     #[inline(always)]
     pub fn split_front(&mut self, len: usize) -> Self {
         let front = Self { len: self.len.min(len), memory: self.memory.clone(), ..*self };
@@ -64,59 +76,66 @@ impl Window {
         front
     }
 
+    /// Drops all but the first `len` bytes.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
     }
 
-    /// Valid for as long as `self` is. Whoever has the kernel write there calls `note_written`.
+    /// Returns an `iovec` that is valid for as long as `self` is. A caller that has the kernel
+    /// write there must call `mark_written`.
     pub fn as_iovec(&self) -> libc::iovec {
         libc::iovec { iov_base: with_exposed_provenance_mut(self.host_start), iov_len: self.len }
     }
 
     #[inline(always)]
-    fn slice(&self) -> VolatileSlice<'_> {
+    fn volatile(&self) -> VolatileSlice<'_> {
         // SAFETY: `new` found the range inside one mapping, which `self.memory` keeps alive, and
         // the range only shrinks. Rust holds no reference into guest RAM.
         unsafe { VolatileSlice::new(with_exposed_provenance_mut(self.host_start), self.len) }
     }
 
-    /// Fills `into` from the start of the window.
+    /// Fills `into` from the start of the slice.
     #[inline(always)]
     pub fn read(&self, into: &mut [u8]) {
-        assert_eq!(self.slice().copy_to(into), into.len());
+        assert_eq!(self.volatile().copy_to(into), into.len());
     }
 
+    /// Copies `bytes` to the start of the slice.
     #[inline(always)]
     pub fn write(&self, bytes: &[u8]) {
-        self.slice().copy_from(bytes);
-        self.note_written(0, bytes.len());
+        self.volatile().copy_from(bytes);
+        self.mark_written(0, bytes.len());
     }
 
+    /// Reads a value at `offset`.
     #[inline(always)]
     pub fn get<T: ByteValued>(&self, offset: usize) -> T {
-        self.slice().get_ref(offset).expect("inside the window").load()
+        self.volatile().get_ref(offset).expect("inside the slice").load()
     }
 
+    /// Writes a value at `offset`.
     #[inline(always)]
     pub fn set<T: ByteValued>(&self, offset: usize, value: T) {
-        self.slice().get_ref(offset).expect("inside the window").store(value);
-        self.note_written(offset, size_of::<T>());
+        self.volatile().get_ref(offset).expect("inside the slice").store(value);
+        self.mark_written(offset, size_of::<T>());
     }
 
+    /// Reads a ring's 16-bit field atomically.
     #[inline(always)]
     pub fn load(&self, offset: usize, order: Ordering) -> u16 {
-        self.slice().load(offset, order).expect("aligned, and inside the window")
+        self.volatile().load(offset, order).expect("aligned, and inside the slice")
     }
 
+    /// Writes a ring's 16-bit field atomically.
     #[inline(always)]
     pub fn store(&self, offset: usize, value: u16, order: Ordering) {
-        self.slice().store(value, offset, order).expect("aligned, and inside the window");
-        self.note_written(offset, size_of::<u16>());
+        self.volatile().store(value, offset, order).expect("aligned, and inside the slice");
+        self.mark_written(offset, size_of::<u16>());
     }
 
-    /// For the next diff snapshot.
+    /// Marks a part of the slice as dirty, for the next diff snapshot.
     #[inline(always)]
-    pub fn note_written(&self, offset: usize, len: usize) {
+    pub fn mark_written(&self, offset: usize, len: usize) {
         assert!(offset + len <= self.len);
         if self.is_tracked && len > 0 {
             self.mark_dirty(offset, len);
