@@ -11,8 +11,8 @@ use arbitrary::Arbitrary;
 use bellglass_vmm::internals::memory::{Memory, PAGE, pages, with_offsets};
 use bellglass_vmm::internals::virtio::testing::{Descriptor, Driver, RAM};
 use bellglass_vmm::internals::virtio::vsock::packet::Header;
-use bellglass_vmm::internals::virtio::{Device, Saved, entropy::Entropy, vsock::Vsock};
-use bellglass_vmm::internals::{Listener, Poller, Registers, Served, config};
+use bellglass_vmm::internals::virtio::{Device, TransportState, entropy::Entropy, vsock::Vsock};
+use bellglass_vmm::internals::{BusDevice, EventHandler, Listener, Poller, config};
 use serde_json::Value;
 
 use crate::devices::{balloon, block, net};
@@ -245,8 +245,8 @@ fn abuse<D: Device>(make: impl Fn(Memory, &Poller) -> D, script: &Script, socket
 fn serve<D: Device>(driver: &Driver<D>, poller: &Poller, now: Instant) {
     driver.device.save();
     let before = driver.get(0, WATCHED);
-    pages::forget_changes(&driver.memory);
-    poller.wait(Some(Instant::now()), |event| driver.device.notice(event)).unwrap();
+    pages::clear_dirty_pages(&driver.memory);
+    poller.wait(Some(Instant::now()), |event| driver.device.on_event(event)).unwrap();
     driver.device.serve(now);
     // It waits for the disk's threads.
     driver.device.save();
@@ -286,7 +286,7 @@ fn damage<D: Device>(saved: &mut Value, leaf: u8, number: Number) {
     let original = std::mem::replace(leaf, Value::from("damaged")).to_string();
     for choice in choices.iter().map(Value::to_string).chain([original]) {
         let text = damaged.to_string().replace("\"damaged\"", &choice);
-        if serde_json::from_str::<Saved<D::State>>(&text).is_ok() {
+        if serde_json::from_str::<TransportState<D::State>>(&text).is_ok() {
             return *saved = serde_json::from_str(&text).unwrap();
         }
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use bellglass_vmm::internals::config::{Mac, Nic, RateLimiter};
-use bellglass_vmm::internals::virtio::net::{Net, Port};
+use bellglass_vmm::internals::virtio::net::{Net, NetBackend};
 use bellglass_vmm::internals::virtio::testing::Driver;
 use bellglass_vmm::internals::{Listener, Poller};
 
@@ -41,7 +41,7 @@ pub fn device(
         tx_rate_limiter: limit,
         ..Nic::default()
     };
-    let link = Port::Socket(listener.clone()).link(&nic, poller).unwrap();
+    let link = NetBackend::Socket(listener.clone()).link(&nic, poller).unwrap();
     Net::new(&nic, link, (options & 8 != 0).then(|| crate::mmds::service(options))).unwrap()
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arbitrary::Arbitrary;
-use bellglass_vmm::internals::{CountingLine, I8042, Poller, Registers, Serial, Sink};
+use bellglass_vmm::internals::{BusDevice, CountingLine, I8042, Poller, Serial, Sink};
 
 use crate::input::script;
 
@@ -47,6 +47,6 @@ pub fn run(bytes: &[u8]) {
     }
 }
 
-fn at((serial, keyboard): &(Serial, I8042), port: u8) -> &dyn Registers {
+fn at((serial, keyboard): &(Serial, I8042), port: u8) -> &dyn BusDevice {
     if port & 8 == 0 { serial } else { keyboard }
 }
