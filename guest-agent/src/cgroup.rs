@@ -1,4 +1,5 @@
-//! A cgroup for each command, which holds its descendants however they detach themselves.
+//! Gives each command a cgroup, which holds its descendants however they detach themselves, so that
+//! a kill reaches them all.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,19 +8,22 @@ use std::rc::Rc;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, mkdirat, openat, unlinkat};
 use rustix::io::Errno;
 
-use crate::Context;
+use crate::error::Context;
 
+/// Where the cgroup hierarchy is mounted.
 pub const MOUNT_POINT: &str = "/sys/fs/cgroup";
 
-/// The hierarchy, held open in case a workload unmounts it.
+/// The cgroup hierarchy, held open in case a workload unmounts it.
 pub struct Cgroups(Rc<OwnedFd>);
 
 impl Cgroups {
+    /// Opens the hierarchy, which must be mounted already.
     pub fn open() -> io::Result<Self> {
         let root = open_dir(CWD, MOUNT_POINT).context(format_args!("cannot open {MOUNT_POINT}"))?;
         Ok(Self(Rc::new(root)))
     }
 
+    /// Makes the cgroup for a command.
     pub fn create(&self, command_id: u64) -> io::Result<Cgroup> {
         let name = format!("command-{command_id}");
         let dir = mkdirat(&self.0, &name, Mode::from(0o755))
@@ -29,6 +33,7 @@ impl Cgroups {
     }
 }
 
+/// One command's cgroup, which is removed when this is dropped.
 pub struct Cgroup {
     parent: Rc<OwnedFd>,
     name: String,
@@ -36,11 +41,13 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
+    /// Kills every process in the cgroup.
     pub fn kill(&self) -> io::Result<()> {
         rustix::io::write(self.open("cgroup.kill", OFlags::WRONLY)?, b"1")?;
         Ok(())
     }
 
+    /// Returns whether any process is left in the cgroup.
     pub fn is_populated(&self) -> bool {
         let mut events = [0; 16];
         self.open("cgroup.events", OFlags::RDONLY)

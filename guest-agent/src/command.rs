@@ -1,4 +1,5 @@
-//! A running command: its first process, that one's descendants, and their streams.
+//! Tracks a running command for its session: its first process, that one's descendants, and their
+//! streams.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -9,15 +10,18 @@ use rustix::io::{Errno, ioctl_fionread};
 use rustix::process::{Pid, WaitStatus};
 
 use crate::cgroup::{Cgroup, Cgroups};
+use crate::error::{Context, system_failure};
 use crate::input::Input;
 use crate::isolation::Isolation;
 use crate::secrets::{MountPoints, Secrets};
-use crate::spawn::{spawn, system_failure};
+use crate::spawn::spawn;
 use crate::stdio::{self, Streams, Terminal};
-use crate::{Context, sys};
+use crate::sys;
 
+/// Both output streams, in the order of the arrays that they index.
 pub const OUTPUTS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 
+/// A command that the host has started, for as long as any process of it is left.
 pub struct Command {
     pub id: u64,
     /// The first process, until it is reaped and its number may be someone else's.
@@ -28,13 +32,13 @@ pub struct Command {
     terminal: Option<Terminal>,
     cgroup: Option<Cgroup>,
     secrets: Option<MountPoints>,
-    /// It lasts as long as the descendants do, since they may have inherited a secret.
+    /// The isolation lasts as long as the descendants do, since they may have inherited a secret.
     _isolation: Option<Isolation>,
     timed_out: bool,
 }
 
 impl Command {
-    /// The command, and the event that announces it.
+    /// Starts a command, and returns it with the event that announces it.
     pub fn start(
         id: u64,
         exec: &Exec,
@@ -46,7 +50,10 @@ impl Command {
             .context("cannot open the command's streams")
             .map_err(system_failure)?;
         let pid = spawn(exec, secrets.as_ref(), child_ends, cgroup.as_ref())?;
-        let (mount_points, isolation) = secrets.map(|it| (it.mount_points, it.isolation)).unzip();
+        let (mount_points, isolation) = match secrets {
+            Some(secrets) => (secrets.mount_points, Some(secrets.isolation)),
+            None => (None, None),
+        };
         let command = Self {
             id,
             pid: Some(pid),
@@ -55,20 +62,23 @@ impl Command {
             outputs: [Some(stdout), stderr],
             terminal,
             cgroup,
-            secrets: mount_points.flatten(),
+            secrets: mount_points,
             _isolation: isolation,
             timed_out: false,
         };
         Ok((command, Event::Started { id, pid: pid.as_raw_pid().cast_unsigned() }))
     }
 
+    /// Carries out a control from the host.
     pub fn control(&mut self, control: Control) -> Result<(), Failure> {
         match control {
             Control::Input(bytes) => self.input.push(&bytes)?,
             Control::InputEnd if self.terminal.is_some() => self.input.type_end_of_file(),
             Control::InputEnd => self.input.end(),
             Control::Resize(size) => {
-                self.terminal.iter().try_for_each(|it| it.resize(size)).map_err(system_failure)?;
+                if let Some(terminal) = &self.terminal {
+                    terminal.resize(size).map_err(system_failure)?;
+                }
             }
             Control::Signal(signal) => self.signal(signal)?,
             Control::Kill => self.kill().map_err(system_failure)?,
@@ -108,12 +118,14 @@ impl Command {
         }
     }
 
+    /// Kills the command if its time limit has passed.
     pub fn enforce_deadline(&mut self, now: Instant) {
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
             self.timed_out = self.kill().is_ok();
         }
     }
 
+    /// Returns the agent's end of a stream, unless it has been closed.
     pub fn output(&self, stream: Stream) -> Option<BorrowedFd<'_>> {
         self.outputs[stream as usize].as_ref().map(AsFd::as_fd)
     }
@@ -128,7 +140,7 @@ impl Command {
         None
     }
 
-    /// At least as many bytes as have been written to `stream` and not yet read.
+    /// Returns at least as many bytes as have been written to `stream` and not yet read.
     pub fn unread(&self, stream: Stream) -> u64 {
         match self.terminal {
             Some(_) => Terminal::CAPACITY,
@@ -136,15 +148,16 @@ impl Command {
         }
     }
 
-    pub fn lose_secrets(&mut self) {
+    /// Takes the command's secret files away.
+    pub fn remove_secrets(&mut self) {
         self.secrets = None;
     }
 
-    /// Notes that the first process has been reaped.
+    /// Notes that the first process has been reaped, and returns how it ended.
     pub fn exited(&mut self, status: WaitStatus) -> Exit {
         self.pid = None;
         self.terminal = None;
-        self.lose_secrets();
+        self.remove_secrets();
         self.input.close();
         let byte = |number: i32| number.to_le_bytes()[0];
         match status.terminating_signal() {
@@ -154,7 +167,7 @@ impl Command {
         }
     }
 
-    /// Whether every process of the command has ended.
+    /// Returns whether every process of the command has ended.
     pub fn is_over(&self) -> bool {
         self.pid.is_none() && !self.cgroup.as_ref().is_some_and(Cgroup::is_populated)
     }

@@ -1,4 +1,4 @@
-//! What the fuzz targets reach into.
+//! Exposes the agent's parsers to the fuzz targets.
 
 pub use crate::network::keystore;
 pub use crate::user::User;

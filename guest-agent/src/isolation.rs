@@ -1,9 +1,11 @@
-//! Keeps other unprivileged commands out of a command that has secrets, even those of the same user.
+//! Keeps other unprivileged commands out of a command that has secrets, even those of the same
+//! user.
 //!
 //! Linux lets one process inspect another only if it has every capability that the other has. That
-//! check guards `ptrace`, `process_vm_readv`, `pidfd_getfd` and the private files of `/proc/PID`. So
-//! each such command gets a set of ambient capabilities that no other command's set contains, and its
-//! descendants inherit the set. Its user and groups stay as they are, and so do its files' owners.
+//! check guards `ptrace`, `process_vm_readv`, `pidfd_getfd` and the private files of `/proc/PID`.
+//! So each such command gets a set of ambient capabilities that no other command's set contains,
+//! and its descendants inherit the set. Its user and groups stay as they are, and so do its files'
+//! owners.
 //!
 //! The rest of `/proc/PID`, such as `cmdline`, is public by default. While any command is isolated,
 //! `/proc` is therefore mounted to show a process only to those that pass the same check.
@@ -19,8 +21,9 @@ use rustix::thread::{
     set_keep_capabilities,
 };
 
+use crate::error::Context;
+use crate::setup;
 use crate::user::User;
-use crate::{Context, setup};
 
 /// The capabilities that sets are made of. They give no power in the guest's kernel, which has no
 /// auditing, security modules, loadable modules, process accounting, `bpf` call or suspend.
@@ -51,6 +54,7 @@ pub struct Isolation {
 }
 
 impl Isolations {
+    /// Reserves a free set for a command. The first reservation also hides processes in `/proc`.
     pub fn reserve(&self) -> io::Result<Isolation> {
         let mut taken = self.0.borrow_mut();
         let set = all_sets().find(|set| !taken.contains(set)).ok_or_else(|| {

@@ -1,20 +1,24 @@
-//! PID 1 of a bellglass guest: it sets the guest up, then runs commands for the host.
+//! The guest agent is PID 1 of a bellglass guest: it sets the guest up, then runs commands for the
+//! host.
 //!
-//! There is one thread and one `poll` loop, in [`server`]. What may block forks: [`files`] and [`ports`].
+//! There is one thread and one `poll` loop, in [`server`]. Work that may block runs in a forked
+//! process: see [`files`] and [`ports`].
 
 mod cgroup;
-mod claim;
 mod command;
 mod connection;
+mod error;
 mod files;
+mod greeting;
+mod guest_events;
 mod input;
 #[cfg(feature = "fuzzing")]
 pub mod internals;
 mod isolation;
-mod journal;
 mod network;
 mod ports;
 mod refresh;
+mod replay;
 mod secrets;
 mod server;
 mod session;
@@ -27,20 +31,20 @@ mod usage;
 mod user;
 mod witness;
 
-use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use bellglass_protocol::{AGENT_PORT, GREETING_PORT, Greeting, Ready, encode};
+use bellglass_protocol::AGENT_PORT;
 use rustix::system::{RebootCommand, reboot};
-use rustix::time::{ClockId, clock_gettime};
-use vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockListener, VsockStream};
+use vsock::{VMADDR_CID_ANY, VsockListener};
 
 use crate::cgroup::Cgroups;
-use crate::server::Server;
+use crate::error::Context;
+use crate::greeting::{dial_and_greet, greet, uptime};
+use crate::server::{SHUTDOWN_GRACE, Server};
 
 const USAGE: &str = "\
 bellglass-agent is PID 1 of a bellglass guest. You may be looking for `bellglass run`.
@@ -50,9 +54,8 @@ bellglass-agent is PID 1 of a bellglass guest. You may be looking for `bellglass
                                      when the host closes it
   bellglass-agent --serve-stdin      serve one request on the socket that is standard input";
 
-/// How long a guest that is about to end waits for the host to show that it heard why.
-const LAST_WORDS: Duration = Duration::from_secs(1);
-
+/// Runs the agent in the mode that its arguments choose. As PID 1, it ends the guest when it is
+/// done.
 pub fn main() -> ExitCode {
     let init_at = uptime();
     let is_init = rustix::process::getpid().is_init();
@@ -93,7 +96,7 @@ fn serve_microvm(init_at: Duration) -> io::Result<()> {
         }
         Err(error) => {
             let _ = host.and_then(|mut host| {
-                host.set_read_timeout(Some(LAST_WORDS))?;
+                host.set_read_timeout(Some(SHUTDOWN_GRACE))?;
                 host.read(&mut [0])
             });
             Err(error)
@@ -107,43 +110,16 @@ fn serve_port(mut port: File, init_at: Duration) -> io::Result<()> {
     server?.serve_one(port.into())
 }
 
-/// The agent as an ordinary process, which leaves its machine's cgroups alone.
+/// Serves one connection as an ordinary process, which leaves its machine's cgroups alone.
 fn serve_stdin() -> io::Result<()> {
     let socket: OwnedFd = io::stdin().as_fd().try_clone_to_owned()?;
     Server::new(None)?.serve_one(socket)
 }
 
-fn dial_and_greet<T>(setup: &io::Result<T>, init_at: Duration) -> io::Result<VsockStream> {
-    let mut host = VsockStream::connect_with_cid_port(VMADDR_CID_HOST, GREETING_PORT)?;
-    greet(&mut host, setup, init_at).map(|()| host)
-}
-
-fn greet<T>(host: &mut impl Write, setup: &io::Result<T>, init_at: Duration) -> io::Result<()> {
-    let greeting = match setup {
-        Ok(_) => Greeting::Ready(Ready { init_at, ready_at: uptime() }),
-        Err(error) => Greeting::Failed(error.to_string()),
-    };
-    host.write_all(&encode(&greeting).map_err(io::Error::other)?)
-}
-
-fn uptime() -> Duration {
-    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
-}
-
+/// Prints any error on the console, and returns the exit code for `result`.
 fn report(result: io::Result<()>) -> ExitCode {
     let Err(error) = result else { return ExitCode::SUCCESS };
     // `eprintln!` would panic if a workload had hung up the console.
     let _ = writeln!(io::stderr(), "bellglass-agent: {error}");
     ExitCode::FAILURE
-}
-
-/// Adds to an error what it was that failed.
-trait Context<T> {
-    fn context(self, what: impl Display) -> io::Result<T>;
-}
-
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
-    fn context(self, what: impl Display) -> io::Result<T> {
-        self.map_err(|error| io::Error::other(format!("{what}: {}", error.into())))
-    }
 }

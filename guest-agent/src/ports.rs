@@ -11,7 +11,7 @@ use rustix::io::{ioctl_fionbio, retry_on_intr};
 
 use crate::sys;
 
-/// Runs in the new process.
+/// Relays one connection in the forked process, and exits.
 pub fn serve(port: u16, stream: OwnedFd) -> ! {
     let _ = join(port, stream.into());
     sys::exit_child()
@@ -39,7 +39,8 @@ fn join(port: u16, mut host: File) -> io::Result<()> {
 
 /// Returns when either side has closed, and all that it sent has been passed on.
 fn relay(mut host: &File, mut server: &TcpStream) -> io::Result<()> {
-    let (mut inward, mut outward) = (Lane::default(), Lane::default());
+    let mut inward = RelayBuffer::default();
+    let mut outward = RelayBuffer::default();
     loop {
         // An end with nothing to wait for is left out, or its hang-up would wake us for ever.
         let ends = [(host.as_fd(), &inward, &outward), (server.as_fd(), &outward, &inward)];
@@ -50,26 +51,26 @@ fn relay(mut host: &File, mut server: &TcpStream) -> io::Result<()> {
             (!flags.is_empty()).then(|| PollFd::from_borrowed_fd(fd, flags))
         }));
         retry_on_intr(|| poll(&mut fds, None))?;
-        if !inward.take(&mut host) || !outward.take(&mut server) {
+        if !inward.fill_from(&mut host) || !outward.fill_from(&mut server) {
             return Ok(());
         }
         // A server may answer and close before it has read all, and its answer must get through.
-        if inward.give(&mut server).is_err() {
+        if inward.drain_into(&mut server).is_err() {
             inward.waiting.clear();
         }
-        outward.give(&mut host)?;
+        outward.drain_into(&mut host)?;
     }
 }
 
-/// One direction. It reads no more until it has written all that it has.
+/// The bytes on their way in one direction. No more are read until all have been written.
 #[derive(Default)]
-struct Lane {
+struct RelayBuffer {
     waiting: Vec<u8>,
 }
 
-impl Lane {
-    /// Says whether `source` is still open.
-    fn take(&mut self, source: &mut impl Read) -> bool {
+impl RelayBuffer {
+    /// Reads from `source` if no bytes are waiting, and returns whether it is still open.
+    fn fill_from(&mut self, source: &mut impl Read) -> bool {
         if !self.waiting.is_empty() {
             return true;
         }
@@ -81,7 +82,8 @@ impl Lane {
         !self.waiting.is_empty()
     }
 
-    fn give(&mut self, sink: &mut impl Write) -> io::Result<()> {
+    /// Writes as much as `sink` takes now.
+    fn drain_into(&mut self, sink: &mut impl Write) -> io::Result<()> {
         while !self.waiting.is_empty() {
             match sink.write(&self.waiting) {
                 Ok(len) => drop(self.waiting.drain(..len)),

@@ -1,4 +1,4 @@
-//! Gives the guest randomness of its own, the time, and a name.
+//! Gives the guest randomness of its own, the time, and a name, after a boot or a restore.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -9,11 +9,13 @@ use bellglass_protocol::{Identity, Refresh};
 use rustix::system::sethostname;
 use rustix::time::{ClockId, Timespec, clock_settime};
 
-use crate::{Context, sys};
+use crate::error::Context;
+use crate::sys;
 
 /// Ends our line of `/etc/hosts`, so that a clone can tell it from the workload's.
 const HOSTS_MARK: &str = " # this sandbox\n";
 
+/// Reseeds the kernel's generator, sets the clock, and takes on any new identity.
 pub fn apply(Refresh { entropy, wall_clock, identity }: &Refresh) -> io::Result<()> {
     // VMGenID has the kernel reseed too, but only when it gets round to the interrupt.
     File::open("/dev/urandom")
@@ -21,10 +23,13 @@ pub fn apply(Refresh { entropy, wall_clock, identity }: &Refresh) -> io::Result<
         .context("cannot reseed the kernel's generator")?;
     let now = Timespec::try_from(*wall_clock).map_err(io::Error::other)?;
     clock_settime(ClockId::Realtime, now).context("cannot set the clock")?;
-    identity.as_ref().map_or(Ok(()), assume)
+    match identity {
+        Some(identity) => set_identity(identity),
+        None => Ok(()),
+    }
 }
 
-fn assume(Identity { hostname, machine_id }: &Identity) -> io::Result<()> {
+fn set_identity(Identity { hostname, machine_id }: &Identity) -> io::Result<()> {
     sethostname(hostname.as_bytes()).context("cannot set the host name")?;
     rewrite("/etc/machine-id", |_| format!("{machine_id:032x}\n").into())?;
     rewrite("/etc/hostname", |_| format!("{hostname}\n").into())?;
@@ -42,7 +47,8 @@ fn with_own_name(hosts: &[u8], hostname: &str) -> Vec<u8> {
     [hosts.concat(), format!("127.0.1.1\t{hostname}{HOSTS_MARK}").into()].concat()
 }
 
-/// Writes in place. Truncating the file or renaming over it would make ext4 write to the disk.
+/// Edits a file in place. Truncating the file or renaming over it would make ext4 write to the
+/// disk.
 pub fn rewrite(path: &str, edit: impl FnOnce(&[u8]) -> Vec<u8>) -> io::Result<()> {
     let rewrite = || {
         let mut options = File::options();
@@ -50,7 +56,7 @@ pub fn rewrite(path: &str, edit: impl FnOnce(&[u8]) -> Vec<u8>) -> io::Result<()
         // A workload may have put a pipe or a device here, and the agent must never block.
         let mut file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
         if !file.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
+            return Err(io::Error::other("the path is not a regular file"));
         }
         let mut old = Vec::new();
         file.read_to_end(&mut old)?;

@@ -1,4 +1,5 @@
-//! Files that only one command sees: a tmpfs in a mount namespace of its own.
+//! Delivers secrets as files that only one command sees, on a tmpfs in a mount namespace of its
+//! own.
 //!
 //! What the command left running would keep that namespace alive. But removing a folder unmounts
 //! whatever other namespaces have on it, so each command's tmpfs is on a folder of its own, and
@@ -14,21 +15,22 @@ use std::rc::{Rc, Weak};
 use bellglass_protocol::{SECRETS_FOLDER, SecretValue};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change, mount_remount};
 
+use crate::error::Context;
 use crate::isolation::Isolation;
+use crate::sys;
 use crate::user::User;
-use crate::{Context, sys};
 
 const FLAGS: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 /// What a command that has secrets is started with.
 pub struct Secrets<'a> {
     pub values: &'a [SecretValue],
-    /// A command that has only placeholders needs none.
+    /// The folders for the secrets' files. A command that has only placeholders needs none.
     pub mount_points: Option<MountPoints>,
     pub isolation: Isolation,
 }
 
-/// Is removed when dropped, unless it was there before.
+/// A folder that is removed when this is dropped, unless it was there before.
 pub struct Folder(Option<PathBuf>);
 
 impl Folder {
@@ -41,12 +43,14 @@ impl Folder {
 
 impl Drop for Folder {
     fn drop(&mut self) {
-        // Only root can have put something in it, and root could have copied the files anyway.
-        let _ = self.0.as_ref().map(fs::remove_dir);
+        if let Some(path) = &self.0 {
+            // Only root can have put something in it, and root could have copied the files anyway.
+            let _ = fs::remove_dir(path);
+        }
     }
 }
 
-/// Dropping it takes the files away.
+/// The folders on which one command's secrets are mounted. Dropping this takes the files away.
 pub struct MountPoints {
     path: PathBuf,
     _own: Folder,
@@ -54,25 +58,28 @@ pub struct MountPoints {
 }
 
 impl MountPoints {
-    /// `shared` is the well-known folder, which lasts while any command has secrets.
+    /// Makes the folders for a command. `shared` is the well-known folder, which lasts while any
+    /// command has secrets.
     pub fn make(command: u64, shared: &mut Weak<Folder>) -> io::Result<Self> {
-        let _shared = shared
-            .upgrade()
-            .map_or_else(|| Folder::make(SECRETS_FOLDER.as_ref()).map(Rc::new), Ok)?;
-        *shared = Rc::downgrade(&_shared);
+        let shared_folder = match shared.upgrade() {
+            Some(folder) => folder,
+            None => Rc::new(Folder::make(SECRETS_FOLDER.as_ref())?),
+        };
+        *shared = Rc::downgrade(&shared_folder);
         let path = PathBuf::from(format!("/dev/bellglass/secrets-{command}"));
-        Ok(Self { _own: Folder::make(&path)?, path, _shared })
+        Ok(Self { _own: Folder::make(&path)?, path, _shared: shared_folder })
     }
 
-    /// Runs in the command's first process, while that is still root.
+    /// Mounts and writes the secrets' files. It runs in the command's first process, while that is
+    /// still root.
     pub fn fill(&self, secrets: &[SecretValue], User { uid, gid, .. }: &User) -> io::Result<()> {
         sys::leave_mount_namespace()?;
         mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
         let options = CString::new(format!("mode=500,uid={uid},gid={gid}"))?;
         let folders = [&self.path, Path::new(SECRETS_FOLDER)];
-        folders
-            .into_iter()
-            .try_for_each(|folder| mount("tmpfs", folder, "tmpfs", FLAGS, &*options))?;
+        for folder in folders {
+            mount("tmpfs", folder, "tmpfs", FLAGS, &*options)?;
+        }
         for SecretValue { name, value, .. } in secrets {
             if !bellglass_tree::is_name(name.as_bytes()) {
                 return Err(io::ErrorKind::InvalidFilename.into());
@@ -83,9 +90,10 @@ impl MountPoints {
             fchown(&file, Some(*uid), Some(*gid))?;
             symlink(path, folders[1].join(name))?;
         }
-        // That also keeps the files, and so their digests, out of the journal.
-        Ok(folders
-            .into_iter()
-            .try_for_each(|folder| mount_remount(folder, FLAGS | MountFlags::RDONLY, ""))?)
+        // A read-only mount also keeps the files, and so their digests, out of the kernel's events.
+        for folder in folders {
+            mount_remount(folder, FLAGS | MountFlags::RDONLY, "")?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! The event loop: accepts connections, carries out requests, and reaps every child.
+//! Runs the agent's event loop, which accepts connections, carries out requests, and reaps every
+//! child.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -16,59 +17,66 @@ use rustix::process::{WaitOptions, wait};
 use vsock::{VMADDR_CID_HOST, VsockListener};
 
 use crate::cgroup::Cgroups;
-use crate::claim::Claim;
 use crate::command::Command;
 use crate::connection::Connection;
+use crate::error::{Context, system_failure};
+use crate::greeting::dial_and_greet;
+use crate::guest_events::{self, GuestEvents};
 use crate::isolation::Isolations;
-use crate::journal::{self, Journal};
+use crate::replay::ReplayBuffer;
 use crate::secrets::{Folder, MountPoints, Secrets};
 use crate::session::{Session, Wake};
-use crate::shortage::Gauges;
-use crate::spawn::system_failure;
-use crate::{Context, LAST_WORDS, dial_and_greet, files, network, ports, refresh, sys, usage};
+use crate::shortage::ShortageMonitor;
+use crate::{files, network, ports, refresh, sys, usage};
 
-/// Well within the limit on open files, so that a request to kill one always gets through.
+/// The most commands at once. It is well within the limit on open files, so that a request to kill
+/// one always gets through.
 const MAX_COMMANDS: usize = 1024;
+/// How long a guest that is about to end waits for the host to show that it heard why.
+pub const SHUTDOWN_GRACE: Duration = Duration::from_secs(1);
 
+/// All the state of the event loop.
 pub struct Server {
     sessions: Vec<Session>,
     listener: Option<VsockListener>,
     /// When the agent started, if it is a microVM's.
     init_at: Option<Duration>,
     dead_children: OwnedFd,
-    /// Without them, a kill reaches only a command's process group.
+    /// The commands' cgroups. Without them, a kill reaches only a command's process group.
     cgroups: Option<Cgroups>,
-    /// Only a microVM has them.
-    gauges: Option<Gauges>,
-    /// Once a host has asked for it.
-    journal: Option<Journal>,
+    /// Only a microVM's agent watches for shortages.
+    shortage_monitor: Option<ShortageMonitor>,
+    /// The kernel's events, once a host has asked for them.
+    guest_events: Option<GuestEvents>,
     secrets_folder: Weak<Folder>,
     isolations: Isolations,
     last_id: u64,
-    /// Set by a shutdown: when to stop waiting for the host to close its connections.
+    /// When to stop waiting for the host to close its connections. A shutdown sets it.
     stop_at: Option<Instant>,
     buffer: Vec<u8>,
 }
 
+/// What a descriptor that the loop polls belongs to.
 #[derive(Clone, Copy)]
 enum Source {
     Children,
     Listener,
-    Journal(journal::Wake),
+    GuestEvents(guest_events::Wake),
     Session(usize, Wake),
 }
 
 impl Server {
+    /// Prepares this process to run commands and to reap them.
     pub fn new(cgroups: Option<Cgroups>) -> io::Result<Self> {
-        sys::forget_inheritance().context("cannot mark inherited descriptors")?;
+        sys::reset_inherited_state().context("cannot mark inherited descriptors")?;
         Ok(Self {
             sessions: Vec::new(),
             listener: None,
             init_at: None,
             dead_children: sys::watch_children().context("cannot watch for SIGCHLD")?,
             cgroups,
-            gauges: None,
-            journal: None,
+            shortage_monitor: None,
+            guest_events: None,
             secrets_folder: Weak::new(),
             isolations: Isolations::default(),
             last_id: 0,
@@ -82,7 +90,7 @@ impl Server {
         listener.set_nonblocking(true)?;
         self.listener = Some(listener);
         self.init_at = Some(init_at);
-        self.gauges = Some(Gauges::open());
+        self.shortage_monitor = Some(ShortageMonitor::open());
         self.run()
     }
 
@@ -93,13 +101,17 @@ impl Server {
     }
 
     fn run(mut self) -> io::Result<()> {
-        while self.listener.is_some() || self.sessions.iter().any(|it| it.connection.is_some()) {
+        while self.listener.is_some()
+            || self.sessions.iter().any(|session| session.connection.is_some())
+        {
             for source in self.wait().context("cannot poll")? {
                 match source {
                     Source::Children => self.reap(),
                     Source::Listener => self.accept(),
-                    Source::Journal(wake) => {
-                        self.journal.iter_mut().for_each(|it| it.wake(wake, &mut self.buffer));
+                    Source::GuestEvents(wake) => {
+                        if let Some(guest_events) = &mut self.guest_events {
+                            guest_events.wake(wake, &mut self.buffer);
+                        }
                     }
                     Source::Session(index, wake) => {
                         if let Some(request) = self.sessions[index].wake(wake, &mut self.buffer) {
@@ -109,11 +121,17 @@ impl Server {
                 }
             }
             let now = Instant::now();
-            self.commands().for_each(|command| command.enforce_deadline(now));
-            self.journal.iter_mut().for_each(|journal| journal.flush(now));
-            self.sessions.iter_mut().for_each(Session::flush);
+            for command in self.commands() {
+                command.enforce_deadline(now);
+            }
+            if let Some(guest_events) = &mut self.guest_events {
+                guest_events.flush(now);
+            }
+            for session in &mut self.sessions {
+                session.flush();
+            }
             self.greet_if_due();
-            self.sessions.retain(|it| !it.is_over());
+            self.sessions.retain(|session| !session.is_over());
             if self.stop_at.is_some_and(|stop_at| stop_at <= now) {
                 break;
             }
@@ -125,13 +143,15 @@ impl Server {
     ///
     /// What to wait for is worked out afresh each time, so there is no registration to go stale.
     fn wait(&mut self) -> io::Result<Vec<Source>> {
-        let others = [self.stop_at, self.journal.as_ref().and_then(|journal| journal.due)];
+        let others =
+            [self.stop_at, self.guest_events.as_ref().and_then(|guest_events| guest_events.due)];
         let deadline =
             self.commands().map(|command| command.deadline).chain(others).flatten().min();
         let timeout = deadline
             .and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
 
-        let (mut fds, mut sources) = (Vec::new(), Vec::new());
+        let mut fds = Vec::new();
+        let mut sources = Vec::new();
         let mut watch = |fd, flags, source| {
             fds.push(PollFd::from_borrowed_fd(fd, flags));
             sources.push(source);
@@ -140,8 +160,8 @@ impl Server {
         if let Some(listener) = &self.listener {
             watch(listener.as_fd(), PollFlags::IN, Source::Listener);
         }
-        if let Some(journal) = &self.journal {
-            journal.interests(|fd, flags, wake| watch(fd, flags, Source::Journal(wake)));
+        if let Some(guest_events) = &self.guest_events {
+            guest_events.interests(|fd, flags, wake| watch(fd, flags, Source::GuestEvents(wake)));
         }
         for (index, session) in self.sessions.iter().enumerate() {
             session.interests(|fd, flags, wake| watch(fd, flags, Source::Session(index, wake)));
@@ -153,7 +173,10 @@ impl Server {
 
     fn greet_if_due(&self) {
         if let Some(init_at) = self.init_at
-            && self.sessions.iter().any(|it| it.greets_again && it.connection.is_none())
+            && self
+                .sessions
+                .iter()
+                .any(|session| session.greets_again && session.connection.is_none())
         {
             // In the guest that the snapshot was taken of, nobody is listening.
             let _ = dial_and_greet(&Ok(()), init_at);
@@ -174,16 +197,19 @@ impl Server {
     fn reap(&mut self) {
         let _ = rustix::io::read(&self.dead_children, &mut self.buffer);
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-            let owns =
-                |it: &&mut Session| it.command.as_ref().is_some_and(|it| it.pid == Some(pid));
-            if let Some(session) = self.sessions.iter_mut().find(owns) {
-                let gauges = self.gauges.as_mut();
-                let shortages =
-                    gauges.map(|it| it.shortages(session.earlier_kills, &mut self.buffer));
-                let mut notes = Vec::from_iter(self.journal.as_mut().and_then(Journal::hurry));
-                notes.extend(shortages.into_iter().flatten().map(Event::RanOut));
-                session.exited(status, &notes, &mut self.buffer);
-            }
+            let owns = |session: &&mut Session| {
+                session.command.as_ref().is_some_and(|command| command.pid == Some(pid))
+            };
+            let Some(session) = self.sessions.iter_mut().find(owns) else { continue };
+            let shortages = match &mut self.shortage_monitor {
+                Some(shortage_monitor) => {
+                    shortage_monitor.shortages(session.earlier_kills, &mut self.buffer)
+                }
+                None => Vec::new(),
+            };
+            let mut notes = Vec::from_iter(self.guest_events.as_mut().and_then(GuestEvents::hurry));
+            notes.extend(shortages.into_iter().map(Event::RanOut));
+            session.exited(status, &notes, &mut self.buffer);
         }
         // The last process of a tree has no parent left but the agent, so its end is seen here.
         for session in &mut self.sessions {
@@ -199,10 +225,12 @@ impl Server {
             Request::Kill { id } => self.control(id, Control::Kill),
             Request::Shutdown => Ok(self.shut_down()),
             Request::File(request) => {
-                return self
-                    .hand_over(index, |stream, inbox| files::serve(&request, stream, inbox));
+                return self.fork_with_connection(index, |stream, inbox| {
+                    files::serve(&request, stream, inbox)
+                });
             }
-            // Anywhere else, the clock, the name and the mounts are those of somebody's own machine.
+            // Anywhere else, the clock, the name and the mounts are those of somebody's own
+            // machine.
             _ if self.init_at.is_none() => {
                 Err(Failure::new(FailureKind::BadRequest, "only a microVM's agent can do that"))
             }
@@ -215,12 +243,12 @@ impl Server {
             Request::StartKept { exec, secrets, label } => {
                 let started = self.start(index, &exec, secrets.as_deref());
                 if let Ok(Event::Started { id, pid }) = started {
-                    self.sessions[index].keep(Claim::new(id, pid, label));
+                    self.sessions[index].keep(ReplayBuffer::new(id, pid, label));
                 }
                 started
             }
             Request::Label { id } => self.label(id),
-            Request::ReclaimKept { after } => match self.next_claim(after) {
+            Request::ReclaimKept { after } => match self.next_kept(after) {
                 Some(owner) => {
                     let connection = self.sessions[index].connection.take();
                     return self.sessions[owner].reclaim(connection);
@@ -228,10 +256,10 @@ impl Server {
                 None => Ok(Event::Done),
             },
             Request::Dial { port } => {
-                return self.hand_over(index, |stream, _| ports::serve(port, stream));
+                return self.fork_with_connection(index, |stream, _| ports::serve(port, stream));
             }
             Request::Usage => usage::read().map(Event::Usage).map_err(system_failure),
-            Request::Journal(request) => match self.attach_journal(index, &request) {
+            Request::Journal(request) => match self.attach_guest_events(index, &request) {
                 Ok(()) => return,
                 Err(error) => Err(system_failure(error)),
             },
@@ -248,7 +276,7 @@ impl Server {
         };
         self.sessions[index].send(&answer.unwrap_or_else(Event::Failed));
         // These may have arrived together with the request.
-        self.sessions[index].obey_controls();
+        self.sessions[index].apply_controls();
     }
 
     fn start(
@@ -262,8 +290,8 @@ impl Server {
             return Err(Failure::new(FailureKind::System, message));
         }
         self.last_id += 1;
-        if let Some(gauges) = &mut self.gauges {
-            self.sessions[index].earlier_kills = gauges.kills(&mut self.buffer);
+        if let Some(shortage_monitor) = &mut self.shortage_monitor {
+            self.sessions[index].earlier_kills = shortage_monitor.kills(&mut self.buffer);
         }
         let secrets = secrets.map(|values| self.prepare_secrets(values));
         let secrets = secrets.transpose().map_err(system_failure)?;
@@ -275,37 +303,41 @@ impl Server {
 
     fn prepare_secrets<'a>(&mut self, values: &'a [SecretValue]) -> io::Result<Secrets<'a>> {
         let isolation = self.isolations.reserve()?;
-        let mount_points = (!values.is_empty())
-            .then(|| MountPoints::make(self.last_id, &mut self.secrets_folder))
-            .transpose()?;
+        let mount_points = if values.is_empty() {
+            None
+        } else {
+            Some(MountPoints::make(self.last_id, &mut self.secrets_folder)?)
+        };
         Ok(Secrets { values, mount_points, isolation })
     }
 
     fn label(&self, id: u64) -> Result<Event, Failure> {
-        let mut claims = self.sessions.iter().filter_map(|session| session.claim.as_ref());
-        let claim = claims.find(|claim| claim.id == id).ok_or_else(|| no_such_command(id))?;
-        Ok(Event::Label(claim.label.clone()))
+        let mut buffers = self.sessions.iter().filter_map(|session| session.kept.as_ref());
+        let kept = buffers.find(|kept| kept.id == id).ok_or_else(|| no_such_command(id))?;
+        Ok(Event::Label(kept.label.clone()))
     }
 
-    fn attach_journal(&mut self, index: usize, request: &JournalRequest) -> io::Result<()> {
-        let journal = self.journal.take().map_or_else(Journal::open, Ok)?;
-        let journal = self.journal.insert(journal);
-        journal.configure(request)?;
+    fn attach_guest_events(&mut self, index: usize, request: &JournalRequest) -> io::Result<()> {
+        let guest_events = match &mut self.guest_events {
+            Some(guest_events) => guest_events,
+            None => self.guest_events.insert(GuestEvents::open()?),
+        };
+        guest_events.configure(request)?;
         if let Some(connection) = self.sessions[index].connection.take() {
-            journal.attach(connection, request.since);
+            guest_events.attach(connection, request.since);
         }
         Ok(())
     }
 
-    /// The place of the session with the first labelled command after this one.
-    fn next_claim(&self, after: u64) -> Option<usize> {
-        let claims = self.sessions.iter().enumerate();
-        let claims = claims.filter_map(|(index, it)| Some((it.claim.as_ref()?.id, index)));
-        claims.filter(|(id, _)| *id > after).min().map(|(_, index)| index)
+    /// Returns the index of the session whose kept command has the lowest id above `after`.
+    fn next_kept(&self, after: u64) -> Option<usize> {
+        let sessions = self.sessions.iter().enumerate();
+        let ids = sessions.filter_map(|(index, session)| Some((session.kept.as_ref()?.id, index)));
+        ids.filter(|(id, _)| *id > after).min().map(|(_, index)| index)
     }
 
     /// Leaves the connection to a new process, which does `work`.
-    fn hand_over(&mut self, index: usize, work: impl FnOnce(OwnedFd, Decoder)) {
+    fn fork_with_connection(&mut self, index: usize, work: impl FnOnce(OwnedFd, Decoder)) {
         let session = &mut self.sessions[index];
         match sys::fork_into(None).context("cannot fork") {
             Ok(Some(_)) => session.connection = None,
@@ -329,11 +361,11 @@ impl Server {
     fn shut_down(&mut self) -> Event {
         self.listener = None;
         for command in self.commands() {
-            // One that cannot be killed ends with the guest.
+            // A command that cannot be killed ends with the guest.
             let _ = command.control(Control::Kill);
         }
         rustix::fs::sync();
-        self.stop_at = Some(Instant::now() + LAST_WORDS);
+        self.stop_at = Some(Instant::now() + SHUTDOWN_GRACE);
         Event::Done
     }
 

@@ -1,4 +1,5 @@
-//! One connection and the command that it started. Either may outlive the other.
+//! Pairs one connection with the command that it started, and moves data between the two. Either
+//! may outlive the other.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -8,9 +9,9 @@ use bellglass_protocol::{
 use rustix::event::PollFlags;
 use rustix::process::WaitStatus;
 
-use crate::claim::Claim;
 use crate::command::{Command, OUTPUTS};
-use crate::connection::{Connection, Gone};
+use crate::connection::{Connection, Disconnected};
+use crate::replay::ReplayBuffer;
 
 /// What a session can be waiting for.
 #[derive(Clone, Copy)]
@@ -20,29 +21,38 @@ pub enum Wake {
     Output(Stream),
 }
 
+/// One connection of the host's, with the command that it started.
 pub struct Session {
     pub connection: Option<Connection>,
     pub command: Option<Command>,
-    pub claim: Option<Claim>,
-    /// The host wants a greeting when the connection ends.
+    /// What is held for the next host, if the command is a kept one.
+    pub kept: Option<ReplayBuffer>,
+    /// Whether the host wants a greeting when the connection ends.
     pub greets_again: bool,
     /// How many processes had been killed for want of memory when the command started.
     pub earlier_kills: u64,
 }
 
 impl Session {
+    /// Begins a session that waits for the host's request.
     pub fn new(connection: Connection) -> Self {
-        let (command, claim, greets_again, earlier_kills) = Default::default();
-        Self { connection: Some(connection), command, claim, greets_again, earlier_kills }
+        Self {
+            connection: Some(connection),
+            command: None,
+            kept: None,
+            greets_again: false,
+            earlier_kills: 0,
+        }
     }
 
+    /// Returns whether nothing is left of the session, so that it can be dropped.
     pub fn is_over(&self) -> bool {
-        self.connection.is_none() && self.command.is_none() && self.claim.is_none()
+        self.connection.is_none() && self.command.is_none() && self.kept.is_none()
     }
 
     /// Keeps the command's output and exit until the host acknowledges them.
-    pub fn keep(&mut self, claim: Claim) {
-        self.claim = Some(claim);
+    pub fn keep(&mut self, kept: ReplayBuffer) {
+        self.kept = Some(kept);
         if let Some(connection) = &mut self.connection {
             connection.outlasts_exit = true;
         }
@@ -50,15 +60,20 @@ impl Session {
 
     /// Carries on with a kept command, on a new connection.
     pub fn reclaim(&mut self, connection: Option<Connection>) {
-        self.command.iter_mut().for_each(Command::lose_secrets);
+        if let Some(command) = &mut self.command {
+            command.remove_secrets();
+        }
         self.connection = connection;
-        let takes_input = self.command.as_mut().is_some_and(|it| it.input.open_window());
-        if let (Some(connection), Some(claim)) = (&mut self.connection, &mut self.claim) {
+        let takes_input = self.command.as_mut().is_some_and(|command| command.input.open_window());
+        if let (Some(connection), Some(kept)) = (&mut self.connection, &mut self.kept) {
             connection.outlasts_exit = true;
-            claim.replay(takes_input).iter().for_each(|event| connection.send(event));
+            for event in kept.replay(takes_input) {
+                connection.send(&event);
+            }
         }
     }
 
+    /// Calls `watch` for each descriptor that the event loop should poll.
     pub fn interests<'a>(&'a self, mut watch: impl FnMut(BorrowedFd<'a>, PollFlags, Wake)) {
         if let Some(connection) = &self.connection {
             watch(connection.as_fd(), connection.interest(), Wake::Connection);
@@ -76,10 +91,10 @@ impl Session {
     }
 
     fn takes_output(&self, stream: Stream) -> bool {
-        let running = self.claim.as_ref().filter(|claim| !claim.has_exited());
+        let running = self.kept.as_ref().filter(|kept| !kept.has_exited());
         match &self.connection {
             Some(connection) => {
-                !connection.is_backed_up() && running.is_none_or(|claim| claim.has_room(stream))
+                !connection.is_backed_up() && running.is_none_or(|kept| kept.has_room(stream))
             }
             None => running.is_none(),
         }
@@ -89,48 +104,52 @@ impl Session {
     pub fn wake(&mut self, wake: Wake, buffer: &mut [u8]) -> Option<Request> {
         match wake {
             Wake::Connection => match self.connection.as_mut()?.receive(buffer) {
-                Ok(()) if self.command.is_none() && self.claim.is_none() => {
+                Ok(()) if self.command.is_none() && self.kept.is_none() => {
                     return self.take_request();
                 }
-                Ok(()) => self.obey_controls(),
-                Err(Gone) => self.disconnect(),
+                Ok(()) => self.apply_controls(),
+                Err(Disconnected) => self.disconnect(),
             },
             Wake::Input => self.command.as_mut()?.input.flush(),
-            Wake::Output(stream) => drop(self.forward(stream, buffer)),
+            Wake::Output(stream) => {
+                self.forward(stream, buffer);
+            }
         }
         None
     }
 
     fn take_request(&mut self) -> Option<Request> {
-        let connection = self.connection.as_mut().filter(|it| !it.is_finished())?;
+        let connection = self.connection.as_mut().filter(|connection| !connection.is_finished())?;
         connection.inbox.pop().unwrap_or_else(|error| {
             connection.send(&Event::Failed(bad_frame(error)));
             None
         })
     }
 
-    pub fn obey_controls(&mut self) {
-        if self.command.is_none() && self.claim.is_none() {
+    /// Carries out the controls that have arrived for the command.
+    pub fn apply_controls(&mut self) {
+        if self.command.is_none() && self.kept.is_none() {
             return;
         }
-        while let Some(connection) = self.connection.as_mut().filter(|it| !it.is_finished())
+        while let Some(connection) = &mut self.connection
+            && !connection.is_finished()
             && let Some(control) = connection.inbox.pop().map_err(bad_frame).transpose()
         {
-            if let Err(failure) = control.and_then(|control| self.obey(control)) {
+            if let Err(failure) = control.and_then(|control| self.apply_control(control)) {
                 self.answer(&Event::Failed(failure));
             }
         }
     }
 
-    fn obey(&mut self, control: Control) -> Result<(), Failure> {
-        match (control, &mut self.claim, &mut self.command) {
-            (Control::Acknowledge(receipt), Some(claim), _) => claim.acknowledge(receipt),
+    fn apply_control(&mut self, control: Control) -> Result<(), Failure> {
+        match (control, &mut self.kept, &mut self.command) {
+            (Control::Acknowledge(receipt), Some(kept), _) => kept.acknowledge(receipt),
             (Control::Forget, Some(_), _) => {
-                self.claim = None;
+                self.kept = None;
                 self.answer(&Event::Done);
             }
             // The host sent this before it heard of the exit.
-            (_, Some(claim), _) if claim.has_exited() => {}
+            (_, Some(kept), _) if kept.has_exited() => {}
             (control, _, Some(command)) => command.control(control)?,
             (_, _, None) => {}
         }
@@ -141,7 +160,7 @@ impl Session {
     /// dropped, so that a command left in the background neither blocks nor dies of `SIGPIPE`.
     fn forward(&mut self, stream: Stream, buffer: &mut [u8]) -> Option<usize> {
         let chunk = self.command.as_mut()?.read(stream, buffer)?;
-        let most = if self.claim.is_some() { MAX_KEPT_CHUNK } else { MAX_CHUNK };
+        let most = if self.kept.is_some() { MAX_KEPT_CHUNK } else { MAX_CHUNK };
         for part in chunk.chunks(most) {
             self.send(&Event::output(stream, part.to_vec()));
         }
@@ -160,17 +179,20 @@ impl Session {
                 unread = unread.saturating_sub(len as u64);
             }
         }
-        notes.iter().for_each(|note| self.send(note));
+        for note in notes {
+            self.send(note);
+        }
         if let Some(exit) = self.command.as_mut().map(|command| command.exited(status)) {
             self.send(&Event::Exited(exit));
         }
     }
 
-    /// Sends an event of the command's, and keeps it if the command is kept. Nothing follows an exit.
+    /// Sends an event of the command's, and keeps it if the command is kept. Nothing follows an
+    /// exit.
     pub fn send(&mut self, event: &Event) {
-        match &mut self.claim {
-            Some(claim) if claim.has_exited() => return,
-            Some(claim) => claim.keep(event),
+        match &mut self.kept {
+            Some(kept) if kept.has_exited() => return,
+            Some(kept) => kept.keep(event),
             None => {}
         }
         self.answer(event);
@@ -183,12 +205,14 @@ impl Session {
         }
     }
 
+    /// Writes the queued events, and then a receipt for any input that the command has taken.
     pub fn flush(&mut self) {
         let Some(connection) = &mut self.connection else { return };
         connection.flush();
         // Receipts add up while the host is behind, instead of piling up in the outbox.
         if !connection.is_backed_up()
-            && let Some(taken) = self.command.as_mut().and_then(|it| it.input.take_receipt())
+            && let Some(command) = &mut self.command
+            && let Some(taken) = command.input.take_receipt()
         {
             connection.send(&Event::InputTaken(taken));
             connection.flush();
@@ -197,13 +221,13 @@ impl Session {
 
     fn disconnect(&mut self) {
         if self.connection.take().is_some_and(|connection| connection.is_finished()) {
-            self.claim = None;
+            self.kept = None;
         }
         if let Some(command) = &mut self.command {
-            if self.claim.is_none() {
+            if self.kept.is_none() {
                 command.input.end();
             }
-            command.lose_secrets();
+            command.remove_secrets();
         }
     }
 }

@@ -8,17 +8,21 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_move};
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit, umask};
 
-use crate::{Context, cgroup, sys};
+use crate::error::Context;
+use crate::{cgroup, sys};
 
 const TEMPLATE_DISK: &str = "/dev/vda";
+/// The disk that holds all that the guest writes.
 pub const PRIVATE_DISK: &str = "/dev/vdb";
-/// Until the host gives the guest an identity.
+/// The host name until the host gives the guest an identity.
 const HOSTNAME: &[u8] = b"sandbox";
 
-/// For the agent, which holds several for each command, and for the commands.
+/// The limit on open files for the agent, which holds several for each command, and for the
+/// commands.
 const OPEN_FILES: u64 = 65536;
 
 const NO_PRIVILEGE: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+/// The flags of a mount from which nothing can be executed.
 pub const NO_PROGRAMS: MountFlags = NO_PRIVILEGE.union(MountFlags::NOEXEC);
 
 const KERNEL_FILE_SYSTEMS: &[(&str, &str, MountFlags, &CStr)] = &[
@@ -38,6 +42,8 @@ const LINKS: &[(&str, &str)] = &[
     ("/dev/stderr", "/proc/self/fd/2"),
 ];
 
+/// Mounts the root and the kernel's file systems, and sets the limits, the name and the loopback
+/// interface.
 pub fn prepare_guest() -> io::Result<()> {
     umask(Mode::empty());
     enter_overlay()?;

@@ -13,17 +13,14 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Uid, WaitOptions, chdir, getuid, ioctl_tiocsctty, setsid, waitpid};
 
 use crate::cgroup::Cgroup;
+use crate::error::{Context, excerpt, system_failure};
 use crate::secrets::Secrets;
+use crate::sys;
 use crate::user::User;
-use crate::{Context, sys};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-pub fn system_failure(error: io::Error) -> Failure {
-    Failure::new(FailureKind::System, error.to_string())
-}
-
-/// Returns once the program has been executed.
+/// Forks a command's first process, and returns once the program has been executed.
 pub fn spawn(
     exec: &Exec,
     secrets: Option<&Secrets>,
@@ -46,21 +43,21 @@ pub fn spawn(
     let mut decoder = Decoder::default();
     decoder.push(&report);
     let Ok(Some(failure)) = decoder.pop() else { return Ok(pid) };
-    // Its cgroup cannot be removed before it is gone.
+    // The child's cgroup cannot be removed before the child is gone.
     let _ = waitpid(Some(pid), WaitOptions::empty());
     Err(failure)
 }
 
-/// Runs in the child.
+/// Sets the forked child up and executes the program. It returns only if that fails.
 fn become_command(
     exec: &Exec,
     secrets: Option<&Secrets>,
     stdio: [OwnedFd; 3],
 ) -> Result<Infallible, Failure> {
-    let user =
-        User::resolve(&exec.user.clone().unwrap_or_else(|| getuid().as_raw().to_string()))
-            .map_err(|message| Failure::new(FailureKind::BadUser, excerpt(message.as_bytes())))?;
-    let mut command = describe(exec, &user)?;
+    let user_spec = exec.user.clone().unwrap_or_else(|| getuid().as_raw().to_string());
+    let user = User::resolve(&user_spec)
+        .map_err(|message| Failure::new(FailureKind::BadUser, excerpt(message.as_bytes())))?;
+    let mut command = build_command(exec, &user)?;
     if let Some(Secrets { values, mount_points: Some(mount_points), .. }) = secrets {
         mount_points
             .fill(values, &user)
@@ -92,7 +89,7 @@ fn become_command(
     })
 }
 
-fn describe(exec: &Exec, user: &User) -> Result<Command, Failure> {
+fn build_command(exec: &Exec, user: &User) -> Result<Command, Failure> {
     let bad = |message| Err(Failure::new(FailureKind::BadRequest, message));
     let Some((program, args)) = exec.argv.split_first() else {
         return bad("there is no program to run");
@@ -136,9 +133,4 @@ fn become_user(user: &User, secrets: Option<&Secrets>, stdio: &[OwnedFd; 3]) -> 
         Some(secrets) => secrets.isolation.assume(user),
         None => user.assume(),
     }
-}
-
-/// A part of the request, cut so that a message that quotes it always fits a frame.
-pub fn excerpt(text: &[u8]) -> String {
-    String::from_utf8_lossy(&text[..text.len().min(4096)]).into_owned()
 }

@@ -1,4 +1,4 @@
-//! The system calls that rustix has no safe form of.
+//! Wraps the system calls that rustix has no safe form of. All of the agent's unsafe code is here.
 #![allow(unsafe_code, reason = "fork, signal state and a few ioctls have only C interfaces")]
 
 use std::net::Ipv4Addr;
@@ -57,11 +57,13 @@ pub fn close_all_but(kept: BorrowedFd<'_>) -> io::Result<()> {
 }
 
 /// Keeps from commands the descriptors and ignored signals that the agent was started with.
-pub fn forget_inheritance() -> io::Result<()> {
+pub fn reset_inherited_state() -> io::Result<()> {
     // The agent itself needs SIGPIPE ignored. The standard library restores it on exec.
     for signal in (1..=LAST_SIGNAL).filter(|&signal| signal != libc::SIGPIPE) {
         // The C library would refuse to reset its own two signals, which `posix_spawn` ignores.
-        let (default_action, no_old_action, set_size) = ([0u64; 4], 0usize, 8usize);
+        let default_action = [0u64; 4];
+        let no_old_action = 0usize;
+        let set_size = 8usize;
         // SAFETY: the kernel's `sigaction` is four words, and zeros install no handler. The call
         // fails, harmlessly, for the signals that cannot change.
         unsafe {
@@ -86,7 +88,7 @@ pub fn block_only(signals: &[i32]) -> io::Result<libc::sigset_t> {
     }
 }
 
-/// A descriptor that becomes readable when a child ends.
+/// Returns a descriptor that becomes readable when a child ends.
 pub fn watch_children() -> io::Result<OwnedFd> {
     let set = block_only(&[libc::SIGCHLD])?;
     // SAFETY: `set` is initialised, and the descriptor is new, so nothing else owns it.
@@ -119,6 +121,7 @@ pub fn reseed(random_device: BorrowedFd<'_>, entropy: [u8; 32]) -> io::Result<()
     check(unsafe { libc::ioctl(random_device.as_raw_fd(), RNDRESEEDCRNG, 0) }).map(drop)
 }
 
+/// Gives this process a mount namespace of its own.
 pub fn leave_mount_namespace() -> io::Result<()> {
     // SAFETY: only unsharing the table of descriptors is unsafe, and this flag leaves it alone.
     Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) }?)
@@ -129,6 +132,7 @@ const IFF_NOARP: i16 = 0x80;
 
 type Setting = libc::__c_anonymous_ifr_ifru;
 
+/// Brings up the interface `lo`.
 pub fn bring_up_loopback() -> io::Result<()> {
     set_up(b"lo", &[(libc::SIOCSIFFLAGS, Setting { ifru_flags: IFF_UP })]).map(drop)
 }
@@ -148,9 +152,10 @@ pub fn bring_up_link(address: Ipv4Addr, gateway: Ipv4Addr) -> io::Result<()> {
     )?;
     // SAFETY: the struct is integers and one pointer, which may be null.
     let mut route: libc::rtentry = unsafe { mem::zeroed() };
-    [route.rt_dst, route.rt_genmask] = [socket_address(Ipv4Addr::UNSPECIFIED); 2];
-    (route.rt_gateway, route.rt_flags) =
-        (socket_address(gateway), libc::RTF_UP | libc::RTF_GATEWAY);
+    route.rt_dst = socket_address(Ipv4Addr::UNSPECIFIED);
+    route.rt_genmask = socket_address(Ipv4Addr::UNSPECIFIED);
+    route.rt_gateway = socket_address(gateway);
+    route.rt_flags = libc::RTF_UP | libc::RTF_GATEWAY;
     // SAFETY: SIOCADDRT reads one `rtentry`.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCADDRT, &route) }).map(drop)
 }

@@ -1,4 +1,4 @@
-//! How much of its CPUs, memory and disk the guest is using.
+//! Measures how much of its CPUs, memory and disk the guest is using, for the host's metrics.
 
 use std::fs;
 use std::io;
@@ -6,11 +6,14 @@ use std::io;
 use bellglass_protocol::Usage;
 use rustix::fs::statvfs;
 
-use crate::Context;
+use crate::error::Context;
 
+/// Reads the present figures from `/proc` and the root file system.
 pub fn read() -> io::Result<Usage> {
     let file = |path| fs::read_to_string(path).context(path);
-    let (stat, meminfo, disk) = (file("/proc/stat")?, file("/proc/meminfo")?, statvfs("/")?);
+    let stat = file("/proc/stat")?;
+    let meminfo = file("/proc/meminfo")?;
+    let disk = statvfs("/")?;
     let size = |name| numbers(&meminfo, name).next().unwrap_or(0) << 10;
     // The fourth and fifth are idle and waiting for the disk. Those after the eighth count again.
     let times = Vec::from_iter(numbers(&stat, "cpu ").take(8));
@@ -26,7 +29,7 @@ pub fn read() -> io::Result<Usage> {
     })
 }
 
-/// Those on the line that starts with `name`.
+/// Returns the numbers on the line that starts with `name`.
 fn numbers<'a>(file: &'a str, name: &str) -> impl Iterator<Item = u64> + use<'a> {
     let line = file.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
     line.split_whitespace().map_while(|word| word.parse().ok())

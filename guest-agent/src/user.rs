@@ -6,6 +6,7 @@ use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
+/// The ids and the home folder that a command or a file operation runs with.
 #[derive(Debug, PartialEq, Eq)]
 pub struct User {
     pub name: Option<String>,
@@ -16,6 +17,7 @@ pub struct User {
 }
 
 impl User {
+    /// Resolves `USER[:GROUP]` from the guest's own files.
     pub fn resolve(spec: &str) -> Result<Self, String> {
         Self::resolve_in(spec, &read_table("/etc/passwd"), &read_table("/etc/group"))
     }
@@ -27,9 +29,13 @@ impl User {
         set_thread_uid(Uid::from_raw(self.uid))
     }
 
-    /// A number needs no entry. Naming a group leaves out the user's other groups, as in Docker.
+    /// Resolves `USER[:GROUP]` from the texts of the two files. A number needs no entry. Naming a
+    /// group leaves out the user's other groups, as in Docker.
     pub fn resolve_in(spec: &str, passwd: &str, groups: &str) -> Result<Self, String> {
-        let (user, group) = spec.split_once(':').map_or((spec, None), |(u, g)| (u, Some(g)));
+        let (user, group) = match spec.split_once(':') {
+            Some((user, group)) => (user, Some(group)),
+            None => (spec, None),
+        };
         let mut user = find_user(user, passwd)
             .ok_or_else(|| format!("there is no user {user:?} in the guest's /etc/passwd"))?;
         match group {
@@ -50,7 +56,8 @@ impl User {
 fn find_user(wanted: &str, passwd: &str) -> Option<User> {
     let number = id(wanted);
     let listed = rows(passwd).find_map(|[name, _, uid, gid, _, home]| {
-        let (uid, gid) = (id(uid)?, id(gid)?);
+        let uid = id(uid)?;
+        let gid = id(gid)?;
         let home = if home.is_empty() { "/" } else { home };
         let matches = number.map_or(name == wanted, |number| number == uid);
         matches.then(|| User {
@@ -61,10 +68,15 @@ fn find_user(wanted: &str, passwd: &str) -> Option<User> {
             home: home.into(),
         })
     });
-    // The same number as the group, since the usual fallback of 0 would grant root's.
-    listed
-        .or(number.map(|uid| User { name: None, uid, gid: uid, groups: vec![], home: "/".into() }))
-        .or_else(|| (wanted == "root").then(|| find_user("0", passwd))?)
+    match (listed, number) {
+        (Some(user), _) => Some(user),
+        // The group gets the same number, since the usual fallback of 0 would grant root's.
+        (None, Some(uid)) => {
+            Some(User { name: None, uid, gid: uid, groups: vec![], home: "/".into() })
+        }
+        (None, None) if wanted == "root" => find_user("0", passwd),
+        (None, None) => None,
+    }
 }
 
 fn find_group(wanted: &str, groups: &str) -> Option<u32> {
@@ -78,12 +90,13 @@ fn memberships(user: &str, groups: &str) -> impl Iterator<Item = u32> {
         .filter_map(|[_, _, gid, _]| id(gid))
 }
 
-/// To the kernel, the largest id means "leave it as it is", which here would mean root.
+/// Parses an id, but not the largest. To the kernel that one means "leave it as it is", which here
+/// would mean root.
 fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|&id| id != u32::MAX)
 }
 
-/// The first `N` fields of each line, with missing ones empty.
+/// Returns the first `N` fields of each line, with missing ones empty.
 fn rows<const N: usize>(table: &str) -> impl Iterator<Item = [&str; N]> {
     table.lines().map(|line| {
         let mut fields = line.split(':');
@@ -91,7 +104,8 @@ fn rows<const N: usize>(table: &str) -> impl Iterator<Item = [&str; N]> {
     })
 }
 
-/// An image may have no such file, or a FIFO in its place that would block for ever.
+/// Reads a table, or nothing. An image may have no such file, or a FIFO in its place that would
+/// block for ever.
 fn read_table(path: &str) -> String {
     let is_file = fs::metadata(path).is_ok_and(|file| file.is_file());
     let bytes = if is_file { fs::read(path).unwrap_or_default() } else { vec![] };
@@ -131,9 +145,13 @@ mod tests {
 
     #[test]
     fn unknown_names_and_impossible_numbers_are_refused() {
-        for spec in ["", "nobody", "broken", "web:", "web:none", "-1", "4294967295", "1:4294967295"]
-        {
-            assert!(ids(spec).is_err(), "{spec:?}");
+        for spec in ["", "nobody", "broken", "-1", "4294967295"] {
+            let error = ids(spec).unwrap_err();
+            assert!(error.starts_with("there is no user"), "{spec:?}: {error}");
+        }
+        for spec in ["web:", "web:none", "1:4294967295"] {
+            let error = ids(spec).unwrap_err();
+            assert!(error.starts_with("there is no group"), "{spec:?}: {error}");
         }
     }
 }

@@ -1,72 +1,69 @@
-//! The messages of file operations. Paths and names are bytes, as they are to Linux.
+//! Defines the messages of file operations. Paths and names are bytes, as they are to Linux.
 
 use serde::{Deserialize, Serialize};
 
+/// One operation on one path of the guest's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileRequest {
-    /// Links on the way to it are followed. A relative one starts at `/`.
+    /// The path to work on. Links on the way to it are followed, and a relative path starts at `/`.
     pub path: Vec<u8>,
-    /// Whose rights the operation has, as in [`Exec::user`](crate::Exec::user).
+    /// The user whose rights the operation has, as in [`Exec::user`](crate::Exec::user).
     pub user: Option<String>,
     pub operation: FileOperation,
 }
 
-/// Each ends with [`Event::Done`](crate::Event::Done). Those that make something also make its
-/// missing parents.
+/// What a [`FileRequest`] does. Each operation ends with [`Event::Done`](crate::Event::Done). Those
+/// that make something also make its missing parents.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FileOperation {
-    /// Answered by [`Piece::Data`], up to the end of a regular file.
-    Read {
-        offset: u64,
-    },
-    /// Takes [`Piece::Data`] up to a [`Piece::End`], and only then makes or overwrites a regular file.
+    /// Reads a regular file from `offset` to its end. It is answered by [`Piece::Data`].
+    Read { offset: u64 },
+    /// Takes [`Piece::Data`] up to a [`Piece::End`], and only then makes or overwrites a regular
+    /// file.
     Write,
-    /// Answered by a [`Piece::Entry`] for each name in a folder.
+    /// Lists a folder. It is answered by a [`Piece::Entry`] for each name.
     List,
-    /// Answered by one [`Piece::Entry`]. A link is described, not followed.
+    /// Describes the path in one [`Piece::Entry`]. A link is described, not followed.
     Stat,
-    /// A folder that exists already is left as it is. A new one goes to `owner`, if given.
-    MakeFolder {
-        owner: Option<String>,
-    },
-    Move {
-        to: Vec<u8>,
-    },
-    Remove {
-        recursive: bool,
-    },
-    /// Answered by [`Change::Watching`], and by more changes until the host closes the connection.
-    Watch {
-        recursive: bool,
-    },
-    /// Answered by the tree at the path.
+    /// Makes a folder, and gives it to `owner` if there is one. A folder that exists already is
+    /// left as it is.
+    MakeFolder { owner: Option<String> },
+    /// Renames the path.
+    Move { to: Vec<u8> },
+    /// Removes a file or an empty folder, or with `recursive` any folder.
+    Remove { recursive: bool },
+    /// Watches the path. It is answered by [`Change::Watching`], and by more changes until the host
+    /// closes the connection.
+    Watch { recursive: bool },
+    /// Sends the tree at the path.
     Pack,
     /// Takes a tree, and gives it to `owner`. A folder is merged with one that is there. A file
     /// goes inside one, under its own name.
-    Unpack {
-        owner: Option<String>,
-    },
-    /// Answered by a tree of all that differs from the template. The path is not used.
+    Unpack { owner: Option<String> },
+    /// Sends a tree of all that differs from the template. The path is not used.
     Changes,
-    /// As [`FileOperation::Pack`], but an entry below the path that cannot be read, or that would
-    /// take the files' sizes together past `max_size`, is left out and the rest is still sent.
-    PackWithin {
-        max_size: u64,
-    },
+    /// Does what [`FileOperation::Pack`] does, but an entry below the path that cannot be read, or
+    /// that would take the files' sizes together past `max_size`, is left out and the rest is still
+    /// sent.
+    PackWithin { max_size: u64 },
 }
 
+/// One part of a file or a tree on its way between the host and the guest.
+///
 /// A tree is one entry and [`Piece::End`]. A file's entry is followed by its data, and a folder's
 /// by its entries and [`Piece::Leave`]. No piece holds a path, so none can point elsewhere.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Piece {
     Entry(Box<Entry>),
-    /// In a tree, offsets only rise, and what they skip is a hole.
+    /// Carries some of a file's bytes. In a tree, offsets only rise, and what they skip is a hole.
     Data {
         offset: u64,
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
+    /// Ends the innermost open folder.
     Leave,
+    /// Ends the file or the tree.
     End,
     /// Stands in for an entry that cannot be read. Only [`FileOperation::PackWithin`] sends this
     /// piece and the next two.
@@ -82,6 +79,7 @@ pub enum Piece {
     Abandoned(String),
 }
 
+/// A name in a folder, with what it is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub name: Vec<u8>,
@@ -89,6 +87,7 @@ pub struct Entry {
     pub attributes: Attributes,
 }
 
+/// The type of an [`Entry`], with what only that type has.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     File {
@@ -108,23 +107,25 @@ pub enum Kind {
         major: u32,
         minor: u32,
     },
-    /// Only among changes: another name for the file at this path, which came earlier.
+    /// The entry is another name for the file at `target`, which came earlier. Only
+    /// [`FileOperation::Changes`] sends this.
     HardLink {
         target: Vec<u8>,
     },
-    /// Only among changes: what the template has under this name is gone.
+    /// What the template has under this name is gone. Only [`FileOperation::Changes`] sends this.
     Removed,
 }
 
+/// The mode, owner, time and extended attributes of an [`Entry`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attributes {
     /// The permission bits, with setuid, setgid and sticky.
     pub mode: u16,
     pub uid: u32,
     pub gid: u32,
-    /// Seconds and nanoseconds since the Unix epoch.
+    /// The time of the last write, in seconds and nanoseconds since the Unix epoch.
     pub modified: (i64, u32),
-    /// Names and values. Only changes have them.
+    /// The names and values of the extended attributes. Only [`FileOperation::Changes`] sends them.
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
@@ -135,7 +136,7 @@ pub enum Change {
     Watching,
     Created(Vec<u8>),
     Written(Vec<u8>),
-    /// Its mode, owner or times.
+    /// The path's mode, owner or times changed.
     Attributes(Vec<u8>),
     Removed(Vec<u8>),
     MovedFrom(Vec<u8>),

@@ -1,9 +1,11 @@
-//! A frame is a version byte, the body's length as a little-endian `u32`, and a postcard body.
+//! Encodes messages as frames, and decodes a stream of frames. A frame is a version byte, the
+//! body's length as a little-endian `u32`, and a postcard body.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// Changes only when an existing message does. Appending a variant to an enum keeps it.
+/// The version byte of each frame. It changes only when an existing message does, and not when a
+/// variant is appended to an enum.
 pub const VERSION: u8 = 1;
 
 /// The largest body, and so the limit on a command's arguments and environment together.
@@ -11,6 +13,7 @@ pub const MAX_BODY: usize = 1024 * 1024;
 
 const HEADER: usize = 5;
 
+/// Why a message could not be encoded or decoded.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FrameError {
     #[error("the peer speaks agent protocol {0}, but this build speaks {VERSION}")]
@@ -21,7 +24,7 @@ pub enum FrameError {
     Malformed,
 }
 
-/// The frame that carries `message`.
+/// Returns the frame that carries `message`.
 pub fn encode(message: &impl Serialize) -> Result<Vec<u8>, FrameError> {
     let header = vec![VERSION, 0, 0, 0, 0];
     let mut frame = postcard::to_io(message, header).map_err(|_| FrameError::Malformed)?;
@@ -44,6 +47,7 @@ pub struct Decoder {
 }
 
 impl Decoder {
+    /// Adds the next bytes of the stream.
     pub fn push(&mut self, bytes: &[u8]) {
         self.buffer.drain(..self.consumed);
         self.consumed = 0;
@@ -58,7 +62,7 @@ impl Decoder {
         }
     }
 
-    /// The next message, once all of it has been pushed. An error ends the stream.
+    /// Returns the next message, once all of it has been pushed. An error ends the stream.
     pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<T>, FrameError> {
         let unread = &self.buffer[self.consumed..];
         let Some((&[version, len @ ..], rest)) = unread.split_first_chunk::<HEADER>() else {

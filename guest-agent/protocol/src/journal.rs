@@ -1,8 +1,9 @@
-//! The guest's account of its programs and files, for the audit log.
+//! Defines the messages of the journal, which is the guest's report of its programs and files for
+//! the audit log.
 //!
-//! It is one stream for the guest's whole life, in which a position counts the kernel's bytes. The
-//! agent sends one [`Batch`] at a time, and keeps it until the host has logged it. So a snapshot
-//! loses nothing, and a host that answers slowly slows the guest's programs down.
+//! The journal is one stream for the guest's whole life, in which a position counts the kernel's
+//! bytes. The agent sends one [`Batch`] at a time, and keeps it until the host has logged it. So a
+//! snapshot loses nothing, and a host that answers slowly slows the guest's programs down.
 
 use std::time::Duration;
 
@@ -10,11 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::Exit;
 
+/// The settings with which a host begins to read the journal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JournalRequest {
     /// A file is reported if it has more bytes than this.
     pub report_above: u64,
-    /// And hashed unless it has more than this.
+    /// A reported file is hashed unless it has more bytes than this.
     pub hash_up_to: u64,
     /// How far an earlier host had logged. Without it, all that has happened so far is dropped.
     pub since: Option<u64>,
@@ -25,24 +27,28 @@ pub struct JournalRequest {
 pub enum JournalControl {
     /// The last batch is in the log.
     Logged,
-    /// Answered by [`Event::JournalAt`](crate::Event::JournalAt).
+    /// Asks for all that has happened so far, without delay. It is answered by
+    /// [`Event::JournalAt`](crate::Event::JournalAt).
     Hurry,
 }
 
+/// The next part of the journal.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Batch {
-    /// The position at its end.
+    /// The position in the journal at the batch's end.
     pub through: u64,
     pub activities: Vec<Activity>,
 }
 
-/// `at` is nanoseconds since the Unix epoch. `program` numbers each `execve` since the boot.
+/// One thing that the guest's kernel saw happen. `at` is nanoseconds since the Unix epoch.
+/// `program` numbers each `execve` since the boot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activity {
+    /// A process executed a program.
     Started {
         at: u64,
         program: u64,
-        /// What the caller was running or was forked from, unless that was the agent.
+        /// The program that the caller was running or was forked from, unless that was the agent.
         parent: Option<u64>,
         pid: u32,
         ppid: u32,
@@ -52,18 +58,14 @@ pub enum Activity {
         path: Vec<u8>,
         #[serde(with = "serde_bytes")]
         dir: Vec<u8>,
-        /// Each with its NUL.
+        /// The arguments, each followed by a NUL byte.
         #[serde(with = "serde_bytes")]
         argv: Vec<u8>,
         argv_cut: bool,
     },
-    /// A program that began before the journal has no duration.
-    Ended {
-        at: u64,
-        program: u64,
-        fate: Fate,
-        duration: Option<Duration>,
-    },
+    /// A program ended. One that began before the journal has no duration.
+    Ended { at: u64, program: u64, outcome: ProgramOutcome, duration: Option<Duration> },
+    /// A program closed a file.
     Closed {
         at: u64,
         program: u64,
@@ -76,12 +78,14 @@ pub enum Activity {
         size: u64,
         sha256: Option<[u8; 32]>,
     },
+    /// The kernel dropped this many events.
     Lost(u64),
 }
 
+/// How a program ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Fate {
+pub enum ProgramOutcome {
     Exited(Exit),
-    /// Its process executed that program.
+    /// The program's process executed the program with this number.
     ReplacedBy(u64),
 }

@@ -1,4 +1,4 @@
-//! What a host and its guest agent say to each other. This crate does no I/O.
+//! Defines the messages between a host and its guest agent. This crate does no I/O.
 //!
 //! When it is ready, the agent dials the host's [`GREETING_PORT`] and sends one [`Greeting`]. After
 //! that the host dials [`AGENT_PORT`] once for each operation, sends one [`Request`], and reads
@@ -8,17 +8,19 @@
 //! Root in the guest can forge any message, so a host must distrust all that it decodes: text may
 //! hold terminal escapes, numbers may be out of range, and events may come in any order.
 
+mod exit;
 mod files;
 mod frame;
 mod journal;
 mod message;
 
+pub use exit::Exit;
 pub use files::{Attributes, Change, Entry, FileOperation, FileRequest, Kind, Piece};
 pub use frame::{Decoder, FrameError, MAX_BODY, VERSION, encode};
-pub use journal::{Activity, Batch, Fate, JournalControl, JournalRequest};
+pub use journal::{Activity, Batch, JournalControl, JournalRequest, ProgramOutcome};
 pub use message::{
-    Control, Event, Exec, Exit, Failure, FailureKind, Greeting, Identity, Ready, Receipt,
-    Reclaimed, Refresh, Replay, Request, SecretValue, Shortage, Stream, TerminalSize, Usage,
+    Control, Event, Exec, Failure, FailureKind, Greeting, Identity, Ready, Receipt, Reclaimed,
+    Refresh, Replay, Request, SecretValue, Shortage, Stream, TerminalSize, Usage,
 };
 
 /// The guest's vsock port on which the agent takes requests.
@@ -27,7 +29,8 @@ pub const AGENT_PORT: u32 = 52;
 /// The host's vsock port, `<uds_path>_53`, to which the agent sends its [`Greeting`].
 pub const GREETING_PORT: u32 = 53;
 
-/// The most bytes that the agent puts in one [`Event::Stdout`], [`Event::Stderr`] or [`Piece::Data`].
+/// The most bytes that the agent puts in one [`Event::Stdout`], [`Event::Stderr`] or
+/// [`Piece::Data`].
 pub const MAX_CHUNK: usize = 64 * 1024;
 
 /// The most bytes of [`Control::Input`] that may await their [`Event::InputTaken`].
@@ -53,9 +56,12 @@ pub const REPLAY_CONTEXT: u64 = 16 * 1024;
 /// Where a command finds each [`SecretValue`], under its name.
 pub const SECRETS_FOLDER: &str = "/run/secrets";
 
-// What [`Request::Trust`] writes. They are under `/dev` to be in memory whatever the image is.
+// `Request::Trust` writes these three files. They are under `/dev` to be in memory whatever the
+// image is.
+
+/// The file that holds the proxy's certificate authority.
 pub const AUTHORITY_FILE: &str = "/dev/bellglass/authority.pem";
-/// The authority, and those that the image trusts.
+/// The file that holds that authority, and those that the image trusts.
 pub const BUNDLE_FILE: &str = "/dev/bellglass/bundle.pem";
-/// Points apt at the bundle.
+/// The file of settings that points apt at the bundle.
 pub const APT_FILE: &str = "/dev/bellglass/apt.conf";

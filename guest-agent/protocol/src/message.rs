@@ -1,4 +1,5 @@
-//! The messages. A variant's position is its tag on the wire, so enums grow only at the end.
+//! Defines the requests, controls and events of a connection. A variant's position is its tag on
+//! the wire, so enums grow only at the end.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -6,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, Change, FileRequest, JournalRequest, Piece};
+use crate::{Batch, Change, Exit, FileRequest, JournalRequest, Piece};
 
 /// The one message that the agent sends on a connection of its own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,40 +28,43 @@ pub struct Ready {
 /// The host's first message on a connection. Each may be answered by [`Event::Failed`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// Answered by [`Event::Started`], output, and [`Event::Exited`].
+    /// Runs a command. It is answered by [`Event::Started`], output, and [`Event::Exited`].
     Exec(Exec),
-    /// [`Control::Signal`] for a command of another connection. Answered by [`Event::Done`].
+    /// Does [`Control::Signal`] for a command of another connection. It is answered by
+    /// [`Event::Done`].
     Signal { id: u64, signal: i32 },
-    /// [`Control::Kill`] for a command of another connection, or for what a command that has
-    /// exited left running. Answered by [`Event::Done`].
+    /// Does [`Control::Kill`] for a command of another connection, or for what a command that has
+    /// exited left running. It is answered by [`Event::Done`].
     Kill { id: u64 },
     /// Kills every command and flushes the disks, answers [`Event::Done`], and powers off.
     Shutdown,
-    /// Answered by [`Event::Done`].
+    /// Sets the guest's entropy, clock and perhaps identity. It is answered by [`Event::Done`].
     Refresh(Refresh),
-    /// Answered by [`Event::Done`]. When this connection ends, the agent sends another
-    /// [`Greeting`]. A restore ends every connection, so a host that holds this one open during a
-    /// snapshot hears from each guest that is restored from it.
+    /// Has the agent send another [`Greeting`] when this connection ends. It is answered by
+    /// [`Event::Done`]. A restore ends every connection, so a host that holds this one open during
+    /// a snapshot hears from each guest that is restored from it.
     GreetAgain,
-    /// The host follows it with [`Piece`]s, if the operation takes any.
+    /// Works on a file. The host follows it with [`Piece`]s, if the operation takes any.
     File(FileRequest),
     /// Takes the tmpfs off `/run`, where an image may have folders that its programs expect.
-    /// Answered by [`Event::Done`].
+    /// It is answered by [`Event::Done`].
     UncoverRun,
-    /// Answered by [`Event::JournalAt`], and then by an [`Event::Journal`] whenever there is news
-    /// and the last has been logged. It ends any earlier such connection.
+    /// Moves the journal to this connection, and ends any earlier such connection. It is answered
+    /// by [`Event::JournalAt`], and then by an [`Event::Journal`] whenever there is news and the
+    /// last has been logged.
     Journal(JournalRequest),
-    /// Brings up `eth0`, with the gateway for its resolver. Answered by [`Event::Done`].
+    /// Brings up `eth0`, with the gateway for its resolver. It is answered by [`Event::Done`].
     JoinNetwork { address: Ipv4Addr, gateway: Ipv4Addr },
-    /// Stores a certificate authority, in PEM. Answered by [`Event::Done`].
+    /// Stores a certificate authority, in PEM. It is answered by [`Event::Done`].
     Trust(String),
-    /// [`Request::Exec`], with files that only this command sees, and only until it exits. Other
-    /// unprivileged commands cannot inspect it, so a command with only placeholders uses this too.
+    /// Does [`Request::Exec`], with files that only this command sees, and only until it exits.
+    /// Other unprivileged commands cannot inspect it, so a command with only placeholders uses this
+    /// too.
     ExecWithSecrets(Exec, Vec<SecretValue>),
-    /// Connects to a TCP port of the guest's. After [`Event::Done`] the connection carries that one's
-    /// bytes, and the host speaks first.
+    /// Connects to a TCP port of the guest's. After [`Event::Done`] the connection carries that
+    /// one's bytes, and the host speaks first.
     Dial { port: u16 },
-    /// Answered by [`Event::Usage`].
+    /// Asks how much the guest is using. It is answered by [`Event::Usage`].
     Usage,
     /// The form of [`Request::StartKept`] that only an agent of revision 1 takes. That agent keeps
     /// no output that it has sent.
@@ -68,25 +72,28 @@ pub enum Request {
     /// The form of [`Request::ReclaimKept`] that only an agent of revision 1 takes. It sends no
     /// [`Event::Replay`].
     Reclaim { after: u64 },
-    /// Answered by [`Event::Revision`]. An agent of revision 1 knows no request from here on.
+    /// Asks which requests the agent knows. It is answered by [`Event::Revision`]. An agent of
+    /// revision 1 knows no request from here on.
     Revision,
     /// Starts a command that waits for [`Request::ReclaimKept`] when its connection ends. Its input
     /// stays open, its output is kept until [`Control::Acknowledge`], and its exit until
     /// [`Control::Forget`]. With `secrets`, it is as [`Request::ExecWithSecrets`].
     StartKept { exec: Exec, secrets: Option<Vec<SecretValue>>, label: String },
-    /// Moves to this connection the kept command with the lowest id above `after`. Answered by
-    /// [`Event::Reclaimed`], [`Event::Replay`] and its events, or by [`Event::Done`] if there is none.
+    /// Moves to this connection the kept command with the lowest id above `after`. It is answered
+    /// by [`Event::Reclaimed`], [`Event::Replay`] and its events, or by [`Event::Done`] if there is
+    /// none.
     ReclaimKept { after: u64 },
-    /// Answered by [`Event::Label`], with the label of that kept command.
+    /// Asks for the label of a kept command. It is answered by [`Event::Label`].
     Label { id: u64 },
 }
 
+/// A secret's real value, for one command. Its `Debug` leaves the value out.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SecretValue {
     pub name: String,
     #[serde(with = "serde_bytes")]
     pub value: Vec<u8>,
-    /// As well as in its file.
+    /// Whether the value is in an environment variable, as well as in its file.
     pub in_environment: bool,
 }
 
@@ -99,14 +106,16 @@ impl fmt::Debug for SecretValue {
 /// What a guest cannot know by itself, least of all one that was restored from a snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Refresh {
-    /// Mixed into the kernel's pool, from which its generator is then reseeded.
+    /// Random bytes that are mixed into the kernel's pool, from which its generator is then
+    /// reseeded.
     pub entropy: [u8; 32],
     /// The time since the Unix epoch.
     pub wall_clock: Duration,
-    /// Without one, the guest stays who it was.
+    /// The guest's new identity. Without one, the guest stays who it was.
     pub identity: Option<Identity>,
 }
 
+/// The names that tell one guest from its clones.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub hostname: String,
@@ -118,11 +127,12 @@ pub struct Identity {
 pub struct Exec {
     /// The program, looked up in the command's own `PATH`, and its arguments.
     pub argv: Vec<Vec<u8>>,
-    /// Names and values, laid over defaults for `PATH`, `HOME`, `USER` and a terminal's `TERM`.
+    /// The names and values of variables, laid over defaults for `PATH`, `HOME`, `USER` and a
+    /// terminal's `TERM`.
     pub env: Vec<(Vec<u8>, Vec<u8>)>,
     /// The working directory, `/` by default.
     pub dir: Option<Vec<u8>>,
-    /// `USER` or `USER:GROUP`, each a name or a number. Root by default.
+    /// The user, as `USER` or `USER:GROUP`, each a name or a number. The default is root.
     pub user: Option<String>,
     /// Runs the command on a terminal, all of whose output is [`Event::Stdout`].
     pub terminal: Option<TerminalSize>,
@@ -131,11 +141,13 @@ pub struct Exec {
 }
 
 impl Exec {
+    /// Makes a command from a program and its arguments, with every other setting at its default.
     pub fn new(argv: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
         Self { argv: argv.into_iter().map(Into::into).collect(), ..Self::default() }
     }
 }
 
+/// The size of a terminal, in characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TerminalSize {
     pub rows: u16,
@@ -159,7 +171,7 @@ pub enum Control {
     CloseOutput(Stream),
     /// Lets the agent drop the output of a kept command that has been delivered.
     Acknowledge(Receipt),
-    /// Lets the agent drop all that it has of a kept command. Answered by [`Event::Done`].
+    /// Lets the agent drop all that it has of a kept command. It is answered by [`Event::Done`].
     Forget,
 }
 
@@ -177,7 +189,7 @@ pub struct Receipt {
     pub has_client: bool,
 }
 
-/// Says where the output that follows a reclaim begins.
+/// The event that says where the output that follows a reclaim begins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Replay {
     /// The position of the next byte of each stream.
@@ -186,13 +198,15 @@ pub struct Replay {
     pub has_exited: bool,
 }
 
+/// One of a command's two output streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stream {
     Stdout,
     Stderr,
 }
 
-/// What the agent answers. `Done` and `Failed` are final, and so is `Exited` unless the command is kept.
+/// What the agent answers. `Done` and `Failed` are final, and so is `Exited` unless the command is
+/// kept.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
     /// The program has been executed. Unlike a `pid`, an `id` is never used again.
@@ -211,7 +225,8 @@ pub enum Event {
     Failed(Failure),
     Piece(Piece),
     Changed(Change),
-    /// Comes just before [`Event::Exited`].
+    /// The guest ran out of memory or disk while the command ran. This comes just before
+    /// [`Event::Exited`].
     RanOut(Shortage),
     Journal(Batch),
     /// All that has happened so far is in the journal up to this position. While a host takes the
@@ -225,6 +240,7 @@ pub enum Event {
 }
 
 impl Event {
+    /// Returns the event that carries `bytes` of a stream.
     pub fn output(stream: Stream, bytes: Vec<u8>) -> Self {
         match stream {
             Stream::Stdout => Self::Stdout(bytes),
@@ -233,7 +249,8 @@ impl Event {
     }
 }
 
-/// Times are in hundredths of a second since the boot, for all CPUs together. Sizes are in bytes.
+/// How much of its CPUs, memory and disk a guest is using. Times are in hundredths of a second
+/// since the boot, for all CPUs together. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     pub busy_time: u64,
@@ -245,40 +262,24 @@ pub struct Usage {
     pub disk_used: u64,
 }
 
+/// A kept command that [`Request::ReclaimKept`] has moved to a new connection.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reclaimed {
     pub id: u64,
     pub pid: u32,
     pub label: String,
-    /// How long it has run, by the guest's clock.
+    /// How long the command has run, by the guest's clock.
     pub age: Duration,
     pub takes_input: bool,
 }
 
+/// A resource that the guest ran out of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Shortage {
     /// While the command ran, the kernel killed a process to free memory.
     Memory,
     /// The private disk was full when the command ended.
     Disk,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Exit {
-    Code(u8),
-    Signal(u8),
-    TimedOut,
-}
-
-impl Exit {
-    /// The status that a shell, or `timeout`, would give.
-    pub fn status(self) -> u8 {
-        match self {
-            Self::Code(code) => code,
-            Self::Signal(signal) => signal.saturating_add(128),
-            Self::TimedOut => 124,
-        }
-    }
 }
 
 /// Why a request was not carried out.
@@ -290,11 +291,12 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// Makes a failure with a message for the user.
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }
     }
 
-    /// The status that a shell would give, or 125 where the program is not to blame.
+    /// Returns the status that a shell would give, or 125 where the program is not to blame.
     pub fn status(&self) -> u8 {
         match self.kind {
             FailureKind::NotFound => 127,
@@ -304,6 +306,7 @@ impl Failure {
     }
 }
 
+/// The kinds of [`Failure`], so that a host need not read the message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FailureKind {
     /// There is no such program.
@@ -321,7 +324,7 @@ pub enum FailureKind {
     /// The name is taken, or the folder is not empty.
     FileExists,
     Denied,
-    /// A folder where a file is needed, or the like.
+    /// The path is a folder where a file is needed, or the like.
     WrongFileType,
     DiskFull,
 }

@@ -1,3 +1,5 @@
+//! Tests of encoding and decoding frames.
+
 use bellglass_protocol::*;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -29,7 +31,8 @@ proptest! {
     #[test]
     fn messages_survive_being_cut_anywhere(sent in vec(control(), 0..20), cut in 1..400usize) {
         let stream: Vec<u8> = sent.iter().flat_map(|message| encode(message).unwrap()).collect();
-        let (mut decoder, mut received) = (Decoder::default(), Vec::<Control>::new());
+        let mut decoder = Decoder::default();
+        let mut received = Vec::<Control>::new();
         for piece in stream.chunks(cut) {
             decoder.push(piece);
             while let Some(message) = decoder.pop()? {

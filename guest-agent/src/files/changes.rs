@@ -15,13 +15,14 @@ use rustix::mount::{
     fsmount, fsopen, open_tree,
 };
 
-use super::host::Host;
-use crate::Context;
+use super::host::HostConnection;
+use crate::error::Context;
 use crate::setup::PRIVATE_DISK;
 
 const WHITEOUT: Kind = Kind::CharDevice { major: 0, minor: 0 };
 
-pub fn send(host: &mut Host) -> io::Result<()> {
+/// Sends the tree of all changes.
+pub fn send(host: &mut HostConnection) -> io::Result<()> {
     let upper = open_upper().context("cannot open the private disk")?;
     // A template must not trust the proxy of the host that built it.
     crate::network::distrust()?;
@@ -30,13 +31,15 @@ pub fn send(host: &mut Host) -> io::Result<()> {
     let root = open_tree(CWD, "/", flags).context("cannot open the root")?;
     let mut send = |piece| host.send_piece(piece);
     let mut packer = Packer::exact(&mut send);
-    let sent =
-        packer.folder(root.as_fd(), b".", |packer, root| compare(packer, upper.as_fd(), root));
+    let sent = packer.folder(root.as_fd(), b".", |packer, root| {
+        send_folder_changes(packer, upper.as_fd(), root)
+    });
     sent.context(packer.path().display())?;
     packer.send(Piece::End)
 }
 
-/// The disk's own mount lies under the root, out of reach, so it gets a second one.
+/// Opens the overlay's upper layer. The disk's own mount lies under the root, out of reach, so it
+/// gets a second one.
 fn open_upper() -> Result<OwnedFd, Errno> {
     let ext4 = fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_set_string(&ext4, "source", PRIVATE_DISK)?;
@@ -45,7 +48,11 @@ fn open_upper() -> Result<OwnedFd, Errno> {
     open_folder(disk.as_fd(), b"upper")
 }
 
-fn compare(packer: &mut Packer, upper: BorrowedFd<'_>, merged: BorrowedFd<'_>) -> io::Result<()> {
+fn send_folder_changes(
+    packer: &mut Packer,
+    upper: BorrowedFd<'_>,
+    merged: BorrowedFd<'_>,
+) -> io::Result<()> {
     for name in names(upper)? {
         let name = name?;
         let removed =
@@ -54,12 +61,12 @@ fn compare(packer: &mut Packer, upper: BorrowedFd<'_>, merged: BorrowedFd<'_>) -
             WHITEOUT => packer.send(Piece::Entry(removed.into()))?,
             Kind::Folder => {
                 let folder = open_folder(upper, &name)?;
-                if replaces_the_templates(&folder) {
+                if hides_template_folder(&folder) {
                     packer.send(Piece::Entry(removed.into()))?;
                     packer.whole(merged, &name)?;
                 } else {
                     packer.folder(merged, &name, |packer, merged| {
-                        compare(packer, folder.as_fd(), merged)
+                        send_folder_changes(packer, folder.as_fd(), merged)
                     })?;
                 }
             }
@@ -69,8 +76,8 @@ fn compare(packer: &mut Packer, upper: BorrowedFd<'_>, merged: BorrowedFd<'_>) -
     Ok(())
 }
 
-/// Whether the folder was made anew, or moved here from elsewhere in the template.
-fn replaces_the_templates(folder: &OwnedFd) -> bool {
+/// Returns whether the folder was made anew, or moved here from elsewhere in the template.
+fn hides_template_folder(folder: &OwnedFd) -> bool {
     let has = |mark: &str| fgetxattr(folder, mark, &mut [0u8; 0][..]).is_ok();
     has("trusted.overlay.opaque") || has("trusted.overlay.redirect")
 }

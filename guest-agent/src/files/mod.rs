@@ -1,4 +1,4 @@
-//! File operations. Each has a process of its own, which takes over the connection.
+//! Serves file operations. Each has a process of its own, which takes over the connection.
 //!
 //! That process may block on a slow disk, take another user's ids, or be killed for want of
 //! memory, and the agent goes on.
@@ -22,15 +22,18 @@ use bellglass_protocol::{
 use bellglass_tree::{Existing, Packer, Unpacker, describe, names};
 use rustix::fs::CWD;
 
-use self::host::Host;
-use crate::spawn::excerpt;
+use self::host::HostConnection;
+use crate::error::excerpt;
 use crate::sys;
 use crate::user::User;
 
-/// Runs in the new process. `inbox` holds what came after the request.
+/// Serves one request in the forked process, and exits. `inbox` holds what came after the request.
 pub fn serve(request: &FileRequest, stream: OwnedFd, inbox: Decoder) -> ! {
-    if let Ok(mut host) = Host::take_over(stream, inbox) {
-        let last = carry_out(request, &mut host).map_or_else(failure, |()| Event::Done);
+    if let Ok(mut host) = HostConnection::take_over(stream, inbox) {
+        let last = match carry_out(request, &mut host) {
+            Ok(()) => Event::Done,
+            Err(error) => failure(error),
+        };
         host.finish(&last);
     }
     sys::exit_child()
@@ -48,7 +51,7 @@ fn failure(error: io::Error) -> Event {
     Event::Failed(Failure::new(kind, excerpt(error.to_string().as_bytes())))
 }
 
-fn carry_out(request: &FileRequest, host: &mut Host) -> io::Result<()> {
+fn carry_out(request: &FileRequest, host: &mut HostConnection) -> io::Result<()> {
     let absolute = |path| Path::new("/").join(OsStr::from_bytes(path));
     let path = &absolute(&request.path);
     if let Some(user) = resolve(request.user.as_deref())? {
@@ -70,7 +73,10 @@ fn carry_out(request: &FileRequest, host: &mut Host) -> io::Result<()> {
         FileOperation::MakeFolder { owner: name } => {
             let owner = owner(name)?;
             fs::create_dir_all(path)?;
-            owner.map_or(Ok(()), |(uid, gid)| chown(path, Some(uid), Some(gid)))
+            match owner {
+                Some((uid, gid)) => chown(path, Some(uid), Some(gid)),
+                None => Ok(()),
+            }
         }
         FileOperation::Move { to } => {
             path.symlink_metadata()?;
@@ -97,20 +103,24 @@ fn resolve(user: Option<&str>) -> io::Result<Option<User>> {
     user.map(User::resolve).transpose().map_err(io::Error::other)
 }
 
+/// Makes the missing parents of `path`, and gives it back.
 fn with_parents(path: &Path) -> io::Result<&Path> {
-    path.parent().map_or(Ok(()), fs::create_dir_all).map(|()| path)
+    if let Some(parent) = path.parent() {
+        fs::create_dir_all(parent)?;
+    }
+    Ok(path)
 }
 
-/// A pipe or a device might never end, or never open.
+/// Opens a file only if it is a regular one. A pipe or a device might never end, or never open.
 fn open_regular(options: &mut fs::OpenOptions, path: &Path) -> io::Result<File> {
     let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     if file.metadata()?.is_file() {
         return Ok(file);
     }
-    Err(io::Error::new(ErrorKind::IsADirectory, "it is not a regular file"))
+    Err(io::Error::new(ErrorKind::IsADirectory, "the path is not a regular file"))
 }
 
-fn read(path: &Path, mut offset: u64, host: &mut Host) -> io::Result<()> {
+fn read(path: &Path, mut offset: u64, host: &mut HostConnection) -> io::Result<()> {
     let file = open_regular(File::options().read(true), path)?;
     let mut buffer = vec![0; MAX_CHUNK];
     while let len @ 1.. = file.read_at(&mut buffer, offset)? {
@@ -120,15 +130,19 @@ fn read(path: &Path, mut offset: u64, host: &mut Host) -> io::Result<()> {
     Ok(())
 }
 
-fn list(path: &Path, host: &mut Host) -> io::Result<()> {
+fn list(path: &Path, host: &mut HostConnection) -> io::Result<()> {
     let folder = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path)?;
-    names(folder.as_fd())?.try_for_each(|name| match describe(folder.as_fd(), &name?) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        entry => host.send_piece(Piece::Entry(entry?.into())),
-    })
+    for name in names(folder.as_fd())? {
+        match describe(folder.as_fd(), &name?) {
+            // The entry has gone since the folder was listed.
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            entry => host.send_piece(Piece::Entry(entry?.into()))?,
+        }
+    }
+    Ok(())
 }
 
-fn unpack(path: &Path, owner: Option<(u32, u32)>, host: &mut Host) -> io::Result<()> {
+fn unpack(path: &Path, owner: Option<(u32, u32)>, host: &mut HostConnection) -> io::Result<()> {
     let Piece::Entry(mut first) = host.receive()? else {
         return Err(io::Error::other("a tree must start with an entry"));
     };

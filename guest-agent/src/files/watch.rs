@@ -13,10 +13,11 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::{Errno, retry_on_intr};
 
-use super::host::Host;
-use crate::Context;
+use super::host::HostConnection;
+use crate::error::Context;
 
-/// `EXCL_UNLINK` leaves out the writes to an upload that has no name yet.
+/// The events that a watch reports. `EXCL_UNLINK` leaves out the writes to an upload that has no
+/// name yet.
 const WANTED: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::MODIFY)
     .union(WatchFlags::ATTRIB)
@@ -31,11 +32,11 @@ struct Watcher<'a> {
     recursive: bool,
     /// Each watch's path, relative to the root.
     paths: HashMap<i32, PathBuf>,
-    host: &'a mut Host,
+    host: &'a mut HostConnection,
 }
 
-/// Returns when the host closes the connection, or when nothing is left to watch.
-pub fn watch(root: &Path, recursive: bool, host: &mut Host) -> io::Result<()> {
+/// Reports changes until the host closes the connection, or nothing is left to watch.
+pub fn watch(root: &Path, recursive: bool, host: &mut HostConnection) -> io::Result<()> {
     let inotify = &inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
     let paths = HashMap::from([(inotify::add_watch(inotify, root, WANTED)?, PathBuf::new())]);
     let mut watcher = Watcher { inotify, root, recursive, paths, host };
@@ -48,7 +49,7 @@ pub fn watch(root: &Path, recursive: bool, host: &mut Host) -> io::Result<()> {
     let mut events = inotify::Reader::new(inotify, &mut buffer);
     while !watcher.paths.is_empty() {
         match events.next() {
-            Ok(event) => watcher.take(&event)?,
+            Ok(event) => watcher.handle(&event)?,
             Err(Errno::AGAIN) => {
                 watcher.host.flush()?;
                 let mut fds = [
@@ -67,7 +68,7 @@ pub fn watch(root: &Path, recursive: bool, host: &mut Host) -> io::Result<()> {
 }
 
 impl Watcher<'_> {
-    fn take(&mut self, event: &inotify::Event<'_>) -> io::Result<()> {
+    fn handle(&mut self, event: &inotify::Event<'_>) -> io::Result<()> {
         let has = |flags| event.events().intersects(flags);
         if has(ReadFlags::QUEUE_OVERFLOW) {
             return self.report(Change::Lost);
@@ -108,7 +109,7 @@ impl Watcher<'_> {
     fn add(&mut self, folder: &Path, is_new: bool) -> io::Result<()> {
         let flags = WANTED | WatchFlags::DONT_FOLLOW | WatchFlags::ONLYDIR;
         match inotify::add_watch(self.inotify, self.root.join(folder), flags) {
-            // It has gone again, or is not this user's to see.
+            // The folder has gone again, or is not this user's to see.
             Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => Ok(()),
             watch => {
                 self.paths.insert(watch.context("cannot watch another folder")?, folder.to_owned());
@@ -117,7 +118,8 @@ impl Watcher<'_> {
         }
     }
 
-    /// A new folder may have been filled before its watch began, so all in it counts as created.
+    /// Watches the folders below `folder`. A new folder may have been filled before its watch
+    /// began, so all in it counts as created.
     fn add_below(&mut self, folder: &Path, is_new: bool) -> io::Result<()> {
         for entry in fs::read_dir(self.root.join(folder)).into_iter().flatten().flatten() {
             let path = folder.join(entry.file_name());

@@ -1,9 +1,9 @@
 //! Writes one file, so that an upload which fails leaves the old file whole.
 //!
 //! The contents first go to a file with no name. Once all have arrived, that file gets the name if
-//! the name is free. Otherwise its contents are copied into the old file. A rename would be cheaper,
-//! but would lose the old file's owner, mode, attributes and hard links, and needs the right to
-//! write to its folder.
+//! the name is free. Otherwise its contents are copied into the old file. A rename would be
+//! cheaper, but would lose the old file's owner, mode, attributes and hard links, and needs the
+//! right to write to its folder.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -15,16 +15,17 @@ use bellglass_tree::unnamed;
 use rustix::fs::{CWD, FallocateFlags, Mode, fallocate};
 use rustix::io::Errno;
 
-use super::host::Host;
+use super::host::HostConnection;
 use super::{open_regular, with_parents};
 
 /// These folders take the contents if the file's own folder cannot. Every user may write to them.
-const SPARE_FOLDERS: [&str; 2] = ["/tmp", "/dev/shm"];
+const FALLBACK_FOLDERS: [&str; 2] = ["/tmp", "/dev/shm"];
 
 /// The most symbolic links that are followed in a row, as in Linux.
 const MAX_LINKS: usize = 40;
 
-pub fn write(path: &Path, host: &mut Host) -> io::Result<()> {
+/// Receives a file's contents, and then puts them at `path`.
+pub fn write(path: &Path, host: &mut HostConnection) -> io::Result<()> {
     match open_regular(File::options().write(true), with_parents(path)?) {
         Ok(old) => {
             let contents = stage_beside(path).or_else(|_| stage_elsewhere())?;
@@ -36,7 +37,7 @@ pub fn write(path: &Path, host: &mut Host) -> io::Result<()> {
     }
 }
 
-fn create(path: &Path, host: &mut Host) -> io::Result<()> {
+fn create(path: &Path, host: &mut HostConnection) -> io::Result<()> {
     let contents = match stage_beside(path) {
         Err(Errno::OPNOTSUPP) => stage_elsewhere()?,
         staged => staged?,
@@ -56,7 +57,8 @@ fn create(path: &Path, host: &mut Host) -> io::Result<()> {
     }
 }
 
-/// The path at the end of any symbolic links. Writing to a dangling link makes the file there.
+/// Returns the path at the end of any symbolic links. Writing to a dangling link makes the file
+/// there.
 fn follow_links(path: &Path) -> PathBuf {
     let mut path = path.to_owned();
     for _ in 0..MAX_LINKS {
@@ -72,7 +74,7 @@ fn stage_beside(path: &Path) -> Result<File, Errno> {
 }
 
 fn stage_elsewhere() -> Result<File, Errno> {
-    let [first, second] = SPARE_FOLDERS.map(Path::new);
+    let [first, second] = FALLBACK_FOLDERS.map(Path::new);
     stage_in(first).or_else(|_| stage_in(second))
 }
 
@@ -80,7 +82,7 @@ fn stage_in(folder: &Path) -> Result<File, Errno> {
     unnamed::create(CWD, folder, Mode::from_raw_mode(0o666))
 }
 
-fn receive(contents: &File, host: &mut Host) -> io::Result<()> {
+fn receive(contents: &File, host: &mut HostConnection) -> io::Result<()> {
     loop {
         match host.receive()? {
             Piece::Data { offset, bytes } => contents.write_all_at(&bytes, offset)?,

@@ -1,7 +1,7 @@
 //! Adds a certificate to Java's `cacerts`, or removes it. `keytool` would take seconds to start.
 //!
-//! The file is JKS with Java's usual password, or since Java 18 PKCS #12 with no password. Any other
-//! is left alone.
+//! The file is JKS with Java's usual password, or since Java 18 PKCS #12 with no password. Any
+//! other is left alone.
 
 use sha1_smol::Sha1;
 
@@ -29,7 +29,8 @@ const FRIENDLY_NAME: &[u8] = b"\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x09\x14";
 const JAVA_TRUSTED_FOR: &[u8] = b"\x06\x0c\x60\x86\x48\x01\x86\xf9\x66\xad\xca\x7b\x01\x01";
 const ANY_PURPOSE: &[u8] = b"\x06\x04\x55\x1d\x25\x00";
 
-/// Returns `store` with or without `certificate`, which is in DER. `None` if it is not understood.
+/// Returns `store` with or without `certificate`, which is in DER. Returns `None` if the store is
+/// not understood.
 pub fn edit(store: &[u8], certificate: &[u8], is_trusted: bool) -> Option<Vec<u8>> {
     if store.starts_with(JKS_START) {
         edit_jks(store, certificate, is_trusted)
@@ -48,10 +49,13 @@ fn edit_jks(store: &[u8], certificate: &[u8], is_trusted: bool) -> Option<Vec<u8
         entries.push(&start[..start.len() - rest.len()]);
     }
     entries.retain(|entry| !entry.ends_with(certificate));
-    let (kind, date) = (big_endian(JKS_CERTIFICATE, 4), vec![0; 8]);
+    let kind = big_endian(JKS_CERTIFICATE, 4);
+    let date = vec![0; 8];
     let ours = [kind, sized(ALIAS.as_bytes(), 2), date, sized(b"X.509", 2), sized(certificate, 4)];
     let ours = ours.concat();
-    entries.extend(is_trusted.then_some(&ours[..]));
+    if is_trusted {
+        entries.push(&ours);
+    }
     let signed = [JKS_START, &big_endian(entries.len(), 4), &entries.concat(), rest].concat();
     Some([&signed[..], &jks_digest(&signed)].concat())
 }
@@ -62,7 +66,7 @@ fn skip_jks_entry(bytes: &mut &[u8]) -> Option<()> {
         bytes.split_off(..len).map(drop)
     };
     let kind = number(bytes, 4)?;
-    // Its alias, and then its date.
+    // The entry's alias comes next, and then its date.
     skip_sized(bytes, 2)?;
     bytes.split_off(..8)?;
     let certificates = match kind {
@@ -70,8 +74,12 @@ fn skip_jks_entry(bytes: &mut &[u8]) -> Option<()> {
         JKS_CERTIFICATE => 1,
         _ => return None,
     };
-    // Each has a type and its bytes.
-    (0..certificates).try_for_each(|_| skip_sized(bytes, 2).and_then(|()| skip_sized(bytes, 4)))
+    // Each certificate has a type and its bytes.
+    for _ in 0..certificates {
+        skip_sized(bytes, 2)?;
+        skip_sized(bytes, 4)?;
+    }
+    Some(())
 }
 
 fn jks_digest(signed: &[u8]) -> [u8; 20] {
@@ -94,7 +102,8 @@ fn edit_pkcs12(store: &[u8], certificate: &[u8], is_trusted: bool) -> Option<Vec
         bags.extend(to_add.take());
         safes.push(data(&bags));
     }
-    Some(element(SEQUENCE, &[VERSION, &data(&Vec::from_iter(safes.iter().map(Vec::as_slice)))]))
+    let safes: Vec<&[u8]> = safes.iter().map(Vec::as_slice).collect();
+    Some(element(SEQUENCE, &[VERSION, &data(&safes)]))
 }
 
 fn certificate_bag(certificate: &[u8]) -> Vec<u8> {
@@ -105,12 +114,12 @@ fn certificate_bag(certificate: &[u8]) -> Vec<u8> {
     element(SEQUENCE, &[CERTIFICATE_BAG, &value, &attributes])
 }
 
-/// A `ContentInfo` of the type `data`, which holds a sequence of `items`.
+/// Encodes a `ContentInfo` of the type `data`, which holds a sequence of `items`.
 fn data(items: &[&[u8]]) -> Vec<u8> {
     typed_octets(DATA, &element(SEQUENCE, items))
 }
 
-/// The reverse of [`data`].
+/// Decodes what [`data`] encodes, and returns its items.
 fn in_data(content_info: &[u8]) -> Option<Vec<&[u8]>> {
     let content = inside(content_info, SEQUENCE)?.strip_prefix(DATA)?;
     let mut rest = inside(inside(inside(content, EXPLICIT)?, OCTETS)?, SEQUENCE)?;
@@ -127,6 +136,7 @@ fn typed_octets(kind: &[u8], octets: &[u8]) -> Vec<u8> {
     element(SEQUENCE, &[kind, &element(EXPLICIT, &[&element(OCTETS, &[octets])])])
 }
 
+/// Encodes one element of DER, whose contents are `parts` joined.
 fn element(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
     let contents = parts.concat();
     let mut length = contents.len().to_be_bytes().to_vec();
@@ -139,7 +149,7 @@ fn element(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
     [vec![tag], length, contents].concat()
 }
 
-/// The contents of `bytes`, if they are one element with this tag.
+/// Returns the contents of `bytes`, if they are one element with this tag.
 fn inside(mut bytes: &[u8], tag: u8) -> Option<&[u8]> {
     let is_tagged = bytes.first() == Some(&tag);
     take_element(&mut bytes).filter(|_| is_tagged && bytes.is_empty())
@@ -165,6 +175,7 @@ fn big_endian(number: usize, width: usize) -> Vec<u8> {
     number.to_be_bytes()[size_of::<usize>() - width..].to_vec()
 }
 
+/// Returns `bytes` after their length, which takes `width` bytes.
 fn sized(bytes: &[u8], width: usize) -> Vec<u8> {
     [&big_endian(bytes.len(), width), bytes].concat()
 }
@@ -177,7 +188,7 @@ fn utf_16(text: &str) -> Vec<u8> {
 pub mod tests {
     use super::*;
 
-    /// One of each format, with no certificate in it.
+    /// Returns a store of each format, with no certificate in it.
     pub fn empty_stores() -> [Vec<u8>; 2] {
         let jks = [JKS_START, &[0; 4]].concat();
         [
@@ -188,7 +199,8 @@ pub mod tests {
 
     #[test]
     fn a_certificate_is_added_once_and_removed_without_a_trace() {
-        let (theirs, ours) = ([1; 300], [2; 70_000]);
+        let theirs = [1; 300];
+        let ours = [2; 70_000];
         for empty in empty_stores() {
             let before = edit(&empty, &theirs, true).unwrap();
             let added = edit(&before, &ours, true).unwrap();

@@ -11,13 +11,15 @@ use std::path::Path;
 use bellglass_protocol::{APT_FILE, AUTHORITY_FILE, BUNDLE_FILE};
 
 use self::system_store::{BUNDLES, SystemStore};
+use crate::error::Context;
 use crate::refresh::rewrite;
-use crate::{Context, sys};
+use crate::sys;
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 
+/// Brings up `eth0`, and makes the gateway the guest's resolver.
 pub fn join(address: Ipv4Addr, gateway: Ipv4Addr) -> io::Result<()> {
-    // The host would only have to deny its chatter.
+    // The host would only have to deny IPv6's chatter.
     fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1")
         .and_then(|()| sys::bring_up_link(address, gateway))
         .context("cannot bring up eth0")?;
@@ -38,14 +40,14 @@ pub fn trust(authority: &str) -> io::Result<()> {
     let removed = distrust();
     let system = BUNDLES.iter().find_map(|path| system_store::read(&root.join(path)).ok());
     let system = system.map(|(bundle, _)| bundle).unwrap_or_default();
-    // A full disk must not keep a guest from resuming, and the variables still lead to the files below.
+    // A full disk must not keep a guest from resuming, and the variables still lead to the files
+    // below.
     if let Err(error) = removed.and(SystemStore { root, pem: authority }.add()) {
         let _ = writeln!(io::stderr(), "bellglass-agent: {error}");
     }
-    Path::new(AUTHORITY_FILE)
-        .parent()
-        .map_or(Ok(()), fs::create_dir_all)
-        .context(AUTHORITY_FILE)?;
+    if let Some(folder) = Path::new(AUTHORITY_FILE).parent() {
+        fs::create_dir_all(folder).context(AUTHORITY_FILE)?;
+    }
     rewrite(BUNDLE_FILE, |_| [authority.as_bytes(), &system].concat())?;
     rewrite(APT_FILE, |_| format!("Acquire::https::CAInfo \"{BUNDLE_FILE}\";\n").into())?;
     rewrite(AUTHORITY_FILE, |_| authority.into())
@@ -53,7 +55,8 @@ pub fn trust(authority: &str) -> io::Result<()> {
 
 /// Takes the authority out of the image's files, so that a template made of them does not trust it.
 pub fn distrust() -> io::Result<()> {
-    trusted().map_or(Ok(()), |pem| SystemStore { root: Path::new("/"), pem: &pem }.remove())
+    let Some(pem) = trusted() else { return Ok(()) };
+    SystemStore { root: Path::new("/"), pem: &pem }.remove()
 }
 
 fn trusted() -> Option<String> {

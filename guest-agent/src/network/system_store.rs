@@ -1,7 +1,7 @@
 //! Puts the proxy's authority where the image's programs look for authorities, and takes it out.
 //!
-//! It goes among the sources from which a distribution's tools make their lists, and also into the
-//! lists themselves, since those tools take seconds to run.
+//! The authority goes among the sources from which a distribution's tools make their lists, and
+//! also into the lists themselves, since those tools take seconds to run.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -14,7 +14,7 @@ use base64::engine::general_purpose::STANDARD;
 use bellglass_protocol::BUNDLE_FILE;
 
 use super::keystore;
-use crate::Context;
+use crate::error::Context;
 
 /// Where Debian and Alpine, Red Hat, and SUSE keep the system's list. An image that has none gets
 /// the first.
@@ -46,7 +46,8 @@ const KEYSTORES: [&str; 9] = [
     "opt/java/*/jre/lib/security/cacerts",
 ];
 
-/// The source for Debian's and Alpine's tools. It is always made, since they may be installed later.
+/// The source for Debian's and Alpine's tools. It is always made, since they may be installed
+/// later.
 const SOURCE: &str = "usr/local/share/ca-certificates/bellglass.crt";
 
 /// The sources for Red Hat's, SUSE's and Arch's tools, which are made where their folder is.
@@ -56,8 +57,8 @@ const OTHER_SOURCES: [&str; 3] = [
     "etc/ca-certificates/trust-source/anchors/bellglass.crt",
 ];
 
-/// Debian makes a new Java keystore from links such as the first. OpenSSL finds a certificate by the
-/// hash of its name, which `openssl x509 -subject_hash` prints.
+/// Debian makes a new Java keystore from links such as the first. OpenSSL finds a certificate by
+/// the hash of its name, which `openssl x509 -subject_hash` prints.
 const LINKS: [&str; 2] = ["etc/ssl/certs/bellglass.pem", "etc/ssl/certs/4f14dcfc.0"];
 
 /// What Alpine's and Red Hat's tools make of the source, should they run.
@@ -76,6 +77,7 @@ const LONGEST_FILE: u64 = 4 << 20;
 /// A `*` looks at no more of a folder than this.
 const MAX_NAMES: usize = 256;
 
+/// The trust stores of the image at `root`, and the authority to put in them.
 pub struct SystemStore<'a> {
     pub root: &'a Path,
     /// The authority's certificate.
@@ -83,7 +85,7 @@ pub struct SystemStore<'a> {
 }
 
 impl SystemStore<'_> {
-    /// Does all that it can, and returns the first error.
+    /// Adds the authority. It does all that it can, and returns the first error.
     pub fn add(&self) -> io::Result<()> {
         let source = self.root.join(SOURCE);
         let mut results = vec![create(&source, self.pem.as_bytes())];
@@ -105,7 +107,7 @@ impl SystemStore<'_> {
         results.into_iter().collect()
     }
 
-    /// Also takes it out of the lists that have been made since it was added.
+    /// Removes the authority, also from the lists that have been made since it was added.
     pub fn remove(&self) -> io::Result<()> {
         for path in [SOURCE].iter().chain(&OTHER_SOURCES).chain(&LINKS).chain(&DERIVED) {
             match fs::remove_file(self.root.join(path)) {
@@ -123,7 +125,7 @@ impl SystemStore<'_> {
         let der = der.ok_or_else(|| io::Error::other("the authority is not in PEM"))?;
         // Red Hat's tools append to a certificate, which changes its last line.
         let mark = body[..body.len() - 1].join("\n");
-        // It goes first, so that taking it out leaves a file just as it was.
+        // Our text goes first, so that taking it out leaves a file just as it was.
         let lead_with = |ours: &str, rest: Vec<u8>| {
             Some(if is_trusted { [ours.as_bytes(), &rest].concat() } else { rest })
         };
@@ -149,11 +151,11 @@ impl SystemStore<'_> {
     fn npmrcs(&self) -> impl Iterator<Item = PathBuf> {
         let prefixes = NODE_PREFIXES.map(|prefix| self.root.join(prefix)).into_iter();
         prefixes
-            .filter(|it| it.join("lib/node_modules/npm").is_dir())
-            .map(|it| it.join("etc/npmrc"))
+            .filter(|prefix| prefix.join("lib/node_modules/npm").is_dir())
+            .map(|prefix| prefix.join("etc/npmrc"))
     }
 
-    /// The files that `patterns` lead to, each once however many links it has.
+    /// Returns the files that `patterns` lead to, each once however many links it has.
     fn find(&self, patterns: &[&str]) -> BTreeSet<PathBuf> {
         let expand = |pattern: &&str| {
             pattern.split('/').fold(vec![self.root.to_owned()], |folders, name| {
@@ -168,13 +170,15 @@ fn children(folder: &Path, name: &str) -> Vec<PathBuf> {
     let Some(start) = name.strip_suffix('*') else { return vec![folder.join(name)] };
     let entries = fs::read_dir(folder).into_iter().flatten().flatten().take(MAX_NAMES);
     let entries =
-        entries.filter(|it| it.file_name().as_encoded_bytes().starts_with(start.as_bytes()));
+        entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()));
     entries.map(|entry| entry.path()).collect()
 }
 
-/// `bundle` without the blocks of PEM that hold `mark`.
+/// Returns `bundle` without the blocks of PEM that hold `mark`.
 fn without_blocks(bundle: &[u8], mark: &str) -> Vec<u8> {
-    let (mut kept, mut block_start) = (Vec::with_capacity(bundle.len()), None);
+    let mut kept = Vec::with_capacity(bundle.len());
+    // This holds the offsets in `kept` of the present block's first line and of its body.
+    let mut block_start = None;
     for line in bundle.split_inclusive(|byte| *byte == b'\n') {
         if line.starts_with(b"-----BEGIN ") {
             block_start = Some((kept.len(), kept.len() + line.len()));
@@ -189,13 +193,14 @@ fn without_blocks(bundle: &[u8], mark: &str) -> Vec<u8> {
     kept
 }
 
-/// A workload may have put a pipe or a device there, and the agent must never block.
+/// Reads a regular file of bounded size. A workload may have put a pipe or a device there, and the
+/// agent must never block.
 pub fn read(path: &Path) -> io::Result<(Vec<u8>, fs::Metadata)> {
     let file =
         File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     let metadata = file.metadata()?;
     if !metadata.is_file() || metadata.len() > LONGEST_FILE {
-        return Err(io::Error::other("it is not a regular file of at most 4 MiB"));
+        return Err(io::Error::other("the path is not a regular file of at most 4 MiB"));
     }
     let mut contents = Vec::new();
     file.take(LONGEST_FILE).read_to_end(&mut contents)?;
@@ -218,7 +223,10 @@ fn replace(path: &Path, edit: impl FnOnce(&[u8]) -> Option<Vec<u8>>) -> io::Resu
         file.set_modified(metadata.modified()?)?;
         fs::rename(&draft, path)
     };
-    let replaced = replace().inspect_err(|_| drop(fs::remove_file(&draft)));
+    let replaced = replace();
+    if replaced.is_err() {
+        let _ = fs::remove_file(&draft);
+    }
     replaced.context(format_args!("cannot update {}", path.display()))
 }
 
@@ -253,7 +261,9 @@ mod tests {
     impl Image {
         fn new(name: &str, files: &[(&str, &[u8])]) -> Self {
             let root = std::env::temp_dir().join(format!("bellglass-{name}-{}", process::id()));
-            files.iter().for_each(|(path, contents)| create(&root.join(path), contents).unwrap());
+            for (path, contents) in files {
+                create(&root.join(path), contents).unwrap();
+            }
             Self(root)
         }
 
@@ -266,10 +276,11 @@ mod tests {
         }
 
         fn files(&self) -> BTreeMap<PathBuf, Option<Vec<u8>>> {
-            let (mut files, mut folders) = (BTreeMap::new(), vec![self.0.clone()]);
+            let mut files = BTreeMap::new();
+            let mut folders = vec![self.0.clone()];
             while let Some(folder) = folders.pop() {
                 let (inner, own): (Vec<_>, _) =
-                    children(&folder, "*").into_iter().partition(|it| it.is_dir());
+                    children(&folder, "*").into_iter().partition(|path| path.is_dir());
                 folders.extend(inner);
                 files.extend(own.into_iter().map(|path| (path.clone(), fs::read(path).ok())));
             }
@@ -321,7 +332,7 @@ mod tests {
     }
 
     #[test]
-    fn it_is_taken_out_of_lists_that_were_made_later() {
+    fn the_authority_is_taken_out_of_lists_that_were_made_later() {
         let image = Image::new("later", &[("etc/passwd", b"root")]);
         image.store().add().unwrap();
         assert_eq!(image.text(BUNDLES[0]), OURS);

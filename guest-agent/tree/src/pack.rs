@@ -1,4 +1,5 @@
-//! Reads a tree. Links inside it are never followed, and sockets are left out.
+//! Reads a tree from the disk and sends it as pieces. Links inside it are never followed, and
+//! sockets are left out.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -16,15 +17,16 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use crate::{MAX_DEPTH, at};
+use crate::path::{MAX_DEPTH, with_path};
 
-/// Opening must not block, even if a pipe has just taken a file's place.
+/// The flags for opening a file. That must not block, even if a pipe has just taken the file's
+/// place.
 const READ: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::CLOEXEC);
 
 /// The most that Linux allows for one extended attribute, or for the list of their names.
 const MAX_XATTR: usize = 64 * 1024;
 
-/// After an error, [`Packer::path`] is where it arose.
+/// Sends a tree as pieces. After an error, [`Packer::path`] is where it arose.
 pub struct Packer<'a> {
     send: &'a mut dyn FnMut(Piece) -> io::Result<()>,
     wanted: &'a dyn Fn(&Path, bool) -> bool,
@@ -45,7 +47,9 @@ impl<'a> Packer<'a> {
         wanted: &'a dyn Fn(&Path, bool) -> bool,
         send: &'a mut dyn FnMut(Piece) -> io::Result<()>,
     ) -> io::Result<()> {
-        Self { send, wanted, path: path.to_owned(), depth: 0, linked: None, room: None }.root(path)
+        let packer =
+            Self { send, wanted, path: path.to_owned(), depth: 0, linked: None, room: None };
+        packer.send_root(path)
     }
 
     /// Sends as much of the tree at `path` as can be read and fits in `max_size`, and reports each
@@ -55,21 +59,23 @@ impl<'a> Packer<'a> {
         max_size: u64,
         send: &'a mut dyn FnMut(Piece) -> io::Result<()>,
     ) -> io::Result<()> {
-        Self { path: path.to_owned(), linked: None, room: Some(max_size), ..Self::exact(send) }
-            .root(path)
+        let packer =
+            Self { path: path.to_owned(), linked: None, room: Some(max_size), ..Self::exact(send) };
+        packer.send_root(path)
     }
 
-    fn root(mut self, path: &Path) -> io::Result<()> {
+    fn send_root(mut self, path: &Path) -> io::Result<()> {
         let packed = fs::canonicalize(path).and_then(|real| {
             self.path = real.clone();
             let name = path.file_name().unwrap_or_default().as_bytes();
             self.visit(CWD, real.as_os_str().as_bytes(), name)
         });
-        packed.map_err(|error| at(&self.path, error))?;
+        packed.map_err(|error| with_path(&self.path, error))?;
         self.send(Piece::End)
     }
 
-    /// Keeps hard links and extended attributes too. The caller chooses what to send.
+    /// Makes a packer that keeps hard links and extended attributes too. The caller chooses what to
+    /// send.
     pub fn exact(send: &'a mut dyn FnMut(Piece) -> io::Result<()>) -> Self {
         Self {
             send,
@@ -81,10 +87,12 @@ impl<'a> Packer<'a> {
         }
     }
 
+    /// Returns the path that is being sent.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
+    /// Sends one piece as it is.
     pub fn send(&mut self, piece: Piece) -> io::Result<()> {
         (self.send)(piece)
     }
@@ -107,7 +115,8 @@ impl<'a> Packer<'a> {
         self.send(Piece::Omitted { name: name.to_vec(), reason: error.to_string() })
     }
 
-    /// The tree's first entry is never left out, since nothing would remain.
+    /// Returns whether the present entry may be left out. The tree's first entry never may, since
+    /// nothing would remain.
     fn may_omit(&self) -> bool {
         self.room.is_some() && self.depth > 0
     }
@@ -128,7 +137,7 @@ impl<'a> Packer<'a> {
 
     fn visit(&mut self, parent: BorrowedFd<'_>, name: &[u8], sent_as: &[u8]) -> io::Result<()> {
         let stat = match statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) {
-            // It has gone since its folder was listed.
+            // The entry has gone since its folder was listed.
             Err(Errno::NOENT) if self.depth > 0 => return Ok(()),
             stat => stat?,
         };
@@ -145,7 +154,9 @@ impl<'a> Packer<'a> {
                 listed.or_else(|error| packer.omit(b".", error))
             });
         }
-        if let Some(linked) = self.linked.as_mut().filter(|_| stat.st_nlink > 1) {
+        if let Some(linked) = &mut self.linked
+            && stat.st_nlink > 1
+        {
             let first = linked.entry((stat.st_dev, stat.st_ino)).or_insert(self.path.clone());
             if *first != self.path {
                 entry.kind = Kind::HardLink { target: first.as_os_str().as_bytes().to_vec() };
@@ -157,11 +168,11 @@ impl<'a> Packer<'a> {
         }
         let file = openat(parent, name, READ, Mode::empty())?;
         if !FileType::from_raw_mode(fstat(&file)?.st_mode).is_file() {
-            return Err(io::Error::other("it was replaced while it was being copied"));
+            return Err(io::Error::other("the file was replaced while it was being copied"));
         }
         self.send(Piece::Entry(entry.into()))?;
         self.room = self.room.map(|room| room.saturating_sub(size));
-        match self.data(&file.into(), size) {
+        match self.send_data(&file.into(), size) {
             Err(error) if self.may_omit() => self.send(Piece::Abandoned(error.to_string())),
             sent => sent,
         }
@@ -185,7 +196,7 @@ impl<'a> Packer<'a> {
         self.send(Piece::Leave)
     }
 
-    fn data(&mut self, file: &File, size: u64) -> io::Result<()> {
+    fn send_data(&mut self, file: &File, size: u64) -> io::Result<()> {
         const CHUNK: u64 = MAX_CHUNK as u64;
         let mut offset = 0;
         while offset < size {
@@ -234,19 +245,20 @@ impl<'a> Packer<'a> {
     }
 }
 
-/// The names in a folder, in no order.
+/// Returns the names in a folder, in no order.
 pub fn names(folder: BorrowedFd<'_>) -> io::Result<impl Iterator<Item = io::Result<Vec<u8>>>> {
     let names = Dir::read_from(folder)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
     Ok(names.filter(|name| !matches!(name.as_deref(), Ok(b"." | b".."))))
 }
 
-/// What `parent` has under `name`, which is not followed if it is a link.
+/// Describes what `parent` has under `name`, which is not followed if it is a link.
 pub fn describe(parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<Entry> {
     entry_of(parent, name, &statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
 fn entry_of(parent: BorrowedFd<'_>, name: &[u8], stat: &Stat) -> io::Result<Entry> {
-    let (major, minor) = (major(stat.st_rdev), minor(stat.st_rdev));
+    let major = major(stat.st_rdev);
+    let minor = minor(stat.st_rdev);
     let kind = match FileType::from_raw_mode(stat.st_mode) {
         FileType::RegularFile => Kind::File { size: stat.st_size.cast_unsigned() },
         FileType::Directory => Kind::Folder,

@@ -1,4 +1,4 @@
-//! Files that get their name only once they are whole.
+//! Makes files that get their name only once they are whole, with `O_TMPFILE`.
 //!
 //! The kernel frees such a file when its last descriptor closes, so neither a failure nor a kill
 //! leaves a temporary file behind.
@@ -28,9 +28,10 @@ pub fn link(file: &File, base: BorrowedFd<'_>, name: &Path) -> Result<(), Errno>
 pub fn reopen(file: &File, base: BorrowedFd<'_>, name: &Path, len: u64) -> io::Result<File> {
     let flags = OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let named = File::from(openat(base, name, flags, Mode::empty())?);
-    let (ours, found) = (file.metadata()?, named.metadata()?);
+    let ours = file.metadata()?;
+    let found = named.metadata()?;
     if (ours.dev(), ours.ino()) != (found.dev(), found.ino()) {
-        return Err(io::Error::other("it was replaced while it was being written"));
+        return Err(io::Error::other("the file was replaced while it was being written"));
     }
     named.set_len(len)?;
     Ok(named)

@@ -1,4 +1,4 @@
-//! Writes a tree of files, folders and symbolic links.
+//! Takes pieces, and writes them to the disk as a tree of files, folders and symbolic links.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -15,18 +15,21 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use crate::{MAX_DEPTH, at, is_name, unnamed};
+use crate::path::{MAX_DEPTH, is_name, with_path};
+use crate::unnamed;
 
 /// What to do about a name that is taken.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Existing {
-    /// No link is ever followed, so nothing outside the first folder can be reached.
+    /// A name that is taken is an error. No link is ever followed, so nothing outside the first
+    /// folder can be reached.
     Refuse,
-    /// A file is replaced, once the new one is whole. A folder, or a link to one, is added to and keeps its attributes.
+    /// A file is replaced, once the new one is whole. A folder, or a link to one, is added to and
+    /// keeps its attributes.
     Merge,
 }
 
-/// Dropping it removes the file that it was in the middle of.
+/// Writes pieces to the disk. Dropping it removes the file that it was in the middle of.
 pub struct Unpacker {
     base: OwnedFd,
     existing: Existing,
@@ -49,14 +52,22 @@ struct OpenFile {
 }
 
 impl Unpacker {
-    /// The tree's first entry is made in the folder `base`.
+    /// Makes an unpacker that puts the tree's first entry in the folder `base`.
     pub fn new(base: OwnedFd, existing: Existing, owner: Option<(u32, u32)>) -> Self {
         let owner = owner.map(|(uid, gid)| (Uid::from_raw(uid), Gid::from_raw(gid)));
-        let (folders, path) = Default::default();
-        Self { base, existing, owner, folders, file: None, path, began: false }
+        Self {
+            base,
+            existing,
+            owner,
+            folders: Vec::new(),
+            file: None,
+            path: PathBuf::new(),
+            began: false,
+        }
     }
 
-    /// For the rest of a tree whose first entry was a folder, which `folder` stands in for.
+    /// Makes an unpacker for the rest of a tree whose first entry was a folder, which `folder`
+    /// stands in for.
     pub fn merging_into(folder: OwnedFd, owner: Option<(u32, u32)>) -> io::Result<Self> {
         let mut unpacker = Self::new(folder.try_clone()?, Existing::Merge, owner);
         unpacker.folders.push((folder, None));
@@ -65,13 +76,13 @@ impl Unpacker {
         Ok(unpacker)
     }
 
-    /// Pieces may be hostile. After [`Piece::End`] has been taken, the tree is whole. An error
-    /// of the kind `InvalidData` means that the pieces are no tree.
+    /// Writes the next piece, which may be hostile. After [`Piece::End`] has been taken, the tree
+    /// is whole. An error of the kind `InvalidData` means that the pieces are no tree.
     pub fn push(&mut self, piece: Piece) -> io::Result<()> {
-        self.take(piece).map_err(|error| at(&self.path, error))
+        self.apply(piece).map_err(|error| with_path(&self.path, error))
     }
 
-    fn take(&mut self, piece: Piece) -> io::Result<()> {
+    fn apply(&mut self, piece: Piece) -> io::Result<()> {
         let out_of_turn = || malformed("a piece of the tree came out of turn");
         if !matches!(piece, Piece::Data { .. }) {
             self.close_file()?;
@@ -81,7 +92,7 @@ impl Unpacker {
                 let open = self.file.as_mut().ok_or_else(out_of_turn)?;
                 let end = offset.saturating_add(bytes.len() as u64);
                 if bytes.is_empty() || offset < open.written || end > open.size {
-                    return Err(malformed("its data does not fit its size"));
+                    return Err(malformed("the file's data does not fit its size"));
                 }
                 open.written = end;
                 open.file.write_all_at(&bytes, offset)
@@ -90,7 +101,10 @@ impl Unpacker {
             Piece::Entry(entry) => self.create(*entry),
             Piece::Leave => {
                 let (folder, attributes) = self.folders.pop().ok_or_else(out_of_turn)?;
-                attributes.map_or(Ok(()), |attributes| self.finish(&folder, &attributes))
+                match attributes {
+                    Some(attributes) => self.set_attributes(&folder, &attributes),
+                    None => Ok(()),
+                }
             }
             Piece::End if self.began && self.folders.is_empty() => Ok(()),
             Piece::End | Piece::Omitted { .. } | Piece::TooLarge { .. } | Piece::Abandoned(_) => {
@@ -103,7 +117,7 @@ impl Unpacker {
         self.began = true;
         self.path = self.path.iter().take(self.folders.len()).collect();
         if !is_name(&name) {
-            return Err(malformed("it has an entry whose name is not a name"));
+            return Err(malformed("the folder has an entry whose name is not a name"));
         }
         self.path.push(OsStr::from_bytes(&name));
         let parent = self.parent();
@@ -129,7 +143,7 @@ impl Unpacker {
             }
             Kind::Symlink { target } => {
                 if merge {
-                    // Whatever stays in the way is reported by the next call.
+                    // Anything that stays in the way is reported by the next call.
                     let _ = unlinkat(parent, &name, AtFlags::empty());
                 }
                 symlinkat(target, parent, &name)?;
@@ -148,7 +162,8 @@ impl Unpacker {
 
     /// Opens a new file for `name`, and says whether it is a replacement that has no name yet.
     fn open_file(&self, name: &Path) -> Result<(File, bool), Errno> {
-        let (parent, mode) = (self.parent(), Mode::RUSR | Mode::WUSR);
+        let parent = self.parent();
+        let mode = Mode::RUSR | Mode::WUSR;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         match openat(parent, name, flags, mode) {
             Err(Errno::EXIST) if self.existing == Existing::Merge => {
@@ -158,7 +173,8 @@ impl Unpacker {
         }
     }
 
-    /// Completes the file whose data has been arriving, if there is one. Any piece but data does too.
+    /// Completes the file whose data has been arriving, if there is one. Any piece but data does
+    /// too.
     pub fn close_file(&mut self) -> io::Result<()> {
         let Some(open) = self.file.take() else { return Ok(()) };
         let OpenFile { mut file, name, is_replacement, size, written, attributes } = open;
@@ -177,7 +193,7 @@ impl Unpacker {
             }
             file = unnamed::reopen(&file, parent, &name, size)?;
         }
-        self.finish(&file, &attributes)
+        self.set_attributes(&file, &attributes)
     }
 
     /// Removes the file whose data has been arriving. A file that it was to replace stays.
@@ -190,7 +206,8 @@ impl Unpacker {
         }
     }
 
-    fn finish(&self, file: impl AsFd, attributes: &Attributes) -> io::Result<()> {
+    /// Gives a complete file or folder its owner, mode and time.
+    fn set_attributes(&self, file: impl AsFd, attributes: &Attributes) -> io::Result<()> {
         // The owner comes first, because changing it clears the setuid bit.
         if let Some((uid, gid)) = self.owner {
             fchown(&file, Some(uid), Some(gid))?;

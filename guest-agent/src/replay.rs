@@ -1,5 +1,5 @@
-//! What the agent keeps of a labelled command, so that a host can carry on with it after a snapshot
-//! or the host's own restart has cut their connection.
+//! Keeps the output and the exit of a kept command, so that a host can carry on with it after a
+//! snapshot or the host's own restart has cut their connection.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -10,12 +10,13 @@ use bellglass_protocol::{
 
 use crate::command::OUTPUTS;
 
-pub struct Claim {
+/// What the agent holds of a kept command, for the next host that reclaims it.
+pub struct ReplayBuffer {
     pub id: u64,
     pub label: String,
     pid: u32,
     began: Instant,
-    /// How long the first process ran. It is `None` until that process exits.
+    /// How long the first process ran, or `None` until that process exits.
     ran_for: Option<Duration>,
     outputs: [KeptOutput; 2],
     receipt: Receipt,
@@ -45,7 +46,8 @@ impl KeptOutput {
     }
 }
 
-impl Claim {
+impl ReplayBuffer {
+    /// Begins the buffer of a command that has just started.
     pub fn new(id: u64, pid: u32, label: String) -> Self {
         Self {
             id,
@@ -59,11 +61,12 @@ impl Claim {
         }
     }
 
+    /// Returns whether the command's first process has exited.
     pub fn has_exited(&self) -> bool {
         self.ran_for.is_some()
     }
 
-    /// Whether more of `stream` may be read before the host acknowledges any.
+    /// Returns whether more of `stream` may be read before the host acknowledges any.
     pub fn has_room(&self, stream: Stream) -> bool {
         let index = stream as usize;
         self.outputs[index].end().saturating_sub(self.receipt.delivered[index]) < OUTPUT_WINDOW
@@ -83,6 +86,7 @@ impl Claim {
         }
     }
 
+    /// Stores the host's receipt, and drops the output that no replay will need.
     pub fn acknowledge(&mut self, receipt: Receipt) {
         self.receipt = receipt;
         for (output, delivered) in self.outputs.iter_mut().zip(receipt.delivered) {
@@ -121,24 +125,37 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn output_is_kept_within_a_window_until_it_is_acknowledged() {
-        let mut claim = Claim::new(1, 2, "label".into());
+    /// Returns the buffer of a command that filled its window of stdout and exited, and that
+    /// output.
+    fn full_buffer() -> (ReplayBuffer, Vec<u8>) {
+        let mut kept = ReplayBuffer::new(1, 2, "label".into());
         let written = Vec::from_iter((0..OUTPUT_WINDOW).map(|at| (at % 251).to_le_bytes()[0]));
-        claim.keep(&Event::Stdout(written.clone()));
-        claim.keep(&Event::Exited(Exit::Code(3)));
-        assert!(!claim.has_room(Stream::Stdout));
-        assert!(claim.has_room(Stream::Stderr));
+        kept.keep(&Event::Stdout(written.clone()));
+        kept.keep(&Event::Exited(Exit::Code(3)));
+        (kept, written)
+    }
 
+    #[test]
+    fn each_stream_has_a_window_that_an_acknowledgement_opens() {
+        let (mut kept, _) = full_buffer();
+        assert!(!kept.has_room(Stream::Stdout));
+        assert!(kept.has_room(Stream::Stderr));
+        kept.acknowledge(Receipt { delivered: [100, 0], ..Receipt::default() });
+        assert!(kept.has_room(Stream::Stdout));
+    }
+
+    #[test]
+    fn a_replay_begins_a_little_before_what_was_acknowledged() {
+        let (mut kept, written) = full_buffer();
         let receipt = Receipt { delivered: [REPLAY_CONTEXT + 100, 0], ..Receipt::default() };
-        claim.acknowledge(receipt);
-        assert!(claim.has_room(Stream::Stdout));
+        kept.acknowledge(receipt);
         // A replay that is cut off too can be had again.
         for _ in 0..2 {
-            let events = claim.replay(false);
+            let events = kept.replay(false);
             let [Event::Reclaimed(_), replay, output @ .., exit] = &events[..] else { panic!() };
             let expected = Replay { start: [100, 0], receipt, has_exited: true };
-            assert_eq!((replay, exit), (&Event::Replay(expected), &Event::Exited(Exit::Code(3))));
+            assert_eq!(replay, &Event::Replay(expected));
+            assert_eq!(exit, &Event::Exited(Exit::Code(3)));
             let chunks = written[100..].chunks(MAX_KEPT_CHUNK);
             assert!(output == Vec::from_iter(chunks.map(|chunk| Event::Stdout(chunk.to_vec()))));
         }
