@@ -1,22 +1,31 @@
-//! All that a log can say. Within a format, types and fields are only ever added.
+//! Defines every event that an audit log can record.
+//!
+//! Logs outlive the release that wrote them, so within a format, types and fields are only ever
+//! added.
 
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Observer, Position, SandboxId, Text, Timestamp};
+use crate::{Position, SandboxId, Text, Timestamp};
 
-/// A field that is `None` is `null`, or may be missing in a log from before it was added.
+/// Something that happened to a sandbox or its log. Each [`Record`](crate::Record) holds one.
+///
+/// A field that is `None` is written as `null`, and may be missing in a log from before the field
+/// was added.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type")]
 pub enum Event {
-    /// Always the first. Without `keep_days`, the log is kept for ever.
+    /// The log was begun. This is always the first record. Without `keep_days`, the log is kept for
+    /// ever.
     #[serde(rename = "log.opened")]
     LogOpened { format: u32, sandbox: SandboxId, key: String, keep_days: Option<u32> },
+    /// This record only carries a signature, which covers all records before it.
     #[serde(rename = "log.checkpoint")]
     Checkpoint,
-    /// The writer died. The records after `signed_through` were signed only now.
+    /// The log's writer died, and the records after `signed_through` were signed only now. `torn`
+    /// holds the partial line that was removed, if there was one.
     #[serde(rename = "log.recovered")]
     Recovered { signed_through: u64, torn: Option<Text> },
     /// The log could not be written from `since` until this record, and refused every record.
@@ -37,10 +46,12 @@ pub enum Event {
         pausing: Option<Position>,
     },
 
+    /// The sandbox was created.
     #[serde(rename = "sandbox.created")]
     Created {
-        birth: Birth,
-        /// The record in which the sandbox that this one was copied from says so.
+        birth: StartKind,
+        /// The record of the fork or snapshot, in the log of the sandbox that this one was copied
+        /// from.
         ancestor: Option<Ancestor>,
         template: String,
         generation: Option<String>,
@@ -51,45 +62,52 @@ pub enum Event {
         limits: Value,
         policy: Value,
     },
+    /// The sandbox was forked into `children`.
     #[serde(rename = "sandbox.forked")]
     Forked { children: Vec<SandboxId> },
-    /// Comes before the snapshot, which may yet fail.
+    /// The sandbox is about to be paused. This comes before the snapshot, which may yet fail.
     #[serde(rename = "sandbox.pausing")]
     Pausing,
+    /// The sandbox was paused, and its log is closed until it is resumed.
     #[serde(rename = "sandbox.paused")]
     Paused,
+    /// The sandbox was resumed from a pause.
     #[serde(rename = "sandbox.resumed")]
     Resumed { policy: Value },
-    /// Its guest outlived a daemon, and the next one has taken charge of it.
+    /// The sandbox's guest outlived a daemon, and the next daemon has taken charge of it.
     #[serde(rename = "sandbox.adopted")]
     Adopted { policy: Value },
-    /// Comes before a snapshot that other sandboxes may start from.
+    /// The sandbox is about to be saved as a snapshot that other sandboxes may start from.
     #[serde(rename = "sandbox.saved")]
     Saved { snapshot: String },
-    /// Comes before its policy is replaced.
+    /// The sandbox's policy is about to be replaced.
     #[serde(rename = "sandbox.policy")]
     PolicyChanged { policy: Value },
+    /// The sandbox hit the named limit. `by_guest` is set if only the guest reports that.
     #[serde(rename = "sandbox.limit")]
     Limit { limit: String, command: Option<u64>, by_guest: bool },
-    /// Always the last.
+    /// The sandbox has ended. This is always the last record.
     #[serde(rename = "sandbox.ended")]
     Ended { reason: EndReason, detail: Option<Text> },
 
-    /// Comes before the guest hears of it. `command` is the number of this record.
+    /// A command is about to be sent to the guest. In later records, `command` is the number of
+    /// this record.
     #[serde(rename = "command.requested")]
     CommandRequested {
         argv: Vec<Text>,
         dir: Text,
         user: Option<Text>,
-        /// Names only.
+        /// The names of the environment variables. Their values are never recorded.
         env: Vec<Text>,
         terminal: bool,
         time_limit_ms: Option<u64>,
         #[serde(default)]
         kind: CommandKind,
     },
+    /// The guest has started a command's first process.
     #[serde(rename = "command.started")]
     CommandStarted { command: u64, pid: u32 },
+    /// A command wrote `data` to one of its output streams.
     #[serde(rename = "command.output")]
     Output {
         command: u64,
@@ -102,9 +120,10 @@ pub enum Event {
     /// No more of this command's output is kept.
     #[serde(rename = "command.output_capped")]
     OutputCapped { command: u64 },
+    /// The host sent a signal to a command.
     #[serde(rename = "command.signalled")]
     Signalled { command: u64, signal: i32 },
-    /// Exactly one of `status`, `signal`, `timed_out` and `error` says how.
+    /// A command has ended. Exactly one of `status`, `signal`, `timed_out` and `error` says how.
     #[serde(rename = "command.ended")]
     CommandEnded {
         command: u64,
@@ -117,8 +136,9 @@ pub enum Event {
         stderr_bytes: u64,
     },
 
-    /// `program` numbers each `execve` in the guest, and `parent` is the program that the caller
-    /// was running, or was forked from. A command's first program has none.
+    /// A process in the guest executed a program. `program` numbers each `execve` in the guest, and
+    /// `parent` is the program that the caller was running, or was forked from. A command's first
+    /// program has no parent.
     #[serde(rename = "program.started")]
     ProgramStarted {
         at: Timestamp,
@@ -133,7 +153,7 @@ pub enum Event {
         argv: Vec<Text>,
         argv_cut: bool,
     },
-    /// Exactly one of `status`, `signal` and `replaced_by` says how.
+    /// A program has ended. Exactly one of `status`, `signal` and `replaced_by` says how.
     #[serde(rename = "program.ended")]
     ProgramEnded {
         at: Timestamp,
@@ -143,7 +163,7 @@ pub enum Event {
         replaced_by: Option<u64>,
         duration_us: Option<u64>,
     },
-    /// A file as it was when a program closed it.
+    /// A program closed a file. The record describes the file as it was at that moment.
     #[serde(rename = "file.accessed")]
     FileAccessed {
         at: Timestamp,
@@ -155,10 +175,12 @@ pub enum Event {
         sha256: Option<String>,
         deleted: bool,
     },
+    /// The guest's kernel dropped `count` events about programs and files.
     #[serde(rename = "guest.events_lost")]
     EventsLost { count: u64 },
 
-    /// The host is about to work on the guest's files. `request` is the number of this record.
+    /// The host is about to work on the guest's files. In later records, `request` is the number of
+    /// this record.
     #[serde(rename = "files.requested")]
     FilesRequested {
         operation: String,
@@ -167,6 +189,7 @@ pub enum Event {
         user: Option<Text>,
         host_path: Option<Text>,
     },
+    /// One file was copied into or out of the guest.
     #[serde(rename = "transfer.file")]
     FileTransferred {
         request: u64,
@@ -175,16 +198,18 @@ pub enum Event {
         size: u64,
         sha256: Option<String>,
     },
+    /// A copy into or out of the guest has ended.
     #[serde(rename = "transfer.ended")]
     TransferEnded { request: u64, direction: Direction, files: u64, bytes: u64, complete: bool },
 
-    /// Comes before a name goes to the host's resolver, for a lookup or for a connection.
+    /// A name is about to go to the host's resolver, for a lookup or for a connection.
     #[serde(rename = "net.resolving")]
     Resolving { name: Text },
     /// The sandbox's network stack has stopped, and the sandbox runs on without a network.
     #[serde(rename = "net.failed")]
     NetworkFailed { error: Text },
-    /// `denied` says why, here and below.
+    /// The guest looked up a name. If the policy refused, `denied` says why, here and in the other
+    /// network events.
     #[serde(rename = "net.lookup")]
     Lookup {
         name: Text,
@@ -193,10 +218,11 @@ pub enum Event {
         denied: Option<Text>,
         error: Option<Text>,
     },
-    /// Comes before the host dials. `connection` is the number of this record.
+    /// The host is about to dial for the guest. In later records, `connection` is the number of
+    /// this record.
     #[serde(rename = "net.dial")]
     Dial { name: Option<Text>, addresses: Vec<IpAddr>, port: u16, proxied: bool },
-    /// A connection that has ended or was denied, or a packet of another protocol.
+    /// A connection has ended or was denied, or the guest sent a packet of another protocol.
     #[serde(rename = "net.connection")]
     Connection {
         connection: Option<u64>,
@@ -210,7 +236,8 @@ pub enum Event {
         denied: Option<Text>,
         error: Option<Text>,
     },
-    /// Comes before the request is passed on, wherever the host can read requests.
+    /// An HTTP request is about to be passed on. This is recorded wherever the host can read
+    /// requests.
     #[serde(rename = "net.request")]
     Request {
         connection: u64,
@@ -221,28 +248,33 @@ pub enum Event {
         denied: Option<Text>,
     },
 
-    /// Comes before a request from outside is passed to a port of the guest's. `request` is the
-    /// number of this record.
+    /// A request from outside is about to be passed to a port of the guest's. In the answer,
+    /// `request` is the number of this record.
     #[serde(rename = "port.requested")]
     PortRequested { port: u16, method: Text, path: Text },
-    /// The counts are of bodies, and of all that followed an upgrade.
+    /// A request from outside is over. The counts are of bodies, and of all that followed an
+    /// upgrade.
     #[serde(rename = "port.answered")]
     PortAnswered { request: u64, status: Option<u16>, bytes_in: u64, bytes_out: u64 },
 
-    /// `grant` is the number of this record. `command` is 0 for a sandbox's header rules.
+    /// A secret was granted to a command, or to the sandbox's header rules if `command` is 0. In
+    /// later records, `grant` is the number of this record.
     #[serde(rename = "secret.granted")]
     SecretGranted { secret: String, command: u64, delivery: String, hosts: Vec<String> },
+    /// The proxy put a secret's value in a request's header.
     #[serde(rename = "secret.used")]
     SecretUsed { secret: String, grant: u64, connection: u64, host: Text, header: String },
+    /// A grant was renewed, perhaps with a new value.
     #[serde(rename = "secret.renewed")]
     SecretRenewed { secret: String, grant: u64, new_value: bool },
-    /// With `leaked_to`, the placeholder was on its way there.
+    /// A grant was revoked. If `leaked_to` is set, the placeholder was on its way to that host.
     #[serde(rename = "secret.revoked")]
     SecretRevoked { secret: String, grant: u64, reason: Text, leaked_to: Option<Text> },
     /// The policy's command to revoke a minted value has run.
     #[serde(rename = "secret.retired")]
     SecretRetired { secret: String, grant: u64, error: Option<Text> },
 
+    /// The guest called a model's API, and the proxy read the reply.
     #[serde(rename = "model.call")]
     ModelCall {
         connection: u64,
@@ -253,7 +285,8 @@ pub enum Event {
         format: Option<String>,
         model: Option<Text>,
         streamed: bool,
-        /// Whether the whole of a successful reply was seen and understood, with all its tool calls.
+        /// Whether the whole of a successful reply was seen and understood, with all its tool
+        /// calls.
         complete: bool,
         /// All tokens of the prompt, among them those read from the cache and written to it.
         input_tokens: Option<u64>,
@@ -264,35 +297,38 @@ pub enum Event {
         duration_us: u64,
     },
 
-    /// A type from a later release.
+    /// The record has a type from a later release.
     #[serde(other, skip_serializing)]
     Unknown,
 }
 
+/// How a sandbox's guest was started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Birth {
+pub enum StartKind {
     Booted,
-    /// From its template's snapshot.
+    /// The guest was restored from its template's snapshot.
     Restored,
     Forked,
-    /// From a paused sandbox whose log could not be carried on.
+    /// The guest was resumed from a paused sandbox whose log could not be continued.
     Resumed,
 }
 
+/// What kind of thing a recorded command is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CommandKind {
-    /// One that was running already when the sandbox was resumed, forked or adopted. Only the guest
-    /// says what it is.
+    /// The command was already running when the sandbox was resumed, forked or adopted. Only the
+    /// guest says what it is.
     Inherited,
-    /// Code for an interpreter. `argv` has its language and its text.
+    /// The command is code for an interpreter. `argv` has its language and its text.
     Cell,
     #[default]
     #[serde(other)]
     Program,
 }
 
+/// A reference to one record in the log of the sandbox that another was copied from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ancestor {
     pub sandbox: SandboxId,
@@ -300,25 +336,28 @@ pub struct Ancestor {
     pub hash: String,
 }
 
+/// Why a sandbox ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EndReason {
-    /// Its owner had no more use for it.
+    /// The sandbox's owner had no more use for it.
     Stopped,
-    /// A signal to its owner cut it short.
+    /// A signal to the sandbox's owner cut it short.
     Interrupted,
-    /// It did not start.
+    /// The sandbox did not start.
     Failed,
     /// The guest powered off or crashed, or the VMM died.
     GuestEnded,
     /// A record could not be written.
     LogFailed,
-    /// Its owner died, and a later command closed the log.
+    /// The sandbox's owner died, and a later command closed the log.
     Abandoned,
+    /// The reason is one from a later release.
     #[serde(other)]
     Other,
 }
 
+/// One of a command's two output streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stream {
@@ -335,7 +374,7 @@ pub struct OutputSource {
     pub end: u64,
 }
 
-/// How the file had been opened.
+/// How a program had opened a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Access {
@@ -344,6 +383,7 @@ pub enum Access {
     ReadWrite,
 }
 
+/// Whether a file was copied into the guest or out of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Direction {
@@ -351,14 +391,25 @@ pub enum Direction {
     Out,
 }
 
+/// A tool that a model asked for in its reply.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ToolCall {
     pub name: Text,
-    /// As the model wrote them, unless they were too long.
+    /// The arguments as the model wrote them, or `None` if they were too long.
     pub arguments: Option<Text>,
 }
 
+/// Who saw an event happen, which decides how far its record can be trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Observer {
+    Host,
+    /// Only the guest reports the event, so root in the guest could have forged it.
+    Guest,
+}
+
 impl Event {
+    /// Returns who saw this event happen.
     pub fn observer(&self) -> Observer {
         match self {
             Self::CommandRequested { kind: CommandKind::Inherited, .. }
@@ -374,7 +425,7 @@ impl Event {
         }
     }
 
-    /// These, and no others, carry a signature.
+    /// Returns whether a record of this event carries a signature.
     pub(crate) fn is_signed(&self) -> bool {
         matches!(
             self,

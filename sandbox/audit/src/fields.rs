@@ -6,7 +6,8 @@ use crate::{Event, Text};
 
 type Redactor<'a> = &'a dyn Fn(&mut Vec<u8>);
 
-/// Every field of an event that could hold a secret. Output is left out: it is redacted as a stream.
+/// The fields of an event that could hold a secret. Output is left out, because it is redacted as a
+/// stream.
 pub struct Texts<'a> {
     /// The fields that say what ran and where it went.
     pub names: Vec<&'a mut Text>,
@@ -14,21 +15,30 @@ pub struct Texts<'a> {
 }
 
 impl Event {
-    /// Runs `redact_name` over the fields that are [names](Texts::names), and `redact` over the rest.
+    /// Runs `redact_name` over the fields that are [names](Texts::names), and `redact` over the
+    /// rest.
     pub(crate) fn redact(&mut self, redact: Redactor, redact_name: Redactor) {
-        let joined =
-            |argv: &[Text]| Vec::from_iter(argv.iter().map(|word| &word.0[..])).join(&b' ');
-        let mut line = self.argv().map(|argv| joined(argv));
+        let mut command_line = self.argv().map(|argv| join_words(argv));
         let Texts { names, others } = self.texts();
-        names.into_iter().for_each(|text| redact_name(&mut text.0));
-        others.into_iter().for_each(|text| redact(&mut text.0));
-        line.iter_mut().for_each(redact);
-        // A shell splits a value that has spaces in it, and no one word is then the secret.
-        if let Some((argv, line)) =
-            self.argv().zip(line).filter(|(argv, line)| joined(argv) != *line)
+        for text in names {
+            redact_name(&mut text.0);
+        }
+        for text in others {
+            redact(&mut text.0);
+        }
+
+        // A shell splits a value that has spaces in it, and no one word is then the secret. So the
+        // command line is redacted as a whole too, and replaces the words if that finds more.
+        if let Some(argv) = self.argv()
+            && let Some(command_line) = &mut command_line
         {
-            *argv = line.split(|byte| *byte == b' ').map(Text::from).collect();
-            argv.iter_mut().for_each(|word| redact(&mut word.0));
+            redact(command_line);
+            if join_words(argv) != *command_line {
+                *argv = command_line.split(|byte| *byte == b' ').map(Text::from).collect();
+                for word in argv {
+                    redact(&mut word.0);
+                }
+            }
         }
     }
 
@@ -39,7 +49,7 @@ impl Event {
         }
     }
 
-    /// The summary of the policy, in the records that have one.
+    /// Returns the summary of the policy, if this event has one.
     pub(crate) fn policy(&mut self) -> Option<&mut Value> {
         match self {
             Self::Created { policy, .. }
@@ -50,6 +60,7 @@ impl Event {
         }
     }
 
+    /// Returns the fields that could hold a secret.
     pub(crate) fn texts(&mut self) -> Texts<'_> {
         fn all<'a>(texts: impl IntoIterator<Item = Option<&'a mut Text>>) -> Vec<&'a mut Text> {
             texts.into_iter().flatten().collect()
@@ -119,4 +130,9 @@ impl Event {
         };
         Texts { names, others }
     }
+}
+
+fn join_words(argv: &[Text]) -> Vec<u8> {
+    let words: Vec<&[u8]> = argv.iter().map(|word| &word.0[..]).collect();
+    words.join(&b' ')
 }

@@ -1,4 +1,4 @@
-//! The id of a sandbox, which also names its log.
+//! Defines the id of a sandbox, which also names its log.
 
 use std::str::FromStr;
 use std::{fmt, io};
@@ -8,14 +8,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::key;
 
-/// Random, and so unique across hosts.
+/// The id of a sandbox: 96 random bits, which makes it unique across hosts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct SandboxId(u128);
 
 impl SandboxId {
+    /// The id of a log that discards its records.
     pub(crate) const NONE: Self = Self(0);
 
+    /// Makes a new id from the kernel's random bytes.
     pub fn random() -> io::Result<Self> {
         Ok(Self(u128::from_le_bytes(key::random()?) >> 32))
     }

@@ -1,4 +1,5 @@
-//! The Ed25519 key that signs logs. Both halves are stored as PEM, which OpenSSL reads.
+//! Loads or creates the Ed25519 key that signs logs. Both halves are stored as PEM, which OpenSSL
+//! reads.
 
 use std::fs;
 use std::io::{ErrorKind, Write};
@@ -14,10 +15,11 @@ use base64::engine::general_purpose::STANDARD;
 use ring::rand::SystemRandom;
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
-use crate::lock;
-use crate::syncer::sync_folder;
+use crate::folders::sync_folder;
+use crate::mutex::lock;
 
-/// Comes before a record's hash in what is signed, so that a signature means nothing elsewhere.
+/// This prefix comes before a record's hash in what is signed, so that a signature means nothing
+/// elsewhere.
 const PURPOSE: &str = "bellglass audit 1 ";
 
 // The DER that comes before the 32 bytes of a key, from RFC 8410.
@@ -30,11 +32,12 @@ type FileVersion = (u64, u64, i64, i64);
 /// The key that this process loaded last.
 static LOADED: Mutex<Option<(FileVersion, Arc<SigningKey>)>> = Mutex::new(None);
 
+/// A host's private key, which signs its logs.
 pub struct SigningKey(Ed25519KeyPair);
 
 impl SigningKey {
-    /// Like [`SigningKey::open`], but reads the file again only if it has changed, since each start
-    /// of a sandbox needs the key.
+    /// Does what [`SigningKey::open`] does, but reads the file again only if it has changed, since
+    /// each start of a sandbox needs the key.
     pub(crate) fn shared(path: &Path) -> Result<Arc<Self>> {
         let version = || {
             let file = fs::metadata(path).ok()?;
@@ -51,7 +54,7 @@ impl SigningKey {
         Ok(key)
     }
 
-    /// Makes the file if there is none, for its owner's eyes only.
+    /// Reads the key at `path`. A missing file is created, and only its owner may read it.
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
             let pem = match fs::read_to_string(path) {
@@ -61,17 +64,23 @@ impl SigningKey {
                 }
                 read => read?,
             };
-            let pair =
-                Ed25519KeyPair::from_pkcs8_maybe_unchecked(&decode(&pem).unwrap_or_default());
-            pair.map_err(|_| anyhow!("it is not an Ed25519 private key in PEM; restore it, or remove it to get a new one"))
+            let der = decode(&pem).unwrap_or_default();
+            Ed25519KeyPair::from_pkcs8_maybe_unchecked(&der).map_err(|_| {
+                anyhow!(
+                    "the file is not an Ed25519 private key in PEM; \
+                     restore it, or remove it to get a new one"
+                )
+            })
         };
         open().map(Self).with_context(|| format!("cannot use the audit key {}", path.display()))
     }
 
+    /// Returns the public half, which verifies this key's logs.
     pub fn public(&self) -> PublicKey {
         PublicKey(self.0.public_key().as_ref().try_into().expect("the key is Ed25519"))
     }
 
+    /// Signs a record's hash, and returns the signature in base64.
     pub(crate) fn sign(&self, hash: &str) -> String {
         STANDARD.encode(self.0.sign(format!("{PURPOSE}{hash}").as_bytes()))
     }
@@ -79,18 +88,19 @@ impl SigningKey {
 
 fn create(path: &Path) -> Result<()> {
     let der = [PRIVATE_PREFIX, &random::<32>()?].concat();
-    let folder = path.parent().context("it has no folder")?;
+    let folder = path.parent().context("the path has no folder")?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(encode("PRIVATE KEY", &der).as_bytes())?;
     file.as_file().sync_all()?;
     match file.persist_noclobber(path) {
         // Another process was first, and has perhaps already signed with its key.
-        Err(lost) if lost.error.kind() != ErrorKind::AlreadyExists => Err(lost.into()),
+        Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.into()),
         // If a power cut took the key's name, no log that it has signed could be verified.
         _ => Ok(sync_folder(folder)?),
     }
 }
 
+/// Returns `LEN` bytes from the kernel's random generator.
 pub fn random<const LEN: usize>() -> io::Result<[u8; LEN]> {
     let mut bytes = [0; LEN];
     ring::rand::SecureRandom::fill(&SystemRandom::new(), &mut bytes)
@@ -98,18 +108,22 @@ pub fn random<const LEN: usize>() -> io::Result<[u8; LEN]> {
     Ok(bytes)
 }
 
-/// Is displayed in base64, as logs name it.
+/// The key that verifies a host's logs. It is displayed in base64, which is how logs name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PublicKey([u8; 32]);
 
 impl PublicKey {
+    /// Returns the key in PEM, as OpenSSL reads it.
     pub fn to_pem(self) -> String {
         encode("PUBLIC KEY", &[PUBLIC_PREFIX, &self.0].concat())
     }
 
+    /// Returns whether `signature`, in base64, is this key's for a record's hash.
     pub(crate) fn has_signed(&self, hash: &str, signature: &[u8]) -> bool {
-        let (key, message) = (UnparsedPublicKey::new(&ED25519, self.0), format!("{PURPOSE}{hash}"));
-        STANDARD.decode(signature).is_ok_and(|it| key.verify(message.as_bytes(), &it).is_ok())
+        let Ok(signature) = STANDARD.decode(signature) else { return false };
+        let key = UnparsedPublicKey::new(&ED25519, self.0);
+        let message = format!("{PURPOSE}{hash}");
+        key.verify(message.as_bytes(), &signature).is_ok()
     }
 }
 
@@ -119,7 +133,7 @@ impl fmt::Display for PublicKey {
     }
 }
 
-/// Takes PEM, or the bare base64.
+/// Parses a key from PEM, or from bare base64.
 impl FromStr for PublicKey {
     type Err = Error;
 
@@ -127,7 +141,7 @@ impl FromStr for PublicKey {
         let der = decode(text).unwrap_or_default();
         let bytes = der.strip_prefix(PUBLIC_PREFIX).unwrap_or(&der);
         let key = bytes.try_into().ok().map(Self);
-        key.context("it is not an Ed25519 public key, as `bellglass audit key` prints one")
+        key.context("the text is not an Ed25519 public key, as `bellglass audit key` prints one")
     }
 }
 
@@ -137,5 +151,6 @@ fn encode(label: &str, der: &[u8]) -> String {
 
 fn decode(pem: &str) -> Option<Vec<u8>> {
     let lines = pem.trim_start_matches('\u{feff}').lines().map(str::trim);
-    STANDARD.decode(String::from_iter(lines.filter(|line| !line.starts_with("-----")))).ok()
+    let base64: String = lines.filter(|line| !line.starts_with("-----")).collect();
+    STANDARD.decode(base64).ok()
 }

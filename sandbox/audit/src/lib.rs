@@ -1,13 +1,20 @@
-//! The audit log of a sandbox: its [`Event`]s, the [`Log`] that chains and signs them, the [`Store`]
-//! that keeps logs, and [`verify`]. `docs/audit.md` describes the format.
+//! Writes, stores and verifies the audit log of a sandbox.
+//!
+//! A [`Store`] is the folder of all logs. It hands out a [`Log`], which redacts each [`Event`],
+//! chains it to the one before by a hash, and signs the chain. A [`Reader`] reads the records back,
+//! and [`verify`] checks them with the public key. `docs/audit.md` describes the format.
 
 mod event;
 mod fields;
+mod folders;
 mod id;
 mod key;
+mod layout;
+mod limits;
 mod line;
 mod log;
 mod mask;
+mod mutex;
 mod reader;
 mod record;
 mod segments;
@@ -17,28 +24,23 @@ mod value;
 mod verify;
 mod writer;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use self::event::{
-    Access, Ancestor, Birth, CommandKind, Direction, EndReason, Event, OutputSource, Stream,
-    ToolCall,
+    Access, Ancestor, CommandKind, Direction, EndReason, Event, Observer, OutputSource, StartKind,
+    Stream, ToolCall,
 };
 pub use self::id::SandboxId;
 pub use self::key::{PublicKey, SigningKey, random};
-pub use self::line::inert_json;
-pub use self::log::{Log, Position, Redact, Refused, Terms};
+pub use self::limits::LogLimits;
+pub use self::line::{inert_json, is_unsafe};
+pub use self::log::Log;
 pub use self::mask::mask_urls;
 pub use self::reader::Reader;
-pub use self::record::{FORMAT, Observer, Record};
+pub use self::record::{FORMAT, Record};
 pub use self::segments::LogFile;
 pub use self::store::{COLLECTOR_MARK, Expiry, Store};
-pub use self::value::{Text, Timestamp, hex};
+pub use self::value::{Position, Text, Timestamp, hex};
 pub use self::verify::{Report, Verdict, verify};
-
-/// Locks a mutex. No panic leaves this crate's data half-changed, so poisoning is ignored.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use self::writer::{Redact, Refused};
 
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,4 @@
-//! The handle through which a sandbox's log is written.
+//! Provides [`Log`], the shared handle through which a sandbox's log is written.
 //!
 //! A record is in the file when the call that writes it returns. No such call waits for the disk:
 //! syncs run on the blocking pool, and [`Log::sync`] awaits one.
@@ -7,14 +7,14 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use crate::mutex::lock;
 use crate::syncer::Syncer;
 use crate::writer::Writer;
-use crate::{EndReason, Event, SandboxId, Text, lock};
+use crate::{EndReason, Event, LogLimits, Position, Redact, Refused, SandboxId, Text};
 
 /// A checkpoint follows the first unsigned record by this long at most.
 const CHECKPOINT_DELAY: Duration = Duration::from_secs(1);
@@ -22,46 +22,8 @@ const CHECKPOINT_DELAY: Duration = Duration::from_secs(1);
 /// A guest may get this far ahead of its rate before it is slowed down.
 const BURST: Duration = Duration::from_secs(4);
 
-/// What the operator has set for one log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
-    /// The size at which a segment is closed, and the log rolls on to the next.
-    pub max_bytes: u64,
-    pub bytes_per_second: u64,
-    /// After its end. `None` is for ever.
-    pub keep_days: Option<u32>,
-    /// Whether each write is synced, and [`Log::wait_for_disk`] waits for that.
-    pub sync: bool,
-}
-
-impl Default for Terms {
-    fn default() -> Self {
-        Self { max_bytes: 256 << 20, bytes_per_second: 4 << 20, keep_days: Some(90), sync: false }
-    }
-}
-
-impl Terms {
-    /// The terms for closing a log whose policy is unknown. They never begin a new segment.
-    pub fn unbounded() -> Self {
-        Self { max_bytes: u64::MAX, ..Self::default() }
-    }
-}
-
-/// A record could not be written, so what it was to record must not be done. Every later record is
-/// refused too, until [`Log::recover`] succeeds.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Refused(pub(crate) String);
-
-/// A record's place in the chain.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Position {
-    pub seq: u64,
-    pub hash: String,
-}
-
-pub type Redact = Arc<dyn Fn(&mut Vec<u8>) + Send + Sync>;
-
+/// The handle of one sandbox's open log.
+///
 /// Clones write to the same log. When the last is dropped, the log gets its end if it has none.
 #[derive(Clone)]
 pub struct Log(Arc<Shared>);
@@ -72,44 +34,47 @@ struct Shared {
     syncer: Arc<Syncer>,
     /// Tasks that await a sync queue here, so that one log takes one thread of the blocking pool.
     sync_queue: tokio::sync::Mutex<()>,
-    /// There is something to sign, or a refusal.
-    news: Notify,
+    /// This is notified when there is something to sign, or the log has begun to refuse records.
+    changed: Notify,
     sync_due: Notify,
 }
 
 impl Log {
+    /// Wraps the writer that a store has made.
     pub(crate) fn new(writer: Writer) -> Self {
         Self(Arc::new(Shared {
             id: writer.id,
             syncer: writer.syncer.clone(),
             writer: Mutex::new(writer),
             sync_queue: tokio::sync::Mutex::default(),
-            news: Notify::new(),
+            changed: Notify::new(),
             sync_due: Notify::new(),
         }))
     }
 
-    /// For a guest that is no sandbox of its own, such as one that only makes a snapshot.
+    /// Returns a log that discards its records. It serves a guest that is no sandbox of its own,
+    /// such as one that only makes a snapshot.
     pub fn discarding() -> Self {
-        Self::new(Writer::new(SandboxId::NONE, None, Terms::default()))
+        Self::new(Writer::new(SandboxId::NONE, None, LogLimits::default()))
     }
 
+    /// Returns the id of the log's sandbox.
     pub fn id(&self) -> SandboxId {
         self.0.id
     }
 
-    /// The size in bytes of all the log's segments together.
+    /// Returns the size in bytes of all the log's segments together.
     #[allow(clippy::len_without_is_empty, reason = "a log always has its opening record")]
     pub fn len(&self) -> u64 {
         self.writer().len
     }
 
-    /// Whether the log has been paused or ended.
+    /// Returns whether the log has been paused or ended.
     pub fn is_closed(&self) -> bool {
         self.writer().is_closed()
     }
 
-    /// From now on, every text in a record goes through `redact` first.
+    /// Has every text in a later record go through `redact` before it is written.
     pub fn redact_with(&self, redact: Redact) {
         self.writer().redact = Some(redact);
     }
@@ -120,53 +85,59 @@ impl Log {
         self.writer().redact_names = Some(redact);
     }
 
-    /// Returns the record's number.
+    /// Writes one record, and returns its number.
     pub fn write(&self, event: Event) -> Result<u64, Refused> {
         self.write_all([event])
     }
 
-    /// Returns a reference to the record that cannot come to mean another.
+    /// Writes one record, and returns its number and hash, which cannot come to mean another
+    /// record.
     pub fn write_marked(&self, event: Event) -> Result<Position, Refused> {
         self.change(|writer| writer.write([event]))
     }
 
-    /// Writes all of them or none, and returns the number of the last.
+    /// Writes all of the events or none, and returns the number of the last record.
     pub fn write_all(&self, events: impl IntoIterator<Item = Event>) -> Result<u64, Refused> {
         self.change(|writer| writer.write(events)).map(|position| position.seq)
     }
 
-    /// Whoever writes at a guest's bidding waits here, which holds the guest to the log's rate, and
-    /// with [`Terms::sync`] to the disk's.
+    /// Waits until the log is within its rate, and with [`LogLimits::sync`] until it is on the
+    /// disk. A task that writes records for a guest calls this, which slows the guest down to
+    /// match.
     pub async fn pace(&self) {
-        let debt = self.debt();
-        if !debt.is_zero() {
-            sleep(debt).await;
+        let delay = self.throttle_delay();
+        if !delay.is_zero() {
+            sleep(delay).await;
         }
         // After a failure, the next write is refused.
         let _ = self.wait_for_disk().await;
     }
 
-    /// How long [`Log::pace`] would wait for the log's rate.
-    pub fn debt(&self) -> Duration {
-        self.writer().paid_at.saturating_duration_since(Instant::now() + BURST)
+    /// Returns how long [`Log::pace`] would wait for the log's rate.
+    pub fn throttle_delay(&self) -> Duration {
+        self.writer().within_rate_at.saturating_duration_since(Instant::now() + BURST)
     }
 
-    /// With [`Terms::sync`], waits until all records so far are on the disk, and otherwise returns
-    /// at once. A caller awaits it between a record and the action that the record announces.
+    /// With [`LogLimits::sync`], waits until all records so far are on the disk, and otherwise
+    /// returns at once. A caller awaits it between a record and the action that the record
+    /// announces.
     pub async fn wait_for_disk(&self) -> Result<(), Refused> {
-        if !self.writer().terms.sync {
+        if !self.writer().limits.sync {
             return Ok(());
         }
         self.sync().await?;
         // The sync that covered the caller's record may have been another task's, and have failed.
-        self.writer().refusal().map_or(Ok(()), Err)
+        match self.writer().refusal() {
+            Some(refusal) => Err(refusal),
+            None => Ok(()),
+        }
     }
 
     /// Waits until all records so far are on the disk. An end or a pause is acknowledged only
     /// after this. If it fails, the log refuses records as it does after a failed write.
     pub async fn sync(&self) -> Result<(), Refused> {
         let writes = self.0.syncer.writes();
-        let _turn = self.0.sync_queue.lock().await;
+        let _guard = self.0.sync_queue.lock().await;
         if self.0.syncer.is_durable(writes) {
             return Ok(());
         }
@@ -175,11 +146,11 @@ impl Log {
         synced.unwrap_or_else(|error| Err(Refused(format!("cannot sync the audit log: {error}"))))
     }
 
+    /// Does what [`Log::sync`] does, on the calling thread.
     pub(crate) fn sync_blocking(&self) -> Result<(), Refused> {
-        self.0.syncer.sync().or_else(|error| {
-            let refusal = Refused(format!("cannot sync the audit log: {error}"));
-            self.change(|writer| Err(writer.refuse(refusal)))
-        })
+        let Err(error) = self.0.syncer.sync() else { return Ok(()) };
+        let refusal = Refused(format!("cannot sync the audit log: {error}"));
+        self.change(|writer| Err(writer.refuse(refusal)))
     }
 
     /// Writes checkpoints as they fall due, and syncs each. Returns once the log takes no records,
@@ -202,17 +173,17 @@ impl Log {
             if let Some(refusal) = refusal {
                 return refusal;
             }
-            let news = self.0.news.notified();
+            let changed = self.0.changed.notified();
             if unsigned == 0 {
                 due = None;
-                news.await;
+                changed.await;
                 continue;
             }
             let deadline = *due.get_or_insert(Instant::now() + CHECKPOINT_DELAY);
             if deadline <= Instant::now() {
                 let _ = self.write(Event::Checkpoint);
             } else {
-                let _ = timeout_at(deadline, news).await;
+                let _ = timeout_at(deadline, changed).await;
             }
         }
     }
@@ -259,7 +230,7 @@ impl Log {
         let was_signed = writer.unsigned == 0;
         let outcome = work(&mut writer);
         if was_signed || outcome.is_err() || writer.is_closed() {
-            self.0.news.notify_one();
+            self.0.changed.notify_one();
         }
         if std::mem::take(&mut writer.is_sync_due) {
             self.0.sync_due.notify_one();
@@ -276,10 +247,12 @@ impl Log {
         outcome
     }
 
+    /// Starts a sync if any write is not yet on the disk, and does not wait for it.
     pub(crate) fn start_sync(&self) {
         self.0.start_sync();
     }
 
+    /// Locks the writer.
     pub(crate) fn writer(&self) -> MutexGuard<'_, Writer> {
         lock(&self.0.writer)
     }

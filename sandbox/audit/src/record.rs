@@ -1,27 +1,20 @@
-//! An event, with its place in the log.
+//! Defines a record, which is one line of a log.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Timestamp};
+use crate::{Event, Observer, Timestamp};
 
 /// The version of the log's format.
 pub const FORMAT: u32 = 1;
 
+/// An event, with its place in the log.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    /// From 1, with no gaps.
+    /// The record's number. Numbers start at 1 and have no gaps.
     pub seq: u64,
-    /// When the host wrote it.
+    /// When the host wrote the record.
     pub time: Timestamp,
     pub by: Observer,
     #[serde(flatten)]
     pub event: Event,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Observer {
-    Host,
-    /// Root in the guest could have forged it.
-    Guest,
 }

@@ -8,35 +8,40 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use crate::store::unless_missing;
+use crate::folders::unless_missing;
 
 /// The number of the segment that has the log's own name.
 pub const FIRST: u32 = 1;
 
-/// The folder of the segments after the first.
+/// Returns the folder of the segments after the first.
 pub fn folder(log: &Path) -> PathBuf {
     let mut name = log.as_os_str().to_owned();
     name.push(".d");
     name.into()
 }
 
+/// Returns the path of the segment with this number.
 pub fn path(log: &Path, number: u32) -> PathBuf {
     if number == FIRST { log.to_owned() } else { folder(log).join(format!("{number:06}.jsonl")) }
 }
 
-/// The numbers of the segments after the first, in order.
+/// Returns the numbers of the segments after the first, in order.
 pub fn later(log: &Path) -> io::Result<Vec<u32>> {
     let mut numbers = Vec::new();
     for entry in unless_missing(fs::read_dir(folder(log)))?.into_iter().flatten() {
         let name = entry?.file_name();
         let number = name.to_str().and_then(|name| name.strip_suffix(".jsonl")?.parse().ok());
-        numbers.extend(number.filter(|number: &u32| *number > FIRST));
+        if let Some(number) = number
+            && number > FIRST
+        {
+            numbers.push(number);
+        }
     }
     numbers.sort_unstable();
     Ok(numbers)
 }
 
-/// The size of all the log's segments together.
+/// Returns the size of all the log's segments together.
 pub fn size(log: &Path) -> io::Result<u64> {
     // Listing comes first, so that only the last segment that is measured can still grow.
     let numbers = later(log)?;
@@ -51,7 +56,7 @@ fn size_of(log: &Path, numbers: &[u32]) -> io::Result<u64> {
     Ok(size)
 }
 
-/// When the log was last written to.
+/// Returns when the log was last written to.
 pub fn modified(log: &Path) -> io::Result<SystemTime> {
     let last = later(log)?.pop().unwrap_or(FIRST);
     fs::metadata(path(log, last))?.modified()
@@ -63,10 +68,10 @@ pub struct LogFile {
     /// The path of the first segment. A log that came as an open file has no other segments.
     path: Option<PathBuf>,
     /// The segment that is being read, unless that is the first.
-    later: Option<Later>,
+    later: Option<LaterSegment>,
 }
 
-struct Later {
+struct LaterSegment {
     file: File,
     number: u32,
     /// The offset of the segment's first byte in the whole log.
@@ -80,24 +85,25 @@ impl From<File> for LogFile {
 }
 
 impl LogFile {
+    /// Opens the log whose first segment is at `path`.
     pub fn open(path: &Path) -> io::Result<Self> {
         let first = File::open(path)?;
         let path = first.metadata()?.is_file().then(|| path.to_owned());
         Ok(Self { first, path, later: None })
     }
 
-    /// The first segment, which a writer keeps locked.
+    /// Returns the first segment, which a writer keeps locked.
     pub fn first(&self) -> &File {
         &self.first
     }
 
-    /// The paths of the segments after the first.
+    /// Returns the paths of the segments after the first.
     pub fn later_paths(&self) -> io::Result<Vec<PathBuf>> {
         let Some(log) = &self.path else { return Ok(Vec::new()) };
         Ok(later(log)?.into_iter().map(|number| path(log, number)).collect())
     }
 
-    /// The size of all its segments together.
+    /// Returns the size of all the log's segments together.
     pub fn size(&self) -> io::Result<u64> {
         let Some(log) = &self.path else { return Ok(self.first.metadata()?.len()) };
         let numbers = later(log)?;
@@ -112,7 +118,7 @@ impl LogFile {
             // The current segment has its final size only now that the next one is there.
             let start = self.end_of_current()?;
             if offset >= start {
-                self.later = Some(Later { file, number, start });
+                self.later = Some(LaterSegment { file, number, start });
             }
         }
         let start = self.later.as_ref().map_or(0, |segment| segment.start);
@@ -137,11 +143,17 @@ impl LogFile {
             _ => io::Result::Ok(None),
         };
         let current = self.later.as_ref().map_or(FIRST, |segment| segment.number);
-        if let Some(next) = current.checked_add(1).map(open).transpose()?.flatten() {
+        if let Some(number) = current.checked_add(1)
+            && let Some(next) = open(number)?
+        {
             return Ok(Some(next));
         }
-        let others = later(log)?.into_iter().filter(|number| *number > current);
-        others.map(open).find_map(Result::transpose).transpose()
+        for number in later(log)?.into_iter().filter(|number| *number > current) {
+            if let Some(next) = open(number)? {
+                return Ok(Some(next));
+            }
+        }
+        Ok(None)
     }
 }
 
@@ -158,7 +170,7 @@ impl Read for LogFile {
             if len > 0 {
                 return Ok(len);
             }
-            self.later = Some(Later { file, number, start: self.end_of_current()? });
+            self.later = Some(LaterSegment { file, number, start: self.end_of_current()? });
         }
     }
 }

@@ -1,19 +1,23 @@
-//! Makes what a log has written durable. It has locks of its own, so that no write waits for a sync.
+//! Makes what a log has written durable. It has locks of its own, so that no write waits for a
+//! sync.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::{io, mem};
 
 use tokio::runtime::Handle;
 
-use crate::lock;
+use crate::folders::sync_folder;
+use crate::mutex::lock;
 
+/// Tracks the files and folders that one log has changed, and syncs them.
 #[derive(Default)]
 pub struct Syncer {
     state: Mutex<State>,
-    /// A sync holds this throughout, so that the next cannot return while files are still in flight.
-    turn: Mutex<()>,
+    /// A sync holds this throughout, so that the next cannot return while files are still in
+    /// flight.
+    sync_lock: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -29,6 +33,7 @@ struct State {
 }
 
 impl Syncer {
+    /// Counts a write, and has the next sync cover its file.
     pub fn note_write(&self, file: &Arc<File>) {
         let mut state = lock(&self.state);
         state.writes += 1;
@@ -45,11 +50,12 @@ impl Syncer {
         }
     }
 
+    /// Returns how many writes there have been.
     pub fn writes(&self) -> u64 {
         lock(&self.state).writes
     }
 
-    /// Whether so many of the first writes are on the disk.
+    /// Returns whether the first `writes` writes are on the disk.
     pub fn is_durable(&self, writes: u64) -> bool {
         let state = lock(&self.state);
         state.durable_writes >= writes && state.unreported.is_none()
@@ -57,9 +63,12 @@ impl Syncer {
 
     /// Blocks until all writes so far are on the disk.
     pub fn sync(&self) -> io::Result<()> {
-        let _turn = lock(&self.turn);
+        let _guard = lock(&self.sync_lock);
         let earlier = lock(&self.state).unreported.take();
-        earlier.map_or_else(|| self.sync_changes(), Err)
+        match earlier {
+            Some(error) => Err(error),
+            None => self.sync_changes(),
+        }
     }
 
     /// Starts a sync on the blocking pool. Outside an async runtime, it syncs at once.
@@ -73,18 +82,17 @@ impl Syncer {
 
     fn sync_changes(&self) -> io::Result<()> {
         let mut state = lock(&self.state);
-        let (mut files, mut folders) = (mem::take(&mut state.files), mem::take(&mut state.folders));
+        let mut files = mem::take(&mut state.files);
+        let mut folders = mem::take(&mut state.folders);
         let writes = state.writes;
         drop(state);
 
-        let synced = files
-            .iter()
-            .try_for_each(|file| sync_file(file))
-            .and_then(|()| folders.iter().try_for_each(|folder| sync_folder(folder)));
+        let synced = sync_all(&files, &folders);
         let mut state = lock(&self.state);
         if synced.is_ok() {
             state.durable_writes = writes;
         } else {
+            // The next sync must cover all of these again, and before the newer ones.
             state.files.retain(|newer| !files.iter().any(|file| Arc::ptr_eq(file, newer)));
             files.append(&mut state.files);
             state.files = files;
@@ -94,22 +102,24 @@ impl Syncer {
     }
 }
 
-/// A runtime that shuts down drops the jobs that it has not begun, so this job's work is its drop.
+/// A sync that runs when it is dropped. A runtime that shuts down drops the jobs that it has not
+/// begun, and the sync must still happen.
 struct SyncOnDrop(Arc<Syncer>);
 
 impl Drop for SyncOnDrop {
     fn drop(&mut self) {
-        let _turn = lock(&self.0.turn);
+        let _guard = lock(&self.0.sync_lock);
         if let Err(error) = self.0.sync_changes() {
             lock(&self.0.state).unreported = Some(error);
         }
     }
 }
 
-fn sync_file(file: &File) -> io::Result<()> {
-    if file.metadata()?.is_file() { file.sync_data() } else { Ok(()) }
-}
-
-pub fn sync_folder(folder: &Path) -> io::Result<()> {
-    File::open(folder)?.sync_all()
+fn sync_all(files: &[Arc<File>], folders: &[PathBuf]) -> io::Result<()> {
+    for file in files {
+        if file.metadata()?.is_file() {
+            file.sync_data()?;
+        }
+    }
+    folders.iter().try_for_each(|folder| sync_folder(folder))
 }

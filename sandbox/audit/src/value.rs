@@ -1,4 +1,4 @@
-//! The values that records are made of.
+//! Defines the values that records are made of: texts, times and positions.
 
 use std::borrow::Cow;
 use std::fmt::{self, Write};
@@ -9,6 +9,13 @@ use base64::engine::general_purpose::STANDARD;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+/// A record's place in a log's hash chain.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position {
+    pub seq: u64,
+    pub hash: String,
+}
+
 /// Bytes that a guest or a user chose. In JSON they are a string, or if they are not UTF-8,
 /// `{"base64": …}`. They have no `Display`, so that nobody prints them unescaped.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,12 +23,14 @@ pub struct Text(pub Vec<u8>);
 
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
-enum Spelling<'a> {
+enum TextJson<'a> {
     Plain(Cow<'a, str>),
     Encoded { base64: String },
 }
 
 impl Text {
+    /// Returns the bytes as a string, with U+FFFD for what is not UTF-8. The string is not safe to
+    /// print.
     pub fn lossy(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(&self.0)
     }
@@ -41,31 +50,31 @@ impl fmt::Debug for Text {
 
 impl Serialize for Text {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        str::from_utf8(&self.0)
-            .map_or_else(
-                |_| Spelling::Encoded { base64: STANDARD.encode(&self.0) },
-                |text| Spelling::Plain(text.into()),
-            )
-            .serialize(serializer)
+        let json = match str::from_utf8(&self.0) {
+            Ok(text) => TextJson::Plain(text.into()),
+            Err(_) => TextJson::Encoded { base64: STANDARD.encode(&self.0) },
+        };
+        json.serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Text {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match Spelling::deserialize(deserializer)? {
-            Spelling::Plain(text) => Ok(text.into_owned().into()),
-            Spelling::Encoded { base64 } => {
+        match TextJson::deserialize(deserializer)? {
+            TextJson::Plain(text) => Ok(text.into_owned().into()),
+            TextJson::Encoded { base64 } => {
                 STANDARD.decode(base64).map(Self).map_err(Error::custom)
             }
         }
     }
 }
 
-/// Nanoseconds since the Unix epoch. In JSON it is RFC 3339 in UTC, to the microsecond.
+/// A time, in nanoseconds since the Unix epoch. In JSON it is RFC 3339 in UTC, to the microsecond.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
+    /// Returns the time on the host's wall clock.
     pub fn now() -> Self {
         SystemTime::now().into()
     }
@@ -97,7 +106,7 @@ impl<'de> Deserialize<'de> for Timestamp {
     }
 }
 
-/// In lower case, as logs have their digests.
+/// Returns `bytes` in lower-case hexadecimal, which is how logs write digests.
 pub fn hex(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(2 * bytes.len());
     for nibble in bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]) {

@@ -1,4 +1,4 @@
-//! Checks a log with nothing but the public key.
+//! Checks a log's hash chain and signatures with nothing but the public key.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -10,19 +10,21 @@ use serde::{Deserialize, Serialize};
 use crate::reader::check_format;
 use crate::{Event, Position, PublicKey, Reader, Record, SandboxId, line};
 
+/// What verification concludes about a log as a whole.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "verdict", rename_all = "snake_case")]
 pub enum Verdict {
     /// Every record is signed for, up to a signed end.
     Intact,
-    /// `record` is the first that cannot be trusted.
+    /// The log was changed. `record` is the first that cannot be trusted.
     Tampered { record: u64, problem: String },
-    /// What is there is in order, but the signed end is not.
+    /// The records are in order, but the signed end is missing.
     Unfinished { paused: bool },
-    /// Likewise, and the last line stops short as a crash would leave it.
+    /// The records are in order, but the last line stops after `bytes`, as a crash would leave it.
     Torn { bytes: usize },
 }
 
+/// The result of verifying a log: the verdict, and how far the log is in order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Report {
     #[serde(flatten)]
@@ -44,7 +46,8 @@ pub struct Report {
     pub(crate) last_pausing: Option<Position>,
 }
 
-/// All that is read of a record, so that one of a later release's types is checked like any other.
+/// The fields of a record that verification needs. Only these are read, so that a record of a later
+/// release's type is checked like any other.
 #[derive(Deserialize)]
 struct Envelope<'a> {
     seq: u64,
@@ -82,16 +85,18 @@ pub(crate) fn verify_from(
         if let Some((sandbox, segment)) = later.take() {
             ensure!(report.start_at(line, sandbox, segment), "segment {segment} is not this log's");
         }
-        report.verdict = report.admit(line, key)?;
+        report.verdict = report.check_line(line, key)?;
         if matches!(report.verdict, Verdict::Tampered { .. }) {
             return Ok(report);
         }
     }
-    let (rest, next) = (reader.unfinished_line(), report.records + 1);
+    let rest = reader.unfinished_line();
+    let next = report.records + 1;
     // After a power cut, blocks that were never written read as zeros.
     let written = rest.split(|byte| *byte == 0).next().unwrap_or_default();
+    let record_start = format!("{{\"seq\":{next},");
     let could_begin =
-        written.iter().zip(format!("{{\"seq\":{next},").bytes()).all(|(a, b)| *a == b);
+        written.iter().zip(record_start.bytes()).all(|(found, expected)| *found == expected);
     if !rest.trim_ascii().is_empty() {
         report.verdict = match report.verdict {
             Verdict::Unfinished { .. } if could_begin => Verdict::Torn { bytes: rest.len() },
@@ -122,8 +127,8 @@ impl Report {
         (sandbox, segment) == (id, number)
     }
 
-    /// What the verdict would be if this line were the last.
-    fn admit(&mut self, line: &[u8], key: &PublicKey) -> Result<Verdict> {
+    /// Checks the next line, and returns what the verdict would be if it were the last.
+    fn check_line(&mut self, line: &[u8], key: &PublicKey) -> Result<Verdict> {
         let expected = self.records + 1;
         if self.verdict == Verdict::Intact {
             return Ok(tampered(expected, "was added after the signed end"));
@@ -133,24 +138,25 @@ impl Report {
         else {
             return Ok(tampered(expected, "was changed or added: its line is not a record"));
         };
-        if let Some(segment) = self.missing_segment.filter(|_| seq != expected) {
+        if let Some(segment) = self.missing_segment
+            && seq != expected
+        {
             let problem = format!("was removed or moved: segment {segment} is not in its place");
             return Ok(tampered(expected, problem));
         }
         if seq != expected {
-            return Ok(tampered(
-                expected,
-                match seq < expected {
-                    true => format!("is not in its place: an added or moved record {seq} is"),
-                    false => format!("was removed or moved: record {seq} is in its place"),
-                },
-            ));
+            let problem = if seq < expected {
+                format!("is not in its place: an added or moved record {seq} is")
+            } else {
+                format!("was removed or moved: record {seq} is in its place")
+            };
+            return Ok(tampered(expected, problem));
         }
         let hash = line::chain(&self.last_hash, parts.body);
         if hash.as_bytes() != parts.hash {
             return Ok(tampered(seq, "was changed or added: it does not match its hash"));
         }
-        if seq == 1 && !self.open(line, key)? {
+        if seq == 1 && !self.check_opening(line, key)? {
             return Ok(tampered(seq, "is not the opening of a log"));
         }
         let must_be_signed = matches!(
@@ -182,7 +188,8 @@ impl Report {
         {
             self.missing_segment = Some(segment);
         }
-        (self.records, self.last_hash) = (seq, hash);
+        self.records = seq;
+        self.last_hash = hash;
         self.recovered |= kind == "log.recovered";
         Ok(match &*kind {
             "sandbox.ended" => Verdict::Intact,
@@ -190,7 +197,9 @@ impl Report {
         })
     }
 
-    fn open(&mut self, line: &[u8], key: &PublicKey) -> Result<bool> {
+    /// Reads a log's first line, and returns whether it is an opening record. Another key or format
+    /// is an error.
+    fn check_opening(&mut self, line: &[u8], key: &PublicKey) -> Result<bool> {
         check_format(line)?;
         let Ok(Record { event: Event::LogOpened { sandbox, key: named, keep_days, .. }, .. }) =
             serde_json::from_slice(line)
@@ -203,7 +212,8 @@ impl Report {
                 "record 1 names the key {named}, not {key}: the log is another host's, or forged"
             );
         }
-        (self.sandbox, self.keep_days) = (Some(sandbox), keep_days);
+        self.sandbox = Some(sandbox);
+        self.keep_days = keep_days;
         Ok(true)
     }
 }

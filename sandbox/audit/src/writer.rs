@@ -10,11 +10,11 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use tokio::time::Instant;
 
+use crate::layout::Layout;
 use crate::mask::Masker;
 use crate::syncer::Syncer;
 use crate::{
-    EndReason, Event, Position, Record, Redact, Refused, SandboxId, Store, Terms, Text, Timestamp,
-    line,
+    EndReason, Event, LogLimits, Position, Record, SandboxId, SigningKey, Text, Timestamp, line,
 };
 
 /// A checkpoint follows this many unsigned records.
@@ -24,23 +24,36 @@ const CHECKPOINT_RECORDS: u64 = 1000;
 /// short record of the refusal would fit, and the next longer one would be refused again.
 const RECOVERY_ROOM: u64 = 256 << 10;
 
+/// The error when a record could not be written, so that what it was to record must not be done.
+/// Every later record is refused too, until [`Log::recover`](crate::Log::recover) succeeds.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(pub(crate) String);
+
+/// A function that removes secrets from a text, in place.
+pub type Redact = Arc<dyn Fn(&mut Vec<u8>) + Send + Sync>;
+
+/// The state of one open log, which [`Log`](crate::Log) keeps under a mutex.
 pub struct Writer {
     pub id: SandboxId,
-    pub terms: Terms,
+    pub limits: LogLimits,
     /// A log that discards its records has no files, and nor has one that is closed.
     pub files: Option<Files>,
     pub syncer: Arc<Syncer>,
+    /// The position of the last record.
     pub position: Position,
     /// The last `sandbox.pausing` record, which each new segment repeats.
     pub pausing: Option<Position>,
     /// The size of all segments together.
     pub len: u64,
+    /// How many records have been written since the last signature.
     pub unsigned: u64,
     pub redact: Option<Redact>,
     pub redact_names: Option<Redact>,
-    /// When all that was written will have been paid for, at the rate.
-    pub paid_at: Instant,
+    /// When the log would be back within its rate, if nothing more were written.
+    pub within_rate_at: Instant,
     pub is_sync_due: bool,
+    /// Whether dropping the log leaves it without an end.
     pub is_detached: bool,
     masker: Masker,
     state: State,
@@ -53,8 +66,10 @@ enum State {
     Ended,
 }
 
+/// The open files of a log, and what is needed to sign it and to make its next segment.
 pub struct Files {
-    pub store: Store,
+    pub layout: Layout,
+    pub key: Arc<SigningKey>,
     /// The first segment, which is locked for as long as the log has this writer.
     pub first: Arc<File>,
     pub segment: Segment,
@@ -74,10 +89,11 @@ pub struct Segment {
 }
 
 impl Writer {
-    pub fn new(id: SandboxId, files: Option<Files>, terms: Terms) -> Self {
+    /// Makes the writer of a log that has no records yet.
+    pub fn new(id: SandboxId, files: Option<Files>, limits: LogLimits) -> Self {
         Self {
             id,
-            terms,
+            limits,
             files,
             syncer: Arc::default(),
             position: Position::default(),
@@ -86,7 +102,7 @@ impl Writer {
             unsigned: 0,
             redact: None,
             redact_names: None,
-            paid_at: Instant::now(),
+            within_rate_at: Instant::now(),
             is_sync_due: false,
             is_detached: false,
             masker: Masker::default(),
@@ -94,11 +110,12 @@ impl Writer {
         }
     }
 
+    /// Returns whether the log has been paused or ended.
     pub fn is_closed(&self) -> bool {
         matches!(self.state, State::Paused | State::Ended)
     }
 
-    /// Why the log takes no records, unless it does.
+    /// Returns why the log takes no records, or `None` if it takes them.
     pub fn refusal(&self) -> Option<Refused> {
         match &self.state {
             State::Open => None,
@@ -116,6 +133,8 @@ impl Writer {
         refusal
     }
 
+    /// Appends events, and returns the position of the last. After a failure, the log refuses
+    /// records.
     pub fn write(&mut self, events: impl IntoIterator<Item = Event>) -> Result<Position, Refused> {
         if let Some(refusal) = self.refusal() {
             return Err(refusal);
@@ -123,6 +142,7 @@ impl Writer {
         self.append(events).map_err(|refusal| self.refuse(refusal))
     }
 
+    /// Lets a log that refuses records take them again, if the disk has room.
     pub fn recover(&mut self) -> Result<(), Refused> {
         if let (State::Refusing { .. }, Some(files)) = (&self.state, &mut self.files) {
             files.check_room(self.len)?;
@@ -130,6 +150,7 @@ impl Writer {
         self.record_refusal()
     }
 
+    /// Writes the record of a pause, and closes the log.
     pub fn pause(&mut self) -> Result<(), Refused> {
         if matches!(self.state, State::Paused) {
             return Ok(());
@@ -137,12 +158,13 @@ impl Writer {
         self.record_refusal()?;
         self.write([Event::Paused])?;
         if let Some(files) = &self.files {
-            files.store.note_pause(self.id);
+            files.layout.mark_paused(self.id);
         }
         self.close(State::Paused);
         Ok(())
     }
 
+    /// Writes the last record, and closes the log even if that fails.
     pub fn end(&mut self, reason: EndReason, detail: Option<Text>) -> Result<(), Refused> {
         if self.is_closed() {
             return Ok(());
@@ -152,8 +174,11 @@ impl Writer {
             detail: Some(why.as_str().into()),
         };
         let mut refusal = self.refusal();
-        let mut written =
-            self.append([refusal.as_ref().map_or(Event::Ended { reason, detail }, failed)]);
+        let end = match &refusal {
+            Some(refusal) => failed(refusal),
+            None => Event::Ended { reason, detail },
+        };
+        let mut written = self.append([end]);
         // The log itself must get its end even if its copy cannot.
         if let Err(cause) = &written
             && self.files.as_mut().is_some_and(|files| files.copy.take().is_some())
@@ -162,14 +187,18 @@ impl Writer {
             written = self.append([end]);
         }
         match (&self.files, &written) {
-            (Some(files), Ok(_)) => files.store.note_end(self.id, self.terms.keep_days),
-            (Some(files), Err(_)) => files.store.note_failed_end(self.id),
+            (Some(files), Ok(_)) => files.layout.mark_ended(self.id, self.limits.keep_days),
+            (Some(files), Err(_)) => files.layout.mark_end_failed(self.id),
             (None, _) => {}
         }
         self.close(State::Ended);
-        refusal.map_or(written.map(drop), Err)
+        match refusal {
+            Some(refusal) => Err(refusal),
+            None => written.map(drop),
+        }
     }
 
+    /// Writes and signs all that is held back, and has dropping the log leave it without an end.
     pub fn detach(&mut self) -> Result<(), Refused> {
         self.is_detached = true;
         self.record_refusal()?;
@@ -206,7 +235,8 @@ impl Writer {
         Ok(())
     }
 
-    /// Every event from a caller passes here, and loses its secrets before it is hashed.
+    /// Redacts, masks and writes events. Every event from a caller passes here, and so loses its
+    /// secrets before it is hashed.
     fn append(&mut self, events: impl IntoIterator<Item = Event>) -> Result<Position, Refused> {
         if self.files.is_none() {
             return Ok(Position::default());
@@ -216,50 +246,61 @@ impl Writer {
         for mut event in events {
             // Secrets go first, since masking a part of one would hide the rest from the redactor.
             if let Some(redact) = &self.redact {
-                event.redact(&**redact, &**self.redact_names.as_ref().unwrap_or(redact));
+                let redact_names = self.redact_names.as_ref().unwrap_or(redact);
+                event.redact(redact.as_ref(), redact_names.as_ref());
             }
             self.masker.mask(event, &mut masked);
         }
-        self.put(masked)
+        self.write_records(masked)
     }
 
     /// Closes a full segment and opens the next. Each step may fail, and is then done again.
     fn roll_if_full(&mut self) -> Result<(), Refused> {
         let Some(Files { segment, .. }) = &self.files else { return Ok(()) };
-        if segment.len >= self.terms.max_bytes && !segment.is_rolled {
-            self.put([Event::Rolled { segment: segment.number + 1 }])?;
+        if segment.len >= self.limits.max_bytes && !segment.is_rolled {
+            self.write_records([Event::Rolled { segment: segment.number + 1 }])?;
         }
-        let Some(Files { store, segment, .. }) = &mut self.files else { return Ok(()) };
+        let Some(Files { layout, segment, .. }) = &mut self.files else { return Ok(()) };
         if segment.is_rolled {
             let number = segment.number + 1;
-            let file = store.create_segment(self.id, number, &self.syncer).map_err(cannot_write)?;
+            let file =
+                layout.create_segment(self.id, number, &self.syncer).map_err(cannot_write)?;
             *segment = Segment { file: Arc::new(file), number, len: 0, is_rolled: false };
         }
         if segment.len == 0 && self.position.seq > 0 {
             let opening = Event::Continued {
                 segment: segment.number,
                 sandbox: self.id,
-                keep_days: self.terms.keep_days,
+                keep_days: self.limits.keep_days,
                 previous_hash: self.position.hash.clone(),
                 pausing: self.pausing.clone(),
             };
-            self.put([opening])?;
+            self.write_records([opening])?;
         }
         Ok(())
     }
 
     /// Chains the events and writes them, all or none. Returns the position of the last.
-    fn put(&mut self, events: impl IntoIterator<Item = Event>) -> Result<Position, Refused> {
+    fn write_records(
+        &mut self,
+        events: impl IntoIterator<Item = Event>,
+    ) -> Result<Position, Refused> {
         let Some(files) = &mut self.files else { return Ok(Position::default()) };
-        let (mut lines, time) = (Vec::new(), Timestamp::now());
+        let time = Timestamp::now();
+        let mut lines = Vec::new();
         let mut add = |event: Event, after: &Position| {
             let record = Record { seq: after.seq + 1, time, by: event.observer(), event };
-            let hash = line::write(&mut lines, &record, &after.hash, files.store.key());
+            let hash = line::write(&mut lines, &record, &after.hash, &files.key);
             Position { seq: record.seq, hash }
         };
-        let (mut last, mut checkpoint) = (self.position.clone(), None);
-        let (mut unsigned, mut has_signed) = (self.unsigned, false);
-        let (mut pausing, mut is_rolled) = (None, false);
+        // These reach `self` only once the write has succeeded.
+        let mut last = self.position.clone();
+        // This is set while a checkpoint follows `last` in the chain.
+        let mut checkpoint = None;
+        let mut unsigned = self.unsigned;
+        let mut has_signed = false;
+        let mut pausing = None;
+        let mut is_rolled = false;
         for event in events {
             let is_pausing = matches!(event, Event::Pausing);
             is_rolled = matches!(event, Event::Rolled { .. });
@@ -281,13 +322,15 @@ impl Writer {
         files.write(&lines, self.len, &self.syncer)?;
         files.segment.is_rolled = is_rolled;
         let len = lines.len() as u64;
-        let cost = Duration::from_secs_f64(len as f64 / self.terms.bytes_per_second as f64);
-        self.paid_at = self.paid_at.max(Instant::now()) + cost;
+        let cost = Duration::from_secs_f64(len as f64 / self.limits.bytes_per_second as f64);
+        self.within_rate_at = self.within_rate_at.max(Instant::now()) + cost;
         self.position = checkpoint.unwrap_or_else(|| last.clone());
-        self.pausing = pausing.or(self.pausing.take());
+        if pausing.is_some() {
+            self.pausing = pausing;
+        }
         self.unsigned = unsigned;
         self.len += len;
-        self.is_sync_due |= has_signed || self.terms.sync;
+        self.is_sync_due |= has_signed || self.limits.sync;
         Ok(last)
     }
 }
@@ -298,9 +341,12 @@ impl Files {
     fn write(&mut self, lines: &[u8], log_len: u64, syncer: &Syncer) -> Result<(), Refused> {
         self.remove_partial_write(log_len)?;
         let append = |mut file: &File| file.write_all(lines);
-        let written = append(&self.segment.file)
-            .map_err(cannot_write)
-            .and_then(|()| self.copy.as_deref().map_or(Ok(()), append).map_err(cannot_copy));
+        let mut written = append(&self.segment.file).map_err(cannot_write);
+        if written.is_ok()
+            && let Some(copy) = &self.copy
+        {
+            written = append(copy).map_err(cannot_copy);
+        }
         if written.is_err() {
             self.has_partial_write = true;
             // If this fails too, it is tried again before the next write.
@@ -329,7 +375,10 @@ impl Files {
     fn check_room(&mut self, log_len: u64) -> Result<(), Refused> {
         self.remove_partial_write(log_len)?;
         check_room(&self.segment.file, self.segment.len).map_err(cannot_write)?;
-        self.copy.as_ref().map_or(Ok(()), |copy| check_room(copy, log_len)).map_err(cannot_copy)
+        if let Some(copy) = &self.copy {
+            check_room(copy, log_len).map_err(cannot_copy)?;
+        }
+        Ok(())
     }
 }
 

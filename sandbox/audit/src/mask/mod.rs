@@ -18,6 +18,7 @@ use crate::{Event, Stream, Text};
 
 const MASK: &[u8] = b"[REDACTED]";
 
+/// The state of masking in one log, which its writer keeps between records.
 #[derive(Default)]
 pub struct Masker {
     /// The streams whose last record ended inside a URL, by their command.
@@ -72,15 +73,15 @@ impl Masker {
         out.push(event);
     }
 
-    /// Gives up all that is held back, for a writer that leaves while its commands run on.
+    /// Returns all output that is held back, for a writer that leaves while its commands run on.
     pub fn cut_streams(&mut self) -> Vec<Event> {
         let mut rest = Vec::new();
         self.flush(None, true, &mut rest);
         rest
     }
 
-    /// Gives up what is held back of one command's output, or of every command's. `is_cut` says
-    /// that the output would have gone on.
+    /// Adds to `out` what is held back of one command's output, or of every command's. `is_cut`
+    /// says that the output would have gone on.
     fn flush(&mut self, only: Option<u64>, is_cut: bool, out: &mut Vec<Event>) {
         let is_meant = |command: u64| only.is_none_or(|only| only == command);
         let finished = self.streams.extract_if(.., |(command, _), _| is_meant(*command));
@@ -116,12 +117,12 @@ fn mask_json(value: &mut Value) {
     }
 }
 
-/// Whether a byte ends a word, and with it any URL.
+/// Returns whether a byte ends a word, and with it any URL.
 fn is_blank(byte: u8) -> bool {
     byte == b' ' || byte.is_ascii_control()
 }
 
-/// Whether a byte is one of those that text puts around a URL.
+/// Returns whether a byte is one of those that text puts around a URL.
 fn is_quote(byte: u8) -> bool {
     matches!(byte, b'"' | b'\'' | b'`' | b'<' | b'>')
 }

@@ -7,7 +7,8 @@ use memchr::{memchr, memchr2};
 
 use super::{MASK, is_blank, is_quote};
 
-/// Where in a query the stream is. No byte is ever held back.
+/// The state of masking queries in a stream: where in a query the last byte was. No byte is ever
+/// held back.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum QueryMask {
     #[default]

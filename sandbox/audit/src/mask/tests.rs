@@ -35,23 +35,22 @@ fn whole(text: &str) -> String {
 }
 
 fn ended(status: Option<u8>) -> Event {
-    let (signal, error, stdin_bytes, stdout_bytes, stderr_bytes) = Default::default();
-    let (command, timed_out) = (1, false);
     Event::CommandEnded {
-        command,
+        command: 1,
         status,
-        signal,
-        timed_out,
-        error,
-        stdin_bytes,
-        stdout_bytes,
-        stderr_bytes,
+        signal: None,
+        timed_out: false,
+        error: None,
+        stdin_bytes: 0,
+        stdout_bytes: 0,
+        stderr_bytes: 0,
     }
 }
 
-/// What is recorded of a command's stdout, with other output between its parts.
+/// Returns what is recorded of a command's stdout, when other output comes between its parts.
 fn streamed<'a>(parts: impl IntoIterator<Item = &'a [u8]>, last: Event) -> String {
-    let (mut masker, mut events) = (Masker::default(), Vec::new());
+    let mut masker = Masker::default();
+    let mut events = Vec::new();
     for part in parts {
         masker.mask(
             Event::Output { command: 1, stream: Stream::Stdout, data: part.into(), source: None },
@@ -92,8 +91,8 @@ fn output_that_is_cut_inside_a_password_does_not_show_its_start() {
 
 #[test]
 fn a_stream_holds_back_a_bounded_part() {
-    let (mut mask, mut part) =
-        (UserinfoMask::default(), format!("a://{}", "x".repeat(9000)).into_bytes());
+    let mut mask = UserinfoMask::default();
+    let mut part = format!("a://{}", "x".repeat(9000)).into_bytes();
     mask.push(&mut part);
     assert_eq!(part.len(), 9004);
 }

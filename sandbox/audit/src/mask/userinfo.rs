@@ -13,8 +13,8 @@ const SEPARATOR: &[u8] = b"://";
 /// How far after `://` an `@` is looked for, and so the most that a stream holds back.
 const LONGEST_USERINFO: usize = 8 << 10;
 
-/// Masks a stream. Only an `@` tells a password from a host, so when a part ends before that is
-/// known, what follows its last `://` is held back for the next part.
+/// The state of masking userinfo in a stream. Only an `@` tells a password from a host, so when a
+/// part ends before that is known, what follows its last `://` is held back for the next part.
 #[derive(Default, PartialEq)]
 pub struct UserinfoMask {
     /// The end of the stream, from the start of a `://` that may be unfinished. The separator
@@ -31,13 +31,14 @@ impl UserinfoMask {
         let passed_on = self.carried.len().min(SEPARATOR.len());
         let mut text = mem::take(&mut self.carried);
         text.append(part);
-        let carried_from;
-        (*part, carried_from) = mask(&text, false);
+        let (masked, carried_from) = mask(&text, false);
+        *part = masked;
         part.drain(..passed_on);
         self.carried = text.split_off(carried_from);
     }
 
-    /// Gives what was held back. If the stream was cut, that may be the start of a password.
+    /// Returns what was held back. If the stream was cut, that may be the start of a password, and
+    /// is masked.
     pub fn finish(self, is_cut: bool) -> Vec<u8> {
         if self.carried.len() <= SEPARATOR.len() {
             Vec::new()
@@ -49,6 +50,7 @@ impl UserinfoMask {
     }
 }
 
+/// Masks the userinfo of the URLs in a text that is whole.
 pub fn mask_whole(text: &mut Vec<u8>) {
     if memchr(b'@', text).is_some() {
         *text = mask(text, true).0;
@@ -58,7 +60,8 @@ pub fn mask_whole(text: &mut Vec<u8>) {
 /// Returns the masked form of as much of `text` as is decided, and the offset in `text` from which
 /// the next part of a stream must be read again.
 fn mask(text: &[u8], is_whole: bool) -> (Vec<u8>, usize) {
-    let (mut masked, mut done) = (Vec::with_capacity(text.len()), 0);
+    let mut masked = Vec::with_capacity(text.len());
+    let mut done = 0;
     for separator in memmem::find_iter(text, SEPARATOR) {
         let start = separator + SEPARATOR.len();
         masked.extend(&text[done..start]);
@@ -105,10 +108,13 @@ fn find_userinfo(rest: &[u8], is_whole: bool) -> Userinfo {
             return Userinfo::Undecided;
         }
     }
-    at_sign.filter(|len| *len > 0).map_or(Userinfo::Absent, |len| Userinfo::Present { len })
+    match at_sign {
+        Some(len @ 1..) => Userinfo::Present { len },
+        _ => Userinfo::Absent,
+    }
 }
 
-/// Whether an authority has a colon that no port follows.
+/// Returns whether an authority has a colon that no port follows.
 fn ends_in_password(authority: &[u8]) -> bool {
     let is_port =
         |text: &[u8]| (1..=5).contains(&text.len()) && text.iter().all(u8::is_ascii_digit);

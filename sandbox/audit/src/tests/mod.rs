@@ -29,8 +29,8 @@ impl Fixture {
         Store::open(&folder.path().join("logs"), &folder.path().join("key")).unwrap()
     }
 
-    fn create(&self, terms: Terms) -> Log {
-        self.store.create(SandboxId::random().unwrap(), terms, None).unwrap()
+    fn create(&self, limits: LogLimits) -> Log {
+        self.store.create(SandboxId::random().unwrap(), limits, None).unwrap()
     }
 
     fn bytes(&self, log: &Log) -> Vec<u8> {
@@ -43,9 +43,10 @@ impl Fixture {
         bytes
     }
 
-    /// An opening, five outputs, a checkpoint, five more and the end.
+    /// Returns the lines of a log with an opening, five outputs, a checkpoint, five more outputs
+    /// and the end.
     fn lines(&self) -> Vec<String> {
-        let log = self.create(Terms::default());
+        let log = self.create(LogLimits::default());
         let five = || (0..5).map(|number| output(format!("line {number}")));
         log.write_all(five().chain([Event::Checkpoint]).chain(five())).unwrap();
         log.end(EndReason::Stopped, None).unwrap();
@@ -56,7 +57,8 @@ impl Fixture {
         verify(bytes.as_ref(), &self.store.key().public()).unwrap()
     }
 
-    fn blamed(&self, lines: &[String]) -> u64 {
+    /// Returns the number of the first record that verification finds tampered with.
+    fn first_tampered(&self, lines: &[String]) -> u64 {
         match self.verify(lines.concat()).verdict {
             Verdict::Tampered { record, .. } => record,
             verdict => panic!("{verdict:?}"),
@@ -81,12 +83,13 @@ fn events(bytes: &[u8]) -> Vec<Event> {
     std::iter::from_fn(|| reader.next_record().unwrap().map(|(record, _)| record.event)).collect()
 }
 
-/// What someone without the key can do: change a line, and work out the hashes again.
+/// Works out the hashes again, as someone without the key could after changing a line.
 fn rehash(lines: &mut [String]) {
     let mut previous = String::new();
     for text in lines {
         let parts = line::split(text.trim_end().as_bytes()).unwrap();
-        let (old, new) = (str::from_utf8(parts.hash).unwrap(), line::chain(&previous, parts.body));
+        let old = str::from_utf8(parts.hash).unwrap();
+        let new = line::chain(&previous, parts.body);
         *text = text.replace(old, &new);
         previous = new;
     }
@@ -97,12 +100,13 @@ fn a_changed_removed_moved_or_added_record_is_named() {
     let fixture = Fixture::new();
     let lines = fixture.lines();
     assert_eq!(fixture.verify(lines.concat()).verdict, Verdict::Intact);
-    let (foreign, last) = (fixture.lines(), lines.len() - 1);
+    let foreign = fixture.lines();
+    let last = lines.len() - 1;
     for (index, seq) in (0..lines.len()).zip(1..) {
         let edited = |edit: &dyn Fn(&mut Vec<String>)| {
             let mut lines = lines.clone();
             edit(&mut lines);
-            fixture.blamed(&lines)
+            fixture.first_tampered(&lines)
         };
         assert_eq!(edited(&|lines| lines[index] = lines[index].replacen("\"20", "\"19", 1)), seq);
         assert_eq!(edited(&|lines| lines.insert(index, lines[index].clone())), seq + 1);
@@ -122,13 +126,13 @@ fn working_the_hashes_out_again_is_caught_by_the_next_signature() {
         let mut lines = fixture.lines();
         lines[index] = lines[index].replacen("\"20", "\"19", 1);
         rehash(&mut lines);
-        assert_eq!(fixture.blamed(&lines), first_doubtful);
+        assert_eq!(fixture.first_tampered(&lines), first_doubtful);
 
         let strip = |line: &String| {
             line.split_once(",\"signature\"").map(|(rest, _)| format!("{rest}}}\n"))
         };
         let unsigned = lines.iter().map(|line| strip(line).unwrap_or(line.clone()));
-        assert_eq!(fixture.blamed(&Vec::from_iter(unsigned)), 1);
+        assert_eq!(fixture.first_tampered(&Vec::from_iter(unsigned)), 1);
     }
 }
 
@@ -138,7 +142,8 @@ fn a_log_cut_anywhere_is_unfinished_or_torn_and_can_be_ended() {
     let whole = fixture.lines().concat().into_bytes();
     let id = fixture.verify(&whole).sandbox.unwrap();
     for len in 0..whole.len() - 1 {
-        let (cut, report) = (&whole[..len], fixture.verify(&whole[..len]));
+        let cut = &whole[..len];
+        let report = fixture.verify(cut);
         let is_between_lines = len == 0 || whole[len - 1..=len].contains(&b'\n');
         match report.verdict {
             Verdict::Unfinished { paused: false } => assert!(is_between_lines, "{len}"),
@@ -165,7 +170,7 @@ fn a_last_line_that_no_crash_would_leave_is_tampering_and_is_never_signed() {
     let id = fixture.verify(lines.concat()).sandbox.unwrap();
     for (kept, tail) in [(4, "rubbish"), (4, "{\"seq\":9,"), (13, "{\"seq\":14,")] {
         let lines = [&lines[..kept], &[tail.to_owned()]].concat();
-        assert_eq!(fixture.blamed(&lines), kept as u64 + 1);
+        assert_eq!(fixture.first_tampered(&lines), kept as u64 + 1);
         assert_eq!(fixture.abandon(id, lines.concat().as_bytes()), lines.concat().as_bytes());
     }
 }
@@ -183,31 +188,47 @@ fn a_log_that_went_through_another_system_still_verifies() {
 }
 
 #[test]
-fn another_key_or_format_gives_no_verdict() {
-    let (fixture, other) = (Fixture::new(), Fixture::new());
-    let mut lines = fixture.lines();
-    let error = verify(lines.concat().as_bytes(), &other.store.key().public()).unwrap_err();
+fn another_key_gives_no_verdict() {
+    let log = Fixture::new().lines().concat();
+    let other_key = Fixture::new().store.key().public();
+    let error = verify(log.as_bytes(), &other_key).unwrap_err();
     assert!(error.to_string().contains("another host's"), "{error}");
+}
+
+#[test]
+fn a_later_format_is_neither_verified_nor_read() {
+    let fixture = Fixture::new();
+    let mut lines = fixture.lines();
 
     lines[0] = lines[0].replace("\"format\":1", "\"format\":2");
     rehash(&mut lines);
     let error = verify(lines.concat().as_bytes(), &fixture.store.key().public()).unwrap_err();
     assert!(error.to_string().contains("format 2"), "{error}");
-    assert!(Reader::new(lines[0].as_bytes()).next_record().is_err());
+    let error = Reader::new(lines[0].as_bytes()).next_record().unwrap_err();
+    assert!(error.to_string().contains("format 2"), "{error}");
 }
 
 #[test]
-fn a_live_log_is_left_alone_and_a_paused_one_resumes_once() {
+fn tidying_leaves_a_live_log_alone() {
     let fixture = Fixture::new();
-    let log = fixture.create(Terms::default());
+    let log = fixture.create(LogLimits::default());
     let before = fixture.bytes(&log);
     fixture.store.tidy();
     assert_eq!(fixture.bytes(&log), before);
+}
 
-    let pause = |log: &Log| (log.write_marked(Event::Pausing).unwrap(), log.pause().unwrap()).0;
-    let resume = |at: &Position| fixture.store.resume(log.id(), at, Terms::default()).unwrap();
+#[test]
+fn a_paused_log_takes_no_record_and_resumes_once() {
+    let fixture = Fixture::new();
+    let log = fixture.create(LogLimits::default());
+    let pause = |log: &Log| {
+        let pausing = log.write_marked(Event::Pausing).unwrap();
+        log.pause().unwrap();
+        pausing
+    };
+    let resume = |at: &Position| fixture.store.resume(log.id(), at, LogLimits::default()).unwrap();
     let first = pause(&log);
-    assert!(log.write(output("late")).is_err());
+    assert_eq!(log.write(output("late")).unwrap_err().to_string(), "the sandbox is paused");
     assert_eq!(fixture.verify(fixture.bytes(&log)).verdict, Verdict::Unfinished { paused: true });
     let resumed = resume(&first).unwrap();
     assert!(resume(&first).is_none());
@@ -220,7 +241,7 @@ fn a_live_log_is_left_alone_and_a_paused_one_resumes_once() {
 #[test]
 fn only_a_paused_log_is_ended_as_paused_and_it_then_expires() {
     let fixture = Fixture::new();
-    let log = fixture.create(Terms::default());
+    let log = fixture.create(LogLimits::default());
     fixture.store.end_if_paused(log.id()).unwrap();
     log.pause().unwrap();
     for _ in 0..2 {
@@ -233,7 +254,7 @@ fn only_a_paused_log_is_ended_as_paused_and_it_then_expires() {
 #[tokio::test(start_paused = true)]
 async fn checkpoints_follow_by_count_and_by_time() {
     let fixture = Fixture::new();
-    let log = fixture.create(Terms::default());
+    let log = fixture.create(LogLimits::default());
     assert_eq!(log.write_all((0..1500).map(|_| output(""))), Ok(1502));
     assert_eq!(fixture.verify(fixture.bytes(&log)).signed_through, 1001);
     tokio::time::timeout(Duration::from_secs(60), log.keep_signed()).await.unwrap_err();
@@ -244,7 +265,7 @@ async fn checkpoints_follow_by_count_and_by_time() {
 #[tokio::test(start_paused = true)]
 async fn a_flood_is_held_to_the_rate_after_its_burst() {
     let fixture = Fixture::new();
-    let log = fixture.create(Terms { bytes_per_second: 10_000, ..Terms::default() });
+    let log = fixture.create(LogLimits { bytes_per_second: 10_000, ..LogLimits::default() });
     let start = tokio::time::Instant::now();
     while fixture.bytes(&log).len() < 140_000 {
         log.write(output("x".repeat(1000))).unwrap();
@@ -256,7 +277,7 @@ async fn a_flood_is_held_to_the_rate_after_its_burst() {
 #[test]
 fn each_log_is_kept_for_its_own_time_after_its_end() {
     let fixture = Fixture::new();
-    let keeping = |keep_days| fixture.create(Terms { keep_days, ..Terms::default() });
+    let keeping = |keep_days| fixture.create(LogLimits { keep_days, ..LogLimits::default() });
     let [_, week, ever] = [Some(1), Some(7), None].map(|days| keeping(days).id());
     let running = keeping(Some(1));
     let left_after = |days: u64| {
@@ -265,15 +286,19 @@ fn each_log_is_kept_for_its_own_time_after_its_end() {
         fixture.store.list().unwrap()
     };
     assert_eq!(left_after(0).len(), 4);
-    assert!(left_after(3).len() == 3 && left_after(3).contains(&week));
+    let left = left_after(3);
+    assert_eq!(left.len(), 3);
+    assert!(left.contains(&week));
     let left = left_after(999);
-    assert!(left.len() == 2 && left.contains(&ever) && left.contains(&running.id()));
+    assert_eq!(left.len(), 2);
+    assert!(left.contains(&ever));
+    assert!(left.contains(&running.id()));
 }
 
 #[test]
 fn texts_are_redacted_before_they_are_hashed() {
     let fixture = Fixture::new();
-    let log = fixture.create(Terms::default());
+    let log = fixture.create(LogLimits::default());
     log.redact_with(Arc::new(|text| text.retain(|byte| *byte != b'!')));
     log.end(EndReason::Stopped, Some("a!b".into())).unwrap();
     let expected = Event::Ended { reason: EndReason::Stopped, detail: Some("ab".into()) };
@@ -284,7 +309,7 @@ fn texts_are_redacted_before_they_are_hashed() {
 #[test]
 fn names_have_a_redactor_of_their_own() {
     let fixture = Fixture::new();
-    let log = fixture.create(Terms::default());
+    let log = fixture.create(LogLimits::default());
     log.redact_with(Arc::new(|text| text.retain(|byte| *byte != b'a')));
     log.redact_names_with(Arc::new(|text| text.retain(|byte| *byte != b'b')));
     let request = |method: &str, path: &str| Event::PortRequested {
@@ -322,12 +347,13 @@ proptest! {
         // Without these, no part of it is masked as a URL.
         let data = Vec::from_iter(data.into_iter().filter(|byte| !b":?&".contains(byte)));
         let fixture = Fixture::new();
-        let log = fixture.create(Terms::default());
+        let log = fixture.create(LogLimits::default());
         log.write(output(data.clone())).unwrap();
         let bytes = fixture.bytes(&log);
         prop_assert_eq!(&events(&bytes)[1], &output(data));
         let text = String::from_utf8(bytes).unwrap();
-        prop_assert!(text.chars().all(|it| it == '\n' || (!it.is_control() && it <= '\u{2027}')), "{text}");
+        let is_safe = |found: char| found == '\n' || (!found.is_control() && found <= '\u{2027}');
+        prop_assert!(text.chars().all(is_safe), "{text}");
     }
 
     #[test]

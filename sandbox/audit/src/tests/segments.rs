@@ -5,15 +5,15 @@ use std::path::PathBuf;
 
 use super::*;
 
-const SMALL: Terms =
-    Terms { max_bytes: 2000, bytes_per_second: 1 << 30, keep_days: Some(7), sync: false };
+const SMALL: LogLimits =
+    LogLimits { max_bytes: 2000, bytes_per_second: 1 << 30, keep_days: Some(7), sync: false };
 
 impl Fixture {
     fn segment(&self, id: SandboxId, number: u32) -> PathBuf {
         crate::segments::path(&self.store.path(id), number)
     }
 
-    /// An open log in its fourth segment.
+    /// Returns an open log that is in its fourth segment.
     fn rolled(&self) -> Log {
         let log = self.create(SMALL);
         fill(&log, 4);
@@ -31,10 +31,12 @@ fn fill(log: &Log, times: usize) {
 #[test]
 fn a_full_log_rolls_on_and_its_copy_and_a_follower_get_all_of_it() {
     let fixture = Fixture::new();
-    let (id, path) = (SandboxId::random().unwrap(), fixture.folder.path().join("copy"));
+    let id = SandboxId::random().unwrap();
+    let path = fixture.folder.path().join("copy");
     let copy = File::options().append(true).create(true).open(&path).unwrap();
     let log = fixture.store.create(id, SMALL, Some(copy)).unwrap();
-    let (mut follower, mut seen) = (fixture.store.read(id).unwrap(), Vec::new());
+    let mut follower = fixture.store.read(id).unwrap();
+    let mut seen = Vec::new();
     for round in 0..5 {
         if round < 4 {
             fill(&log, round)
@@ -52,8 +54,14 @@ fn a_full_log_rolls_on_and_its_copy_and_a_follower_get_all_of_it() {
     assert_eq!([log.len(), fixture.store.size_on_disk(id)], [whole.len() as u64; 2]);
     assert!(fixture.segment(id, 7).exists());
     assert_eq!(fixture.store.list().unwrap(), [id]);
+}
 
-    let mut file = LogFile::open(&fixture.store.path(id)).unwrap();
+#[test]
+fn a_log_can_be_read_from_any_offset_in_any_segment() {
+    let fixture = Fixture::new();
+    let log = fixture.rolled();
+    let whole = fixture.bytes(&log);
+    let mut file = LogFile::open(&fixture.store.path(log.id())).unwrap();
     for offset in (0..=whole.len()).rev().step_by(97).chain((0..whole.len()).step_by(101)) {
         let mut rest = Vec::new();
         file.seek_to(offset as u64).unwrap();
@@ -90,14 +98,16 @@ fn a_missing_swapped_or_truncated_segment_is_found() {
         assert!(verify_after(&|path| truncate(path(3), by)).starts_with("TAMPERED"), "{by}");
     }
     let cut = verify_after(&|path| fs::remove_file(path(5)).unwrap());
-    assert!(cut.starts_with("UNFINISHED") && cut.contains("segment 5, which is missing"), "{cut}");
+    assert!(cut.starts_with("UNFINISHED"), "{cut}");
+    assert!(cut.contains("segment 5, which is missing"), "{cut}");
 }
 
 #[test]
 fn a_resume_reads_only_the_last_segment_even_if_the_pause_began_in_another() {
     let fixture = Fixture::new();
     let log = fixture.rolled();
-    let (id, pausing) = (log.id(), log.write_marked(Event::Pausing).unwrap());
+    let id = log.id();
+    let pausing = log.write_marked(Event::Pausing).unwrap();
     fill(&log, 2);
     log.pause().unwrap();
     let paths = [1, 2].map(|number| fixture.segment(id, number));
@@ -105,8 +115,9 @@ fn a_resume_reads_only_the_last_segment_even_if_the_pause_began_in_another() {
     for (path, bytes) in paths.iter().zip(&saved) {
         fs::write(path, vec![b'?'; bytes.len()]).unwrap();
     }
-    let resumed = fixture.store.resume(id, &pausing, Terms::default()).unwrap().unwrap();
-    assert_eq!((resumed.len(), resumed.writer().terms.keep_days), (log.len(), Some(7)));
+    let resumed = fixture.store.resume(id, &pausing, LogLimits::default()).unwrap().unwrap();
+    assert_eq!(resumed.len(), log.len());
+    assert_eq!(resumed.writer().limits.keep_days, Some(7));
     drop(resumed);
     for (path, bytes) in paths.iter().zip(&saved) {
         fs::write(path, bytes).unwrap();
@@ -119,7 +130,8 @@ fn a_last_segment_that_is_changed_or_another_logs_is_never_signed() {
     let fixture = Fixture::new();
     let [ours, theirs] = [fixture.rolled(), fixture.rolled()];
     let pausing = ours.write_marked(Event::Pausing).unwrap();
-    assert_eq!((ours.pause(), theirs.pause()), (Ok(()), Ok(())));
+    ours.pause().unwrap();
+    theirs.pause().unwrap();
     let last = fixture.segment(ours.id(), 5);
     let mut lines =
         Vec::from_iter(fs::read_to_string(&last).unwrap().split_inclusive('\n').map(String::from));
@@ -138,7 +150,8 @@ fn a_writer_that_dies_at_any_step_of_a_roll_leaves_a_log_that_can_be_ended() {
     // The next segment is missing, empty, torn in its first record, or torn in its second.
     for kept in [None, Some(0), Some(40), Some(900)] {
         let log = fixture.rolled();
-        let (id, last) = (log.id(), fixture.segment(log.id(), 4));
+        let id = log.id();
+        let last = fixture.segment(id, 4);
         log.writer().is_detached = true;
         drop(log);
         match kept {
@@ -158,7 +171,7 @@ fn a_log_expires_with_all_its_segments_but_not_before_the_collector_has_it() {
     fs::create_dir(&bookmarks).unwrap();
     fs::write(bookmarks.join(COLLECTOR_MARK), "").unwrap();
     let store = fixture.store.clone().with_bookmarks(bookmarks.clone());
-    let daemons = store.clone().lasting();
+    let daemons = store.clone().for_daemon();
     daemons.left_open().unwrap();
     let [_, unsent] = [&store, &daemons].map(|store| {
         let log = store.create(SandboxId::random().unwrap(), SMALL, None).unwrap();
@@ -171,5 +184,6 @@ fn a_log_expires_with_all_its_segments_but_not_before_the_collector_has_it() {
     fs::remove_file(bookmarks.join(unsent.to_string())).unwrap();
     assert_eq!(expire(), Expiry { deleted: 1, unsent: 0 });
     assert!(!crate::segments::folder(&store.path(unsent)).exists());
-    assert_eq!((store.list().unwrap().len(), store.size_on_disk(unsent)), (0, 0));
+    assert!(store.list().unwrap().is_empty());
+    assert_eq!(store.size_on_disk(unsent), 0);
 }
