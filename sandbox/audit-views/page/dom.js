@@ -34,7 +34,7 @@ export function control(id) {
 }
 
 /**
- * The text, with each match in an element of its own.
+ * Returns the text, with each match in an element of its own.
  * @param {string} text
  * @param {RegExp | null} pattern Has one group, around all of it.
  */

@@ -6,7 +6,7 @@ export const FAMILIES = {
   secret: "Secrets", model: "Models", sandbox: "Sandbox",
 };
 
-/** Gravest first. @type {Record<string, {title: string, tone: string}>} */
+/** The concerns, gravest first. @type {Record<string, {title: string, tone: string}>} */
 export const CONCERNS = {
   leak: { title: "Leaked secrets", tone: "bad" },
   denied: { title: "Denials", tone: "bad" },

@@ -11,7 +11,7 @@ export class List {
   selected = -1;
   #rows = make("div", "");
   #spacer = make("div", "", this.#rows);
-  /** Where it last scrolled to for its end, which a view that has since shrunk no longer shows. */
+  /** Where the list last scrolled to for its end, which a view that has since shrunk no longer shows. */
   #end = -1;
 
   /**
@@ -36,7 +36,7 @@ export class List {
   }
 
   /**
-   * For a list that grows. If its end was in view it stays so, unless a row is selected.
+   * Lengthens the list. If its end was in view it stays so, unless a row is selected.
    * @param {number} length
    * @param {number} dropped How many rows have gone from its start.
    */

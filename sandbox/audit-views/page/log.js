@@ -26,7 +26,7 @@ function embedded(name) {
 /** @type {About} */
 export const about = embedded("about")[0];
 
-/** Each is followed by its descendants. @type {(Process & {id: number})[]} */
+/** The processes, each followed by its descendants. @type {(Process & {id: number})[]} */
 export const processes = embedded("nodes").map(([id, node]) => Object.assign(node, { id }));
 /** @type {number[]} */
 const placeOfNode = new Array(processes.length);
@@ -48,7 +48,7 @@ export const events = /** @type {Row[]} */ (embedded("events")).map((row, index)
 export const duration = events.reduce((latest, event) => Math.max(latest, event.time), 1);
 
 /**
- * The place after a process's last descendant.
+ * Returns the place after a process's last descendant.
  * @param {number} place
  */
 export function subtreeEnd(place) {
@@ -58,7 +58,7 @@ export function subtreeEnd(place) {
 }
 
 /**
- * Whether it is at or after the place where the chain breaks.
+ * Returns whether a record is at or after the place where the chain breaks.
  * @param {LogEvent} event
  */
 export function isUntrusted(event) {

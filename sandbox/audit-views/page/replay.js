@@ -12,7 +12,7 @@ const ESCAPES = /(\\x1b\[[0-9;?]*[A-Za-z]|\\x[0-9a-f]{2}|\\u\{[0-9a-f]+\}|\\r)/;
  * @typedef {{title: string, ending: string, began: number, length: number, pieces: Piece[]}} Recording
  */
 
-/** By the number of the command. */
+/** The output of each command, by its number. */
 function recordings() {
   /** @type {Map<number, Recording>} */
   const all = new Map();

@@ -59,7 +59,7 @@ export class Strip {
     const colours = Object.fromEntries([...families, "bad", "warn"].map((name) => [name, this.#colour(name)]));
     const most = Math.max(...bars.map((bar) => bar.total));
     bars.forEach(({ total, tone, counts }, index) => {
-      // By the root, or a burst would flatten all else.
+      // Heights go by the square root, or a burst would flatten all else.
       const unit = total && (Math.sqrt(total / most) * (height - MARKS_HEIGHT)) / total;
       let y = height;
       counts.forEach((count, family) => {

@@ -14,7 +14,7 @@ export class Timeline {
   /** The place of the process whose subtree is shown, or -1 for all. */
   root = -1;
   #shown = events;
-  /** None means all. @type {Set<string>} */
+  /** The chosen groups of events. None means all. @type {Set<string>} */
   #families = new Set();
 
   /** @param {(event: Shown) => void} onSelect */

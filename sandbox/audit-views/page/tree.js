@@ -9,7 +9,7 @@ const DEEPEST_INDENT = 20;
 export class Tree {
   /** @type {RegExp | null} */
   pattern = null;
-  /** Places in `processes`. @type {number[]} */
+  /** The places in `processes` of the rows shown. @type {number[]} */
   #shown = [];
   #folded = new Uint8Array(processes.length);
   #parents = new Int32Array(processes.length);

@@ -1,20 +1,22 @@
-//! What each event means, in words. Every view takes them from here.
+//! Says in words what each event means. Every view takes its words from here, so that they all
+//! agree.
 
 use std::fmt::Display;
 use std::net::IpAddr;
 
 use bellglass_audit::{
-    Access, Birth, CommandKind, Direction, EndReason, Event, Record, Stream, Text,
+    Access, CommandKind, Direction, EndReason, Event, Record, StartKind, Stream, Text,
 };
 use serde::Serialize;
 
 use crate::inert;
 use crate::units::{count, duration, signal, size};
 
-// The most that a summary shows of one value, and of a list.
+// These are the most bytes that a summary shows of one value, and of a list.
 const VALUE_LIMIT: usize = 200;
 const LIST_LIMIT: usize = 300;
 
+/// What a view says about one record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Description {
     /// One inert line of bounded length.
@@ -28,14 +30,16 @@ pub struct Description {
 pub enum Concern {
     Leak,
     Denied,
-    /// The log is missing something.
+    /// The log is missing records.
     Gap,
     Limit,
-    /// Of a command, the sandbox or the network. Programs fail as a matter of course.
+    /// A command, the sandbox or the network failed. A program's failure is no concern, since
+    /// programs fail as a matter of course.
     Failure,
 }
 
 impl Concern {
+    /// Returns the word by which views count and label this concern.
     pub(crate) fn noun(self) -> &'static str {
         match self {
             Self::Leak => "leak",
@@ -47,7 +51,7 @@ impl Concern {
     }
 }
 
-/// `name` gives the name of a program by its number.
+/// Describes a record. `name` gives the name of a program by its number.
 pub(crate) fn describe(record: &Record, name: &dyn Fn(u64) -> String) -> Description {
     let mut summary = summarize(record, name);
     if let Some(why) = denial(&record.event) {
@@ -58,6 +62,7 @@ pub(crate) fn describe(record: &Record, name: &dyn Fn(u64) -> String) -> Descrip
     Description { summary, concern: concern(&record.event) }
 }
 
+/// Returns why the policy denied the event's action, if it did.
 pub(crate) fn denial(event: &Event) -> Option<&Text> {
     match event {
         Event::Lookup { denied, .. }
@@ -108,7 +113,7 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
         Event::Checkpoint => "signature for all records so far".to_owned(),
         Event::Recovered { signed_through, torn } => format!(
             "the writer died; the records after {signed_through} were signed later{}",
-            after(", and a torn line was removed: ", torn.as_ref().map(text))
+            prefixed(", and a torn line was removed: ", torn.as_ref().map(text))
         ),
         Event::RecordsRefused { since, reason } => {
             format!("every record was refused since {since}: {}", text(reason))
@@ -118,14 +123,14 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
         Event::Created { birth, ancestor, template, generation, .. } => format!(
             "{} from template {}{}{}; {}",
             match birth {
-                Birth::Booted => "booted",
-                Birth::Restored => "restored",
-                Birth::Forked => "forked",
-                Birth::Resumed => "resumed",
+                StartKind::Booted => "booted",
+                StartKind::Restored => "restored",
+                StartKind::Forked => "forked",
+                StartKind::Resumed => "resumed",
             },
             string(template),
-            after(", generation ", generation.as_deref().map(string)),
-            after(", a copy of ", ancestor.as_ref().map(|it| it.sandbox)),
+            prefixed(", generation ", generation.as_deref().map(string)),
+            prefixed(", a copy of ", ancestor.as_ref().map(|ancestor| ancestor.sandbox)),
             shape(&record.event).unwrap_or_default(),
         ),
         Event::Forked { children } => format!("forked into {}", list(children)),
@@ -136,10 +141,10 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
         Event::Saved { snapshot } => format!("about to be saved as snapshot {}", string(snapshot)),
         Event::PolicyChanged { .. } => "its policy was changed".to_owned(),
         Event::Limit { limit, command, .. } => {
-            format!("limit hit: {}{}", string(limit), after(", by command ", *command))
+            format!("limit hit: {}{}", string(limit), prefixed(", by command ", *command))
         }
         Event::Ended { reason, detail } => {
-            format!("{}{}", end_reason(*reason), after(": ", detail.as_ref().map(text)))
+            format!("{}{}", end_reason(*reason), prefixed(": ", detail.as_ref().map(text)))
         }
 
         Event::CommandRequested { argv, dir, user, kind, .. } => format!(
@@ -152,7 +157,7 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
             },
             command_line(argv),
             text(dir),
-            after(", as ", user.as_ref().map(text))
+            prefixed(", as ", user.as_ref().map(text))
         ),
         Event::CommandStarted { command, pid } => format!("command {command} runs as pid {pid}"),
         Event::Output { command, stream, data, .. } => {
@@ -176,7 +181,7 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
             command_line(argv),
             if *argv_cut { " …" } else { "" },
             text(path),
-            after(", effective uid ", Some(euid).filter(|euid| *euid != uid))
+            prefixed(", effective uid ", Some(euid).filter(|euid| *euid != uid))
         ),
         Event::ProgramEnded { program, .. } => format!("{} {}", name(*program), ending()),
         Event::FileAccessed { program, access, path, size: bytes, deleted, .. } => format!(
@@ -197,16 +202,16 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
             "{} {}{}{}{}",
             string(operation),
             text(path),
-            after(" to ", to.as_ref().map(text)),
-            after(", as ", user.as_ref().map(text)),
-            after(", on the host ", host_path.as_ref().map(text))
+            prefixed(" to ", to.as_ref().map(text)),
+            prefixed(", as ", user.as_ref().map(text)),
+            prefixed(", on the host ", host_path.as_ref().map(text))
         ),
         Event::FileTransferred { direction, path, size: bytes, .. } => {
-            format!("copied {} {} ({})", way(*direction), text(path), size(*bytes))
+            format!("copied {} {} ({})", direction_word(*direction), text(path), size(*bytes))
         }
         Event::TransferEnded { direction, files, bytes, complete, .. } => format!(
             "copied {} {}, {}{}",
-            way(*direction),
+            direction_word(*direction),
             count(*files, "file"),
             size(*bytes),
             if *complete { "" } else { ", and was cut short" }
@@ -218,7 +223,7 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
             "lookup of {} ({}){}",
             text(name),
             string(record_type),
-            after(" → ", Some(list(addresses)).filter(|list| !list.is_empty()))
+            prefixed(" → ", Some(list(addresses)).filter(|list| !list.is_empty()))
         ),
         Event::Dial { name, addresses, port, proxied } => format!(
             "dialling {} port {port}{}",
@@ -236,14 +241,15 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
             denied,
             ..
         } => {
-            let (sent, received) = (size(*sent_bytes), size(*received_bytes));
+            let sent = size(*sent_bytes);
+            let received = size(*received_bytes);
             let traffic = format!("(sent {sent}, received {received}, {})", duration(*duration_us));
             let has_traffic = denied.is_none() || *sent_bytes > 0 || *received_bytes > 0;
             format!(
                 "{} to {} port {port}{}",
                 string(protocol),
                 peer(name.as_ref(), address.as_ref()),
-                after(" ", has_traffic.then_some(traffic))
+                prefixed(" ", has_traffic.then_some(traffic))
             )
         }
         Event::Request { host, port, method, path, .. } => {
@@ -267,7 +273,7 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
             "{} granted to command {command} ({}){}",
             string(secret),
             string(delivery),
-            after(" for ", Some(list(hosts)).filter(|list| !list.is_empty()))
+            prefixed(" for ", Some(list(hosts)).filter(|list| !list.is_empty()))
         ),
         Event::SecretUsed { secret, host, header, .. } => {
             format!("{} sent to {} in {}", string(secret), text(host), string(header))
@@ -307,9 +313,9 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
                 model.as_ref().map_or("a model".to_owned(), text),
                 text(host),
                 duration(*duration_us),
-                after(", tokens in ", *input_tokens),
-                after(", out ", *output_tokens),
-                after(", calls ", Some(command_line(&tools)).filter(|_| !tools.is_empty())),
+                prefixed(", tokens in ", *input_tokens),
+                prefixed(", out ", *output_tokens),
+                prefixed(", calls ", Some(command_line(&tools)).filter(|_| !tools.is_empty())),
                 if *complete { "" } else { " (seen in part)" }
             )
         }
@@ -317,7 +323,7 @@ fn summarize(record: &Record, name: &dyn Fn(u64) -> String) -> String {
     }
 }
 
-/// How a command or a program ended.
+/// Says how a command or a program ended, if `event` is such an end.
 pub(crate) fn outcome(event: &Event) -> Option<String> {
     let exit = |status: &Option<u8>, number: &Option<u8>| match (status, number) {
         (Some(status), _) => format!("exited {status}"),
@@ -329,14 +335,17 @@ pub(crate) fn outcome(event: &Event) -> Option<String> {
         Event::CommandEnded { error: Some(error), .. } => format!("failed: {}", text(error)),
         Event::CommandEnded { status, signal, .. } => exit(status, signal),
         Event::ProgramEnded { status, signal, replaced_by, duration_us, .. } => {
-            let how =
-                replaced_by.map_or_else(|| exit(status, signal), |it| format!("became #{it}"));
-            how + &after(" after ", duration_us.map(duration))
+            let how = match replaced_by {
+                Some(next) => format!("became #{next}"),
+                None => exit(status, signal),
+            };
+            how + &prefixed(" after ", duration_us.map(duration))
         }
         _ => return None,
     })
 }
 
+/// Describes the CPUs, memory and confinement of a sandbox, if `event` is its creation.
 pub(crate) fn shape(event: &Event) -> Option<String> {
     let Event::Created { cpus, memory_mib, jailed, emulated, .. } = event else { return None };
     Some(format!(
@@ -347,6 +356,7 @@ pub(crate) fn shape(event: &Event) -> Option<String> {
     ))
 }
 
+/// Returns the words for why a sandbox ended.
 pub(crate) fn end_reason(reason: EndReason) -> &'static str {
     match reason {
         EndReason::Stopped => "stopped",
@@ -359,33 +369,40 @@ pub(crate) fn end_reason(reason: EndReason) -> &'static str {
     }
 }
 
+/// Names the far end of a connection, by its name or else by its address.
 pub(crate) fn peer(name: Option<&Text>, address: Option<&IpAddr>) -> String {
-    name.map(text).or(address.map(IpAddr::to_string)).unwrap_or("an unknown host".to_owned())
+    match (name, address) {
+        (Some(name), _) => text(name),
+        (None, Some(address)) => address.to_string(),
+        (None, None) => "an unknown host".to_owned(),
+    }
 }
 
+/// Returns a command's arguments as one inert line of bounded length.
 pub(crate) fn command_line(argv: &[Text]) -> String {
     inert::words(argv, LIST_LIMIT)
 }
 
+/// Returns a guest's bytes as one inert line of bounded length.
 pub(crate) fn text(text: &Text) -> String {
     inert::line(&text.0, VALUE_LIMIT)
 }
 
+/// Returns a string as one inert line of bounded length.
 pub(crate) fn string(text: &str) -> String {
     inert::line(text.as_bytes(), VALUE_LIMIT)
 }
 
 fn list(items: &[impl Display]) -> String {
-    inert::line(
-        Vec::from_iter(items.iter().map(ToString::to_string)).join(", ").as_bytes(),
-        LIST_LIMIT,
-    )
+    let items: Vec<String> = items.iter().map(ToString::to_string).collect();
+    inert::line(items.join(", ").as_bytes(), LIST_LIMIT)
 }
 
-fn way(direction: Direction) -> &'static str {
+fn direction_word(direction: Direction) -> &'static str {
     if direction == Direction::In { "in" } else { "out" }
 }
 
-fn after(lead: &str, value: Option<impl Display>) -> String {
+/// Returns `value` with `lead` before it, or an empty string if there is no value.
+fn prefixed(lead: &str, value: Option<impl Display>) -> String {
     value.map(|value| format!("{lead}{value}")).unwrap_or_default()
 }

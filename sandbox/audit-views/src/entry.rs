@@ -1,4 +1,4 @@
-//! A record, made ready for any view.
+//! Turns each record into an [`Entry`], which has all that any view needs to show it.
 
 use std::collections::HashMap;
 
@@ -11,13 +11,14 @@ use crate::{Description, inert, units};
 
 /// A guest need never say that a program has ended, so the names of only this many are kept.
 const MOST_NAMES: usize = 1 << 16;
-/// The daemon keeps fewer, since it has a narrator for each log that it shows or sends.
+/// The daemon keeps fewer names, since it has a formatter for each log that it shows or sends.
 const MOST_NAMES_IN_DAEMON: usize = 1 << 10;
 const NAME_LIMIT: usize = 60;
 
+/// A record with its line and its description.
 pub struct Entry<'a> {
     pub record: Record,
-    /// As the log has it, which is not inert.
+    /// The line as the log has it, which is not inert.
     pub line: &'a [u8],
     /// The record's type, inert, even if it is one of a later release's.
     pub kind: String,
@@ -28,6 +29,7 @@ pub struct Entry<'a> {
 }
 
 impl Entry<'_> {
+    /// Returns `host` or `guest`, for who saw the event happen.
     pub fn observer(&self) -> &'static str {
         match self.record.by {
             Observer::Host => "host",
@@ -35,49 +37,54 @@ impl Entry<'_> {
         }
     }
 
-    /// The event's own fields that have a value, each inert and cut at `limit`, and its hash.
+    /// Returns the event's own fields that have a value, each inert and cut at `limit`, and the
+    /// record's hash.
     pub(crate) fn fields(&self, limit: usize) -> (Vec<(String, String)>, String) {
         if self.is_abridged {
             return Default::default();
         }
         let mut all: Map<String, Value> = serde_json::from_slice(self.line).unwrap_or_default();
-        let hash = all.remove("hash").map(|hash| spell(&hash, 64)).unwrap_or_default();
+        let hash = all.remove("hash").map(|hash| field_text(&hash, 64)).unwrap_or_default();
         all.retain(|name, value| {
             !value.is_null() && !matches!(&**name, "seq" | "time" | "by" | "type" | "signature")
         });
-        let named = |(name, value): (&String, _)| {
-            (inert::line(name.as_bytes(), NAME_LIMIT), spell(value, limit))
-        };
-        (all.iter().map(named).collect(), hash)
+        let mut fields = Vec::with_capacity(all.len());
+        for (name, value) in &all {
+            fields.push((inert::line(name.as_bytes(), NAME_LIMIT), field_text(value, limit)));
+        }
+        (fields, hash)
     }
 }
 
-fn spell(value: &Value, limit: usize) -> String {
+/// Returns a field's value as one inert line.
+fn field_text(value: &Value, limit: usize) -> String {
     if let Ok(Text(bytes)) = Text::deserialize(value) {
         return inert::line(&bytes, limit);
     }
-    Vec::<Text>::deserialize(value).map_or_else(
-        |_| inert::line(value.to_string().as_bytes(), limit),
-        |words| inert::words(&words, limit),
-    )
+    match Vec::<Text>::deserialize(value) {
+        Ok(words) => inert::words(&words, limit),
+        Err(_) => inert::line(value.to_string().as_bytes(), limit),
+    }
 }
 
 /// Turns a log's records, in order, into entries. Its memory is bounded.
-pub struct Narrator {
+pub struct EventFormatter {
     sandbox: Option<SandboxId>,
+    /// The names of the programs that have started and not ended, by their numbers.
     running: HashMap<u64, String>,
     most_names: usize,
 }
 
-impl Default for Narrator {
+impl Default for EventFormatter {
     fn default() -> Self {
         Self { sandbox: None, running: HashMap::new(), most_names: MOST_NAMES }
     }
 }
 
-impl Narrator {
-    /// For the daemon's readings, which may begin after the record that names the sandbox.
-    pub(crate) fn of(sandbox: SandboxId) -> Self {
+impl EventFormatter {
+    /// Makes a formatter for the daemon, which may begin to read after the record that names the
+    /// sandbox.
+    pub(crate) fn for_daemon(sandbox: SandboxId) -> Self {
         Self { sandbox: Some(sandbox), most_names: MOST_NAMES_IN_DAEMON, ..Self::default() }
     }
 
@@ -106,6 +113,7 @@ impl Narrator {
         })
     }
 
+    /// Makes the entry for the next record of the log, which was parsed from `line`.
     pub fn entry<'a>(&mut self, record: Record, line: &'a [u8]) -> Entry<'a> {
         #[derive(Default, Deserialize)]
         struct Tag {
@@ -117,11 +125,15 @@ impl Narrator {
             format!("{name} #{program}")
         });
         match &record.event {
-            Event::LogOpened { sandbox, .. } => drop(self.sandbox.get_or_insert(*sandbox)),
+            Event::LogOpened { sandbox, .. } if self.sandbox.is_none() => {
+                self.sandbox = Some(*sandbox)
+            }
             Event::ProgramStarted { program, path, .. } if self.running.len() < self.most_names => {
                 self.running.insert(*program, inert::line(file_name(path), NAME_LIMIT));
             }
-            Event::ProgramEnded { program, .. } => drop(self.running.remove(program)),
+            Event::ProgramEnded { program, .. } => {
+                self.running.remove(program);
+            }
             _ => {}
         }
         let kind = inert::line(kind.as_bytes(), NAME_LIMIT);
@@ -129,6 +141,7 @@ impl Narrator {
     }
 }
 
+/// Returns the part of a path after its last slash.
 pub(crate) fn file_name(path: &Text) -> &[u8] {
     path.0.rsplit(|byte| *byte == b'/').next().unwrap_or_default()
 }

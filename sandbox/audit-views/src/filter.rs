@@ -1,4 +1,4 @@
-//! Chooses among a log's records.
+//! Chooses which of a log's records `audit show` prints.
 
 use std::collections::HashSet;
 use std::str::FromStr;
@@ -9,25 +9,28 @@ use bellglass_audit::{Event, Observer, Timestamp};
 
 use crate::{Concern, Entry, inert};
 
-/// A record must pass every part that is set.
+/// The conditions on a record. A record must meet every one that is set.
 #[derive(Clone, Default)]
 pub struct Filter {
-    /// Any of these types, or of the families of types that they name.
+    /// The record has one of these types, or is in a family of types that one of them names.
     pub types: Vec<String>,
     pub by: Option<Observer>,
-    /// In the summary or in any field, in any letter case.
+    /// This text is in the summary or in any field, in any letter case.
     pub grep: Option<String>,
-    /// The events of these programs and their descendants.
+    /// The record is about one of these programs or their descendants.
     pub programs: HashSet<u64>,
     pub since: Option<Moment>,
     pub until: Option<Moment>,
+    /// The record is a denial or a leak.
     pub denied: bool,
 }
 
 impl Filter {
-    /// The test, which must be given every record in order.
+    /// Returns a function that tests entries. It follows programs' descendants, so it must be given
+    /// every record in order.
     pub(crate) fn test(&self) -> impl FnMut(&Entry) -> bool {
-        let (mut family, mut start) = (self.programs.clone(), None);
+        let mut family = self.programs.clone();
+        let mut start = None;
         // Fields are searched in their inert spelling, which the text may or may not be in.
         let needles = self.grep.as_ref().map(|text| {
             [text.to_lowercase(), inert::line(text.as_bytes(), usize::MAX).to_lowercase()]
@@ -36,8 +39,9 @@ impl Filter {
             let time = entry.record.time;
             let start = *start.get_or_insert(time);
             let concern = entry.description.concern;
-            (self.programs.is_empty() || joins(&mut family, &entry.record.event))
-                && (self.types.is_empty() || self.types.iter().any(|it| is_of(&entry.kind, it)))
+            (self.programs.is_empty() || follow_family(&mut family, &entry.record.event))
+                && (self.types.is_empty()
+                    || self.types.iter().any(|wanted| has_type(&entry.kind, wanted)))
                 && self.by.is_none_or(|by| by == entry.record.by)
                 && self.since.is_none_or(|since| time >= since.resolve(start))
                 && self.until.is_none_or(|until| time <= until.resolve(start))
@@ -47,7 +51,9 @@ impl Filter {
     }
 }
 
-fn joins(family: &mut HashSet<u64>, event: &Event) -> bool {
+/// Returns whether `event` is about a program in `family`. A child of such a program is added to
+/// it.
+fn follow_family(family: &mut HashSet<u64>, event: &Event) -> bool {
     match event {
         Event::ProgramStarted { program, parent: Some(parent), .. } if family.contains(parent) => {
             family.insert(*program);
@@ -60,7 +66,7 @@ fn joins(family: &mut HashSet<u64>, event: &Event) -> bool {
     }
 }
 
-fn is_of(kind: &str, wanted: &str) -> bool {
+fn has_type(kind: &str, wanted: &str) -> bool {
     let wanted = wanted.trim().trim_end_matches('.');
     kind.eq_ignore_ascii_case(wanted)
         || kind.split_once('.').is_some_and(|(family, _)| family.eq_ignore_ascii_case(wanted))
@@ -71,13 +77,15 @@ fn mentions(entry: &Entry, needles: &[String; 2]) -> bool {
         let text = text.to_lowercase();
         needles.iter().any(|needle| text.contains(needle))
     };
-    has(&entry.description.summary) || entry.fields(usize::MAX).0.iter().any(|(_, it)| has(it))
+    has(&entry.description.summary)
+        || entry.fields(usize::MAX).0.iter().any(|(_, value)| has(value))
 }
 
+/// A time that bounds a filter, as `--since` and `--until` give it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Moment {
     At(Timestamp),
-    /// Nanoseconds after the log's first record.
+    /// The time is this many nanoseconds after the log's first record.
     AfterStart(u64),
 }
 
@@ -100,13 +108,15 @@ impl FromStr for Moment {
         };
         let text = text.trim();
         let time = |text: &str| humantime::parse_rfc3339_weak(&text.to_ascii_uppercase()).ok();
-        let moment =
-            match (text.strip_prefix('+'), time(text).or(time(&format!("{text} 00:00:00")))) {
-                (Some(span), _) => nanos(span).map(Self::AfterStart),
-                (_, Some(time)) => Some(Self::At(time.into())),
-                _ => nanos(text)
-                    .map(|ago| Self::At(Timestamp(Timestamp::now().0.saturating_sub(ago)))),
-            };
+        // A date alone means its midnight.
+        let absolute = time(text).or_else(|| time(&format!("{text} 00:00:00")));
+        let moment = if let Some(span) = text.strip_prefix('+') {
+            nanos(span).map(Self::AfterStart)
+        } else if let Some(time) = absolute {
+            Some(Self::At(time.into()))
+        } else {
+            nanos(text).map(|ago| Self::At(Timestamp(Timestamp::now().0.saturating_sub(ago))))
+        };
         moment.context(
             "give a time in UTC (2030-01-31T12:00:00Z), an age (10m), or a time into the log (+90s)",
         )

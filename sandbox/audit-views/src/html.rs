@@ -1,4 +1,4 @@
-//! A log as one page that needs nothing else. Its source is in `page/`.
+//! Exports a log as one HTML page that needs nothing else. The page's source is in `page/`.
 //!
 //! The log's words reach the page only as inert text inside blocks of JSON.
 
@@ -18,9 +18,13 @@ use crate::tree::Tree;
 use crate::{Check, Entry, Flaws, Source, inert};
 
 const BODY: &str = include_str!("../page/body.html");
+/// The style sheet that the static and the live page share.
 pub(crate) const STYLE: &str = include_str!("../page/style.css");
+/// The script that builds both pages' elements.
 pub(crate) const DOM: &str = include_str!("../page/dom.js");
+/// The script that groups events on both pages.
 pub(crate) const KINDS: &str = include_str!("../page/kinds.js");
+/// The script that scrolls both pages' long lists.
 pub(crate) const LIST: &str = include_str!("../page/list.js");
 const SCRIPTS: [&str; 10] = [
     DOM,
@@ -43,6 +47,7 @@ const BLOCK_ROWS: usize = 2000;
 const BLOCK_BYTES: usize = 4 << 20;
 
 const FIELD_LIMIT: usize = 8 << 10;
+/// The most fields of one record that a page shows.
 pub(crate) const MOST_FIELDS: usize = 64;
 
 /// A page's one script, and the content security policy that allows only that and its style.
@@ -52,7 +57,7 @@ pub(crate) struct Assets {
 }
 
 impl Assets {
-    /// Each module must come after those that it imports.
+    /// Joins JavaScript modules into one script. Each module must come after those that it imports.
     pub fn new(modules: &[&str], style: &str) -> Self {
         let lines = modules.iter().flat_map(|module| module.split_inclusive('\n'));
         let script = String::from_iter(lines.filter(|line| !line.starts_with("import ")));
@@ -66,6 +71,7 @@ impl Assets {
     }
 }
 
+/// Writes the page for a log, and returns what could not be read of it.
 pub fn write(source: &mut Source, check: &Check, out: &mut dyn Write) -> Result<Flaws> {
     ensure!(
         !source.is_longer_than(MOST_RECORDS)?,
@@ -81,8 +87,11 @@ pub fn write(source: &mut Source, check: &Check, out: &mut dyn Write) -> Result<
          <title>Audit log</title>\n<style>{STYLE}</style>\n{BODY}"
     )?;
 
-    let (mut overview, mut tree, mut rows) = (Overview::default(), Tree::default(), Vec::new());
-    let (mut held, mut block_bytes) = (BTreeMap::new(), 0);
+    let mut overview = Overview::default();
+    let mut tree = Tree::default();
+    let mut rows = Vec::new();
+    let mut held = HeldOutput::new();
+    let mut block_bytes = 0;
     let flaws = source.read(&mut |entry: &Entry| {
         overview.add(entry);
         rows.push(row(entry, tree.add(entry, true), &mut held));
@@ -114,10 +123,10 @@ pub fn write(source: &mut Source, check: &Check, out: &mut dyn Write) -> Result<
 }
 
 /// The bytes at the end of each command's two streams whose meaning depends on what follows.
-type Held = BTreeMap<(u64, bool), Vec<u8>>;
+type HeldOutput = BTreeMap<(u64, bool), Vec<u8>>;
 
-/// `Row` in `page/log.js`.
-fn row(entry: &Entry, node: Option<usize>, held: &mut Held) -> Value {
+/// Returns an entry in the form of `Row` in `page/log.js`.
+fn row(entry: &Entry, node: Option<usize>, held: &mut HeldOutput) -> Value {
     let Entry { record, kind, description, .. } = entry;
     let (mut fields, hash) = entry.fields(FIELD_LIMIT);
     let mut output = None;
@@ -125,20 +134,20 @@ fn row(entry: &Entry, node: Option<usize>, held: &mut Held) -> Value {
         let is_error = *stream == Stream::Stderr;
         let bytes = held.entry((*command, is_error)).or_default();
         bytes.extend(&data.0);
-        let text = inert::block(&Vec::from_iter(bytes.drain(..settled(bytes))));
+        let text = inert::block(&Vec::from_iter(bytes.drain(..complete_len(bytes))));
         output = Some((command, is_error, text));
         fields.retain(|(name, _)| name != "data");
     }
     let fields = fields.iter().take(MOST_FIELDS).map(|(name, value)| format!("{name}\t{value}"));
-    let (micros, fields) = (record.time.0 / 1000, Vec::from_iter(fields).join("\n"));
-    let (concern, summary) = (description.concern, &description.summary);
+    let fields = Vec::from_iter(fields).join("\n");
+    let micros = record.time.0 / 1000;
     json!([
         record.seq,
         micros,
         entry.observer(),
         kind,
-        concern,
-        summary,
+        description.concern,
+        description.summary,
         fields,
         hash,
         node,
@@ -146,11 +155,12 @@ fn row(entry: &Entry, node: Option<usize>, held: &mut Held) -> Value {
     ])
 }
 
-/// How many bytes come before a character or a line ending that is not yet whole.
-fn settled(bytes: &[u8]) -> usize {
+/// Returns how many bytes come before a character or a line ending that is not yet whole.
+fn complete_len(bytes: &[u8]) -> usize {
     let rest = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
     let is_partial = str::from_utf8(rest).is_err_and(|error| error.error_len().is_none());
-    bytes.len() - if is_partial { rest.len() } else { usize::from(bytes.ends_with(b"\r")) }
+    let incomplete = if is_partial { rest.len() } else { usize::from(bytes.ends_with(b"\r")) };
+    bytes.len() - incomplete
 }
 
 fn embed(out: &mut dyn Write, class: &str, value: &impl Serialize) -> Result<()> {

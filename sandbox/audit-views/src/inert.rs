@@ -1,31 +1,38 @@
-//! Makes a log's bytes safe to show. Whatever could act or hide is spelt out, never dropped.
+//! Makes a log's bytes inert, which means safe to show on a terminal or a page. Each character that
+//! could act or hide is written as an escape, and never dropped.
 
 use std::borrow::Cow;
 use std::fmt::Write;
 
-use bellglass_audit::Text;
+use bellglass_audit::{Text, is_unsafe};
 
-/// One line, of about `limit` bytes at most. Backslashes are doubled, so that none is a false escape.
+/// Returns `bytes` as one line, of about `limit` bytes at most. Backslashes are doubled, so that
+/// none is a false escape.
 pub fn line(bytes: &[u8], limit: usize) -> String {
     let mut safe = String::new();
     let left = escape(&mut safe, bytes, limit, |character| character == '\\', |_| false);
     note_cut(safe, left)
 }
 
-/// A program's output, which keeps its lines, tabs and backslashes.
+/// Returns a program's output as inert text that keeps its lines, tabs and backslashes.
 pub fn block(bytes: &[u8]) -> String {
     let mut safe = String::new();
     for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
-        let (text, end) = piece.strip_suffix(b"\r\n").map_or((piece, ""), |text| (text, "\n"));
+        let (text, end) = match piece.strip_suffix(b"\r\n") {
+            Some(text) => (text, "\n"),
+            None => (piece, ""),
+        };
         escape(&mut safe, text, usize::MAX, |_| false, |found| matches!(found, '\n' | '\t'));
         safe.push_str(end);
     }
     safe
 }
 
-/// Like [`line`], with quotes wherever it would be unclear where a word ends.
+/// Returns a list of words as [`line`] would, with quotes wherever it would be unclear where a word
+/// ends.
 pub fn words(words: &[Text], limit: usize) -> String {
-    let (mut safe, mut left) = (String::new(), 0);
+    let mut safe = String::new();
+    let mut left = 0;
     for (index, Text(word)) in words.iter().enumerate() {
         if safe.len() >= limit {
             left += word.len() + 1;
@@ -33,18 +40,21 @@ pub fn words(words: &[Text], limit: usize) -> String {
         }
         let is_bare = |byte: &u8| byte.is_ascii_graphic() && !b"\"'\\".contains(byte);
         let quote = if !word.is_empty() && word.iter().all(is_bare) { "" } else { "\"" };
-        safe.extend([if index > 0 { " " } else { "" }, quote]);
+        if index > 0 {
+            safe.push(' ');
+        }
+        safe.push_str(quote);
         left += escape(&mut safe, word, limit, |found| matches!(found, '\\' | '"'), |_| false);
         safe.push_str(quote);
     }
     note_cut(safe, left)
 }
 
-/// A line of JSON with the same meaning. One that the log's writer wrote is left as it is, so it
-/// still matches its hash.
+/// Returns an inert line of JSON with the same meaning. A line that the log's writer wrote is left
+/// as it is, so it still matches its hash.
 pub fn json(line: &[u8]) -> Cow<'_, str> {
     let text = String::from_utf8_lossy(line);
-    if !text.chars().any(is_active) {
+    if !text.chars().any(is_unsafe) {
         return text;
     }
     let mut safe = String::new();
@@ -52,14 +62,15 @@ pub fn json(line: &[u8]) -> Cow<'_, str> {
         match character {
             // JSON allows these only between its tokens.
             '\t' | '\r' | '\n' => safe.push(' '),
-            _ if is_active(character) => drop(write!(safe, "\\u{:04x}", u32::from(character))),
+            _ if is_unsafe(character) => drop(write!(safe, "\\u{:04x}", u32::from(character))),
             _ => safe.push(character),
         }
     }
     safe.into()
 }
 
-/// Returns how many bytes did not fit.
+/// Appends the escaped `bytes` to `safe` until that has `limit` bytes, and returns how many did not
+/// fit.
 fn escape(
     safe: &mut String,
     bytes: &[u8],
@@ -76,7 +87,7 @@ fn escape(
             left -= piece.map_or(1, char::len_utf8);
             let _ = match piece {
                 Ok(found) if needs_backslash(found) => write!(safe, "\\{found}"),
-                Ok(found) if is_kept(found) || !(is_active(found) || is_invisible(found)) => {
+                Ok(found) if is_kept(found) || !(is_unsafe(found) || is_invisible(found)) => {
                     safe.write_char(found)
                 }
                 Ok(found) => match u8::try_from(found) {
@@ -94,14 +105,8 @@ fn note_cut(safe: String, left: usize) -> String {
     if left == 0 { safe } else { format!("{safe}… (+{left} bytes)") }
 }
 
-/// It moves a cursor or reorders text.
-fn is_active(character: char) -> bool {
-    let point = u32::from(character);
-    character.is_control()
-        || matches!(point, 0x61c | 0x200e | 0x200f | 0x2028..=0x202e | 0x2066..=0x2069)
-}
-
-/// It takes no room, so two names could look alike, or text could hide from a reader.
+/// Returns whether a character takes no room, so that two names could look alike, or text could
+/// hide from a reader.
 fn is_invisible(character: char) -> bool {
     matches!(
         u32::from(character),
@@ -118,11 +123,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_could_act_is_spelt_out() {
+    fn a_line_has_escapes_for_what_could_act_or_hide() {
         let bytes = ["é\x1b[2J\n\u{9b}\u{202e}\u{200b}\\".as_bytes(), b"\xff"].concat();
         assert_eq!(line(&bytes, 99), r"é\x1b[2J\n\u{9b}\u{202e}\u{200b}\\\xff");
+    }
+
+    #[test]
+    fn a_block_keeps_its_lines_tabs_and_backslashes() {
         assert_eq!(block(b"a\r\n\tb\rc\\\x07\n"), "a\n\tb\\rc\\\\x07\n");
+    }
+
+    #[test]
+    fn words_are_quoted_where_their_ends_are_unclear() {
         assert_eq!(words(&["ls", "a b", "", "\""].map(Text::from), 99), r#"ls "a b" "" "\"""#);
+    }
+
+    #[test]
+    fn words_past_the_limit_are_counted() {
         assert_eq!(words(&["abcdef", "gh"].map(Text::from), 4), "abcd… (+5 bytes)");
     }
 
@@ -133,9 +150,10 @@ mod tests {
         fn any_bytes_are_inert_and_bounded(bytes: Vec<u8>, text in "[\0-\u{ff}\u{2020}-\u{2070}]*") {
             let bytes = [&bytes, text.as_bytes()].concat();
             for safe in [line(&bytes, 50), words(&vec![Text(bytes.clone()); 40], 50)] {
-                prop_assert!(!safe.chars().any(is_active) && safe.len() < 90, "{safe:?}");
+                prop_assert!(!safe.chars().any(is_unsafe), "{safe:?}");
+                prop_assert!(safe.len() < 90, "{safe:?}");
             }
-            prop_assert!(!block(&bytes).replace(['\n', '\t'], "").chars().any(is_active));
+            prop_assert!(!block(&bytes).replace(['\n', '\t'], "").chars().any(is_unsafe));
         }
 
         #[test]

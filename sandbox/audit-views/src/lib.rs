@@ -1,4 +1,5 @@
-//! Ways to read an audit log: on a terminal, as OCSF, over OTLP, and as a page, still or live.
+//! Shows and exports an audit log: on a terminal, as OCSF, over OTLP, and as a static or live web
+//! page.
 //!
 //! A [`Source`] yields an [`Entry`] for each record, and every view takes its words from the
 //! entry's [`Description`]. A log may be forged from end to end, so nothing here trusts it.
@@ -20,7 +21,7 @@ mod tree;
 mod units;
 
 pub use self::describe::{Concern, Description};
-pub use self::entry::{Entry, Narrator};
+pub use self::entry::{Entry, EventFormatter};
 pub use self::filter::{Filter, Moment};
 pub use self::source::{Check, Flaws, Source, Visitor};
 pub use self::tail::{Phase, Tail};

@@ -1,4 +1,4 @@
-//! The logs of a store, for `audit ls`. Only the two ends of each are read.
+//! Lists the logs of a store, for `audit ls`. Only the two ends of each log are read.
 
 use std::io::{self, BufReader, ErrorKind, Read};
 
@@ -14,6 +14,7 @@ const HEAD_RECORDS: usize = 200;
 const TAIL_BYTES: u64 = 64 << 10;
 const COMMAND_LIMIT: usize = 60;
 
+/// One log's row in the listing.
 #[derive(Serialize)]
 pub struct Listed {
     id: SandboxId,
@@ -27,12 +28,12 @@ pub struct Listed {
     path: String,
 }
 
-/// Newest first.
+/// Returns a row for each log in the store, newest first.
 pub fn list(store: &Store) -> Result<Vec<Listed>> {
     let mut all = Vec::new();
     for id in store.list()? {
-        match glance(store, id) {
-            // It has just expired.
+        match read_row(store, id) {
+            // The log has expired since the store was listed.
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             listed => all.push(listed.with_context(|| format!("cannot read the log {id}"))?),
         }
@@ -40,10 +41,12 @@ pub fn list(store: &Store) -> Result<Vec<Listed>> {
     Ok(all)
 }
 
-fn glance(store: &Store, id: SandboxId) -> io::Result<Listed> {
+fn read_row(store: &Store, id: SandboxId) -> io::Result<Listed> {
     let path = store.path(id);
     let mut file = LogFile::open(&path)?;
-    let (mut began, mut template, mut command) = (None, None, None);
+    let mut began = None;
+    let mut template = None;
+    let mut command = None;
     let mut reader = Reader::new(BufReader::new(&mut file));
     for _ in 0..HEAD_RECORDS {
         let Ok(Some((record, _))) = reader.next_record() else { break };
@@ -58,7 +61,8 @@ fn glance(store: &Store, id: SandboxId) -> io::Result<Listed> {
         }
     }
 
-    let (bytes, mut tail) = (file.size()?, Vec::new());
+    let bytes = file.size()?;
+    let mut tail = Vec::new();
     file.seek_to(bytes.saturating_sub(TAIL_BYTES))?;
     (&mut file).take(TAIL_BYTES).read_to_end(&mut tail)?;
     let mut lines = tail.rsplit(|byte| *byte == b'\n');
@@ -69,10 +73,12 @@ fn glance(store: &Store, id: SandboxId) -> io::Result<Listed> {
         _ if has_writer(file.first())? => "running",
         _ => "unfinished",
     };
-    let (records, path) = (last.map(|record| record.seq), path.display().to_string());
+    let records = last.map(|record| record.seq);
+    let path = path.display().to_string();
     Ok(Listed { id, began, state, records, bytes, template, command, path })
 }
 
+/// Formats the rows as a table with aligned columns.
 pub fn table(all: &[Listed]) -> String {
     let mut rows =
         vec![["ID", "BEGAN (UTC)", "STATE", "SIZE", "TEMPLATE", "COMMAND"].map(String::from)];

@@ -1,9 +1,10 @@
-//! The daemon's page, which shows logs as they grow. Its source is in `page/live/`.
+//! Builds the daemon's web page, which shows logs as they grow, and the rows that the page fetches.
+//! The page's source is in `page/live/`.
 
 use serde_json::{Value, json};
 
 use crate::html::{Assets, DOM, KINDS, LIST, MOST_FIELDS, STYLE};
-use crate::{Entry, Narrator, inert};
+use crate::{Entry, EventFormatter, inert};
 
 const BODY: &str = include_str!("../page/live/body.html");
 const OWN_STYLE: &str = include_str!("../page/live/style.css");
@@ -19,13 +20,14 @@ const SCRIPTS: [&str; 7] = [
 
 const FIELD_LIMIT: usize = 2 << 10;
 
-/// It holds nothing of any project's.
+/// The daemon's web page. It holds nothing of any project's.
 pub struct Page {
     pub html: String,
-    /// For the header `Content-Security-Policy`.
+    /// The value of the header `Content-Security-Policy`.
     pub policy: String,
 }
 
+/// Builds the page from its embedded source.
 pub fn page() -> Page {
     let style = [STYLE, OWN_STYLE].concat();
     let Assets { script, policy } = Assets::new(&SCRIPTS, &style);
@@ -40,16 +42,18 @@ pub fn page() -> Page {
     }
 }
 
-/// `Row` in `page/live/feed.js`.
+/// Returns an entry as a tenant may see it, in the form of `Row` in `page/live/feed.js`.
 pub fn row(offset: u64, entry: &Entry) -> Value {
-    let censored = censor(entry).and_then(|line| Some((serde_json::from_slice(&line).ok()?, line)));
-    match censored {
-        Some((record, line)) => whole_row(offset, &Narrator::default().entry(record, &line)),
-        None => whole_row(offset, entry),
+    if let Some(line) = censor(entry)
+        && let Ok(record) = serde_json::from_slice(&line)
+    {
+        return whole_row(offset, &EventFormatter::default().entry(record, &line));
     }
+    whole_row(offset, entry)
 }
 
-/// A tenant is not to see the host's paths, its network or its errors.
+/// Returns the entry's line without the host's paths, its network or its errors, which a tenant is
+/// not to see. Returns `None` if this type of record has none of those.
 fn censor(entry: &Entry) -> Option<Vec<u8>> {
     const SHOWN: [&str; 6] = ["allow", "narrowed_to", "deny", "transforms", "secrets", "audit"];
     let field = match &*entry.kind {
@@ -87,7 +91,7 @@ fn whole_row(offset: u64, entry: &Entry) -> Value {
     })
 }
 
-/// A tenant's words, such as a sandbox's metadata, as the page may show them.
+/// Returns a tenant's words, such as a sandbox's metadata, as the page may show them.
 pub fn label(text: &str) -> String {
     inert::line(text.as_bytes(), 200)
 }

@@ -1,4 +1,5 @@
-//! Records as events of the Open Cybersecurity Schema Framework.
+//! Exports records as events of the Open Cybersecurity Schema Framework (OCSF). The numbers here
+//! are that schema's ids.
 
 use std::net::IpAddr;
 
@@ -9,6 +10,7 @@ use crate::describe::denial;
 use crate::entry::file_name;
 use crate::{Concern, Entry, inert};
 
+/// The version of the schema that the events follow.
 pub const VERSION: &str = "1.6.0";
 
 /// A class's uid and name. Its thousands are its category.
@@ -24,10 +26,11 @@ const LIFECYCLE: Class = (6002, "Application Lifecycle");
 const API: Class = (6003, "API Activity");
 
 const OTHER: u32 = 99;
-/// In the order of their activity ids, from 1.
+/// The HTTP methods, in the order of their activity ids, from 1.
 const METHODS: [&str; 9] =
     ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT", "TRACE", "PATCH"];
 
+/// Returns the OCSF event for an entry.
 pub fn event(entry: &Entry) -> Value {
     let Entry { record, kind, description, .. } = entry;
     let sandbox = entry.sandbox.map_or("unknown".to_owned(), |id| id.to_string());
@@ -85,13 +88,14 @@ struct Mapper<'a> {
 }
 
 impl Mapper<'_> {
-    /// The class, the activity, and the attributes that only that class has.
+    /// Returns the entry's class, its activity, and the attributes that only that class has.
     fn classify(&self) -> (Class, u32, Value) {
         let Entry { record, kind, description, .. } = self.entry;
         let host = || json!({ "app_name": "bellglass" });
         let lifecycle = |activity| (LIFECYCLE, activity, json!({ "app": product() }));
         let api = |activity, resource: Value| {
-            let (api, from) = (json!({ "operation": kind }), self.guest());
+            let api = json!({ "operation": kind });
+            let from = self.guest();
             let resources = [json!({ "name": resource })];
             (
                 API,
@@ -124,7 +128,7 @@ impl Mapper<'_> {
                 let mut process = self.process("command", record.seq);
                 process["cmd_line"] = inert::words(argv, usize::MAX).into();
                 process["working_directory"] = dir.lossy().into();
-                process["user"] = user.as_ref().map(|it| json!({ "name": it.lossy() })).into();
+                process["user"] = user.as_ref().map(|user| json!({ "name": user.lossy() })).into();
                 (PROCESS, 1, json!({ "actor": host(), "process": process }))
             }
             Event::CommandEnded { command, status, .. } => {
@@ -139,8 +143,8 @@ impl Mapper<'_> {
             Event::ProgramStarted {
                 at, program, parent, pid, ppid, uid, path, dir, argv, ..
             } => {
-                let parent =
-                    json!({ "pid": ppid, "uid": parent.map(|it| self.uid("program", it)) });
+                let parent_uid = parent.map(|parent| self.uid("program", parent));
+                let parent = json!({ "pid": ppid, "uid": parent_uid });
                 let process = json!({
                     "uid": self.uid("program", *program),
                     "pid": pid,
@@ -184,7 +188,8 @@ impl Mapper<'_> {
             Event::FilesRequested { path, .. } => api(OTHER, path.lossy().into()),
 
             Event::Lookup { name, record_type, addresses, denied, .. } => {
-                let answers = Vec::from_iter(addresses.iter().map(|it| json!({ "rdata": it })));
+                let answers =
+                    Vec::from_iter(addresses.iter().map(|address| json!({ "rdata": address })));
                 let query = json!({ "hostname": name.lossy(), "type": record_type });
                 let activity = if denied.is_some() { 1 } else { 6 };
                 (
@@ -223,8 +228,9 @@ impl Mapper<'_> {
                 let known = (1..).zip(METHODS).find(|(_, name)| name.as_bytes() == method.0);
                 let url = json!({ "hostname": host.lossy(), "port": port, "path": path.lossy() });
                 let mut flow = self.flow(Some(host), None, *port, Some(*connection));
-                flow["http_request"] = json!({ "http_method": known.map(|it| it.1), "url": url });
-                (HTTP, known.map_or(OTHER, |it| it.0), flow)
+                let (activity, method) = known.unzip();
+                flow["http_request"] = json!({ "http_method": method, "url": url });
+                (HTTP, activity.unwrap_or(OTHER), flow)
             }
 
             Event::SecretGranted { secret, .. } => api(1, secret.as_str().into()),
@@ -265,10 +271,11 @@ impl Mapper<'_> {
         id: Option<u64>,
     ) -> Value {
         let unnamed = (name.is_none() && address.is_none()).then_some("unknown");
+        let uid = id.map(|id| self.uid("connection", id));
         json!({
             "src_endpoint": self.guest(),
             "dst_endpoint": { "hostname": name.map(Text::lossy), "ip": address, "name": unnamed, "port": port },
-            "connection_info": { "direction_id": 2, "uid": id.map(|it| self.uid("connection", it)) },
+            "connection_info": { "direction_id": 2, "uid": uid },
         })
     }
 
@@ -299,7 +306,8 @@ fn file(path: &Text, size: Option<u64>, sha256: Option<&String>) -> Value {
     })
 }
 
-/// The schema has no null. Only this module's own values, which are shallow, come here.
+/// Removes null fields, since the schema has no null. Only this module's own values, which are
+/// shallow, come here.
 fn drop_nulls(value: &mut Value) {
     if let Value::Object(fields) = value {
         fields.retain(|_, value| !value.is_null());

@@ -1,4 +1,4 @@
-//! A whole log in a few lines.
+//! Sums a whole log up in a few lines, for the top of `audit show` and the first view of the page.
 
 use std::collections::BTreeMap;
 
@@ -16,6 +16,7 @@ const PANEL_LINES: usize = 200;
 const MOST_NAMES: usize = 10_000;
 const OTHERS: &str = "(all others)";
 
+/// The totals of a log, which grow as its entries are added.
 #[derive(Default)]
 pub struct Overview {
     pub sandbox: Option<SandboxId>,
@@ -28,17 +29,18 @@ pub struct Overview {
     programs: u64,
     forks: u64,
     lost_events: u64,
-    /// Bytes sent and received, and denials.
+    /// The bytes sent, the bytes received and the denials, for each host.
     hosts: BTreeMap<String, [u64; 3]>,
-    /// Calls, and tokens in and out.
+    /// The calls, the tokens in and the tokens out, for each model.
     models: BTreeMap<String, [u64; 3]>,
-    /// Uses and leaks.
+    /// The uses and the leaks of each secret.
     secrets: BTreeMap<String, [u64; 2]>,
-    /// Files and bytes, in and out.
+    /// The files and the bytes that were copied in, and those that were copied out.
     transfers: [[u64; 2]; 2],
     files: Vec<Line>,
 }
 
+/// One titled list of the overview, such as its hosts.
 #[derive(Serialize)]
 pub struct Panel {
     pub title: &'static str,
@@ -47,6 +49,7 @@ pub struct Panel {
     pub left_out: u64,
 }
 
+/// One line of a [`Panel`].
 #[derive(Clone, Serialize)]
 pub struct Line {
     name: String,
@@ -55,27 +58,33 @@ pub struct Line {
 }
 
 impl Overview {
+    /// Counts the next entry of the log.
     pub fn add(&mut self, entry: &Entry) {
-        let (event, time) = (&entry.record.event, entry.record.time);
+        let event = &entry.record.event;
+        let time = entry.record.time;
         self.sandbox = entry.sandbox;
         self.records += 1;
-        self.span.get_or_insert((time, time)).1 = time;
+        let first_time = self.span.map_or(time, |(first, _)| first);
+        self.span = Some((first_time, time));
         if let Some(concern) = entry.description.concern {
             *self.concerns.entry(concern).or_default() += 1;
         }
         let denials = u64::from(entry.description.concern == Some(Concern::Denied));
-        let mut host = |name, more| tally(counts_of(&mut self.hosts, name), more);
+        let mut host = |name, more| add_counts(counts_of(&mut self.hosts, name), more);
         match event {
             Event::Created { template, generation, ancestor, .. } if self.origin.is_empty() => {
-                let generation =
-                    generation.as_ref().map(|it| format!(", generation {}", string(it)));
-                self.origin.push(("Template", string(template) + &generation.unwrap_or_default()));
-                self.origin.extend(shape(event).map(|shape| ("Shape", shape)));
-                self.origin.extend(
-                    ancestor.as_ref().map(|it| {
-                        ("Ancestor", format!("{}, at its record {}", it.sandbox, it.seq))
-                    }),
-                );
+                let mut template = string(template);
+                if let Some(generation) = generation {
+                    template += &format!(", generation {}", string(generation));
+                }
+                self.origin.push(("Template", template));
+                if let Some(shape) = shape(event) {
+                    self.origin.push(("Shape", shape));
+                }
+                if let Some(ancestor) = ancestor {
+                    let place = format!("{}, at its record {}", ancestor.sandbox, ancestor.seq);
+                    self.origin.push(("Ancestor", place));
+                }
             }
             Event::Ended { .. } | Event::Paused => {
                 self.end = Some(entry.description.summary.clone())
@@ -99,7 +108,7 @@ impl Overview {
                     [*sent_bytes, *received_bytes, denials],
                 );
             }
-            Event::ModelCall { model, host, input_tokens, output_tokens, .. } => tally(
+            Event::ModelCall { model, host, input_tokens, output_tokens, .. } => add_counts(
                 counts_of(&mut self.models, text(model.as_ref().unwrap_or(host))),
                 [1, input_tokens.unwrap_or(0), output_tokens.unwrap_or(0)],
             ),
@@ -108,7 +117,7 @@ impl Overview {
             Event::SecretRevoked { secret, leaked_to: Some(_), .. } => self.secret(secret, [0, 1]),
             Event::FileTransferred { direction, path, size: bytes, .. } => {
                 let is_out = *direction == Direction::Out;
-                tally(&mut self.transfers[usize::from(is_out)], [1, *bytes]);
+                add_counts(&mut self.transfers[usize::from(is_out)], [1, *bytes]);
                 if self.files.len() < PANEL_LINES {
                     let detail = format!("{} {}", size(*bytes), if is_out { "out" } else { "in" });
                     self.files.push(Line { name: text(path), detail, alarming: false });
@@ -119,9 +128,10 @@ impl Overview {
     }
 
     fn secret(&mut self, name: &str, more: [u64; 2]) {
-        tally(counts_of(&mut self.secrets, string(name)), more);
+        add_counts(counts_of(&mut self.secrets, string(name)), more);
     }
 
+    /// Returns the facts about the sandbox as a whole, each with its label.
     pub fn facts(&self) -> Vec<(&'static str, String)> {
         let mut facts = self.origin.clone();
         if let Some((first, last)) = self.span {
@@ -130,14 +140,22 @@ impl Overview {
             let end = self.end.as_deref().unwrap_or("none yet");
             facts.push(("End", format!("{end}, after {length}")));
         }
-        let mut activity = vec![count(self.records, "record"), count(self.commands, "command")];
-        activity.push(count(self.programs, "program"));
-        activity.extend((self.forks > 0).then(|| count(self.forks, "fork")));
-        activity.extend((self.lost_events > 0).then(|| count(self.lost_events, "lost event")));
+        let mut activity = vec![
+            count(self.records, "record"),
+            count(self.commands, "command"),
+            count(self.programs, "program"),
+        ];
+        if self.forks > 0 {
+            activity.push(count(self.forks, "fork"));
+        }
+        if self.lost_events > 0 {
+            activity.push(count(self.lost_events, "lost event"));
+        }
         facts.push(("Activity", activity.join(", ")));
         facts
     }
 
+    /// Returns the panels of hosts, secrets, models and files.
     pub fn panels(&self) -> [Panel; 4] {
         let [[files_in, bytes_in], [files_out, bytes_out]] = self.transfers;
         let files = Panel {
@@ -151,10 +169,14 @@ impl Overview {
             left_out: files_in + files_out - self.files.len() as u64,
         };
         let hosts = panel("Hosts", "host", &self.hosts, |[sent, received, denials]| {
-            let traffic = (denials == 0 || sent > 0 || received > 0)
-                .then(|| format!("↑ {} ↓ {}", size(sent), size(received)));
-            let denied = (denials > 0).then(|| count(denials, "denial"));
-            (Vec::from_iter(traffic.into_iter().chain(denied)).join(", "), denials > 0)
+            let mut parts = Vec::new();
+            if denials == 0 || sent > 0 || received > 0 {
+                parts.push(format!("↑ {} ↓ {}", size(sent), size(received)));
+            }
+            if denials > 0 {
+                parts.push(count(denials, "denial"));
+            }
+            (parts.join(", "), denials > 0)
         });
         let secrets = panel("Secrets", "secret", &self.secrets, |[uses, leaks]| {
             (format!("{}, {}", count(uses, "use"), count(leaks, "leak")), leaks > 0)
@@ -166,23 +188,25 @@ impl Overview {
     }
 }
 
-/// `spell` gives the words for some counts, and whether they are alarming.
+/// Makes a panel with a line for each name. `describe` gives the words for some counts, and whether
+/// they are alarming.
 fn panel<const N: usize>(
     title: &'static str,
     noun: &str,
     counts: &BTreeMap<String, [u64; N]>,
-    spell: fn([u64; N]) -> (String, bool),
+    describe: fn([u64; N]) -> (String, bool),
 ) -> Panel {
-    let (mut sum, mut lines) = ([0; N], Vec::new());
+    let mut sum = [0; N];
+    let mut lines = Vec::new();
     for (name, counts) in counts {
-        tally(&mut sum, *counts);
-        let (detail, alarming) = spell(*counts);
+        add_counts(&mut sum, *counts);
+        let (detail, alarming) = describe(*counts);
         lines.push(Line { name: name.clone(), detail, alarming });
     }
     lines.sort_by_key(|line| !line.alarming);
     lines.truncate(PANEL_LINES);
     let at_least = if counts.len() > MOST_NAMES { "at least " } else { "" };
-    let total = format!("{at_least}{}: {}", count(counts.len() as u64, noun), spell(sum).0);
+    let total = format!("{at_least}{}: {}", count(counts.len() as u64, noun), describe(sum).0);
     Panel { title, total, left_out: (counts.len() - lines.len()) as u64, lines }
 }
 
@@ -191,7 +215,7 @@ fn counts_of<const N: usize>(all: &mut BTreeMap<String, [u64; N]>, name: String)
     all.entry(if has_room { name } else { OTHERS.to_owned() }).or_insert([0; N])
 }
 
-fn tally<const N: usize>(sums: &mut [u64; N], more: [u64; N]) {
+fn add_counts<const N: usize>(sums: &mut [u64; N], more: [u64; N]) {
     for (sum, more) in sums.iter_mut().zip(more) {
         *sum = sum.saturating_add(more);
     }

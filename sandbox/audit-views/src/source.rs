@@ -1,4 +1,4 @@
-//! Where a view's records come from: a file or a pipe, as it is or as it grows.
+//! Reads the records for a view from a file or a pipe, as it is or as it grows.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, BufRead, BufReader, Read};
@@ -9,14 +9,16 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use bellglass_audit::{Event, LogFile, PublicKey, Reader, Report, Verdict, verify};
 
-use crate::{Entry, Narrator};
+use crate::{Entry, EventFormatter};
 
 const POLL: Duration = Duration::from_millis(100);
 
+/// A view that is given a log's entries in order.
 pub trait Visitor {
+    /// Takes the next entry. An error ends the reading.
     fn visit(&mut self, entry: &Entry) -> Result<()>;
 
-    /// There is nothing more to read, for now or for good.
+    /// Tells the view that there is nothing more to read, for now or for good.
     fn caught_up(&mut self) -> Result<()> {
         Ok(())
     }
@@ -28,26 +30,28 @@ impl<F: FnMut(&Entry) -> Result<()>> Visitor for F {
     }
 }
 
-/// What a reading could not show.
+/// What went wrong while a log was read, without ending the reading.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flaws {
     pub unreadable_lines: u64,
-    /// Of a log that was followed: it has no end, and nobody is writing it.
+    /// Whether a log that was followed has no end, and nobody is writing it.
     pub writer_gone: bool,
 }
 
-/// What a key says of a log.
+/// The outcome of an attempt to verify a log.
 pub enum Check {
     Made(Report),
-    /// Why nothing could be found out.
+    /// Nothing could be found out, for this reason.
     Impossible(String),
 }
 
 impl Check {
+    /// Returns whether the log was verified up to a signed end.
     pub fn is_intact(&self) -> bool {
         matches!(self, Self::Made(Report { verdict: Verdict::Intact, .. }))
     }
 
+    /// Returns the outcome in words, for a reader.
     pub fn sentence(&self) -> String {
         match self {
             Self::Made(report) => report.to_string(),
@@ -56,6 +60,7 @@ impl Check {
     }
 }
 
+/// A log that views read, perhaps several times.
 pub struct Source {
     log: LogFile,
     /// Every reading stops here, so that what is shown is what was verified.
@@ -63,27 +68,31 @@ pub struct Source {
 }
 
 impl Source {
-    /// A log that is all in one file or pipe.
+    /// Reads a log that is all in one file or pipe.
     pub fn new(file: File) -> Self {
         Self { log: file.into(), len: None }
     }
 
-    /// The log that starts at `path`, with any later segments.
+    /// Opens the log that starts at `path`, with any later segments.
     pub fn open(path: &Path) -> io::Result<Self> {
         Ok(Self { log: LogFile::open(path)?, len: None })
     }
 
+    /// Returns the log's files.
     pub fn log(&self) -> &LogFile {
         &self.log
     }
 
+    /// Returns whether the log comes from a pipe, or anything else that is not a regular file.
     pub fn is_pipe(&self) -> bool {
-        self.log.first().metadata().is_ok_and(|it| !it.is_file())
+        self.log.first().metadata().is_ok_and(|metadata| !metadata.is_file())
     }
 
-    /// Whether the log has more than `most` lines that are not blank. It reads no further than that.
+    /// Returns whether the log has more than `most` lines that are not blank. It reads no further
+    /// than that.
     pub(crate) fn is_longer_than(&mut self, most: u64) -> Result<bool> {
-        let (mut log, mut lines) = (self.rewound()?, 0);
+        let mut log = self.rewound()?;
+        let mut lines = 0;
         while lines <= most {
             match log.skip_until(b'\n').context("cannot read the log")? {
                 0 => return Ok(false),
@@ -93,6 +102,7 @@ impl Source {
         Ok(true)
     }
 
+    /// Verifies the log with `key`. Only a failure to read it is an error.
     pub fn check(&mut self, key: Option<&PublicKey>) -> Result<Check> {
         let Some(key) = key else {
             return Ok(Check::Impossible("there is no key here; pass --key".to_owned()));
@@ -104,19 +114,19 @@ impl Source {
         }
     }
 
-    /// The key that the log says it is signed with. An error if it is of a later format.
+    /// Returns the key that the log says it is signed with. A log of a later format is an error.
     pub fn named_key(&mut self) -> Result<Option<PublicKey>> {
-        Ok(match Reader::new(self.rewound()?).next_record()?.map(|(record, _)| record.event) {
-            Some(Event::LogOpened { key, .. }) => key.parse().ok(),
-            _ => None,
-        })
+        let mut reader = Reader::new(self.rewound()?);
+        let Some((record, _)) = reader.next_record()? else { return Ok(None) };
+        let Event::LogOpened { key, .. } = record.event else { return Ok(None) };
+        Ok(key.parse().ok())
     }
 
     /// Visits what the log held when it was first read.
     pub fn read(&mut self, visitor: &mut dyn Visitor) -> Result<Flaws> {
         let mut reading = Reading::new(self.rewound()?);
         reading.drain(visitor)?;
-        ensure!(reading.records > 0, "it is not an audit log: it has no records");
+        ensure!(reading.records > 0, "the input is not an audit log: it has no records");
         visitor.caught_up()?;
         let is_torn = !reading.reader.unfinished_line().trim_ascii().is_empty();
         reading.flaws.unreadable_lines += u64::from(is_torn);
@@ -146,7 +156,8 @@ impl Source {
         }
     }
 
-    /// A pipe is first copied to a file, since most views take two passes.
+    /// Returns a reader at the log's start. A pipe is first copied to a file, since most views take
+    /// two passes.
     fn rewound(&mut self) -> Result<BufReader<io::Take<&mut LogFile>>> {
         if self.is_pipe() {
             let mut copy = tempfile::tempfile().context("cannot make a temporary file")?;
@@ -159,6 +170,7 @@ impl Source {
     }
 }
 
+/// Returns whether a writer has locked `log`, which must be a first segment.
 pub(crate) fn has_writer(log: &File) -> io::Result<bool> {
     match log.try_lock_shared() {
         Ok(()) => log.unlock().map(|()| false),
@@ -167,19 +179,28 @@ pub(crate) fn has_writer(log: &File) -> io::Result<bool> {
     }
 }
 
+/// The state of one pass through a log.
 struct Reading<R> {
     reader: Reader<R>,
-    narrator: Narrator,
+    formatter: EventFormatter,
     records: u64,
     flaws: Flaws,
+    /// Whether the last record was an end or a pause.
     is_closed: bool,
+    /// Whether the visitor is told after each record that it has caught up.
     is_eager: bool,
 }
 
 impl<R: BufRead> Reading<R> {
     fn new(log: R) -> Self {
-        let (narrator, records, flaws, is_closed, is_eager) = Default::default();
-        Self { reader: Reader::new(log), narrator, records, flaws, is_closed, is_eager }
+        Self {
+            reader: Reader::new(log),
+            formatter: EventFormatter::default(),
+            records: 0,
+            flaws: Flaws::default(),
+            is_closed: false,
+            is_eager: false,
+        }
     }
 
     fn drain(&mut self, visitor: &mut dyn Visitor) -> Result<()> {
@@ -189,7 +210,7 @@ impl<R: BufRead> Reading<R> {
                 Ok(Some((record, line))) => {
                     self.records += 1;
                     self.is_closed = matches!(record.event, Event::Ended { .. } | Event::Paused);
-                    visitor.visit(&self.narrator.entry(record, line))?;
+                    visitor.visit(&self.formatter.entry(record, line))?;
                     if self.is_eager {
                         visitor.caught_up()?;
                     }

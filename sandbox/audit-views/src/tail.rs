@@ -1,4 +1,5 @@
-//! A log that is read a little at a time, from any place in it, by one who cannot wait for more.
+//! Reads a log a little at a time, from any offset, without ever waiting for more. The daemon's
+//! page and its OTLP sender read logs this way.
 
 use std::io::{BufRead, BufReader, Read};
 
@@ -6,12 +7,12 @@ use anyhow::Result;
 use bellglass_audit::{LogFile, SandboxId};
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, Narrator};
+use crate::{Entry, EventFormatter};
 
-/// One step ends with the line that takes it past this.
+/// One step ends with the line that takes it past this many bytes.
 const STEP_BYTES: u64 = 256 << 10;
 
-/// Well above the longest record.
+/// This limit on a line is well above the longest record.
 const LONGEST_LINE: u64 = 32 << 20;
 
 /// A longer line gives an abridged entry, since parsing can take fifty times a line's size.
@@ -27,29 +28,31 @@ pub enum Phase {
     Ended,
 }
 
-/// Between steps it holds neither the file nor a line.
+/// A reader's place in a log. Between steps it holds neither the file nor a line.
 pub struct Tail {
     /// The next record is the first that begins at or after this byte.
     pub offset: u64,
     pub phase: Phase,
-    narrator: Narrator,
+    formatter: EventFormatter,
 }
 
 impl Tail {
-    /// Programs that started before `offset` are known only by their numbers.
+    /// Begins at `offset` in a log. Programs that started before that are known only by their
+    /// numbers.
     pub fn new(log: SandboxId, offset: u64) -> Self {
-        Self { offset, phase: Phase::default(), narrator: Narrator::of(log) }
+        Self { offset, phase: Phase::default(), formatter: EventFormatter::for_daemon(log) }
     }
 
-    /// Visits the next few records that begin before `end`, each with its offset. Says whether it
-    /// got any further.
+    /// Visits the next few records that begin before `end`, each with its offset. Returns whether
+    /// it got any further.
     pub fn step(
         &mut self,
         file: &mut LogFile,
         end: u64,
         visit: &mut dyn FnMut(u64, &Entry) -> Result<()>,
     ) -> Result<bool> {
-        let (start, mut line) = (self.offset, Vec::new());
+        let start = self.offset;
+        let mut line = Vec::new();
         // With the byte before it, the first line is either a line's rest or a mere line ending.
         let mut at = start.saturating_sub(1);
         file.seek_to(at)?;
@@ -78,9 +81,9 @@ impl Tail {
 
     fn entry<'a>(&mut self, line: &'a [u8]) -> Option<Entry<'a>> {
         if line.len() > LONGEST_PARSED_LINE {
-            return self.narrator.abridged_entry(line);
+            return self.formatter.abridged_entry(line);
         }
-        Some(self.narrator.entry(serde_json::from_slice(line).ok()?, line))
+        Some(self.formatter.entry(serde_json::from_slice(line).ok()?, line))
     }
 }
 
@@ -95,7 +98,7 @@ mod tests {
 
     use super::*;
 
-    /// Twenty records with a damaged line among them, of which the last is a pause.
+    /// Returns twenty records with a damaged line among them. The last record is a pause.
     fn log() -> Vec<u8> {
         let line = |seq| {
             let event = if seq == 20 { Event::Paused } else { Event::Checkpoint };
@@ -124,8 +127,8 @@ mod tests {
     fn a_huge_record_is_abridged_for_the_page_but_keeps_its_line() {
         let event = Event::Resolving { name: "x".repeat(LONGEST_PARSED_LINE).into() };
         let record = Record { seq: 7, time: Timestamp(0), by: Observer::Host, event };
-        let (line, mut file) =
-            (serde_json::to_string(&record).unwrap(), tempfile::tempfile().unwrap());
+        let line = serde_json::to_string(&record).unwrap();
+        let mut file = tempfile::tempfile().unwrap();
         writeln!(file, "{line}").unwrap();
         let mut rows = Vec::new();
         let mut note = |offset, entry: &Entry| {
@@ -134,7 +137,8 @@ mod tests {
             Ok(())
         };
         tail(0).step(&mut file.into(), u64::MAX, &mut note).unwrap();
-        assert_eq!((&rows[0]["seq"], &rows[0]["kind"]), (&7.into(), &"net.resolving".into()));
+        assert_eq!(rows[0]["seq"], 7);
+        assert_eq!(rows[0]["kind"], "net.resolving");
         assert_eq!(rows[0]["fields"], serde_json::json!([]));
     }
 
@@ -143,7 +147,9 @@ mod tests {
 
         #[test]
         fn each_record_comes_once_however_the_log_grows_or_is_divided(cut in 0..log().len()) {
-            let (log, mut file, mut growing) = (log(), tempfile::tempfile().unwrap(), tail(0));
+            let log = log();
+            let mut file = tempfile::tempfile().unwrap();
+            let mut growing = tail(0);
             file.write_all(&log[..cut]).unwrap();
             let early = numbers(&mut growing, &file, u64::MAX);
             file.seek(SeekFrom::End(0)).unwrap();

@@ -1,4 +1,4 @@
-//! Which program started which.
+//! Builds the process tree of a log: which command or program started which.
 //!
 //! A program's parent is always an older node or a command, and a command has none, so no forged
 //! number can make a cycle. Nothing here recurses.
@@ -19,9 +19,10 @@ const PART_NODES: usize = 20_000;
 /// How many nodes that have no end yet are carried from one part to the next.
 const CARRIED_NODES: usize = 2000;
 
+/// One command or program in the tree.
 #[derive(Clone, Default, Serialize)]
 pub struct Node {
-    /// `command 4`, or `#7` for a program.
+    /// The node's name, such as `command 4`, or `#7` for a program.
     pub name: String,
     pub label: String,
     pub observer: &'static str,
@@ -39,6 +40,7 @@ pub struct Node {
     is_wanted: bool,
 }
 
+/// The process tree, which grows as a log's entries are added.
 #[derive(Default)]
 pub struct Tree {
     nodes: Vec<Node>,
@@ -46,16 +48,18 @@ pub struct Tree {
     is_later_part: bool,
     commands: HashMap<u64, usize>,
     programs: HashMap<u64, usize>,
-    /// By pid: a command and its first program, whichever is waiting for the other.
-    lone_commands: HashMap<u32, usize>,
-    lone_programs: HashMap<u32, usize>,
+    /// The commands that wait for their first program, and the programs that wait for their
+    /// command, by pid. Either record may come first.
+    unmatched_commands: HashMap<u32, usize>,
+    unmatched_programs: HashMap<u32, usize>,
 }
 
 impl Tree {
-    /// The tree will hold the nodes that have a wanted record, and their ancestors. Returns the
-    /// node that the record is about.
+    /// Adds an entry, and returns the node that its record is about. The finished tree holds the
+    /// nodes that have a wanted record, and their ancestors.
     pub fn add(&mut self, entry: &Entry, is_wanted: bool) -> Option<usize> {
-        let (event, place) = (&entry.record.event, Some(self.added));
+        let event = &entry.record.event;
+        let place = Some(self.added);
         self.added += 1;
         let begun = |name, argv: &[_]| Node {
             name,
@@ -72,24 +76,28 @@ impl Tree {
             }
             Event::CommandStarted { command, pid } => {
                 let index = *self.commands.get(command)?;
-                match self.lone_programs.remove(pid) {
+                match self.unmatched_programs.remove(pid) {
                     Some(program) => self.nodes[program].parent = Some(index),
-                    None => drop(self.lone_commands.insert(*pid, index)),
+                    None => {
+                        self.unmatched_commands.insert(*pid, index);
+                    }
                 }
                 index
             }
             Event::ProgramStarted { program, parent, pid, argv, argv_cut, path, .. } => {
                 let parent = parent.map(|parent| self.program(parent));
-                let parent = parent.or_else(|| self.lone_commands.remove(pid));
+                let parent = parent.or_else(|| self.unmatched_commands.remove(pid));
                 let mut node = Node { parent, ..begun(format!("#{program}"), argv) };
                 // A program can call itself anything.
                 if argv.first().map(file_name) != Some(file_name(path)) {
                     node.label = format!("({}) {}", text(path), node.label);
                 }
-                node.label += if *argv_cut { " …" } else { "" };
+                if *argv_cut {
+                    node.label += " …";
+                }
                 let index = self.push(node);
                 if parent.is_none() {
-                    self.lone_programs.insert(*pid, index);
+                    self.unmatched_programs.insert(*pid, index);
                 }
                 self.programs.insert(*program, index);
                 index
@@ -111,7 +119,8 @@ impl Tree {
             if entry.observer() != node.observer {
                 outcome += &format!(", says the {}", entry.observer());
             }
-            (node.outcome, node.end) = (Some(outcome), place);
+            node.outcome = Some(outcome);
+            node.end = place;
             node.failed = !matches!(
                 event,
                 Event::CommandEnded { status: Some(0), .. }
@@ -144,14 +153,15 @@ impl Tree {
             is_later_part: true,
             commands: reindex(&self.commands, new_index),
             programs: reindex(&self.programs, new_index),
-            lone_commands: reindex(&self.lone_commands, new_index),
-            lone_programs: reindex(&self.lone_programs, new_index),
+            unmatched_commands: reindex(&self.unmatched_commands, new_index),
+            unmatched_programs: reindex(&self.unmatched_programs, new_index),
         };
         Some(std::mem::replace(self, next))
     }
 
-    /// Each node before its children, with the number that [`Tree::add`] gave it.
+    /// Returns each node before its children, with the number that [`Tree::add`] gave it.
     pub fn into_rows(mut self) -> Vec<(usize, Node)> {
+        // The ancestors of a wanted node are wanted too.
         for index in 0..self.nodes.len() {
             let mut above = self.nodes[index].parent.filter(|_| self.nodes[index].is_wanted);
             while let Some(parent) = above.filter(|parent| !self.nodes[*parent].is_wanted) {
@@ -159,9 +169,11 @@ impl Tree {
                 above = self.nodes[parent].parent;
             }
         }
-        // Youngest first, as the stack wants them.
-        let (mut children, mut stack) = (vec![Vec::new(); self.nodes.len()], Vec::new());
-        for (index, node) in self.nodes.iter_mut().enumerate().rev().filter(|(_, it)| it.is_wanted)
+        // Siblings are listed youngest first, so that the stack gives back the oldest first.
+        let mut children = vec![Vec::new(); self.nodes.len()];
+        let mut stack = Vec::new();
+        for (index, node) in
+            self.nodes.iter_mut().enumerate().rev().filter(|(_, node)| node.is_wanted)
         {
             let siblings = node.parent.map_or(&mut stack, |parent| &mut children[parent]);
             node.is_last_child = siblings.is_empty();
@@ -179,15 +191,20 @@ impl Tree {
         rows
     }
 
+    /// Returns a program's node, and makes one if the program's start has not been seen.
     fn program(&mut self, program: u64) -> usize {
-        self.programs.get(&program).copied().unwrap_or_else(|| {
-            let scope = if self.is_later_part { "part" } else { "log" };
-            let (name, label) =
-                (format!("#{program}"), format!("(its start is not in this {scope})"));
-            let index = self.push(Node { name, label, observer: "guest", ..Node::default() });
-            self.programs.insert(program, index);
-            index
-        })
+        if let Some(index) = self.programs.get(&program) {
+            return *index;
+        }
+        let scope = if self.is_later_part { "part" } else { "log" };
+        let index = self.push(Node {
+            name: format!("#{program}"),
+            label: format!("(its start is not in this {scope})"),
+            observer: "guest",
+            ..Node::default()
+        });
+        self.programs.insert(program, index);
+        index
     }
 
     fn push(&mut self, node: Node) -> usize {

@@ -1,5 +1,6 @@
-//! Numbers, as people read them.
+//! Formats sizes, durations, counts and signals as people read them.
 
+/// Formats a number of bytes in the largest binary unit that fits, such as `1.5 MiB`.
 pub fn size(bytes: u64) -> String {
     match bytes.checked_ilog(1024).unwrap_or(0).min(4) {
         0 => format!("{bytes} B"),
@@ -10,6 +11,7 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// Formats a number of microseconds in the units that suit it, such as `2 min 5 s`.
 pub fn duration(micros: u64) -> String {
     let seconds = micros / 1_000_000;
     match micros {
@@ -21,11 +23,12 @@ pub fn duration(micros: u64) -> String {
     }
 }
 
+/// Formats a number with its noun, such as `1 file` or `2 files`.
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// By Linux's numbers, since every guest runs it.
+/// Names a signal by Linux's numbers, since every guest runs Linux.
 pub fn signal(number: i32) -> String {
     const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM \
         STKFLT CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";

@@ -2,7 +2,7 @@
 
 const STORED = "bellglass key";
 
-/** The daemon answered, and said no. */
+/** The error when the daemon has refused a request. */
 export class Refusal extends Error {
   /**
    * @param {number} status
@@ -37,7 +37,7 @@ export async function ask(path, signal) {
 }
 
 /**
- * Each line of a stream, as JSON. A refusal may come as its last.
+ * Yields each line of a stream, as JSON. A refusal may come as its last.
  * @param {Response} response
  */
 export async function* messages(response) {

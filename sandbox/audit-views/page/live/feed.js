@@ -6,12 +6,12 @@ import { List } from "../list.js";
 import { Refusal, ask, delay, messages } from "./api.js";
 
 /**
- * Every string in it is already inert.
+ * Every string in a row is already inert.
  * @typedef {{offset: number, seq: number, time: string, by: string, kind: string, concern: string | null,
  *   summary: string, fields: [string, string][], hash: string}} Row
  */
 
-/** Of the log, behind its newest record. It is twice what the daemon begins with. */
+/** How much of the log is held behind its newest record: twice what the daemon begins with. */
 const HELD_BYTES = 8 << 20;
 const RETRY_AFTER = 2000;
 
@@ -25,7 +25,7 @@ export class Feed {
   #log = "";
   /** @type {Row[]} */
   #rows = [];
-  /** Those that pass the filters. @type {Row[]} */
+  /** The rows that pass the filters. @type {Row[]} */
   #shown = [];
   /** The offset from which all records are held. */
   #start = 0;

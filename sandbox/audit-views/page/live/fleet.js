@@ -28,7 +28,7 @@ export function moment(time) {
 }
 
 export class Fleet {
-  /** In the order shown. @type {Sandbox[]} */
+  /** The sandboxes, in the order shown. @type {Sandbox[]} */
   #all = [];
   #chosen = "";
   #view = byId("sandboxes");

@@ -1,4 +1,5 @@
-//! Where logs go and how to get there: a URL, and OpenTelemetry's variables for headers, TLS and time.
+//! Reads the settings of an OTLP collector: its URL, and OpenTelemetry's variables for headers, TLS
+//! and the time limit.
 
 use std::ffi::OsString;
 use std::net::IpAddr;
@@ -18,7 +19,8 @@ use crate::inert;
 const LOGS_PATH: &str = "/v1/logs";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// It has no `Debug`, since its headers are credentials.
+/// A collector, and the HTTP client that reaches it. The type has no `Debug`, since its headers are
+/// credentials.
 pub struct Collector {
     /// The URL for logs. Until one has answered, the URL as it was given may follow it.
     pub(super) urls: Vec<Uri>,
@@ -30,7 +32,8 @@ pub struct Collector {
 type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
 impl Collector {
-    /// `headers` are `NAME=VALUE` or `NAME: VALUE`, and override those in the environment.
+    /// Reads the settings for the collector at `url`. `headers` are `NAME=VALUE` or `NAME: VALUE`,
+    /// and override those in the environment.
     pub fn new(url: &str, headers: &[&[u8]]) -> Result<Self> {
         Self::with_environment(url, headers, &|name| env::var_os(name))
     }
@@ -40,7 +43,9 @@ impl Collector {
             .context("--otlp: give the collector's URL, such as https://otel.example.com:4318")?;
         let mut headers = HeaderMap::new();
         if let Some((variable, list)) = setting(environment, "HEADERS") {
-            for header in list.to_string_lossy().split(',').filter(|it| !it.trim().is_empty()) {
+            for header in
+                list.to_string_lossy().split(',').filter(|header| !header.trim().is_empty())
+            {
                 let header = Vec::from_iter(percent_decode_str(header));
                 set_header(&mut headers, &header).with_context(|| variable.clone())?;
             }
@@ -50,7 +55,8 @@ impl Collector {
         }
 
         let url = &urls[0];
-        let has_userinfo = url.authority().is_some_and(|it| it.as_str().contains('@'));
+        let has_userinfo =
+            url.authority().is_some_and(|authority| authority.as_str().contains('@'));
         let has_credentials = has_userinfo || !headers.is_empty();
         let is_exposed = url.scheme_str() == Some("http") && !is_loopback(url);
         let is_allowed = setting(environment, "INSECURE")
@@ -63,15 +69,20 @@ impl Collector {
         Ok(Self { agent: agent(url, environment)?, urls, headers })
     }
 
-    /// A collector's words, without any credential that it has quoted back.
+    /// Returns a collector's message as an inert line, without any credential that it has quoted
+    /// back.
     pub(super) fn quote(&self, message: &str) -> String {
-        let values = self.headers.values().filter_map(|value| value.to_str().ok());
-        let secrets = values.flat_map(|value| [Some(value), value.rsplit(' ').next()]).flatten();
-        let hide = |text: String, secret| text.replace(secret, "[hidden]");
-        inert::line(
-            secrets.filter(|it| !it.is_empty()).fold(message.to_owned(), hide).as_bytes(),
-            300,
-        )
+        let mut message = message.to_owned();
+        for value in self.headers.values().filter_map(|value| value.to_str().ok()) {
+            // The token of `Bearer TOKEN` may be quoted alone.
+            let last_word = value.rsplit(' ').next().unwrap_or_default();
+            for secret in [value, last_word] {
+                if !secret.is_empty() {
+                    message = message.replace(secret, "[hidden]");
+                }
+            }
+        }
+        inert::line(message.as_bytes(), 300)
     }
 }
 
@@ -85,12 +96,13 @@ fn setting(environment: Environment, name: &str) -> Option<(String, OsString)> {
     })
 }
 
-/// A URL is a base that gets `/v1/logs`, unless it ends so already. A URL with another path may
-/// instead be a collector's own for logs, so it is tried next.
+/// Returns the URLs to try, in order. A URL is a base that gets `/v1/logs`, unless it ends so
+/// already. A URL with another path may instead be a collector's own for logs, so it is tried next.
 fn parse_urls(text: &str) -> Option<Vec<Uri>> {
     let url: Uri = text.trim().parse().ok()?;
-    let scheme = url.scheme_str().filter(|it| matches!(*it, "http" | "https"))?;
-    let (authority, base) = (url.authority()?, url.path().trim_end_matches('/'));
+    let scheme = url.scheme_str().filter(|scheme| matches!(*scheme, "http" | "https"))?;
+    let authority = url.authority()?;
+    let base = url.path().trim_end_matches('/');
     if base.ends_with(LOGS_PATH) {
         return Some(vec![url]);
     }
@@ -101,7 +113,8 @@ fn parse_urls(text: &str) -> Option<Vec<Uri>> {
 
 fn set_header(headers: &mut HeaderMap, header: &[u8]) -> Result<()> {
     let parse = || {
-        let (name, value) = header.split_at(header.iter().position(|it| b"=:".contains(it))?);
+        let separator = header.iter().position(|byte| b"=:".contains(byte))?;
+        let (name, value) = header.split_at(separator);
         let name = HeaderName::from_bytes(name.trim_ascii()).ok()?;
         Some((name, HeaderValue::from_bytes(value[1..].trim_ascii()).ok()?))
     };
@@ -113,7 +126,10 @@ fn set_header(headers: &mut HeaderMap, header: &[u8]) -> Result<()> {
 
 fn is_loopback(url: &Uri) -> bool {
     let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
-    host.parse().map_or(host.eq_ignore_ascii_case("localhost"), |it: IpAddr| it.is_loopback())
+    match host.parse::<IpAddr>() {
+        Ok(address) => address.is_loopback(),
+        Err(_) => host.eq_ignore_ascii_case("localhost"),
+    }
 }
 
 fn agent(url: &Uri, environment: Environment) -> Result<Agent> {
@@ -128,7 +144,7 @@ fn agent(url: &Uri, environment: Environment) -> Result<Agent> {
     Ok(config.build().new_agent())
 }
 
-/// The time limit of one request. OpenTelemetry gives it in milliseconds, and 0 means none.
+/// Returns the time limit of one request. OpenTelemetry gives it in milliseconds, and 0 means none.
 fn timeout(environment: Environment) -> Result<Option<Duration>> {
     let Some((variable, value)) = setting(environment, "TIMEOUT") else {
         return Ok(Some(DEFAULT_TIMEOUT));
@@ -152,8 +168,10 @@ fn tls(environment: Environment) -> Result<TlsConfig> {
     #[allow(deprecated, reason = "the other provider is a large C library, slow to build")]
     let config = TlsConfig::builder()
         .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    let roots =
-        authorities.map_or(RootCerts::PlatformVerifier, |it| RootCerts::new_with_certs(&it));
+    let roots = match authorities {
+        Some(authorities) => RootCerts::new_with_certs(&authorities),
+        None => RootCerts::PlatformVerifier,
+    };
     Ok(config.root_certs(roots).client_cert(client).build())
 }
 
@@ -180,7 +198,7 @@ fn certificates(pem: &[u8]) -> Result<Vec<Certificate<'static>>> {
             found.push(certificate);
         }
     }
-    ensure!(!found.is_empty(), "it holds no certificate in PEM");
+    ensure!(!found.is_empty(), "the file holds no certificate in PEM");
     Ok(found)
 }
 
@@ -188,7 +206,7 @@ fn certificates(pem: &[u8]) -> Result<Vec<Certificate<'static>>> {
 mod tests {
     use super::*;
 
-    /// Only builds the settings. Nothing is sent.
+    /// Builds a collector's settings from these variables. Nothing is sent.
     fn settings(url: &str, variables: &[(&str, &str)]) -> Result<Collector> {
         Collector::with_environment(url, &[], &|name| {
             let name = name.strip_prefix("OTEL_EXPORTER_OTLP_")?;
@@ -216,7 +234,7 @@ mod tests {
     fn a_bad_variable_is_named() {
         for (variable, words) in [
             (("LOGS_TIMEOUT", "10s"), "OTEL_EXPORTER_OTLP_LOGS_TIMEOUT must be a number"),
-            (("CERTIFICATE", "/dev/null"), "cannot use /dev/null: it holds no certificate"),
+            (("CERTIFICATE", "/dev/null"), "cannot use /dev/null: the file holds no certificate"),
             (("CLIENT_KEY", "/missing"), "OTEL_EXPORTER_OTLP_CLIENT_KEY: cannot use /missing"),
         ] {
             let error = settings("https://otel.example.com", &[variable]).err().unwrap();

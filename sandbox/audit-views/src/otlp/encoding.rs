@@ -1,4 +1,4 @@
-//! The JSON of an OTLP request for logs.
+//! Encodes entries as the JSON of an OTLP request for logs.
 
 use bellglass_audit::SandboxId;
 use serde_json::{Value, json};
@@ -17,6 +17,7 @@ pub fn request<'a>(sandbox: Option<SandboxId>, records: impl Iterator<Item = &'a
     )
 }
 
+/// Returns an entry as an OTLP `LogRecord`.
 pub fn log_record(entry: &Entry) -> Value {
     let Entry { record, kind, description, .. } = entry;
     let (severity, severity_text) = match description.concern {
@@ -33,8 +34,9 @@ pub fn log_record(entry: &Entry) -> Value {
         attribute("log.record.uid", &format!("{sandbox}:{}", record.seq)),
         attribute("log.record.original", &inert::json(entry.line)),
     ];
-    attributes
-        .extend(description.concern.map(|it| attribute("bellglass.audit.concern", it.noun())));
+    if let Some(concern) = description.concern {
+        attributes.push(attribute("bellglass.audit.concern", concern.noun()));
+    }
     json!({
         "timeUnixNano": record.time.0.to_string(),
         "observedTimeUnixNano": record.time.0.to_string(),

@@ -24,15 +24,17 @@ const BATCH_BYTES: usize = 1_000_000;
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
-/// How often a batch is sent again after a transient failure.
+/// How often a batch is sent again after a failure.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
+pub enum RetryPolicy {
+    /// The batch is sent again up to this many times, and only after a transient failure.
     Retries(u32),
-    /// Until the collector answers, even if it cannot be reached for a lasting reason.
+    /// The batch is sent again until the collector answers, even if it cannot be reached for a
+    /// lasting reason.
     Endless,
 }
 
-/// The export failed, and the records from `resume_from` on may not have arrived.
+/// The error when an export has failed, and the records from `resume_from` on may not have arrived.
 #[derive(Debug)]
 pub struct Undelivered {
     pub resume_from: u64,
@@ -48,17 +50,19 @@ impl std::fmt::Display for Undelivered {
     }
 }
 
+/// The counts of the records that a collector has accepted and rejected.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Delivery {
     pub accepted: u64,
     pub rejected: u64,
 }
 
-/// Sends the entries that it visits. After an [`Undelivered`], it has dropped the failed batch.
+/// A [`Visitor`] that sends its entries to a collector. After an [`Undelivered`], it has dropped
+/// the failed batch.
 pub struct Exporter<'a> {
     collector: Collector,
-    patience: Patience,
-    /// Hears of retries, and of what the collector rejects.
+    retry_policy: RetryPolicy,
+    /// This is told of retries, and of what the collector rejects.
     warn: &'a dyn Fn(&str),
     sandbox: Option<SandboxId>,
     /// Each record's number and JSON.
@@ -66,16 +70,17 @@ pub struct Exporter<'a> {
     batch_bytes: usize,
     /// The limit on `batch_bytes`, which shrinks when the collector finds a batch too large.
     most_bytes: usize,
-    /// Earlier records are skipped.
+    /// The number of the first record to send. Earlier records are skipped.
     pub from: u64,
     pub delivery: Delivery,
 }
 
 impl<'a> Exporter<'a> {
-    pub fn new(collector: Collector, patience: Patience, warn: &'a dyn Fn(&str)) -> Self {
+    /// Makes an exporter that sends every record from the first.
+    pub fn new(collector: Collector, retry_policy: RetryPolicy, warn: &'a dyn Fn(&str)) -> Self {
         Self {
             collector,
-            patience,
+            retry_policy,
             warn,
             sandbox: None,
             batch: Vec::new(),
@@ -90,7 +95,7 @@ impl<'a> Exporter<'a> {
     /// request for its size or its data, each half is sent alone, so only a bad record is lost.
     fn send(&mut self, records: &[(u64, String)], total: &mut Receipt) -> Result<()> {
         let body = encoding::request(self.sandbox, records.iter().map(|(_, json)| json.as_str()));
-        let receipt = match self.post_patiently(&body) {
+        let receipt = match self.post_with_retries(&body) {
             Ok(receipt) => receipt,
             Err(Failure { kind: kind @ (FailureKind::TooLarge | FailureKind::BadData), error }) => {
                 if records.len() == 1 {
@@ -119,23 +124,24 @@ impl<'a> Exporter<'a> {
         Ok(())
     }
 
-    fn post_patiently(&mut self, body: &str) -> Result<Receipt, Failure> {
-        let (mut backoff, mut patience) = (FIRST_WAIT, self.patience);
+    fn post_with_retries(&mut self, body: &str) -> Result<Receipt, Failure> {
+        let mut backoff = FIRST_WAIT;
+        let mut retry_policy = self.retry_policy;
         loop {
             let failure = match self.collector.post(body) {
                 Ok(receipt) => return Ok(receipt),
                 Err(failure) => failure,
             };
-            let asked = match (failure.kind, &mut patience) {
-                (FailureKind::Transient(asked), Patience::Retries(left @ 1..)) => {
+            let asked = match (failure.kind, &mut retry_policy) {
+                (FailureKind::Transient(asked), RetryPolicy::Retries(left @ 1..)) => {
                     *left -= 1;
                     asked
                 }
-                (FailureKind::Transient(asked), Patience::Endless) => asked,
-                (FailureKind::Unreachable, Patience::Endless) => None,
+                (FailureKind::Transient(asked), RetryPolicy::Endless) => asked,
+                (FailureKind::Unreachable, RetryPolicy::Endless) => None,
                 _ => return Err(failure),
             };
-            // So that many senders do not all come back at once.
+            // The jitter keeps many senders from all coming back at once.
             let jitter = (RandomState::new().hash_one(()) % 256) as f64 / 1024.0;
             let wait = backoff.mul_f64(1.0 + jitter).max(asked.unwrap_or_default());
             (self.warn)(&format!("{}; trying again in {:.1} s", failure.error, wait.as_secs_f64()));

@@ -20,11 +20,13 @@ pub struct Receipt {
     pub message: String,
 }
 
+/// Why a request failed.
 pub struct Failure {
     pub kind: FailureKind,
     pub error: Error,
 }
 
+/// The kinds of failure, which decide whether a request is repeated, divided or given up.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum FailureKind {
     /// The same request should be made again, after the wait that the collector asked for.
@@ -33,11 +35,13 @@ pub enum FailureKind {
     Unreachable,
     TooLarge,
     BadData,
-    /// Any other answer. The specification forbids repeating the request.
+    /// The collector gave any other answer. The specification forbids repeating the request.
     Refused,
 }
 
 impl Collector {
+    /// Posts a request, and tries the second URL if the first is not found. Only the URL that
+    /// worked is kept.
     pub(super) fn post(&mut self, body: &str) -> Result<Receipt, Failure> {
         let mut index = 0;
         let mut response = self.send(index, body)?;
@@ -84,7 +88,7 @@ impl Collector {
             }
             // Some collectors answer 202 or 204, with no body. A proxy's login page is HTML.
             let is_page =
-                header("content-type").is_some_and(|it| it.to_lowercase().contains("html"));
+                header("content-type").is_some_and(|kind| kind.to_lowercase().contains("html"));
             if !is_page && (reply.is_object() || bytes.trim_ascii().is_empty()) {
                 return Ok(self.receipt(&reply["partialSuccess"]));
             }
