@@ -1,4 +1,4 @@
-//! The one place that tells the public internet's addresses from all others.
+//! Tells the public internet's addresses from all others. No other module knows these ranges.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -6,8 +6,8 @@ use ipnet::IpNet;
 
 const METADATA: &str = "a cloud's metadata service";
 
-/// The first that holds an address counts. A metadata service is a range of its own, so that
-/// listing the range around it does not open it.
+/// The ranges that are not public. The first that holds an address counts. A metadata service is a
+/// range of its own, so that listing the range around it does not open it.
 const RANGES: &[(&str, &str)] = &[
     ("169.254.169.254/32", METADATA),
     ("169.254.170.2/32", METADATA),
@@ -37,25 +37,28 @@ const RANGES: &[(&str, &str)] = &[
     ("8000::/1", "a reserved address"),
 ];
 
-/// An address that is not public, and the widest block that counts as listing it.
-pub struct Special {
+/// The range of an address that is not public. It is the widest block that counts as listing the
+/// address.
+pub struct SpecialRange {
     pub range: IpNet,
+    /// What kind of address it is, in words for a denial.
     pub what: &'static str,
 }
 
-/// `address` must be [`unwrapped`].
-pub fn classify(address: IpAddr) -> Option<Special> {
+/// Returns the special range of an address, or `None` if it is public. `address` must be
+/// [`unwrapped`].
+pub fn classify(address: IpAddr) -> Option<SpecialRange> {
     let parse =
-        |&(range, what): &(&str, _)| Special { range: range.parse().expect("a block"), what };
+        |&(range, what): &(&str, _)| SpecialRange { range: range.parse().expect("a block"), what };
     RANGES.iter().map(parse).find(|special| special.range.contains(&address))
 }
 
-/// The IPv4 address that a packet to this one would end up at, if there is one.
+/// Returns the IPv4 address that a packet to `address` would end up at, or else `address` itself.
 pub fn unwrapped(address: IpAddr) -> IpAddr {
     let IpAddr::V6(v6) = address else { return address };
     let embedded = match v6.segments() {
         [0, 0, 0, 0, 0, 0, 0, 0 | 1] => return address,
-        // Compatible, mapped, translated, NAT64 and 6to4.
+        // These are the compatible, mapped, translated, NAT64 and 6to4 forms.
         [0, 0, 0, 0, 0, 0 | 0xffff, high, low]
         | [0, 0, 0, 0, 0xffff, 0, high, low]
         | [0x64, 0xff9b, 0, 0, 0, 0, high, low]

@@ -1,26 +1,29 @@
-//! The policy's answers, in the order that a connection needs them: may this name be looked up,
-//! this target be dialled, at this address, and with this request?
+//! Makes the policy's decisions, in the order that a connection needs them: may this name be looked
+//! up, this target be dialled, at this address, and with this request?
 
 use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::address::{Special, classify, unwrapped};
+use crate::address::{SpecialRange, classify, unwrapped};
 use crate::pattern::Pattern;
 use crate::ports::Ports;
 use crate::rules::Rule;
 use crate::{Endpoint, Host, Name, Policy, Proxy, Target, path};
 
-/// Starts each denial that one more rule would lift.
+/// These words start each denial that one more rule would lift. An audit log stores a denial only
+/// as text, and `suggest` finds them there, so they are part of the log's format and must not
+/// change.
 pub(crate) const NO_RULE: &str = "no rule allows";
 
 /// How many allowed hosts a denial offers instead.
 const ALTERNATIVES: usize = 6;
 
+/// The longest path, in bytes, that a denial or a suggested rule quotes.
 pub(crate) const LONGEST_QUOTE: usize = 200;
 
-/// Why not, in words for whoever is at work in the guest.
+/// Why the policy refuses something, in words for whoever is at work in the guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Denial(pub String);
 
@@ -32,36 +35,46 @@ impl fmt::Display for Denial {
 
 impl std::error::Error for Denial {}
 
-/// How an allowed connection is to be treated.
+/// How a connection that the policy allows is to be treated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Passage {
-    /// Of the first rule that allows it. `--allow` has none.
+pub struct Verdict {
+    /// The line of the first rule that allows the connection. A rule from `--allow` has none.
     pub line: Option<usize>,
-    /// It must be HTTP or TLS.
+    /// Whether the connection must be HTTP or TLS.
     pub web_only: bool,
-    /// Its TLS is ended at the proxy, so that each request can be read.
+    /// Whether its TLS is ended at the proxy, so that each request can be read.
     pub inspect: bool,
-    /// The policy needs to read each request, so nothing but HTTP may pass within its TLS. Otherwise
-    /// inspection is only the default, which a rule can turn off.
+    /// Whether the policy needs to read each request, so that nothing but HTTP may pass within the
+    /// TLS. Otherwise inspection is only the default, which a rule can turn off.
     pub must_inspect: bool,
-    /// Only some requests are allowed.
-    pub picky: bool,
+    /// Whether only some methods or paths are allowed.
+    pub filters_requests: bool,
+    /// Whether requests are recorded as calls to a model's API.
     pub model_api: bool,
-    /// A secret is bound to it, which its replies must not give away.
+    /// Whether a secret is bound to the target, whose replies must then not give it away.
     pub has_secrets: bool,
 }
 
-impl Passage {
-    /// Whether a connection that was begun as `other` lacks something that this needs.
+impl Verdict {
+    /// Returns whether a connection that was begun as `other` lacks something that this verdict
+    /// needs.
     pub fn asks_more_than(&self, other: &Self) -> bool {
-        let needs = |it: &Self| {
-            [it.web_only, it.inspect, it.must_inspect, it.picky, it.model_api, it.has_secrets]
+        let needs = |verdict: &Self| {
+            [
+                verdict.web_only,
+                verdict.inspect,
+                verdict.must_inspect,
+                verdict.filters_requests,
+                verdict.model_api,
+                verdict.has_secrets,
+            ]
         };
         needs(self).into_iter().zip(needs(other)).any(|(ours, theirs)| ours && !theirs)
     }
 }
 
 impl Policy {
+    /// Decides whether the guest may look up `name`, which it may if any port of it is allowed.
     pub fn check_lookup(&self, name: &Name) -> Result<(), Denial> {
         let host = Host::Name(name.clone());
         if self.denials_for(&host).any(|endpoint| endpoint.ports.is_all()) {
@@ -72,33 +85,36 @@ impl Policy {
         if is_allowed { Ok(()) } else { Err(self.no_rule(name)) }
     }
 
-    pub fn check_target(&self, target: &Target) -> Result<Passage, Denial> {
+    /// Decides whether the guest may connect to `target`, and how that connection is treated.
+    pub fn check_target(&self, target: &Target) -> Result<Verdict, Denial> {
         if self.network.deny.iter().any(|denied| denied.matches(target)) {
             return Err(on_deny_list(target));
         }
         let rules = self.rules_for(target);
         let first = rules.first().ok_or_else(|| self.no_rule(target))?;
-        let picky = rules.iter().all(|rule| rule.is_picky());
+        let filters_requests = rules.iter().all(|rule| rule.filters_requests());
         let transform = self.transform_for(target);
         let has_secrets = self.secret_hosts.matches(target)
-            || transform.is_some_and(|it| it.references().next().is_some());
+            || transform.is_some_and(|transform| transform.references().next().is_some());
         let says_inspect = |choice| rules.iter().any(|rule| rule.inspect == Some(choice));
-        let must_inspect = picky || has_secrets || transform.is_some() || says_inspect(true);
-        Ok(Passage {
+        let must_inspect =
+            filters_requests || has_secrets || transform.is_some() || says_inspect(true);
+        Ok(Verdict {
             line: first.line,
             web_only: must_inspect
                 || Ports::web().contains(target.port)
                 || rules.iter().any(|rule| rule.web_only),
             inspect: must_inspect || !says_inspect(false),
             must_inspect,
-            picky,
+            filters_requests,
             model_api: rules.iter().any(|rule| rule.model_api),
             has_secrets,
         })
     }
 
-    /// For each address that `host` stands for, unless it is pinned. At a lookup there is no port
-    /// yet. `is_own` tells the addresses of the machine that we run on.
+    /// Decides whether `host` may be reached at `address`. It must be asked for each address that
+    /// `host` stands for, unless `host` is pinned. At a lookup there is no port yet. `is_own` tells
+    /// the addresses of the machine that we run on.
     pub fn check_address(
         &self,
         host: &Host,
@@ -118,8 +134,9 @@ impl Policy {
             return Err(on_deny_list(subject));
         }
 
-        let own = || Special { range: plain.into(), what: "this host's own address" };
-        let Some(Special { range, what }) = classify(plain).or_else(|| is_own(plain).then(own))
+        let own = || SpecialRange { range: plain.into(), what: "this host's own address" };
+        let Some(SpecialRange { range, what }) =
+            classify(plain).or_else(|| is_own(plain).then(own))
         else {
             return Ok(());
         };
@@ -139,7 +156,8 @@ impl Policy {
         )))
     }
 
-    /// `path` has no query. Returns the line of the rule that allows the request.
+    /// Decides whether an HTTP request may pass, and returns the line of the rule that allows it.
+    /// `path` must have no query.
     pub fn check_request(
         &self,
         target: &Target,
@@ -162,17 +180,6 @@ impl Policy {
                  Write it without `.` or `..` segments and double encoding"
             )));
         }
-        let or_any = |list: &[String], any: &str| match list {
-            [] => any.to_owned(),
-            list if list.len() > ALTERNATIVES => {
-                format!(
-                    "{} or {} more",
-                    list[..ALTERNATIVES].join(" or "),
-                    list.len() - ALTERNATIVES
-                )
-            }
-            list => list.join(" or "),
-        };
         let allowed = rules.iter().take(ALTERNATIVES).map(|rule| {
             format!(
                 "{} on {}",
@@ -190,24 +197,26 @@ impl Policy {
         )))
     }
 
-    /// The upstream proxy that the way to `target` leads through.
+    /// Returns the upstream proxy that the way to `target` leads through, if there is one.
     pub fn proxy_for(&self, target: &Target) -> Option<&Proxy> {
         let is_direct = target.host.name().is_some_and(|name| self.pins.contains_key(name))
             || self.network.no_proxy.matches(target);
         self.network.proxy.as_ref().filter(|_| !is_direct)
     }
 
-    /// Whether the upstream proxy may be asked for `name` although the host's resolver says that
-    /// there is no such name. Under a wildcard, the guest could choose one whose name server tells
-    /// the host that, and gives the proxy a private address.
+    /// Returns whether the upstream proxy may be asked for `name` although the host's resolver says
+    /// that there is no such name. Under a wildcard, the guest could choose one whose name server
+    /// tells the host that, and gives the proxy a private address.
     pub fn may_leave_to_proxy(&self, name: &Name) -> bool {
         let mut allowed = self.rules.endpoints.for_host(&Host::Name(name.clone()));
-        self.network.proxy_resolves || allowed.any(|it| matches!(it.hosts, Pattern::Exact(_)))
+        self.network.proxy_resolves
+            || allowed.any(|endpoint| matches!(endpoint.hosts, Pattern::Exact(_)))
     }
 
-    /// A sentence that tells the operator what to write so that TLS to `target` passes unread.
+    /// Returns a sentence that tells the operator what to write so that TLS to `target` passes
+    /// unread.
     pub fn how_to_skip_inspection(&self, target: &Target) -> String {
-        if self.check_target(target).is_ok_and(|passage| passage.must_inspect) {
+        if self.check_target(target).is_ok_and(|verdict| verdict.must_inspect) {
             return format!(
                 "The policy needs to read the requests to {target}, for a secret, a header rule, \
                  `methods`, `paths`, `model_api` or `inspect = true`"
@@ -264,6 +273,16 @@ impl Policy {
         Denial(format!(
             "{NO_RULE} {wanted}. {instead}. Retrying will not help: ask the operator to {how}"
         ))
+    }
+}
+
+/// Lists a rule's methods or paths for a denial. An empty list allows all, which `any` puts in
+/// words.
+fn or_any(list: &[String], any: &str) -> String {
+    match list.len() {
+        0 => any.to_owned(),
+        1..=ALTERNATIVES => list.join(" or "),
+        len => format!("{} or {} more", list[..ALTERNATIVES].join(" or "), len - ALTERNATIVES),
     }
 }
 

@@ -1,4 +1,5 @@
-//! Hosts in their one canonical form. What is checked, resolved and dialled is the same value.
+//! Parses hosts into their one canonical form, so that what is checked, resolved and dialled is the
+//! same value.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -14,16 +15,17 @@ use serde::{Deserialize, Serialize};
 pub struct Name(Arc<str>);
 
 impl Name {
+    /// Returns the name as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
-    /// By whole labels, and at any depth.
+    /// Returns whether this name is below `parent`, by whole labels and at any depth.
     pub fn is_below(&self, parent: &Self) -> bool {
         self.0.strip_suffix(parent.as_str()).is_some_and(|rest| rest.ends_with('.'))
     }
 
-    /// The name without its first label.
+    /// Returns the name without its first label.
     pub(crate) fn parent(&self) -> Option<Self> {
         self.0.split_once('.').map(|(_, rest)| Self(rest.into()))
     }
@@ -70,6 +72,7 @@ impl fmt::Display for Name {
     }
 }
 
+/// A host, given by its name or by its address.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Host {
     Name(Name),
@@ -77,6 +80,7 @@ pub enum Host {
 }
 
 impl Host {
+    /// Returns the host's name, unless it is given by its address.
     pub fn name(&self) -> Option<&Name> {
         if let Self::Name(name) = self { Some(name) } else { None }
     }
@@ -86,8 +90,11 @@ impl FromStr for Host {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let bare = text.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(text);
-        bare.parse().map(Self::Address).or_else(|_| text.parse().map(Self::Name))
+        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        match bare.parse() {
+            Ok(address) => Ok(Self::Address(address)),
+            Err(_) => text.parse().map(Self::Name),
+        }
     }
 }
 
@@ -101,7 +108,7 @@ impl fmt::Display for Host {
     }
 }
 
-/// Where a connection is to go.
+/// The host and port that a connection is to go to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Target {
     pub host: Host,
@@ -110,9 +117,9 @@ pub struct Target {
 
 impl Target {
     /// Reads `HOST[:PORT]`, as in a URL or a `Host` header.
-    pub fn parse(authority: &str, usual_port: u16) -> Result<Self> {
+    pub fn parse(authority: &str, default_port: u16) -> Result<Self> {
         let (host, port) = split_port(authority);
-        Ok(Self { host: host.parse()?, port: port.map_or(Ok(usual_port), parse_port)? })
+        Ok(Self { host: host.parse()?, port: port.map_or(Ok(default_port), parse_port)? })
     }
 }
 
@@ -122,7 +129,7 @@ impl fmt::Display for Target {
     }
 }
 
-/// An IPv6 address has a port only if it is in brackets.
+/// Splits `HOST[:PORT]` in two. An IPv6 address has a port only if it is in brackets.
 pub(crate) fn split_port(text: &str) -> (&str, Option<&str>) {
     match text.rsplit_once(':') {
         Some((host, port)) if !host.contains(':') || host.ends_with(']') => (host, Some(port)),
@@ -130,6 +137,7 @@ pub(crate) fn split_port(text: &str) -> (&str, Option<&str>) {
     }
 }
 
+/// Parses a port from 1 to 65535.
 pub(crate) fn parse_port(text: &str) -> Result<u16> {
     let port = text.parse().ok().filter(|port| *port > 0 && !text.starts_with('+'));
     port.with_context(|| format!("{text:?} is not a port from 1 to 65535"))

@@ -1,5 +1,7 @@
-//! A project's policy: what its sandboxes may reach, which secrets they may use, and what their
-//! logs hold. This crate reads it and makes its decisions, and touches no network.
+//! Reads a project's policy and makes its decisions: what its sandboxes may reach, which secrets
+//! they may use, and what their logs hold.
+//!
+//! This crate touches no network. The egress proxy asks a [`Policy`], and acts on its answer.
 //!
 //! `docs/policy.md` describes the file.
 
@@ -7,6 +9,7 @@ mod address;
 mod decision;
 mod endpoints;
 mod file;
+mod hint;
 mod host;
 mod path;
 mod pattern;
@@ -17,13 +20,15 @@ mod size;
 mod suggest;
 mod transform;
 
-pub use self::decision::{Denial, Passage};
+pub use self::decision::{Denial, Verdict};
 pub use self::host::{Host, Name, Target};
 pub use self::pattern::Endpoint;
 pub use self::policy::{Audit, Delivery, Network, Pin, Policy, Proxy, Secret, Source};
 pub use self::size::Size;
 pub use self::suggest::Suggestion;
-pub use self::transform::{Filling, Header, Kept, Keyring, OVERRIDES, Reference, Transform};
+pub use self::transform::{
+    Header, Keyring, OVERRIDES, Reference, SecretTemplate, TenantSecret, Transform,
+};
 
 #[cfg(test)]
 mod tests;

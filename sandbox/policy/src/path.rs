@@ -1,6 +1,7 @@
-//! Path rules. A path that a server might read as another is never compared with one.
+//! Matches a request's path against the `paths` of a rule. A path that a server might read as
+//! another is never compared with a rule.
 
-/// `*` stands for any text, slashes included.
+/// Returns whether `path` matches `pattern`, in which `*` stands for any text, slashes included.
 pub fn matches(pattern: &str, path: &str) -> bool {
     let mut parts = pattern.split('*');
     let Some(mut rest) = parts.next().and_then(|start| path.strip_prefix(start)) else {
@@ -14,7 +15,7 @@ pub fn matches(pattern: &str, path: &str) -> bool {
     rest.ends_with(end)
 }
 
-/// Whether every server would take `path` to be below each of its own prefixes.
+/// Returns whether every server would take `path` to be below each of its own prefixes.
 pub fn is_plain(path: &str) -> bool {
     let mut decoded = path.to_ascii_lowercase();
     // Some servers decode twice.

@@ -1,4 +1,4 @@
-//! Sets of hosts and ports, as a policy writes them.
+//! Parses and matches sets of hosts and ports, as a policy writes them.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -12,17 +12,19 @@ use crate::host::split_port;
 use crate::ports::{Ports, parse_range};
 use crate::{Host, Name, Target};
 
+/// A set of hosts.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Pattern {
     Exact(Name),
-    /// `*.NAME`, which leaves out the name itself.
+    /// Every name below this one, written `*.NAME`. It leaves out the name itself.
     Below(Name),
-    /// `*`, which leaves out bare addresses.
+    /// Every name, written `*`. It leaves out bare addresses.
     AnyName,
     Block(IpNet),
 }
 
 impl Pattern {
+    /// Returns whether `host` is in the set.
     pub fn matches(&self, host: &Host) -> bool {
         match (self, host) {
             (Self::Exact(ours), Host::Name(name)) => name == ours,
@@ -33,7 +35,7 @@ impl Pattern {
         }
     }
 
-    /// The pattern that matches `host` and no other.
+    /// Returns the pattern that matches `host` and no other.
     pub fn only(host: &Host) -> Self {
         match host {
             Host::Name(name) => Self::Exact(name.clone()),
@@ -41,7 +43,7 @@ impl Pattern {
         }
     }
 
-    /// The narrowest other pattern that matches all that this one does.
+    /// Returns the narrowest other pattern that matches all that this one does.
     pub fn next_wider(&self) -> Option<Self> {
         match self {
             Self::Exact(name) | Self::Below(name) => {
@@ -105,7 +107,8 @@ impl fmt::Display for Pattern {
     }
 }
 
-/// `HOSTS[:PORTS]`. Without ports, where it stands decides which are meant.
+/// A set of hosts with their ports, written `HOSTS[:PORTS]`. If it has no ports, the list that it
+/// stands in decides which are meant.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     pub(crate) hosts: Pattern,
@@ -113,11 +116,13 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// Returns whether a target's host and port are both in the set.
     pub fn matches(&self, Target { host, port }: &Target) -> bool {
         self.hosts.matches(host) && self.ports.contains(*port)
     }
 
-    pub(crate) fn or_on(mut self, ports: &Ports) -> Self {
+    /// Gives the endpoint `ports` if it has none of its own.
+    pub(crate) fn with_default_ports(mut self, ports: &Ports) -> Self {
         if self.ports.is_empty() {
             self.ports = ports.clone();
         }
@@ -133,7 +138,8 @@ impl FromStr for Endpoint {
         // Only the host is quoted, since the rest of a URL may hold a credential.
         if let Some((_, rest)) = text.split_once("://") {
             let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
-            bail!("it is a URL; write {:?}", authority.rsplit('@').next().unwrap_or_default());
+            let host = authority.rsplit('@').next().unwrap_or_default();
+            bail!("a host is wanted, not a URL; write {host:?}");
         }
         let (hosts, ports) = split_port(text);
         let ports = ports.map(parse_range).transpose()?;

@@ -1,4 +1,4 @@
-//! Sets of TCP ports.
+//! Parses and matches sets of TCP ports, for the rules and endpoints of a policy.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 
 use crate::host::parse_port;
 
+/// A range of ports, with both of its ends.
 pub type PortRange = RangeInclusive<u16>;
 
 const ALL: PortRange = 1..=u16::MAX;
@@ -16,11 +17,12 @@ const ALL: PortRange = 1..=u16::MAX;
 /// set, so a long one would multiply.
 const MAX_SHOWN: usize = 16;
 
-/// Sorted ranges that neither overlap nor touch. Clones share them.
+/// A set of ports, as sorted ranges that neither overlap nor touch. Clones share them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Ports(Arc<[PortRange]>);
 
 impl Ports {
+    /// Makes a set from ranges in any order, which may overlap.
     pub fn new(ranges: impl IntoIterator<Item = PortRange>) -> Self {
         let mut ranges = Vec::from_iter(ranges);
         ranges.sort_by_key(|range| *range.start());
@@ -36,36 +38,42 @@ impl Ports {
         Self(merged.into())
     }
 
+    /// Returns the set of every port.
     pub fn all() -> Self {
         Self::new([ALL])
     }
 
+    /// Returns the ports of HTTP and HTTPS.
     pub fn web() -> Self {
         Self::new([80..=80, 443..=443])
     }
 
+    /// Returns the port of HTTPS alone.
     pub fn https() -> Self {
         Self::new([443..=443])
     }
 
+    /// Returns whether the set has no port.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// Returns whether the set has every port.
     pub fn is_all(&self) -> bool {
         *self.0 == [ALL]
     }
 
+    /// Returns whether `port` is in the set.
     pub fn contains(&self, port: u16) -> bool {
         self.has_range(&(port..=port))
     }
 
-    /// Whether every port of `other` is in this set.
+    /// Returns whether every port of `other` is in this set.
     pub fn covers(&self, other: &Self) -> bool {
         other.0.iter().all(|range| self.has_range(range))
     }
 
-    /// The text of each range, if the set's own text leaves some out.
+    /// Returns the text of each range, if the set's own text leaves some out.
     pub fn in_full_if_long(&self) -> Option<Vec<String>> {
         (self.0.len() > MAX_SHOWN).then(|| self.0.iter().map(range_text).collect())
     }

@@ -1,4 +1,4 @@
-//! Numbers of bytes, as people write them.
+//! Parses and prints numbers of bytes as people write them, in a policy and on the command line.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 
 const UNITS: [(&str, u32); 5] = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10), ("B", 0)];
 
+/// A number of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Size(pub u64);
 
-/// `64M`, `64 MB` and `64mib` are all 64 × 2²⁰. A bare number could be meant as bytes or as MiB,
-/// which `--memory` takes, and is refused.
+/// Parses a size with its unit. `64M`, `64 MB` and `64mib` are all 64 × 2²⁰. A bare number could be
+/// meant as bytes or as MiB, which `--memory` takes, and is refused.
 impl FromStr for Size {
     type Err = Error;
 
@@ -49,12 +50,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sizes_need_a_unit_in_any_spelling() {
+    fn a_unit_is_read_in_any_spelling() {
         for text in ["1.5M", "1.5 MB", "1.5mib", "1536k", "1572864B"] {
             assert_eq!(text.parse::<Size>().unwrap().to_string(), "1.5 MiB", "{text}");
         }
+    }
+
+    #[test]
+    fn a_size_needs_a_unit_and_a_number_above_zero() {
         for text in ["", "64", "M", "0G", "-1G", "1X", "1e3M", "1.2.3M", "99999999999T", "1,5G"] {
-            assert!(text.parse::<Size>().is_err(), "{text}");
+            let error = text.parse::<Size>().unwrap_err().to_string();
+            assert!(error.starts_with("give a size above 0"), "{text}: {error}");
         }
     }
 }

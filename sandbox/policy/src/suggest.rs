@@ -11,20 +11,22 @@ use bellglass_audit::{Event, Text};
 use crate::decision::{LONGEST_QUOTE, NO_RULE};
 use crate::{Host, Target, file, path};
 
-/// Of each kind. More than this is not a program at work but a flood.
+/// The most entries of each kind. More than this is not a program at work but a flood.
 const MAX_ENTRIES: usize = 200;
 
-/// Each entry with how often it was denied.
+/// The rules that would have allowed what a log shows as denied, each with how often it was denied.
 #[derive(Default)]
 pub struct Suggestion {
-    /// A name that was only looked up has no port.
+    /// The denied hosts. A name that was only looked up has no port.
     hosts: BTreeMap<(Host, Option<u16>), u64>,
     requests: BTreeMap<(Target, String, String), u64>,
+    /// The reasons of the denials that no rule can be written for.
     others: BTreeMap<String, u64>,
     left_out: u64,
 }
 
 impl Suggestion {
+    /// Counts an event if it is a denial.
     pub fn add(&mut self, event: &Event) {
         let (Event::Lookup { denied: Some(reason), .. }
         | Event::Connection { denied: Some(reason), .. }
@@ -32,6 +34,7 @@ impl Suggestion {
         else {
             return;
         };
+        // The log has the reason only as text, so its first words must tell the kind of denial.
         let wants_rule = reason.0.starts_with(NO_RULE.as_bytes());
         // A denied request ends its connection, whose record then gives the same reason.
         match event {
@@ -39,17 +42,20 @@ impl Suggestion {
             Event::Request { .. } if !wants_rule => return,
             _ => {}
         }
-        let counted = wants_rule.then(|| self.add_rule(event));
-        let counted = counted.flatten().unwrap_or_else(|| {
+        let as_rule = if wants_rule { self.add_rule(event) } else { None };
+        let counted = as_rule.unwrap_or_else(|| {
             count(&mut self.others, format!("{:.300}", reason.0.escape_ascii().to_string()))
         });
         self.left_out += u64::from(!counted);
     }
 
+    /// Returns whether no denial has been counted.
     pub fn is_empty(&self) -> bool {
         self.hosts.is_empty() && self.requests.is_empty() && self.others.is_empty()
     }
 
+    /// Counts a denial as a rule, and returns whether there was room for it. Returns `None` if its
+    /// words cannot safely be written as a rule.
     fn add_rule(&mut self, event: &Event) -> Option<bool> {
         let host = |text: &Text| text.lossy().parse::<Host>().ok();
         match event {
@@ -59,8 +65,8 @@ impl Suggestion {
                 Some(count(&mut self.hosts, (host, Some(*port))))
             }
             Event::Request { host: name, port, method, path, .. } => {
-                let (method, path) = (method.lossy().into_owned(), path.lossy());
-                let path = path.split('?').next()?.to_owned();
+                let method = method.lossy().into_owned();
+                let path = path.lossy().split('?').next()?.to_owned();
                 let is_literal = file::method(&method).is_ok_and(|read| read == method)
                     && path.len() <= LONGEST_QUOTE
                     && path::is_plain(&path)
@@ -73,6 +79,7 @@ impl Suggestion {
     }
 }
 
+/// Counts `key` once more, and returns `false` if it is new and there is no room.
 fn count<K: Ord>(counts: &mut BTreeMap<K, u64>, key: K) -> bool {
     let has_room = counts.len() < MAX_ENTRIES || counts.contains_key(&key);
     if has_room {
@@ -85,7 +92,7 @@ fn times(count: u64) -> String {
     if count == 1 { "once".to_owned() } else { format!("{count} times") }
 }
 
-/// TOML, which can be a policy of its own or be added to one.
+/// Writes the suggestion as TOML, which can be a policy of its own or be added to one.
 impl fmt::Display for Suggestion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(

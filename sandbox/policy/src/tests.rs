@@ -1,3 +1,5 @@
+//! Tests of reading policies, and of their decisions and suggestions.
+
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -45,10 +47,17 @@ fn allows(policy: &Policy, text: &str) -> bool {
     Target::parse(text, 443).is_ok_and(|target| policy.check_target(&target).is_ok())
 }
 
-/// Addresses are only ever values here.
+/// Asks the policy about an address. The address is only a value here, and is never dialled.
 fn may_resolve_to(policy: &Policy, address: &str) -> bool {
     let host = "a.example.com".parse().unwrap();
     policy.check_address(&host, Some(443), address.parse().unwrap(), |_| false).is_ok()
+}
+
+/// Asserts that the policy denied something, with a reason that has `words` in it.
+#[track_caller]
+fn assert_denied<T: std::fmt::Debug>(decision: Result<T, Denial>, words: &str) {
+    let Denial(reason) = decision.unwrap_err();
+    assert!(reason.contains(words), "{reason}");
 }
 
 #[test]
@@ -57,8 +66,9 @@ fn no_policy_and_an_empty_one_deny_everything() {
     let empty = ["", "allow = []", "[[allow]]\nhosts = []", "[groups]\na = ['example.com']"];
     let empty = empty.map(|text| parse(text).unwrap());
     for policy in [Policy::default(), Policy::allowing(Vec::new())].iter().chain(&empty) {
-        assert!(policy.check_lookup(&"example.com".parse().unwrap()).is_err());
-        assert!(!allows(policy, "example.com") && !allows(policy, "203.0.113.1"));
+        assert_denied(policy.check_lookup(&"example.com".parse().unwrap()), "no network access");
+        assert_denied(policy.check_target(&target("example.com")), "no network access");
+        assert_denied(policy.check_target(&target("203.0.113.1")), "no network access");
     }
 }
 
@@ -72,21 +82,29 @@ fn a_file_that_is_missing_or_broken_gives_no_policy_at_all() {
         ("/dev/zero", "limit of 256 KiB"),
     ] {
         let error = read(path).unwrap_err();
-        assert!(error.contains(path) && error.contains(why), "{error}");
+        assert!(error.contains(path), "{error}");
+        assert!(error.contains(why), "{error}");
     }
 }
 
+fn manual(page: &str) -> String {
+    std::fs::read_to_string(format!("../../docs/{page}.md")).unwrap()
+}
+
 #[test]
-fn the_manual_has_every_key_and_its_examples_are_valid() {
-    let pages = ["policy", "secrets", "audit"]
-        .map(|page| std::fs::read_to_string(format!("../../docs/{page}.md")).unwrap());
-    let [manual, secrets, audit] = pages.each_ref();
-    let examples = [manual, secrets].map(|page| page.split("```toml\n").skip(1));
-    let examples = Vec::from_iter(examples.into_iter().flatten());
+fn the_manuals_examples_are_valid() {
+    let pages = ["policy", "secrets"].map(manual);
+    let examples = Vec::from_iter(pages.iter().flat_map(|page| page.split("```toml\n").skip(1)));
     assert!(!examples.is_empty());
     for example in examples {
         parse(example.split_once("```").unwrap().0).unwrap();
     }
+}
+
+#[test]
+fn the_manual_has_every_key() {
+    let pages = ["policy", "secrets", "audit"].map(manual);
+    let [manual, secrets, audit] = pages.each_ref();
     for (table, manual) in [
         ("", manual),
         ("[[allow]]", manual),
@@ -97,10 +115,9 @@ fn the_manual_has_every_key_and_its_examples_are_valid() {
     ] {
         let error = parse(&format!("{table}\nqqq = 1")).unwrap_err().to_string();
         for key in error.split_once("there are: ").unwrap().1.split(", ") {
-            assert!(
-                [format!("`{key}`"), format!("[{key}")].iter().any(|it| manual.contains(it)),
-                "{key}"
-            );
+            let is_listed =
+                manual.contains(&format!("`{key}`")) || manual.contains(&format!("[{key}"));
+            assert!(is_listed, "{key}");
         }
     }
 }
@@ -137,6 +154,10 @@ fn names_match_by_whole_labels_in_one_form() {
     ] {
         assert!(!allows(&policy, name), "{name:?}");
     }
+}
+
+#[test]
+fn a_wildcard_matches_no_address_in_any_spelling() {
     let any = parse("allow = '*'").unwrap();
     assert!(allows(&any, "example.org"));
     for number in [
@@ -169,34 +190,46 @@ fn an_address_that_is_not_public_must_be_listed_however_it_is_wrapped() {
         let listing = parse(&format!("network.private = ['{address}']")).unwrap();
         assert!(may_resolve_to(&listing, address), "{address}");
     }
+}
+
+#[test]
+fn a_listed_block_opens_only_its_own_addresses_and_ports() {
     let ranges = parse("allow = '10.1.0.0/16:443'\nnetwork.private = ['169.254.0.0/16']").unwrap();
-    assert!(may_resolve_to(&ranges, "10.1.2.3") && may_resolve_to(&ranges, "169.254.1.1"));
-    assert!(!may_resolve_to(&ranges, "10.2.0.1") && !may_resolve_to(&ranges, "169.254.169.254"));
+    assert!(may_resolve_to(&ranges, "10.1.2.3"));
+    assert!(may_resolve_to(&ranges, "169.254.1.1"));
+    assert!(!may_resolve_to(&ranges, "10.2.0.1"));
+    assert!(!may_resolve_to(&ranges, "169.254.169.254"));
     assert!(!may_resolve_to(&parse("allow = '10.1.0.0/16:22'").unwrap(), "10.1.2.3"));
+}
+
+#[test]
+fn the_hosts_own_address_is_not_public() {
+    let wide = parse("allow = ['*', '0.0.0.0/0', '::/0']").unwrap();
 
     let address: IpAddr = "203.0.113.7".parse().unwrap();
     let denial = wide.check_address(&Host::Address(address), Some(443), address, |_| true);
-    assert!(denial.unwrap_err().0.contains("this host's own"));
+    assert_denied(denial, "this host's own");
 }
 
 #[test]
 fn the_deny_list_holds_by_name_by_address_and_by_what_a_name_resolves_to() {
     let text = "allow = ['*', '0.0.0.0/0']\nnetwork.deny = ['*.example.org', '203.0.113.0/24', 'example.com:80']";
     let policy = parse(text).unwrap();
-    assert!(allows(&policy, "example.com") && allows(&policy, "198.51.100.1"));
-    assert!(
-        ["a.example.org", "203.0.113.9", "example.com:80"].iter().all(|it| !allows(&policy, it))
-    );
-    assert!(policy.check_lookup(&"a.example.org".parse().unwrap()).is_err());
-    assert!(policy.check_lookup(&"example.com".parse().unwrap()).is_ok());
-    assert!(
-        !may_resolve_to(&policy, "::ffff:203.0.113.9") && may_resolve_to(&policy, "198.51.100.1")
-    );
+    assert!(allows(&policy, "example.com"));
+    assert!(allows(&policy, "198.51.100.1"));
+    for denied in ["a.example.org", "203.0.113.9", "example.com:80"] {
+        assert_denied(policy.check_target(&target(denied)), "deny list");
+    }
+    assert_denied(policy.check_lookup(&"a.example.org".parse().unwrap()), "deny list");
+    assert_eq!(policy.check_lookup(&"example.com".parse().unwrap()), Ok(()));
+    assert!(!may_resolve_to(&policy, "::ffff:203.0.113.9"));
+    assert!(may_resolve_to(&policy, "198.51.100.1"));
 }
 
 #[test]
-fn requests_must_fit_a_rule_and_have_one_reading() {
-    let (policy, api) = (parse(SAMPLE).unwrap(), target("api.example.com:8080"));
+fn a_request_must_fit_a_rule() {
+    let policy = parse(SAMPLE).unwrap();
+    let api = target("api.example.com:8080");
     assert!(policy.check_target(&api).unwrap().must_inspect);
     assert!(!policy.check_target(&target("index.example.com")).unwrap().must_inspect);
     for path in ["/health", "/v1/a/b/items", "/v1/@scope%2fname/items", "/v1/a..b/items"] {
@@ -208,6 +241,12 @@ fn requests_must_fit_a_rule_and_have_one_reading() {
         let denial = policy.check_request(&api, method, path).unwrap_err().0;
         assert!(denial.contains("GET or POST on /v1/*/items or /health"), "{denial}");
     }
+}
+
+#[test]
+fn a_path_that_a_server_could_read_as_another_is_denied() {
+    let policy = parse(SAMPLE).unwrap();
+    let api = target("api.example.com:8080");
     for step in [
         "..",
         "%2e%2E",
@@ -220,7 +259,8 @@ fn requests_must_fit_a_rule_and_have_one_reading() {
         "%c0%ae",
         "%00",
     ] {
-        assert!(policy.check_request(&api, "GET", &format!("/v1/{step}/items")).is_err(), "{step}");
+        let decision = policy.check_request(&api, "GET", &format!("/v1/{step}/items"));
+        assert_denied(decision, "could read this path as another");
     }
 }
 
@@ -229,14 +269,19 @@ fn narrowing_never_widens() {
     let narrowed = |text: &str| parse(SAMPLE).unwrap().narrowed_to(vec![text.parse().unwrap()]);
     let policy = narrowed("db.example.com").unwrap();
     assert!(allows(&policy, "db.example.com:5432"));
-    assert!(!allows(&policy, "db.example.com:443") && !allows(&policy, "index.example.com"));
-    assert!(policy.check_lookup(&"index.example.com".parse().unwrap()).is_err());
+    assert!(!allows(&policy, "db.example.com:443"));
+    assert!(!allows(&policy, "index.example.com"));
+    assert_denied(policy.check_lookup(&"index.example.com".parse().unwrap()), "no rule allows");
     let api = narrowed("api.example.com:443").unwrap();
-    assert!(api.check_request(&target("api.example.com"), "PUT", "/health").is_err());
+    assert_denied(
+        api.check_request(&target("api.example.com"), "PUT", "/health"),
+        "no rule allows PUT",
+    );
     for wider in
         ["example.org", "*.example.com", "*", "index.example.com:22", "api.example.com:8000-9000"]
     {
-        assert!(narrowed(wider).is_err(), "{wider}");
+        let error = narrowed(wider).unwrap_err().to_string();
+        assert!(error.contains("can only be narrowed"), "{wider}: {error}");
     }
 }
 
@@ -292,26 +337,29 @@ fn a_mistake_is_refused_with_its_line_and_a_fix() {
     ] {
         assert!(SAMPLE.contains(from), "{from}");
         let error = format!("{:#}", parse(&SAMPLE.replacen(from, to, 1)).unwrap_err());
-        assert!(
-            error.starts_with(&format!("line {line}: ")) && error.contains(fix),
-            "{to}: {error}"
-        );
+        assert!(error.starts_with(&format!("line {line}: ")), "{to}: {error}");
+        assert!(error.contains(fix), "{to}: {error}");
         assert!(!error.contains("hunter2"), "{error}");
     }
 }
 
 #[test]
-fn nesting_and_groups_cannot_blow_up() {
-    assert!(parse(&format!("allow = {}", "[".repeat(100_000))).is_err());
+fn deep_nesting_is_refused() {
+    let error = parse(&format!("allow = {}", "[".repeat(100_000))).unwrap_err().to_string();
+    assert!(error.starts_with("line 1: "), "{error}");
+}
+
+#[test]
+fn groups_that_double_are_refused() {
     let doubling = (0..60).map(|n| format!("g{} = ['@g{n}', '@g{n}']\n", n + 1));
     let text = format!("[groups]\ng0 = 'example.com'\n{}", String::from_iter(doubling));
     assert!(parse(&text).unwrap_err().to_string().contains("more than 10000"));
 }
 
-/// Whether `text` is inspected, must be, and takes only HTTP or TLS.
+/// Returns whether the target `text` is inspected, must be, and takes only HTTP or TLS.
 fn inspection(policy: &Policy, text: &str) -> [bool; 3] {
-    let passage = policy.check_target(&target(text)).unwrap();
-    [passage.inspect, passage.must_inspect, passage.web_only]
+    let verdict = policy.check_target(&target(text)).unwrap();
+    [verdict.inspect, verdict.must_inspect, verdict.web_only]
 }
 
 #[test]
@@ -341,7 +389,7 @@ fn tls_is_inspected_unless_a_rule_says_not_to_and_nothing_needs_it() {
 fn the_advice_on_skipping_inspection_works_when_it_is_pasted() {
     let pinned = target("index.example.com");
     let advice = |policy: Policy| policy.how_to_skip_inspection(&pinned);
-    let allowed = ["index.example.com", "db.example.com:5432"].map(|it| it.parse().unwrap());
+    let allowed = ["index.example.com", "db.example.com:5432"].map(|text| text.parse().unwrap());
     let for_option = advice(Policy::allowing(allowed.into()));
     let for_list = advice(parse("allow = ['*.example.com:*']").unwrap());
     let for_tables = advice(parse(SAMPLE).unwrap());
@@ -400,32 +448,47 @@ fn the_summary_holds_no_credential() {
         Some(&b"me:hunter2"[..])
     );
     let summary = policy.summary().to_string();
-    assert!(summary.contains("proxy.example.com:3128") && !summary.contains("hunter"), "{summary}");
+    assert!(summary.contains("proxy.example.com:3128"), "{summary}");
+    assert!(!summary.contains("hunter"), "{summary}");
 }
 
 fn denied_request(policy: &Policy, method: &str, path: &str) -> Event {
     let denial = policy.check_request(&target("api.example.com"), method, path).unwrap_err();
-    let (host, method, path) = ("api.example.com".into(), method.into(), path.into());
-    Event::Request { connection: 1, host, port: 443, method, path, denied: Some(denial.0.into()) }
+    Event::Request {
+        connection: 1,
+        host: "api.example.com".into(),
+        port: 443,
+        method: method.into(),
+        path: path.into(),
+        denied: Some(denial.0.into()),
+    }
 }
 
 fn denied_lookup(name: &[u8]) -> Event {
     let denial = Policy::default().check_lookup(&"example.org".parse().unwrap()).unwrap_err();
-    let (name, denied) = (name.into(), Some(denial.0.into()));
-    Event::Lookup { name, record_type: "A".into(), addresses: Vec::new(), denied, error: None }
+    Event::Lookup {
+        name: name.into(),
+        record_type: "A".into(),
+        addresses: Vec::new(),
+        denied: Some(denial.0.into()),
+        error: None,
+    }
 }
 
 #[test]
 fn a_suggestion_allows_what_was_denied_and_no_more() {
-    let (before, mut suggestion) = (parse(SAMPLE).unwrap(), Suggestion::default());
+    let before = parse(SAMPLE).unwrap();
+    let mut suggestion = Suggestion::default();
     suggestion.add(&denied_lookup(b"example.org"));
     suggestion.add(&denied_request(&before, "PUT", "/v2/x"));
     suggestion.add(&denied_request(&before, "PUT", "/*"));
     suggestion.add(&denied_request(&before, "PUTT", "/v2/y"));
     let after = parse(&format!("{SAMPLE}{suggestion}")).unwrap();
-    assert!(allows(&after, "example.org") && !allows(&after, "www.example.org"));
+    assert!(allows(&after, "example.org"));
+    assert!(!allows(&after, "www.example.org"));
     let put = |path| after.check_request(&target("api.example.com"), "PUT", path).is_ok();
-    assert!(put("/v2/x") && !put("/v2/y"));
+    assert!(put("/v2/x"));
+    assert!(!put("/v2/y"));
 }
 
 proptest! {
@@ -435,7 +498,8 @@ proptest! {
     fn the_name_that_is_checked_is_the_name_that_is_resolved(text in "[aA0x.\\-_\0 /@\\[\\]:%]{0,8}(\\.example\\.com\\.?)?") {
         if let Ok(name) = text.parse::<Name>() {
             prop_assert!(name.as_str().eq_ignore_ascii_case(text.strip_suffix('.').unwrap_or(&text)));
-            prop_assert!(name.as_str().bytes().all(|it| it.is_ascii_lowercase() || b"0-_.".contains(&it)));
+            let is_canonical = |byte: u8| byte.is_ascii_lowercase() || b"0-_.".contains(&byte);
+            prop_assert!(name.as_str().bytes().all(is_canonical));
             prop_assert_eq!(name.as_str().parse::<Name>().unwrap(), name);
         }
     }
@@ -445,7 +509,7 @@ proptest! {
         rules in prop::collection::vec(r"(\*|(\*\.)?([ab]\.){0,2}test|192\.0\.2\.(0/24|0/31|1|2)):[1-3]-[3-5]", 0..4),
         asked in r"(([ab]\.){0,3}test|192\.0\.[23]\.[12]|\[::ffff:192\.0\.2\.1\]):[1-6]",
     ) {
-        let endpoints = Vec::from_iter(rules.iter().map(|it| it.parse::<Endpoint>().unwrap()));
+        let endpoints = Vec::from_iter(rules.iter().map(|rule| rule.parse::<Endpoint>().unwrap()));
         let expected = endpoints.iter().any(|endpoint| endpoint.matches(&target(&asked)));
         prop_assert_eq!(allows(&Policy::allowing(endpoints), &asked), expected);
     }
@@ -465,8 +529,9 @@ proptest! {
         suggestion.add(&denied_lookup(text.as_bytes()));
         suggestion.add(&denied_request(&parse(SAMPLE).unwrap(), "PUT", &format!("/{text}")));
         let policy = parse(&suggestion.to_string()).unwrap();
-        prop_assert!(!allows(&policy, "example.org") && !suggestion.to_string().contains('\x1b'));
-        prop_assert!(policy.check_request(&target("api.example.com"), "PUT", "/zzz").is_err());
+        prop_assert!(!allows(&policy, "example.org"));
+        prop_assert!(!suggestion.to_string().contains('\x1b'));
+        assert_denied(policy.check_request(&target("api.example.com"), "PUT", "/zzz"), "no rule allows");
     }
 
     #[test]

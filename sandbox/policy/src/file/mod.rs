@@ -1,4 +1,5 @@
-//! Reads a policy's file. Whatever is wrong or would have no effect is an error with its line.
+//! Reads a policy's TOML file. Anything that is wrong, or would have no effect, is an error that
+//! names its line.
 
 mod audit;
 mod network;
@@ -15,18 +16,19 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use toml::de::DeTable;
 
-pub(crate) use self::value::closest;
-use self::value::{Lines, Table, Value, at_most, flag, hint, nonempty_list};
+use self::value::{Lines, Table, Value, at_most, flag, nonempty_list};
+use crate::hint::hint;
 use crate::ports::{Ports, parse_range};
 use crate::rules::{Rule, Rules};
 use crate::{Endpoint, Policy, Size};
 
 const MAX_FILE: u64 = 256 << 10;
 
-/// In all rules together, and in any other list, with groups written out.
+/// The most endpoints in all rules together, and in any other list, with groups written out.
 const MAX_ENDPOINTS: usize = 10_000;
 
-/// In all lists together. Without it, a small file could name a large group very many times.
+/// The most endpoints in all lists together. Without this limit, a small file could name a large
+/// group very many times.
 const MAX_ENDPOINTS_IN_FILE: usize = 100_000;
 
 const MAX_SECRETS: usize = 1000;
@@ -35,7 +37,7 @@ const METHODS: [&str; 8] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OP
 
 /// What every part of the file is read against.
 struct Scope<'a> {
-    /// Relative paths start here.
+    /// The folder at which relative paths start.
     folder: &'a Path,
     groups: BTreeMap<String, Vec<Endpoint>>,
     /// How many endpoints all lists have had so far.
@@ -45,18 +47,25 @@ struct Scope<'a> {
 }
 
 impl Policy {
+    /// Reads the policy in the file at `path`.
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {
             let mut bytes = Vec::new();
             File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
-            ensure!(bytes.len() as u64 <= MAX_FILE, "it is over the limit of {}", Size(MAX_FILE));
+            ensure!(
+                bytes.len() as u64 <= MAX_FILE,
+                "the file is over the limit of {}",
+                Size(MAX_FILE)
+            );
             let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-            Self::parse(&text.context("it is not UTF-8; save it as that")?, &path::absolute(path)?)
+            let text = text.context("the file is not UTF-8; save it as that")?;
+            Self::parse(&text, &path::absolute(path)?)
         };
         read().with_context(|| format!("the policy {}", path.display()))
     }
 
-    /// `path` is where the text is from.
+    /// Parses a policy. `path` is where the text is from, and relative paths in it start at that
+    /// file's folder.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
         let lines = Lines::of(text);
@@ -83,44 +92,53 @@ impl Policy {
             scope.groups.insert(group.key().to_ascii_lowercase(), members);
         }
         let mut policy = Self { file: Some(path.to_owned()), ..Self::default() };
-        let (mut rules, mut count) = (Vec::new(), 0);
+        let mut rules = Vec::new();
+        let mut count = 0;
         for item in allow.iter().flat_map(Value::items) {
             let (rule, endpoints) = scope.rule(item)?;
             count += endpoints.len();
-            item.blame(within_limit(count))?;
+            item.locate(within_limit(count))?;
             rules.push((rule, endpoints));
         }
         let first_line = rules.first().and_then(|(rule, _)| text.lines().nth(rule.line? - 1));
         let are_tables = first_line.is_some_and(|line| line.trim_start().starts_with("[["));
         policy.rules = Arc::new(Rules::new(rules, are_tables));
         policy.pins = Arc::new(network::pins(pins, &policy)?);
-        policy.network =
-            network.map(|it| network::network(it, &scope)).transpose()?.unwrap_or_default();
+        if let Some(table) = network {
+            policy.network = network::network(table, &scope)?;
+        }
         let declared = entries(secrets)?;
         at_most(secrets, declared.len(), MAX_SECRETS, "secrets")?;
-        let secrets = declared.into_iter().map(|it| secrets::secret(it, &scope, &policy));
+        let secrets = declared.into_iter().map(|entry| secrets::secret(entry, &scope, &policy));
         policy.secrets = secrets.collect::<Result<_>>()?;
         let secret_hosts = policy.secrets.iter().flat_map(|secret| secret.hosts.iter().cloned());
         policy.secret_hosts = Arc::new(secret_hosts.collect());
-        policy.redact = redact.map(secrets::patterns).transpose()?.unwrap_or_default();
-        policy.audit = audit.map(audit::audit).transpose()?.unwrap_or_default();
+        if let Some(table) = redact {
+            policy.redact = secrets::patterns(table)?;
+        }
+        if let Some(table) = audit {
+            policy.audit = audit::audit(table)?;
+        }
         Ok(policy)
     }
 }
 
-/// For the mistakes that TOML's own words do not explain.
+/// Returns advice to append to a syntax error, for the mistakes that TOML's own words do not
+/// explain.
 fn likely_cause(text: &str, line: usize, problem: &str) -> String {
     let line = text.lines().nth(line - 1).unwrap_or_default();
-    let is_lookalike = |it: &char| "‘’“”".contains(*it) || (it.is_whitespace() && !it.is_ascii());
+    let is_lookalike =
+        |found: &char| "‘’“”".contains(*found) || (found.is_whitespace() && !found.is_ascii());
     if let Some(lookalike) = line.chars().find(is_lookalike) {
         format!(
-            "; it has U+{:04X}, so retype it with plain spaces and quotes",
+            "; the line has U+{:04X}, so retype it with plain spaces and quotes",
             u32::from(lookalike)
         )
     } else if line.starts_with("```") {
         "; leave out the Markdown fence".to_owned()
-    } else if ["boolean", "float", "integer"].iter().any(|it| problem.contains(it)) {
-        // A bare word is taken for whatever starts with its first letter.
+    } else if ["boolean", "float", "integer"].iter().any(|kind| problem.contains(kind)) {
+        // A bare word is taken for whatever starts with its first letter. The parser's errors have
+        // no kind to match on, and only this advice depends on their words.
         "; text goes in quotes".to_owned()
     } else {
         String::new()
@@ -128,7 +146,10 @@ fn likely_cause(text: &str, line: usize, problem: &str) -> String {
 }
 
 fn entries(table: Option<Value>) -> Result<Vec<Value>> {
-    table.map_or(Ok(Vec::new()), |table| Ok(table.table()?.entries()))
+    match table {
+        Some(table) => Ok(table.table()?.entries()),
+        None => Ok(Vec::new()),
+    }
 }
 
 fn within_limit(endpoints: usize) -> Result<()> {
@@ -137,7 +158,7 @@ fn within_limit(endpoints: usize) -> Result<()> {
 }
 
 impl Scope<'_> {
-    /// A table, or a host alone.
+    /// Reads one item of `allow`, which is a table or a host alone.
     fn rule(&self, item: Value) -> Result<(Rule, Vec<Endpoint>)> {
         let line = Some(item.line());
         if !item.is_table() {
@@ -152,7 +173,7 @@ impl Scope<'_> {
         let ports = nonempty_list(ports, parse_range)?;
         let ports = if ports.is_empty() { self.web_ports.clone() } else { Ports::new(ports) };
         let endpoints = self.endpoints_on(hosts, &ports)?;
-        let choice = inspect.map(|it| it.boolean()).transpose()?;
+        let choice = inspect.map(|value| value.boolean()).transpose()?;
         let rule = Rule {
             line,
             ports,
@@ -162,15 +183,16 @@ impl Scope<'_> {
             model_api: flag(model_api)?,
             web_only: flag(web_only)?,
         };
-        let reads_requests = rule.inspect == Some(true) || rule.is_picky();
+        let reads_requests = rule.inspect == Some(true) || rule.filters_requests();
         for switch in [inspect, web_only].into_iter().flatten() {
-            let problem = "it cannot be false beside `inspect`, `methods`, `paths` or `model_api`";
+            let problem =
+                "this key cannot be false beside `inspect`, `methods`, `paths` or `model_api`";
             ensure!(switch.boolean()? || !reads_requests, switch.error(problem));
         }
         Ok((rule, endpoints))
     }
 
-    /// Hosts, and groups as `@NAME`.
+    /// Reads a list of hosts, in which `@NAME` stands for a group.
     fn endpoints(&self, list: Option<Value>) -> Result<Vec<Endpoint>> {
         let mut endpoints = Vec::new();
         for item in list.iter().flat_map(Value::items) {
@@ -182,10 +204,10 @@ impl Scope<'_> {
                         format!("no group {name:?} comes before; {}", hint(name, &known))
                     };
                     let group = self.groups.get(&name.to_ascii_lowercase());
-                    endpoints.extend_from_slice(item.blame(group.with_context(unknown))?);
+                    endpoints.extend_from_slice(item.locate(group.with_context(unknown))?);
                 }
             }
-            item.blame(within_limit(endpoints.len()))?;
+            item.locate(within_limit(endpoints.len()))?;
             ensure!(
                 self.endpoints_in_file.get() + endpoints.len() <= MAX_ENDPOINTS_IN_FILE,
                 item.error(format!(
@@ -198,7 +220,11 @@ impl Scope<'_> {
     }
 
     fn endpoints_on(&self, list: Option<Value>, ports: &Ports) -> Result<Vec<Endpoint>> {
-        Ok(self.endpoints(list)?.into_iter().map(|endpoint| endpoint.or_on(ports)).collect())
+        Ok(self
+            .endpoints(list)?
+            .into_iter()
+            .map(|endpoint| endpoint.with_default_ports(ports))
+            .collect())
     }
 
     fn path(&self, text: &str) -> Result<PathBuf> {
@@ -212,14 +238,15 @@ impl Scope<'_> {
     }
 }
 
-/// WebDAV and others have methods of their own, so only a near miss is taken for a mistake.
+/// Reads an HTTP method. WebDAV and others have methods of their own, so only a near miss is taken
+/// for a mistake.
 pub(crate) fn method(text: &str) -> Result<String> {
     let method = text.to_ascii_uppercase();
-    let is_slip = METHODS.iter().any(|known| strsim::osa_distance(&method, known) == 1);
+    let is_typo = METHODS.iter().any(|known| strsim::osa_distance(&method, known) == 1);
     let is_word =
-        !method.is_empty() && method.bytes().all(|it| it.is_ascii_alphabetic() || it == b'-');
+        !method.is_empty() && method.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
     ensure!(
-        is_word && !is_slip && method != "CONNECT",
+        is_word && !is_typo && method != "CONNECT",
         "{text:?} is not a method that can be allowed; {}",
         hint(text, &METHODS)
     );

@@ -1,4 +1,4 @@
-//! `[network]` and `[pins]`.
+//! Reads the `[network]` and `[pins]` tables of a policy's file.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -18,9 +18,10 @@ use crate::{Endpoint, Host, Name, Network, Pin, Policy, Proxy, Target};
 
 const MAX_PINS: usize = 10_000;
 
-/// For one name. A connection may be dialling all of them at once.
+/// The most addresses for one name. A connection may be dialling all of them at once.
 const MAX_PINNED_ADDRESSES: usize = 64;
 
+/// Reads the `[network]` table.
 pub fn network(table: Value, scope: &Scope) -> Result<Network> {
     let keys = ["deny", "private", "resolvers", "proxy", "proxy_resolves", "no_proxy", "ca_files"];
     let [deny, private, resolvers, proxy, proxy_resolves, no_proxy, ca_files] =
@@ -46,6 +47,8 @@ pub fn network(table: Value, scope: &Scope) -> Result<Network> {
     })
 }
 
+/// Reads the `[pins]` table. `policy` must have its rules already, since only an allowed name may
+/// be pinned.
 pub fn pins(table: Option<Value>, policy: &Policy) -> Result<BTreeMap<Name, Vec<Pin>>> {
     let mut pins = BTreeMap::new();
     let entries = entries(table)?;
@@ -53,14 +56,14 @@ pub fn pins(table: Option<Value>, policy: &Policy) -> Result<BTreeMap<Name, Vec<
     for entry in entries {
         at_most(Some(entry), entry.items().len(), MAX_PINNED_ADDRESSES, "addresses")?;
         ensure!(!entry.is_table(), entry.error("a name with dots must be in quotes"));
-        let name: Name = entry.blame(entry.key().parse())?;
+        let name: Name = entry.locate(entry.key().parse())?;
         let endpoint = Endpoint { hosts: Pattern::Exact(name.clone()), ports: Ports::default() };
         ensure!(
             policy.has_rule_for(&endpoint),
-            entry.error("no rule allows it; add it to `allow`")
+            entry.error("no rule allows this name; add it to `allow`")
         );
         let is_new = pins.insert(name, nonempty_list(Some(entry), pin)?).is_none();
-        ensure!(is_new, entry.error("it is given twice"));
+        ensure!(is_new, entry.error("the name is given twice"));
     }
     Ok(pins)
 }
@@ -84,7 +87,8 @@ fn private_block(text: &str) -> Result<IpNet> {
     Ok(block)
 }
 
-/// A URL, or `$VARIABLE` for one. No error quotes it, since it may hold a password.
+/// Reads a proxy's URL, or `$VARIABLE` for one. No error quotes the URL, since it may hold a
+/// password.
 fn upstream_proxy(text: &str) -> Result<Proxy> {
     let url = match text.strip_prefix('$') {
         Some(name) => {
@@ -95,8 +99,10 @@ fn upstream_proxy(text: &str) -> Result<Proxy> {
     let (scheme, rest) = url.trim().split_once("://").unwrap_or(("http", url.trim()));
     ensure!(scheme.eq_ignore_ascii_case("http"), "only an http:// proxy is supported");
     let rest = rest.trim_end_matches('/');
-    let (credentials, authority) =
-        rest.rsplit_once('@').map_or((None, rest), |(a, b)| (Some(a), b));
+    let (credentials, authority) = match rest.rsplit_once('@') {
+        Some((credentials, authority)) => (Some(credentials), authority),
+        None => (None, rest),
+    };
     let target = Target::parse(authority, 80).ok();
     Ok(Proxy {
         target: target.context("write it as http://[USER:PASSWORD@]HOST:PORT")?,

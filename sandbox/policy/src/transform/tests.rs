@@ -1,7 +1,10 @@
+//! Tests of a tenant's header rules.
+
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
+use crate::{Policy, Target};
 
 fn with(rules: &[(&str, &[(&str, &str)])]) -> Result<Policy> {
     let all = rules.iter().map(|(hosts, headers)| Transform::new(hosts, headers.iter().copied()));
@@ -30,16 +33,16 @@ fn the_closest_transform_alone_applies_and_allows_nothing() {
         ("b.example.com:22", None, false),
         ("bare.example.com", None, false),
     ] {
-        let found = policy.transform_for(&target(host)).map(|it| &*it.headers["x"].value.end);
-        let passage = policy.check_target(&target(host)).unwrap();
+        let transform = policy.transform_for(&target(host));
+        let found = transform.map(|transform| &*transform.headers["x"].value.end);
+        let verdict = policy.check_target(&target(host)).unwrap();
         assert_eq!(found, text, "{host}");
-        assert_eq!(
-            (passage.must_inspect, passage.has_secrets),
-            (text.is_some(), has_secrets),
-            "{host}"
-        );
+        assert_eq!(verdict.must_inspect, text.is_some(), "{host}");
+        assert_eq!(verdict.has_secrets, has_secrets, "{host}");
     }
-    assert!(policy.inspects() && policy.check_target(&target("example.org")).is_err());
+    assert!(policy.inspects());
+    let denial = policy.check_target(&target("example.org")).unwrap_err();
+    assert!(denial.0.starts_with("no rule allows"), "{denial}");
     assert_eq!(Vec::from_iter(policy.references()), [&Reference::new("key")]);
     assert!(!policy.summary().to_string().contains("exact"));
 }
@@ -60,11 +63,19 @@ fn a_bad_transform_is_refused_without_its_value() {
         ("a.example.com", "A", &many, "at most 4"),
     ] {
         let error = format!("{:#}", with(&[(hosts, &[(name, value)])]).unwrap_err());
-        assert!(error.contains(words) && !error.contains("hush"), "{error}");
+        assert!(error.contains(words), "{error}");
+        assert!(!error.contains("hush"), "{error}");
     }
+}
+
+#[test]
+fn two_transforms_for_the_same_hosts_are_refused() {
     let twice = with(&[("a.example.com", &[]), ("A.example.com:443", &[])]);
     assert!(twice.unwrap_err().to_string().contains("twice"));
+}
 
+#[test]
+fn too_many_secrets_or_headers_are_refused() {
     for (count, words) in [(17, "16 secrets"), (33, "32 headers")] {
         let all = Vec::from_iter((0..count).map(|n| Reference::new(&format!("n{n}"))));
         let texts = Vec::from_iter(all.iter().map(Reference::placeholder));
@@ -80,13 +91,13 @@ proptest! {
     })]
 
     #[test]
-    fn a_filling_loses_nothing_and_leaves_no_placeholder_in_its_text(
+    fn a_template_loses_nothing_and_leaves_no_placeholder_in_its_text(
         text in r"(\$\{e2b\.secrets\.[a-z]\}|\$\{e2b\.secrets\.|[${}aé ]){0,6}",
     ) {
-        if let Ok(Filling { secrets, end }) = Filling::parse(&text) {
+        if let Ok(SecretTemplate { secrets, end }) = SecretTemplate::parse(&text) {
             let mut texts = secrets.iter().map(|(before, _)| before).chain([&end]);
-            prop_assert!(!texts.any(|it| it.contains(Reference::START)));
-            let parts = secrets.iter().map(|(before, it)| before.clone() + &it.placeholder());
+            prop_assert!(!texts.any(|text| text.contains(Reference::START)));
+            let parts = secrets.iter().map(|(before, secret)| before.clone() + &secret.placeholder());
             prop_assert_eq!(String::from_iter(parts) + &end, text);
         }
     }
