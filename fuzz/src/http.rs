@@ -117,7 +117,7 @@ fn run(bytes: &[u8]) {
         assert!(!is_scrubbed || !contains(&to_guest, CANARY), "the guest got the value");
     }
     assert!(is_bound || placeholder.is_none_or(|it| !contains(&to_server, it)), "it leaked");
-    check_requests(&to_server, &target, passage.picky, is_upgraded);
+    check_requests(&to_server, &target, passage.filters_requests, is_upgraded);
 }
 
 /// Says each text after a pause, closes, and gives all that it heard.

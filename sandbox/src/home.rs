@@ -100,7 +100,7 @@ impl Home {
     pub fn audit_logs(&self) -> Result<Store> {
         let store = Store::open(&self.root.join("audit"), &self.audit_key())?;
         let store = store.with_bookmarks(self.daemon().join("otlp"));
-        Ok(if self.is_lasting { store.lasting() } else { store })
+        Ok(if self.is_lasting { store.for_daemon() } else { store })
     }
 
     /// Where that store has one log, for a reader that must not end any.

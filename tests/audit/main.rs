@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::process::{Command, Output};
 
 use bellglass_sandbox::Home;
-use bellglass_sandbox::audit::{EndReason, Log, SandboxId, Store, Terms};
+use bellglass_sandbox::audit::{EndReason, Log, LogLimits, SandboxId, Store};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -43,7 +43,7 @@ impl Host {
     }
 
     fn begin(&self) -> Log {
-        self.store.create(SandboxId::random().unwrap(), Terms::default(), None).unwrap()
+        self.store.create(SandboxId::random().unwrap(), LogLimits::default(), None).unwrap()
     }
 
     fn path(&self, name: &str) -> PathBuf {

@@ -5,13 +5,13 @@ use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::Stdio;
 
-use bellglass_sandbox::audit::{EndReason, Log, SandboxId, Terms};
+use bellglass_sandbox::audit::{EndReason, Log, LogLimits, SandboxId};
 use serde_json::Value;
 
 use crate::{Host, logs};
 
 fn begin(host: &Host) -> Log {
-    let terms = Terms { max_bytes: 4096, ..Terms::default() };
+    let terms = LogLimits { max_bytes: 4096, ..LogLimits::default() };
     host.store.create(SandboxId::random().unwrap(), terms, None).unwrap()
 }
 

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
 use bellglass_sandbox::Home;
-use bellglass_sandbox::audit::{EndReason, Event, SandboxId, Terms};
+use bellglass_sandbox::audit::{EndReason, Event, LogLimits, SandboxId};
 use serde_json::{Value, json};
 
 use crate::logs::{self, HOSTILE, ended, started};
@@ -160,7 +160,7 @@ fn the_json_listing_escapes_what_a_terminal_would_act_on() {
     let host = Host::new();
     let home = host.path("home\u{9b}\u{202e}");
     let store = Home::open(&home).unwrap().audit_logs().unwrap();
-    let log = store.create(SandboxId::random().unwrap(), Terms::default(), None).unwrap();
+    let log = store.create(SandboxId::random().unwrap(), LogLimits::default(), None).unwrap();
     let ran = Ran::from(host.command("ls --json").env("BELLGLASS_HOME", home).output().unwrap());
     assert_inert(&ran.stdout);
     let listed: Value = serde_json::from_str(&ran.stdout).unwrap();

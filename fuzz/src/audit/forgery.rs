@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
-use bellglass_audit::{EndReason, Event, PublicKey, Store, Stream, Terms, Verdict, verify};
+use bellglass_audit::{EndReason, Event, LogLimits, PublicKey, Store, Stream, Verdict, verify};
 use bellglass_sandbox::internals::Digest;
 use memchr::memmem;
 
@@ -15,7 +15,7 @@ const HASH_FIELD: &str = ",\"hash\":\"";
 static GENUINE: LazyLock<(Vec<u8>, PublicKey)> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
     let store = Store::open(&folder.path().join("logs"), &folder.path().join("key")).unwrap();
-    let log = store.create("0".repeat(24).parse().unwrap(), Terms::default(), None).unwrap();
+    let log = store.create("0".repeat(24).parse().unwrap(), LogLimits::default(), None).unwrap();
     let output = |data: &[u8]| Event::Output {
         command: 1,
         stream: Stream::Stdout,

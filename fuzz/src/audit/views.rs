@@ -24,7 +24,7 @@ pub fn run(bytes: &[u8], as_page: bool) {
         let _ = html::write(&mut source, &check, &mut shown);
         assert!(!contains(&shown, "<forged"), "a record's markup reached the page");
     } else {
-        let _ = terminal::everything(&mut source, &check, &Filter::default(), &mut shown);
+        let _ = terminal::full_report(&mut source, &check, &Filter::default(), &mut shown);
         let _ = source.read(&mut |entry: &Entry| {
             assert!(ocsf::event(entry).is_object());
             Ok(())

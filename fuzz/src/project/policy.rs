@@ -26,10 +26,11 @@ pub fn file(texts: &[&str]) {
     let request = policy.check_request(&target, method, path);
     if let Ok(passage) = policy.check_target(&target) {
         assert!(target.host.name().is_none_or(|name| policy.check_lookup(name).is_ok()));
-        assert!(passage.picky || request.is_ok());
+        assert!(passage.filters_requests || request.is_ok());
         assert!(passage.inspect || !passage.must_inspect);
         assert!(
-            passage.must_inspect || !(passage.picky || passage.has_secrets || passage.model_api)
+            passage.must_inspect
+                || !(passage.filters_requests || passage.has_secrets || passage.model_api)
         );
         policy.proxy_for(&target);
     }

@@ -4,7 +4,7 @@ use std::future::pending;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
-use bellglass_policy::{Host, Passage, Policy, Target};
+use bellglass_policy::{Host, Policy, Target, Verdict};
 use tokio::sync::watch;
 
 use crate::dns;
@@ -13,7 +13,7 @@ use crate::gate::Stop;
 pub struct Permit {
     pub target: Target,
     pub addresses: Vec<IpAddr>,
-    pub passage: Passage,
+    pub passage: Verdict,
     /// What its TLS hello calls the far end, which may have been dialled by its address.
     pub alias: OnceLock<Host>,
 }

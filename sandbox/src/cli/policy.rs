@@ -120,7 +120,7 @@ impl Question {
                 "Its TLS passes unread, so the server may be asked for other sites.",
             ),
             (
-                passage.picky && request.is_none(),
+                passage.filters_requests && request.is_none(),
                 "Only some requests are allowed; give a URL to check one.",
             ),
             (passage.model_api, "Its calls are recorded as a model's."),

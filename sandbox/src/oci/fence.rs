@@ -26,7 +26,7 @@ impl Fence {
             uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
         let target = Target { host, port };
         ensure!(
-            !policy.check_target(&target)?.picky,
+            !policy.check_target(&target)?.filters_requests,
             "the policy allows only some methods or paths at {target}, and a pull needs the whole host"
         );
         ensure!(

@@ -11,7 +11,7 @@ use anyhow::{Error, Result, ensure};
 use bellglass_audit::{Access, Event as Entry, Log, Text, Timestamp, hex};
 use bellglass_policy::Audit;
 use bellglass_protocol::{
-    Activity, Batch, Event, Exit, Fate, JournalControl, JournalRequest, Request,
+    Activity, Batch, Event, Exit, JournalControl, JournalRequest, ProgramOutcome, Request,
 };
 use tokio::sync::{Mutex, Notify, OwnedMutexGuard, watch};
 use tokio::time::{sleep, timeout};
@@ -226,11 +226,11 @@ fn entry(activity: Activity) -> Entry {
                 argv_cut,
             }
         }
-        Activity::Ended { at, program, fate, duration } => {
-            let (status, signal, replaced_by) = match fate {
-                Fate::Exited(Exit::Signal(signal)) => (None, Some(signal), None),
-                Fate::Exited(exit) => (Some(exit.status()), None, None),
-                Fate::ReplacedBy(next) => (None, None, Some(next)),
+        Activity::Ended { at, program, outcome, duration } => {
+            let (status, signal, replaced_by) = match outcome {
+                ProgramOutcome::Exited(Exit::Signal(signal)) => (None, Some(signal), None),
+                ProgramOutcome::Exited(exit) => (Some(exit.status()), None, None),
+                ProgramOutcome::ReplacedBy(next) => (None, None, Some(next)),
             };
             let duration_us = duration.map(|it| it.as_micros().try_into().unwrap_or(u64::MAX));
             Entry::ProgramEnded {

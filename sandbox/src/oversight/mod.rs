@@ -86,7 +86,7 @@ impl Heritage {
     /// already. It verifies the log, and so blocks.
     pub fn reopen_log(&self, home: &Home, policy: &Policy) -> Result<Option<Log>> {
         let Ancestor { sandbox, seq, hash } = self.ancestor.clone();
-        home.audit_logs()?.resume(sandbox, &Position { seq, hash }, policy.audit.terms)
+        home.audit_logs()?.resume(sandbox, &Position { seq, hash }, policy.audit.limits)
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
-use bellglass_audit::{Birth, EndReason, Event, Log, Refused, SandboxId};
+use bellglass_audit::{EndReason, Event, Log, Refused, SandboxId, StartKind};
 use bellglass_egress::{Egress, Options};
 use bellglass_protocol::Request;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -281,24 +281,24 @@ impl Duty {
 
 fn open_log(home: &Home, setting: &Setting, origin: Origin) -> Result<Log> {
     let Setting { traits, ref policy, jailed } = *setting;
-    let (store, terms) = (home.audit_logs()?, policy.audit.terms);
+    let (store, terms) = (home.audit_logs()?, policy.audit.limits);
     let (id, birth, heritage, copy) = match origin {
         Origin::Template { cold, copy } => {
             let copy = copy.map(|path| {
                 open_copy(path)
                     .with_context(|| format!("cannot write the audit log to {}", path.display()))
             });
-            let birth = if cold { Birth::Booted } else { Birth::Restored };
+            let birth = if cold { StartKind::Booted } else { StartKind::Restored };
             (SandboxId::random()?, birth, None, copy.transpose()?)
         }
-        Origin::Fork { id, heritage, .. } => (id, Birth::Forked, Some(heritage), None),
+        Origin::Fork { id, heritage, .. } => (id, StartKind::Forked, Some(heritage), None),
         Origin::Orphan(remains) => return Ok(remains.log.clone()),
         Origin::Pause(_, Some(log)) => {
             log.write(Event::Resumed { policy: policy.summary() }).inspect_err(|_| log.detach())?;
             return Ok(log.clone());
         }
         Origin::Pause(heritage, None) => {
-            (SandboxId::random()?, Birth::Resumed, Some(heritage), None)
+            (SandboxId::random()?, StartKind::Resumed, Some(heritage), None)
         }
     };
     let log = store.create(id, terms, copy)?;

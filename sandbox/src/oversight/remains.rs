@@ -48,7 +48,7 @@ impl Remains {
         bindings: Bindings,
     ) -> Result<Self> {
         let log =
-            store.take_over(id, policy.audit.terms)?.context("its log is closed or damaged")?;
+            store.take_over(id, policy.audit.limits)?.context("its log is closed or damaged")?;
         let gather = || {
             let past = Recollection::read(store.read(id)?)?;
             log.write_all(past.cut_off_commands())?;

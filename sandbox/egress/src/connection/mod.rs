@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use bellglass_audit::{Event, Text};
-use bellglass_policy::{Host, Passage, Policy, Proxy, Target};
+use bellglass_policy::{Host, Policy, Proxy, Target, Verdict};
 use tokio::time::Instant;
 
 use crate::gate::{Gate, Stop};
@@ -23,7 +23,7 @@ pub struct Connection {
     /// The number of its `net.dial` record.
     pub id: u64,
     pub target: Target,
-    pub passage: Passage,
+    pub passage: Verdict,
     /// Set where the far end is this proxy, and not yet the target.
     pub plain_proxy: Option<Proxy>,
 }

@@ -141,7 +141,7 @@ fn check_form<B>(connection: &Connection, request: &Request<B>) -> Result<(), De
     }
     // Many servers take an underscore for a dash.
     let overrides = |name: &&HeaderName| OVERRIDES.contains(&&*name.as_str().replace('_', "-"));
-    match headers.keys().filter(|_| connection.passage.picky).find(overrides) {
+    match headers.keys().filter(|_| connection.passage.filters_requests).find(overrides) {
         Some(name) => {
             deny(format!("{target} has method or path rules, so leave out the {name} header"))
         }

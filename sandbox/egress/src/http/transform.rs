@@ -18,7 +18,7 @@ pub async fn replace(
     let mut due = Vec::new();
     for (name, header) in &transform.headers {
         let sent = || headers.get_all(name).iter().map(HeaderValue::as_bytes);
-        if header.cue.as_ref().is_none_or(|cue| sent().eq([cue.as_bytes()])) {
+        if header.required_value.as_ref().is_none_or(|cue| sent().eq([cue.as_bytes()])) {
             due.push((name, header));
         }
         headers.remove(name);

@@ -84,7 +84,7 @@ impl Rig {
         let policy = Arc::new(Policy::parse(&text, &file("policy.toml")).unwrap());
 
         let store = Store::open(&file("logs"), &file("log.key")).unwrap();
-        let log = store.create(SandboxId::random().unwrap(), policy.audit.terms, None).unwrap();
+        let log = store.create(SandboxId::random().unwrap(), policy.audit.limits, None).unwrap();
         let authority_key = file("authority.key");
         let options =
             Options { policy, log: log.clone(), authority_key, bytes_per_second, bindings };

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use bellglass_policy::{Kept, Keyring, Policy, Transform};
+use bellglass_policy::{Keyring, Policy, TenantSecret, Transform};
 use serde_json::json;
 
 use crate::lock;
@@ -22,7 +22,9 @@ impl Tenant {
         let value = Arc::new(Mutex::new(Some(CANARY.to_owned())));
         let (mut whole, shared) = (Policy::clone(&rig.egress.policy()), value.clone());
         whole.keyring = Keyring::new(move |_| {
-            Ok(lock(&shared).clone().map(|it| Kept { name: "mine".into(), value: it.into() }))
+            Ok(lock(&shared)
+                .clone()
+                .map(|it| TenantSecret { name: "mine".into(), value: it.into() }))
         });
         Self { rig, whole, value }
     }

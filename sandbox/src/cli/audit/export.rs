@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use bellglass_audit::{Report, Verdict, inert_json};
-use bellglass_audit_views::otlp::{Collector, Delivery, Exporter, Patience};
+use bellglass_audit_views::otlp::{Collector, Delivery, Exporter, RetryPolicy};
 use bellglass_audit_views::{Check, Entry, Source, html, ocsf};
 
 use super::destination::Destination;
@@ -98,8 +98,8 @@ impl Sending {
     }
 
     fn send(&self, collector: Collector, source: &mut Source) -> Result<u8> {
-        let patience = Patience::Retries(self.retries.unwrap_or(RETRIES));
-        let mut exporter = Exporter::new(collector, patience, &warn);
+        let retry_policy = RetryPolicy::Retries(self.retries.unwrap_or(RETRIES));
+        let mut exporter = Exporter::new(collector, retry_policy, &warn);
         exporter.from = self.from.unwrap_or(0);
         let read = if self.follow { Source::follow } else { Source::read };
         let status = conclude(read(source, &mut exporter)?);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bellglass_audit::Observer;
-use bellglass_audit_views::terminal::{self, Spelling};
+use bellglass_audit_views::terminal::{self, LineFormat};
 use bellglass_audit_views::{Filter, Moment};
 use clap::ValueEnum;
 
@@ -70,7 +70,7 @@ pub fn show(arguments: Arguments) -> Result<u8> {
     });
     let programs = arguments.program.into_iter().collect();
     let filter = Filter { types, by, grep, programs, since, until, denied };
-    let spelling = if arguments.json { Spelling::Json } else { Spelling::Words };
+    let spelling = if arguments.json { LineFormat::Json } else { LineFormat::Words };
     let mut source = open(arguments.log.as_deref())?;
     let out = &mut BufWriter::with_capacity(1 << 16, io::stdout().lock());
     let flaws = if arguments.follow {
@@ -81,7 +81,7 @@ pub fn show(arguments: Arguments) -> Result<u8> {
         terminal::tree(&mut source, &filter, out)?
     } else {
         let check = source.check(arguments.key.load()?.as_ref())?;
-        terminal::everything(&mut source, &check, &filter, out)?
+        terminal::full_report(&mut source, &check, &filter, out)?
     };
     out.flush()?;
     Ok(conclude(flaws))

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use std::{fs, mem};
 
 use anyhow::{Context, Result};
-use bellglass_audit::{SandboxId, Terms};
+use bellglass_audit::{LogLimits, SandboxId};
 use tokio::task::spawn_blocking;
 
 use super::{DISCARD_SUFFIX_LEN, Fleet, Past, SEAT, announce, memory_of};
@@ -211,7 +211,7 @@ impl Fleet {
             // The daemon died between a pause's folder and its record, or soon after a resume.
             if self.folder_of(&sandbox).try_exists()? {
                 let log =
-                    spawn_blocking(move || store.take_over(log, Terms::unbounded())).await??;
+                    spawn_blocking(move || store.take_over(log, LogLimits::unbounded())).await??;
                 return Ok(log.map_or(Ok(()), |log| log.pause())?);
             }
             spawn_blocking(move || store.end_if_abandoned(log)).await?

@@ -1,7 +1,7 @@
 //! The values of projects' secrets, which are encrypted in the database.
 
 use anyhow::{Context, Error, Result};
-use bellglass_policy::{Kept, Keyring};
+use bellglass_policy::{Keyring, TenantSecret};
 
 use crate::serve::database::Database;
 use crate::serve::problem::Problem;
@@ -17,7 +17,7 @@ pub fn of(home: &Home, database: &Database, project: &str) -> Keyring {
             };
             let value = sealing::unseal(&home, &owner(&project, &id), &sealed);
             let value = value.with_context(|| format!("cannot decrypt the secret {id}"))?;
-            anyhow::Ok(Some(Kept { name, value }))
+            anyhow::Ok(Some(TenantSecret { name, value }))
         };
         find().map_err(|error| Error::msg(Problem::internal(&error).message().to_owned()))
     })

@@ -26,10 +26,10 @@ impl LogSettings {
             file_threshold: audit.file_threshold,
             hash_limit: audit.hash_limit,
             output_cap: audit.output_cap,
-            max_bytes: audit.terms.max_bytes,
-            bytes_per_second: audit.terms.bytes_per_second,
-            keep_days: audit.terms.keep_days,
-            sync: audit.terms.sync,
+            max_bytes: audit.limits.max_bytes,
+            bytes_per_second: audit.limits.bytes_per_second,
+            keep_days: audit.limits.keep_days,
+            sync: audit.limits.sync,
         }
     }
 
@@ -38,9 +38,9 @@ impl LogSettings {
         audit.file_threshold = self.file_threshold;
         audit.hash_limit = self.hash_limit;
         audit.output_cap = self.output_cap;
-        audit.terms.max_bytes = self.max_bytes;
-        audit.terms.bytes_per_second = self.bytes_per_second;
-        audit.terms.keep_days = self.keep_days;
-        audit.terms.sync = self.sync;
+        audit.limits.max_bytes = self.max_bytes;
+        audit.limits.bytes_per_second = self.bytes_per_second;
+        audit.limits.keep_days = self.keep_days;
+        audit.limits.sync = self.sync;
     }
 }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use bellglass_policy::{Filling, Reference, Transform};
+use bellglass_policy::{Reference, SecretTemplate, Transform};
 use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -83,7 +83,7 @@ impl Narrowing {
 }
 
 fn has_random_placeholder(text: &str) -> bool {
-    Filling::parse(text).is_ok_and(|filling| filling.references().any(Reference::is_random))
+    SecretTemplate::parse(text).is_ok_and(|filling| filling.references().any(Reference::is_random))
 }
 
 fn policy_of(fleet: &Fleet, project: &Project) -> Result<Policy> {
@@ -137,7 +137,7 @@ pub fn split_secrets(
     });
     let secrets = Vec::from_iter(secrets.map(|(variable, _)| variable));
     for (variable, text) in env.iter().filter(|(_, text)| text.contains(Reference::START)) {
-        let filling = Filling::parse(text);
+        let filling = SecretTemplate::parse(text);
         let filling = filling.map_err(|error| Problem::invalid(format!("{variable}: {error}")))?;
         // One that was deleted under a rule stops only the requests that need it.
         let named = policy.references();

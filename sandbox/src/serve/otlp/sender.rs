@@ -10,7 +10,7 @@ use std::{fs, mem};
 
 use anyhow::{Context, Result};
 use bellglass_audit::{LogFile, SandboxId};
-use bellglass_audit_views::otlp::{Collector, Delivery, Exporter, Patience};
+use bellglass_audit_views::otlp::{Collector, Delivery, Exporter, RetryPolicy};
 use bellglass_audit_views::{Phase, Tail, Visitor};
 
 use super::bookmark::{self, Bookmark};
@@ -59,7 +59,7 @@ impl Sender {
     /// Logs take turns, a step each, so a busy one cannot keep the rest from being sent.
     pub fn run(mut self, collector: Collector, inbox: &Receiver<Order>) {
         let mut exporter =
-            Exporter::new(collector, Patience::Endless, &|words| complain(None, words));
+            Exporter::new(collector, RetryPolicy::Endless, &|words| complain(None, words));
         self.follow_all();
         for followed in self.logs.values_mut() {
             followed.owed = mem::take(&mut followed.bookmark.gaps).into();
