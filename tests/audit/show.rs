@@ -150,7 +150,9 @@ fn a_long_log_is_shown_in_bounded_memory_with_every_program() {
     assert!(peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 48 << 10, "{peak}");
 
     let count = |words| tree.iter().filter(|line| line.contains(words)).count();
-    assert_eq!(count("─ #"), 69_998);
+    assert_eq!(count("[exited 0"), 69_998);
+    // The program that is running at each of the three cuts is shown in both parts.
+    assert_eq!(count("─ #"), 69_998 + 3);
     assert_eq!([count("(next part"), count("#1 make  [no end in this part]")], [3, 3]);
     assert_eq!(count("#1 make  [exited 3"), 1);
 }
