@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use bellglass_sandbox::BOOT_ARGS;
+use bellglass_machine::vm::BOOT_ARGS;
 use clap::{Args, Parser, Subcommand, value_parser};
 
 use crate::host::Placement;

@@ -7,10 +7,11 @@ use std::time::Duration;
 use std::{env, io, mem};
 
 use anyhow::{Context, Result, bail, ensure};
-use bellglass_sandbox::child::die_with_parent;
-use bellglass_sandbox::host::{EmulatedHost, Emulator, INSIDE, Kvm, probe};
-use bellglass_sandbox::protocol::{Exec, Exit, Stream};
-use bellglass_sandbox::{Execution, Installation, Progress};
+use bellglass_agent_client::{Execution, Progress};
+use bellglass_core::child::die_with_parent;
+use bellglass_machine::host::{EmulatedHost, Emulator, INSIDE, Kvm, probe};
+use bellglass_protocol::{Exec, Exit, Stream};
+use bellglass_setup::Installation;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;

@@ -25,7 +25,7 @@ use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use bellglass_sandbox::Installation;
+use bellglass_setup::Installation;
 use clap::Parser;
 
 use crate::cli::{Cli, Command, Options};

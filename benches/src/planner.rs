@@ -6,9 +6,9 @@ use std::time::{Duration, UNIX_EPOCH};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use bellglass_sandbox::installation::{AGENT, CLI, JAILER, VMM};
-use bellglass_sandbox::setup::{Artifact, qemu};
-use bellglass_sandbox::{BOOT_ARGS, Installation};
+use bellglass_machine::vm::BOOT_ARGS;
+use bellglass_setup::installation::{AGENT, CLI, JAILER, VMM};
+use bellglass_setup::{Artifact, Installation, qemu};
 use clap::ValueEnum;
 use tokio::process::Command;
 use tokio::time::timeout;

@@ -1,6 +1,6 @@
 //! A guest's output on its way to a terminal, which must get only text and colours.
 
-use bellglass_sandbox::internals::{TerminalFilter, is_text_and_colours};
+use bellglass_core::text::terminal_filter::{TerminalFilter, is_text_and_colours};
 
 use crate::Target;
 use crate::input::{pieces, seed};

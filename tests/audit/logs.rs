@@ -1,6 +1,6 @@
 //! The logs that the tests read.
 
-use bellglass_sandbox::audit::{Event, Log, Stream, Text};
+use bellglass_audit::{Event, Log, Stream, Text};
 use serde_json::{Value, json};
 
 /// Markup, escapes, C1, bidi, a false line and a false field.
@@ -226,7 +226,7 @@ pub fn hostile(log: &Log) {
         port.requested port.answered sandbox.adopted sandbox.saved sandbox.policy model.call model.call \
         log.refused net.resolving net.failed";
     log.write_all(kinds.split_whitespace().map(|kind| event(kind, fields.clone()))).unwrap();
-    log.end(bellglass_sandbox::audit::EndReason::Failed, Some(bytes)).unwrap();
+    log.end(bellglass_audit::EndReason::Failed, Some(bytes)).unwrap();
 }
 
 /// A build: a command, and then a start and an end for each program.

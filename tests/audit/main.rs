@@ -14,8 +14,8 @@ mod verify;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
-use bellglass_sandbox::Home;
-use bellglass_sandbox::audit::{EndReason, Log, LogLimits, SandboxId, Store};
+use bellglass_audit::{EndReason, Log, LogLimits, SandboxId, Store};
+use bellglass_core::Home;
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::Stdio;
 
-use bellglass_sandbox::audit::{EndReason, Log, LogLimits, SandboxId};
+use bellglass_audit::{EndReason, Log, LogLimits, SandboxId};
 use serde_json::Value;
 
 use crate::{Host, logs};

@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
-use bellglass_sandbox::Home;
-use bellglass_sandbox::audit::{EndReason, Event, LogLimits, SandboxId};
+use bellglass_audit::{EndReason, Event, LogLimits, SandboxId};
+use bellglass_core::Home;
 use serde_json::{Value, json};
 
 use crate::logs::{self, HOSTILE, ended, started};

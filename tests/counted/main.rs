@@ -14,7 +14,7 @@ mod rate_limits;
 
 use std::process::ExitCode;
 
-use bellglass_sandbox::host::EmulatedHost;
+use bellglass_machine::host::EmulatedHost;
 
 fn main() -> ExitCode {
     support::emulated::main(|_| {

@@ -5,9 +5,10 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use bellglass_sandbox::protocol::*;
-use bellglass_sandbox::setup::Artifact;
-use bellglass_sandbox::{Cache, Execution, Installation, Output, Progress, Sandbox, SandboxConfig};
+use bellglass_agent_client::{Execution, Output, Progress};
+use bellglass_protocol::*;
+use bellglass_sandbox::{Sandbox, SandboxConfig};
+use bellglass_setup::{Artifact, Cache, Installation};
 
 use crate::{kit, support};
 

@@ -6,10 +6,11 @@ use std::os::unix::fs::FileExt;
 use std::thread;
 use std::time::Duration;
 
-use bellglass_sandbox::audit::{Timestamp, Verdict};
-use bellglass_sandbox::guest::{Destination, Import};
-use bellglass_sandbox::protocol::{Control, Exec, Exit};
-use bellglass_sandbox::{Policy, Sandbox, SandboxConfig};
+use bellglass_agent_client::{Destination, Import};
+use bellglass_audit::{Timestamp, Verdict};
+use bellglass_policy::Policy;
+use bellglass_protocol::{Control, Exec, Exit};
+use bellglass_sandbox::{Sandbox, SandboxConfig};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use bellglass_sandbox::setup::Artifact;
+use bellglass_setup::Artifact;
 use rustix::process::Signal;
 
 use crate::support::cli::{

@@ -6,16 +6,18 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use bellglass_sandbox::installation::{AGENT, PROGRAMS};
-use bellglass_sandbox::protocol::{Exec, Exit, Stream};
-use bellglass_sandbox::setup::Artifact;
-use bellglass_sandbox::working_set::WorkingSet;
-use bellglass_sandbox::{Installation, Progress, Sandbox, SandboxConfig};
+use bellglass_agent_client::Progress;
+use bellglass_protocol::{Exec, Exit, Stream};
+use bellglass_sandbox::{Sandbox, SandboxConfig};
+use bellglass_setup::installation::{AGENT, PROGRAMS};
+use bellglass_setup::{Artifact, Installation};
+use bellglass_storage::working_set::WorkingSet;
 use rustix::process::Signal;
 
 use crate::kit::{COUNT, COUNTER, IDENTITY};
-use crate::support::cli::{Outcome, Running, assert_ends, assert_no_run_folder, bellglass};
-use crate::support::cli::{copy_of_cache, home};
+use crate::support::cli::{
+    Outcome, Running, assert_ends, assert_no_run_folder, bellglass, copy_of_cache, home,
+};
 use crate::support::{self, eventually, installation};
 
 tests![

@@ -5,9 +5,10 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use bellglass_sandbox::guest::Import;
-use bellglass_sandbox::protocol::{Exec, Exit, TerminalSize};
-use bellglass_sandbox::{Policy, Sandbox};
+use bellglass_agent_client::Import;
+use bellglass_policy::Policy;
+use bellglass_protocol::{Exec, Exit, TerminalSize};
+use bellglass_sandbox::Sandbox;
 use memchr::memmem;
 use rustix::process::{Pid, Signal, kill_process};
 

@@ -3,9 +3,9 @@
 use std::fs::{self, File};
 use std::process::Command;
 
-use bellglass_sandbox::Installation;
-use bellglass_sandbox::host::{Kvm, KvmUnavailable, probe};
-use bellglass_sandbox::installation::VMM;
+use bellglass_machine::host::{Kvm, KvmUnavailable, probe};
+use bellglass_setup::Installation;
+use bellglass_setup::installation::VMM;
 use serde_json::{Value, json};
 
 use crate::support;

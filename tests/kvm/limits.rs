@@ -3,9 +3,11 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use bellglass_sandbox::limits::{Limit, Limits};
-use bellglass_sandbox::protocol::{Exec, Exit};
-use bellglass_sandbox::{Progress, Sandbox, SandboxConfig, Size};
+use bellglass_agent_client::Progress;
+use bellglass_core::limits::{Limit, Limits};
+use bellglass_policy::Size;
+use bellglass_protocol::{Exec, Exit};
+use bellglass_sandbox::{Sandbox, SandboxConfig};
 
 use crate::support::cli::{Outcome, bellglass, doctor};
 use crate::support::{installation, scratch};

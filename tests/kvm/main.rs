@@ -35,8 +35,9 @@ mod vmm;
 use std::env;
 use std::process::ExitCode;
 
-use bellglass_sandbox::host::{EmulatedHost, Kvm, probe};
-use bellglass_sandbox::{Guest, Sandbox};
+use bellglass_agent_client::AgentClient;
+use bellglass_machine::host::{EmulatedHost, Kvm, probe};
+use bellglass_sandbox::Sandbox;
 
 use self::support::emulated;
 
@@ -44,9 +45,9 @@ use self::support::emulated;
 const HOST: &str = "native";
 
 /// What the tests of files work on: a guest, and a new folder of its.
-async fn agent() -> (impl Sized, Guest, String) {
+async fn agent() -> (impl Sized, AgentClient, String) {
     let sandbox = Sandbox::start(&support::installation(), &Default::default()).await.unwrap();
-    let guest = sandbox.guest().clone();
+    let guest = AgentClient::clone(sandbox.guest());
     (sandbox, guest, "/work".to_owned())
 }
 

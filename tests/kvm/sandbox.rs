@@ -3,8 +3,9 @@
 use std::fs;
 use std::time::Duration;
 
-use bellglass_sandbox::protocol::{Exec, Exit};
-use bellglass_sandbox::{Output, Sandbox, SandboxConfig};
+use bellglass_agent_client::Output;
+use bellglass_protocol::{Exec, Exit};
+use bellglass_sandbox::{Sandbox, SandboxConfig};
 use tokio::task::JoinSet;
 
 use crate::support::cli::{assert_ends, assert_no_run_folder, home};

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 
-use bellglass_sandbox::protocol::{Failure, FailureKind};
+use bellglass_protocol::{Failure, FailureKind};
 
 use crate::files::write;
 use crate::kit::{shell, start};

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use bellglass_sandbox::{Policy, Sandbox, SandboxConfig};
+use bellglass_policy::Policy;
+use bellglass_sandbox::{Sandbox, SandboxConfig};
 use serde_json::json;
 
 use crate::kit::{COUNT, COUNTER, IDENTITY, config, policy_file, script, shell};

@@ -3,10 +3,10 @@
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 
-use bellglass_sandbox::cpio::Archive;
-use bellglass_sandbox::host::EmulatedHost;
-use bellglass_sandbox::protocol::{Exec, Exit};
-use bellglass_sandbox::setup::qemu;
+use bellglass_machine::cpio::Archive;
+use bellglass_machine::host::EmulatedHost;
+use bellglass_protocol::{Exec, Exit};
+use bellglass_setup::qemu;
 
 use crate::support::cli::{Outcome, bellglass, doctor};
 use crate::support::{self, installation};

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use bellglass_sandbox::Template;
+use bellglass_storage::template::Template;
 use serde_json::json;
 
 use crate::support::cli::{Outcome, assert_no_run_folder, bellglass, home, piped};

@@ -8,9 +8,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use bellglass_sandbox::Guest;
-use bellglass_sandbox::guest::{Destination, ExportLimits, Import};
-use bellglass_sandbox::installation::AGENT;
+use bellglass_agent_client::{AgentClient, Destination, ExportLimits, Import};
+use bellglass_setup::installation::AGENT;
 use tokio::process::Command;
 
 use crate::support::{program, scratch};
@@ -18,13 +17,13 @@ use crate::support::{program, scratch};
 tests![ten_thousand_files_make_the_round_trip => 300, memory_stays_flat_for_a_file_of_50_and_of_500_mib => 300];
 
 /// What the tests of files work on: a guest, and a new folder of its.
-pub async fn agent() -> (impl Sized, Guest, String) {
+pub async fn agent() -> (impl Sized, AgentClient, String) {
     ((), guest_of(program(AGENT)), scratch().join("work").to_str().unwrap().to_owned())
 }
 
 /// A guest whose every connection is served by a new process of the program `agent`.
-fn guest_of(agent: PathBuf) -> Guest {
-    Guest::over(move || {
+fn guest_of(agent: PathBuf) -> AgentClient {
+    AgentClient::over(move || {
         let mut command = Command::new(&agent);
         async move {
             let (ours, theirs) = UnixStream::pair()?;

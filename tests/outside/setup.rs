@@ -7,8 +7,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use bellglass_sandbox::Cache;
-use bellglass_sandbox::setup::{Artifact, qemu};
+use bellglass_setup::{Artifact, Cache, qemu};
 use rustix::process::Signal;
 
 use crate::support::cli::{Outcome, Running, assert_ends, bellglass, doctor, piped};

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use bellglass_sandbox::installation::PROGRAMS;
-use bellglass_sandbox::setup::is_static;
+use bellglass_setup::installation::PROGRAMS;
+use bellglass_setup::is_static;
 
 use crate::support::cli::{Outcome, bellglass};
 use crate::support::{self, BELLGLASS};

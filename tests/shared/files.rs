@@ -9,9 +9,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use bellglass_sandbox::Guest;
-use bellglass_sandbox::guest::{Answers, Destination, ExportLimits, Import};
-use bellglass_sandbox::protocol::{Change, Failure, FailureKind, Kind};
+use bellglass_agent_client::{AgentClient, Destination, ExportLimits, Import, ResponseStream};
+use bellglass_protocol::{Change, Failure, FailureKind, Kind};
 
 use crate::agent;
 use crate::support::scratch;
@@ -23,7 +22,7 @@ tests![
     odd_names_holes_and_small_files_make_the_round_trip => 300,
 ];
 
-async fn all<T>(answers: anyhow::Result<Answers<T>>) -> anyhow::Result<Vec<T>> {
+async fn all<T>(answers: anyhow::Result<ResponseStream<T>>) -> anyhow::Result<Vec<T>> {
     let (mut answers, mut all) = (answers?, Vec::new());
     while let Some(answer) = answers.next().await? {
         all.push(answer);
@@ -31,7 +30,7 @@ async fn all<T>(answers: anyhow::Result<Answers<T>>) -> anyhow::Result<Vec<T>> {
     Ok(all)
 }
 
-pub async fn write(guest: &Guest, path: &[u8], contents: &[u8]) -> anyhow::Result<()> {
+pub async fn write(guest: &AgentClient, path: &[u8], contents: &[u8]) -> anyhow::Result<()> {
     let mut writer = guest.files(None).write(path).await?;
     writer.write(contents).await?;
     writer.finish().await

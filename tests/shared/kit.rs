@@ -4,9 +4,11 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bellglass_sandbox::limits::Limits;
-use bellglass_sandbox::protocol::{Exec, Exit, Stream};
-use bellglass_sandbox::{Execution, Policy, Progress, Sandbox, SandboxConfig, Size};
+use bellglass_agent_client::{Execution, Progress};
+use bellglass_core::limits::Limits;
+use bellglass_policy::{Policy, Size};
+use bellglass_protocol::{Exec, Exit, Stream};
+use bellglass_sandbox::{Sandbox, SandboxConfig};
 
 use crate::support::{installation, scratch};
 

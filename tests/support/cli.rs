@@ -1,17 +1,15 @@
 //! Drives the `bellglass` command as a user would.
 
-use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, fs, thread};
 
-use bellglass_sandbox::Cache;
-use bellglass_sandbox::installation::PROGRAMS;
-use bellglass_sandbox::setup::Artifact;
+use bellglass_setup::installation::PROGRAMS;
+use bellglass_setup::{Artifact, Cache};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{BELLGLASS, eventually, exits_within, installation, program, scratch};

@@ -14,10 +14,11 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
-use bellglass_sandbox::host::{EmulatedHost, Emulator, INSIDE};
-use bellglass_sandbox::protocol::{Exec, Stream};
-use bellglass_sandbox::setup::Artifact;
-use bellglass_sandbox::{Cache, Execution, Home, Installation, Progress};
+use bellglass_agent_client::{Execution, Progress};
+use bellglass_core::Home;
+use bellglass_machine::host::{EmulatedHost, Emulator, INSIDE};
+use bellglass_protocol::{Exec, Stream};
+use bellglass_setup::{Artifact, Cache, Installation};
 use tokio::runtime::Runtime;
 
 use super::harness::{self, Test};

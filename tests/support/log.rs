@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use bellglass_sandbox::audit::{LogFile, SandboxId, Store, Verdict, verify};
+use bellglass_audit::{LogFile, SandboxId, Store, Verdict, verify};
 use serde_json::Value;
 
 use super::installation;

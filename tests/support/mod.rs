@@ -20,10 +20,10 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use bellglass_sandbox::host::INSIDE;
-pub use bellglass_sandbox::installation::CLI as BELLGLASS;
-use bellglass_sandbox::setup::Artifact;
-use bellglass_sandbox::{Cache, Installation, agent_initrd, disk};
+use bellglass_machine::agent_initrd;
+use bellglass_machine::host::INSIDE;
+pub use bellglass_setup::installation::CLI as BELLGLASS;
+use bellglass_setup::{Artifact, Cache, Installation, blank_disk};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
@@ -67,7 +67,7 @@ pub fn template() -> PathBuf {
 /// A new, sparse, empty ext4 image.
 pub fn blank_disk() -> PathBuf {
     let path = scratch().join("disk.ext4");
-    disk::format(&installation().cache, &File::create_new(&path).unwrap()).unwrap();
+    blank_disk::format(&installation().cache, &File::create_new(&path).unwrap()).unwrap();
     path
 }
 
@@ -82,7 +82,7 @@ pub fn stock_modules(names: &[&str]) -> Vec<PathBuf> {
     stock().stock_modules(names).unwrap()
 }
 
-/// A static BusyBox, for making initrds with [`bellglass_sandbox::cpio`].
+/// A static BusyBox, for making initrds with [`bellglass_machine::cpio`].
 pub fn busybox() -> PathBuf {
     stock().busybox()
 }

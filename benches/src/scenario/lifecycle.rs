@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use bellglass_sandbox::installation::CLI;
+use bellglass_setup::installation::CLI;
 
 use crate::plan::{Scenario, Side};
 use crate::record::name;

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::{env, thread};
 
 use anyhow::{Result, ensure};
-use bellglass_sandbox::guest::Import;
-use bellglass_sandbox::protocol::{Exec, Exit};
-use bellglass_sandbox::{Policy, Sandbox, SandboxConfig};
+use bellglass_agent_client::Import;
+use bellglass_policy::Policy;
+use bellglass_protocol::{Exec, Exit};
+use bellglass_sandbox::{Sandbox, SandboxConfig};
 use tokio::runtime::{Builder, Runtime};
 
 use super::tasks::{accept_tcp, await_done, download, over_tap};

@@ -1,14 +1,14 @@
 //! The host's side of the [workload](crate::workload): transfers, and work in the guest.
 
+use std::env;
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::{env, io};
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use bellglass_sandbox::protocol::Event;
+use bellglass_protocol::Event;
 use serde_json::{Value, json};
 
 use crate::worker::agent::Channel;

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
-use bellglass_sandbox::audit::{LogFile, Store, Verdict, verify};
+use bellglass_audit::{LogFile, Store, Verdict, verify};
 use serde_json::Value;
 
 use super::site::{CANARY, lock};

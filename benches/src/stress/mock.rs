@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use bellglass_sandbox::audit::hex;
+use bellglass_audit::hex;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 

@@ -20,9 +20,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use bellglass_sandbox::host::{EmulatedHost, INSIDE};
-use bellglass_sandbox::protocol::{Exec, Exit};
-use bellglass_sandbox::{Installation, Progress};
+use bellglass_agent_client::Progress;
+use bellglass_machine::host::{EmulatedHost, INSIDE};
+use bellglass_protocol::{Exec, Exit};
+use bellglass_setup::Installation;
 use rustix::process::{getpid, set_child_subreaper};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::spawn_blocking;

@@ -10,8 +10,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bellglass_sandbox::installation::CLI;
-use bellglass_sandbox::{Home, Installation};
+use bellglass_core::Home;
+use bellglass_setup::Installation;
+use bellglass_setup::installation::CLI;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use rustix::process::Signal;
 use serde_json::Value;

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use bellglass_sandbox::protocol::{AGENT_PORT, Decoder, Event, Exit, Request, encode};
+use bellglass_protocol::{AGENT_PORT, Decoder, Event, Exit, Request, encode};
 use serde::de::DeserializeOwned;
 
 use super::LIMIT;

@@ -1,12 +1,11 @@
 //! A `bellglass serve` to be measured.
 
-use std::fs;
 use std::process::Command;
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use bellglass_sandbox::installation::CLI;
+use bellglass_setup::installation::CLI;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
-use bellglass_sandbox::child::signal_at_parents_death;
+use bellglass_core::child::signal_at_parents_death;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};

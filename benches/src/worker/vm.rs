@@ -9,11 +9,12 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use bellglass_sandbox::protocol::{Event, Exec, GREETING_PORT, Greeting, Ready, Request};
-use bellglass_sandbox::refresh::{self, Persona};
-use bellglass_sandbox::setup::Artifact;
-use bellglass_sandbox::working_set::WorkingSet;
-use bellglass_sandbox::{Installation, agent_initrd, disk, sparse};
+use bellglass_agent_client::refresh::{self, Identity};
+use bellglass_core::sparse;
+use bellglass_machine::agent_initrd;
+use bellglass_protocol::{Event, Exec, GREETING_PORT, Greeting, Ready, Request};
+use bellglass_setup::{Artifact, Installation, blank_disk};
+use bellglass_storage::working_set::WorkingSet;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -81,7 +82,7 @@ impl<'a> Rig<'a> {
 
     pub fn stage_boot(&self, config: &Value, route: Route) -> Result<Staged> {
         let mut staged = self.stage()?;
-        disk::format(&self.installation.cache, &File::create_new(staged.file(DISK))?)?;
+        blank_disk::format(&self.installation.cache, &File::create_new(staged.file(DISK))?)?;
         match if self.plan.api_only { Route::Api } else { route } {
             Route::File => staged.give_file(&["--no-api", "--config-file"], config)?,
             Route::FileAndApi => {
@@ -292,7 +293,7 @@ impl Vm {
             Greeting::Ready(ready) => reached(Step::Greeted(ready)),
             Greeting::Failed(why) => bail!("the guest could not start: {why}"),
         }
-        self.ask(&refresh::request(Persona::New)?).map(|_open| reached(Step::Refreshed))?;
+        self.ask(&refresh::request(Identity::Regenerate)?).map(|_open| reached(Step::Refreshed))?;
         let mut command = self.exec("echo hi")?;
         let output = command.finish(|| reached(Step::Output))?;
         ensure!(output == b"hi\n", "`echo hi` gave {:?}", String::from_utf8_lossy(&output));

@@ -3,8 +3,8 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
+use bellglass_agent_client::AgentClient;
 use bellglass_protocol::*;
-use bellglass_sandbox::Guest;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
@@ -60,7 +60,7 @@ fn messages<'a, T: DeserializeOwned>(
 
 /// Whatever the guest says, the command ends, and no error carries an escape to the terminal.
 pub fn answer_a_command(frames: Vec<u8>, style: u8) {
-    let guest = Guest::over(move || {
+    let guest = AgentClient::over(move || {
         let ((ours, mut theirs), frames) = (tokio::io::duplex(1 << 16), frames.clone());
         tokio::spawn(async move {
             let _ = theirs.write_all(&frames).await;

@@ -6,10 +6,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use arbitrary::Arbitrary;
+use bellglass_agent_client::{Destination, ExportFilter, ExportLimits};
+use bellglass_image::internals::Changes;
+use bellglass_policy::Size;
 use bellglass_protocol::{Attributes, Entry, Kind, Piece};
-use bellglass_sandbox::Size;
-use bellglass_sandbox::guest::{Destination, ExportLimits, Screen};
-use bellglass_sandbox::internals::Changes;
 
 use crate::archives::images;
 use crate::input::{Bytes, Number, pick, script};
@@ -76,7 +76,7 @@ pub fn export(bytes: &[u8]) {
     fs::create_dir_all(&outside).unwrap();
     let destination =
         Destination::new(&if wants_folder { output.join("") } else { output.clone() });
-    let mut screen = Screen::new(destination.unwrap(), LIMITS).unwrap();
+    let mut screen = ExportFilter::new(destination.unwrap(), LIMITS).unwrap();
     let mut is_whole = true;
     for (index, piece) in pieces(steps, is_folder, &outside).into_iter().enumerate() {
         // The root's own name is replaced.

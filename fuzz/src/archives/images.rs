@@ -4,10 +4,10 @@ use std::fs;
 use std::path::Path;
 use std::sync::OnceLock;
 
+use bellglass_image::internals::Builder;
+use bellglass_image::internals::tree::{Body, ROOT};
+use bellglass_policy::Size;
 use bellglass_protocol::Attributes;
-use bellglass_sandbox::Size;
-use bellglass_sandbox::internals::Builder;
-use bellglass_sandbox::internals::tree::{Body, ROOT};
 
 use crate::input::{Number, pick};
 

@@ -5,9 +5,10 @@ mod members;
 
 use std::io::{Read, Write};
 
-use bellglass_sandbox::internals::decompress;
-use bellglass_sandbox::internals::tar::Archive;
-use flate2::{Compression, write::GzEncoder};
+use bellglass_image::internals::decompress;
+use bellglass_image::internals::tar::Archive;
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 
 use crate::Target;

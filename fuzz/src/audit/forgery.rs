@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
 use bellglass_audit::{EndReason, Event, LogLimits, PublicKey, Store, Stream, Verdict, verify};
-use bellglass_sandbox::internals::Digest;
+use bellglass_image::internals::Digest;
 use memchr::memmem;
 
 use crate::input::{Bytes, Number, script};

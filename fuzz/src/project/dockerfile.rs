@@ -5,8 +5,8 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use bellglass_sandbox::internals::sources;
-use bellglass_sandbox::template::Dockerfile;
+use bellglass_build::Dockerfile;
+use bellglass_build::internals::sources;
 use tempfile::TempDir;
 
 use crate::input::seed;

@@ -1,7 +1,7 @@
 //! An image's name, and the documents that a registry answers with.
 
-use bellglass_sandbox::internals::manifest::{self, Document};
-use bellglass_sandbox::internals::{Digest, Reference};
+use bellglass_image::internals::manifest::{self, Document};
+use bellglass_image::internals::{Digest, Reference};
 
 use crate::input::seed;
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use bellglass_sandbox::audit::Verdict;
+use bellglass_audit::Verdict;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 

@@ -130,7 +130,7 @@ fn the_disk_of_a_vmm_that_is_killed_is_set_aside() {
 fn files_holding(folder: &Path, texts: &[&str]) -> Vec<PathBuf> {
     let holds_one = |path: &Path| {
         let file = File::open(path).unwrap();
-        bellglass_sandbox::sparse::extents(&file, file.metadata().unwrap().len()).any(|extent| {
+        bellglass_core::sparse::extents(&file, file.metadata().unwrap().len()).any(|extent| {
             let extent = extent.unwrap();
             let mut bytes = vec![0; usize::try_from(extent.end - extent.start).unwrap()];
             file.read_exact_at(&mut bytes, extent.start).unwrap();

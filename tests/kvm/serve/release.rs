@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use bellglass_sandbox::installation::PROGRAMS;
+use bellglass_setup::installation::PROGRAMS;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 

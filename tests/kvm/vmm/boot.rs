@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use bellglass_sandbox::cpio::Archive;
+use bellglass_machine::cpio::Archive;
 
 use super::kit::*;
 use crate::support;

@@ -10,12 +10,14 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use bellglass_sandbox::guest::{Destination, ExportLimits, Import, Screen, Staged};
-use bellglass_sandbox::installation::AGENT;
-use bellglass_sandbox::protocol::{
+use bellglass_agent_client::{
+    AgentClient, Destination, ExportFilter, ExportLimits, Import, Staged,
+};
+use bellglass_policy::Size;
+use bellglass_protocol::{
     Decoder, Entry, Event, FileOperation, FileRequest, Kind, Piece, Request, encode,
 };
-use bellglass_sandbox::{Guest, Size};
+use bellglass_setup::installation::AGENT;
 
 use super::guest_of;
 use crate::files::write;
@@ -37,7 +39,7 @@ fn bytes(path: &Path) -> &[u8] {
     path.as_os_str().as_encoded_bytes()
 }
 
-async fn copy_out(guest: &Guest, from: &Path, to: &Path) -> anyhow::Result<()> {
+async fn copy_out(guest: &AgentClient, from: &Path, to: &Path) -> anyhow::Result<()> {
     let limits = ExportLimits { size: Size(1 << 20), ..ExportLimits::default() };
     guest.copy_out(bytes(from), Destination::new(to)?, limits).await?.publish()
 }
@@ -144,7 +146,7 @@ async fn an_output_that_cannot_take_its_place_is_kept_beside_it() {
 /// Leaves what a killed copy to `folder` would: a staging folder with no lock, and its note.
 fn abandon_a_copy(folder: &Path) -> PathBuf {
     let destination = Destination::new(&folder.join("out")).unwrap().noted_in(&installation().home);
-    let screen = Screen::new(destination, ExportLimits::default()).unwrap();
+    let screen = ExportFilter::new(destination, ExportLimits::default()).unwrap();
     let [staging] = entries(folder).try_into().unwrap();
     let [note] = entries(&home().join("partial-outputs")).try_into().unwrap();
     Staged::sweep(&installation().home);

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use std::{fs, io, iter, thread};
 
 use anyhow::{Context, Result, ensure};
-use bellglass_sandbox::audit::hex;
-use bellglass_sandbox::setup::Artifact;
+use bellglass_audit::hex;
+use bellglass_setup::Artifact;
 use fastrand::Rng;
 use sha2::{Digest, Sha256};
 

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::fs;
 use std::io::{Read, Write};
 
+use bellglass_agent_client::refresh::{self, Identity};
 use bellglass_protocol::{AGENT_PORT, encode};
-use bellglass_sandbox::refresh::{self, Persona};
 
 use super::files::{Snapshot, copy_sparse};
 use super::guest_log::assert_reseeded_without_complaint;
@@ -62,7 +62,9 @@ fn the_agent_reseeds_clones_that_have_no_vmgenid() {
         let guest = vmm.guest();
         if is_refreshed {
             let mut agent = guest.connect(AGENT_PORT).unwrap();
-            agent.write_all(&encode(&refresh::request(Persona::Kept).unwrap()).unwrap()).unwrap();
+            agent
+                .write_all(&encode(&refresh::request(Identity::Preserve).unwrap()).unwrap())
+                .unwrap();
             agent.read_exact(&mut [0]).unwrap();
         }
         guest.sh("od -An -tx8 -N16 /dev/urandom")

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use bellglass_sandbox::sparse;
+use bellglass_core::sparse;
 
 use crate::support;
 use crate::vmm::kit::*;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use bellglass_sandbox::working_set::WorkingSet;
+use bellglass_storage::working_set::WorkingSet;
 
 use super::counter;
 use super::files::Snapshot;

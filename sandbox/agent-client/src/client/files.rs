@@ -1,0 +1,224 @@
+//! Operations on a guest's files. What is long comes and goes in pieces, so memory stays flat.
+//!
+//! If the guest refuses one, the error is a [`Failure`](bellglass_protocol::Failure).
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bellglass_core::text::path_text;
+use bellglass_protocol::{
+    Change, Entry, Event, FileOperation, FileRequest, MAX_CHUNK, Piece, Request, encode,
+};
+use tokio::time::Instant;
+
+use super::{AgentClient, RESPONSE_TIMEOUT};
+use crate::auditor::TransferAuditor;
+use crate::connection::{Connection, unexpected};
+
+/// A guest earns this much more of our patience with each entry, and with each byte. So one that
+/// trickles cannot hold a transfer open for longer than its size allows.
+const TIME_FOR_ENTRY: Duration = Duration::from_millis(200);
+const TIME_FOR_BYTE: Duration = Duration::from_micros(50);
+
+/// A guest gets this long for each MiB that it copies over an old file, at the end of a write.
+const TIME_TO_OVERWRITE_MIB: Duration = Duration::from_secs(2);
+
+impl AgentClient {
+    /// File operations with the rights of `user`, or else of the template's.
+    pub fn files(&self, user: Option<&str>) -> Files<'_> {
+        Files::new(self, user.or(self.defaults.user.as_deref()))
+    }
+}
+
+pub struct Files<'a> {
+    client: &'a AgentClient,
+    user: Option<String>,
+    host_path: Option<&'a Path>,
+}
+
+impl<'a> Files<'a> {
+    pub(super) fn new(client: &'a AgentClient, user: Option<&str>) -> Self {
+        Self { client, user: user.map(str::to_owned), host_path: None }
+    }
+
+    /// Names the transfer's other end, for the log.
+    pub(super) fn with_host_path(self, path: &'a Path) -> Self {
+        Self { host_path: Some(path), ..self }
+    }
+
+    /// A regular file's contents, from `offset` on.
+    pub async fn read(&self, path: &[u8], offset: u64) -> Result<ResponseStream<Vec<u8>>> {
+        let data = |event| match event {
+            Event::Piece(Piece::Data { bytes, .. }) => Ok(bytes),
+            other => Err(other),
+        };
+        self.begin("read", path, FileOperation::Read { offset }, data).await
+    }
+
+    /// Overwrites or makes a file, and makes its missing parents.
+    pub async fn write(&self, path: &[u8]) -> Result<FileWriter> {
+        Ok(FileWriter {
+            answers: self.begin("write", path, FileOperation::Write, Err).await?,
+            offset: 0,
+        })
+    }
+
+    pub async fn list(&self, path: &[u8]) -> Result<ResponseStream<Entry>> {
+        self.begin("list", path, FileOperation::List, entry).await
+    }
+
+    /// A link is described, not followed.
+    pub async fn stat(&self, path: &[u8]) -> Result<Entry> {
+        let mut answers = self.begin("examine", path, FileOperation::Stat, entry).await?;
+        answers.next().await?.context("the guest's agent described no file")
+    }
+
+    /// Makes its parents too. It is no error if the folder exists.
+    pub async fn make_folder(&self, path: &[u8]) -> Result<()> {
+        self.perform("make", path, FileOperation::MakeFolder { owner: None }).await
+    }
+
+    pub async fn rename(&self, path: &[u8], to: &[u8]) -> Result<()> {
+        self.perform("move", path, FileOperation::Move { to: self.client.resolve(to) }).await
+    }
+
+    pub async fn remove(&self, path: &[u8], recursive: bool) -> Result<()> {
+        self.perform("remove", path, FileOperation::Remove { recursive }).await
+    }
+
+    /// Every change after this returns is reported, until the answers are dropped.
+    pub async fn watch(&self, path: &[u8], recursive: bool) -> Result<ResponseStream<Change>> {
+        let change =
+            |event| if let Event::Changed(change) = event { Ok(change) } else { Err(event) };
+        let mut answers =
+            self.begin("watch", path, FileOperation::Watch { recursive }, change).await?;
+        answers.next().await?;
+        answers.time_left = None;
+        Ok(answers)
+    }
+
+    pub(super) async fn perform(
+        &self,
+        verb: &str,
+        path: &[u8],
+        operation: FileOperation,
+    ) -> Result<()> {
+        self.begin::<()>(verb, path, operation, Err).await?.next().await.map(drop)
+    }
+
+    pub(super) async fn begin<T>(
+        &self,
+        verb: &str,
+        path: &[u8],
+        operation: FileOperation,
+        accept: fn(Event) -> Result<T, Event>,
+    ) -> Result<ResponseStream<T>> {
+        let path = self.client.resolve(path);
+        let what = format!("cannot {verb} the guest's {}", path_text(&path));
+        let request = FileRequest { path, user: self.user.clone(), operation };
+        let (client, mut connection) = (self.client.clone(), self.client.connect().await?);
+        let entered =
+            client.auditor.as_ref().map(|it| it.record_file_request(&request, self.host_path));
+        let transfer = entered.transpose()?.flatten();
+        if let Some(auditor) = &client.auditor {
+            auditor.wait_for_disk().await?;
+        }
+        client.in_time(connection.send(&Request::File(request))).await?;
+        let time_left = Some(RESPONSE_TIMEOUT);
+        Ok(ResponseStream { connection, client, what, accept, time_left, done: false, transfer })
+    }
+}
+
+fn entry(event: Event) -> Result<Entry, Event> {
+    if let Event::Piece(Piece::Entry(entry)) = event { Ok(*entry) } else { Err(event) }
+}
+
+/// What an operation gives, as the guest tells it. Dropping it ends the operation.
+pub struct ResponseStream<T> {
+    connection: Connection,
+    client: AgentClient,
+    what: String,
+    accept: fn(Event) -> Result<T, Event>,
+    time_left: Option<Duration>,
+    done: bool,
+    /// A tree's is taken by the thread that handles its pieces.
+    pub(super) transfer: Option<Box<dyn TransferAuditor>>,
+}
+
+impl<T> ResponseStream<T> {
+    /// `None` after the last.
+    pub async fn next(&mut self) -> Result<Option<T>> {
+        if self.done {
+            return Ok(None);
+        }
+        let (asked, limit) = (Instant::now(), self.time_left.unwrap_or(Duration::MAX));
+        let event = self.client.within(limit, self.connection.receive()).await;
+        let event = event.with_context(|| self.what.clone())?;
+        let earned = match &event {
+            Event::Piece(Piece::Data { bytes, .. }) => TIME_FOR_BYTE * u32::try_from(bytes.len())?,
+            _ => TIME_FOR_ENTRY,
+        };
+        self.time_left = self
+            .time_left
+            .map(|left| (left.saturating_sub(asked.elapsed()) + earned).min(RESPONSE_TIMEOUT));
+        self.done = event == Event::Done;
+        match (&event, &mut self.transfer) {
+            (Event::Piece(Piece::Data { bytes, .. }), Some(transfer)) => transfer.append(bytes),
+            (Event::Done, transfer) => {
+                return transfer
+                    .take()
+                    .map_or(Ok(()), |transfer| transfer.complete())
+                    .map(|()| None);
+            }
+            _ => {}
+        }
+        let refusal = |event| self.client.explain(unexpected(event).context(self.what.clone()));
+        (self.accept)(event).map(Some).map_err(refusal)
+    }
+
+    /// Thousands of small files fit in the buffers on the way, and the guest is silent until it has
+    /// stored them all.
+    pub(super) fn allow_for(&mut self, entries: u32) {
+        self.time_left = self.time_left.map(|left| left + TIME_FOR_ENTRY * entries);
+    }
+
+    /// Sends frames, unless the guest has given up, in which case that is the error.
+    pub(super) async fn feed(&mut self, frames: &[u8]) -> Result<()> {
+        let fed = self
+            .client
+            .within(self.time_left.unwrap_or(RESPONSE_TIMEOUT), self.connection.feed(frames));
+        fed.await.with_context(|| self.what.clone())
+    }
+
+    /// Sends the last frames, and waits for the guest to have stored them all.
+    pub(super) async fn finish(mut self, frames: &[u8]) -> Result<()> {
+        let limit = self.time_left.unwrap_or(RESPONSE_TIMEOUT);
+        self.client.within(limit, self.connection.send_frames(frames)).await?;
+        self.next().await.map(drop)
+    }
+}
+
+/// The file changes only in [`FileWriter::finish`]. Dropping the writer leaves the old file whole.
+pub struct FileWriter {
+    answers: ResponseStream<()>,
+    offset: u64,
+}
+
+impl FileWriter {
+    pub async fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        for chunk in bytes.chunks(MAX_CHUNK) {
+            let piece = Piece::Data { offset: self.offset, bytes: chunk.to_vec() };
+            self.answers.transfer.iter_mut().for_each(|transfer| transfer.append(chunk));
+            self.answers.feed(&encode(&piece)?).await?;
+            self.offset += chunk.len() as u64;
+        }
+        Ok(())
+    }
+
+    pub async fn finish(mut self) -> Result<()> {
+        let copying = TIME_TO_OVERWRITE_MIB * u32::try_from(self.offset >> 20)?;
+        self.answers.time_left = self.answers.time_left.map(|left| left + copying);
+        self.answers.finish(&encode(&Piece::End)?).await
+    }
+}

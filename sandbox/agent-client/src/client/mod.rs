@@ -1,0 +1,278 @@
+//! What can be asked of a sandbox's agent, however it is reached: commands, files and whole trees.
+
+pub(crate) mod files;
+pub(crate) mod transfer;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use bellglass_audit::CommandKind;
+use bellglass_core::ProcessDefaults;
+use bellglass_core::limits::Limits;
+use bellglass_policy::Size;
+use bellglass_protocol::{
+    Event, Exec, FailureKind, MAX_KEPT_CHUNK, Receipt, Reclaimed, Replay, Request, Usage,
+};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::OnceCell;
+use tokio::time::timeout;
+
+use crate::auditor::Auditor;
+use crate::connection::{Connection, unexpected};
+use crate::execution::{Events, Execution, Keeping};
+use crate::exit_watch::ExitWatch;
+
+/// How long a guest may keep us waiting. Far above any real answer, even on an emulated host.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(120);
+
+type Dialling = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
+
+/// Makes requests of one guest's agent, each on a connection of its own.
+#[derive(Clone)]
+pub struct AgentClient {
+    dial: Arc<dyn Fn() -> Dialling + Send + Sync>,
+    pub exit_watch: ExitWatch,
+    /// What commands and file operations start from.
+    defaults: ProcessDefaults,
+    pub output_limit: Option<Size>,
+    /// It records what is asked through this client. Only a sandbox sets one.
+    auditor: Option<Arc<dyn Auditor>>,
+    /// The agent's revision, once it has been asked. A paused guest keeps the agent that it had.
+    revision: Arc<OnceCell<u32>>,
+}
+
+/// A command that an earlier host left in the guest. All of it is the guest's word.
+pub struct ReclaimedCommand {
+    pub found: Reclaimed,
+    /// An agent of revision 1 sends no output again.
+    pub replay: Option<Replay>,
+    connection: Connection,
+}
+
+impl AgentClient {
+    /// The agent at the far end of each stream that `dial` gives.
+    pub fn over<S, F>(dial: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        S: AsyncRead + AsyncWrite + Send + 'static,
+        F: Future<Output = Result<S>> + Send + 'static,
+    {
+        let dial = move || -> Dialling {
+            let stream = dial();
+            Box::pin(async { stream.await.map(Connection::new) })
+        };
+        let (exit_watch, defaults) = (ExitWatch::channel().1, ProcessDefaults::default());
+        Self {
+            dial: Arc::new(dial),
+            exit_watch,
+            defaults,
+            output_limit: None,
+            auditor: None,
+            revision: Arc::default(),
+        }
+    }
+
+    pub fn of_sandbox(
+        self,
+        exit_watch: ExitWatch,
+        defaults: ProcessDefaults,
+        limits: &Limits,
+    ) -> Self {
+        Self { exit_watch, defaults, output_limit: limits.output, ..self }
+    }
+
+    /// Returns a client of the same agent that has `auditor` record each command and file operation.
+    pub fn audited_by(&self, auditor: Arc<dyn Auditor>) -> Self {
+        Self { auditor: Some(auditor), ..self.clone() }
+    }
+
+    /// Starts a command, beside any that are running already. Where `exec` is silent, it has the
+    /// template's variables, user and folder.
+    pub async fn exec(&self, exec: Exec) -> Result<Execution> {
+        self.exec_with(exec, &[]).await
+    }
+
+    /// The same for a step that needs some of the policy's secrets. It has them until it exits, or
+    /// until its [`Events`] are dropped.
+    pub async fn exec_with(&self, exec: Exec, secrets: &[String]) -> Result<Execution> {
+        self.exec_labelled(exec, secrets, None).await
+    }
+
+    /// With a label, a command whose connection is cut waits for [`AgentClient::reclaim`].
+    pub async fn exec_labelled(
+        &self,
+        mut exec: Exec,
+        secrets: &[String],
+        label: Option<String>,
+    ) -> Result<Execution> {
+        let ProcessDefaults { env, user, .. } = &self.defaults;
+        let template = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let trust = self.auditor.iter().flat_map(|auditor| auditor.extra_variables());
+        let defaults = template.chain(trust.copied());
+        exec.env.splice(..0, defaults.map(|(name, value)| (name.into(), value.into())));
+        exec.user = exec.user.or_else(|| user.clone());
+        exec.dir = Some(self.resolve(exec.dir.as_deref().unwrap_or_default()));
+
+        let keeping = async {
+            Ok(match label {
+                None => Keeping::No,
+                Some(label) if self.revision().await? > 1 => Keeping::WithOutput(label),
+                Some(label) => Keeping::WithoutOutput(label),
+            })
+        };
+        let (connection, keeping) = tokio::try_join!(self.connect(), keeping)?;
+        let mut audit = None;
+        match &self.auditor {
+            Some(auditor) => {
+                audit = Some(
+                    Arc::clone(auditor)
+                        .open_command(CommandKind::Program, &mut exec, secrets)
+                        .await?,
+                )
+            }
+            None => ensure!(secrets.is_empty(), "only a sandbox has secrets"),
+        }
+        let mut execution =
+            Execution::start_on_record(connection, exec, keeping, self.exit_watch.clone(), audit)
+                .await?;
+        execution.events.limit_output(self.output_limit);
+        Ok(execution)
+    }
+
+    /// Finds the first labelled command whose id is above `after`.
+    pub async fn reclaim(&self, after: u64) -> Result<Option<ReclaimedCommand>> {
+        let replays = self.revision().await? > 1;
+        let request =
+            if replays { Request::ReclaimKept { after } } else { Request::Reclaim { after } };
+        let (found, mut connection) = match self.request(&request).await? {
+            (Event::Reclaimed(found), connection) if found.id > after => (found, connection),
+            (Event::Done, _) => return Ok(None),
+            (event, _) => return Err(unexpected(event)),
+        };
+        let mut replay = None;
+        if replays {
+            connection.reader.limit_reads(MAX_KEPT_CHUNK);
+            match self.in_time(connection.receive()).await? {
+                Event::Replay(found) => replay = Some(found),
+                event => return Err(unexpected(event)),
+            }
+        }
+        Ok(Some(ReclaimedCommand { found, replay, connection }))
+    }
+
+    /// Takes over that command. `exec` goes on record, and what `receipt` covers is left out of its
+    /// output.
+    pub async fn reattach(
+        &self,
+        ReclaimedCommand { found, replay, connection }: ReclaimedCommand,
+        mut exec: Exec,
+        receipt: Receipt,
+    ) -> Result<Execution> {
+        let auditor = self.auditor.as_ref().context("only a sandbox keeps commands")?;
+        let mut audit =
+            Arc::clone(auditor).open_command(CommandKind::Inherited, &mut exec, &[]).await?;
+        let ids = audit.record_start(Ok((found.id, found.pid)))?;
+        if let Some(replay) = replay {
+            audit.keep(found.id, replay.start, receipt);
+        }
+        let mut execution =
+            Execution::over(connection, ids, None, self.exit_watch.clone(), Some(audit));
+        execution.events.limit_output(self.output_limit);
+        Ok(execution)
+    }
+
+    /// Returns the label of a command whose output the guest keeps.
+    pub async fn label(&self, id: u64) -> Result<String> {
+        match self.request(&Request::Label { id }).await?.0 {
+            Event::Label(label) => Ok(label),
+            event => Err(unexpected(event)),
+        }
+    }
+
+    /// Returns the revision of the guest's agent, which says what requests it knows.
+    pub(crate) async fn revision(&self) -> Result<u32> {
+        let ask = async || match self.request(&Request::Revision).await?.0 {
+            Event::Revision(revision) => Ok(revision),
+            Event::Failed(failure) if failure.kind == FailureKind::BadRequest => Ok(1),
+            event => Err(unexpected(event)),
+        };
+        self.revision.get_or_try_init(ask).await.copied()
+    }
+
+    /// Kills a command, or what it left running. It is no error if nothing of it is left.
+    pub async fn kill(&self, command: &Events) -> Result<()> {
+        self.request(&command.kill_request()?).await.map(drop)
+    }
+
+    /// A stream to a TCP port of the guest's, on which we must speak first. It is the caller's to
+    /// put on record. If nothing listens there, the error is a [`Failure`](bellglass_protocol::Failure).
+    pub async fn dial(&self, port: u16) -> Result<impl AsyncRead + AsyncWrite + use<>> {
+        match self.request(&Request::Dial { port }).await? {
+            (Event::Done, connection) => Ok(connection.into_stream()),
+            (event, _) => Err(unexpected(event)),
+        }
+    }
+
+    /// As the guest tells it.
+    pub async fn usage(&self) -> Result<Usage> {
+        match self.request(&Request::Usage).await?.0 {
+            Event::Usage(usage) => Ok(usage),
+            event => Err(unexpected(event)),
+        }
+    }
+
+    /// Makes a request whose only answer is that it has been carried out.
+    pub async fn ask(&self, request: &Request) -> Result<()> {
+        self.in_time(self.connect().await?.ask(request)).await
+    }
+
+    /// Gives the first answer, and the connection for the rest.
+    pub async fn request(&self, request: &Request) -> Result<(Event, Connection)> {
+        let mut connection = self.connect().await?;
+        self.in_time(async move {
+            connection.send(request).await?;
+            Ok((connection.receive().await?, connection))
+        })
+        .await
+    }
+
+    /// A relative path starts at the template's folder.
+    fn resolve(&self, path: &[u8]) -> Vec<u8> {
+        let folder = self.defaults.workdir.as_deref().unwrap_or("/");
+        match path {
+            [] => folder.into(),
+            [b'/', ..] => path.to_vec(),
+            _ => [folder.trim_end_matches('/').as_bytes(), path].join(&b'/'),
+        }
+    }
+
+    pub async fn connect(&self) -> Result<Connection> {
+        self.in_time((self.dial)()).await
+    }
+
+    async fn in_time<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        self.within(RESPONSE_TIMEOUT, step).await
+    }
+
+    async fn within<T>(&self, limit: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
+        match timeout(limit, step).await {
+            Ok(Ok(value)) => Ok(value),
+            Ok(Err(error)) => Err(self.explain(self.exit_watch.explain(error).await)),
+            Err(_) => {
+                Err(anyhow!("the guest's agent has stopped answering, or answers too slowly"))
+            }
+        }
+    }
+
+    /// For every error that may hold the guest's words.
+    fn explain(&self, error: Error) -> Error {
+        match &self.auditor {
+            Some(auditor) => auditor.redact_error(error),
+            None => error,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

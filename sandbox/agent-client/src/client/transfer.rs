@@ -1,0 +1,243 @@
+//! Whole trees, into a guest and out of it. The host's files are handled on a blocking thread.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io, mem};
+
+use anyhow::{Context, Result, ensure};
+use bellglass_policy::Size;
+use bellglass_protocol::{Event, Failure, FailureKind, FileOperation, MAX_CHUNK, Piece, encode};
+use bellglass_tree::Packer;
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+
+use super::AgentClient;
+use super::files::Files;
+use crate::export::{Destination, ExportFilter, ExportLimits, Staged};
+
+/// How many pieces, or batches of them, may wait between a thread and the connection.
+const QUEUE: usize = 16;
+
+/// The most files, folders and links in one import. An image has the same limit.
+const MAX_IMPORT_ENTRIES: u64 = 2_000_000;
+
+type Filter = Box<dyn Fn(&Path, bool) -> bool + Send>;
+
+/// A file or a folder to copy into a guest. Links below it are copied, never followed.
+pub struct Import {
+    pub source: PathBuf,
+    /// A folder is merged with one that is here. A file goes inside one.
+    pub target: Vec<u8>,
+    /// `USER[:GROUP]`. Root by default.
+    pub owner: Option<String>,
+    /// In place of each entry's own.
+    pub mode: Option<u16>,
+    /// Is asked about each path below the source, and told whether it is a folder's.
+    pub filter: Option<Filter>,
+}
+
+impl Import {
+    pub fn new(source: impl Into<PathBuf>, target: impl Into<Vec<u8>>) -> Self {
+        Self { source: source.into(), target: target.into(), owner: None, mode: None, filter: None }
+    }
+
+    /// Refuses a source that could not fit in a guest with this disk and memory, without reading any
+    /// file. Holes are free. Whatever cannot be examined is left for the copy to report. Blocks.
+    pub fn check_size(&self, disk: Size, memory_mib: u32) -> Result<()> {
+        // Files in `/run` and `/dev/shm` take memory instead of the disk.
+        let room = disk.0 + (u64::from(memory_mib) << 20);
+        let source = self.source.display();
+        let mut pending = Vec::from_iter(self.source.canonicalize());
+        let (mut size, mut entries) = (0, 1);
+        while let Some(path) = pending.pop() {
+            let Ok(found) = path.symlink_metadata() else { continue };
+            size += found.len().min(found.blocks() * 512);
+            ensure!(
+                size <= room,
+                "{source} is larger than the guest's disk of {disk}; copy less, or give a larger --disk"
+            );
+            if !found.is_dir() {
+                continue;
+            }
+            for entry in fs::read_dir(&path).into_iter().flatten().flatten() {
+                let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
+                if self.filter.as_ref().is_none_or(|wanted| wanted(&entry.path(), is_folder)) {
+                    entries += 1;
+                    ensure!(
+                        entries <= MAX_IMPORT_ENTRIES,
+                        "{source} is over the limit of {MAX_IMPORT_ENTRIES} files, folders and links"
+                    );
+                    pending.push(entry.path());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Stores the pieces of a tree that comes out of a guest. It may block.
+pub trait TreeSink: Send + 'static {
+    /// Takes a piece, and says whether it was stored or left out.
+    fn store(&mut self, piece: Piece) -> Result<bool>;
+
+    /// Whether it takes no more pieces, although the tree has not ended.
+    fn is_full(&self) -> bool {
+        false
+    }
+}
+
+impl TreeSink for ExportFilter {
+    fn store(&mut self, piece: Piece) -> Result<bool> {
+        self.push(piece)
+    }
+
+    fn is_full(&self) -> bool {
+        ExportFilter::is_full(self)
+    }
+}
+
+/// Small files share packets.
+#[derive(Default)]
+struct Batch {
+    frames: Vec<u8>,
+    entries: u32,
+    is_last: bool,
+}
+
+impl AgentClient {
+    pub async fn copy_in(&self, import: Import) -> Result<()> {
+        let Import { source, target, owner, mode, filter } = import;
+        let host_path = source.clone();
+        self.send_tree(Some(&host_path), &target, owner, mode, move |send| {
+            Packer::pack(&source, filter.as_deref().unwrap_or(&|_, _| true), send)
+        })
+        .await
+    }
+
+    /// As [`AgentClient::copy_in`], for the tree that `pack` sends. It may block.
+    pub async fn send_tree(
+        &self,
+        host_path: Option<&Path>,
+        target: &[u8],
+        owner: Option<String>,
+        mode: Option<u16>,
+        pack: impl FnOnce(&mut dyn FnMut(Piece) -> io::Result<()>) -> io::Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let operation = FileOperation::Unpack { owner };
+        let files = host_path.into_iter().fold(self.as_agent(), Files::with_host_path);
+        let mut answers = files.begin::<()>("write", target, operation, Err).await?;
+        let mut transfer = answers.transfer.take();
+        let (sender, mut batches) = mpsc::channel(QUEUE);
+        let packing = spawn_blocking(move || {
+            let mut batch = Batch::default();
+            let packed = pack(&mut |mut piece| {
+                if let Piece::Entry(entry) = &mut piece {
+                    entry.attributes.mode = mode.unwrap_or(entry.attributes.mode);
+                    batch.entries += 1;
+                }
+                transfer
+                    .iter_mut()
+                    .try_for_each(|it| it.follow(&piece))
+                    .map_err(io::Error::other)?;
+                batch.frames.extend(encode(&piece).map_err(io::Error::other)?);
+                batch.is_last = piece == Piece::End;
+                if batch.frames.len() >= MAX_CHUNK || batch.is_last {
+                    sender
+                        .blocking_send(mem::take(&mut batch))
+                        .map_err(|_| io::ErrorKind::BrokenPipe)?;
+                }
+                Ok(())
+            });
+            packed.map(|()| transfer)
+        });
+        while let Some(Batch { frames, entries, is_last }) = batches.recv().await {
+            answers.allow_for(entries);
+            if is_last {
+                answers.transfer = packing.await??;
+                return answers.finish(&frames).await;
+            }
+            answers.feed(&frames).await?;
+        }
+        packing.await?.map(drop).context("cannot read the input")
+    }
+
+    /// Makes a folder for `owner`, wherever it is. One that exists is left as it is.
+    pub async fn provide_folder(&self, path: &[u8], owner: Option<String>) -> Result<()> {
+        self.as_agent().perform("make", path, FileOperation::MakeFolder { owner }).await
+    }
+
+    /// Fetches a file or a folder. Nothing appears at `destination` until it is published, and
+    /// [`Staged::publish`] reports the entries that were left out.
+    pub async fn copy_out(
+        &self,
+        path: &[u8],
+        destination: Destination,
+        limits: ExportLimits,
+    ) -> Result<Staged> {
+        let fetch = async |operation| {
+            let screen = ExportFilter::new(destination.clone(), limits)?;
+            let files = self.as_agent().with_host_path(destination.path());
+            self.receive_tree(files, path, operation, screen).await
+        };
+        let is_unknown_request = |error: &anyhow::Error| {
+            error.downcast_ref().is_some_and(|it: &Failure| it.kind == FailureKind::BadRequest)
+        };
+        let screen = match fetch(FileOperation::PackWithin { max_size: limits.size.0 }).await {
+            // A guest that was paused under version 0.1.0 has an agent that knows only `Pack`.
+            Err(error) if is_unknown_request(&error) => fetch(FileOperation::Pack).await?,
+            fetched => fetched?,
+        };
+        Ok(screen.finish().map_report(|report| self.explain(report)))
+    }
+
+    /// Gives `sink` all that the guest has changed in its template.
+    pub async fn receive_changes<S: TreeSink>(&self, sink: S) -> Result<S> {
+        self.receive_tree(self.as_agent(), b"/", FileOperation::Changes, sink).await
+    }
+
+    async fn receive_tree<S: TreeSink>(
+        &self,
+        files: Files<'_>,
+        path: &[u8],
+        operation: FileOperation,
+        mut sink: S,
+    ) -> Result<S> {
+        let piece = |event| if let Event::Piece(piece) = event { Ok(piece) } else { Err(event) };
+        let mut answers = files.begin("copy", path, operation, piece).await?;
+        let mut transfer = answers.transfer.take();
+        let (sender, mut pieces) = mpsc::channel(QUEUE);
+        let storing = spawn_blocking(move || {
+            while !sink.is_full()
+                && let Some(piece) = pieces.blocking_recv()
+            {
+                // The sink comes first, so that only sizes within its limits are ever hashed.
+                match (sink.store(Piece::clone(&piece))?, &mut transfer) {
+                    (true, Some(transfer)) => transfer.follow(&piece)?,
+                    (false, Some(transfer)) => transfer.leave_out(&piece)?,
+                    (_, None) => {}
+                }
+            }
+            anyhow::Ok((sink, transfer))
+        });
+        let received = async move {
+            while let Some(piece) = answers.next().await? {
+                let is_last = piece == Piece::End;
+                // If the thread has given up, it says why.
+                if sender.send(piece).await.is_err() || is_last {
+                    return Ok(true);
+                }
+            }
+            anyhow::Ok(false)
+        };
+        let received = received.await;
+        let (sink, transfer) = storing.await?.map_err(|error| self.explain(error))?;
+        ensure!(sink.is_full() || received?, "the guest's agent cut the copy short");
+        transfer.map_or(Ok(()), |transfer| transfer.complete())?;
+        Ok(sink)
+    }
+
+    /// With the agent's own rights, which in a microVM are root's.
+    fn as_agent(&self) -> Files<'_> {
+        Files::new(self, None)
+    }
+}

@@ -1,0 +1,123 @@
+//! Frames to and from a guest's agent, over any byte stream.
+
+use std::future::poll_fn;
+use std::io;
+use std::mem::MaybeUninit;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use anyhow::{Result, bail};
+use bellglass_core::text::printable;
+use bellglass_protocol::{Decoder, Event, Failure, Greeting, MAX_CHUNK, Ready, Request, encode};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+
+pub fn unexpected(event: Event) -> anyhow::Error {
+    match event {
+        Event::Failed(Failure { kind, message }) => Failure::new(kind, printable(&message)).into(),
+        _ => anyhow::anyhow!("the guest's agent sent a message out of turn"),
+    }
+}
+
+/// A byte stream with an agent at its far end.
+pub struct Connection {
+    pub reader: Reader,
+    pub writer: Box<dyn AsyncWrite + Send + Unpin>,
+}
+
+impl Connection {
+    pub fn new(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> Self {
+        let (stream, writer) = tokio::io::split(stream);
+        Self {
+            reader: Reader {
+                stream: Box::new(stream),
+                decoder: Decoder::default(),
+                read_len: MAX_CHUNK,
+            },
+            writer: Box::new(writer),
+        }
+    }
+
+    pub async fn send(&mut self, message: &impl Serialize) -> Result<()> {
+        self.send_frames(&encode(message)?).await
+    }
+
+    pub async fn send_frames(&mut self, frames: &[u8]) -> Result<()> {
+        Ok(self.writer.write_all(frames).await?)
+    }
+
+    /// Sends frames to which no answer is due yet. If one comes, it is the error.
+    pub async fn feed(&mut self, frames: &[u8]) -> Result<()> {
+        tokio::select! {
+            biased;
+            event = self.reader.next() => Err(unexpected(event?)),
+            sent = self.writer.write_all(frames) => Ok(sent?),
+        }
+    }
+
+    pub async fn receive(&mut self) -> Result<Event> {
+        self.reader.next().await
+    }
+
+    /// Makes a request whose only answer is that it has been carried out.
+    pub async fn ask(&mut self, request: &Request) -> Result<()> {
+        self.send(request).await?;
+        match self.reader.next().await? {
+            Event::Done => Ok(()),
+            // Not a `Failure`, whose kind would pass for a command's.
+            event => bail!("{}", unexpected(event)),
+        }
+    }
+
+    /// For bytes that are no frames. Any that came before their turn are dropped.
+    pub fn into_stream(self) -> impl AsyncRead + AsyncWrite {
+        tokio::io::join(self.reader.stream, self.writer)
+    }
+
+    /// Waits for the agent to say that its guest is ready.
+    pub async fn greeting(&mut self) -> Result<Ready> {
+        match self.reader.next().await? {
+            Greeting::Ready(ready) => Ok(ready),
+            Greeting::Failed(why) => bail!("the guest could not start: {}", printable(&why)),
+        }
+    }
+}
+
+pub struct Reader {
+    stream: Box<dyn AsyncRead + Send + Unpin>,
+    decoder: Decoder,
+    /// The most that one read takes, and so the most that waits here for a caller who is slow.
+    read_len: usize,
+}
+
+impl Reader {
+    pub fn limit_reads(&mut self, len: usize) {
+        self.read_len = len.min(MAX_CHUNK);
+    }
+
+    /// Loses nothing if cancelled.
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T> {
+        loop {
+            if let Some(message) = self.decoder.pop()? {
+                return Ok(message);
+            }
+            poll_fn(|context| self.poll_fill(context)).await?;
+        }
+    }
+
+    /// Reads through the stack, so that a connection that is quiet holds no buffer.
+    fn poll_fill(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
+        let mut space = [MaybeUninit::uninit(); MAX_CHUNK];
+        let mut buffer = ReadBuf::uninit(&mut space[..self.read_len]);
+        if Pin::new(&mut self.stream).poll_read(context, &mut buffer)?.is_pending() {
+            self.decoder.shrink();
+            return Poll::Pending;
+        }
+        if buffer.filled().is_empty() {
+            return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
+        }
+        self.decoder.push(buffer.filled());
+        Poll::Ready(Ok(()))
+    }
+}

@@ -1,0 +1,214 @@
+//! The host's end of a command that an agent runs, over any byte stream.
+
+mod controls;
+mod events;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use bellglass_protocol::{
+    Control, Event, Exec, Exit, INPUT_WINDOW, MAX_CHUNK, MAX_KEPT_CHUNK, Receipt, Request, Stream,
+    encode,
+};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::timeout;
+
+pub use self::controls::Controls;
+use self::events::CommandConnection;
+pub use self::events::Events;
+pub use self::events::Piece;
+use crate::auditor::{CommandAuditor, InputAuditor};
+use crate::connection::{Connection, unexpected};
+use crate::exit_watch::ExitWatch;
+
+/// How long a guest may take to start a command.
+const START_LIMIT: Duration = Duration::from_secs(120);
+
+/// The most that [`Execution::output`] collects.
+const OUTPUT_LIMIT: usize = 64 << 20;
+
+/// A running command. Its three parts can be driven at once.
+pub struct Execution {
+    pub stdin: Stdin,
+    pub controls: Controls,
+    pub events: Events,
+}
+
+/// Whether a command waits for another host when its connection is cut.
+pub(crate) enum Keeping {
+    No,
+    /// The agent keeps the command under this label, with the output that is not yet acknowledged.
+    WithOutput(String),
+    /// An agent of revision 1 keeps the command under this label, but no output that it has sent.
+    WithoutOutput(String),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Progress {
+    Output(Stream, Vec<u8>),
+    Exited(Exit),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Output {
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+    pub exit: Exit,
+}
+
+impl Execution {
+    /// Returns once the program is running. If the guest refuses, the error is a
+    /// [`Failure`](bellglass_protocol::Failure).
+    pub async fn start(connection: Connection, exec: Exec, exit_watch: ExitWatch) -> Result<Self> {
+        Self::start_on_record(connection, exec, Keeping::No, exit_watch, None).await
+    }
+
+    /// The same, with the secrets in `audit`, where all that the command does is entered.
+    pub(crate) async fn start_on_record(
+        mut connection: Connection,
+        exec: Exec,
+        keeping: Keeping,
+        exit_watch: ExitWatch,
+        mut audit: Option<Box<dyn CommandAuditor>>,
+    ) -> Result<Self> {
+        let time_limit = exec.time_limit;
+        let secrets = audit.as_mut().and_then(|audit| audit.take_values());
+        let is_kept = matches!(keeping, Keeping::WithOutput(_));
+        let request = match (keeping, secrets) {
+            (Keeping::WithOutput(label), secrets) => Request::StartKept { exec, secrets, label },
+            (Keeping::WithoutOutput(label), secrets) => {
+                Request::ExecLabelled { exec, secrets: secrets.unwrap_or_default(), label }
+            }
+            (Keeping::No, Some(secrets)) => Request::ExecWithSecrets(exec, secrets),
+            (Keeping::No, None) => Request::Exec(exec),
+        };
+        let started = request_start(&mut connection, request, &exit_watch).await;
+        let ids = match &mut audit {
+            Some(audit) => audit.record_start(started)?,
+            None => started?,
+        };
+        if let Some(audit) = audit.as_mut().filter(|_| is_kept) {
+            audit.keep(ids.0, [0; 2], Receipt::default());
+        }
+        Ok(Self::over(connection, ids, time_limit, exit_watch, audit))
+    }
+
+    /// For a command that is running. `ids` are its own and its first process's.
+    pub fn over(
+        Connection { mut reader, writer }: Connection,
+        ids: (u64, u32),
+        time_limit: Option<Duration>,
+        exit_watch: ExitWatch,
+        audit: Option<Box<dyn CommandAuditor>>,
+    ) -> Self {
+        let window = Arc::new(Semaphore::new(INPUT_WINDOW));
+        let (input, queued_input) = mpsc::channel(1);
+        let controls = Controls::default();
+        if audit.as_ref().is_some_and(|audit| audit.is_kept()) {
+            reader.limit_reads(MAX_KEPT_CHUNK);
+        }
+        let input_audit = audit.as_ref().map(|audit| audit.input_audit());
+        let sender = tokio::spawn(send(writer, controls.clone(), queued_input, input_audit));
+        let connection = CommandConnection {
+            reader,
+            sender,
+            window: window.clone(),
+            controls: controls.clone(),
+            exit_watch,
+        };
+        let events = Events::new(ids, connection, time_limit, audit);
+        Self { stdin: Stdin { input, window }, controls, events }
+    }
+
+    /// Gives the command `input`, and collects what it writes until it exits.
+    pub async fn output(self, input: &[u8]) -> Result<Output> {
+        let Self { stdin, mut events, .. } = self;
+        let feed = async {
+            stdin.write(input).await;
+            stdin.close().await;
+            std::future::pending().await
+        };
+        let collect = async {
+            let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+            loop {
+                match events.next().await? {
+                    Progress::Output(Stream::Stdout, bytes) => stdout.extend(bytes),
+                    Progress::Output(Stream::Stderr, bytes) => stderr.extend(bytes),
+                    Progress::Exited(exit) => return Ok(Output { stdout, stderr, exit }),
+                }
+                ensure!(
+                    stdout.len() + stderr.len() <= OUTPUT_LIMIT,
+                    "the command wrote more than {OUTPUT_LIMIT} bytes; stream its events instead"
+                );
+            }
+        };
+        tokio::select! { output = collect => output, never = feed => never }
+    }
+}
+
+/// A command's standard input. It flows only while [`Events`] are being read.
+pub struct Stdin {
+    input: mpsc::Sender<Control>,
+    window: Arc<Semaphore>,
+}
+
+impl Stdin {
+    /// Waits while the command is not reading. Once it has ended, input is dropped.
+    pub async fn write(&self, bytes: &[u8]) {
+        for chunk in bytes.chunks(MAX_CHUNK) {
+            let len = u32::try_from(chunk.len()).expect("a chunk is small");
+            let Ok(room) = self.window.acquire_many(len).await else { return };
+            if self.input.send(Control::Input(chunk.to_vec())).await.is_ok() {
+                room.forget();
+            }
+        }
+    }
+
+    pub async fn close(self) {
+        let _ = self.input.send(Control::InputEnd).await;
+    }
+}
+
+/// Returns the command's id and its first process's.
+async fn request_start(
+    connection: &mut Connection,
+    request: Request,
+    exit_watch: &ExitWatch,
+) -> Result<(u64, u32)> {
+    let answer = timeout(START_LIMIT, async {
+        connection.send(&request).await?;
+        connection.receive().await
+    });
+    match answer.await {
+        Ok(Ok(Event::Started { id, pid })) => Ok((id, pid)),
+        Ok(Ok(event)) => Err(unexpected(event)),
+        Ok(Err(error)) => Err(exit_watch.explain(error).await),
+        Err(_) => bail!("the guest did not start the command in {} s", START_LIMIT.as_secs()),
+    }
+}
+
+/// One task owns the writing half, so that no cancelled caller can leave half a frame.
+async fn send(
+    mut writer: Box<dyn AsyncWrite + Send + Unpin>,
+    controls: Controls,
+    mut input: mpsc::Receiver<Control>,
+    input_audit: Option<Arc<dyn InputAuditor>>,
+) -> io::Result<()> {
+    loop {
+        let control = tokio::select! {
+            biased;
+            control = controls.next() => control,
+            Some(control) = input.recv() => control,
+        };
+        if let Some(input_audit) = &input_audit {
+            input_audit.record_when_possible(&control).await.map_err(io::Error::other)?;
+        }
+        writer.write_all(&encode(&control).map_err(io::Error::other)?).await?;
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,41 @@
+//! Tells a client why the machine at the other end of its connections has gone.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::Error;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+/// How long after a connection breaks its machine may take to exit.
+const EXIT_LIMIT: Duration = Duration::from_secs(3);
+
+/// News of why the far end of a connection has gone.
+#[derive(Clone)]
+pub struct ExitWatch(watch::Receiver<Option<String>>);
+
+impl ExitWatch {
+    pub fn channel() -> (watch::Sender<Option<String>>, Self) {
+        let (sender, receiver) = watch::channel(None);
+        (sender, Self(receiver))
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.0.borrow().is_some()
+    }
+
+    pub async fn wait(&self) -> Error {
+        let mut news = self.0.clone();
+        let reason = news.wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone());
+        Error::msg(reason.unwrap_or_else(|| "the guest has stopped".to_owned()))
+    }
+
+    /// Replaces a broken connection's error with its cause, if that is the machine's end.
+    pub async fn explain(&self, error: Error) -> Error {
+        if !error.is::<io::Error>() {
+            return error;
+        }
+        let lost = |_| error.context("lost the connection to the guest");
+        timeout(EXIT_LIMIT, self.wait()).await.unwrap_or_else(lost)
+    }
+}

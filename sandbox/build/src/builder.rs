@@ -1,0 +1,229 @@
+//! Makes a new generation of a template. Until its last step, nothing outside a run folder changes.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bellglass_agent_client::TreeSink;
+use bellglass_core::limits::DEFAULT_DISK_SIZE;
+use bellglass_core::{Home, Mask};
+use bellglass_image::oci::Reference;
+use bellglass_image::{Builder, Changes, DEFAULT_MAX_SIZE};
+use bellglass_machine::SandboxConfig;
+use bellglass_policy::{Delivery, Policy, Size};
+use bellglass_protocol::Piece;
+use bellglass_sandbox::Sandbox;
+use bellglass_setup::Installation;
+use bellglass_storage::template::{IMAGE, Name, Service, Settings, Template, store};
+use sha2::{Digest, Sha256};
+use tokio::task::spawn_blocking;
+
+use crate::dockerfile::Dockerfile;
+use crate::origin::Origin;
+use crate::progress::{BuildLog, Show};
+use crate::steps::{self, Action, Step};
+
+/// Changes the origin's settings, and gives the steps that need a guest. It adds to the mask what
+/// the build's log must not show.
+type Planner = Box<dyn FnOnce(&mut Settings, &mut Mask) -> Result<Vec<Step>> + Send + Sync>;
+
+pub struct Build {
+    pub name: Name,
+    pub origin: Origin,
+    pub dockerfile: Option<Dockerfile>,
+    /// For instructions that are not in a file. They follow the Dockerfile's.
+    pub planner: Option<Planner>,
+    /// These four replace the origin's.
+    pub service: Option<Service>,
+    pub cpus: Option<u8>,
+    pub memory_mib: Option<u32>,
+    pub disk_size: Option<Size>,
+    /// The most that the image may unpack to. By default, that depends on its compressed size.
+    pub max_size: Option<Size>,
+    pub step_limit: Duration,
+    /// What the steps may reach, and which secrets they may name.
+    pub policy: Arc<Policy>,
+    /// Whether a step may be given a real value, although it could leave that in the template.
+    pub keep_secrets: bool,
+    /// By default, progress goes to standard error.
+    pub show: Show,
+    /// Whether steps write their text and colours to standard error as they go, instead of to `show`.
+    pub is_live: bool,
+}
+
+impl Build {
+    pub const STEP_LIMIT: Duration = Duration::from_secs(3600);
+
+    pub fn new(name: Name, origin: Origin) -> Self {
+        let (dockerfile, service, cpus, memory_mib, max_size, disk_size) = Default::default();
+        Self {
+            name,
+            origin,
+            dockerfile,
+            planner: None,
+            service,
+            cpus,
+            memory_mib,
+            max_size,
+            disk_size,
+            step_limit: Self::STEP_LIMIT,
+            policy: Arc::default(),
+            keep_secrets: false,
+            show: Arc::new(|line| eprintln!("{line}")),
+            is_live: false,
+        }
+    }
+
+    /// `start` is called only if there are steps to run, or a service to snapshot.
+    pub async fn run(
+        self,
+        installation: &Installation,
+        start: impl AsyncFn(SandboxConfig) -> Result<Sandbox>,
+    ) -> Result<()> {
+        let name = self.name.clone();
+        self.try_run(installation, start)
+            .await
+            .with_context(|| format!("cannot build the template {name}"))
+    }
+
+    async fn try_run(
+        mut self,
+        installation: &Installation,
+        start: impl AsyncFn(SandboxConfig) -> Result<Sandbox>,
+    ) -> Result<()> {
+        store::refuse_built_in(&self.name)?;
+        let folder = installation.home.create_run_dir()?;
+        let image = folder.path().join(IMAGE);
+
+        let (origin, ours, path, max_size) =
+            (self.origin.clone(), installation.clone(), image.clone(), self.max_size);
+        let (mut builder, mut settings) =
+            spawn_blocking(move || origin.load(&ours, &path, max_size)).await??;
+        settings.service = self.service.clone().or(settings.service);
+        settings.cpus = self.cpus.unwrap_or(settings.cpus);
+        settings.memory_mib = self.memory_mib.unwrap_or(settings.memory_mib);
+        settings.disk_size = self.disk_size.or(settings.disk_size);
+
+        let steps = self.dockerfile.as_ref().map(|file| file.plan(&mut settings)).transpose()?;
+        let mut steps = steps.unwrap_or_default();
+        let mut log =
+            BuildLog { show: self.show.clone(), mask: Mask::default(), is_live: self.is_live };
+        if let Some(plan) = self.planner.take() {
+            steps.extend(plan(&mut settings, &mut log.mask)?);
+        }
+        if !steps.is_empty() {
+            steps.iter().try_for_each(|step| {
+                self.check_step(step, &settings).context(step.place.clone())
+            })?;
+            builder = self
+                .add_steps(&installation.home, builder, &image, &settings, (steps, log), &start)
+                .await?;
+        }
+        settings.own_run = builder.has_contents(b"run");
+        spawn_blocking(|| builder.finish()).await??;
+
+        let draft = store::draft(&folder, &self.name, settings)?;
+        if draft.settings.service.is_some() {
+            (self.show)("Starting the service, and taking the snapshot".into());
+            start(self.config(draft.clone())).await?.stop().await;
+        }
+        let source = match &self.dockerfile {
+            Some(dockerfile) => format!("{} on {}", dockerfile.path().display(), self.origin),
+            None => self.origin.to_string(),
+        };
+        // An origin that is a template may itself be waiting to be collected.
+        drop(self);
+        store::publish(&installation.home, folder, draft, source)
+    }
+
+    fn config(&self, template: Template) -> SandboxConfig {
+        SandboxConfig { policy: self.policy.clone(), ..SandboxConfig::of(template) }
+    }
+
+    /// Refuses a step that is sure to fail or to leak, before any step runs.
+    fn check_step(&self, step: &Step, settings: &Settings) -> Result<()> {
+        let disk = settings.disk_size.unwrap_or(DEFAULT_DISK_SIZE);
+        match &step.action {
+            Action::Run { secrets, .. } => self.check_secrets(secrets),
+            Action::Copy(imports) => {
+                imports.iter().try_for_each(|import| import.check_size(disk, settings.memory_mib))
+            }
+            Action::Unpack(_) | Action::Folder { .. } => Ok(()),
+        }
+    }
+
+    fn check_secrets(&self, secrets: &[String]) -> Result<()> {
+        for name in secrets {
+            ensure!(
+                self.policy.secret(name)?.delivery == Delivery::Placeholder || self.keep_secrets,
+                "the step would hold the real value of {name}, and could leave it in the template; \
+                 use a placeholder, or insist with --keep-secrets"
+            );
+        }
+        Ok(())
+    }
+
+    /// Runs the steps in a guest whose template is the image so far, and begins the image again
+    /// with that and the guest's changes.
+    async fn add_steps(
+        &self,
+        home: &Home,
+        builder: Builder,
+        image: &Path,
+        settings: &Settings,
+        (steps, log): (Vec<Step>, BuildLog),
+        start: impl AsyncFn(SandboxConfig) -> Result<Sandbox>,
+    ) -> Result<Builder> {
+        let (image, before) = (image.to_owned(), image.with_file_name("before-steps"));
+        spawn_blocking(|| builder.finish()).await??;
+        fs::rename(&image, &before)?;
+
+        // Each step brings its own variables, user and folder. What it puts in `/run` is kept.
+        let Settings { cpus, memory_mib, disk_size, .. } = *settings;
+        let bare = Settings { own_run: true, cpus, memory_mib, disk_size, ..Settings::default() };
+        let template = Template::borrowed(self.name.clone(), before.clone(), bare);
+        let sandbox = start(SandboxConfig { cold: true, ..self.config(template) }).await?;
+
+        let max_size = self.max_size.unwrap_or(DEFAULT_MAX_SIZE);
+        let built = async {
+            steps::run(home, sandbox.guest(), steps, self.step_limit, &log).await?;
+            let builder = spawn_blocking(move || {
+                let mut builder = Builder::create(&image, max_size)?;
+                builder.add_image(&before)?;
+                fs::remove_file(before)?;
+                anyhow::Ok(builder)
+            });
+            (self.show)("Collecting the changes".into());
+            let sink = ChangesSink(Changes::new(builder.await??));
+            anyhow::Ok(sandbox.guest().receive_changes(sink).await?.0.into_builder())
+        };
+        let built = built.await;
+        sandbox.stop().await;
+        built
+    }
+}
+
+/// The template that stands for an image. It is built the first time, and then kept as it is.
+pub async fn for_image(installation: &Installation, reference: Reference) -> Result<Template> {
+    let readable = reference.short_name().to_ascii_lowercase();
+    let digest = Sha256::digest(reference.to_string());
+    let name: Name =
+        format!("{:.64}-{digest:.16x}", readable.trim_start_matches(['_', '-'])).parse()?;
+    if let Some(template) = Template::find(&installation.home, &name)? {
+        return Ok(template);
+    }
+    let build = Build::new(name.clone(), Origin::Registry(reference));
+    build.try_run(installation, async |_| anyhow::bail!("an image alone needs no guest")).await?;
+    Template::open(&installation.home, &name)
+}
+
+/// Adds to an image what a guest has changed in its template.
+struct ChangesSink(Changes);
+
+impl TreeSink for ChangesSink {
+    fn store(&mut self, piece: Piece) -> Result<bool> {
+        self.0.push(piece).map(|()| true)
+    }
+}

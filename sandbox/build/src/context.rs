@@ -1,0 +1,227 @@
+//! The folder that `COPY` takes files from, less what its `.dockerignore` leaves out.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, ensure};
+use bellglass_tree::MAX_DEPTH;
+
+use crate::ignore::{IgnoreRules, Verdict};
+use crate::pattern::Pattern;
+
+/// The most paths that the wildcards in one source of `COPY` may match.
+const MAX_MATCHES: usize = 100_000;
+
+#[derive(Clone)]
+pub struct Context {
+    root: PathBuf,
+    rules: Arc<IgnoreRules>,
+}
+
+impl Context {
+    /// Opens `folder` as the context of the Dockerfile at `dockerfile`.
+    pub fn open(folder: &Path, dockerfile: &Path) -> Result<Self> {
+        let root =
+            folder.canonicalize().with_context(|| format!("cannot use {}", folder.display()))?;
+        ensure!(root.is_dir(), "the context {} is not a folder", folder.display());
+        let rules = Arc::new(IgnoreRules::read(dockerfile, &root)?);
+        Ok(Self { root, rules })
+    }
+
+    /// The files and folders that a source of `COPY` names. None of them is outside the context.
+    pub fn find(&self, source: &str) -> Result<Vec<PathBuf>> {
+        let mut found = vec![self.root.clone()];
+        for part in parts(source)? {
+            let mut below = Vec::new();
+            for folder in found {
+                if folder.join(part).exists() {
+                    below.push(folder.join(part));
+                } else if let Ok(entries) = fs::read_dir(&folder) {
+                    let pattern = Pattern::parse(part)?;
+                    for entry in entries {
+                        let entry = entry?;
+                        if pattern.compare(entry.file_name().as_bytes()).covers {
+                            below.push(entry.path());
+                        }
+                    }
+                }
+                ensure!(
+                    below.len() <= MAX_MATCHES,
+                    "{source} matches more than {MAX_MATCHES} paths; copy their folder instead"
+                );
+            }
+            found = below;
+        }
+        found.retain(|path| self.wants(path, path.is_dir()));
+        found.sort();
+        for path in &found {
+            let real =
+                path.canonicalize().with_context(|| format!("cannot read {}", path.display()))?;
+            ensure!(
+                real.starts_with(&self.root),
+                "{source} is a link that leads out of the context"
+            );
+            ensure!(
+                self.wants(&real, real.is_dir()),
+                "{source} is a link to what .dockerignore leaves out"
+            );
+        }
+        Ok(found)
+    }
+
+    /// Whether `path` is in the context. An ignored folder is, if an exception keeps something in it.
+    pub fn wants(&self, path: &Path, is_folder: bool) -> bool {
+        let relative = path.strip_prefix(&self.root).unwrap_or(path);
+        if relative.as_os_str().is_empty() {
+            return true;
+        }
+        match self.rules.judge(relative.as_os_str().as_bytes()) {
+            Verdict::Kept => true,
+            Verdict::IgnoredWithExceptions if is_folder && relative.iter().count() <= MAX_DEPTH => {
+                let mut entries = fs::read_dir(path).into_iter().flatten().flatten();
+                entries.any(|entry| {
+                    self.wants(&entry.path(), entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                })
+            }
+            _ => false,
+        }
+    }
+}
+
+/// Docker takes a leading slash for the context's root.
+fn parts(path: &str) -> Result<Vec<&str>> {
+    let mut parts = Vec::new();
+    for component in Path::new(path).components() {
+        match component {
+            Component::Normal(part) => parts.extend(part.to_str()),
+            Component::ParentDir => {
+                _ = parts.pop().with_context(|| format!("{path} is outside the context"))?
+            }
+            _ => {}
+        }
+    }
+    Ok(parts)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn sources_stay_inside_and_obey_the_ignore_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().canonicalize().unwrap().join("context");
+        for name in [
+            "a.py",
+            "b.py",
+            "[id].js",
+            ".env",
+            "src/c.pyc",
+            "docs/keep.md",
+            "docs/x.md",
+            "../secret",
+        ] {
+            fs::create_dir_all(root.join(name).parent().unwrap()).unwrap();
+            fs::write(root.join(name), "").unwrap();
+        }
+        symlink("..", root.join("up")).unwrap();
+        symlink(".env", root.join("env")).unwrap();
+        let rules = "\u{feff}.env\r\n\r\n# b.py\r\n**/*.pyc\r\n/docs/\r\n!docs/keep.md\r\n";
+        fs::write(root.join(".dockerignore"), rules).unwrap();
+
+        let context = Context::open(&root, &root.join("Dockerfile")).unwrap();
+        let found = |source| {
+            let paths = context.find(source).unwrap().into_iter();
+            Vec::from_iter(
+                paths.map(|path| path.strip_prefix(&root).unwrap().display().to_string()),
+            )
+            .join(" ")
+        };
+        let expected = [
+            ("*.py", "a.py b.py"),
+            ("/src/../a.py", "a.py"),
+            ("[id].js", "[id].js"),
+            (".env", ""),
+            ("src/*", ""),
+            ("docs/*", "docs/keep.md"),
+        ];
+        for (source, paths) in expected {
+            assert_eq!(found(source), paths);
+        }
+        assert!(context.wants(&root.join("docs"), true));
+        for source in ["../secret", "up/secret", "up", "u*/s*", "env"] {
+            assert!(context.find(source).is_err(), "{source}");
+        }
+    }
+
+    /// Makes a context of `files` and of ignore files, and lists what a copy of all of it holds.
+    fn copied(files: &str, ignore_files: &[(&str, &str)]) -> Result<String> {
+        let folder = tempfile::tempdir()?;
+        let (root, dockerfile) =
+            (folder.path().join("context"), folder.path().join("app.Dockerfile"));
+        for name in files.split(' ') {
+            fs::create_dir_all(root.join(name).parent().unwrap())?;
+            fs::write(root.join(name), "")?;
+        }
+        for (name, text) in ignore_files {
+            fs::write(folder.path().join(name), text)?;
+        }
+        let context = Context::open(&root, &dockerfile)?;
+        let (mut pending, mut found) = (context.find(".")?, Vec::new());
+        while let Some(path) = pending.pop() {
+            let children = fs::read_dir(&path).into_iter().flatten().map(|it| it.unwrap().path());
+            pending.extend(children.filter(|child| context.wants(child, child.is_dir())));
+            found.push(path.strip_prefix(&context.root)?.display().to_string());
+        }
+        found.retain(|path| !["", ".dockerignore"].contains(&path.as_str()));
+        found.sort();
+        Ok(found.join(" "))
+    }
+
+    const GENERAL: &str = "context/.dockerignore";
+
+    #[test]
+    fn the_dockerfiles_own_ignore_file_takes_the_place_of_the_general_one() {
+        let ignore_files = [("app.Dockerfile.dockerignore", ".env"), (GENERAL, "a")];
+        assert_eq!(copied(".env a", &ignore_files).unwrap(), "a");
+    }
+
+    #[test]
+    fn rules_are_read_and_applied_as_docker_does() {
+        for (rules, files, expected) in [
+            ("\\#secret\na\\[1\\].key", "#secret a[1].key a1.key", "a1.key"),
+            ("foo**\n**bar", "foox a/xbar a/b", "a a/b"),
+            ("a\n!a/*/keep", "a/b/keep a/b/drop a/c/drop", "a a/b a/b/keep"),
+            ("*\n!**/keep", "a/b/keep private/drop", "a a/b a/b/keep"),
+            ("!a/keep\na", "a/keep b", "b"),
+            ("*.md\n!README*.md\nREADME-secret.md", "a.md README.md README-secret.md", "README.md"),
+            (".\n/\n../a\n/../b\n./c/../d/\n #e\n#f", "a b d #e #f", "#f a"),
+            ("*\n! a", "a b", "a"),
+        ] {
+            for text in [
+                rules.to_owned(),
+                format!("\u{feff}{} \r\n", rules.replace('\n', "\t\r\n\r\n")),
+                format!("# comment\r{}", rules.replace('\n', "\r")),
+            ] {
+                assert_eq!(copied(files, &[(GENERAL, &text)]).unwrap(), expected, "{text:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_ignore_file_that_cannot_be_obeyed_is_refused() {
+        for (text, words) in [
+            ("a\r\n[b", "line 2: \"[b\" is not a valid pattern"),
+            ("!", "needs a pattern"),
+            (".\0e\0n\0v\0", "save the file as UTF-8"),
+            (&"#".repeat(300_000), "limit of 256 KiB"),
+        ] {
+            let error = format!("{:#}", copied("a", &[(GENERAL, text)]).unwrap_err());
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The rules of a `.dockerignore` file, which say what is left out of a build's context.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use bellglass_core::text::read_if_present;
+use bellglass_policy::Size;
+
+use crate::pattern::Pattern;
+
+const MAX_FILE_SIZE: Size = Size(256 << 10);
+
+#[derive(Default)]
+pub struct IgnoreRules(Vec<Rule>);
+
+struct Rule {
+    pattern: Pattern,
+    /// The line starts with `!`, and lets paths back in.
+    is_exception: bool,
+}
+
+/// What the rules say of one path.
+#[derive(PartialEq, Eq)]
+pub enum Verdict {
+    Kept,
+    Ignored,
+    /// The path is ignored, but an exception could match something below it.
+    IgnoredWithExceptions,
+}
+
+impl IgnoreRules {
+    /// Reads `DOCKERFILE.dockerignore` if there is one, and otherwise the context's `.dockerignore`.
+    pub fn read(dockerfile: &Path, context: &Path) -> Result<Self> {
+        let mut own = OsString::from(dockerfile);
+        own.push(".dockerignore");
+        for path in [PathBuf::from(own), context.join(".dockerignore")] {
+            let cannot_read = || format!("cannot read {}", path.display());
+            if let Some(text) = read_if_present(&path, MAX_FILE_SIZE).with_context(cannot_read)? {
+                return Self::parse(&text, &path);
+            }
+        }
+        Ok(Self::default())
+    }
+
+    fn parse(text: &str, path: &Path) -> Result<Self> {
+        let mut rules = Vec::new();
+        for (number, line) in (1..).zip(text.replace("\r\n", "\n").split(['\n', '\r'])) {
+            let rule = Rule::parse(line);
+            rules.extend(rule.with_context(|| format!("{}, line {number}", path.display()))?);
+        }
+        Ok(Self(rules))
+    }
+
+    /// The last rule that matches `path`, or a folder that it is in, decides.
+    pub fn judge(&self, path: &[u8]) -> Verdict {
+        let mut has_exception_below = false;
+        for rule in self.0.iter().rev() {
+            let found = rule.pattern.compare(path);
+            match (found.covers, rule.is_exception) {
+                (true, true) => return Verdict::Kept,
+                (true, false) if has_exception_below => return Verdict::IgnoredWithExceptions,
+                (true, false) => return Verdict::Ignored,
+                (false, true) => has_exception_below |= found.reaches_below,
+                (false, false) => {}
+            }
+        }
+        Verdict::Kept
+    }
+}
+
+impl Rule {
+    /// Returns `None` for a comment, and for a line that is blank once it has been cleaned.
+    fn parse(line: &str) -> Result<Option<Self>> {
+        // A file in UTF-16 would otherwise match nothing, and so leave nothing out.
+        ensure!(!line.contains('\0'), "it has a NUL character; save the file as UTF-8");
+        if line.starts_with('#') {
+            return Ok(None);
+        }
+        let line = line.trim();
+        ensure!(line != "!", "`!` needs a pattern after it");
+        let exception = line.strip_prefix('!');
+        let pattern = clean(exception.map_or(line, str::trim));
+        if pattern.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Self { pattern: Pattern::parse(&pattern)?, is_exception: exception.is_some() }))
+    }
+}
+
+/// Removes `.`, `..` and spare slashes as Go's `filepath.Clean` does, and then a leading slash.
+fn clean(pattern: &str) -> String {
+    let mut names = Vec::new();
+    for name in pattern.split('/') {
+        match (name, names.last()) {
+            ("" | ".", _) => {}
+            ("..", None) if pattern.starts_with('/') => {}
+            ("..", Some(&last)) if last != ".." => _ = names.pop(),
+            _ => names.push(name),
+        }
+    }
+    names.join("/")
+}

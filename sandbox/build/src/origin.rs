@@ -1,0 +1,136 @@
+//! What a build starts from.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bellglass_core::{Home, ProcessDefaults};
+use bellglass_image::oci::{Image, Reference, RunConfig};
+use bellglass_image::{Builder, DEFAULT_MAX_SIZE};
+use bellglass_policy::{Policy, Size};
+use bellglass_setup::Installation;
+use bellglass_storage::template::{Name, Settings, Template};
+
+use crate::steps::Fault;
+
+/// As skopeo and Podman name the kinds of file. Which kind it is shows in the file itself.
+const TRANSPORTS: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
+const ARCHIVES: [&str; 4] = [".tar", ".tar.gz", ".tgz", ".tar.zst"];
+
+#[derive(Clone, Debug)]
+pub enum Origin {
+    Scratch,
+    Template(Box<Template>),
+    Registry(Reference),
+    /// An image that a tenant names, and the policy that its pull is held to.
+    Granted(Reference, Arc<Policy>),
+    Files {
+        path: PathBuf,
+        tag: Option<String>,
+    },
+}
+
+impl Origin {
+    /// What `--from` may name: files, or anything that `FROM` may.
+    pub fn parse(text: &str, home: &Home, building: &Name) -> Result<Self> {
+        let named = TRANSPORTS.iter().find_map(|transport| text.strip_prefix(transport));
+        let rest = named.unwrap_or(text);
+        let (path, tag) = match rest.split_once(':') {
+            Some((path, tag)) if !Path::new(rest).exists() => (path, Some(tag.to_owned())),
+            _ => (rest, None),
+        };
+        let is_files = named.is_some()
+            || path.starts_with(['/', '.'])
+            || ARCHIVES.iter().any(|suffix| path.ends_with(suffix))
+            || Path::new(path).join("oci-layout").exists();
+        if is_files {
+            Ok(Self::Files { path: path.into(), tag })
+        } else {
+            Self::parse_name(text, home, building)
+        }
+    }
+
+    /// A template's name hides an image's, except from the build of that template itself.
+    pub fn parse_name(text: &str, home: &Home, building: &Name) -> Result<Self> {
+        if text == "scratch" {
+            return Ok(Self::Scratch);
+        }
+        let name = text.parse().ok().filter(|name| name != building);
+        match name.map(|name| Template::find(home, &name)).transpose()?.flatten() {
+            Some(template) => Ok(Self::Template(template.into())),
+            None => text.strip_prefix("docker://").unwrap_or(text).parse().map(Self::Registry),
+        }
+    }
+
+    /// Begins an image at `path` with all that this holds. Blocks.
+    pub fn load(
+        &self,
+        installation: &Installation,
+        path: &Path,
+        max_size: Option<Size>,
+    ) -> Result<(Builder, Settings)> {
+        let Installation { home, cache, .. } = installation;
+        let builder = || Builder::create(path, max_size.unwrap_or(DEFAULT_MAX_SIZE));
+        let load = || {
+            let image = match self {
+                Self::Scratch => return Ok((builder()?, Settings::default())),
+                Self::Template(template) => {
+                    template.prepare(cache)?;
+                    let mut builder = builder()?;
+                    builder.add_image(&template.image(cache)?)?;
+                    return Ok((builder, template.settings.clone()));
+                }
+                Self::Registry(reference) => Image::pull(home, reference, None, max_size)?,
+                Self::Granted(reference, policy) => {
+                    Image::pull(home, reference, Some(policy), max_size)?
+                }
+                Self::Files { path, tag } => {
+                    Image::open(home, path.clone(), tag.as_deref(), max_size)?
+                }
+            };
+            let max_size = image.max_size(max_size);
+            let mut builder = Builder::create(path, max_size)?;
+            image.unpack_into(&mut builder, max_size)?;
+            let settings = settings_of(image.run_config());
+            if let Some(workdir) = &settings.process.workdir {
+                builder.ensure_folder(workdir.as_bytes()).context("its WORKDIR")?;
+            }
+            anyhow::Ok((builder, settings))
+        };
+        let blame =
+            |error| if matches!(self, Self::Granted(..)) { Fault::of_input(error) } else { error };
+        load().map_err(blame).with_context(|| format!("cannot use {self}"))
+    }
+}
+
+fn settings_of(RunConfig { env, user, working_dir, entrypoint, cmd }: RunConfig) -> Settings {
+    let pair = |text: String| {
+        let (name, value) = text.split_once('=').filter(|(name, _)| !name.is_empty())?;
+        Some((name.to_owned(), value.to_owned()))
+    };
+    let given = |text: Option<String>| text.filter(|text| !text.is_empty());
+    let process = ProcessDefaults {
+        env: env.into_iter().flatten().filter_map(pair).collect(),
+        user: given(user),
+        workdir: given(working_dir).map(|folder| format!("/{}", folder.trim_start_matches('/'))),
+    };
+    Settings {
+        process,
+        entrypoint: entrypoint.unwrap_or_default(),
+        cmd: cmd.unwrap_or_default(),
+        ..Settings::default()
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Scratch => f.write_str("scratch"),
+            Self::Template(template) => template.name().fmt(f),
+            Self::Registry(reference) | Self::Granted(reference, _) => reference.fmt(f),
+            Self::Files { path, tag: None } => path.display().fmt(f),
+            Self::Files { path, tag: Some(tag) } => write!(f, "{}:{tag}", path.display()),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! `bellglass cp`: which way a copy goes.
+
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use bellglass_agent_client::ExportLimits;
+use bellglass_policy::Size;
+
+use super::envd::Envd;
+use super::{Client, fetch, put};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A path here, or ID:PATH in a running sandbox
+    source: OsString,
+    /// The other of the two. If it is a folder, the copy goes inside it
+    destination: OsString,
+    /// Act as this user of the guest's [default: the template's, or root]
+    #[arg(short, long)]
+    user: Option<String>,
+    /// The most that the files which come out may hold [default: 1G]
+    #[arg(long, value_name = "SIZE")]
+    max_export_size: Option<Size>,
+    /// The most files, folders and links that may come out [default: 100000]
+    #[arg(long, value_name = "N")]
+    max_export_entries: Option<u64>,
+}
+
+pub async fn copy(client: &Client, arguments: Arguments) -> Result<u8> {
+    let Arguments { source, destination, user, max_export_size, max_export_entries } = arguments;
+    match (in_sandbox(&source)?, in_sandbox(&destination)?) {
+        (Some((id, path)), None) => {
+            let usual = ExportLimits::default();
+            let limits = ExportLimits {
+                size: max_export_size.unwrap_or(usual.size),
+                entries: max_export_entries.unwrap_or(usual.entries),
+            };
+            fetch::fetch(Envd::open(client, id, user)?, path, Path::new(&destination), limits).await
+        }
+        (None, Some((id, path))) => {
+            ensure!(
+                max_export_size.is_none() && max_export_entries.is_none(),
+                "--max-export-size and --max-export-entries are only for a copy out of a sandbox"
+            );
+            put::put(&Envd::open(client, id, user)?, Path::new(&source), path).map(|()| 0)
+        }
+        _ => bail!(
+            "exactly one of the two must be ID:PATH; for a path here with a colon, put ./ first"
+        ),
+    }
+}
+
+/// The start of an id, and a path.
+fn in_sandbox(place: &OsStr) -> Result<Option<(&str, &str)>> {
+    let is_id = |id: &str| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if !place.to_string_lossy().split_once(':').is_some_and(|(id, _)| is_id(id)) {
+        return Ok(None);
+    }
+    let Some(place) = place.to_str() else { bail!("a path in a sandbox must be UTF-8") };
+    Ok(place.split_once(':'))
+}

@@ -1,0 +1,168 @@
+//! The routes inside one sandbox. All of it blocks.
+
+use std::io::Read;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bellglass_agent_client::Progress;
+use bellglass_protocol::{Exit, Failure, FailureKind, Stream};
+use serde_json::Value;
+use ureq::http::{Request, Response, request};
+use ureq::{Agent, AsSendBody, Body, BodyReader};
+
+use super::{Client, accept, agent, cell, read};
+
+const LONGEST_MESSAGE: u32 = 4 << 20;
+
+#[derive(Clone)]
+pub struct Envd {
+    agent: Agent,
+    url: String,
+    id: String,
+    token: String,
+    user: Option<String>,
+}
+
+/// What a command says, from its start to its end.
+pub struct Process {
+    pub pid: Value,
+    /// Once it has ended, such as "after it reached its memory limit".
+    pub remark: Option<String>,
+    body: BodyReader<'static>,
+}
+
+impl Envd {
+    /// It only asks about the sandbox. To connect would resume it, and lengthen its timeout.
+    pub fn open(client: &Client, start_of_id: &str, user: Option<String>) -> Result<Self> {
+        let has_group = user.as_ref().is_some_and(|user| user.contains(':'));
+        ensure!(!has_group, "--user takes a name or a number here, and no group");
+        let sandbox: Value =
+            read(client.call("GET", &client.path_of(start_of_id)?, &Value::Null)?)?;
+        let id = cell(&sandbox["sandboxID"]);
+        ensure!(sandbox["state"] != "paused", "the sandbox is paused; run: bellglass resume {id}");
+        let token =
+            sandbox["envdAccessToken"].as_str().context("the daemon gave no access token")?;
+        // A command may be silent, and a file long.
+        Ok(Self { agent: agent(None), url: client.url.clone(), id, token: token.to_owned(), user })
+    }
+
+    pub fn within(&self, time_limit: Duration) -> Self {
+        Self { agent: agent(Some(time_limit)), ..self.clone() }
+    }
+
+    pub fn call(&self, name: &str, message: &Value) -> Result<Value> {
+        read(self.send(self.rpc(name, "application/json"), message.to_string())?)
+    }
+
+    pub fn download(&self, path: &str) -> Result<impl Read + use<>> {
+        Ok(self.send(self.file("GET", path), ())?.into_body().into_reader())
+    }
+
+    pub fn upload(&self, path: &str, contents: impl AsSendBody) -> Result<()> {
+        let request = self.file("POST", path).header("content-type", "application/octet-stream");
+        read::<Value>(self.send(request, contents)?).map(drop)
+    }
+
+    pub fn start(&self, message: &Value) -> Result<Process> {
+        let json = message.to_string();
+        let frame = [&[0], &u32::try_from(json.len())?.to_be_bytes()[..], json.as_bytes()].concat();
+        let request = self.rpc("process.Process/Start", "application/connect+json");
+        let mut body = self.send(request, frame)?.into_body().into_reader();
+        let pid = next_event(&mut body)?["start"]["pid"].take();
+        Ok(Process { pid, remark: None, body })
+    }
+
+    fn rpc(&self, name: &str, kind: &str) -> request::Builder {
+        let user = STANDARD.encode(format!("{}:", self.user.as_deref().unwrap_or_default()));
+        Request::post(format!("{}/{name}", self.url))
+            .header("content-type", kind)
+            .header("authorization", format!("Basic {user}"))
+    }
+
+    fn file(&self, method: &str, path: &str) -> request::Builder {
+        let pairs = [("path", path), ("username", self.user.as_deref().unwrap_or_default())];
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+        Request::builder().method(method).uri(format!("{}/files?{query}", self.url))
+    }
+
+    fn send(&self, request: request::Builder, body: impl AsSendBody) -> Result<Response<Body>> {
+        let request =
+            request.header("e2b-sandbox-id", &self.id).header("x-access-token", &self.token);
+        accept(self.agent.run(request.body(body)?), &self.url)
+    }
+}
+
+impl Process {
+    pub fn next(&mut self) -> Result<Progress> {
+        loop {
+            let event = next_event(&mut self.body)?;
+            for (name, stream) in
+                [("stdout", Stream::Stdout), ("pty", Stream::Stdout), ("stderr", Stream::Stderr)]
+            {
+                if let Some(data) = event["data"][name].as_str() {
+                    return Ok(Progress::Output(stream, STANDARD.decode(data)?));
+                }
+            }
+            if let Some(end) = event.get("end") {
+                let status = cell(&end["status"]);
+                let (how, remark) = status.split_once(", ").unzip();
+                self.remark = remark.map(str::to_owned);
+                let signal = || how.unwrap_or(&status).strip_prefix("signal: ")?.parse().ok();
+                let code = || end["exitCode"].as_u64()?.try_into().ok();
+                let exit = signal().map(Exit::Signal).or(code().map(Exit::Code));
+                return exit.map(Progress::Exited).context(status);
+            }
+        }
+    }
+}
+
+/// In a stream, each message follows a flag and its length. The last has no event, but may have an error.
+fn next_event(body: &mut impl Read) -> Result<Value> {
+    const LOST: &str = "the daemon broke off; the command may still be running";
+    let mut head = [0; 5];
+    body.read_exact(&mut head).context(LOST)?;
+    let [_, len @ ..] = head;
+    let len = u32::from_be_bytes(len);
+    ensure!(len <= LONGEST_MESSAGE, "the daemon sent a message of {len} bytes");
+    let mut json = vec![0; len as usize];
+    body.read_exact(&mut json).context(LOST)?;
+    let mut message: Value = serde_json::from_slice(&json)?;
+    if let Some(error) = message.get("error") {
+        bail!(failure(cell(&error["message"])));
+    }
+    message.get_mut("event").map(Value::take).context(LOST)
+}
+
+/// The protocol has no codes for the two failures that a shell has statuses for.
+fn failure(message: String) -> Failure {
+    let kind = match &message {
+        words if words.ends_with(": command not found") => FailureKind::NotFound,
+        words if words.starts_with("cannot run ") => FailureKind::NotExecutable,
+        _ => FailureKind::BadRequest,
+    };
+    Failure { kind, message }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(bellglass_core::testing::seeded())]
+
+        #[test]
+        fn an_event_is_whole_or_an_error(text: String, cut: prop::sample::Index, noise: Vec<u8>) {
+            let json = json!({ "event": text }).to_string();
+            let len = u32::try_from(json.len()).unwrap().to_be_bytes();
+            let frame = [&[0], &len[..], json.as_bytes()].concat();
+            prop_assert_eq!(next_event(&mut &frame[..]).unwrap(), json!(text));
+            prop_assert!(next_event(&mut &frame[..cut.index(frame.len())]).is_err());
+            prop_assert!(next_event(&mut &noise[..]).is_err());
+        }
+    }
+}

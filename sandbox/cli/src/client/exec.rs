@@ -1,0 +1,157 @@
+//! `bellglass exec`. Each of a command's three flows has a thread, so that none holds up another.
+
+use std::collections::BTreeMap;
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, thread};
+
+use anyhow::{Context, Result};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bellglass_agent_client::Progress;
+use bellglass_protocol::{Control, TerminalSize};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, oneshot};
+use ureq::http::StatusCode;
+
+use super::envd::{Envd, Process};
+use super::{Client, unless};
+use crate::run::{Variable, parse_variable};
+use crate::signals::Signals;
+use crate::{relay, stdio, terminal};
+
+/// For the request that kills a command that we give up on.
+const KILL_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The start of a running sandbox's id
+    id: String,
+    /// Set a variable; NAME alone passes on its value here. No others are passed
+    #[arg(short, long, value_name = "NAME=VALUE")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|text| parse_variable(&text)))]
+    env: Vec<Variable>,
+    /// Run the command on a terminal
+    #[arg(short, long)]
+    tty: bool,
+    /// Run as this user of the guest's, by name or number [default: the template's, or root]
+    #[arg(short, long)]
+    user: Option<String>,
+    /// Start in this folder of the guest's [default: the template's, or the user's home]
+    #[arg(short, long, visible_alias = "dir", value_name = "DIR")]
+    workdir: Option<String>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+/// A command that has started.
+struct Remote {
+    envd: Envd,
+    pid: Value,
+}
+
+pub async fn exec(client: &Client, arguments: Arguments) -> Result<u8> {
+    let start = arguments.message()?;
+    let envd = Envd::open(client, &arguments.id, arguments.user)?;
+    let process = envd.start(&start)?;
+    // Until here a signal ends us, however stuck the guest is.
+    let mut signals = Signals::take_over()?;
+    let remote = Arc::new(Remote { envd, pid: process.pid.clone() });
+
+    let (fed, feeding) = oneshot::channel();
+    let feeder = remote.clone();
+    thread::spawn(move || fed.send(feeder.feed()));
+    let input = async {
+        feeding.await??;
+        pending().await
+    };
+
+    let (controls, queued) = std::sync::mpsc::channel();
+    let controller = remote.clone();
+    // If the daemon or the command has gone, the output says so.
+    thread::spawn(move || {
+        queued.into_iter().for_each(|control| drop(controller.control(&control)))
+    });
+    let control = |control| drop(controls.send(control));
+
+    let (heard, mut news) = mpsc::channel(1);
+    let listener = thread::spawn(move || listen(process, &heard));
+    let next = async || news.recv().await.context("the command's output was lost")?;
+
+    let ended = relay::join(input, &control, next, &mut signals, arguments.tty).await;
+    if !matches!(ended, Ok((_, false))) {
+        let hurried = Remote { envd: remote.envd.within(KILL_LIMIT), pid: remote.pid.clone() };
+        let _ = hurried.control(&Control::Kill);
+    } else if let Ok(Some(remark)) = listener.join() {
+        stdio::report(format_args!("the command ended {remark}"));
+    }
+    ended.map(|(exit, _)| exit.status())
+}
+
+impl Arguments {
+    fn message(&self) -> Result<Value> {
+        // Of this process's variables, a terminal needs one. `--env` comes later and so wins.
+        let term = env::var("TERM").ok().filter(|_| self.tty);
+        let mut envs = BTreeMap::from_iter(term.as_deref().map(|value| ("TERM", value)));
+        for (name, value) in &self.env {
+            let text = |bytes| str::from_utf8(bytes).context("--env takes only UTF-8 here");
+            envs.insert(text(name)?, text(value)?);
+        }
+        let (cmd, args) = self.command.split_first().context("give a COMMAND")?;
+        Ok(json!({
+            "process": { "cmd": cmd, "args": args, "envs": envs, "cwd": self.workdir },
+            "pty": self.tty.then(|| pty(terminal::size())),
+            "stdin": true,
+        }))
+    }
+}
+
+/// Gives the daemon's remark on how it ended.
+fn listen(mut process: Process, heard: &mpsc::Sender<Result<Progress>>) -> Option<String> {
+    loop {
+        let progress = process.next();
+        let is_last = !matches!(progress, Ok(Progress::Output(..)));
+        if heard.blocking_send(progress).is_err() || is_last {
+            return process.remark;
+        }
+    }
+}
+
+impl Remote {
+    fn feed(&self) -> Result<()> {
+        let mut chunks = stdio::reader();
+        while let Some(chunk) = chunks.blocking_recv() {
+            let input = STANDARD.encode(chunk.context("cannot read standard input")?);
+            if !self.call("SendInput", json!({ "input": { "stdin": input } }))? {
+                return Ok(());
+            }
+        }
+        self.call("CloseStdin", json!({})).map(drop)
+    }
+
+    fn control(&self, control: &Control) -> Result<bool> {
+        let signal = match *control {
+            Control::Resize(size) => return self.call("Update", json!({ "pty": pty(size) })),
+            Control::Signal(number) => number,
+            // The protocol cannot close an output, but this is what comes of it.
+            Control::CloseOutput(_) => Signal::PIPE.as_raw(),
+            _ => Signal::KILL.as_raw(),
+        };
+        self.call("SendSignal", json!({ "signal": signal }))
+    }
+
+    /// Says whether the command was still there.
+    fn call(&self, name: &str, mut message: Value) -> Result<bool> {
+        message["process"] = json!({ "pid": self.pid });
+        let answer = self.envd.call(&format!("process.Process/{name}"), &message);
+        Ok(unless(StatusCode::NOT_FOUND, answer)?.is_some())
+    }
+}
+
+fn pty(TerminalSize { rows, columns }: TerminalSize) -> Value {
+    json!({ "size": { "rows": rows, "cols": columns } })
+}

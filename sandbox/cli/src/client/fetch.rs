@@ -1,0 +1,221 @@
+//! A copy out of a sandbox. It passes the same [`ExportFilter`] as `run --output`, so whatever the guest
+//! says, nothing lands outside its destination.
+
+use std::io::{self, Read, Seek};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use anyhow::{Context, Error, Result, ensure};
+use bellglass_agent_client::{Destination, ExportFilter, ExportLimits, Staged};
+use bellglass_core::Home;
+use bellglass_core::text::path_text;
+use bellglass_protocol::{Attributes, Entry, Kind, MAX_CHUNK, Piece};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::sync::oneshot;
+
+use super::concerns_one_file;
+use super::described::{Described, name_of};
+use super::envd::Envd;
+use crate::signals::Signals;
+
+const NANOS_IN_A_SECOND: u64 = 1_000_000_000;
+
+pub async fn fetch(envd: Envd, source: &str, to: &Path, limits: ExportLimits) -> Result<u8> {
+    let mut root = Described::at(&envd, source)?;
+    // The name is the user's own. A guest that chose it could replace any file in the folder.
+    let name = name_of(Path::new(source));
+    root.name = name.unwrap_or_default().to_string_lossy().into_owned();
+    let inside = name.filter(|_| to.is_dir()).map(|name| to.join(name));
+    let to = inside.as_deref().unwrap_or(to);
+    ensure!(
+        inside.is_none() || !to.is_symlink(),
+        "{} is a link; remove it, or name the place that it leads to",
+        to.display()
+    );
+
+    let mut destination = Destination::new(to)?;
+    // The home only helps to clean up after a kill, and a copy works without one.
+    if let Ok(home) = Home::from_env() {
+        Staged::sweep(&home);
+        destination = destination.noted_in(&home);
+    }
+    let mut signals = Signals::take_over()?;
+    let screen = SharedScreen(Arc::new(Mutex::new(Some(ExportFilter::new(destination, limits)?))));
+    let mut walk = Walk { envd, screen: screen.clone(), limits, listed: 0 };
+    let (sender, walked) = oneshot::channel();
+    thread::spawn(move || sender.send(walk.root(root).and_then(|()| walk.send(Piece::End))));
+    let outcome = tokio::select! {
+        walked = walked => Ok(walked),
+        signal = signals.next_fatal() => Err(signal),
+    };
+    let screen = screen.lock().take().context(GIVEN_UP)?;
+    match outcome {
+        Ok(walked) => walked.context(GIVEN_UP)?.and_then(|_| screen.finish().publish()).map(|()| 0),
+        Err(signal) => Ok(signal.status()),
+    }
+}
+
+const GIVEN_UP: &str = "the copy was given up";
+
+/// The walk blocks on the daemon, so it has a thread. At a signal, the main thread takes the screen
+/// away and drops it, which removes what has arrived.
+#[derive(Clone)]
+struct SharedScreen(Arc<Mutex<Option<ExportFilter>>>);
+
+impl SharedScreen {
+    fn lock(&self) -> MutexGuard<'_, Option<ExportFilter>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Turns listings and downloads into a tree's pieces.
+struct Walk {
+    envd: Envd,
+    screen: SharedScreen,
+    limits: ExportLimits,
+    listed: u64,
+}
+
+impl Walk {
+    /// It may be a link to what is meant.
+    fn root(&mut self, root: Described) -> Result<()> {
+        if root.leads_to_folder() {
+            return self.folder(&root);
+        }
+        if root.symlink_target.is_none() && root.size != "0" {
+            return self.entry(&root);
+        }
+        // Only its end tells the size of a link's file, or of one in /proc.
+        let mut contents =
+            self.envd.download(&root.path)?.take(self.limits.size.0.saturating_add(1));
+        let mut copy = tempfile::tempfile().context("cannot make a temporary file")?;
+        let size = io::copy(&mut contents, &mut copy).with_context(|| {
+            format!("cannot copy the guest's {}", path_text(root.path.as_bytes()))
+        })?;
+        copy.rewind()?;
+        let mode = if root.symlink_target.is_some() { 0o644 } else { root.mode };
+        if self.announce(&Described { mode, ..root }, Kind::File { size })? {
+            self.data(size, copy)?;
+        }
+        Ok(())
+    }
+
+    fn entry(&mut self, entry: &Described) -> Result<()> {
+        match &entry.symlink_target {
+            Some(target) => {
+                self.announce(entry, Kind::Symlink { target: target.clone().into() }).map(drop)
+            }
+            None if entry.leads_to_folder() => self.folder(entry),
+            // The screen refuses it, whichever it is.
+            None if entry.permissions.starts_with('?') => {
+                self.announce(entry, Kind::Fifo).map(drop)
+            }
+            None => self.file(entry),
+        }
+    }
+
+    fn folder(&mut self, folder: &Described) -> Result<()> {
+        let mut entries = match self.list(folder) {
+            Ok(entries) => entries,
+            Err(error) => return self.omit(folder, reason_to_leave_out(error)?),
+        };
+        if !self.announce(folder, Kind::Folder)? {
+            return self.send(Piece::Leave).map(drop);
+        }
+        // The listings of all open folders are held, long before the screen could count them.
+        let most = self.limits.entries;
+        let room = usize::try_from(most - self.listed).unwrap_or(usize::MAX);
+        let first_over = entries.drain(room.min(entries.len())..).next();
+        entries.shrink_to_fit();
+        self.listed += entries.len() as u64;
+
+        for entry in &entries {
+            // The daemon's JSON has U+FFFD in place of each byte that is not UTF-8.
+            let is_inexact = |text: &String| text.contains(char::REPLACEMENT_CHARACTER);
+            if self.is_full() {
+                break;
+            } else if is_inexact(&entry.name)
+                || entry.symlink_target.as_ref().is_some_and(is_inexact)
+            {
+                self.omit(entry, "its name or its target is not UTF-8; pack it with tar".into())?;
+            } else {
+                self.entry(entry)?;
+            }
+        }
+        if let Some(entry) = first_over {
+            let why = format!(
+                "it and the rest of its folder are over the entry limit of {most} (--max-export-entries)"
+            );
+            self.omit(&entry, why)?;
+        }
+        self.send(Piece::Leave).map(drop)
+    }
+
+    fn list(&self, folder: &Described) -> Result<Vec<Described>> {
+        let order = json!({ "path": folder.path, "depth": 1 });
+        let listing = self.envd.call("filesystem.Filesystem/ListDir", &order)?;
+        Ok(Vec::deserialize(&listing["entries"])?)
+    }
+
+    fn file(&self, file: &Described) -> Result<()> {
+        let size = file.size.parse()?;
+        if !self.announce(file, Kind::File { size })? {
+            return Ok(());
+        }
+        match self.envd.download(&file.path) {
+            Ok(contents) => self.data(size, contents),
+            Err(error) => self.send(Piece::Abandoned(reason_to_leave_out(error)?)).map(drop),
+        }
+    }
+
+    /// Of a file that grows, this takes what it had when it was listed.
+    fn data(&self, size: u64, contents: impl Read) -> Result<()> {
+        let (mut contents, mut offset) = (contents.take(size), 0);
+        while offset < size {
+            let mut bytes = Vec::new();
+            let piece = match contents.by_ref().take(MAX_CHUNK as u64).read_to_end(&mut bytes) {
+                Ok(0) => Piece::Abandoned("it shrank while it was being copied".into()),
+                Ok(_) => Piece::Data { offset, bytes },
+                Err(error) => Piece::Abandoned(format!("its download broke off: {error}")),
+            };
+            offset = size - contents.limit();
+            if !self.send(piece)? {
+                return Ok(());
+            }
+        }
+        // A download that is read to its end is whole in the audit log, and its connection is kept.
+        let _ = contents.into_inner().read(&mut [0]);
+        Ok(())
+    }
+
+    fn announce(&self, entry: &Described, kind: Kind) -> Result<bool> {
+        let time = entry.modified_time.0;
+        let modified =
+            ((time / NANOS_IN_A_SECOND).try_into()?, (time % NANOS_IN_A_SECOND).try_into()?);
+        let attributes = Attributes { mode: entry.mode, modified, ..Attributes::default() };
+        self.send(Piece::Entry(Entry { name: entry.name.clone().into(), kind, attributes }.into()))
+    }
+
+    fn omit(&self, entry: &Described, why: String) -> Result<()> {
+        let name = entry.name.clone().into();
+        self.send(Piece::Omitted { name, reason: why }).map(drop)
+    }
+
+    /// Gives the screen a piece, and says whether it was stored. A full screen stores no more.
+    fn send(&self, piece: Piece) -> Result<bool> {
+        let mut screen = self.screen.lock();
+        let screen = screen.as_mut().context(GIVEN_UP)?;
+        if screen.is_full() { Ok(false) } else { screen.push(piece) }
+    }
+
+    fn is_full(&self) -> bool {
+        self.screen.lock().as_ref().is_none_or(ExportFilter::is_full)
+    }
+}
+
+/// The words of an error that costs only one entry. Any other error is returned, and ends the copy.
+fn reason_to_leave_out(error: Error) -> Result<String> {
+    if concerns_one_file(&error) { Ok(error.to_string()) } else { Err(error) }
+}

@@ -1,0 +1,201 @@
+//! A copy into a sandbox. The protocol has no links and no modes, so where a tree has any but the
+//! usual, the guest's own `ln` and `chmod` make them.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::{error, fmt};
+
+use anyhow::{Context, Result, bail, ensure};
+use bellglass_agent_client::Progress;
+use bellglass_core::text::{Notes, last_lines, path_text, quote};
+use bellglass_protocol::Exit;
+use bellglass_tree::MAX_DEPTH;
+use serde_json::json;
+use ureq::http::StatusCode;
+
+use super::described::{Described, name_of};
+use super::envd::Envd;
+use super::{concerns_one_file, unless};
+
+/// So many of the longest paths still fit one command.
+const PATHS_AT_ONCE: usize = 100;
+
+/// Of what a failed command has said.
+const LONGEST_COMPLAINT: usize = 4096;
+
+struct Item {
+    source: PathBuf,
+    /// Below the copy's root: empty, or from a slash on.
+    place: String,
+    kind: Kind,
+    mode: u32,
+}
+
+enum Kind {
+    File,
+    Folder,
+    Link(String),
+}
+
+/// An error that costs only one entry of a copy.
+#[derive(Debug)]
+struct EntryFailure(String);
+
+impl fmt::Display for EntryFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl error::Error for EntryFailure {}
+
+pub fn put(envd: &Envd, source: &Path, destination: &str) -> Result<()> {
+    let mut survey = Survey::default();
+    let metadata =
+        source.metadata().with_context(|| format!("cannot read {}", source.display()))?;
+    survey
+        .add(source, String::new(), &metadata)
+        .with_context(|| format!("cannot copy {}", source.display()))?;
+    let Survey { items, mut notes } = survey;
+
+    let existing = unless(StatusCode::NOT_FOUND, Described::at(envd, destination))?;
+    let folder = match &existing {
+        Some(existing) => existing.leads_to_folder().then_some(&*existing.path),
+        None => (destination.ends_with('/') && !metadata.is_dir()).then_some(destination),
+    };
+    let mut root = match folder.zip(name_of(source)) {
+        Some((folder, name)) => format!("{folder}/{}", text(name.as_ref())?),
+        None => destination.to_owned(),
+    };
+
+    let mut modes = BTreeMap::<u32, Vec<String>>::new();
+    let mut last_refused: Option<PathBuf> = None;
+    for Item { source, place, kind, mode } in items {
+        // What is in a folder follows it, and is left out with it.
+        if last_refused.as_ref().is_some_and(|folder| source.starts_with(folder)) {
+            continue;
+        }
+        let path = format!("{root}{place}");
+        let failed =
+            || format!("cannot copy {} to {}", source.display(), path_text(path.as_bytes()));
+        let usual_mode = match make(envd, &source, &path, &kind) {
+            Err(error)
+                if !place.is_empty()
+                    && (concerns_one_file(&error) || error.is::<EntryFailure>()) =>
+            {
+                notes.add(left_out(&source, &error));
+                last_refused = Some(source);
+                continue;
+            }
+            made => made.with_context(failed)?,
+        };
+        if place.is_empty() {
+            // A command would not know `~`.
+            root = Described::at(envd, &root)?.path;
+        }
+        if usual_mode.is_some_and(|usual| usual != mode) {
+            modes.entry(mode).or_default().push(format!("{root}{place}"));
+        }
+    }
+    for (mode, paths) in modes {
+        for paths in paths.chunks(PATHS_AT_ONCE) {
+            if let Err(error) = run(envd, "chmod", &[&[format!("{mode:o}")], paths].concat()) {
+                notes.add(format!("the mode {mode:o} is not set: {error}"));
+            }
+        }
+    }
+    notes.into_result("the copy has arrived, with exceptions")
+}
+
+fn left_out(source: &Path, why: &anyhow::Error) -> String {
+    format!("{} is left out: {why:#}", path_text(source.as_os_str().as_encoded_bytes()))
+}
+
+/// What a copy is to make, each folder before its contents, and what it cannot.
+#[derive(Default)]
+struct Survey {
+    items: Vec<Item>,
+    notes: Notes,
+}
+
+impl Survey {
+    /// Adds `source` and all below it. Links below it are not followed, and sockets are left out.
+    fn add(&mut self, source: &Path, place: String, metadata: &Metadata) -> Result<()> {
+        let mut children = Vec::new();
+        let kind = match metadata.file_type() {
+            it if it.is_file() => Kind::File,
+            it if it.is_dir() => {
+                let depth = place.matches('/').count();
+                ensure!(depth < MAX_DEPTH, "the depth limit is {MAX_DEPTH} folders");
+                let names = fs::read_dir(source)?.map(|entry| Ok(entry?.file_name()));
+                children = names.collect::<Result<_>>()?;
+                Kind::Folder
+            }
+            it if it.is_symlink() => Kind::Link(text(&source.read_link()?)?),
+            it if it.is_socket() && !place.is_empty() => return Ok(()),
+            _ => bail!("only files, folders and symbolic links are copied"),
+        };
+        let mode = metadata.permissions().mode() & 0o755;
+        self.items.push(Item { source: source.to_owned(), place: place.clone(), kind, mode });
+        for name in children {
+            let child = source.join(&name);
+            let added = text(name.as_ref()).and_then(|name| {
+                self.add(&child, format!("{place}/{name}"), &child.symlink_metadata()?)
+            });
+            if let Err(error) = added {
+                self.notes.add(left_out(&child, &error));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gives the mode that it then has, unless that is not ours to change.
+fn make(envd: &Envd, source: &Path, path: &str, kind: &Kind) -> Result<Option<u32>> {
+    match kind {
+        Kind::File => {
+            let file = File::open(source).map_err(|error| EntryFailure(error.to_string()))?;
+            envd.upload(path, file).map(|()| Some(0o644))
+        }
+        Kind::Folder => {
+            let made = envd.call("filesystem.Filesystem/MakeDir", &json!({ "path": path }));
+            Ok(unless(StatusCode::CONFLICT, made)?.map(|_| 0o755))
+        }
+        Kind::Link(target) => {
+            run(envd, "ln", &["-sfT", "--", target, path].map(str::to_owned)).map(|()| None)
+        }
+    }
+}
+
+fn run(envd: &Envd, program: &str, args: &[String]) -> Result<()> {
+    let start = json!({ "process": { "cmd": program, "args": args, "cwd": "/" }, "stdin": false });
+    // Not as a `Failure`, whose status would pass for that of a command of the user's.
+    let mut process = match envd.start(&start) {
+        Ok(process) => process,
+        Err(error) => bail!(EntryFailure(format!("the copy needs the guest's {program}: {error}"))),
+    };
+    let mut said = Vec::new();
+    loop {
+        match process.next()? {
+            Progress::Output(_, bytes) => {
+                said.extend(bytes);
+                said.truncate(LONGEST_COMPLAINT);
+            }
+            Progress::Exited(exit) => {
+                let words = quote("It said", &last_lines(&said, 3));
+                ensure!(
+                    exit == Exit::Code(0),
+                    EntryFailure(format!("the guest's {program} failed{words}"))
+                );
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn text(name: &Path) -> Result<String> {
+    let text = name.to_str().with_context(|| format!("{name:?} is not UTF-8; rename it"))?;
+    Ok(text.to_owned())
+}

@@ -1,0 +1,20 @@
+//! `bellglass completions`.
+
+use anyhow::Result;
+use clap_complete::{Shell, generate};
+
+use crate::stdio::print;
+
+// Deferred, so that no other command waits for these arguments to be built.
+#[derive(clap::Subcommand)]
+#[command(defer = true)]
+pub enum Command {
+    /// Print a shell's script for completing these commands
+    Completions { shell: Shell },
+}
+
+pub fn completions(Command::Completions { shell }: Command, mut root: clap::Command) -> Result<u8> {
+    let mut script = Vec::new();
+    generate(shell, &mut root, "bellglass", &mut script);
+    print(String::from_utf8(script)?.trim_end()).map(|()| 0)
+}

@@ -1,0 +1,194 @@
+//! `bellglass doctor`.
+
+mod production;
+
+use std::fmt::Write as _;
+use std::path::Path;
+
+use anyhow::Result;
+use bellglass_core::limits::Limit;
+use bellglass_machine::cpu_limit::check_cpu_share;
+use bellglass_machine::host::{Kvm, KvmUnavailable, probe};
+use bellglass_machine::jail;
+use bellglass_setup::installation::PROGRAMS;
+use bellglass_setup::{Artifact, Installation, Tool, is_intact, is_static, qemu};
+use serde::Serialize;
+
+use crate::host::HostChoice;
+use crate::launcher::needed;
+use crate::stdio::print;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    /// Whether `run` would work now, with nothing to build first.
+    ready: bool,
+    host: &'static str,
+    home: String,
+    cache: String,
+    kernel: Option<String>,
+    checks: Vec<Check>,
+    limits: Vec<Enforcement>,
+    /// Advice, none of which is required.
+    production: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Enforcement {
+    name: String,
+    enforced: bool,
+    /// How, or why not.
+    detail: String,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    ok: bool,
+    /// Whether `run` needs it on the host that it would use.
+    required: bool,
+    detail: String,
+    fix: Option<String>,
+}
+
+impl Check {
+    fn new(name: &'static str, outcome: Result<String, (String, &str)>) -> Self {
+        let (detail, fix) = match outcome {
+            Ok(detail) => (detail, None),
+            Err((detail, fix)) => (detail, Some(fix.to_owned())),
+        };
+        Self { name, ok: fix.is_none(), required: true, detail, fix }
+    }
+}
+
+pub async fn doctor(
+    installation: &Installation,
+    choice: HostChoice,
+    arguments: Arguments,
+) -> Result<u8> {
+    let report = examine(installation, choice).await;
+    let text = if arguments.json { serde_json::to_string_pretty(&report)? } else { table(&report) };
+    print(&text).map(|()| u8::from(!report.ready))
+}
+
+async fn examine(installation: &Installation, choice: HostChoice) -> Report {
+    let Installation { cache, home, .. } = installation;
+    let probed = probe(installation).await;
+    let has_none = matches!(probed, Ok(Kvm::Unusable { .. }));
+    let emulated = choice == HostChoice::Emulated || (choice == HostChoice::Auto && has_none);
+    let kvm = match probed {
+        Ok(Kvm::Works) => Ok("it boots Linux".to_owned()),
+        Ok(Kvm::Unusable { reason, fix }) => Err((reason, fix)),
+        Err(error) => match error.downcast() {
+            Ok(KvmUnavailable { reason, fix }) => Err((reason, fix)),
+            Err(error) => Err((format!("not tried: {error:#}"), "mend that, and ask again")),
+        },
+    };
+
+    let mut checks = vec![
+        Check::new("programs", programs(installation)),
+        Check { required: !emulated, ..Check::new("kvm", kvm) },
+    ];
+    if emulated {
+        let qemu = qemu::find(&installation.cache).map(|path| path.display().to_string());
+        let missing = ("qemu-system-x86_64 is not installed".to_owned(), SETUP);
+        checks.push(Check::new("qemu", qemu.ok_or(missing)));
+    }
+    let fix = "mend that, or pass --no-jail to `run` and lose a layer of defence";
+    let jail = jail::check(installation).map(str::to_owned);
+    checks.push(Check::new("jail", jail.map_err(|error| (format!("{error:#}"), fix))));
+    checks.extend(needed(emulated).into_iter().map(|artifact| built(installation, artifact)));
+
+    let kernel = Artifact::Kernel;
+    Report {
+        ready: checks.iter().all(|check| check.ok || !check.required),
+        host: if emulated { "emulated" } else { "native" },
+        home: home.root().display().to_string(),
+        cache: cache.root().display().to_string(),
+        kernel: cache.has(kernel).then(|| cache.path(kernel).display().to_string()),
+        checks,
+        limits: enforcements(emulated),
+        production: production::checks(Path::new("/")),
+    }
+}
+
+fn enforcements(emulated: bool) -> Vec<Enforcement> {
+    // The emulated host has its own kernel, which has what it takes.
+    let cpu = if emulated { Ok(()) } else { check_cpu_share() };
+    let disk = Tool::DISK_BUILD.iter().try_for_each(|tool| tool.require().map(drop));
+    let means = [
+        (Limit::CpuShare, cpu, "the VMM is stopped whenever it has overdrawn"),
+        (Limit::Memory, Ok(()), "it is the size of the VM"),
+        (Limit::DiskSize, disk, "it is the size of the drive"),
+        (Limit::DiskRate, Ok(()), "the VMM holds requests back"),
+        (Limit::Output, Ok(()), "bellglass counts it, and kills the command"),
+        (Limit::Time, Ok(()), "bellglass ends the sandbox if the guest does not"),
+    ];
+    let enforcement = |(limit, outcome, how): (Limit, Result<()>, &str)| Enforcement {
+        name: limit.to_string(),
+        enforced: outcome.is_ok(),
+        detail: outcome.map_or_else(|why| format!("{why:#}"), |()| how.to_owned()),
+    };
+    means.map(enforcement).into()
+}
+
+const SETUP: &str = "run `bellglass setup`";
+
+fn programs(installation: &Installation) -> Result<String, (String, &'static str)> {
+    const FIX: &str = "install bellglass again with `cargo install`";
+    for path in PROGRAMS.iter().map(|name| installation.programs.join(name)) {
+        if !is_static(&path) {
+            return Err((format!("{} is missing or not static", path.display()), FIX));
+        }
+    }
+    Ok(installation.programs.display().to_string())
+}
+
+fn built(Installation { cache, .. }: &Installation, artifact: Artifact) -> Check {
+    let path = cache.path(artifact);
+    let outcome = if is_intact(cache, artifact) {
+        Ok(path.display().to_string())
+    } else if cache.has(artifact) {
+        Err((format!("{} is damaged", path.display()), SETUP))
+    } else {
+        Err((format!("{artifact} is not built"), SETUP))
+    };
+    Check::new(artifact.name(), outcome)
+}
+
+fn rows(checks: &[Check]) -> String {
+    let mut text = String::new();
+    for Check { name, ok, required, detail, fix } in checks {
+        let mark = match (ok, required) {
+            (true, _) => "ok",
+            (false, true) => "FAIL",
+            (false, false) => "no",
+        };
+        let _ = writeln!(text, "{mark:4}  {name:12}  {detail}");
+        if let Some(fix) = fix {
+            let _ = writeln!(text, "{:20}fix: {fix}", "");
+        }
+    }
+    text
+}
+
+fn table(report: &Report) -> String {
+    let mut text = rows(&report.checks);
+    text += "\nLimits:\n";
+    for Enforcement { name, enforced, detail } in &report.limits {
+        let _ = writeln!(text, "{:4}  {name:12}  {detail}", if *enforced { "ok" } else { "no" });
+    }
+    text += "\nFor hostile code in production:\n";
+    text += &rows(&report.production);
+    text + match (report.ready, report.host) {
+        (false, _) => "\nNot ready to run sandboxes.",
+        (true, "native") => "\nReady. Sandboxes run on this machine's KVM.",
+        (true, _) => "\nReady. Sandboxes run on an emulated host: slow, and no security boundary.",
+    }
+}

@@ -1,0 +1,43 @@
+//! The options that say what a sandbox may reach, and the report of what it was denied.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use bellglass_policy::{Endpoint, Policy};
+use bellglass_sandbox::Denials;
+
+use crate::stdio;
+
+#[derive(clap::Args)]
+pub struct Grants {
+    /// The project's policy: what may be reached, and with which secrets [default: nothing]
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Allow a host, on ports 80 and 443 unless one is given. With --policy, allow only these of its hosts
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = |text: &str| text.parse::<Endpoint>().map_err(|error| format!("{error:#}")))]
+    allow: Vec<Endpoint>,
+}
+
+impl Grants {
+    pub fn are_given(&self) -> bool {
+        self.policy.is_some() || !self.allow.is_empty()
+    }
+
+    pub fn load(&self) -> Result<Policy> {
+        let Some(path) = &self.policy else { return Ok(Policy::allowing(self.allow.clone())) };
+        let policy = Policy::read(path)?;
+        if self.allow.is_empty() {
+            return Ok(policy);
+        }
+        policy.narrowed_to(self.allow.clone()).context("--allow")
+    }
+}
+
+pub async fn show_denials(mut denials: Denials) {
+    // The terminal may be raw.
+    let end = if io::stderr().is_terminal() { "\r" } else { "" };
+    while let Some(line) = denials.next().await {
+        stdio::report(format_args!("{line}{end}"));
+    }
+}

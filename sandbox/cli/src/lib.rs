@@ -1,0 +1,119 @@
+//! The `bellglass` command line.
+//!
+//! This is the top crate of the sandbox. It parses arguments, calls the crates below it and prints
+//! the result. Each subcommand has a module, and the `bellglass` binary only calls [`main`].
+
+mod audit;
+mod client;
+mod completions;
+mod doctor;
+mod grants;
+mod host;
+mod launcher;
+mod policy;
+mod project;
+mod relay;
+mod run;
+mod serve;
+mod setup;
+mod shape;
+mod signals;
+mod stdio;
+mod template;
+mod terminal;
+mod transfers;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use bellglass_machine::host::remote;
+use bellglass_protocol::Failure;
+use bellglass_sandbox::secret_store;
+use bellglass_setup::Installation;
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::host::HostChoice;
+use self::run::FAILED;
+
+/// Runs untrusted code in microVMs
+#[derive(Parser)]
+#[command(name = "bellglass", version)]
+struct Arguments {
+    /// Whose KVM runs the sandboxes
+    #[arg(long, global = true, value_enum, default_value_t, env = "BELLGLASS_HOST")]
+    host: HostChoice,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one command in a fresh sandbox
+    Run(Box<run::Arguments>),
+    /// Serve sandboxes to E2B's SDKs. BELLGLASS_API_KEY sets a first key
+    Serve(serve::Arguments),
+    /// Print the exports that point an E2B SDK, and the commands below, at the daemon
+    Env(project::EnvArguments),
+    #[command(flatten)]
+    Client(client::Command),
+    /// Manage the daemon's tenants and their keys
+    #[command(subcommand)]
+    Project(project::Command),
+    /// Build, list and remove what sandboxes start from
+    #[command(subcommand)]
+    Template(template::Command),
+    /// Read, verify and export the record of what sandboxes did
+    #[command(subcommand)]
+    Audit(audit::Command),
+    /// Explain a policy's decisions, and suggest rules from a run's denials
+    #[command(subcommand)]
+    Policy(policy::Command),
+    /// Get or build what is missing
+    Setup(setup::Arguments),
+    /// Show what this host can do, and the fix for each thing it can't
+    Doctor(doctor::Arguments),
+    #[command(flatten)]
+    Completions(completions::Command),
+    /// The part of a sandbox that runs on the emulated host
+    #[command(hide = true)]
+    Tunnel,
+}
+
+pub fn main() -> ExitCode {
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(usage) => {
+            let _ = usage.print();
+            return ExitCode::from(if usage.use_stderr() { FAILED } else { 0 });
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(Into::into).and_then(|rt| rt.block_on(dispatch(arguments)));
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        stdio::report(format_args!("{error:#}"));
+        error.downcast_ref().map_or(FAILED, Failure::status)
+    }))
+}
+
+async fn dispatch(Arguments { host, command }: Arguments) -> Result<u8> {
+    // Logs and policies can be read where nothing is installed.
+    let installation = Installation::from_env;
+    match command {
+        Command::Run(arguments) => {
+            let installation = installation()?;
+            let run = run::run(&installation, host, *arguments);
+            secret_store::revoking_meanwhile(&installation.home, run).await
+        }
+        Command::Template(command) => template::template(&installation()?, host, command).await,
+        Command::Setup(arguments) => setup::setup(&installation()?, host, arguments).await,
+        Command::Doctor(arguments) => doctor::doctor(&installation()?, host, arguments).await,
+        Command::Serve(arguments) => serve::serve(installation()?, host, arguments).await,
+        Command::Env(arguments) => project::env(arguments),
+        Command::Client(command) => client::run(command).await,
+        Command::Project(command) => project::project(command),
+        Command::Audit(command) => audit::audit(command),
+        Command::Policy(command) => policy::policy(command).await,
+        Command::Completions(command) => completions::completions(command, Arguments::command()),
+        Command::Tunnel => Err(remote::serve(&installation()?).await?),
+    }
+}

@@ -1,0 +1,204 @@
+//! Joins a command in a guest to this process's streams, terminal and signals.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::future::pending;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bellglass_agent_client::{Execution, Progress, Stdin};
+use bellglass_core::clock::until;
+use bellglass_core::limits::Limit;
+use bellglass_protocol::{Control, Exit, MAX_CHUNK, Stream};
+use rustix::process::Signal;
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::{Instant, sleep};
+
+use crate::signals::Signals;
+use crate::stdio::{self, Chunk};
+use crate::terminal::{self, RawMode};
+
+/// How much output may wait for a slow reader before the command is held back.
+const BACKLOG: usize = 4 * MAX_CHUNK;
+
+/// News of a command's death queues behind its output. After a signal we make room for more than
+/// every buffer on the way can hold, so that the news arrives even if nobody reads the output.
+const BACKLOG_AFTER_SIGNAL: usize = 16 << 20;
+
+/// How long the output of a command that our signal ended may wait for its reader.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// A second Ctrl-C within this time ends the sandbox, whatever the command made of the first.
+const DOUBLE_INTERRUPT: Duration = Duration::from_secs(2);
+
+/// How long a command has to obey SIGTERM or SIGHUP.
+const TERMINATION_GRACE: Duration = Duration::from_secs(10);
+
+pub struct Ended {
+    /// The status to exit with.
+    pub status: u8,
+    pub limits_reached: Vec<Limit>,
+    /// A signal asks for the sandbox's end, at once.
+    pub abandoned: bool,
+}
+
+pub async fn relay(execution: Execution, signals: &mut Signals, tty: bool) -> Result<Ended> {
+    let Execution { stdin, controls, mut events } = execution;
+    let (deadline, mut limits_reached) = (events.deadline(), Vec::new());
+    let next = async || {
+        let progress = events.next().await?;
+        if matches!(progress, Progress::Exited(_)) {
+            limits_reached = events.limits_reached().to_vec();
+        }
+        Ok(progress)
+    };
+    let control = |control| controls.send(control);
+    let (exit, abandoned) = tokio::select! {
+        ended = join(input(stdin), &control, next, signals, tty) => ended?,
+        () = until(deadline) => (Exit::TimedOut, false),
+    };
+    if exit == Exit::TimedOut && !limits_reached.contains(&Limit::Time) {
+        limits_reached.push(Limit::Time);
+    }
+    Ok(Ended { status: exit.status(), limits_reached, abandoned })
+}
+
+/// Relays a command, wherever it runs. Also says whether a signal has given up on it.
+pub async fn join(
+    input: impl Future<Output = Result<Infallible>>,
+    control: &dyn Fn(Control),
+    next: impl AsyncFnMut() -> Result<Progress>,
+    signals: &mut Signals,
+    tty: bool,
+) -> Result<(Exit, bool)> {
+    let _raw_mode =
+        if tty { RawMode::enter().context("cannot set up the terminal")? } else { None };
+    let relay = Relay {
+        control,
+        tty,
+        backlog: Arc::new(Semaphore::new(BACKLOG)),
+        signalled: Cell::new(false),
+        exited: Cell::new(false),
+    };
+    // The terminal may have changed size while the guest booted.
+    relay.resize();
+    tokio::select! {
+        exit = relay.output(next) => Ok((exit?, false)),
+        error = input => match error? {},
+        status = relay.signals(signals) => Ok((Exit::Code(status), true)),
+    }
+}
+
+struct Relay<'a> {
+    control: &'a dyn Fn(Control),
+    tty: bool,
+    backlog: Arc<Semaphore>,
+    signalled: Cell<bool>,
+    exited: Cell<bool>,
+}
+
+impl Relay<'_> {
+    /// Returns when the command has ended and its output has been written.
+    async fn output(&self, next: impl AsyncFnMut() -> Result<Progress>) -> Result<Exit> {
+        let (chunks, failures) = stdio::writer(self.tty);
+        let mut written = std::pin::pin!(self.watch_writes(failures));
+        let exit = tokio::select! {
+            biased;
+            exit = self.queue(next, chunks) => exit,
+            // The writer outlasts the queue, so this is an error.
+            Err(error) = &mut written => return Err(error),
+        };
+        self.exited.set(true);
+        let killed = self.signalled.get() && exit.as_ref().is_ok_and(|exit| exit.status() > 128);
+        tokio::select! {
+            written = written => written?,
+            () = sleep(LAST_WORDS), if killed || exit.is_err() => {}
+        }
+        exit
+    }
+
+    async fn queue(
+        &self,
+        mut next: impl AsyncFnMut() -> Result<Progress>,
+        chunks: mpsc::UnboundedSender<Chunk>,
+    ) -> Result<Exit> {
+        loop {
+            match next().await? {
+                Progress::Exited(exit) => return Ok(exit),
+                Progress::Output(stream, bytes) => {
+                    // Even an empty chunk costs memory, and a huge one must still fit.
+                    let size = u32::try_from(bytes.len().clamp(64, BACKLOG))?;
+                    let _room = self.backlog.clone().acquire_many_owned(size).await?;
+                    let _ = chunks.send(Chunk { stream, bytes, _room });
+                }
+            }
+        }
+    }
+
+    async fn watch_writes(
+        &self,
+        mut failures: mpsc::UnboundedReceiver<(Stream, io::Error)>,
+    ) -> Result<()> {
+        while let Some((stream, error)) = failures.recv().await {
+            if !matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) {
+                return Err(error).context("cannot write the command's output");
+            }
+            (self.control)(Control::CloseOutput(stream));
+        }
+        Ok(())
+    }
+
+    /// Passes signals on. Returns a status if one of them gives up on the command.
+    async fn signals(&self, signals: &mut Signals) -> u8 {
+        let mut last_interrupt: Option<Instant> = None;
+        let mut ultimatum: Option<(Instant, u8)> = None;
+        loop {
+            let received = tokio::select! {
+                received = signals.next() => received,
+                () = until(ultimatum.map(|(time, _)| time)) => {
+                    return ultimatum.map_or(0, |(_, status)| status);
+                }
+            };
+            match received.0 {
+                Signal::WINCH => {
+                    self.resize();
+                    continue;
+                }
+                _ if self.exited.get() => return received.status(),
+                Signal::INT => {
+                    let previous = last_interrupt.replace(Instant::now());
+                    if previous.is_some_and(|time| time.elapsed() < DOUBLE_INTERRUPT) {
+                        return received.status();
+                    }
+                }
+                Signal::TERM | Signal::HUP => {
+                    ultimatum
+                        .get_or_insert((Instant::now() + TERMINATION_GRACE, received.status()));
+                }
+                _ => {}
+            }
+            if !self.signalled.replace(true) {
+                self.backlog.add_permits(BACKLOG_AFTER_SIGNAL);
+            }
+            (self.control)(Control::Signal(received.0.as_raw()));
+        }
+    }
+
+    fn resize(&self) {
+        if self.tty {
+            (self.control)(Control::Resize(terminal::size()));
+        }
+    }
+}
+
+/// Returns only if standard input fails.
+async fn input(stdin: Stdin) -> Result<Infallible> {
+    let mut chunks = stdio::reader();
+    while let Some(chunk) = chunks.recv().await {
+        stdin.write(&chunk.context("cannot read standard input")?).await;
+    }
+    stdin.close().await;
+    pending().await
+}

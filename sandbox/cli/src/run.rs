@@ -1,0 +1,228 @@
+//! `bellglass run`.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bellglass_audit::EndReason;
+use bellglass_build::for_image;
+use bellglass_core::limits::{DEFAULT_DISK_SIZE, Limit};
+use bellglass_machine::SandboxConfig;
+use bellglass_policy::{Policy, Size};
+use bellglass_protocol::Exec;
+use bellglass_sandbox::Sandbox;
+use bellglass_setup::Installation;
+use bellglass_storage::template::{Settings, Template};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+
+use crate::grants::Grants;
+use crate::host::HostChoice;
+use crate::launcher::Launcher;
+use crate::relay::{Ended, relay};
+use crate::shape::{LimitOptions, Shape, parse_seconds};
+use crate::signals::Signals;
+use crate::transfers::{Plan, Transfers};
+use crate::{stdio, terminal};
+
+pub type Variable = (Vec<u8>, Vec<u8>);
+
+/// The status for bellglass's own failures, which a command is unlikely to exit with.
+pub const FAILED: u8 = 125;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// What the guest starts as: a template, or an image such as python:3.12 [default: minimal]
+    #[arg(long, value_name = "NAME")]
+    template: Option<String>,
+    #[command(flatten)]
+    shape: Shape,
+    /// Boot the guest instead of restoring the template's snapshot
+    #[arg(long)]
+    cold: bool,
+    /// Kill the command and all that it started after this long, and exit with 124
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    limits: LimitOptions,
+    #[command(flatten)]
+    transfers: Transfers,
+    #[command(flatten)]
+    grants: Grants,
+    /// Give the command one of the policy's secrets
+    #[arg(long, value_name = "NAME", requires = "policy")]
+    secret: Vec<String>,
+    /// Write the audit log to this new file too
+    #[arg(long, value_name = "FILE")]
+    audit: Option<PathBuf>,
+    /// Set a variable; NAME alone passes on its value here. No others are passed
+    #[arg(short, long, value_name = "NAME=VALUE")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|text| parse_variable(&text)))]
+    env: Vec<Variable>,
+    /// Run the command on a terminal
+    #[arg(short, long)]
+    tty: bool,
+    /// Run as this user of the guest's, by name or number [default: the template's, or root]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// Start in this folder of the guest's [default: the template's, or /]
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<OsString>,
+    /// The program and its arguments [default: the template's]
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+pub async fn run(
+    installation: &Installation,
+    choice: HostChoice,
+    arguments: Arguments,
+) -> Result<u8> {
+    // Until signals are taken over below, they end this process and its children with it.
+    let transfers = arguments.transfers.check(&installation.home)?;
+    let policy = arguments.policy()?;
+    let template = open_template(installation, arguments.template.as_deref()).await?;
+    let exec = arguments.exec(&template.settings)?;
+    let owner = arguments.user.clone().or(template.settings.process.user.clone());
+    let launcher = Launcher::prepare(installation, choice).await?;
+    template.prepare(&installation.cache)?;
+    let config = arguments.config(template, policy);
+    let (memory_mib, disk) =
+        (config.memory_mib, config.limits.disk_size.unwrap_or(DEFAULT_DISK_SIZE));
+    transfers.check_inputs(disk, memory_mib)?;
+
+    let mut signals = Signals::take_over()?;
+    let sandbox = tokio::select! {
+        sandbox = launcher.start(config) => sandbox?,
+        signal = signals.next_fatal() => return Ok(signal.status()),
+    };
+    let mut reason = EndReason::Interrupted;
+    let status = async {
+        let guest = sandbox.guest();
+        let start = async {
+            transfers.bring_in(guest, owner).await?;
+            guest.exec_with(exec, &arguments.secret).await
+        };
+        let execution = tokio::select! {
+            execution = start => execution?,
+            signal = signals.next_fatal() => return Ok(signal.status()),
+        };
+        let ended = relay(execution, &mut signals, arguments.tty).await?;
+        if ended.abandoned {
+            return Ok(ended.status);
+        }
+        tokio::select! {
+            biased;
+            status = conclude(&sandbox, ended, transfers, |limit| report(limit, memory_mib, disk)) => {
+                reason = EndReason::Stopped;
+                Ok(status)
+            }
+            signal = signals.next_fatal() => Ok(signal.status()),
+        }
+    }
+    .await;
+    let logged = sandbox.end(if status.is_ok() { reason } else { EndReason::Stopped }).await;
+    // A run whose record is not whole has failed, whatever the command made of it.
+    status.and_then(|status| logged.map(|()| status))
+}
+
+async fn open_template(installation: &Installation, text: Option<&str>) -> Result<Template> {
+    match text {
+        None => Ok(Template::default()),
+        Some(text) if text.contains(['/', ':']) => {
+            let reference =
+                text.parse().context("--template (`template build --from` takes files)")?;
+            for_image(installation, reference).await
+        }
+        Some(text) => text
+            .parse()
+            .and_then(|name| Template::open(&installation.home, &name))
+            .context("--template"),
+    }
+}
+
+/// Names the limits that were reached, and fetches the outputs. A command's own failure is the
+/// likelier cause of any trouble with those, so its status stands.
+async fn conclude(sandbox: &Sandbox, ended: Ended, transfers: Plan, report: impl Fn(Limit)) -> u8 {
+    ended.limits_reached.into_iter().for_each(&report);
+    let mut errors = transfers.bring_out(sandbox.guest()).await;
+    match sandbox.limits_reached().await {
+        Ok(slowing) => slowing.into_iter().for_each(report),
+        Err(error) => errors.push(error),
+    }
+    errors.iter().for_each(|error| stdio::report(format_args!("{error:#}")));
+    if ended.status == 0 && !errors.is_empty() { FAILED } else { ended.status }
+}
+
+impl Arguments {
+    fn policy(&self) -> Result<Policy> {
+        let policy = self.grants.load()?;
+        for name in &self.secret {
+            policy.secret(name).context("--secret")?;
+            let is_set = self.env.iter().any(|(variable, _)| variable == name.as_bytes());
+            ensure!(!is_set, "--secret and --env both name {name}; leave out --env");
+        }
+        Ok(policy)
+    }
+
+    fn config(&self, template: Template, policy: Policy) -> SandboxConfig {
+        let (Shape { cpus, memory, disk, no_jail }, usual) =
+            (&self.shape, SandboxConfig::of(template));
+        SandboxConfig {
+            cpus: cpus.unwrap_or(usual.cpus),
+            memory_mib: memory.unwrap_or(usual.memory_mib),
+            cold: self.cold,
+            jailed: !no_jail,
+            limits: self.limits.with_disk(disk.or(usual.limits.disk_size)),
+            policy: Arc::new(policy),
+            audit_copy: self.audit.clone(),
+            ..usual
+        }
+    }
+
+    fn exec(&self, Settings { entrypoint, cmd, .. }: &Settings) -> Result<Exec> {
+        let mut argv = Vec::from_iter(self.command.iter().map(|word| word.as_bytes().to_vec()));
+        if argv.is_empty() {
+            argv.extend(entrypoint.iter().chain(cmd).map(|word| word.clone().into()));
+        }
+        ensure!(!argv.is_empty(), "give a COMMAND, since the template has none of its own");
+        // Of this process's variables, a terminal needs one. `--env` comes later and so wins.
+        let term = env::var_os("TERM").filter(|_| self.tty);
+        let term = term.map(|value| (b"TERM".to_vec(), value.into_vec()));
+        Ok(Exec {
+            argv,
+            env: term.into_iter().chain(self.env.iter().cloned()).collect(),
+            dir: self.workdir.clone().map(OsString::into_vec),
+            user: self.user.clone(),
+            terminal: self.tty.then(terminal::size),
+            time_limit: self.timeout,
+        })
+    }
+}
+
+fn report(limit: Limit, memory_mib: u32, disk: Size) {
+    let consequence = match limit {
+        Limit::Time => String::new(),
+        Limit::Output => ", and was killed (--max-output)".to_owned(),
+        Limit::Memory => format!(" of {memory_mib} MiB, and a process was killed (--memory)"),
+        Limit::DiskSize => format!(" of {disk} (--disk)"),
+        Limit::CpuShare => ", and was slowed down (--cpu-share)".to_owned(),
+        Limit::DiskRate => ", and was slowed down (--disk-rate, --disk-iops)".to_owned(),
+        Limit::NetworkRate => ", and was slowed down (--net-rate)".to_owned(),
+    };
+    stdio::report(format_args!("the command reached its {limit} limit{consequence}"));
+}
+
+pub fn parse_variable(text: &OsStr) -> Result<Variable> {
+    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
+    match (parts.next().unwrap_or_default(), parts.next()) {
+        ([], _) => Err(anyhow!("the variable has no name")),
+        (name, Some(value)) => Ok((name.to_vec(), value.to_vec())),
+        (name, None) => env::var_os(text)
+            .map(|value| (name.to_vec(), value.into_vec()))
+            .ok_or_else(|| anyhow!("it has no value, and is not set here; write NAME=VALUE")),
+    }
+}

@@ -1,0 +1,116 @@
+//! `bellglass setup`.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use bellglass_machine::SandboxConfig;
+use bellglass_setup::progress::Step;
+use bellglass_setup::{Artifact, Installation, Packages, Sources, qemu};
+use bellglass_storage::template::{Name, Template};
+
+use crate::host::{Host, HostChoice};
+use crate::launcher::{Launcher, needed};
+use crate::stdio;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Install missing system packages without asking. None is ever removed
+    #[arg(short, long)]
+    yes: bool,
+    /// Build the guest kernel from this Linux 6.12 tarball, not from Debian's source package
+    #[arg(long, value_name = "TARBALL")]
+    kernel_source: Option<PathBuf>,
+    /// Take the emulated host's kernel from these Debian packages, and download none: its
+    /// linux-image, its two linux-headers and its linux-kbuild
+    #[arg(long, value_name = "DEB", num_args = 1..)]
+    host_kernel_packages: Vec<PathBuf>,
+    /// Also build this built-in template now, and not at its first use. If it has a service,
+    /// take its snapshot too
+    #[arg(long, value_name = "NAME", value_parser = ["minimal", "base", "code-interpreter-v1"])]
+    template: Option<String>,
+    /// Take that snapshot without the jailer, where the host forbids it
+    #[arg(long, requires = "template")]
+    no_jail: bool,
+}
+
+pub async fn setup(
+    installation: &Installation,
+    choice: HostChoice,
+    arguments: Arguments,
+) -> Result<u8> {
+    let Arguments { yes, kernel_source, host_kernel_packages, template, no_jail } = arguments;
+    let open = |name: String| Template::open(&installation.home, &Name::try_from(name)?);
+    let template = template.map(open).transpose()?;
+    let sources = Sources { kernel: kernel_source, host_kernel: host_kernel_packages }.checked()?;
+    let host = choice.resolve(installation).await?;
+    let emulated = matches!(host, Host::Emulated { .. }) || !sources.host_kernel.is_empty();
+
+    // The source that is installed still gives a kernel, so setup goes on without the newer one.
+    if sources.kernel.is_none()
+        && let Some(upgrade) = Packages::kernel_source_upgrade()
+        && let Err(error) = install(&upgrade, "The guest kernel's source has an update", yes)
+    {
+        stdio::report(format_args!("keeping the guest kernel's old source: {error:#}"));
+    }
+
+    let cache = &installation.cache;
+    let mut stale = needed(emulated);
+    let asked = template.as_ref().and_then(Template::artifact);
+    stale.extend(Artifact::FROM_DEBIAN.iter().filter(|it| asked == Some(**it) || cache.has(**it)));
+    stale.retain(|artifact| !bellglass_setup::is_current(cache, *artifact, &sources));
+    let tools = stale.iter().flat_map(|artifact| artifact.tools(&sources));
+    let packages = Packages::lacking(tools.chain(qemu::lacking(cache).filter(|_| emulated)));
+    if !packages.is_empty() {
+        ensure!(Packages::can_install(), packages.advice());
+        install(&packages, "System packages are missing", yes)?;
+    }
+    if emulated {
+        qemu::update_copy(cache)?;
+    }
+    for artifact in stale {
+        bellglass_setup::build(cache, artifact, &sources)?;
+    }
+    bellglass_setup::prune(cache)?;
+    if let Some(template) = template.filter(|template| template.settings.service.is_some()) {
+        let config = SandboxConfig { jailed: !no_jail, ..SandboxConfig::of(template) };
+        take_snapshot(installation, choice, config).await?;
+    }
+    eprintln!("Ready. Try: bellglass run -- uname -a");
+    Ok(0)
+}
+
+/// A service can take longer to start than an SDK waits for its first sandbox.
+async fn take_snapshot(
+    installation: &Installation,
+    choice: HostChoice,
+    config: SandboxConfig,
+) -> Result<()> {
+    let launcher = Launcher::prepare(installation, choice).await?;
+    let step = Step::start(format!("Warming up {}", config.template.name()), None);
+    launcher.start(config).await?.stop().await;
+    step.finish();
+    Ok(())
+}
+
+/// Installs `packages`, after asking unless `yes`. `need` says why, as a sentence with no full stop.
+fn install(packages: &Packages, need: &str, yes: bool) -> Result<()> {
+    if !yes {
+        confirm(packages, need)?;
+    }
+    packages.install()
+}
+
+fn confirm(packages: &Packages, need: &str) -> Result<()> {
+    let line = packages.command_line();
+    ensure!(
+        io::stdin().is_terminal(),
+        "{}, and there is no terminal to ask on: pass --yes, or first run `{line}`",
+        need.to_lowercase()
+    );
+    eprint!("{need}. This installs what is needed:\n  {line}\nRun it? [y/N] ");
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    ensure!(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"), "nothing was installed");
+    Ok(())
+}

@@ -1,0 +1,218 @@
+//! `bellglass template`.
+
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::process;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result, bail, ensure};
+use bellglass_build::{Build, Dockerfile, Origin};
+use bellglass_core::text::{json_text, printable};
+use bellglass_machine::SandboxConfig;
+use bellglass_policy::Size;
+use bellglass_setup::Installation;
+use bellglass_storage::template::store::Summary;
+use bellglass_storage::template::{self, Name, Service, parse_command};
+use clap::builder::{NonEmptyStringValueParser, OsStringValueParser, TypedValueParser};
+use indicatif::HumanDuration;
+use tokio::sync::{OnceCell, mpsc};
+
+use crate::grants::Grants;
+use crate::host::HostChoice;
+use crate::launcher::Launcher;
+use crate::run::{Variable, parse_variable};
+use crate::shape::{Shape, parse_seconds};
+use crate::signals::Signals;
+use crate::stdio::print;
+
+const READY_LIMIT: Duration = Duration::from_secs(300);
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Make a template, or a new generation of one, from an image or a Dockerfile
+    Build(Box<BuildArguments>),
+    /// List the templates
+    Ls {
+        /// Print a JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove templates. Sandboxes that run from them carry on
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<Name>,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct BuildArguments {
+    name: Name,
+    /// An image's reference, an OCI layout or an archive as PATH[:TAG], or another template.
+    /// It takes the place of a Dockerfile's FROM
+    #[arg(long, value_name = "SOURCE", required_unless_present = "dockerfile")]
+    from: Option<String>,
+    /// Run this file's steps on top of the image, in a microVM
+    #[arg(short = 'f', long, visible_alias = "file", value_name = "FILE")]
+    dockerfile: Option<PathBuf>,
+    /// The folder that COPY takes files from [default: the Dockerfile's]
+    #[arg(long, value_name = "DIR", requires = "dockerfile")]
+    context: Option<PathBuf>,
+    /// Give an ARG its value; NAME alone passes on its value here
+    #[arg(long, value_name = "NAME=VALUE", requires = "dockerfile")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(|text| parse_variable(&text)))]
+    build_arg: Vec<Variable>,
+    /// The time that each RUN may take [default: 3600]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, requires = "dockerfile")]
+    step_timeout: Option<Duration>,
+    #[command(flatten)]
+    grants: Grants,
+    /// Keep the template even if a step was given a secret's real value, which it may have stored
+    #[arg(long, requires = "policy")]
+    keep_secrets: bool,
+    /// Start a service before the snapshot is taken, so that every sandbox has it running
+    #[arg(long, value_name = "COMMAND", requires = "ready", value_parser = NonEmptyStringValueParser::new())]
+    start: Option<String>,
+    /// A command that succeeds once the service is ready
+    #[arg(long, value_name = "COMMAND", requires = "start", value_parser = NonEmptyStringValueParser::new())]
+    ready: Option<String>,
+    /// The time that the service may take to become ready [default: 300]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, requires = "ready")]
+    ready_timeout: Option<Duration>,
+    /// The most that the image may unpack to [default: 256M plus 200 times its layers, up to 32G]
+    #[arg(long, value_name = "SIZE")]
+    max_size: Option<Size>,
+    #[command(flatten)]
+    shape: Shape,
+}
+
+pub async fn template(
+    installation: &Installation,
+    choice: HostChoice,
+    command: Command,
+) -> Result<u8> {
+    match command {
+        Command::Build(arguments) => build(installation, choice, *arguments).await?,
+        Command::Ls { json } => {
+            let all = template::list(installation)?;
+            print(&if json { json_text(&all)? } else { table(&all) })?;
+        }
+        Command::Rm { names } => {
+            names.iter().try_for_each(|name| template::remove(&installation.home, name))?
+        }
+    }
+    Ok(0)
+}
+
+async fn build(
+    installation: &Installation,
+    choice: HostChoice,
+    arguments: BuildArguments,
+) -> Result<()> {
+    let dockerfile = arguments.dockerfile.as_ref().map(|path| arguments.read(path)).transpose()?;
+    ensure!(
+        dockerfile.is_some() || !arguments.grants.are_given(),
+        "--policy and --allow are for a Dockerfile's steps; give --dockerfile"
+    );
+    let policy = Arc::new(arguments.grants.load()?);
+    let BuildArguments {
+        name,
+        from,
+        start,
+        ready,
+        ready_timeout,
+        step_timeout,
+        max_size,
+        keep_secrets,
+        shape,
+        ..
+    } = arguments;
+    let origin = match (from, &dockerfile) {
+        (Some(from), _) => Origin::parse(&from, &installation.home, &name).context("--from")?,
+        (None, Some(file)) => {
+            Origin::parse_name(file.from(), &installation.home, &name).context("FROM")?
+        }
+        (None, None) => bail!("give --from or --dockerfile"),
+    };
+    let service = start.zip(ready).map(|(start, ready)| Service {
+        start: parse_command(&start),
+        ready: parse_command(&ready),
+        limit: ready_timeout.unwrap_or(READY_LIMIT),
+        variables: Default::default(),
+    });
+    let build = Build {
+        dockerfile,
+        service,
+        cpus: shape.cpus,
+        memory_mib: shape.memory,
+        disk_size: shape.disk,
+        max_size,
+        policy,
+        keep_secrets,
+        is_live: io::stderr().is_terminal(),
+        step_limit: step_timeout.unwrap_or(Build::STEP_LIMIT),
+        ..Build::new(name.clone(), origin)
+    };
+    // An image alone needs no guest, and so no host.
+    let (launcher, (started, mut sandboxes)) = (OnceCell::new(), mpsc::unbounded_channel());
+    let start = async |config| {
+        let launcher = launcher.get_or_try_init(|| Launcher::prepare(installation, choice)).await?;
+        let sandbox = launcher.start(SandboxConfig { jailed: !shape.no_jail, ..config }).await?;
+        let _ = started.send((Signals::take_over()?, sandbox.context().closed()));
+        Ok(sandbox)
+    };
+    // Once there is a sandbox, a signal must wait until its secrets are revoked.
+    let interrupted = async {
+        let (mut signals, closed) = sandboxes.recv().await.expect("`start` outlasts this");
+        (signals.next_fatal().await, closed)
+    };
+    let (signal, closed) = tokio::select! {
+        built = build.run(installation, start) => return built.map(|()| announce(&name)),
+        interrupted = interrupted => interrupted,
+    };
+    closed.await;
+    // Returning would wait for the threads that convert the image.
+    process::exit(signal.status().into())
+}
+
+fn announce(name: &Name) {
+    eprintln!("Built. Try: bellglass run --template {name} -- COMMAND");
+}
+
+impl BuildArguments {
+    fn read(&self, path: &Path) -> Result<Dockerfile> {
+        let folder =
+            path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let text = |(name, value): Variable| {
+            anyhow::Ok((String::from_utf8(name)?, String::from_utf8(value)?))
+        };
+        let values = self.build_arg.iter().cloned().map(text).collect::<Result<_>>();
+        Dockerfile::read(
+            path,
+            self.context.as_deref().unwrap_or(folder),
+            values.context("--build-arg")?,
+        )
+    }
+}
+
+fn table(all: &[Summary]) -> String {
+    let width = all.iter().map(|template| template.name.as_str().len()).max().unwrap_or(0);
+    let row = |name: &str, size: &str, built: &str, source: &str| {
+        format!("{name:width$}  {size:>10}  {built:16}  {source}")
+    };
+    let rows = all.iter().map(|Summary { name, source, built, size, .. }| {
+        let age = |built| {
+            UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(Duration::from_secs(built))
+        };
+        let built = built.map_or("at first use".to_owned(), |built| {
+            format!("{} ago", HumanDuration(age(built)))
+        });
+        row(
+            name.as_str(),
+            &size.map(|size| Size(size).to_string()).unwrap_or_default(),
+            &built,
+            &printable(source),
+        )
+    });
+    Vec::from_iter([row("NAME", "SIZE", "BUILT", "FROM")].into_iter().chain(rows)).join("\n")
+}

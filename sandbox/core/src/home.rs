@@ -1,0 +1,214 @@
+//! Where bellglass keeps its files.
+
+use std::env;
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use bellglass_audit::{PublicKey, SandboxId, SigningKey, Store};
+use tempfile::NamedTempFile;
+
+use crate::run_dir::{self, RunDir};
+
+/// The version of the state folder's layout.
+const FORMAT: &str = "1";
+
+/// The state folder, `BELLGLASS_HOME`.
+#[derive(Clone, Debug)]
+pub struct Home {
+    root: PathBuf,
+    /// Whether its sandboxes outlive this process.
+    is_detached: bool,
+}
+
+impl Home {
+    pub fn from_env() -> Result<Self> {
+        Self::open(&Self::named_by_env()?.root)
+    }
+
+    fn named_by_env() -> Result<Self> {
+        Ok(Self {
+            root: locate("BELLGLASS_HOME", "XDG_DATA_HOME", ".local/share")?,
+            is_detached: false,
+        })
+    }
+
+    /// Creates the folder if need be, and clears away what killed sandboxes left in it.
+    pub fn open(root: &Path) -> Result<Self> {
+        let home = Self { root: path::absolute(root)?, is_detached: false };
+        home.prepare().with_context(|| {
+            format!("cannot use {} for state (BELLGLASS_HOME names another folder)", root.display())
+        })?;
+        Ok(home)
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Holds a folder for each live sandbox.
+    pub fn runs(&self) -> PathBuf {
+        self.root.join("run")
+    }
+
+    /// Makes a folder in [`Home::runs`] that is removed when its owner ends.
+    pub fn create_run_dir(&self) -> io::Result<RunDir> {
+        RunDir::create_in(&self.runs())
+    }
+
+    /// For the daemon. If it is killed, its VMMs and their logs wait for the next one.
+    pub fn detached(self) -> Self {
+        Self { is_detached: true, ..self }
+    }
+
+    pub fn is_detached(&self) -> bool {
+        self.is_detached
+    }
+
+    /// A detached home's are out of a sweep's reach.
+    pub fn jails(&self) -> PathBuf {
+        if self.is_detached { self.daemon().join("jails") } else { self.runs() }
+    }
+
+    pub fn initrds(&self) -> PathBuf {
+        self.root.join("agent-initrds")
+    }
+
+    pub fn snapshots(&self) -> PathBuf {
+        self.root.join("snapshots")
+    }
+
+    // These five are made by whoever first writes to them.
+    pub fn daemon(&self) -> PathBuf {
+        self.root.join("serve")
+    }
+
+    pub fn templates(&self) -> PathBuf {
+        self.root.join("templates")
+    }
+
+    pub fn generations(&self) -> PathBuf {
+        self.root.join("generations")
+    }
+
+    pub fn layers(&self) -> PathBuf {
+        self.root.join("layers")
+    }
+
+    pub fn blank_disks(&self) -> PathBuf {
+        self.root.join("blank-disks")
+    }
+
+    /// Every sandbox's audit log.
+    pub fn audit_logs(&self) -> Result<Store> {
+        let store = Store::open(&self.root.join("audit"), &self.audit_key())?;
+        let store = store.with_bookmarks(self.daemon().join("otlp"));
+        Ok(if self.is_detached { store.for_daemon() } else { store })
+    }
+
+    /// Where that store has one log, for a reader that must not end any.
+    pub fn audit_log(&self, log: SandboxId) -> PathBuf {
+        Store::path_in(&self.root.join("audit"), log)
+    }
+
+    /// The key that signs this installation's logs, if there is one yet. Nothing is created.
+    pub fn existing_audit_key() -> Result<Option<PublicKey>> {
+        let path = Self::named_by_env().map(|home| home.audit_key()).ok().filter(|it| it.exists());
+        path.map(|path| Ok(SigningKey::open(&path)?.public())).transpose()
+    }
+
+    fn audit_key(&self) -> PathBuf {
+        self.keys().join("audit.pem")
+    }
+
+    /// The key of the authority that guests trust where their TLS is inspected.
+    pub fn authority_key(&self) -> PathBuf {
+        self.keys().join("authority.pem")
+    }
+
+    /// The key that projects' secrets are encrypted with.
+    pub fn secrets_key(&self) -> PathBuf {
+        self.keys().join("secrets.key")
+    }
+
+    fn keys(&self) -> PathBuf {
+        self.root.join("keys")
+    }
+
+    /// Makes one of the folders above, closed to other users.
+    pub fn make_folder(&self, folder: &Path) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)
+    }
+
+    /// Writes a file so that a reader sees all of it or none.
+    pub fn write(&self, path: &Path, contents: &[u8]) -> Result<()> {
+        // A run folder is swept away if we are killed before the rename.
+        let staging = self.create_run_dir()?;
+        let mut file = NamedTempFile::new_in(staging.path())?;
+        file.write_all(contents)?;
+        // The folder keeps others out. A jailed VMM is shown the file itself, as another user.
+        file.as_file().set_permissions(Permissions::from_mode(0o644))?;
+        file.as_file().sync_data()?;
+        file.persist(path)?;
+        Ok(())
+    }
+
+    fn prepare(&self) -> Result<()> {
+        let stamp = self.root.join("format");
+        match fs::read_to_string(&stamp) {
+            Ok(found) => ensure!(
+                found.trim() == FORMAT,
+                "it has format {:?}, but this build reads format {FORMAT}",
+                found.trim()
+            ),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) => return Err(error.into()),
+        }
+        for folder in [self.runs(), self.initrds(), self.snapshots()] {
+            self.make_folder(&folder)?;
+        }
+        if !stamp.exists() {
+            self.write(&stamp, format!("{FORMAT}\n").as_bytes())?;
+        }
+        Ok(run_dir::sweep(&self.runs())?)
+    }
+}
+
+/// The folder that `variable` names, or else ours under an XDG base folder.
+pub fn locate(variable: &str, xdg: &str, under_home: &str) -> Result<PathBuf> {
+    let read = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    if let Some(folder) = read(variable) {
+        return Ok(path::absolute(folder)?);
+    }
+    let base = read(xdg)
+        .filter(|base| base.is_absolute())
+        .or_else(|| Some(env::home_dir()?.join(under_home)))
+        .with_context(|| format!("this user has no home folder; set {variable}"))?;
+    Ok(base.join("bellglass"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_home_is_private() {
+        let scratch = tempfile::tempdir().unwrap();
+        let home = Home::open(&scratch.path().join("new")).unwrap();
+        for folder in [home.root().to_owned(), home.runs()] {
+            assert_eq!(fs::metadata(folder).unwrap().permissions().mode() & 0o777, 0o700);
+        }
+    }
+
+    #[test]
+    fn a_home_of_another_format_is_refused() {
+        let scratch = tempfile::tempdir().unwrap();
+        Home::open(scratch.path()).unwrap();
+        Home::open(scratch.path()).unwrap();
+        fs::write(scratch.path().join("format"), "2\n").unwrap();
+        let error = format!("{:#}", Home::open(scratch.path()).unwrap_err());
+        assert!(error.contains("has format \"2\""), "{error}");
+    }
+}

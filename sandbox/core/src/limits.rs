@@ -1,0 +1,80 @@
+//! What a sandbox may use. The host enforces all of it, and needs no root to.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use bellglass_policy::Size;
+use serde::{Deserialize, Serialize};
+
+pub const CPUS: RangeInclusive<u8> = 1..=32;
+
+/// The guest kernel and the agent take about 32 MiB of it.
+pub const MEMORY_MIB: RangeInclusive<u32> = 48..=1 << 20;
+
+/// The size of the private disk, unless [`Limits::disk_size`] gives another.
+pub const DEFAULT_DISK_SIZE: Size = Size(8 << 30);
+
+/// Those beside the guest's vCPUs and memory, and a command's time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    /// How many of the host's cores the VMM may keep busy, for its vCPUs and its devices together.
+    pub cpu_share: Option<f64>,
+    pub disk_size: Option<Size>,
+    /// Bytes read from and written to the private disk in a second.
+    pub disk_rate: Option<Size>,
+    /// Requests to the private disk in a second.
+    pub disk_iops: Option<u64>,
+    /// Bytes sent to and received from other hosts in a second.
+    pub net_rate: Option<Size>,
+    /// For each command's two output streams together.
+    pub output: Option<Size>,
+}
+
+impl Limits {
+    /// Each of these limits, or else the one in `others`.
+    pub fn or(self, others: Self) -> Self {
+        Self {
+            cpu_share: self.cpu_share.or(others.cpu_share),
+            disk_size: self.disk_size.or(others.disk_size),
+            disk_rate: self.disk_rate.or(others.disk_rate),
+            disk_iops: self.disk_iops.or(others.disk_iops),
+            net_rate: self.net_rate.or(others.net_rate),
+            output: self.output.or(others.output),
+        }
+    }
+
+    pub fn limit_disk_rate(&self) -> bool {
+        self.disk_rate.is_some() || self.disk_iops.is_some()
+    }
+
+    /// Whether any of them slows the VMM down, which only its host can see.
+    pub fn can_slow(&self) -> bool {
+        self.cpu_share.is_some() || self.limit_disk_rate()
+    }
+}
+
+/// A limit that was reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Limit {
+    CpuShare,
+    Memory,
+    DiskSize,
+    DiskRate,
+    NetworkRate,
+    Output,
+    Time,
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::CpuShare => "CPU share",
+            Self::Memory => "memory",
+            Self::DiskSize => "disk size",
+            Self::DiskRate => "disk rate",
+            Self::NetworkRate => "network rate",
+            Self::Output => "output",
+            Self::Time => "time",
+        })
+    }
+}

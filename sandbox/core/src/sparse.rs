@@ -1,0 +1,94 @@
+//! Files that are mostly holes.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
+
+/// The unit in which [`for_each_chunk`] reads.
+pub const BLOCK: usize = 4096;
+
+/// The most that [`for_each_chunk`] reads at once.
+pub const CHUNK: usize = 1 << 20;
+
+/// The parts of the first `len` bytes that are not holes, in order. Moves the file's offset.
+pub fn extents(file: &File, len: u64) -> impl Iterator<Item = io::Result<Range<u64>>> {
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        let start = match seek(file, SeekFrom::Data(std::mem::replace(&mut end, len))) {
+            Ok(start) if start < len => start,
+            Ok(_) | Err(Errno::NXIO) => return None,
+            Err(error) => return Some(Err(error.into())),
+        };
+        // Whoever else has the file open may be punching holes, and must not hold us here.
+        let hole = seek(file, SeekFrom::Hole(start)).map(|hole| hole.clamp(start + 1, len));
+        Some(hole.inspect(|&hole| end = hole).map(|hole| start..hole).map_err(Into::into))
+    })
+}
+
+/// Reads all that is not a hole, in order, and gives `visit` each chunk with its offset.
+///
+/// A chunk starts at a multiple of [`BLOCK`], and is whole blocks unless it ends the file.
+pub fn for_each_chunk(
+    file: &File,
+    mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    let len = file.metadata()?.len();
+    let mut buffer = vec![0; CHUNK];
+    let mut offset = 0;
+    for extent in extents(file, len) {
+        let Range { start, end } = extent?;
+        offset = offset.max(start - start % BLOCK as u64);
+        let end = end.next_multiple_of(BLOCK as u64).min(len);
+        while offset < end {
+            let size = usize::try_from(end - offset).map_or(CHUNK, |left| left.min(CHUNK));
+            file.read_exact_at(&mut buffer[..size], offset)?;
+            visit(offset, &buffer[..size])?;
+            offset += size as u64;
+        }
+    }
+    Ok(())
+}
+
+/// Makes the empty file `to` a copy of the first `len` bytes of `from`. Moves both their offsets.
+///
+/// Holes cost nothing, and a file system that can share blocks between files does so.
+pub fn copy(from: &File, mut to: &File, len: u64) -> io::Result<()> {
+    to.set_len(len)?;
+    for extent in extents(from, len) {
+        let Range { start, end } = extent?;
+        seek(from, SeekFrom::Start(start))?;
+        seek(to, SeekFrom::Start(start))?;
+        if io::copy(&mut from.take(end - start), &mut to)? < end - start {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn a_copy_keeps_data_and_holes_and_stops_at_its_length() {
+        const LEN: u64 = 1 << 30;
+        let [from, to] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        for offset in [0, 5 * 4096 - 2, LEN - 4, LEN, 2 * LEN] {
+            from.write_all_at(b"data", offset).unwrap();
+        }
+        copy(&from, &to, LEN).unwrap();
+        for offset in [0, 5 * 4096 - 2, LEN - 4] {
+            let mut found = [0; 4];
+            to.read_exact_at(&mut found, offset).unwrap();
+            assert_eq!(&found, b"data");
+        }
+        let copied = to.metadata().unwrap();
+        assert!(copied.len() == LEN && copied.blocks() * 512 < LEN / 100, "{copied:?}");
+    }
+}

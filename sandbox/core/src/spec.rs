@@ -1,0 +1,56 @@
+//! The plain data that describes a VM and the commands that run in it.
+
+use bellglass_protocol::Exec;
+use serde::{Deserialize, Serialize};
+
+use crate::limits::Limits;
+use crate::text::clean_path;
+
+/// What a sandbox passes on to its forks, and keeps through a pause.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct VmSpec {
+    pub template: String,
+    pub generation: Option<String>,
+    pub cpus: u8,
+    pub memory_mib: u32,
+    pub process: ProcessDefaults,
+    pub limits: Limits,
+    /// Only the kind of host that took a snapshot can restore it.
+    #[serde(default)]
+    pub emulated: bool,
+}
+
+/// What a command has unless it asks otherwise.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessDefaults {
+    pub env: Vec<(String, String)>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+}
+
+impl ProcessDefaults {
+    pub fn set_variable(&mut self, name: String, value: String) {
+        self.env.retain(|(old, _)| *old != name);
+        self.env.push((name, value));
+    }
+
+    /// `path` as an absolute one with no `.` or `..`.
+    pub fn locate(&self, path: &str) -> String {
+        let start = self.workdir.as_deref().filter(|_| !path.starts_with('/')).unwrap_or_default();
+        clean_path(start, path)
+    }
+
+    /// A step that has these settings and `variables`.
+    pub fn exec(
+        &self,
+        argv: Vec<String>,
+        variables: impl IntoIterator<Item = (String, String)>,
+    ) -> Exec {
+        Exec {
+            env: variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect(),
+            dir: self.workdir.clone().map(Into::into),
+            user: self.user.clone(),
+            ..Exec::new(argv)
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Makes a guest's words safe to show, and reads the text files that users write.
+
+mod notes;
+pub mod terminal_filter;
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use bellglass_policy::Size;
+use serde::Serialize;
+
+pub use self::notes::Notes;
+pub use self::terminal_filter::TerminalFilter;
+
+/// The most characters kept of a line.
+const LINE: usize = 300;
+
+/// Ends a line that was cut short.
+pub const CUT: &str = "…";
+
+/// Whether a character moves a terminal's cursor, starts a sequence, or reorders the text around it.
+pub fn is_unsafe(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// A message of any length, with each unsafe character but tabs and newlines written as `\u{1b}`.
+pub fn escape_unsafe(message: &str) -> String {
+    let mut safe = String::new();
+    for character in message.chars() {
+        if is_unsafe(character) && !matches!(character, '\t' | '\n') {
+            safe.extend(character.escape_unicode());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// `value` as one line of JSON in which every unsafe character is escaped.
+pub fn json_text(value: &impl Serialize) -> Result<String> {
+    let mut json = Vec::new();
+    bellglass_audit::inert_json(&mut json, value)?;
+    Ok(String::from_utf8(json)?)
+}
+
+/// Reads a UTF-8 file of at most `limit`, without its byte order mark. `None` if there is no such file.
+pub fn read_if_present(path: &Path, limit: Size) -> Result<Option<String>> {
+    let file = match File::open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        opened => opened?,
+    };
+    let mut bytes = Vec::new();
+    file.take(limit.0 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= limit.0, "it is over the limit of {limit}");
+    let text = str::from_utf8(&bytes).context("save it as UTF-8")?;
+    Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+}
+
+/// One line, of bounded length, with nothing in it that a terminal would act on.
+pub fn printable(line: &str) -> String {
+    printable_up_to(line, LINE)
+}
+
+pub fn printable_up_to(line: &str, longest: usize) -> String {
+    let mut characters = line.chars();
+    let mut safe = String::new();
+    while let Some(character) = characters.next() {
+        match character {
+            // Any other sequence is harmless once it has lost its escape.
+            '\x1b' if characters.as_str().starts_with('[') => {
+                characters.by_ref().skip(1).find(|end| ('@'..='~').contains(end));
+            }
+            '\t' | '\n' => safe.push(' '),
+            _ if is_unsafe(character) => {}
+            _ => safe.push(character),
+        }
+    }
+    if let Some((end, _)) = safe.char_indices().nth(longest) {
+        safe.replace_range(end.., CUT);
+    }
+    safe
+}
+
+/// A path of a guest's or an archive's, quoted and escaped.
+pub fn path_text(path: &[u8]) -> String {
+    printable(&format!("{:?}", OsStr::from_bytes(path)))
+}
+
+/// `path` below `start`, as an absolute path of a guest's with no `.` or `..`.
+pub fn clean_path(start: &str, path: &str) -> String {
+    let mut names = Vec::new();
+    for name in start.split('/').chain(path.split('/')) {
+        match name {
+            "" | "." => {}
+            ".." => _ = names.pop(),
+            _ => names.push(name),
+        }
+    }
+    format!("/{}", names.join("/"))
+}
+
+/// The last `count` lines that say something, each made [`printable`].
+pub fn last_lines(bytes: &[u8], count: usize) -> Vec<String> {
+    let text = String::from_utf8_lossy(bytes);
+    let lines = text.lines().rev().map(printable).filter(|line| !line.trim().is_empty());
+    let mut lines: Vec<_> = lines.take(count).collect();
+    lines.reverse();
+    lines
+}
+
+/// `lines` under a heading, to end an error message with; nothing if there are none.
+pub fn quote(heading: &str, lines: &[String]) -> String {
+    if lines.is_empty() { String::new() } else { format!("\n{heading}:\n  {}", lines.join("\n  ")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_reaches_the_terminal_but_text() {
+        assert_eq!(printable("\x1b[1;31mred\x1b[0m\r"), "red");
+        assert_eq!(printable("a\x1b]52;c;eA==\x07b\u{9b}2J\u{202e}é\x1b["), "a]52;c;eA==b2Jé");
+        assert_eq!(printable(&"é".repeat(9999)).chars().count(), LINE + 1);
+        assert_eq!(printable("a\u{61c}\u{200e}\u{200f}\u{2028}\u{2029}b"), "ab");
+        assert_eq!(escape_unsafe("a\x1b[2J\u{202e}\n\tb"), "a\\u{1b}[2J\\u{202e}\n\tb");
+    }
+
+    #[test]
+    fn the_last_lines_skip_blanks_and_survive_bad_bytes() {
+        assert_eq!(last_lines(b"one\r\ntwo\r\n\r\nthr\xffee\r\n", 2), ["two", "thr\u{fffd}ee"]);
+    }
+}

@@ -1,0 +1,107 @@
+//! An archive's files on their way into a guest. As with a layer, no name reaches the host's file system.
+
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Result, bail, ensure};
+use bellglass_core::Home;
+use bellglass_core::run_dir::RunDir;
+use bellglass_core::text::path_text;
+use bellglass_policy::Size;
+use bellglass_protocol::{Attributes, Entry, Kind, MAX_CHUNK, Piece};
+use bellglass_tree::MAX_DEPTH;
+
+use super::tar::{Archive, Member};
+use super::tree::{Body, ROOT};
+use super::{BLOCK, Builder, TooLarge, decompress};
+
+const MAX_ENTRIES: usize = 200_000;
+
+pub struct Bundle {
+    builder: Builder,
+    _folder: RunDir,
+}
+
+/// One of a bundle's entries, with all that is below it.
+pub struct Source {
+    name: Vec<u8>,
+    node: usize,
+}
+
+type Send<'a> = &'a mut dyn FnMut(Piece) -> io::Result<()>;
+
+impl Bundle {
+    /// `tar` may be compressed.
+    pub fn read(home: &Home, tar: impl Read, max_size: Size) -> Result<Self> {
+        let folder = home.create_run_dir()?;
+        let mut builder = Builder::create(&folder.path().join("contents"), max_size)?;
+        let (mut archive, mut buffer) = (Archive::new(decompress(tar)?.0), vec![0; 256 << 10]);
+        let mut room = 0..MAX_ENTRIES;
+        while let Some(Member { path, kind, attributes }) = archive.next_member()? {
+            // Each folder that a path only implies takes memory too.
+            let has_room = room.next().is_some() && builder.tree.len() <= MAX_ENTRIES;
+            ensure!(has_room, "the archive has more than {MAX_ENTRIES} entries");
+            ensure!(archive.position() <= max_size.0, TooLarge(max_size));
+            if matches!(kind, Kind::Fifo | Kind::CharDevice { .. } | Kind::BlockDevice { .. }) {
+                bail!("{} is not a file, a folder or a link", path_text(&path));
+            }
+            let attributes = Attributes { xattrs: Vec::new(), ..attributes };
+            builder.add_member(&path, kind, attributes, &mut archive, &mut buffer)?;
+        }
+        // The last file may end in a hole.
+        builder.file.set_len(u64::from(builder.next_block) * BLOCK)?;
+        Ok(Self { builder, _folder: folder })
+    }
+
+    /// Those that lie so far below the root. There is at least one.
+    pub fn entries_at(&self, depth: usize) -> Result<Vec<Source>> {
+        let mut found = vec![Source { name: b".".to_vec(), node: ROOT }];
+        for _ in 0..depth {
+            found = found.iter().flat_map(|source| self.children(source)).collect();
+            ensure!(!found.is_empty(), "the upload does not hold the source");
+        }
+        Ok(found)
+    }
+
+    pub fn pack(&self, source: &Source, send: Send) -> io::Result<()> {
+        self.visit(source, 0, send)?;
+        send(Piece::End)
+    }
+
+    fn children(&self, source: &Source) -> impl Iterator<Item = Source> {
+        let children = self.builder.tree.children(source.node).into_iter().flatten();
+        children.map(|(name, child)| Source { name: name.clone(), node: child.node })
+    }
+
+    fn visit(&self, source: &Source, depth: usize, send: Send) -> io::Result<()> {
+        let node = &self.builder.tree.nodes[source.node];
+        let entry = |kind| {
+            let (name, attributes) = (source.name.clone(), node.attributes.clone());
+            Piece::Entry(Entry { name, kind, attributes }.into())
+        };
+        match node.body {
+            Body::Folder(_) => {
+                send(entry(Kind::Folder))?;
+                // The guest refuses a folder that is this deep, in its own words.
+                for child in self.children(source).filter(|_| depth <= MAX_DEPTH) {
+                    self.visit(&child, depth + 1, send)?;
+                }
+                send(Piece::Leave)
+            }
+            Body::File { block, size } => {
+                send(entry(Kind::File { size }))?;
+                for offset in (0..size).step_by(MAX_CHUNK) {
+                    let len = usize::try_from(size - offset).unwrap_or(MAX_CHUNK).min(MAX_CHUNK);
+                    let mut bytes = vec![0; len];
+                    self.builder
+                        .file
+                        .read_exact_at(&mut bytes, u64::from(block) * BLOCK + offset)?;
+                    send(Piece::Data { offset, bytes })?;
+                }
+                Ok(())
+            }
+            Body::Symlink(ref target) => send(entry(Kind::Symlink { target: target.clone() })),
+            Body::Special { .. } => unreachable!("none is let in"),
+        }
+    }
+}

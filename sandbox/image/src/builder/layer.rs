@@ -1,0 +1,56 @@
+//! Applies an OCI layer: a tar archive in which special names hide what earlier layers hold.
+
+use std::io::Read;
+
+use anyhow::{Context, Result};
+use bellglass_core::text::path_text;
+use bellglass_protocol::{Attributes, Kind};
+
+use super::Builder;
+use super::tar::{Archive, Member};
+
+const WHITEOUT: &[u8] = b".wh.";
+const OPAQUE: &[u8] = b".wh..wh..opq";
+
+impl Builder {
+    /// `tar` is not compressed. What follows its end is left unread.
+    pub fn add_layer(&mut self, tar: impl Read) -> Result<()> {
+        self.tree.begin_layer();
+        let (mut archive, mut buffer) = (Archive::new(tar), vec![0; 256 << 10]);
+        while let Some(Member { path, kind, attributes }) = archive.next_member()? {
+            let path = path.strip_suffix(b"/").unwrap_or(&path);
+            let name_at = path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
+            let (folder, name) = path.split_at(name_at);
+            if name == OPAQUE {
+                self.charge(path.len())?;
+                self.tree.hide_contents(folder).with_context(|| path_text(path))?;
+            } else if let Some(hidden) = name.strip_prefix(WHITEOUT) {
+                anyhow::ensure!(
+                    bellglass_tree::is_name(hidden),
+                    "{} hides no name",
+                    path_text(path)
+                );
+                self.add(&[folder, hidden].concat(), Kind::Removed, attributes)?;
+            } else {
+                self.add_member(path, kind, attributes, &mut archive, &mut buffer)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn add_member(
+        &mut self,
+        path: &[u8],
+        kind: Kind,
+        attributes: Attributes,
+        mut contents: impl Read,
+        buffer: &mut [u8],
+    ) -> Result<()> {
+        let (extent, mut offset) = (self.add(path, kind, attributes)?, 0);
+        while let len @ 1.. = contents.read(buffer).with_context(|| path_text(path))? {
+            self.write(extent, offset, &buffer[..len])?;
+            offset += len as u64;
+        }
+        Ok(())
+    }
+}

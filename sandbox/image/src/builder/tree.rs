@@ -1,0 +1,248 @@
+//! An image's names, as layers add to them and hide them.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use bellglass_core::text::path_text;
+use bellglass_protocol::Attributes;
+use bellglass_tree::is_name;
+
+pub const ROOT: usize = 0;
+
+/// As many as Linux follows in one path.
+const MAX_LINKS: usize = 40;
+
+/// Links could otherwise bury a folder so deep that its files' paths fill the memory.
+const LONGEST_PATH: usize = 4096;
+
+pub struct Tree {
+    /// Some can no longer be reached from the root.
+    pub nodes: Vec<Node>,
+    layer: u32,
+}
+
+pub struct Node {
+    pub attributes: Attributes,
+    pub body: Body,
+}
+
+pub enum Body {
+    File {
+        block: u32,
+        size: u64,
+    },
+    Folder(BTreeMap<Vec<u8>, Child>),
+    Symlink(Vec<u8>),
+    /// Its type, as in `st_mode`, and its device number.
+    Special {
+        format: u16,
+        device: u32,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Child {
+    pub node: usize,
+    /// The last layer that added it, or something below it. Whiteouts spare their own layer.
+    layer: u32,
+}
+
+impl Tree {
+    pub fn new() -> Self {
+        Self { nodes: vec![implied_folder()], layer: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn begin_layer(&mut self) {
+        self.layer += 1;
+    }
+
+    /// Replaces what is at `path`, except that a folder over a folder keeps its contents.
+    pub fn put(&mut self, path: &[u8], body: Body, attributes: Attributes) -> Result<()> {
+        let is_folder = matches!(body, Body::Folder(_));
+        let names = split(path)?;
+        let Some((name, parents)) = names.split_last() else {
+            ensure!(is_folder, "the root must be a folder");
+            self.nodes[ROOT].attributes = attributes;
+            return Ok(());
+        };
+        let parent = self.make_way(parents)?;
+        let node = match self.child(parent, name) {
+            Some(old) if is_folder && self.children(old).is_some() => {
+                self.nodes[old].attributes = attributes;
+                old
+            }
+            _ => self.push(Node { attributes, body }),
+        };
+        self.attach(parent, name, node);
+        Ok(())
+    }
+
+    pub fn link(&mut self, path: &[u8], target: &[u8]) -> Result<()> {
+        let describe = || format!("it is a hard link to {}", path_text(target));
+        let found = self.find(target).with_context(describe)?;
+        let node = (found.filter(|node| self.children(*node).is_none()))
+            .with_context(|| format!("{}, which is not a file of the image", describe()))?;
+        let names = split(path)?;
+        let (name, parents) = names.split_last().context("the root must be a folder")?;
+        let parent = self.make_way(parents)?;
+        self.attach(parent, name, node);
+        Ok(())
+    }
+
+    /// Removes what earlier layers put at `path`.
+    pub fn hide(&mut self, path: &[u8]) -> Result<()> {
+        let names = split(path)?;
+        let (name, parents) = names.split_last().context("the root cannot be removed")?;
+        if self.has_replaced(parents)? {
+            return Ok(());
+        }
+        let (layer, parent) = (self.layer, self.walk(parents, false)?);
+        let Some(Body::Folder(children)) = parent.map(|parent| &mut self.nodes[parent].body) else {
+            return Ok(());
+        };
+        match children.get(*name).copied() {
+            Some(child) if child.layer == layer => self.prune(child.node),
+            _ => drop(children.remove(*name)),
+        }
+        Ok(())
+    }
+
+    /// Removes what earlier layers put in a folder.
+    pub fn hide_contents(&mut self, folder: &[u8]) -> Result<()> {
+        let is_link = self.find(folder)?.is_some_and(|node| self.children(node).is_none());
+        let names = split(folder)?;
+        if !is_link && !self.has_replaced(&names)? {
+            let folder = self.make_way(&names)?;
+            self.prune(folder);
+        }
+        Ok(())
+    }
+
+    /// Whether this layer has put a link in place of one of these folders. A whiteout below it then
+    /// means what was there before, and not what the link leads to.
+    fn has_replaced(&mut self, names: &[&[u8]]) -> Result<bool> {
+        let mut here = ROOT;
+        for (depth, name) in names.iter().enumerate() {
+            let Some(child) = self.children(here).and_then(|it| it.get(*name)).copied() else {
+                break;
+            };
+            here = match self.nodes[child.node].body {
+                Body::Symlink(_) if child.layer == self.layer => return Ok(true),
+                Body::Symlink(_) => match self.walk(&names[..=depth], false)? {
+                    Some(folder) => folder,
+                    None => break,
+                },
+                _ => child.node,
+            };
+        }
+        Ok(false)
+    }
+
+    pub fn ensure_folder(&mut self, path: &[u8]) -> Result<()> {
+        self.make_way(&path.split(|&byte| byte == b'/').collect::<Vec<_>>()).map(drop)
+    }
+
+    pub fn has_contents(&mut self, folder: &[u8]) -> bool {
+        let children = self.find(folder).ok().flatten().and_then(|node| self.children(node));
+        children.is_some_and(|children| !children.is_empty())
+    }
+
+    pub fn children(&self, node: usize) -> Option<&BTreeMap<Vec<u8>, Child>> {
+        if let Body::Folder(children) = &self.nodes[node].body { Some(children) } else { None }
+    }
+
+    fn prune(&mut self, folder: usize) {
+        let (layer, mut pending) = (self.layer, vec![folder]);
+        while let Some(node) = pending.pop() {
+            if let Body::Folder(children) = &mut self.nodes[node].body {
+                children.retain(|_, child| child.layer == layer);
+                pending.extend(children.values().map(|child| child.node));
+            }
+        }
+    }
+
+    fn find(&mut self, path: &[u8]) -> Result<Option<usize>> {
+        let names = split(path)?;
+        let Some((name, parents)) = names.split_last() else { return Ok(Some(ROOT)) };
+        Ok(self.walk(parents, false)?.and_then(|parent| self.child(parent, name)))
+    }
+
+    fn make_way(&mut self, names: &[&[u8]]) -> Result<usize> {
+        self.walk(names, true)?.context("its path leads through a file")
+    }
+
+    /// The folder at the end of `names`. Links are followed as a guest would follow them, with the
+    /// image as the root.
+    fn walk(&mut self, names: &[&[u8]], create: bool) -> Result<Option<usize>> {
+        let mut ahead: Vec<Vec<u8>> = names.iter().rev().map(|name| name.to_vec()).collect();
+        let (mut here, mut behind, mut links, mut len) = (ROOT, Vec::new(), 0, 0);
+        while let Some(name) = ahead.pop() {
+            let node = match (&name[..], self.child(here, &name)) {
+                (b"" | b".", _) => continue,
+                (b"..", _) => {
+                    (here, len) = behind.pop().unwrap_or((ROOT, 0));
+                    continue;
+                }
+                (_, Some(node)) => node,
+                (_, None) if !create => return Ok(None),
+                (_, None) if is_name(&name) => self.push(implied_folder()),
+                (_, None) => bail!("{} cannot be a name", path_text(&name)),
+            };
+            match &self.nodes[node].body {
+                Body::Folder(_) => {
+                    if create {
+                        self.attach(here, &name, node);
+                    }
+                    behind.push((here, len));
+                    (here, len) = (node, len + 1 + name.len());
+                    ensure!(len <= LONGEST_PATH, "its path, with links followed, is too long");
+                }
+                Body::Symlink(target) => {
+                    links += 1;
+                    ensure!(links <= MAX_LINKS, "its path leads through a loop of links");
+                    if target.starts_with(b"/") {
+                        (here, behind, len) = (ROOT, Vec::new(), 0);
+                    }
+                    ahead.extend(target.rsplit(|&byte| byte == b'/').map(<[u8]>::to_vec));
+                }
+                _ => return Ok(None),
+            }
+        }
+        Ok(Some(here))
+    }
+
+    fn child(&self, folder: usize, name: &[u8]) -> Option<usize> {
+        Some(self.children(folder)?.get(name)?.node)
+    }
+
+    fn push(&mut self, node: Node) -> usize {
+        self.nodes.push(node);
+        self.nodes.len() - 1
+    }
+
+    fn attach(&mut self, folder: usize, name: &[u8], node: usize) {
+        if let Body::Folder(children) = &mut self.nodes[folder].body {
+            children.insert(name.to_vec(), Child { node, layer: self.layer });
+        }
+    }
+}
+
+fn implied_folder() -> Node {
+    let attributes = Attributes { mode: 0o755, ..Attributes::default() };
+    Node { attributes, body: Body::Folder(BTreeMap::new()) }
+}
+
+/// A leading slash means the image's root. Some builders write one.
+fn split<'a>(path: &'a [u8]) -> Result<Vec<&'a [u8]>> {
+    let names = path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
+    let check = |name: &'a [u8]| match name {
+        b".." => bail!("a path in an image may not hold `..`"),
+        name if is_name(name) => Ok(name),
+        _ => bail!("a name may have at most 255 bytes, and no NUL"),
+    };
+    names.map(check).collect()
+}

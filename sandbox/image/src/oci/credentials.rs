@@ -1,0 +1,197 @@
+//! Logins, as `docker login` leaves them: in Docker's config file, or with a helper that it names.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
+use bellglass_core::text::{last_lines, read_if_present};
+use bellglass_policy::Size;
+use serde::Deserialize;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, Command};
+use tokio::runtime;
+use tokio::time::timeout;
+
+use super::reference::{DEFAULT_REGISTRY, canonical_registry};
+
+const MAX_CONFIG_SIZE: Size = Size(1 << 20);
+const MAX_ANSWER_SIZE: Size = Size(64 << 10);
+
+/// How long a credential helper may take. It may have to ask the user for a passphrase.
+const HELPER_TIME_LIMIT: Duration = Duration::from_secs(120);
+
+/// It cannot be printed.
+pub enum Login {
+    /// The value of an `Authorization` header.
+    Basic(String),
+    /// An OAuth refresh token.
+    Identity(String),
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct DockerConfig {
+    auths: BTreeMap<String, Stored>,
+    creds_store: String,
+    cred_helpers: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Stored {
+    auth: String,
+    #[serde(alias = "Username")]
+    username: String,
+    #[serde(alias = "Secret")]
+    password: String,
+    identitytoken: String,
+}
+
+pub fn config_path() -> PathBuf {
+    let folder = env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty());
+    let folder =
+        folder.map_or_else(|| env::home_dir().unwrap_or_default().join(".docker"), PathBuf::from);
+    folder.join("config.json")
+}
+
+pub fn find(registry: &str) -> Result<Option<Login>> {
+    let path = config_path();
+    let found = read_if_present(&path, MAX_CONFIG_SIZE)
+        .and_then(|json| find_in(&json.unwrap_or_default(), registry));
+    found.with_context(|| format!("cannot get a login from {}", path.display()))
+}
+
+fn find_in(json: &str, registry: &str) -> Result<Option<Login>> {
+    if json.trim().is_empty() {
+        return Ok(None);
+    }
+    // The parser's own message could quote a password.
+    let config: DockerConfig = serde_json::from_str(json).map_err(|error| {
+        anyhow!("it is malformed at line {}, column {}", error.line(), error.column())
+    })?;
+    let is_ours = |key: &String| {
+        let key = key.split_once("://").map_or(&key[..], |(_, rest)| rest);
+        canonical_registry(key.split('/').next().unwrap_or_default()) == registry
+    };
+    let helper = config.cred_helpers.into_iter().find(|(key, _)| is_ours(key));
+    let helper = helper.map_or(config.creds_store, |(_, helper)| helper);
+    let mut stored = config.auths.into_iter().filter(|(key, _)| is_ours(key));
+    match stored.find_map(|(_, stored)| stored.login().transpose()) {
+        None if !helper.is_empty() => {
+            let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(ask(&helper, registry))?.login()
+        }
+        login => login.transpose(),
+    }
+}
+
+async fn ask(helper: &str, registry: &str) -> Result<Stored> {
+    ensure!(!helper.contains('/'), "a credential helper's name may not be a path");
+    let program = format!("docker-credential-{helper}");
+    let mut command = Command::new(&program);
+    command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+    let child = match command.spawn() {
+        // A config is often copied from a machine that had it, and public images need no login.
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            eprintln!("bellglass: {program} is not installed, so there is no login for {registry}");
+            return Ok(Stored::default());
+        }
+        child => child.with_context(|| format!("cannot run {program}"))?,
+    };
+    let server = if registry == DEFAULT_REGISTRY {
+        format!("https://index.{registry}/v1/")
+    } else {
+        registry.to_owned()
+    };
+    let (status, answer) = converse(child, &server).await.context(program.clone())?;
+    if status.success() {
+        return serde_json::from_slice(&answer)
+            .ok()
+            .with_context(|| format!("{program} gave a malformed answer"));
+    }
+    match last_lines(&answer, 1).concat() {
+        words if words.contains("credentials not found") => Ok(Stored::default()),
+        words => bail!("{program} failed: {words}"),
+    }
+}
+
+/// Gives a helper its question, and returns its status and its answer, within their limits.
+async fn converse(mut helper: Child, question: &str) -> Result<(ExitStatus, Vec<u8>)> {
+    let conversation = async {
+        if let Some(mut stdin) = helper.stdin.take() {
+            // A helper that does not read says why in its answer.
+            let _ = stdin.write_all(question.as_bytes()).await;
+        }
+        let mut answer = Vec::new();
+        let stdout = helper.stdout.take().context("it has no output")?;
+        stdout.take(MAX_ANSWER_SIZE.0 + 1).read_to_end(&mut answer).await?;
+        ensure!(
+            answer.len() as u64 <= MAX_ANSWER_SIZE.0,
+            "its answer is over the limit of {MAX_ANSWER_SIZE}"
+        );
+        Ok((helper.wait().await?, answer))
+    };
+    let late = || anyhow!("it did not answer within {} s", HELPER_TIME_LIMIT.as_secs());
+    timeout(HELPER_TIME_LIMIT, conversation).await.map_err(|_| late())?
+}
+
+impl Stored {
+    fn login(self) -> Result<Option<Login>> {
+        let basic = |pair: &[u8]| Login::Basic(format!("Basic {}", STANDARD.encode(pair)));
+        Ok(Some(if !self.identitytoken.is_empty() {
+            Login::Identity(self.identitytoken)
+        } else if self.username == "<token>" {
+            Login::Identity(self.password)
+        } else if !self.auth.is_empty() {
+            let pair = STANDARD_PAD_INDIFFERENT.decode(self.auth.trim());
+            basic(&pair.ok().context("its `auth` is not USER:PASSWORD in base64")?)
+        } else if !self.username.is_empty() {
+            basic(format!("{}:{}", self.username, self.password).as_bytes())
+        } else {
+            return Ok(None);
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn header(json: &str, registry: &str) -> Option<String> {
+        find_in(json, registry).unwrap().map(|(Login::Basic(text) | Login::Identity(text))| text)
+    }
+
+    #[test]
+    fn a_login_is_only_for_its_own_registry() {
+        let json = format!(
+            "{{\"auths\": {{\r\n\"https://index.{DEFAULT_REGISTRY}/v1/\": {{\"auth\": \"YTpi\"}},\r\n\
+             \"Example.com:5000\": {{\"username\": \"c\", \"password\": \"d\"}}, \"example.org\": {{}}}}}}"
+        );
+        assert_eq!(header(&json, DEFAULT_REGISTRY).unwrap(), "Basic YTpi");
+        assert_eq!(header(&json, "example.com:5000").unwrap(), "Basic Yzpk");
+        for other in ["example.com", "example.com:500", "example.org"] {
+            assert_eq!(header(&json, other), None);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_helper_that_hangs_is_given_up_on() {
+        let mut command = Command::new("sleep");
+        let helper = command.arg("999").stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
+        let error = converse(helper, "example.com").await.unwrap_err();
+        assert_eq!(error.to_string(), "it did not answer within 120 s");
+    }
+
+    #[test]
+    fn an_error_never_quotes_the_file() {
+        let error =
+            find_in(r#"{"auths": {"example.com": "hunter2"}}"#, "example.com").err().unwrap();
+        assert_eq!(format!("{error:#}"), "it is malformed at line 1, column 35");
+    }
+}

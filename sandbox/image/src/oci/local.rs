@@ -1,0 +1,194 @@
+//! Images in files: an OCI layout, a tar archive of one, or what `docker save` writes.
+//!
+//! An archive's members are read where they lie.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use bellglass_core::Home;
+use bellglass_core::text::printable;
+use bellglass_policy::Size;
+use bellglass_protocol::Kind;
+use serde::Deserialize;
+
+use super::digest::Digest;
+use super::manifest::{self, Config, Descriptor, Document, read_document};
+use super::{Blob, Image, Reference, plausible_size};
+use crate::builder;
+use crate::builder::tar::Archive;
+
+const MAX_MEMBERS: usize = 10_000;
+
+/// An entry of the `manifest.json` that `docker save` writes.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Saved {
+    config: String,
+    repo_tags: Option<Vec<String>>,
+    layers: Option<Vec<String>>,
+}
+
+enum Files {
+    Folder(PathBuf),
+    Archive(HashMap<String, Member>),
+}
+
+enum Member {
+    File(Blob),
+    /// A layer that an image has twice is saved once.
+    Link(String),
+}
+
+pub fn open(
+    home: &Home,
+    mut path: PathBuf,
+    tag: Option<&str>,
+    max_size: Option<Size>,
+) -> Result<Image> {
+    let mut _scratch = None;
+    let files = if path.metadata()?.is_dir() {
+        Files::Folder(path)
+    } else {
+        let blob = Blob::whole(path.clone())?;
+        if let (plain, true) = builder::decompress(blob.open()?)? {
+            let max_size = plausible_size(blob.len, max_size);
+            path = _scratch.insert(home.create_run_dir()?).path().join("archive");
+            let mut plain = plain.take(max_size.0.saturating_add(1));
+            io::copy(&mut plain, &mut File::create_new(&path)?)?;
+            ensure!(plain.limit() > 0, builder::TooLarge(max_size));
+        }
+        index(&path)?
+    };
+    // Newer Docker writes both, and leaves out the blobs of the index's other platforms.
+    let (config, layers) =
+        match ["manifest.json", "index.json"].map(|name| files.find(name).is_ok()) {
+            [true, _] => saved(&files, tag)?,
+            [_, true] => layout(&files, tag)?,
+            _ => bail!("it is neither an OCI layout nor what `docker save` writes"),
+        };
+    Ok(Image { config, layers, _scratch, _open_layers: Vec::new(), is_quiet: false })
+}
+
+fn layout(files: &Files, tag: Option<&str>) -> Result<(Config, Vec<Blob>)> {
+    let mut index: Document = manifest::parse(&files.read("index.json")?)?;
+    let name = |entry: &Descriptor| {
+        entry.annotations.as_ref()?.get("org.opencontainers.image.ref.name").cloned()
+    };
+    if let Some(entries) = &mut index.manifests {
+        let mut names = Vec::from_iter(entries.iter().filter_map(name));
+        names.dedup();
+        if tag.is_some() || names.len() > 1 {
+            let chosen = choose(names.iter().map(|name| vec![name.clone()]).collect(), tag)?;
+            entries.retain(|entry| name(entry).as_ref() == Some(&names[chosen]));
+        }
+    }
+    let path = |digest: &Digest| format!("blobs/sha256/{}", digest.hex());
+    let (config, layers) = manifest::resolve(index, |_, digest| files.read(&path(digest)))?;
+    let layers = layers.iter().map(|layer| files.verified(&path(&layer.digest)));
+    Ok((config, layers.collect::<Result<_>>()?))
+}
+
+fn saved(files: &Files, tag: Option<&str>) -> Result<(Config, Vec<Blob>)> {
+    let images: Vec<Saved> = manifest::parse(&files.read("manifest.json")?)?;
+    let names = images.iter().map(|image| image.repo_tags.clone().unwrap_or_default());
+    let image = &images[choose(names.collect(), tag)?];
+    let config = Config::parse(&read_document(files.verified(&image.config)?.open()?)?)?;
+    let layers = image.layers.iter().flatten().map(|layer| files.verified(layer));
+    Ok((config, layers.collect::<Result<_>>()?))
+}
+
+/// Which of the images, each with its names, `tag` means.
+fn choose(images: Vec<Vec<String>>, tag: Option<&str>) -> Result<usize> {
+    let all = printable(&images.concat().join(", "));
+    let Some(tag) = tag else {
+        ensure!(
+            images.len() == 1,
+            "it holds {} images; add `:NAME` for one of: {all}",
+            images.len()
+        );
+        return Ok(0);
+    };
+    let meaning = |name: &str| name.parse::<Reference>().ok();
+    let is_meant =
+        |name: &String| name == tag || meaning(name).is_some_and(|it| Some(it) == meaning(tag));
+    (images.iter().position(|names| names.iter().any(is_meant)))
+        .with_context(|| format!("it holds no image named {tag}, only: {all}"))
+}
+
+fn index(path: &Path) -> Result<Files> {
+    let mut archive = Archive::new(io::BufReader::with_capacity(256 << 10, File::open(path)?));
+    let mut members = HashMap::new();
+    while let Some(member) = archive.next_member()? {
+        ensure!(members.len() < MAX_MEMBERS, "it has more than {MAX_MEMBERS} members");
+        let name = String::from_utf8_lossy(&member.path);
+        let found = match member.kind {
+            Kind::File { size: len } => {
+                Member::File(Blob { path: path.to_owned(), offset: archive.position(), len })
+            }
+            Kind::Symlink { target } => {
+                Member::Link(format!("{name}/../{}", String::from_utf8_lossy(&target)))
+            }
+            Kind::HardLink { target } => Member::Link(String::from_utf8_lossy(&target).into()),
+            _ => continue,
+        };
+        members.insert(inside(&name)?, found);
+    }
+    Ok(Files::Archive(members))
+}
+
+/// `path` without its `.` and `..`, given that it stays inside the image.
+fn inside(path: &str) -> Result<String> {
+    let mut names = Vec::new();
+    for name in path.split('/').filter(|name| !matches!(*name, "" | ".")) {
+        match name {
+            ".." => {
+                _ = names.pop().with_context(|| format!("{} leads out of it", printable(path)))?
+            }
+            _ => names.push(name),
+        }
+    }
+    Ok(names.join("/"))
+}
+
+impl Files {
+    fn find(&self, name: &str) -> Result<Blob> {
+        let blob = match self {
+            Self::Folder(root) => {
+                let path = root.join(inside(name)?).canonicalize();
+                let path = path.with_context(|| format!("it lacks {}", printable(name)))?;
+                ensure!(
+                    path.starts_with(root.canonicalize()?),
+                    "{} leads out of it",
+                    printable(name)
+                );
+                Some(Blob::whole(path)?)
+            }
+            Self::Archive(members) => {
+                let member = match members.get(&inside(name)?) {
+                    Some(Member::Link(target)) => members.get(&inside(target)?),
+                    other => other,
+                };
+                if let Some(Member::File(blob)) = member { Some(blob.clone()) } else { None }
+            }
+        };
+        blob.with_context(|| format!("it lacks {}", printable(name)))
+    }
+
+    fn read(&self, name: &str) -> Result<Vec<u8>> {
+        read_document(self.find(name)?.open()?).with_context(|| name.to_owned())
+    }
+
+    /// Checks a file against the digest in its name. Older Docker's layers have none there, and
+    /// are checked against the config as they are unpacked.
+    fn verified(&self, name: &str) -> Result<Blob> {
+        let blob = self.find(name)?;
+        let stem = name.rsplit(['/', ':']).next().unwrap_or_default().trim_end_matches(".json");
+        if let Ok(digest) = format!("sha256:{stem}").parse() {
+            blob.verify(&digest).with_context(|| printable(name))?;
+        }
+        Ok(blob)
+    }
+}

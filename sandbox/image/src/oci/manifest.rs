@@ -1,0 +1,204 @@
+//! The JSON that describes an image, in OCI's form and in Docker's, which differ only in labels.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::Read;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bellglass_core::text::printable;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::digest::Digest;
+
+pub const MEDIA_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json";
+
+pub const MAX_DOCUMENT: u64 = 8 << 20;
+const MAX_LAYERS: usize = 256;
+const MAX_NESTING: usize = 4;
+
+/// An index has `manifests`, and an image's manifest has the other two.
+#[derive(Deserialize)]
+pub struct Document {
+    #[serde(default, deserialize_with = "of_known_kinds")]
+    pub manifests: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Descriptor {
+    pub digest: Digest,
+    pub size: u64,
+    platform: Option<Platform>,
+    pub annotations: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Deserialize)]
+struct Platform {
+    #[serde(default)]
+    os: String,
+    #[serde(default)]
+    architecture: String,
+    variant: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Config {
+    #[serde(flatten)]
+    platform: Platform,
+    pub config: Option<RunConfig>,
+    pub rootfs: RootFs,
+}
+
+#[derive(Deserialize)]
+pub struct RootFs {
+    r#type: Option<String>,
+    #[serde(default, deserialize_with = "or_default")]
+    pub diff_ids: Vec<Digest>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct RunConfig {
+    pub env: Option<Vec<String>>,
+    pub user: Option<String>,
+    pub working_dir: Option<String>,
+    pub entrypoint: Option<Vec<String>>,
+    pub cmd: Option<Vec<String>>,
+}
+
+/// An index may also list kinds of document, and of digest, that are newer than we are.
+fn of_known_kinds<'de, D: serde::Deserializer<'de>>(
+    json: D,
+) -> Result<Option<Vec<Descriptor>>, D::Error> {
+    let is_known = |entry: &Value| {
+        entry["mediaType"].as_str().is_none_or(|kind| MEDIA_TYPES.split(", ").any(|it| it == kind))
+            && entry["digest"].as_str().is_none_or(|digest| digest.starts_with("sha256:"))
+    };
+    let parse = |entries: Vec<Value>| {
+        entries.into_iter().filter(is_known).map(serde_json::from_value).collect::<Result<_, _>>()
+    };
+    Option::deserialize(json)?.map(parse).transpose().map_err(serde::de::Error::custom)
+}
+
+/// Go writes an empty list as `null`.
+fn or_default<'de, D: serde::Deserializer<'de>>(json: D) -> Result<Vec<Digest>, D::Error> {
+    Ok(Option::deserialize(json)?.unwrap_or_default())
+}
+
+impl Platform {
+    fn is_ours(&self) -> bool {
+        self.os == "linux" && self.architecture == "amd64"
+    }
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&printable(&format!("{}/{}", self.os, self.architecture)))
+    }
+}
+
+impl Config {
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        let config: Self = parse(json).context("its config is not a container image's")?;
+        let platform = &config.platform;
+        ensure!(platform.is_ours(), "its platform is {platform}, but sandboxes run linux/amd64");
+        let is_of_layers = config.rootfs.r#type.as_ref().is_none_or(|kind| kind == "layers");
+        ensure!(is_of_layers, "its root file system is not made of layers");
+        Ok(config)
+    }
+}
+
+pub enum Part {
+    Manifest,
+    Config,
+}
+
+/// Follows indexes down to the image for our platform, and returns its config and its layers.
+pub fn resolve(
+    mut document: Document,
+    mut fetch: impl FnMut(Part, &Digest) -> Result<Vec<u8>>,
+) -> Result<(Config, Vec<Descriptor>)> {
+    let mut verified = |part, digest: &Digest| {
+        let json = fetch(part, digest)?;
+        digest.check(&Digest::of(&json)).map(|()| json)
+    };
+    for _ in 0..=MAX_NESTING {
+        match document {
+            Document { manifests: Some(choices), .. } => {
+                let json = verified(Part::Manifest, &choose(&choices)?.digest);
+                document = json.and_then(|json| parse(&json)).context("its manifest")?;
+            }
+            Document { config: Some(config), layers, .. } => {
+                let layers = layers.unwrap_or_default();
+                ensure!(layers.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
+                let json = verified(Part::Config, &config.digest).context("its config")?;
+                return Ok((Config::parse(&json)?, layers));
+            }
+            _ => bail!(
+                "its manifest is neither OCI's nor Docker's schema 2; push it again with a newer tool"
+            ),
+        }
+    }
+    bail!("its indexes are nested more than {MAX_NESTING} deep")
+}
+
+/// Of variants, the plainest, which every CPU runs. An entry that names no platform comes last.
+fn choose(choices: &[Descriptor]) -> Result<&Descriptor> {
+    let ours =
+        choices.iter().filter(|choice| choice.platform.as_ref().is_none_or(Platform::is_ours));
+    let best = ours.min_by_key(|choice| choice.platform.as_ref().ok_or(()).map(|it| &it.variant));
+    best.ok_or_else(|| {
+        let platforms = choices.iter().flat_map(|choice| &choice.platform).take(16);
+        let platforms = Vec::from_iter(platforms.map(Platform::to_string)).join(", ");
+        if platforms.is_empty() {
+            return anyhow!("its index lists no image with a SHA-256 digest");
+        }
+        anyhow!("it has no image for the platform linux/amd64, only for: {platforms}")
+    })
+}
+
+pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json)
+        .map_err(|error| anyhow!("its JSON is malformed: {}", printable(&error.to_string())))
+}
+
+pub fn read_document(source: impl Read) -> Result<Vec<u8>> {
+    let mut json = Vec::new();
+    source.take(MAX_DOCUMENT + 1).read_to_end(&mut json)?;
+    ensure!(json.len() as u64 <= MAX_DOCUMENT, "it is over the limit of 8 MiB");
+    Ok(json)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_index_may_list_what_we_do_not_know() {
+        let entry =
+            |kind: &str, digest: &str| json!({ "mediaType": kind, "digest": digest, "size": 1 });
+        let image = "application/vnd.oci.image.manifest.v1+json";
+        let [wanted, other] = [b"a", b"b"].map(|it| Digest::of(it).to_string());
+        let entries = [entry("text/new", &other), entry(image, "sha512:00"), entry(image, &wanted)];
+        let index: Document =
+            parse(json!({ "manifests": entries }).to_string().as_bytes()).unwrap();
+        assert_eq!(choose(&index.manifests.unwrap()).unwrap().digest.to_string(), wanted);
+    }
+
+    #[test]
+    fn a_root_must_be_of_layers() {
+        for (kind, is_ok) in [("layers", true), ("other", false)] {
+            let config =
+                json!({ "os": "linux", "architecture": "amd64", "rootfs": { "type": kind } });
+            assert_eq!(Config::parse(config.to_string().as_bytes()).is_ok(), is_ok);
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Names of images in registries: `[HOST[:PORT]/]REPOSITORY[:TAG][@DIGEST]`, as Docker reads them.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, ensure};
+use bellglass_core::text::printable;
+
+use super::digest::Digest;
+
+/// The registry of a reference that names none.
+pub const DEFAULT_REGISTRY: &str = "docker.io";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reference {
+    pub(super) registry: String,
+    pub(super) repository: String,
+    pub(super) tag: String,
+    pub(super) digest: Option<Digest>,
+}
+
+impl Reference {
+    /// The repository's last part and the tag, such as `python-3.12`.
+    pub fn short_name(&self) -> String {
+        format!("{}-{}", self.repository.rsplit('/').next().unwrap_or_default(), self.tag)
+    }
+}
+
+impl FromStr for Reference {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        parse(text).with_context(|| format!("`{}` is not an image's reference", printable(text)))
+    }
+}
+
+fn parse(text: &str) -> Result<Reference> {
+    let (name, digest) = match text.split_once('@') {
+        Some((name, digest)) => (name, Some(digest.parse()?)),
+        None => (text, None),
+    };
+    let (name, tag) =
+        name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
+    let (registry, repository) = (name.split_once('/'))
+        .filter(|(host, _)| host.contains(['.', ':']) || *host == "localhost")
+        .unwrap_or((DEFAULT_REGISTRY, name));
+
+    let is_word = |word: &str, letter: fn(&u8) -> bool| {
+        word.bytes()
+            .next()
+            .is_some_and(|first| letter(&first) || first.is_ascii_digit() || first == b'_')
+            && word.bytes().all(|byte| letter(&byte) || b"0123456789._-".contains(&byte))
+    };
+    ensure!(
+        repository.len() <= 255
+            && repository.split('/').all(|part| is_word(part, u8::is_ascii_lowercase)),
+        "a repository's name holds lower-case letters, digits and `._-/`"
+    );
+    ensure!(
+        tag.len() <= 128 && is_word(tag, u8::is_ascii_alphabetic),
+        "a tag holds up to 128 letters, digits and `._-`"
+    );
+    let (host, port) = split_port(registry);
+    ensure!(
+        (is_word(host, u8::is_ascii_alphabetic) || address(host).is_some())
+            && port.is_none_or(|port| port.parse::<u16>().is_ok()),
+        "a registry is HOST or HOST:PORT, with no scheme"
+    );
+
+    let registry = canonical_registry(registry);
+    let is_official = registry == DEFAULT_REGISTRY && !repository.contains('/');
+    let repository = format!("{}{repository}", if is_official { "library/" } else { "" });
+    Ok(Reference { registry, repository, tag: tag.to_owned(), digest })
+}
+
+/// One name for each registry. The default one goes by three.
+pub fn canonical_registry(registry: &str) -> String {
+    let registry = registry.to_ascii_lowercase();
+    match registry.strip_suffix(DEFAULT_REGISTRY) {
+        Some("index." | "registry-1.") => DEFAULT_REGISTRY.to_owned(),
+        _ => registry,
+    }
+}
+
+pub fn is_loopback(authority: &str) -> bool {
+    let (host, _) = split_port(authority);
+    host == "localhost" || address(host).is_some_and(|address| address.is_loopback())
+}
+
+fn split_port(authority: &str) -> (&str, Option<&str>) {
+    let split = authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']'));
+    split.map_or((authority, None), |(host, port)| (host, Some(port)))
+}
+
+fn address(host: &str) -> Option<IpAddr> {
+    match host.strip_prefix('[') {
+        Some(rest) => rest.strip_suffix(']')?.parse().ok().map(IpAddr::V6),
+        None => host.parse().ok().map(IpAddr::V4),
+    }
+}
+
+impl fmt::Display for Reference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.registry, self.repository)?;
+        match &self.digest {
+            Some(digest) => write!(f, "@{digest}"),
+            None => write!(f, ":{}", self.tag),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn references_mean_what_they_mean_to_docker() {
+        let digest = Digest::of(b"");
+        for (text, meaning) in [
+            ("python:3.12", format!("{DEFAULT_REGISTRY}/library/python:3.12")),
+            ("team/app", format!("{DEFAULT_REGISTRY}/team/app:latest")),
+            ("localhost/app", "localhost/app:latest".into()),
+            ("Example.com:5000/a/b:V1", "example.com:5000/a/b:V1".into()),
+            ("[::1]:5000/app", "[::1]:5000/app:latest".into()),
+            (&format!("example.com/app:1@{digest}"), format!("example.com/app@{digest}")),
+        ] {
+            assert_eq!(text.parse::<Reference>().unwrap().to_string(), meaning);
+        }
+        let bad = "App a//b a/../b app: app:a?b app@sha256:00 https://example.com/app \
+            user@example.com/app example.com:x/app ./app /app";
+        for text in bad.split(' ').chain(["", "a b"]) {
+            assert!(text.parse::<Reference>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn only_this_machine_is_loopback() {
+        assert!(["localhost", "127.0.0.1:5000", "[::1]", "[::1]:1"].into_iter().all(is_loopback));
+        assert!(!["localhost.example.com", "127.0.0.1.example.com"].into_iter().any(is_loopback));
+    }
+
+    proptest! {
+        #![proptest_config(bellglass_core::testing::seeded())]
+        #[test]
+        fn what_is_accepted_is_safe_in_a_url(text in "[a-cA0./:@_?#% \\[\\]-]{0,12}") {
+            if let Ok(reference) = text.parse::<Reference>() {
+                let shown = reference.to_string();
+                prop_assert!(!shown.contains(['?', '#', '%', ' ', '@']) && !shown.contains("/."));
+                prop_assert_eq!(shown.parse::<Reference>().unwrap(), reference);
+            }
+        }
+    }
+}

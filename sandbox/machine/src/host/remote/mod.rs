@@ -1,0 +1,237 @@
+//! A VM on an emulated host of its own, as this machine sees it.
+//!
+//! That host sees no folder of this machine's, only drives: the template's image, a blank one to
+//! record the VM on, and the snapshot to start from. It may write to the last only while it makes a
+//! template's. The policy, the secrets, the network stack and the audit log all stay on this side.
+
+mod server;
+mod snapshotter;
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use bellglass_agent_client::AgentClient;
+use bellglass_agent_client::refresh::Identity;
+use bellglass_core::VmSpec;
+use bellglass_core::limits::{DEFAULT_DISK_SIZE, Limit, Limits};
+use bellglass_core::run_dir::descriptor_path;
+use bellglass_policy::Size;
+use bellglass_protocol::{Exec, Ready};
+use bellglass_setup::installation::CLI;
+use bellglass_setup::{Artifact, Installation, blank_disk, disk, qemu};
+use bellglass_storage::snapshot::{STORE, Snapshot, SnapshotCacheEntry, Snapshotter, fingerprint};
+use tokio::io::DuplexStream;
+use tokio::runtime::Handle;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+pub use self::server::serve;
+use self::server::{BLANK_DISK, START_REQUEST, StartMode, StartRequest};
+use self::snapshotter::RemoteSnapshotter;
+use super::emulated::{Drive, EmulatedHost, Emulator};
+use super::tunnel::{Request, Response, Socket, Tunnel};
+use crate::config::SandboxConfig;
+use crate::process::Killer;
+use crate::vm::{Boot, SNAPSHOT_LIMIT};
+
+/// What the emulated host needs for itself: its kernel, our files, and room to cache its disk.
+const HOST_MIB: u32 = 512;
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+
+const OUT_OF_TURN: &str = "the emulated host answered another question";
+
+/// Dropping it ends the emulated host.
+pub struct RemoteVm {
+    pub ready: Ready,
+    pub agent: AgentClient,
+    emulator: Emulator,
+    tunnel: Arc<Tunnel>,
+    limits: Limits,
+    /// Locked for a whole snapshot, since there is one drive for them all.
+    pub(crate) snapshotter: Arc<Mutex<RemoteSnapshotter>>,
+}
+
+impl RemoteVm {
+    /// As [`Vm::start`](crate::vm::Vm::start). The snapshots are kept beside the native ones.
+    pub async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
+        let (template, cache) = (&config.template, &installation.cache);
+        let (spec, image) = (config.vm_spec(cache), template.image(cache)?);
+        let request = |mode| StartRequest { spec: spec.clone(), jailed: config.jailed, mode };
+        let (name, settings) = (template.name().clone(), template.settings.clone());
+        if config.cold {
+            return Self::launch(
+                installation,
+                request(StartMode::Boot(name, settings)),
+                &image,
+                None,
+            )
+            .await;
+        }
+        let host = [cache.require(Artifact::StockKernel)?, qemu::require(cache)?];
+        let boot = Boot::plan(installation, config)?.fingerprint()?;
+        let entry = SnapshotCacheEntry::find(
+            installation,
+            config.snapshot_key(),
+            &fingerprint::of(&[&host[0], &host[1]], &boot)?,
+        );
+
+        let (cached, restore) = (entry.open(), request(StartMode::Restore(Identity::Regenerate)));
+        if cached.as_ref().is_some_and(|cached| cached.is_intact())
+            && let Ok(vm) = Self::launch(installation, restore, &image, Some(entry.path())).await
+        {
+            return Ok(vm);
+        }
+        let folder = installation.home.create_run_dir()?;
+        let store = File::create_new(folder.path().join(STORE))?;
+        disk::format_from(&blank_disk::find(installation, Some(room(&spec)))?, &store)?;
+        let take = request(StartMode::TakeSnapshot(name, settings));
+        let vm = Self::launch(installation, take, &image, Some(folder.path())).await?;
+        let folder =
+            spawn_blocking(move || SnapshotCacheEntry::seal(folder.path()).map(|()| folder))
+                .await??;
+        entry.fill(&folder, cached.as_ref()).context("cannot keep the template's snapshot")?;
+        Ok(vm)
+    }
+
+    /// As [`Vm::restore`](crate::vm::Vm::restore), from a folder that holds a store.
+    pub async fn restore(
+        installation: &Installation,
+        Snapshot { folder, image, spec }: &Snapshot<'_>,
+        jailed: bool,
+        identity: Identity,
+    ) -> Result<Self> {
+        let request =
+            StartRequest { spec: spec.clone(), jailed, mode: StartMode::Restore(identity) };
+        Self::launch(installation, request, image, Some(folder)).await
+    }
+
+    async fn launch(
+        installation: &Installation,
+        request: StartRequest,
+        image: &Path,
+        snapshot: Option<&Path>,
+    ) -> Result<Self> {
+        let StartRequest { spec, mode, .. } = &request;
+        let VmSpec { memory_mib, limits, .. } = *spec;
+        let image =
+            File::open(image).with_context(|| format!("cannot read {}", image.display()))?;
+        let (room, recording) = (room(spec), tempfile::tempfile_in(installation.home.runs())?);
+        recording.set_len(room.0)?;
+        let blank = blank_disk::find(installation, Some(room))?;
+        let mut drives = vec![
+            Drive { path: descriptor_path(&image), writable: false },
+            Drive { path: descriptor_path(&recording), writable: true },
+        ];
+        let writable = matches!(mode, StartMode::TakeSnapshot(..));
+        drives.extend(snapshot.map(|folder| Drive { path: folder.join(STORE), writable }));
+
+        let folder = installation.home.create_run_dir()?;
+        fs::write(folder.path().join(START_REQUEST), serde_json::to_vec(&request)?)?;
+        let mut files = vec![(folder.path().join(START_REQUEST), START_REQUEST.into())];
+        if !matches!(mode, StartMode::Restore(_)) {
+            files.push((blank_disk::find(installation, limits.disk_size)?, BLANK_DISK.into()));
+        }
+        let host = EmulatedHost {
+            // Its page tables and page descriptors grow with the guest.
+            memory_mib: memory_mib + memory_mib / 16 + HOST_MIB,
+            jailed: request.jailed,
+            scratch_size: Some(room),
+            drives,
+            files,
+            ..EmulatedHost::default()
+        };
+        let (emulator, server) = host.run(installation, Exec::new([CLI, "tunnel"])).await?;
+        let tunnel = Tunnel::open(server);
+        let ready = match tunnel.ask(Request::Ready).await {
+            Ok(Response::Ready(ready)) => ready,
+            other => {
+                emulator.stop().await;
+                return other.and_then(|_| bail!(OUT_OF_TURN));
+            }
+        };
+        let client = tunnel.clone();
+        let agent = AgentClient::over(move || {
+            let tunnel = client.clone();
+            async move { tunnel.connect(Socket::Agent).await }
+        });
+        let agent = agent.of_sandbox(tunnel.exit_watch.clone(), request.spec.process, &limits);
+        let runtime = Handle::current();
+        let snapshotter =
+            RemoteSnapshotter { tunnel: tunnel.clone(), runtime, image, recording, blank };
+        Ok(Self {
+            ready,
+            agent,
+            emulator,
+            tunnel,
+            limits,
+            snapshotter: Arc::new(snapshotter.into()),
+        })
+    }
+
+    pub async fn nic(&self) -> Result<DuplexStream> {
+        self.tunnel.connect(Socket::Nic).await
+    }
+
+    /// The emulated host's own disk, which holds the guest's.
+    pub fn disk(&self) -> &Arc<File> {
+        self.emulator.scratch()
+    }
+
+    pub fn killer(&self) -> Killer {
+        self.emulator.killer()
+    }
+
+    pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
+        if !self.limits.can_slow() {
+            return Ok(Vec::new());
+        }
+        match self.ask(Request::Limits).await? {
+            Response::Limits(limits) => Ok(limits),
+            _ => bail!(OUT_OF_TURN),
+        }
+    }
+
+    /// As [`Vm::pause_vcpus`](crate::vm::Vm::pause_vcpus).
+    pub async fn pause_vcpus(&self) -> Result<()> {
+        self.ask(Request::Pause).await.map(drop)
+    }
+
+    pub async fn wake(&self) -> Result<()> {
+        self.ask(Request::Wake).await.map(drop)
+    }
+
+    async fn ask(&self, request: Request) -> Result<Response> {
+        timeout(ANSWER_LIMIT, self.tunnel.ask(request))
+            .await
+            .context("the emulated host is silent")?
+    }
+
+    /// As [`Vm::run_snapshot_job`](crate::vm::Vm::run_snapshot_job).
+    pub async fn run_snapshot_job<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&dyn Snapshotter) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let snapshotter = self.snapshotter.clone();
+        let job = spawn_blocking(move || {
+            job(&*snapshotter.lock().unwrap_or_else(PoisonError::into_inner))
+        });
+        // The server's own limit comes first, since it can say more.
+        timeout(SNAPSHOT_LIMIT + ANSWER_LIMIT, job)
+            .await
+            .context("the emulated host is silent")??
+    }
+
+    pub async fn stop(self) {
+        self.emulator.stop().await;
+    }
+}
+
+/// The size of a sparse disk that holds a full guest's disk and its memory.
+fn room(VmSpec { limits, memory_mib, .. }: &VmSpec) -> Size {
+    let guest = limits.disk_size.unwrap_or(DEFAULT_DISK_SIZE).0 + (u64::from(*memory_mib) << 20);
+    Size((guest + guest / 16).next_multiple_of(1 << 30) + (1 << 30))
+}

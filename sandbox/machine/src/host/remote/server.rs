@@ -1,0 +1,125 @@
+//! `bellglass tunnel`: the half of a [`RemoteVm`](super::RemoteVm) that runs on the emulated host.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Error, Result};
+use bellglass_agent_client::refresh::Identity;
+use bellglass_core::VmSpec;
+use bellglass_setup::Installation;
+use bellglass_storage::snapshot::{Snapshot, Snapshotter};
+use bellglass_storage::template::{Name, Settings, Template};
+use rustix::fs::syncfs;
+use rustix::mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount};
+use serde::{Deserialize, Serialize};
+
+use crate::config::SandboxConfig;
+use crate::host::emulated::INSIDE;
+use crate::host::tunnel::{self, Request, Response};
+use crate::vm::{Boot, Vm};
+use crate::vmm_snapshotter::VmmSnapshotter;
+
+const IMAGE_DRIVE: &str = "/dev/vdb";
+const RECORDING_DRIVE: &str = "/dev/vdc";
+const STORE_DRIVE: &str = "/dev/vdd";
+
+const RECORDING_FOLDER: &str = "/recording";
+const STORE_FOLDER: &str = "/snapshot";
+
+// Among the emulated host's files.
+pub const BLANK_DISK: &str = "blank-disk";
+pub const START_REQUEST: &str = "order.json";
+
+/// What the server is to start.
+#[derive(Serialize, Deserialize)]
+pub struct StartRequest {
+    pub spec: VmSpec,
+    pub jailed: bool,
+    pub mode: StartMode,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum StartMode {
+    Boot(Name, Settings),
+    /// Fills the store with the template's snapshot, and restores that.
+    TakeSnapshot(Name, Settings),
+    Restore(Identity),
+}
+
+/// Returns only why the sandbox has ended.
+pub async fn serve(installation: &Installation) -> Result<Error> {
+    let request = fs::read(Path::new(INSIDE.files).join(START_REQUEST))
+        .context("this is not an emulated host")?;
+    // The jailed VMM opens it as another user.
+    fs::set_permissions(IMAGE_DRIVE, Permissions::from_mode(0o444))?;
+    let vm = start(installation, serde_json::from_slice(&request)?).await?;
+    tunnel::serve(&vm, async |request| respond(&vm, request).await).await
+}
+
+async fn start(
+    installation: &Installation,
+    StartRequest { spec, jailed, mode }: StartRequest,
+) -> Result<Vm> {
+    let (store, is_cold) = (Path::new(STORE_FOLDER), matches!(mode, StartMode::Boot(..)));
+    let (name, settings) = match mode {
+        StartMode::Boot(name, settings) | StartMode::TakeSnapshot(name, settings) => {
+            (name, settings)
+        }
+        StartMode::Restore(identity) => {
+            mount_drive(STORE_DRIVE, store, MountFlags::RDONLY)?;
+            let snapshot = Snapshot { folder: store, image: IMAGE_DRIVE.into(), spec };
+            return Vm::restore(installation, &snapshot, jailed, identity).await;
+        }
+    };
+    let VmSpec { cpus, memory_mib, limits, .. } = spec;
+    let template = Template::borrowed(name, IMAGE_DRIVE.into(), settings);
+    let config = SandboxConfig { cpus, memory_mib, jailed, limits, ..SandboxConfig::of(template) };
+    let mut boot = Boot::plan(installation, &config)?;
+    boot.blank_disk = Some(Path::new(INSIDE.files).join(BLANK_DISK));
+    if is_cold {
+        return boot.launch().await;
+    }
+    mount_drive(STORE_DRIVE, store, MountFlags::empty())?;
+    boot.take_snapshot(store).await?;
+    // That writes everything out. The client seals the file as soon as we have started.
+    mount_remount(store, MountFlags::RDONLY, "")?;
+    boot.restore(store).await
+}
+
+async fn respond(vm: &Vm, request: Request) -> Result<Response> {
+    match request {
+        Request::Ready => return Ok(Response::Ready(vm.ready)),
+        Request::Limits => return vm.limits_reached().await.map(Response::Limits),
+        Request::Snapshot { hold } => {
+            vm.run_snapshot_job(move |snapshotter| record(snapshotter, hold)).await?
+        }
+        Request::Resume => vm.with_snapshotter(VmmSnapshotter::resume_vcpus).await?,
+        Request::Pause => vm.pause_vcpus().await?,
+        Request::Wake => vm.wake().await?,
+    }
+    Ok(Response::Done)
+}
+
+/// Unmounting also makes this kernel forget the drive's blocks, which the client then changes.
+fn record(snapshotter: &VmmSnapshotter, hold: bool) -> Result<()> {
+    let folder = Path::new(RECORDING_FOLDER);
+    mount_drive(RECORDING_DRIVE, folder, MountFlags::empty())?;
+    let recorded = File::open(folder).map_err(Error::from).and_then(|root| {
+        if hold {
+            snapshotter.snapshot_and_stay_paused(folder)
+        } else {
+            snapshotter.snapshot_and_resume(folder)
+        }?;
+        // Unmounting would not tell us that the client's disk is full.
+        syncfs(root).context("cannot write the snapshot under BELLGLASS_HOME")
+    });
+    recorded
+        .and(unmount(folder, UnmountFlags::empty()).context("cannot unmount the snapshot's disk"))
+}
+
+fn mount_drive(drive: &str, folder: &Path, flags: MountFlags) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    mount(drive, folder, "ext4", flags, c"noinit_itable")
+        .context("cannot mount the snapshot's disk")
+}

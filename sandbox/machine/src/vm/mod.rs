@@ -1,0 +1,230 @@
+//! One microVM with an agent in it. Nothing watches it, and its NIC leads nowhere, until a
+//! sandbox takes it over.
+
+mod adoption;
+mod launch;
+mod meters;
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bellglass_agent_client::AgentClient;
+use bellglass_agent_client::connection::Connection;
+use bellglass_agent_client::refresh::{self, Identity};
+use bellglass_core::VmSpec;
+use bellglass_core::limits::Limit;
+use bellglass_core::run_dir::descriptor_path;
+use bellglass_protocol::{AGENT_PORT, Ready, Request};
+use bellglass_setup::Installation;
+use bellglass_storage::snapshot::{DISK, SnapshotCacheEntry, Snapshotter};
+use bellglass_storage::working_set::WorkingSet;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+pub use self::adoption::{AdoptionRecord, OrphanedJail};
+pub use self::launch::Boot;
+use self::meters::Meters;
+use crate::config::SandboxConfig;
+use crate::jail::Jail;
+use crate::process::VmmProcess;
+use crate::vmm_snapshotter::VmmSnapshotter;
+
+/// The console is slow, so it gets only what is critical. `acpi=force` also tells the VMM to leave
+/// devices off the command line. On a ramfs the agent is not copied out of its initrd. The TSC's
+/// watchdog would wake an idle guest twice a second, and without an invariant TSC it uses kvmclock.
+pub const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 acpi=force \
+    rootfstype=ramfs i8042.nokbd i8042.noaux tsc=nowatchdog";
+
+/// Far above any real boot, since a busy emulated host takes seconds.
+const BOOT_LIMIT: Duration = Duration::from_secs(60);
+
+/// For writing out all of a guest's memory and disk.
+pub const SNAPSHOT_LIMIT: Duration = Duration::from_secs(600);
+
+// Snapshots name the disks and these sockets, so every jail has them under the same names.
+const VSOCK: &str = "vsock";
+const NIC: &str = "nic";
+const API: &str = "api";
+
+/// The file in which a VMM says whether its disk's rate has been limited.
+const METRICS: &str = "metrics";
+
+/// How long a snapshot waits for the agent to promise a greeting after a restore.
+const GREETING_PROMISE_LIMIT: Duration = Duration::from_secs(2);
+
+/// Dropping it ends the guest and deletes its disk. [`Vm::stop`] also waits for that.
+pub struct Vm {
+    pub vmm: VmmProcess,
+    pub ready: Ready,
+    pub agent: AgentClient,
+    vsock: Arc<OwnedFd>,
+    nic: OwnedFd,
+    meters: Meters,
+    /// Locked for a whole snapshot, so that no other resumes the guest in the middle of it.
+    pub snapshotter: Arc<Mutex<VmmSnapshotter>>,
+    pub disk: Arc<File>,
+    jail: Jail,
+}
+
+/// A VMM that runs, with its sockets pinned.
+struct Parts {
+    vmm: VmmProcess,
+    ready: Ready,
+    vsock: OwnedFd,
+    nic: OwnedFd,
+    meters: Meters,
+    snapshotter: VmmSnapshotter,
+    jail: Jail,
+}
+
+impl Vm {
+    fn of(
+        Parts { vmm, ready, vsock, nic, meters, snapshotter, jail }: Parts,
+        spec: &VmSpec,
+    ) -> Self {
+        let disk = snapshotter.disk.clone();
+        let (vsock, snapshotter) = (Arc::new(vsock), Arc::new(Mutex::new(snapshotter)));
+        let socket = vsock.clone();
+        let agent = AgentClient::over(move || dial(socket.clone()));
+        let agent = agent.of_sandbox(vmm.exit_watch(), spec.process.clone(), &spec.limits);
+        Self { vmm, ready, agent, vsock, nic, meters, snapshotter, disk, jail }
+    }
+
+    /// Boots a guest or clones its template's snapshot, which is made first if need be.
+    pub async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
+        let boot = Boot::plan(installation, config)?;
+        if config.cold {
+            return boot.launch().await;
+        }
+        let entry =
+            SnapshotCacheEntry::find(installation, config.snapshot_key(), &boot.fingerprint()?);
+
+        // If the snapshot is not to blame for a failure, the boot below meets the same cause.
+        let cached = entry.open();
+        if cached.as_ref().is_some_and(|cached| cached.was_idle) {
+            let folder = entry.path().to_owned();
+            spawn_blocking(move || WorkingSet::warm(&folder)).await?;
+        }
+        if let Some(cached) = cached.as_ref().filter(|cached| cached.is_intact())
+            && let Ok(vm) = boot.restore(entry.path()).await
+        {
+            // Otherwise its memory and its disk may have come from two snapshots.
+            if entry.holds(cached) {
+                return Ok(vm);
+            }
+            vm.stop().await;
+        }
+
+        let folder = installation.home.create_run_dir()?;
+        boot.take_snapshot(folder.path()).await?;
+        boot.profile_working_set(folder.path()).await?;
+        let folder = spawn_blocking(move || {
+            SnapshotCacheEntry::seal(folder.path())?;
+            WorkingSet::warm(folder.path());
+            anyhow::Ok(folder)
+        });
+        let folder = folder.await??;
+        let vm = boot.restore(folder.path()).await?;
+        // Only now, so that nothing is kept that does not restore.
+        entry.fill(&folder, cached.as_ref()).context("cannot keep the template's snapshot")?;
+        Ok(vm)
+    }
+
+    pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
+        self.vmm.with_timeout("the VMM's answer", BOOT_LIMIT, self.meters.limits_reached()).await
+    }
+
+    /// The path of the guest's private disk, in a daemon's jail.
+    pub fn disk_path(&self) -> PathBuf {
+        self.jail.host_only_path(DISK)
+    }
+
+    /// Stops its vCPUs until [`Vm::wake`].
+    pub async fn pause_vcpus(&self) -> Result<()> {
+        self.with_snapshotter(VmmSnapshotter::pause_vcpus).await
+    }
+
+    /// It is no error if the guest is running.
+    pub async fn wake(&self) -> Result<()> {
+        self.with_snapshotter(VmmSnapshotter::resume_vcpus).await?;
+        self.ask(&refresh::request(Identity::Preserve)?).await.map(drop)
+    }
+
+    pub async fn stop(self) {
+        let Self { vmm, snapshotter, disk, jail, .. } = self;
+        vmm.stop().await;
+        // Freeing a large disk takes long.
+        let _ = spawn_blocking(move || drop((jail, snapshotter, disk))).await;
+    }
+
+    /// Runs `job` on a thread, where it carries on if this is cancelled. So the guest is never
+    /// left paused halfway.
+    ///
+    /// The agent is asked to greet whoever restores the snapshot, which makes a restore quicker. A
+    /// snapshot needs no consent from the guest, so it is taken even if the agent does not answer.
+    pub async fn run_snapshot_job<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&VmmSnapshotter) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let promise = timeout(GREETING_PROMISE_LIMIT, self.ask(&Request::GreetAgain));
+        let _open_in_the_snapshot = promise.await;
+        self.with_snapshotter(job).await
+    }
+
+    /// The same for a job that takes no snapshot, and so needs no word with the guest.
+    pub async fn with_snapshotter<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&VmmSnapshotter) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let snapshotter = self.snapshotter.clone();
+        let job = spawn_blocking(move || {
+            job(&snapshotter.lock().unwrap_or_else(PoisonError::into_inner))
+        });
+        // Each request to the VMM has a time limit. The job as a whole has none, since it cannot be
+        // stopped, and would go on to pause a guest that its caller took for running.
+        match job.await? {
+            Err(_) if self.vmm.exit_watch().has_exited() => Err(self.vmm.exit_watch().wait().await),
+            outcome => outcome,
+        }
+    }
+
+    async fn ask(&self, request: &Request) -> Result<Connection> {
+        let stream =
+            self.vmm.with_timeout("connecting to the agent", BOOT_LIMIT, self.dial()).await?;
+        let mut connection = Connection::new(stream);
+        self.vmm.with_timeout("the agent's answer", BOOT_LIMIT, connection.ask(request)).await?;
+        Ok(connection)
+    }
+
+    /// A new connection to the agent, however long that takes.
+    pub fn dial(&self) -> impl Future<Output = Result<UnixStream>> + use<> {
+        dial(self.vsock.clone())
+    }
+
+    /// The far end of the guest's link.
+    pub async fn nic(&self) -> Result<UnixStream> {
+        let link = UnixStream::connect(descriptor_path(&self.nic)).await;
+        let link = link.context("cannot reach the guest's NIC")?;
+        // By default it holds only three full frames. The kernel caps this.
+        rustix::net::sockopt::set_socket_send_buffer_size(&link, 512 << 10)?;
+        Ok(link)
+    }
+}
+
+async fn dial(vsock: Arc<OwnedFd>) -> Result<UnixStream> {
+    let mut stream = UnixStream::connect(descriptor_path(&vsock)).await?;
+    stream.write_all(format!("CONNECT {AGENT_PORT}\n").as_bytes()).await?;
+    // Only the VMM's line is ours to read. What follows it comes from the guest.
+    let mut answer = Vec::new();
+    while answer.last() != Some(&b'\n') && answer.len() < 32 {
+        answer.push(stream.read_u8().await?);
+    }
+    ensure!(answer.starts_with(b"OK "), "the VMM refused a connection to the agent");
+    Ok(stream)
+}

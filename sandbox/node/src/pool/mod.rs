@@ -1,0 +1,229 @@
+//! Paused VMs that nobody has used, ready for each template and shape that is in demand.
+//!
+//! A request only ever takes from a pool. The [`refill`] fills and empties them.
+
+mod demand;
+mod options;
+mod refill;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bellglass_core::limits::Limits;
+use bellglass_core::report;
+use bellglass_machine::SandboxConfig;
+use bellglass_sandbox::WarmVm;
+use bellglass_setup::Installation;
+use bellglass_storage::template::Template;
+use serde::Serialize;
+use serde_json::json;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
+
+use self::demand::Demand;
+pub use self::options::Options;
+use super::lock;
+
+/// Tenants choose their shapes. Past this many, the pool that was drawn on longest ago goes.
+const MAX_POOLS: usize = 32;
+
+/// A template's name, CPUs and memory, and the rates that its spares are held to, as JSON.
+type Key = (String, u8, u32, String);
+
+pub struct Pools {
+    installation: Installation,
+    min: usize,
+    max: usize,
+    reserve_mib: u64,
+    all: Mutex<BTreeMap<Key, Pool>>,
+    /// There may be work for the keeper.
+    news: Notify,
+    /// The keeper has the receiver, until it has stopped every spare.
+    is_closed: watch::Sender<bool>,
+}
+
+struct Pool {
+    /// What its spares start from. Its policy is nobody's.
+    config: SandboxConfig,
+    generation: Option<String>,
+    /// The oldest is first.
+    spares: VecDeque<WarmVm>,
+    demand: Demand,
+    drawn_at: Instant,
+    /// The operator asked for it.
+    is_permanent: bool,
+    /// Until a start has made the snapshot, a second would only make it too.
+    has_snapshot: bool,
+    is_filling: bool,
+    /// How long the last failure to fill it put off the next try, and until when.
+    delay: Option<(Duration, Instant)>,
+    projects: BTreeSet<String>,
+}
+
+#[derive(Serialize)]
+pub struct Summary {
+    pub template: String,
+    pub cpus: u8,
+    pub memory_mib: u32,
+    pub ready: usize,
+    pub wanted: usize,
+}
+
+/// One request's dealings with its pool.
+pub struct PoolLease<'a> {
+    pools: &'a Pools,
+    key: Key,
+}
+
+impl Pools {
+    pub fn open(installation: &Installation, options: &super::Options) -> Result<Self> {
+        let super::Options { ref pools, emulated, jailed, .. } = *options;
+        let ((min, max), mut all) = (pools.bounds(emulated)?, BTreeMap::new());
+        ensure!(pools.warm.len() < MAX_POOLS, "--warm may be given {} times", MAX_POOLS - 1);
+        for warm in &pools.warm {
+            let template = Template::open(&installation.home, &warm.template).context("--warm")?;
+            template.prepare(&installation.cache)?;
+            let usual = SandboxConfig::of(template);
+            let (cpus, memory_mib) = warm.shape.unwrap_or((usual.cpus, usual.memory_mib));
+            let config = SandboxConfig { cpus, memory_mib, emulated, jailed, ..usual };
+            let pool = Pool::new(&config, config.template.generation(&installation.cache));
+            all.insert(key_of(&config), Pool { is_permanent: true, has_snapshot: true, ..pool });
+        }
+        let (installation, reserve_mib) = (installation.clone(), pools.pool_reserve.into());
+        let (news, is_closed) = Default::default();
+        Ok(Self { installation, min, max, reserve_mib, all: all.into(), news, is_closed })
+    }
+
+    /// Counts a request for such a sandbox.
+    pub fn draw(&self, project: &str, config: &SandboxConfig) -> PoolLease<'_> {
+        let (key, mut all) = (key_of(config), lock(&self.all));
+        if self.max > 0 && !*self.is_closed.borrow() {
+            if all.len() == MAX_POOLS && !all.contains_key(&key) {
+                let stalest = all.iter().min_by_key(|(_, pool)| (pool.is_permanent, pool.drawn_at));
+                let stalest = stalest.map(|(key, _)| key.clone()).and_then(|key| all.remove(&key));
+                stalest.into_iter().for_each(|mut pool| pool.evict(0, "too many pools"));
+            }
+            let generation = config.template.generation(&self.installation.cache);
+            let pool =
+                all.entry(key.clone()).or_insert_with(|| Pool::new(config, generation.clone()));
+            if pool.move_to(&config.template, generation) {
+                pool.has_snapshot = false;
+            }
+            pool.demand.add();
+            pool.drawn_at = Instant::now();
+            pool.projects.insert(project.to_owned());
+        }
+        PoolLease { pools: self, key }
+    }
+
+    pub fn spares(&self) -> usize {
+        lock(&self.all).values().map(|pool| pool.spares.len()).sum()
+    }
+
+    /// The operator's, and those that this project has drawn on.
+    pub fn seen_by(&self, project: &str) -> Vec<Summary> {
+        let all = lock(&self.all);
+        let seen = all.iter().filter(|(_, it)| it.is_permanent || it.projects.contains(project));
+        Vec::from_iter(seen.map(|((template, cpus, memory_mib, _), pool)| Summary {
+            template: template.clone(),
+            cpus: *cpus,
+            memory_mib: *memory_mib,
+            ready: pool.spares.len(),
+            wanted: self.wanted(pool),
+        }))
+    }
+
+    /// Returns once every spare has gone.
+    pub async fn close(&self) {
+        self.is_closed.send_replace(true);
+        self.is_closed.closed().await;
+    }
+
+    fn wanted(&self, pool: &Pool) -> usize {
+        pool.demand.peak().clamp(self.min, self.max)
+    }
+}
+
+impl PoolLease<'_> {
+    pub fn spare(&self) -> Option<WarmVm> {
+        let mut all = lock(&self.pools.all);
+        let spare = all.get_mut(&self.key).and_then(|pool| {
+            pool.remove_exited();
+            pool.spares.pop_front()
+        });
+        let outcome = if spare.is_some() { "hit" } else { "miss" };
+        report::count("pool_requests_total", &format!("outcome=\"{outcome}\""), 1.0);
+        spare
+    }
+
+    /// There was none, and the request has started a sandbox of its own.
+    pub fn has_started(&self) {
+        lock(&self.pools.all).entry(self.key.clone()).and_modify(|it| it.has_snapshot = true);
+    }
+}
+
+impl Drop for PoolLease<'_> {
+    fn drop(&mut self) {
+        self.pools.news.notify_one();
+    }
+}
+
+impl Pool {
+    fn new(config: &SandboxConfig, generation: Option<String>) -> Self {
+        let (spares, demand, is_permanent, has_snapshot, is_filling, delay, projects) =
+            Default::default();
+        let (config, drawn_at) =
+            (SandboxConfig { policy: Default::default(), ..config.clone() }, Instant::now());
+        Self {
+            config,
+            generation,
+            spares,
+            demand,
+            drawn_at,
+            is_permanent,
+            has_snapshot,
+            is_filling,
+            delay,
+            projects,
+        }
+    }
+
+    /// Keeps its demand, and no spare of another generation. Says whether that was one.
+    fn move_to(&mut self, template: &Template, generation: Option<String>) -> bool {
+        let is_new = generation != self.generation;
+        if is_new {
+            self.evict(0, "new generation");
+            let SandboxConfig { cpus, memory_mib, emulated, jailed, limits, .. } = self.config;
+            let usual = SandboxConfig::of(template.clone());
+            let limits = Limits { disk_size: usual.limits.disk_size, ..limits };
+            self.config = SandboxConfig { cpus, memory_mib, emulated, jailed, limits, ..usual };
+            (self.generation, self.delay) = (generation, None);
+        }
+        is_new
+    }
+
+    fn remove_exited(&mut self) {
+        let before = self.spares.len();
+        self.spares.retain(|spare| !spare.has_exited());
+        count_evictions(before - self.spares.len(), "died");
+    }
+
+    /// Leaves at most `kept`.
+    fn evict(&mut self, kept: usize, cause: &str) {
+        let excess = self.spares.len().saturating_sub(kept);
+        count_evictions(self.spares.drain(..excess).count(), cause);
+    }
+}
+
+fn key_of(config: &SandboxConfig) -> Key {
+    let rates = json!(Limits { disk_size: None, ..config.limits }).to_string();
+    (config.template.name().to_string(), config.cpus, config.memory_mib, rates)
+}
+
+fn count_evictions(count: usize, cause: &str) {
+    if count > 0 {
+        report::count("pool_evictions_total", &format!("cause=\"{cause}\""), count as f64);
+    }
+}

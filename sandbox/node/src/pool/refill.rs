@@ -1,0 +1,130 @@
+//! Brings each pool to its size, in the background.
+
+use std::mem;
+use std::time::Duration;
+
+use anyhow::Result;
+use bellglass_core::report;
+use bellglass_sandbox::WarmVm;
+use bellglass_storage::template::Template;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use super::{Key, Pool, Pools};
+use crate::{lock, memory};
+
+/// How often it looks at the host's memory and for new generations.
+const PERIOD: Duration = Duration::from_secs(1);
+
+/// A new sandbox's first command should not have to share the CPUs with its replacement's start.
+const COURTESY: Duration = Duration::from_millis(100);
+
+/// A pool that nobody has drawn on for this long goes.
+const IDLE_LIFE: Duration = Duration::from_secs(900);
+
+const LONGEST_DELAY: Duration = Duration::from_secs(300);
+
+/// One pool's may be slow, and more would take the host from requests.
+const FILLS_AT_ONCE: usize = 2;
+
+/// Spares' memory is counted as it is written, which is not yet when the next is started.
+const HEADROOM_MIB: u64 = 64;
+
+/// A pool, the generation that was started for it, and the outcome.
+type Fill = (Key, Option<String>, Result<WarmVm>);
+
+impl Pools {
+    /// Returns once the pools are closed and empty.
+    pub async fn keep(&self) {
+        let (mut is_closed, mut fills) = (self.is_closed.subscribe(), JoinSet::new());
+        while !*is_closed.borrow() {
+            self.tend(&mut fills);
+            tokio::select! {
+                _ = is_closed.changed() => {}
+                Some(Ok(fill)) = fills.join_next() => self.receive(fill),
+                () = self.news.notified() => sleep(COURTESY).await,
+                () = sleep(PERIOD) => {}
+            }
+        }
+        fills.shutdown().await;
+        let pools = mem::take(&mut *lock(&self.all));
+        let spares = pools.into_values().flat_map(|pool| pool.spares);
+        JoinSet::from_iter(spares.map(WarmVm::stop)).join_all().await;
+    }
+
+    fn tend(&self, fills: &mut JoinSet<Fill>) {
+        let mut all = lock(&self.all);
+        if all.is_empty() {
+            return;
+        }
+        let available = memory::available().unwrap_or(u64::MAX);
+        all.retain(|_, pool| {
+            let stays = self.renew(pool);
+            pool.remove_exited();
+            pool.evict(if stays { self.wanted(pool) } else { 0 }, "less demand");
+            if available < self.reserve_mib {
+                // By halves, since what that frees is known only afterwards.
+                pool.evict(pool.spares.len() / 2, "memory pressure");
+            }
+            stays || pool.is_permanent
+        });
+
+        let is_due = |pool: &Pool| pool.delay.is_none_or(|(_, until)| until <= Instant::now());
+        let mut short = Vec::from_iter(all.iter_mut().filter(|(_, pool)| {
+            pool.has_snapshot
+                && !pool.is_filling
+                && is_due(pool)
+                && pool.spares.len() < self.wanted(pool)
+        }));
+        short.sort_by_key(|(_, pool)| pool.spares.len());
+        for (key, pool) in short.into_iter().take(FILLS_AT_ONCE.saturating_sub(fills.len())) {
+            // An emulated host holds a copy of all that its guest touches.
+            let need = if pool.config.emulated { pool.config.memory_mib.into() } else { 0 };
+            if available >= self.reserve_mib + HEADROOM_MIB + need {
+                pool.is_filling = true;
+                let (installation, config) = (self.installation.clone(), pool.config.clone());
+                let (key, generation) = (key.clone(), pool.generation.clone());
+                fills.spawn(async move {
+                    (key, generation, WarmVm::start(&installation, &config).await)
+                });
+            }
+        }
+    }
+
+    /// Moves it to its template's present generation. Says whether it is still of use.
+    fn renew(&self, pool: &mut Pool) -> bool {
+        let installation = &self.installation;
+        match Template::find(&installation.home, pool.config.template.name()) {
+            Ok(Some(template)) => {
+                _ = pool.move_to(&template, template.generation(&installation.cache))
+            }
+            Ok(None) => {
+                pool.evict(0, "template removed");
+                // Until it is built again.
+                pool.delay = Some((PERIOD, Instant::now() + LONGEST_DELAY));
+                return false;
+            }
+            // A request for it will meet the same error, and report it.
+            Err(_) => {}
+        }
+        pool.is_permanent || pool.drawn_at.elapsed() < IDLE_LIFE
+    }
+
+    fn receive(&self, (key, generation, outcome): Fill) {
+        let mut all = lock(&self.all);
+        let Some(pool) = all.get_mut(&key) else { return };
+        pool.is_filling = false;
+        match outcome {
+            _ if generation != pool.generation => {}
+            Ok(spare) => {
+                pool.spares.push_back(spare);
+                pool.delay = None;
+            }
+            Err(error) => {
+                report::error(&error.context(format!("cannot fill the pool of {}", key.0)));
+                let delay = pool.delay.map_or(PERIOD, |(last, _)| LONGEST_DELAY.min(2 * last));
+                pool.delay = Some((delay, Instant::now() + delay));
+            }
+        }
+    }
+}

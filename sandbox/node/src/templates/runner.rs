@@ -1,0 +1,221 @@
+//! Runs each build on a thread of its own, since converting and syncing images blocks.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, bail};
+use bellglass_build::Build;
+use bellglass_build::steps::Fault;
+use bellglass_core::limits::Limits;
+use bellglass_core::report;
+use bellglass_core::text::escape_unsafe;
+use bellglass_image::TooLarge;
+use bellglass_machine::SandboxConfig;
+use bellglass_policy::Size;
+use bellglass_sandbox::Sandbox;
+use serde_json::json;
+use tokio::runtime::{self, Handle};
+use tokio::time::{Instant, sleep};
+
+use super::catalog;
+use super::recipe::Place;
+use super::transcript::Transcript;
+use crate::admission::Usage;
+use crate::database::Project;
+use crate::database::templates::{BuildRecord, Line, Status, TemplateRecord};
+use crate::error::{ApiError, ApiResult};
+use crate::lock;
+use crate::node::Node;
+
+/// For each project.
+const AT_ONCE: usize = 2;
+
+const TIME_LIMIT: Duration = Duration::from_secs(3600);
+const LARGEST_IMAGE: Size = Size(8 << 30);
+
+/// How soon a build notices that it is no longer wanted.
+const BETWEEN_CHECKS: Duration = Duration::from_millis(250);
+
+pub const STOPPED: &str = "the daemon stopped before the build had ended; build it again";
+
+/// How a service's own failures begin. From an emulated host, they arrive only as text.
+const SERVICE_FAULTS: [&str; 2] = ["the start command ended with", "the ready check did not pass"];
+
+/// By their ids.
+#[derive(Default)]
+pub struct Running(Mutex<HashMap<String, Arc<Job>>>);
+
+struct Job {
+    template: TemplateRecord,
+    attempt: BuildRecord,
+    /// The project's rates, which bind the build's sandboxes too.
+    limits: Limits,
+    transcript: Arc<Mutex<Transcript>>,
+    daemon: Handle,
+}
+
+impl Running {
+    pub fn lines(&self, build: &str, offset: u32, limit: u32) -> Option<Vec<Line>> {
+        let job = lock(&self.0).get(build)?.clone();
+        let lines = &lock(&job.transcript).lines;
+        Some(lines.iter().skip(offset as usize).take(limit as usize).cloned().collect())
+    }
+}
+
+/// From here to its end, it counts as one of the project's sandboxes.
+pub fn start(
+    node: &Arc<Node>,
+    project: &Project,
+    template: TemplateRecord,
+    attempt: BuildRecord,
+    build: Build,
+) -> ApiResult<()> {
+    let (_open, mut running) = (node.shutdown_guard()?, lock(&node.templates.running.0));
+    if running.values().filter(|job| job.template.project == project.name).count() >= AT_ONCE {
+        return Err(ApiError::overloaded(format!(
+            "that would pass the project's cap of {AT_ONCE} builds at once"
+        )));
+    }
+    node.check_room_to_build(&project.name)?;
+    let memory_mib = build.memory_mib.unwrap_or_default().into();
+    let share = node.admission.reserve(project, Usage { sandboxes: 1, memory_mib })?;
+    node.database.advance_build(&attempt, Status::Building, &[])?;
+
+    let job = Arc::new(Job {
+        template,
+        attempt,
+        limits: project.limits,
+        transcript: Arc::default(),
+        daemon: Handle::current(),
+    });
+    let (ours, its) = (node.clone(), job.clone());
+    let spawned = thread::Builder::new().name("build".into()).spawn(move || {
+        let runtime = runtime::Builder::new_current_thread().enable_all().build();
+        // A drain waits for the build's end to be on record.
+        let open = ours.shutdown_guard();
+        let built = match &runtime {
+            Ok(runtime) => runtime.block_on(its.run(&ours, build)),
+            Err(error) => Err(Error::msg(format!("cannot start a build: {error}"))),
+        };
+        drop(share);
+        its.finish(&ours, built);
+        // What an abandoned build still has running counts until it ends.
+        drop((open, runtime));
+        lock(&ours.templates.running.0).remove(&its.attempt.id);
+    });
+    if let Err(error) = spawned.context("cannot start a build") {
+        job.finish(node, Err(error));
+    } else {
+        running.insert(job.attempt.id.clone(), job);
+    }
+    Ok(())
+}
+
+impl Job {
+    async fn run(&self, node: &Node, build: Build) -> Result<()> {
+        let transcript = self.transcript.clone();
+        let show = Arc::new(move |line| lock(&transcript).push(line));
+        let build = Build { show, max_size: Some(LARGEST_IMAGE), step_limit: TIME_LIMIT, ..build };
+        self.announce("build_started", json!({ "from": build.origin.to_string() }));
+        (build.show)(format!("Starting from {}", build.origin));
+
+        let closings = RefCell::new(Vec::new());
+        let start = async |config| {
+            let sandbox = self.start_sandbox(node, config).await?;
+            closings.borrow_mut().push(sandbox.context().closed());
+            Ok(sandbox)
+        };
+        let built = tokio::select! {
+            biased;
+            why = self.watch(node) => why,
+            built = build.run(&node.installation, start) => built,
+        };
+        for closed in closings.take() {
+            closed.await;
+        }
+        if self.is_removed(node)? {
+            catalog::discard(&node.installation.home, &self.template)?;
+        }
+        built
+    }
+
+    async fn start_sandbox(&self, node: &Node, config: SandboxConfig) -> Result<Sandbox> {
+        let project = &self.template.project;
+        let turn = loop {
+            // No client is waiting that would give up.
+            if let Ok(turn) = node.admission.queue(project).await {
+                break turn;
+            }
+        };
+        // A service may take minutes to be ready, and other starts must not wait for that.
+        let _turn = config.template.settings.service.is_none().then_some(turn);
+        let (jailed, emulated) = (node.options.jailed, node.options.emulated);
+        let limits = self.limits.or(config.limits);
+        let config = SandboxConfig { jailed, emulated, limits, ..config };
+        let sandbox = Sandbox::start(&node.installation, &config).await?;
+        let log = sandbox.id();
+        node.database.note_log(log, &log.to_string(), project)?;
+        lock(&self.transcript).push(format!("Its sandbox has the audit log {log}"));
+        let _on_the_daemons_thread = self.daemon.enter();
+        node.otlp.follow(log);
+        Ok(sandbox)
+    }
+
+    /// Fails when the build must stop. Another process may remove its project, so this has to ask.
+    async fn watch(&self, node: &Node) -> Result<()> {
+        let began = Instant::now();
+        while !node.is_draining() {
+            if self.is_removed(node)? {
+                bail!(Fault("its template was deleted".into()));
+            } else if began.elapsed() > TIME_LIMIT {
+                bail!(Fault(format!("the build took more than {} s", TIME_LIMIT.as_secs())));
+            } else if let Err(problem) = node.check_room_to_build(&self.template.project) {
+                bail!(Fault(problem.message().to_owned()));
+            }
+            sleep(BETWEEN_CHECKS).await;
+        }
+        bail!(Fault(STOPPED.into()))
+    }
+
+    fn is_removed(&self, node: &Node) -> Result<bool> {
+        Ok(node.database.owner_of_holding(&self.template.id)?.is_none())
+    }
+
+    fn finish(&self, node: &Node, built: Result<()>) {
+        let status = built.map_or_else(|error| explain(&error), |()| Status::Ready);
+        let (name, lines) = (status.name(), lock(&self.transcript).finish());
+        let _ =
+            node.database.advance_build(&self.attempt, status, &lines).inspect_err(report::error);
+        self.announce("build_ended", json!({ "status": name }));
+    }
+
+    fn announce(&self, event: &str, mut fields: serde_json::Value) {
+        fields["project"] = json!(self.template.project);
+        (fields["template"], fields["build"]) = (json!(self.template.id), json!(self.attempt.id));
+        report::event(event, fields);
+    }
+}
+
+/// Only what comes of the tenant's own input is told to it.
+fn explain(error: &Error) -> Status {
+    let place = error.chain().find_map(|cause| Place::parse(&cause.to_string()));
+    let words = format!("{error:#}");
+    let of_service = SERVICE_FAULTS.iter().filter_map(|start| words.find(start)).min();
+    let (why, is_service) = match (error.downcast_ref(), error.downcast_ref(), of_service) {
+        (Some(Fault(why)), ..) => (why.clone(), false),
+        (_, Some(TooLarge(size)), _) => (format!("the files unpack to more than {size}"), false),
+        (.., Some(start)) => (words[start..].replace(" (--ready-timeout)", ""), true),
+        _ => (ApiError::internal(error).message().to_owned(), false),
+    };
+    // It may quote an image's settings, and the SDKs print it.
+    let why = escape_unsafe(&why);
+    match place {
+        Some(place) => {
+            Status::Failed { message: format!("{place}: {why}"), step: Some(place.0.to_string()) }
+        }
+        None => Status::Failed { message: why, step: is_service.then(|| "finalize".into()) },
+    }
+}

@@ -1,0 +1,27 @@
+//! Replacing a running sandbox's policy.
+
+use anyhow::Result;
+use bellglass_policy::Policy;
+use bellglass_protocol::Request;
+
+use crate::context::SandboxContext;
+use crate::guest::Guest;
+
+impl SandboxContext {
+    /// Has the caller `keep` `policy`, records it, and puts it in force. If either of the first two
+    /// fails, the old one stays. The guest is not asked, so it cannot hold this up.
+    pub fn update_policy(&self, policy: Policy, keep: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.egress.amend(policy, |_| keep())
+    }
+
+    /// What follows an amendment: its secrets go on record, and the guest trusts the proxy.
+    pub async fn sync_guest_trust(&self, guest: &Guest) -> Result<()> {
+        self.egress.vault().review().await;
+        match self.egress.authority_to_trust() {
+            Some(authority) => guest.ask(&Request::Trust(authority.to_owned())).await?,
+            None => return Ok(()),
+        }
+        self.egress.note_trusted();
+        Ok(())
+    }
+}

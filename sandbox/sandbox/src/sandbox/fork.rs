@@ -1,0 +1,96 @@
+//! Copies of a running sandbox.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Result, ensure};
+use bellglass_agent_client::refresh::Identity;
+use bellglass_audit::{Event, SandboxId};
+use bellglass_core::run_dir::RunDir;
+use bellglass_machine::AnyVm;
+use bellglass_storage::snapshot::Snapshot;
+use tokio::task::JoinSet;
+
+use super::{LaunchContext, Sandbox};
+use crate::context::InheritedState;
+use crate::supervisor::Origin;
+
+impl Sandbox {
+    /// Makes `count` copies of the sandbox as it is at one instant, each with its own identity and
+    /// log, and with this one's policy. It is refused if the guest has held a secret's real value.
+    ///
+    /// This one runs on with its connections, also after a failure, which leaves no child.
+    pub async fn fork(&self, count: usize) -> Result<Vec<Self>> {
+        self.copy(count, false).await
+    }
+
+    /// As [`Sandbox::fork`], for a caller who accepts that each child may hold those values too.
+    pub async fn fork_with_secrets(&self, count: usize) -> Result<Vec<Self>> {
+        self.copy(count, true).await
+    }
+
+    async fn copy(&self, count: usize, allow_secrets: bool) -> Result<Vec<Self>> {
+        let parent = self.context();
+        let fork = async {
+            ensure!(
+                allow_secrets || !parent.has_held_value(),
+                "it has held a secret's real value, which its memory may still hold; \
+                 use a placeholder, or insist"
+            );
+            let ids = (0..count).map(|_| SandboxId::random()).collect::<Result<Vec<_>, _>>()?;
+            let folder = self.launch.installation.home.create_run_dir()?;
+            let (inherited, guard) =
+                parent.prepare_snapshot(Event::Forked { children: ids.clone() }).await?;
+            ensure!(
+                allow_secrets || !inherited.has_held_value(),
+                "it has just been given a secret's real value"
+            );
+            let folder = self.run_snapshot_job(|snapshotter| {
+                snapshotter.snapshot_and_resume(folder.path())?;
+                snapshotter.add_image(folder.path())?;
+                Ok(folder)
+            });
+            let folder = folder.await?;
+            drop(guard);
+
+            let mut starting = JoinSet::new();
+            let children =
+                self.start_children(&ids, &inherited, Arc::new(folder), &mut starting).await;
+            starting.shutdown().await;
+            children
+        };
+        fork.await.map_err(|error| parent.explain(error).context("cannot fork the sandbox"))
+    }
+
+    /// Starts a child for each id, from the snapshot in `folder`. A failure leaves some `starting`.
+    async fn start_children(
+        &self,
+        ids: &[SandboxId],
+        inherited: &InheritedState,
+        folder: Arc<RunDir>,
+        starting: &mut JoinSet<Result<Self>>,
+    ) -> Result<Vec<Self>> {
+        // Many more would starve one another past their time limits.
+        let at_once = 2 * thread::available_parallelism().map_or(1, NonZero::get);
+        let (parent, mut pending, mut children) = (self.context(), ids.iter(), Vec::new());
+        loop {
+            for &id in pending.by_ref().take(at_once - starting.len()) {
+                let (launch, folder) = (self.launch.clone(), folder.clone());
+                let origin = Origin::Fork { id, parent: Some(parent), inherited };
+                let supervisor = launch.supervisor(parent.policy(), origin)?;
+                starting.spawn(async move {
+                    let LaunchContext { installation, spec, jailed } = &launch;
+                    let snapshot = Snapshot::with_own_image(folder.path(), spec.clone());
+                    let vm = AnyVm::restore(installation, &snapshot, *jailed, Identity::Regenerate)
+                        .await;
+                    Self::attach(supervisor, vm, launch).await
+                });
+            }
+            let Some(child) = starting.join_next().await else { break };
+            children.push(child??);
+        }
+        children.sort_by_cached_key(|child| ids.iter().position(|id| *id == child.id()));
+        Ok(children)
+    }
+}

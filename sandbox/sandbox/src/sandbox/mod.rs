@@ -1,0 +1,193 @@
+//! A supervised microVM: all that it does is on record, and it reaches only what it is granted.
+
+pub(crate) mod adoption;
+mod fork;
+pub(crate) mod saved;
+pub(crate) mod warm;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use anyhow::Result;
+use bellglass_agent_client::Execution;
+use bellglass_audit::{EndReason, SandboxId};
+use bellglass_core::VmSpec;
+use bellglass_core::limits::Limit;
+use bellglass_egress::Bindings;
+use bellglass_machine::{AnyVm, Freezer, Killer, SandboxConfig};
+use bellglass_policy::Policy;
+use bellglass_protocol::{Exec, Ready};
+use bellglass_setup::Installation;
+use bellglass_storage::snapshot::Snapshotter;
+
+use crate::context::SandboxContext;
+use crate::guest::Guest;
+use crate::supervisor::{Origin, Supervisor, SupervisorConfig};
+
+/// Dropping it ends the guest, deletes its disk and closes its log. [`Sandbox::stop`] also waits for
+/// that, and for the guest's last records.
+pub struct Sandbox {
+    vm: AnyVm,
+    guest: Guest,
+    supervisor: Supervisor,
+    freezer: Freezer,
+    launch: LaunchContext,
+    /// The addresses that the guest had for names when it started. Its log has the later ones.
+    first_bindings: Bindings,
+}
+
+/// What a copy of a sandbox is started with, beside its snapshot.
+#[derive(Clone)]
+struct LaunchContext {
+    installation: Installation,
+    spec: VmSpec,
+    jailed: bool,
+}
+
+impl LaunchContext {
+    fn supervisor(&self, policy: Arc<Policy>, origin: Origin) -> Result<Supervisor> {
+        let config = SupervisorConfig { spec: &self.spec, policy, jailed: self.jailed };
+        Supervisor::open(&self.installation.home, config, origin)
+    }
+}
+
+impl Sandbox {
+    /// Starts a guest, and returns once it takes commands.
+    ///
+    /// Unless it is to start cold, the guest is a clone of the template's snapshot. If that is
+    /// missing, outdated or does not restore, it is made first.
+    pub async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
+        let spec = config.vm_spec(&installation.cache);
+        let launch =
+            LaunchContext { installation: installation.clone(), spec, jailed: config.jailed };
+        let origin = Origin::Template { cold: config.cold, copy: config.audit_copy.as_deref() };
+        let supervisor = launch.supervisor(config.policy.clone(), origin)?;
+        Self::attach(supervisor, AnyVm::start(installation, config).await, launch).await
+    }
+
+    /// The name of its audit log.
+    pub fn id(&self) -> SandboxId {
+        self.context().log.id()
+    }
+
+    /// Its commands and its files.
+    pub fn guest(&self) -> &Guest {
+        &self.guest
+    }
+
+    pub fn context(&self) -> &SandboxContext {
+        self.supervisor.context()
+    }
+
+    pub fn freezer(&self) -> &Freezer {
+        &self.freezer
+    }
+
+    /// Ends the VM at once, whoever is using the sandbox.
+    pub fn killer(&self) -> Killer {
+        self.vm.killer()
+    }
+
+    /// The sparse file that grows as the guest writes to its disk, while the sandbox exists.
+    pub fn disk(&self) -> Weak<File> {
+        self.vm.disk()
+    }
+
+    /// The path of the guest's disk, if something else on this machine has killed its VMM.
+    pub fn disk_of_killed_vmm(&self) -> Option<PathBuf> {
+        self.vm.disk_of_killed_vmm()
+    }
+
+    /// As [`AgentClient::exec`](bellglass_agent_client::AgentClient::exec).
+    pub async fn exec(&self, exec: Exec) -> Result<Execution> {
+        self.guest().exec(exec).await
+    }
+
+    /// The limits that have slowed it down so far. Those that end a command are in its
+    /// [`Events`](crate::Events).
+    pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
+        self.context().note_limits(self.vm.limits_reached().await)
+    }
+
+    /// What the agent said when it greeted us.
+    pub fn ready(&self) -> Ready {
+        self.vm.ready()
+    }
+
+    /// A VMM on an emulated host has none on this machine.
+    pub fn vmm_pid(&self) -> Option<u32> {
+        self.vm.vmm_pid()
+    }
+
+    pub async fn stop(self) {
+        // The log itself says what went wrong with it, or else lacks its end.
+        let _ = self.supervisor.end(EndReason::Stopped, self.vm.limits_reached()).await;
+        self.vm.stop().await;
+    }
+
+    /// Fails if the log did. Unlike [`Sandbox::stop`], it does not wait for the kernel to free a
+    /// native VM, which takes longer than a short command.
+    pub async fn end(self, reason: EndReason) -> Result<()> {
+        let ended = self.supervisor.end(reason, self.vm.limits_reached()).await;
+        if self.launch.spec.emulated {
+            self.vm.stop().await;
+        }
+        ended
+    }
+
+    /// Takes charge of a guest that has just started.
+    async fn attach(
+        mut supervisor: Supervisor,
+        vm: Result<AnyVm>,
+        launch: LaunchContext,
+    ) -> Result<Self> {
+        let mut vm = vm.map_err(|error| supervisor.fail(error))?;
+        let freezer = vm.new_freezer();
+        let first_bindings = supervisor.context().egress.bindings();
+        let begin = async {
+            supervisor.begin(vm.nic().await?, vm.killer(), freezer.clone(), vm.agent()).await
+        };
+        match begin.await {
+            Ok(guest) => {
+                // An adoption that fails before this point leaves the VM for the next attempt.
+                vm.take_ownership();
+                Ok(Self { vm, guest, supervisor, freezer, launch, first_bindings })
+            }
+            Err(error) => {
+                vm.stop().await;
+                Err(supervisor.fail(error.context("the sandbox did not start")))
+            }
+        }
+    }
+
+    /// Runs a job that takes a snapshot. A guest that was frozen is frozen afterwards too.
+    async fn run_snapshot_job<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&dyn Snapshotter) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let freezer = self.freezer.clone();
+        let job = move |snapshotter: &dyn Snapshotter| {
+            let outcome = job(snapshotter);
+            // The snapshot is good even if the VMM has ended since.
+            let _ = freezer.refreeze(snapshotter);
+            outcome
+        };
+        self.vm.run_snapshot_job(job).await
+    }
+}
+
+/// Compiles only while a sandbox can be shared between tasks, and all that it does spawned.
+const _: fn(Installation, SandboxConfig, Exec) = |ours, config, exec| {
+    tokio::spawn(async move {
+        let (sandbox, folder) = (Sandbox::start(&ours, &config).await?, Path::new(""));
+        sandbox.exec(exec).await?;
+        sandbox.limits_reached().await?;
+        sandbox.fork(1).await?;
+        sandbox.fork_with_secrets(1).await?;
+        sandbox.pause(folder).await?;
+        Sandbox::resume(&ours, folder, true).await?.stop().await;
+        let resumed = Sandbox::resume_under(&ours, folder, true, config.policy).await?;
+        resumed.end(EndReason::Stopped).await
+    });
+};

@@ -1,0 +1,43 @@
+//! A guest that was started ahead of need. It is paused, and has no owner, policy or log yet.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bellglass_machine::{AnyVm, SandboxConfig};
+use bellglass_policy::Policy;
+use bellglass_setup::Installation;
+
+use super::{LaunchContext, Sandbox};
+use crate::supervisor::Origin;
+
+/// Dropping it ends the guest.
+pub struct WarmVm {
+    vm: AnyVm,
+    launch: LaunchContext,
+}
+
+impl WarmVm {
+    pub async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
+        let spec = config.vm_spec(&installation.cache);
+        let launch =
+            LaunchContext { installation: installation.clone(), spec, jailed: config.jailed };
+        let vm = AnyVm::start(installation, config).await?;
+        vm.pause_vcpus().await.map(|()| Self { vm, launch })
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.vm.agent().exit_watch.has_exited()
+    }
+
+    /// It goes on record before it runs again.
+    pub async fn claim(self, policy: Arc<Policy>) -> Result<Sandbox> {
+        let Self { vm, launch } = self;
+        let supervisor = launch.supervisor(policy, Origin::Template { cold: false, copy: None })?;
+        let woken = vm.wake().await;
+        Sandbox::attach(supervisor, woken.map(|()| vm), launch).await
+    }
+
+    pub async fn stop(self) {
+        self.vm.stop().await;
+    }
+}

@@ -1,0 +1,262 @@
+//! The things that `setup` builds, and how.
+
+use std::ffi::OsString;
+use std::fmt::{self, Display};
+use std::fs::{self, File};
+use std::io::BufReader;
+use std::path::{self, Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use bellglass_core::text::last_lines;
+use bellglass_image::{Builder, DEFAULT_MAX_SIZE};
+use bellglass_policy::Size;
+
+use crate::disk;
+use crate::job::{Job, remove_all};
+use crate::packages::{Busybox, Tool, search_path, stock_kernel_packages};
+use crate::progress::Step;
+use crate::recipe::{self, Recipe, digest_file, digest_text};
+
+/// About how many lines a whole build of the guest kernel prints.
+const KERNEL_BUILD_LINES: u64 = 1750;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Artifact {
+    Kernel,
+    MinimalTemplate,
+    BlankDisk,
+    /// Debian's own kernel, which the emulated host runs.
+    StockKernel,
+    BaseTemplate,
+    /// `base`, with what `run_code` takes.
+    InterpreterTemplate,
+}
+
+impl Display for Artifact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Kernel => "the guest kernel",
+            Self::MinimalTemplate => "the minimal template",
+            Self::BaseTemplate => "the base template",
+            Self::InterpreterTemplate => "the code interpreter's template",
+            Self::BlankDisk => "the blank disk",
+            Self::StockKernel => "the emulated host's kernel",
+        })
+    }
+}
+
+/// Sources to use in place of Debian's packages.
+#[derive(Clone, Debug, Default)]
+pub struct Sources {
+    /// A tarball of Linux 6.12.
+    pub kernel: Option<PathBuf>,
+    /// Debian's packages of one kernel and its headers, for the emulated host.
+    pub host_kernel: Vec<PathBuf>,
+}
+
+impl Sources {
+    /// Fails now for a file that a build would fail on later.
+    pub fn checked(mut self) -> Result<Self> {
+        for path in self.kernel.iter_mut().chain(&mut self.host_kernel) {
+            File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            *path = path::absolute(&path)?;
+        }
+        Ok(self)
+    }
+}
+
+/// What an artifact is made from, besides its recipe.
+pub struct Source {
+    /// Paths, or packages' names.
+    locations: Vec<OsString>,
+    pub digest: String,
+}
+
+impl Source {
+    fn file(path: PathBuf) -> Result<Self> {
+        Ok(Self { digest: digest_file(&path)?, locations: vec![path.into()] })
+    }
+
+    fn files(paths: &[PathBuf]) -> Result<Self> {
+        let digests: Result<String> = paths.iter().map(|path| digest_file(path)).collect();
+        Ok(Self {
+            digest: digest_text(&digests?),
+            locations: paths.iter().map(Into::into).collect(),
+        })
+    }
+
+    fn named(names: &[String]) -> Self {
+        let locations = names.iter().map(Into::into).collect();
+        Self { digest: digest_text(&names.join(" ")), locations }
+    }
+}
+
+impl Artifact {
+    pub const ALL: [Self; 6] = [
+        Self::Kernel,
+        Self::MinimalTemplate,
+        Self::BlankDisk,
+        Self::StockKernel,
+        Self::BaseTemplate,
+        Self::InterpreterTemplate,
+    ];
+
+    /// What every sandbox needs.
+    pub const SANDBOX: [Self; 3] = [Self::MinimalTemplate, Self::BlankDisk, Self::Kernel];
+
+    /// Those that are built only when they are asked for.
+    pub const FROM_DEBIAN: [Self; 2] = [Self::BaseTemplate, Self::InterpreterTemplate];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kernel => "kernel",
+            Self::MinimalTemplate => "minimal",
+            Self::BaseTemplate => "base",
+            Self::InterpreterTemplate => "code-interpreter-v1",
+            Self::BlankDisk => "blank-disk",
+            Self::StockKernel => "stock-kernel",
+        }
+    }
+
+    pub fn file(self) -> &'static str {
+        match self {
+            Self::Kernel | Self::StockKernel => "vmlinux",
+            Self::MinimalTemplate | Self::BaseTemplate | Self::InterpreterTemplate => "image.erofs",
+            Self::BlankDisk => "disk.packed",
+        }
+    }
+
+    /// What building it takes.
+    pub fn tools(self, sources: &Sources) -> Vec<Tool> {
+        let (tools, source) = match self {
+            Self::Kernel => {
+                (Tool::KERNEL_BUILD, sources.kernel.is_none().then_some(Tool::KernelSource))
+            }
+            Self::MinimalTemplate => (Tool::TEMPLATE_BUILD, None),
+            Self::BaseTemplate | Self::InterpreterTemplate => {
+                (Tool::BOOTSTRAP, Some(Tool::PackageLists))
+            }
+            Self::BlankDisk => (Tool::DISK_BUILD, None),
+            Self::StockKernel => (
+                Tool::STOCK_KERNEL_BUILD,
+                sources.host_kernel.is_empty().then_some(Tool::PackageLists),
+            ),
+        };
+        tools.iter().copied().chain(source).collect()
+    }
+
+    pub(crate) fn recipe_digest(self) -> &'static str {
+        self.recipe().digest
+    }
+
+    fn recipe(self) -> &'static Recipe {
+        match self {
+            Self::Kernel => &recipe::KERNEL,
+            Self::MinimalTemplate => &recipe::MINIMAL,
+            Self::BaseTemplate => &recipe::BASE,
+            Self::InterpreterTemplate => &recipe::INTERPRETER,
+            Self::BlankDisk => &recipe::BLANK_DISK,
+            Self::StockKernel => &recipe::STOCK_KERNEL,
+        }
+    }
+
+    pub fn source(self, sources: &Sources) -> Result<Source> {
+        match (self, sources) {
+            (Self::Kernel, Sources { kernel: Some(path), .. }) => Source::file(path.clone()),
+            (Self::Kernel, _) => Source::file(Tool::KernelSource.require()?),
+            (Self::StockKernel, Sources { host_kernel, .. }) if !host_kernel.is_empty() => {
+                Source::files(host_kernel)
+            }
+            (Self::StockKernel, _) => stock_kernel_packages()
+                .map(|names| Source::named(&names))
+                .context("apt knows of no Linux 6.12; give it with --host-kernel-packages"),
+            (Self::MinimalTemplate, _) => match Busybox::require()? {
+                Busybox::Installed(path) => Source::file(path),
+                Busybox::Package(package) => Ok(Source::named(&[package])),
+            },
+            (Self::BlankDisk | Self::BaseTemplate, _) => Ok(Source::named(&[])),
+            (Self::InterpreterTemplate, _) => Ok(Source::named(&[recipe::BASE.digest.to_owned()])),
+        }
+    }
+
+    pub fn make(self, job: &Job, source: &Source) -> Result<()> {
+        self.recipe().files.extract(&job.recipe)?;
+        let mut script = Command::new("bash");
+        script.arg(job.recipe.join("build.sh"));
+        match self {
+            Self::Kernel => return make_kernel(job, source, script),
+            Self::StockKernel => {
+                script.arg(Busybox::require()?.obtain(job)?).arg(&job.out).args(&source.locations)
+            }
+            Self::MinimalTemplate => script.arg(Busybox::require()?.obtain(job)?).arg(&job.out),
+            Self::InterpreterTemplate => {
+                let base = job.recipe.join("base");
+                fs::create_dir(&base)?;
+                recipe::BASE.files.extract(&base)?;
+                script.arg(base).arg(&job.out)
+            }
+            Self::BlankDisk | Self::BaseTemplate => script.arg(&job.out),
+        };
+        job.run(&mut script, Step::start(format!("Building {self}"), None))?;
+        if self == Self::BlankDisk {
+            let image = job.out.join("disk.ext4");
+            fs::write(job.out.join(self.file()), disk::pack(&image)?)?;
+            fs::remove_file(image)?;
+        }
+        if Self::FROM_DEBIAN.contains(&self) {
+            let archive = job.out.join("root.tar");
+            let mut builder = Builder::create(&job.out.join(self.file()), DEFAULT_MAX_SIZE)?;
+            builder.add_layer(BufReader::new(File::open(&archive)?))?;
+            builder.finish()?;
+            fs::remove_file(archive)?;
+        }
+        Ok(())
+    }
+}
+
+/// The packed form of a blank disk of another size, made in `folder`. It is too quick to show.
+pub fn blank_disk_of(size: Size, folder: &Path) -> Result<Vec<u8>> {
+    Tool::DISK_BUILD.iter().try_for_each(|tool| tool.require().map(drop))?;
+    Artifact::BlankDisk.recipe().files.extract(folder)?;
+    let mut script = Command::new("bash");
+    script.arg(folder.join("build.sh")).arg(folder).arg((size.0 / 4096 * 4096).to_string());
+    let output = script.env("PATH", search_path()).output().context("cannot run bash")?;
+    anyhow::ensure!(output.status.success(), last_lines(&output.stderr, 5).join("; "));
+    disk::pack(&folder.join("disk.ext4"))
+}
+
+/// Keeps one source tree and one build tree, so that a change of config is quick to build.
+fn make_kernel(job: &Job, source: &Source, mut script: Command) -> Result<()> {
+    let work = job.folder.join("work");
+    let (tree, objects, stamp) = (work.join("source"), work.join("build"), work.join("made-from"));
+    // A patch cannot be taken back out of the tree, so other patches need a fresh one.
+    let made_from = format!("{}-{}", source.digest, recipe::KERNEL_PATCHES_DIGEST);
+
+    if fs::read_to_string(&stamp).ok().as_ref() != Some(&made_from) {
+        // Unpacked aside first, so that a bad tarball costs nothing.
+        let unpacked = job.temporary.join("source");
+        fs::create_dir(&unpacked)?;
+        let mut tar = Command::new("tar");
+        tar.args(["--extract", "--no-same-owner", "--strip-components=1", "--force-local"]);
+        tar.arg("--file").arg(&source.locations[0]).current_dir(&unpacked);
+        job.run(&mut tar, Step::start("Unpacking the kernel's source".to_owned(), None))?;
+        anyhow::ensure!(
+            unpacked.join("Kbuild").exists(),
+            "{} does not hold Linux's source in one top folder",
+            source.locations[0].display()
+        );
+        let _ = fs::remove_file(&stamp);
+        remove_all(&work)?;
+        fs::create_dir(&work)?;
+        fs::rename(unpacked, &tree)?;
+        fs::write(&stamp, made_from)?;
+    }
+
+    let lines = (!objects.join("vmlinux").exists()).then_some(KERNEL_BUILD_LINES);
+    let step = Step::start(format!("Building {}", Artifact::Kernel), lines);
+    job.run(script.arg(tree).arg(&objects), step)?;
+    fs::copy(objects.join("vmlinux"), job.out.join(Artifact::Kernel.file()))?;
+    fs::copy(objects.join(".config"), job.out.join("config"))?;
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! Builds what the cache lacks.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{Access, access};
+
+use crate::artifact::{Artifact, Source, Sources};
+use crate::cache::{Cache, DIGEST};
+use crate::job::{Job, remove_all};
+use crate::packages::Packages;
+use crate::progress::Step;
+use crate::prune::remove_unused;
+use crate::qemu;
+use crate::recipe::digest_file;
+
+/// Whether the artifact is built, and still as its build left it.
+pub fn is_intact(cache: &Cache, artifact: Artifact) -> bool {
+    is_whole(&cache.entry(artifact), artifact)
+}
+
+/// Whether the artifact is intact and made from the source on offer, if one is.
+pub fn is_current(cache: &Cache, artifact: Artifact, sources: &Sources) -> bool {
+    let same_source = |source: Source| {
+        fs::read_link(cache.entry(artifact)).is_ok_and(|link| link == build_name(artifact, &source))
+    };
+    is_intact(cache, artifact) && artifact.source(sources).map_or(true, same_source)
+}
+
+/// Builds the artifact, showing progress on standard error, and makes it the one in use.
+///
+/// Builds of one artifact take turns, and one that is cut short leaves nothing half made in use.
+pub fn build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()> {
+    try_build(cache, artifact, sources).with_context(|| format!("cannot build {artifact}"))
+}
+
+/// Builds those that have never been built, as long as no package is missing for them, or for
+/// the emulated host if it `needs_qemu`.
+pub fn build_missing(
+    cache: &Cache,
+    artifacts: impl IntoIterator<Item = Artifact>,
+    needs_qemu: bool,
+) -> Result<()> {
+    let sources = Sources::default();
+    let missing = Vec::from_iter(artifacts.into_iter().filter(|artifact| !cache.has(*artifact)));
+    let tools = missing.iter().flat_map(|artifact| artifact.tools(&sources));
+    let packages =
+        Packages::lacking(tools.chain(needs_qemu.then(|| qemu::lacking(cache)).flatten()));
+    ensure!(packages.is_empty(), packages.advice());
+    if needs_qemu && qemu::find(cache).is_none() {
+        qemu::update_copy(cache)?;
+    }
+    missing.into_iter().try_for_each(|artifact| build(cache, artifact, &sources))
+}
+
+/// Removes the builds that newer ones have replaced, and that nothing uses any more.
+///
+/// It passes over an artifact that is being built, or whose folder this user may not change.
+pub fn prune(cache: &Cache) -> Result<()> {
+    for artifact in Artifact::ALL {
+        let folder = cache.folder(artifact);
+        if let Ok(lock) = File::open(&folder)
+            && access(&folder, Access::WRITE_OK).is_ok()
+            && lock.try_lock().is_ok()
+        {
+            remove_unused(&folder, artifact)
+                .with_context(|| format!("cannot remove old builds from {}", folder.display()))?;
+        }
+    }
+    Ok(())
+}
+
+fn try_build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()> {
+    let source = artifact.source(sources)?;
+    let folder = cache.folder(artifact);
+    let lock =
+        fs::create_dir_all(&folder).and_then(|()| File::open(&folder)).with_context(|| {
+            format!("cannot use {} (BELLGLASS_CACHE names another folder)", folder.display())
+        })?;
+    if lock.try_lock().is_err() {
+        let waiting = Step::start(format!("Waiting for another build of {artifact}"), None);
+        lock.lock()?;
+        waiting.finish();
+    }
+
+    let name = build_name(artifact, &source);
+    let (finished, partial) = (folder.join(&name), folder.join("partial"));
+    remove_all(&partial)?;
+    let job = Job::prepare(&folder, &partial, &lock)?;
+    if !is_whole(&finished, artifact) {
+        let built = artifact.make(&job, &source).and_then(|()| seal(&job.out, artifact));
+        if let Err(error) = built {
+            remove_all(&partial)?;
+            return Err(error);
+        }
+        remove_all(&finished)?;
+        fs::rename(&job.out, &finished)?;
+    }
+    symlink(&name, partial.join("link"))?;
+    fs::rename(partial.join("link"), cache.own_entry(artifact))?;
+    Ok(remove_all(&partial)?)
+}
+
+fn build_name(artifact: Artifact, source: &Source) -> PathBuf {
+    format!("{}-{}", artifact.recipe_digest(), source.digest).into()
+}
+
+/// Records the main file's digest. With it a build that a power cut tore is found, and redone.
+fn seal(build: &Path, artifact: Artifact) -> Result<()> {
+    let file = build.join(artifact.file());
+    // A jailed VMM reads it as another user, whatever our umask is.
+    fs::set_permissions(&file, Permissions::from_mode(0o644))?;
+    Ok(fs::write(build.join(DIGEST), digest_file(&file)?)?)
+}
+
+fn is_whole(build: &Path, artifact: Artifact) -> bool {
+    let recorded = fs::read_to_string(build.join(DIGEST)).ok();
+    recorded.is_some() && recorded == digest_file(&build.join(artifact.file())).ok()
+}

@@ -1,0 +1,43 @@
+//! Obtains a static BusyBox for the builds that need one.
+//!
+//! Debian's `busybox-static` conflicts with `busybox`, from which a host makes its initramfs. So
+//! that package is downloaded and unpacked, and never installed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::job::Job;
+use crate::packages::{BUSYBOX_PACKAGE, Busybox, Packages, Tool, is_static};
+use crate::progress::Step;
+
+impl Busybox {
+    pub fn require() -> Result<Self> {
+        Self::find().with_context(|| Packages::lacking([Tool::StaticBusybox]).advice())
+    }
+
+    /// The path of the program, which lasts as long as `job` does.
+    pub fn obtain(self, job: &Job) -> Result<PathBuf> {
+        match self {
+            Self::Installed(path) => Ok(path),
+            Self::Package(package) => download(&package, job, &job.temporary.join(BUSYBOX_PACKAGE)),
+        }
+    }
+}
+
+fn download(package: &str, job: &Job, folder: &Path) -> Result<PathBuf> {
+    const SCRIPT: &str = r#"apt-get download "$1" && dpkg-deb --extract ./*.deb unpacked"#;
+    fs::create_dir(folder)?;
+    let mut script = Command::new("bash");
+    script.args(["-c", SCRIPT, "bash", package]).current_dir(folder);
+    job.run(&mut script, Step::start("Downloading BusyBox".to_owned(), None)).context(
+        "cannot download BusyBox (if apt's lists are old, run `apt-get update` as root)",
+    )?;
+
+    // Debian 13 has moved it to /usr.
+    let candidates = ["unpacked/usr/bin/busybox", "unpacked/bin/busybox"].map(|it| folder.join(it));
+    let program = candidates.into_iter().find(|path| is_static(path));
+    program.with_context(|| format!("{package} holds no static BusyBox; put one on PATH"))
+}

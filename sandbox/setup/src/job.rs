@@ -1,0 +1,41 @@
+//! The folders that one build works in, and the scripts that it runs there.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::progress::Step;
+use crate::script;
+
+/// The places that one build works in.
+pub struct Job<'a> {
+    pub folder: &'a Path,
+    lock: &'a File,
+    pub recipe: PathBuf,
+    pub temporary: PathBuf,
+    pub out: PathBuf,
+}
+
+impl<'a> Job<'a> {
+    pub fn prepare(folder: &'a Path, partial: &Path, lock: &'a File) -> Result<Self> {
+        let [recipe, temporary, out] = ["recipe", "tmp", "out"].map(|name| partial.join(name));
+        [&recipe, &temporary, &out].into_iter().try_for_each(fs::create_dir_all)?;
+        Ok(Self { folder, lock, recipe, temporary, out })
+    }
+
+    pub fn run(&self, command: &mut Command, step: Step) -> Result<()> {
+        command.env("TMPDIR", &self.temporary);
+        script::run(command, self.lock, &self.folder.join("build.log"), step)
+    }
+}
+
+/// Removes `folder` with its contents. It is no error if there is none.
+pub(crate) fn remove_all(folder: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,51 @@
+//! Shows a build's progress on standard error: a live line on a terminal, plain lines in a log.
+
+use std::time::Duration;
+
+use bellglass_core::text::printable;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+pub struct Step {
+    title: String,
+    bar: ProgressBar,
+}
+
+impl Step {
+    /// `lines` is about how many lines of output the step will give, if that is known.
+    pub fn start(title: String, lines: Option<u64>) -> Self {
+        let (bar, template) = match lines {
+            Some(lines) => {
+                (ProgressBar::new(lines), "{prefix} [{bar:20}] {percent}% {elapsed} {wide_msg}")
+            }
+            None => (ProgressBar::new_spinner(), "{prefix} {spinner} {elapsed} {wide_msg}"),
+        };
+        let style = ProgressStyle::with_template(template).expect("the templates are valid");
+        let bar = bar
+            .with_style(style.progress_chars("=> "))
+            .with_prefix(title.clone())
+            .with_finish(ProgressFinish::AndClear);
+        if bar.is_hidden() {
+            eprintln!("{title}");
+        } else {
+            bar.enable_steady_tick(Duration::from_millis(120));
+        }
+        Self { title, bar }
+    }
+
+    pub fn advance(&mut self, line: &str) {
+        self.bar.set_message(printable(line.trim()));
+        let (Some(total), done) = (self.bar.length(), self.bar.position() + 1) else { return };
+        // The total is an estimate, so only finishing fills the bar.
+        if done * 100 < total * 99 {
+            self.bar.inc(1);
+            if self.bar.is_hidden() && done * 10 % total < 10 {
+                eprintln!("{}: {}%", self.title, done * 100 / total);
+            }
+        }
+    }
+
+    pub fn finish(self) {
+        self.bar.finish_and_clear();
+        eprintln!("{}: done in {:.0} s", self.title, self.bar.elapsed().as_secs_f64());
+    }
+}

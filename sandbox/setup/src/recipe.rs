@@ -1,0 +1,59 @@
+//! The recipes, embedded so that an installed `bellglass` needs no checkout.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use include_dir::{Dir, include_dir};
+use sha2::{Digest, Sha256};
+
+pub struct Recipe {
+    pub files: Dir<'static>,
+    /// Covers the name and contents of every file. `build.rs` works it out.
+    pub digest: &'static str,
+}
+
+pub static KERNEL: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../../guest-kernel"),
+    digest: env!("DIGEST:guest-kernel"),
+};
+pub static MINIMAL: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../../rootfs/minimal"),
+    digest: env!("DIGEST:rootfs/minimal"),
+};
+pub static BASE: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../../rootfs/base"),
+    digest: env!("DIGEST:rootfs/base"),
+};
+pub static INTERPRETER: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../../rootfs/code-interpreter"),
+    digest: env!("DIGEST:rootfs/code-interpreter"),
+};
+pub static BLANK_DISK: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../../rootfs/blank-disk"),
+    digest: env!("DIGEST:rootfs/blank-disk"),
+};
+pub static STOCK_KERNEL: Recipe = Recipe {
+    files: include_dir!("$CARGO_MANIFEST_DIR/../../rootfs/stock-kernel"),
+    digest: env!("DIGEST:rootfs/stock-kernel"),
+};
+
+pub const KERNEL_PATCHES_DIGEST: &str = env!("DIGEST:guest-kernel/patches");
+
+pub fn digest_file(path: &Path) -> Result<String> {
+    let mut hash = Sha256::new();
+    File::open(path)
+        .and_then(|mut file| io::copy(&mut file, &mut hash))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(shorten(hash))
+}
+
+pub fn digest_text(text: &str) -> String {
+    shorten(Sha256::new_with_prefix(text))
+}
+
+/// Sixty-four bits tell apart all the builds that one cache will ever see.
+fn shorten(hash: Sha256) -> String {
+    format!("{:.16x}", hash.finalize())
+}

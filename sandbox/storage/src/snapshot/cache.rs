@@ -1,0 +1,200 @@
+//! Where a template's snapshot is kept: `snapshots/TEMPLATE-CPUS-MIB.FINGERPRINT/`.
+//!
+//! A snapshot is made in a run folder, and comes and goes by one rename. Nobody takes a lock, so
+//! nobody waits: two that find an entry empty each make a snapshot, and the first to finish keeps it.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use bellglass_core::Home;
+use bellglass_core::run_dir::{RunDir, descriptor_path};
+use bellglass_policy::Size;
+use bellglass_setup::Installation;
+
+use super::fingerprint::describe_files;
+use super::{DISK, MEMORY, STATE, STORE, sync};
+use crate::template::Template;
+
+/// Describes the other files as they were made, which shows a change without reading them.
+const SEAL: &str = "seal";
+
+/// The version of the folder's layout.
+const FORMAT: u32 = 1;
+
+/// A snapshot that has not been used for this long is removed when another is made.
+const IDLE_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+/// In one folder. Each shape has a snapshot, and a daemon's tenants choose their shapes.
+const MAX_SNAPSHOTS: usize = 32;
+
+/// Less than a restart of the host takes.
+const CACHE_LIFE: Duration = Duration::from_secs(30);
+
+/// The settings that each need a snapshot of their own.
+#[derive(Clone, Copy)]
+pub struct SnapshotKey<'a> {
+    pub template: &'a Template,
+    pub cpus: u8,
+    pub memory_mib: u32,
+    pub disk_size: Option<Size>,
+    pub emulated: bool,
+}
+
+/// The place in the cache for the snapshot of one key and fingerprint.
+pub struct SnapshotCacheEntry<'a> {
+    home: &'a Home,
+    folder: PathBuf,
+    /// How the names of all snapshots of this template and shape begin.
+    shape: String,
+    path: PathBuf,
+}
+
+/// The folder that an entry held when it was opened.
+pub struct CachedSnapshot {
+    folder: File,
+    /// Whether the host may since have dropped it from its cache.
+    pub was_idle: bool,
+}
+
+impl CachedSnapshot {
+    pub fn is_intact(&self) -> bool {
+        let folder = descriptor_path(&self.folder);
+        let sealed = fs::read_to_string(folder.join(SEAL));
+        matches!((sealed, describe(&folder)), (Ok(sealed), Ok(found)) if sealed == found)
+    }
+}
+
+impl<'a> SnapshotCacheEntry<'a> {
+    pub fn find(installation: &'a Installation, key: SnapshotKey, fingerprint: &str) -> Self {
+        let SnapshotKey { template, cpus, memory_mib, disk_size, emulated } = key;
+        let host = if emulated { "-emulated" } else { "" };
+        let disk = disk_size.map(|size| format!("-{}", size.0)).unwrap_or_default();
+        let shape = format!("{}-{cpus}-{memory_mib}{disk}{host}.", template.name());
+        let folder = template.snapshots(installation);
+        Self {
+            home: &installation.home,
+            path: folder.join(format!("{shape}{fingerprint}")),
+            folder,
+            shape,
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Counts as a use.
+    pub fn open(&self) -> Option<CachedSnapshot> {
+        let folder = File::open(&self.path).ok()?;
+        let idle = folder.metadata().ok()?.modified().ok()?.elapsed();
+        // At worst it is collected early, and made again.
+        let _ = folder.set_modified(SystemTime::now());
+        Some(CachedSnapshot { folder, was_idle: idle.is_ok_and(|idle| idle > CACHE_LIFE) })
+    }
+
+    /// If so it has all along, since a folder that has left an entry never comes back.
+    pub fn holds(&self, cached: &CachedSnapshot) -> bool {
+        let (then, now) = (cached.folder.metadata(), fs::metadata(&self.path));
+        matches!((then, now), (Ok(then), Ok(now)) if then.ino() == now.ino())
+    }
+
+    /// Readies a new snapshot for [`SnapshotCacheEntry::fill`]. Blocks.
+    pub fn seal(folder: &Path) -> Result<()> {
+        fs::write(folder.join(SEAL), describe(folder)?)?;
+        Ok(sync(folder)?)
+    }
+
+    /// Moves a sealed snapshot in, unless another has got there first, and removes outdated ones.
+    pub fn fill(&self, snapshot: &RunDir, broken: Option<&CachedSnapshot>) -> io::Result<()> {
+        if broken.is_some_and(|broken| self.holds(broken)) {
+            self.discard(&self.path)?;
+        }
+        match fs::rename(snapshot.path(), &self.path) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists
+                ) => {}
+            renamed => renamed?,
+        }
+        // `BELLGLASS_HOME` may name a folder whose `snapshots` holds other things.
+        let paths = fs::read_dir(&self.folder)?.flatten().map(|entry| entry.path());
+        let paths = paths.filter(|path| *path != self.path && path.join(SEAL).exists());
+        let idle = |path: &Path| fs::metadata(path).ok()?.modified().ok()?.elapsed().ok();
+        let mut others = Vec::from_iter(paths.map(|path| (idle(&path), path)));
+        others.sort();
+        for (rank, (idle, path)) in (1..).zip(others) {
+            let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+            if name.starts_with(self.shape.as_bytes())
+                || idle > Some(IDLE_LIFE)
+                || rank >= MAX_SNAPSHOTS
+            {
+                self.discard(&path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Guests that run from it are not disturbed. If we are killed, a sweep finishes the job.
+    fn discard(&self, snapshot: &Path) -> io::Result<()> {
+        let bin = self.home.create_run_dir()?;
+        match fs::rename(snapshot, bin.path().join("outdated")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            renamed => renamed,
+        }
+    }
+}
+
+fn describe(folder: &Path) -> io::Result<String> {
+    let files = describe_files(&[STATE, MEMORY, DISK].map(|name| folder.join(name)))
+        .or_else(|_| describe_files(&[folder.join(STORE)]))?;
+    Ok(format!("format {FORMAT}\n{files}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fill<'a>(
+        ours: &'a Installation,
+        memory_mib: u32,
+        fingerprint: &str,
+        contents: &str,
+    ) -> SnapshotCacheEntry<'a> {
+        let template = &Template::default();
+        let key = SnapshotKey { template, cpus: 1, memory_mib, disk_size: None, emulated: false };
+        let (entry, folder) =
+            (SnapshotCacheEntry::find(ours, key, fingerprint), ours.home.create_run_dir().unwrap());
+        for name in [STATE, MEMORY, DISK] {
+            fs::write(folder.path().join(name), contents).unwrap();
+        }
+        SnapshotCacheEntry::seal(folder.path()).unwrap();
+        entry.fill(&folder, None).unwrap();
+        entry
+    }
+
+    #[test]
+    fn the_first_of_two_is_kept_and_only_outdated_ones_are_collected() {
+        let scratch = tempfile::tempdir().unwrap();
+        let home = Home::open(scratch.path()).unwrap();
+        let ours =
+            Installation { programs: "".into(), cache: bellglass_setup::Cache::at(""), home };
+        let [superseded, other, idle] = [128, 1280, 64].map(|mib| fill(&ours, mib, "old", ""));
+        idle.open().unwrap().folder.set_modified(SystemTime::now() - 2 * IDLE_LIFE).unwrap();
+
+        fill(&ours, 128, "new", "first");
+        let entry = fill(&ours, 128, "new", "second");
+        assert_eq!(fs::read(entry.path().join(DISK)).unwrap(), b"first");
+        assert!(entry.open().unwrap().is_intact() && other.path().exists());
+        assert!(!superseded.path().exists() && !idle.path().exists());
+        assert_eq!(fs::read_dir(ours.home.runs()).unwrap().count(), 0);
+
+        (200..240).for_each(|mib| _ = fill(&ours, mib, "new", ""));
+        assert_eq!(fs::read_dir(ours.home.snapshots()).unwrap().count(), MAX_SNAPSHOTS);
+        assert!(!other.path().exists());
+    }
+}

@@ -1,0 +1,207 @@
+//! The folder of a paused or saved sandbox: a snapshot with its own image and a manifest.
+//!
+//! The manifest has a checksum of each other file. If the guest has held a secret's real value,
+//! its memory, its disk and those values are encrypted, and the folder needs its home's key.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Permissions};
+use std::mem;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use bellglass_core::run_dir::RunDir;
+use bellglass_core::{Home, VmSpec, sealing, versioned};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::snapshotter::{Snapshotter, copy};
+use super::{DISK, IMAGE, MEMORY, STATE, STORE, Snapshot, checksum, encryption, sync};
+
+const MANIFEST: &str = "sandbox.json";
+
+/// How the name of a folder begins until it is whole.
+pub const PARTIAL: &str = ".bellglass-partial.";
+
+/// The version of the folder's layout. The state file has a version of its own.
+const FORMAT: u32 = 3;
+
+/// The first format that was released. It has no checksums, and nothing in it is encrypted.
+const OLDEST_FORMAT: u32 = 2;
+
+/// What the sandbox layer keeps in a folder beside its guest.
+pub trait SavedState: Clone + Serialize + DeserializeOwned {
+    /// The real values of the secrets that the guest was given. They are stored encrypted.
+    fn secret_values(&mut self) -> &mut Vec<Vec<u8>>;
+}
+
+#[derive(Serialize, Deserialize)]
+struct Manifest<S> {
+    #[serde(flatten)]
+    spec: VmSpec,
+    #[serde(rename = "heritage")]
+    inherited: S,
+    /// The checksum of each file's plain contents, by the file's name.
+    #[serde(default)]
+    checksums: BTreeMap<String, u32>,
+    /// The sealed [`Secrets`] in base64, if the guest's files are encrypted.
+    sealed: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Secrets {
+    /// The real values that the guest was given, which must still be redacted after a resume.
+    values: Vec<Vec<u8>>,
+    file_key: encryption::Key,
+}
+
+const SEALING_CONTEXT: &str = "a paused sandbox's secrets";
+
+/// The files with the guest's memory and disk.
+fn guest_files(spec: &VmSpec) -> &'static [&'static str] {
+    if spec.emulated { &[STORE] } else { &[STATE, MEMORY, DISK] }
+}
+
+/// A folder that has been read and checked.
+pub struct Paused<S> {
+    folder: PathBuf,
+    /// Plain copies of the guest's files, where a VMM could not read those in the folder.
+    copies: Option<RunDir>,
+    spec: VmSpec,
+    pub inherited: S,
+}
+
+impl<S> Paused<S> {
+    pub fn snapshot(&self) -> Snapshot<'_> {
+        let folder = self.copies.as_ref().map_or(&*self.folder, RunDir::path);
+        Snapshot { folder, image: self.folder.join(IMAGE), spec: self.spec.clone() }
+    }
+}
+
+/// What a guest does once it has been saved.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum AfterSave {
+    StayPaused,
+    Resume,
+}
+
+/// Saves a guest. The `folder` appears whole or not at all, and if it does not, the guest runs on.
+pub fn write<S: SavedState>(
+    home: &Home,
+    snapshotter: &dyn Snapshotter,
+    folder: &Path,
+    (spec, inherited): (VmSpec, S),
+    then: AfterSave,
+) -> Result<()> {
+    let folder = path::absolute(folder)?;
+    let is_new = folder.symlink_metadata().is_err();
+    let parent = (folder.parent().filter(|_| is_new))
+        .with_context(|| format!("{} exists already; name a new folder", folder.display()))?;
+    let mut staging = tempfile::Builder::new()
+        .prefix(PARTIAL)
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir_in(parent)
+        .with_context(|| format!("cannot make a folder in {}", parent.display()))?;
+
+    let partial = staging.path();
+    snapshotter.add_image(partial)?;
+    let publish = || {
+        write_manifest(home, partial, spec.clone(), inherited.clone())?;
+        sync(partial)?;
+        fs::rename(partial, &folder)?;
+        // The guest runs on after a failure, so no folder may be left that says that it is paused.
+        File::open(parent)
+            .and_then(|parent| parent.sync_all())
+            .inspect_err(|_| _ = fs::rename(&folder, partial))?;
+        anyhow::Ok(())
+    };
+    let finish = || publish().with_context(|| format!("cannot write {}", folder.display()));
+    match then {
+        AfterSave::StayPaused => snapshotter.snapshot_and_finish(partial, &finish)?,
+        AfterSave::Resume => snapshotter.snapshot_and_resume(partial).and_then(|()| finish())?,
+    }
+    staging.disable_cleanup(true);
+    Ok(())
+}
+
+/// Completes a folder that has the guest's files, and encrypts those if they may hold a secret.
+fn write_manifest<S: SavedState>(
+    home: &Home,
+    folder: &Path,
+    spec: VmSpec,
+    mut inherited: S,
+) -> Result<()> {
+    let mut checksums = BTreeMap::from([(IMAGE.into(), checksum::of_image(&folder.join(IMAGE))?)]);
+    for name in guest_files(&spec) {
+        checksums.insert((*name).to_owned(), checksum::of_file(&folder.join(name))?);
+    }
+    let mut sealed = None;
+    if !inherited.secret_values().is_empty() {
+        let values = mem::take(inherited.secret_values());
+        let secrets = Secrets { values, file_key: bellglass_audit::random()? };
+        for name in guest_files(&spec) {
+            let (plain, encrypted) = (folder.join(name), folder.join("encrypted"));
+            encryption::encrypt(&secrets.file_key, name, &plain, &encrypted)?;
+            fs::rename(encrypted, plain)?;
+        }
+        sealed = Some(sealing::seal_json(home, SEALING_CONTEXT, &secrets)?);
+    }
+    let manifest = Manifest { spec, inherited, checksums, sealed };
+    Ok(fs::write(folder.join(MANIFEST), versioned::to_json(FORMAT, &manifest)?)?)
+}
+
+/// Reads a folder that [`write`] made, and checks each of its files. Blocks.
+pub fn read<S: SavedState>(home: &Home, folder: &Path) -> Result<Paused<S>> {
+    let folder = path::absolute(folder)?;
+    let Manifest { spec, mut inherited, checksums, sealed } = read_manifest::<S>(&folder)?;
+    let names = guest_files(&spec);
+    for name in names.iter().chain(&[IMAGE]) {
+        ensure!(folder.join(name).is_file(), "its {name} file is missing");
+    }
+
+    let mut copies = None;
+    if let Some(sealed) = sealed {
+        let Secrets { values, file_key } = sealing::unseal_json(home, SEALING_CONTEXT, &sealed)
+            .context("it has held a secret, and needs the key of the home that paused it")?;
+        *inherited.secret_values() = values;
+        let plain = copies.insert(home.create_run_dir()?).path();
+        for name in names {
+            encryption::decrypt(&file_key, name, &folder.join(name), &plain.join(name))
+                .with_context(|| format!("cannot decrypt its {name} file"))?;
+        }
+    } else if !inherited.secret_values().is_empty() {
+        // In the oldest format such files are plain, and closed to the user that a VMM runs as.
+        let plain = copies.insert(home.create_run_dir()?).path();
+        for name in names {
+            let file = File::open(folder.join(name))?;
+            copy(&file, file.metadata()?.len(), &plain.join(name))?;
+        }
+    }
+
+    let paused = Paused { folder, copies, spec, inherited };
+    verify(&paused.snapshot(), &checksums)?;
+    Ok(paused)
+}
+
+fn read_manifest<S: SavedState>(folder: &Path) -> Result<Manifest<S>> {
+    let json = fs::read(folder.join(MANIFEST))
+        .with_context(|| format!("it is not a paused sandbox: cannot read its {MANIFEST}"))?;
+    let unusable = || format!("its {MANIFEST} is damaged or too new");
+    let format = versioned::format_of(FORMAT, &json).with_context(unusable)?;
+    ensure!(format >= OLDEST_FORMAT, "it has format {format}, which no release wrote");
+    serde_json::from_slice(&json).with_context(unusable)
+}
+
+fn verify(snapshot: &Snapshot, checksums: &BTreeMap<String, u32>) -> Result<()> {
+    for (name, expected) in checksums {
+        let found = match name.as_str() {
+            IMAGE => checksum::of_image(&snapshot.image),
+            name => checksum::of_file(&snapshot.folder.join(name)),
+        };
+        ensure!(
+            found.with_context(|| format!("cannot read its {name} file"))? == *expected,
+            "its {name} file has changed since it was written; restore the folder from a backup"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Filling a folder with a running guest's snapshot, on either host. All of it blocks.
+
+use std::fs::{File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use bellglass_core::run_dir::descriptor_path;
+use bellglass_core::sparse;
+use rustix::fs::{AtFlags, CWD, linkat};
+
+use super::IMAGE;
+
+pub trait Snapshotter {
+    /// The image that the guest has open, which may be gone from where it was found.
+    fn image(&self) -> &File;
+
+    /// Fills `folder`, keeping the guest paused no longer than it must.
+    fn snapshot_and_resume(&self, folder: &Path) -> Result<()>;
+
+    /// Fills `folder`. The guest stays paused, and may be so after a failure too.
+    fn snapshot_and_stay_paused(&self, folder: &Path) -> Result<()>;
+
+    /// Stops the guest's vCPUs. It is no error if they are stopped.
+    fn pause_vcpus(&self) -> Result<()>;
+
+    /// It is no error if the guest is running.
+    fn resume_vcpus(&self) -> Result<()>;
+
+    /// Fills `folder` and calls `finish`. The guest runs again only if either fails.
+    fn snapshot_and_finish(&self, folder: &Path, finish: &dyn Fn() -> Result<()>) -> Result<()> {
+        self.snapshot_and_stay_paused(folder).and_then(|()| finish()).map_err(|error| {
+            match self.resume_vcpus() {
+                Ok(()) => error,
+                Err(stuck) => error.context(format!("{stuck:#}")),
+            }
+        })
+    }
+
+    fn add_image(&self, folder: &Path) -> Result<()> {
+        let (image, path) = (self.image(), folder.join(IMAGE));
+        // Nothing ever writes to an image, so a link is as good as a copy.
+        linkat(CWD, descriptor_path(image), CWD, &path, AtFlags::SYMLINK_FOLLOW)
+            .or_else(|_| copy(image, image.metadata()?.len(), &path))
+    }
+}
+
+/// Makes one of a snapshot's files.
+pub fn copy(from: &File, len: u64, to: &Path) -> Result<()> {
+    let copy = || {
+        let file = File::create_new(to)?;
+        // The folder keeps others out. A jailed VMM is shown the file itself, as another user.
+        file.set_permissions(Permissions::from_mode(0o444))?;
+        sparse::copy(from, &file, len)
+    };
+    copy().with_context(|| format!("cannot write {}", to.display()))
+}

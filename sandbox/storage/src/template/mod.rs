@@ -1,0 +1,161 @@
+//! What sandboxes start from: a read-only image, and how to run commands in it.
+
+mod name;
+mod service;
+pub mod store;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bellglass_core::ProcessDefaults;
+use bellglass_policy::Size;
+use bellglass_setup::{Artifact, Cache, Installation};
+use serde::{Deserialize, Serialize};
+
+pub use self::name::Name;
+pub use self::service::{INTERPRETER_PORT, Service, ServiceVariables, parse_command};
+pub use self::store::{Summary, list, remove};
+
+/// What interpreters and compilers need to get anything done.
+const IMAGE_MEMORY_MIB: u32 = 512;
+
+/// Room for data, beside a kernel that has imported pandas and matplotlib.
+const INTERPRETER_MEMORY_MIB: u32 = 1024;
+
+/// The names of the image and of the snapshots' folder within a generation.
+pub const IMAGE: &str = "image.erofs";
+const SNAPSHOTS: &str = "snapshots";
+
+/// One generation of a template. While any clone of this exists, it is not collected.
+#[derive(Clone, Debug)]
+pub struct Template {
+    name: Name,
+    image: Image,
+    pub settings: Settings,
+}
+
+#[derive(Clone, Debug)]
+enum Image {
+    BuiltIn(Artifact),
+    Generation {
+        folder: PathBuf,
+        _lock: Option<Arc<File>>,
+    },
+    /// A file or a device that is not ours to keep.
+    Borrowed(PathBuf),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub process: ProcessDefaults,
+    /// These two, joined, are the command when none is given.
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    pub service: Option<Service>,
+    /// Whether `/run` is the image's own, and not an empty tmpfs.
+    pub own_run: bool,
+    pub cpus: u8,
+    pub memory_mib: u32,
+    pub disk_size: Option<Size>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let (process, entrypoint, cmd) = Default::default();
+        Self {
+            process,
+            entrypoint,
+            cmd,
+            service: None,
+            own_run: false,
+            cpus: 1,
+            memory_mib: IMAGE_MEMORY_MIB,
+            disk_size: None,
+        }
+    }
+}
+
+/// `minimal`.
+impl Default for Template {
+    fn default() -> Self {
+        let settings = Settings { memory_mib: 128, ..Settings::default() };
+        Self::built_in(Artifact::MinimalTemplate, settings)
+    }
+}
+
+impl Template {
+    fn built_ins() -> [Self; 3] {
+        let process = ProcessDefaults {
+            env: vec![("LANG".into(), "C.UTF-8".into())],
+            ..ProcessDefaults::default()
+        };
+        let base = Settings { process, own_run: true, ..Settings::default() };
+        let (user, workdir) = (Some("user".into()), Some("/home/user".into()));
+        let interpreter = Settings {
+            process: ProcessDefaults { user, workdir, ..base.process.clone() },
+            service: Some(Service::interpreter()),
+            memory_mib: INTERPRETER_MEMORY_MIB,
+            ..base.clone()
+        };
+        [
+            Self::default(),
+            Self::built_in(Artifact::BaseTemplate, base),
+            Self::built_in(Artifact::InterpreterTemplate, interpreter),
+        ]
+    }
+
+    fn built_in(artifact: Artifact, settings: Settings) -> Self {
+        Self { name: Name::of_built_in(artifact), image: Image::BuiltIn(artifact), settings }
+    }
+
+    pub fn borrowed(name: Name, image: PathBuf, settings: Settings) -> Self {
+        Self { name, image: Image::Borrowed(image), settings }
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    /// As `template ls` gives it.
+    pub fn generation(&self, cache: &Cache) -> Option<String> {
+        let folder = match &self.image {
+            Image::BuiltIn(artifact) => {
+                let entry = cache.entry(*artifact);
+                entry.read_link().unwrap_or(entry)
+            }
+            Image::Generation { folder, .. } => folder.clone(),
+            Image::Borrowed(_) => return None,
+        };
+        Some(folder.file_name()?.to_string_lossy().into_owned())
+    }
+
+    /// What `setup` builds for it, if it is built in.
+    pub fn artifact(&self) -> Option<Artifact> {
+        if let Image::BuiltIn(artifact) = self.image { Some(artifact) } else { None }
+    }
+
+    /// Builds it if it is built in and has never been, as long as that needs nothing installed.
+    pub fn prepare(&self, cache: &Cache) -> Result<()> {
+        bellglass_setup::build_missing(cache, self.artifact(), false).with_context(|| {
+            format!("the {0} template is not built (`bellglass setup --template {0}`)", self.name)
+        })
+    }
+
+    pub fn image(&self, cache: &Cache) -> Result<PathBuf> {
+        match &self.image {
+            Image::BuiltIn(artifact) => cache.require(*artifact),
+            Image::Generation { folder, .. } => Ok(folder.join(IMAGE)),
+            Image::Borrowed(path) => Ok(path.clone()),
+        }
+    }
+
+    /// Where its snapshots are kept. A generation's go when it does.
+    pub fn snapshots(&self, Installation { home, .. }: &Installation) -> PathBuf {
+        match &self.image {
+            Image::Generation { folder, .. } => folder.join(SNAPSHOTS),
+            _ => home.snapshots(),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! A template's name, which is safe as a file's name, in a message and on a command line.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Error, Result, ensure};
+use bellglass_setup::Artifact;
+use serde::{Deserialize, Serialize};
+
+const MAX_LEN: usize = 100;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Name(String);
+
+impl Name {
+    pub(super) fn of_built_in(artifact: Artifact) -> Self {
+        Self(artifact.name().to_owned())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for Name {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        ensure!(
+            text.len() <= MAX_LEN
+                && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && text
+                    .bytes()
+                    .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'_' | b'-')),
+            "a template's name is up to {MAX_LEN} lower-case letters, digits and `._-`, \
+             and starts with a letter or a digit"
+        );
+        Ok(Self(text))
+    }
+}
+
+impl FromStr for Name {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        text.to_owned().try_into()
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_never_a_path() {
+        assert!("python-3.12_a".parse::<Name>().is_ok());
+        for text in
+            ["", ".", "..", "../a", "/a", "a/b", "a\0", "a\n", "-a", "A", "é", &"a".repeat(101)]
+        {
+            assert!(text.parse::<Name>().is_err(), "{text:?}");
+            assert!(serde_json::from_value::<Name>(text.into()).is_err(), "{text:?}");
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! What a template has running before its snapshot is taken, and so in every clone.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Where E2B's SDKs look for the service that runs cells.
+pub const INTERPRETER_PORT: u16 = 49999;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Service {
+    /// It may run for ever, or leave a daemon behind and succeed.
+    pub start: Vec<String>,
+    /// Is run again and again until it succeeds.
+    pub ready: Vec<String>,
+    pub limit: Duration,
+    /// These may be secrets. The store keeps them encrypted, apart from the other settings.
+    #[serde(default, skip_serializing_if = "ServiceVariables::is_empty")]
+    pub variables: ServiceVariables,
+}
+
+/// The variables that a build gave to the service's two commands, and that no other command gets.
+/// They are kept because the service is started again whenever the template's snapshot is remade.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceVariables {
+    pub start: Vec<(String, String)>,
+    pub ready: Vec<(String, String)>,
+}
+
+impl ServiceVariables {
+    pub fn is_empty(&self) -> bool {
+        self.start.is_empty() && self.ready.is_empty()
+    }
+}
+
+/// A JSON array of strings is the program and its arguments. Anything else is for the shell.
+pub fn parse_command(text: &str) -> Vec<String> {
+    serde_json::from_str(text).unwrap_or_else(|_| ["/bin/sh", "-c", text].map(str::to_owned).into())
+}
+
+impl Service {
+    /// The one in `rootfs/code-interpreter`. It listens only once its kernel is warm.
+    pub(super) fn interpreter() -> Self {
+        let (port, module) = (INTERPRETER_PORT.to_string(), "bellglass_interpreter");
+        let connect = format!(": </dev/tcp/127.0.0.1/{port}");
+        Self {
+            start: ["/usr/bin/python3", "-Pm", module, &port].map(str::to_owned).into(),
+            ready: ["/bin/bash", "-c", &connect].map(str::to_owned).into(),
+            // Seconds on hardware, but minutes on a busy emulated host.
+            limit: Duration::from_secs(1200),
+            variables: ServiceVariables::default(),
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! Where built templates are kept.
+//!
+//! ```text
+//! templates/NAME     a link to the generation in use
+//! generations/ID/    image.erofs, template.json, and snapshots/
+//! ```
+//!
+//! A generation is built in a run folder and never changes. It arrives by one rename, and its link
+//! by another. Whoever is building it, or starting a sandbox from it, holds a lock on its folder.
+//! One with no link and no lock is collected: a running VMM has its files open, and is not disturbed.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::mem;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bellglass_core::run_dir::RunDir;
+use bellglass_core::{Home, sealing};
+use bellglass_setup::Installation;
+use serde::{Deserialize, Serialize};
+
+use super::name::Name;
+use super::{IMAGE, Image, SNAPSHOTS, Settings, Template};
+
+const MANIFEST: &str = "template.json";
+
+/// The version of a generation's layout.
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    format: u32,
+    source: String,
+    /// Seconds since the Unix epoch.
+    built: u64,
+    settings: Settings,
+    /// The service's variables, as encrypted JSON in base64. `settings` is stored without them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sealed_variables: Option<String>,
+}
+
+/// Tells a service's variables from other values that are encrypted with the home's key.
+const SEALING_CONTEXT: &str = "the variables of a template's service";
+
+impl Manifest {
+    fn new(home: &Home, source: String, mut settings: Settings) -> Result<Self> {
+        let mut sealed_variables = None;
+        if let Some(service) = settings.service.as_mut().filter(|it| !it.variables.is_empty()) {
+            let json = serde_json::to_vec(&mem::take(&mut service.variables))?;
+            sealed_variables = Some(STANDARD.encode(sealing::seal(home, SEALING_CONTEXT, &json)?));
+        }
+        let built = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Ok(Self { format: FORMAT, source, built, settings, sealed_variables })
+    }
+
+    /// The settings, with the service's variables decrypted.
+    fn into_settings(mut self, home: &Home) -> Result<Settings> {
+        if let (Some(service), Some(sealed)) = (&mut self.settings.service, self.sealed_variables) {
+            let json = sealing::unseal(home, SEALING_CONTEXT, &STANDARD.decode(sealed)?)?;
+            service.variables = serde_json::from_slice(&json)?;
+        }
+        Ok(self.settings)
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub name: Name,
+    /// `None` for a built-in template that has not been built.
+    pub generation: Option<String>,
+    pub source: String,
+    /// Seconds since the Unix epoch.
+    pub built: Option<u64>,
+    /// The bytes that its image takes on the disk.
+    pub size: Option<u64>,
+    /// `None` if it cannot be read, and `source` then says why.
+    pub settings: Option<Settings>,
+}
+
+impl Template {
+    /// The template of that name, as it is now.
+    pub fn open(home: &Home, name: &Name) -> Result<Self> {
+        Self::find(home, name)?.with_context(|| {
+            format!(
+                "there is no template named {name}: `bellglass template ls` lists them, \
+                 and an image needs its tag, as in {name}:latest"
+            )
+        })
+    }
+
+    pub fn find(home: &Home, name: &Name) -> Result<Option<Self>> {
+        match Self::built_ins().into_iter().find(|built_in| built_in.name == *name) {
+            None => open(home, name).with_context(|| format!("cannot open the template {name}")),
+            built_in => Ok(built_in),
+        }
+    }
+}
+
+fn open(home: &Home, name: &Name) -> Result<Option<Template>> {
+    let link = home.templates().join(name.as_str());
+    loop {
+        let Some(folder) = generation_of(home, &link)? else { return Ok(None) };
+        let opened = File::open(&folder).map_err(Into::into).and_then(|lock| {
+            lock.lock_shared()?;
+            let settings = read_manifest(&folder)?
+                .into_settings(home)
+                .context("its start command's variables cannot be decrypted; build it again")?;
+            let image = Image::Generation { folder: folder.clone(), _lock: Some(Arc::new(lock)) };
+            Ok(Some(Template { name: name.clone(), image, settings }))
+        });
+        // A rebuild may have replaced it and collected it meanwhile.
+        if opened.is_ok() || generation_of(home, &link)? == Some(folder) {
+            return opened;
+        }
+    }
+}
+
+/// A generation that is being built in `folder`, whose own lock protects it.
+pub fn draft(folder: &RunDir, name: &Name, settings: Settings) -> io::Result<Template> {
+    fs::create_dir_all(folder.path().join(SNAPSHOTS))?;
+    let image = Image::Generation { folder: folder.path().to_owned(), _lock: None };
+    Ok(Template { name: name.clone(), image, settings })
+}
+
+/// Makes a draft the generation in use. Of two at once, the later stays.
+pub fn publish(home: &Home, folder: RunDir, draft: Template, source: String) -> Result<()> {
+    let manifest = Manifest::new(home, source, draft.settings)?;
+    home.write(&folder.path().join(MANIFEST), &serde_json::to_vec_pretty(&manifest)?)?;
+    File::open(folder.path())?.sync_all()?;
+
+    let id = format!("{:016x}", u64::from_le_bytes(bellglass_audit::random()?));
+    [home.templates(), home.generations()]
+        .iter()
+        .try_for_each(|folder| home.make_folder(folder))?;
+    fs::rename(folder.path(), home.generations().join(&id))?;
+    File::open(home.generations())?.sync_all()?;
+    let staging = home.create_run_dir()?;
+    let link = staging.path().join("link");
+    symlink(Path::new("../generations").join(id), &link)?;
+    fs::rename(link, home.templates().join(draft.name.as_str()))?;
+    File::open(home.templates())?.sync_all()?;
+    drop(folder);
+    Ok(collect(home)?)
+}
+
+pub fn refuse_built_in(name: &Name) -> Result<()> {
+    let is_taken =
+        Template::built_ins().iter().any(|it| it.name == *name) || name.as_str() == "scratch";
+    ensure!(!is_taken, "{name} is built in, and cannot be replaced or removed");
+    Ok(())
+}
+
+/// Sandboxes that run from it carry on.
+pub fn remove(home: &Home, name: &Name) -> Result<()> {
+    refuse_built_in(name)?;
+    let link = home.templates().join(name.as_str());
+    if generation_of(home, &link)?.is_none() {
+        bail!("there is no template named {name}");
+    }
+    fs::remove_file(link)?;
+    Ok(collect(home)?)
+}
+
+pub fn list(Installation { home, cache, .. }: &Installation) -> Result<Vec<Summary>> {
+    collect(home)?;
+    let summary = |name, folder: Option<PathBuf>, source| {
+        let image = folder.as_ref().and_then(|folder| folder.join(IMAGE).metadata().ok());
+        Summary {
+            name,
+            generation: folder
+                .and_then(|folder| Some(folder.file_name()?.to_string_lossy().into())),
+            source,
+            built: image.as_ref().map(|image| image.mtime().cast_unsigned()),
+            size: image.map(|image| image.blocks() * 512),
+            settings: None,
+        }
+    };
+    let mut all = Vec::new();
+    for template in Template::built_ins() {
+        let folder =
+            template.artifact().and_then(|artifact| cache.entry(artifact).canonicalize().ok());
+        all.push(Summary {
+            settings: Some(template.settings),
+            ..summary(template.name, folder, "built in".into())
+        });
+    }
+    for (name, folder) in links(home)? {
+        all.push(match read_manifest(&folder) {
+            Ok(Manifest { source, built, settings, .. }) => Summary {
+                built: Some(built),
+                settings: Some(settings),
+                ..summary(name, Some(folder), source)
+            },
+            Err(error) => summary(name, Some(folder), format!("{error:#}")),
+        });
+    }
+    Ok(all)
+}
+
+/// Removes the generations that nothing uses.
+pub fn collect(home: &Home) -> io::Result<()> {
+    for folder in entries(&home.generations())? {
+        // Its builder links to it before unlocking it, so the links must be read after the lock.
+        if let Ok(lock) = File::open(&folder)
+            && lock.try_lock().is_ok()
+            && folder.join(MANIFEST).exists()
+            && !links(home)?.iter().any(|(_, in_use)| *in_use == folder)
+        {
+            // If we are killed, a sweep finishes the job.
+            fs::rename(&folder, home.create_run_dir()?.path().join("outdated"))?;
+        }
+    }
+    Ok(())
+}
+
+fn links(home: &Home) -> io::Result<Vec<(Name, PathBuf)>> {
+    let mut links = Vec::new();
+    for link in entries(&home.templates())? {
+        let name = link.file_name().and_then(|name| name.to_str()?.parse().ok());
+        links.extend(name.zip(generation_of(home, &link)?));
+    }
+    links.sort();
+    Ok(links)
+}
+
+fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
+    }
+}
+
+fn generation_of(home: &Home, link: &Path) -> io::Result<Option<PathBuf>> {
+    match fs::read_link(link) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {
+            Ok(None)
+        }
+        target => Ok(target?.file_name().map(|id| home.generations().join(id))),
+    }
+}
+
+fn read_manifest(folder: &Path) -> Result<Manifest> {
+    const DAMAGED: &str = "it is damaged; build it again";
+    let json: serde_json::Value =
+        serde_json::from_slice(&fs::read(folder.join(MANIFEST)).context(DAMAGED)?)
+            .context(DAMAGED)?;
+    let format = json["format"].as_u64().context(DAMAGED)?;
+    ensure!(
+        format == u64::from(FORMAT),
+        "it has format {format}, but this build reads format {FORMAT}"
+    );
+    serde_json::from_value(json).context(DAMAGED)
+}
