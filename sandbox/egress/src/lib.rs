@@ -7,68 +7,48 @@
 //!                             → http      requests, secrets and model calls
 //! ```
 
+mod budget;
 mod connection;
 mod dial;
+mod dispatch;
 mod dns;
-mod gate;
 mod http;
 #[cfg(feature = "fuzzing")]
 pub mod internals;
+mod link;
 mod meter;
-mod model;
-mod permit;
-mod redact;
+mod proxy;
 mod relay;
-pub mod secrets;
+mod resolver;
 mod sniff;
 mod stack;
+mod state;
+mod stop;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+#[cfg(test)]
+mod tests;
 mod tls;
+mod util;
 
-use std::net::Ipv4Addr;
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use bellglass_audit::{Event, Log};
-use bellglass_policy::{Name, Policy};
+use bellglass_audit::Event;
+use bellglass_policy::Policy;
+use bellglass_secrets::Vault;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::broadcast;
 
 pub use self::dial::is_own;
-pub use self::dns::addresses_of;
+pub use self::dns::names::{Bindings, rebind};
 pub use self::dns::upstream::resolve;
-use self::gate::Gate;
-pub use self::redact::{Redacting, Redactor};
-pub use self::secrets::{Granted, Step, Value, Vault};
-
-// From the block for benchmarks, which no real host has. Each sandbox has the link to itself.
-pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
-pub const GUEST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
-
-/// With packets this large, the link needs no segmentation offload.
-pub const MTU: u16 = 65_520;
-
-/// The addresses that a guest has been given for names, oldest first.
-pub type Bindings = Vec<(Ipv4Addr, Name)>;
-
-/// What `bindings` became, in a guest that was then given addresses for these names in turn.
-pub fn rebind(bindings: Bindings, names: &[Name]) -> Bindings {
-    let mut table = dns::Names::restore(bindings);
-    names.iter().for_each(|name| _ = table.bind(name, Vec::new()));
-    table.bindings()
-}
-
-pub struct Options {
-    pub policy: Arc<Policy>,
-    pub log: Log,
-    /// Where the key of the authority that guests trust is kept. It is made when first needed.
-    pub authority_key: PathBuf,
-    /// For both directions of all connections together.
-    pub bytes_per_second: Option<u64>,
-    /// What a guest that was copied from another still remembers.
-    pub bindings: Bindings,
-}
+pub use self::link::{GATEWAY, GUEST, MTU};
+pub use self::resolver::addresses_of;
+use self::state::Gate;
+pub use self::state::Options;
+use self::util::lock;
 
 #[derive(Clone)]
 pub struct Egress(Arc<Gate>);
@@ -82,7 +62,7 @@ impl Egress {
     /// Serves the guest at the far end of `nic` until that closes or `stop` is ready. When this
     /// returns, every connection has ended and is on record.
     pub async fn serve(&self, nic: impl AsyncRead + AsyncWrite, stop: impl Future<Output = ()>) {
-        stack::serve(&self.0, nic, stop).await;
+        dispatch::serve(&self.0, nic, stop).await;
     }
 
     /// The certificate that the guest must trust, in PEM, if any policy has had TLS inspected.
@@ -151,21 +131,3 @@ impl Egress {
         self.0.rate.as_ref().is_some_and(|rate| rate.has_slowed_it())
     }
 }
-
-/// Nothing here is left half-changed by a panic.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn random<const LEN: usize>() -> [u8; LEN] {
-    bellglass_audit::random().expect("Linux has had getrandom since 3.17")
-}
-
-fn micros(duration: std::time::Duration) -> u64 {
-    duration.as_micros().try_into().unwrap_or(u64::MAX)
-}
-
-#[cfg(any(test, feature = "fuzzing"))]
-mod testing;
-#[cfg(test)]
-mod tests;

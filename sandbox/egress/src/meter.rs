@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use crate::lock;
+use crate::util::lock;
 
 /// A sandbox may get this far ahead of its rate.
 const BURST: Duration = Duration::from_millis(100);

@@ -4,7 +4,7 @@ use std::io::Cursor;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::gate::Stop;
+use crate::stop::Stop;
 
 const CHUNK: usize = 64 << 10;
 

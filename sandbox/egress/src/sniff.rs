@@ -1,7 +1,5 @@
 //! Tells from a client's first bytes what it speaks, and for TLS which server it asks for.
 
-use crate::http::Version;
-
 /// A hello or a request line must be whole within this.
 pub const LONGEST_OPENING: usize = 32 << 10;
 
@@ -13,6 +11,12 @@ const SERVER_HELLO: u8 = 2;
 const SERVER_NAME: [u8; 2] = [0, 0];
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    One,
+    Two,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Opening {

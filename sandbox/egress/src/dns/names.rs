@@ -8,7 +8,15 @@ use std::time::Duration;
 use bellglass_policy::Name;
 use tokio::time::Instant;
 
-use crate::Bindings;
+/// The addresses that a guest has been given for names, oldest first.
+pub type Bindings = Vec<(Ipv4Addr, Name)>;
+
+/// What `bindings` became, in a guest that was then given addresses for these names in turn.
+pub fn rebind(bindings: Bindings, names: &[Name]) -> Bindings {
+    let mut table = Names::restore(bindings);
+    names.iter().for_each(|name| _ = table.bind(name, Vec::new()));
+    table.bindings()
+}
 
 /// Past this, the one that was looked up longest ago is forgotten.
 const MAX_NAMES: usize = 4096;

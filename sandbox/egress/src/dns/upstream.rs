@@ -13,6 +13,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::message::{self, A, AAAA, Answer};
+use crate::util::random;
 
 /// Each server is given each of these in turn.
 const WAITS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(5)];
@@ -50,7 +51,7 @@ async fn ask(servers: &[SocketAddr], name: &Name, kind: u16) -> io::Result<Vec<I
     let mut failure = "none is configured".to_owned();
     let tries = WAITS.map(|wait| Vec::from_iter(servers.iter().map(|server| (wait, *server))));
     for (wait, server) in tries.concat() {
-        let query = message::query(crate::random(), name, kind);
+        let query = message::query(random(), name, kind);
         let exchange = async {
             match over_udp(server, &query).await? {
                 Answer::Truncated => over_tcp(server, &query).await,

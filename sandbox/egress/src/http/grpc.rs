@@ -3,9 +3,9 @@
 //! The end of a message must not wait for the next, which the server may send only once the guest
 //! has answered.
 
-use super::scrub::scrubbed;
-use crate::Redacting;
-use crate::gate::Stop;
+use bellglass_secrets::Redacting;
+
+use crate::stop::Stop;
 
 /// A byte of flags, and the message's length.
 const PREFIX: usize = 5;
@@ -50,9 +50,9 @@ impl Scrubber {
             if is_whole {
                 self.prefix.clear();
             }
-            out.extend(scrubbed(&mut self.scrub, part, is_whole));
+            out.extend(self.scrub.scrub_chunk(part, is_whole));
         }
-        out.extend(scrubbed(&mut self.scrub, &[], is_last));
+        out.extend(self.scrub.scrub_chunk(&[], is_last));
         Ok(out)
     }
 
@@ -76,7 +76,7 @@ mod tests {
 
     use super::*;
     use crate::testing::grpc_message;
-    use crate::{Redactor, Value};
+    use bellglass_secrets::{Redactor, Value};
 
     proptest! {
         #![proptest_config(crate::testing::seeded())]
@@ -86,7 +86,7 @@ mod tests {
             texts in prop::collection::vec("(secret|sec|x){0,4}", 1..4), size in 1..30usize,
         ) {
             let redactor = Redactor::new(&[]).unwrap();
-            redactor.learn(&Value::new("secret"));
+            redactor.learn(&Value::named("TEST", "secret"));
             let mut scrubber = Scrubber::new(redactor.scrubbing());
             for text in texts {
                 let sent = grpc_message(&text);

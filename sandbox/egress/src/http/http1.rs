@@ -15,11 +15,15 @@ use hyper::upgrade::{self, OnUpgrade};
 use hyper::{Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 
+use super::errors::{failure, is_hang_up};
+use super::refusal::Answer;
+use super::reply::Reply;
+use super::session::Session;
+use super::upload::Upload;
 use super::websocket::Scrubber;
-use super::{Answer, Reply, Session, Upload, failure, is_hang_up};
-use crate::gate::Stop;
-use crate::lock;
 use crate::relay::{Pipe, relay};
+use crate::stop::Stop;
+use crate::util::lock;
 
 /// For a head, and for what waits to be written.
 const BUFFER: usize = 128 << 10;

@@ -17,16 +17,21 @@ use hyper::client::conn::http2::{self as client, SendRequest};
 use hyper::server::conn::http2 as server;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use tokio::sync::{Notify, Semaphore, mpsc};
+use tokio::sync::{Notify, mpsc};
 
+use super::errors::{cause, failure, is_hang_up};
+use super::grpc;
+use super::refusal::Answer;
+use super::reply::Reply;
 use super::scrub::media_type;
-use super::{Answer, Reply, Session, Upload, cause, failure, grpc, is_hang_up};
-use crate::gate::Stop;
+use super::session::Session;
+use super::upload::Upload;
+use crate::budget::STREAMS_PER_SANDBOX;
 use crate::relay::Pipe;
+use crate::stop::Stop;
 
 /// The guest is told this, and so waits with further streams or opens another connection.
 const STREAMS_PER_CONNECTION: u32 = 100;
-const STREAMS_PER_SANDBOX: usize = 512;
 
 const LONGEST_HEAD: u32 = 64 << 10;
 
@@ -38,21 +43,6 @@ const SEND_BUFFER: usize = 32 << 10;
 /// connection one would let a sandbox fill the host's memory.
 const NARROW_WINDOW: u32 = 256 << 10;
 const WIDE_WINDOW: u32 = 2 << 20;
-const WIDE_CONNECTIONS: usize = 8;
-
-/// What all of a sandbox's HTTP/2 connections share.
-pub struct Budget {
-    streams: Arc<Semaphore>,
-    wide_windows: Semaphore,
-}
-
-impl Default for Budget {
-    fn default() -> Self {
-        let streams = Arc::new(Semaphore::new(STREAMS_PER_SANDBOX));
-        Self { streams, wide_windows: Semaphore::new(WIDE_CONNECTIONS) }
-    }
-}
-
 struct Proxy {
     session: Session,
     server: Result<SendRequest<Upload>, Stop>,

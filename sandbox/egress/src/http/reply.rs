@@ -5,20 +5,20 @@ use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use bellglass_model_calls::Call;
+use bellglass_secrets::Redacting;
 use bytes::Bytes;
 use flate2::write::MultiGzDecoder;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::ext::ReasonPhrase;
-use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderMap};
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue};
 use hyper::{Response, Version};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::request::is_just_chunked;
 use super::scrub::{Scrub, scrub_headers};
-use super::{Polled, Session, StopSignal};
-use crate::Redacting;
-use crate::gate::Stop;
-use crate::model::Call;
+use super::session::{Polled, Session, StopSignal};
+use crate::stop::Stop;
 
 /// Gzip is unpacked this much at a time, so that a piece is small however well it was packed.
 const GZIP_PIECE: usize = 512;
@@ -67,7 +67,10 @@ impl Reply {
             head.headers.remove(CONTENT_ENCODING);
             head.headers.remove(CONTENT_LENGTH);
         }
-        call.iter_mut().for_each(|call| call.replied(&head));
+        if let Some(call) = &mut call {
+            let content_type = head.headers.get(CONTENT_TYPE).map(HeaderValue::as_bytes);
+            call.replied(head.status.as_u16(), content_type);
+        }
         if let Some(scrub) = &mut scrub_head {
             if is_read && !((is_plain || is_gzip) && is_just_chunked(&head.headers)) {
                 let why = "the reply has an encoding that was not asked for, and cannot be checked for secrets";

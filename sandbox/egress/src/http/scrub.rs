@@ -6,6 +6,7 @@
 use std::mem;
 
 use bellglass_policy::Target;
+use bellglass_secrets::Redacting;
 use hyper::StatusCode;
 use hyper::header::{
     CONTENT_DISPOSITION, CONTENT_RANGE, CONTENT_TYPE, ETAG, HeaderMap, HeaderValue,
@@ -13,8 +14,7 @@ use hyper::header::{
 use hyper::http::response::Parts;
 
 use super::grpc;
-use crate::Redacting;
-use crate::gate::Stop;
+use crate::stop::Stop;
 
 /// The most gzip that may wait behind what could be the start of a value.
 const MAX_WITHHELD: usize = 1 << 20;
@@ -54,7 +54,7 @@ impl Scrub {
     /// Takes a piece as the server `sent` it and unpacked, and returns what the guest may have.
     pub fn push(&mut self, sent: &[u8], plain: &[u8], is_last: bool) -> Result<Vec<u8>, Stop> {
         match self {
-            Self::Text(scrub) => Ok(scrubbed(scrub, plain, is_last)),
+            Self::Text(scrub) => Ok(scrub.scrub_chunk(plain, is_last)),
             Self::Messages(scrubber) => scrubber.push(plain, is_last),
             Self::File(verbatim) => verbatim.push(sent, plain, is_last),
         }
@@ -64,7 +64,7 @@ impl Scrub {
 impl Verbatim {
     fn push(&mut self, sent: &[u8], plain: &[u8], is_last: bool) -> Result<Vec<u8>, Stop> {
         let Self { scrub, from, unchecked, withheld } = self;
-        let checked = scrubbed(scrub, plain, is_last);
+        let checked = scrub.scrub_chunk(plain, is_last);
         unchecked.extend(plain);
         if !unchecked.starts_with(&checked) {
             return Err(Stop::denied(format!(
@@ -87,17 +87,9 @@ impl Verbatim {
     }
 }
 
-pub fn scrubbed(scrub: &mut Redacting, bytes: &[u8], is_last: bool) -> Vec<u8> {
-    let mut scrubbed = scrub.push(bytes);
-    if is_last {
-        scrubbed.extend(scrub.finish());
-    }
-    scrubbed
-}
-
 pub fn scrub_headers(headers: &mut HeaderMap, scrub: &mut Redacting) {
     for value in headers.values_mut() {
-        let scrubbed = scrubbed(scrub, value.as_bytes(), true);
+        let scrubbed = scrub.scrub_chunk(value.as_bytes(), true);
         *value = HeaderValue::from_bytes(&scrubbed).expect("stars are fit for a header");
     }
 }

@@ -2,11 +2,11 @@
 
 use bellglass_audit::Event;
 use bellglass_policy::{Denial, Header, Transform};
+use bellglass_secrets::Lent;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use zeroize::Zeroizing;
 
 use crate::connection::Connection;
-use crate::secrets::Lent;
 
 /// Takes the transform's headers out of the guest's, and returns what goes in their place.
 pub async fn replace(

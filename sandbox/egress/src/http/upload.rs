@@ -4,13 +4,15 @@ use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use bellglass_model_calls::{Call, Prompt};
 use bytes::Bytes;
+use hyper::Request;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::HOST;
 
-use super::{Polled, Session, StopSignal};
-use crate::gate::Stop;
-use crate::model::{Call, Prompt};
+use super::session::{Admitted, Polled, Session, StopSignal};
+use crate::connection::Connection;
+use crate::stop::Stop;
 
 type Check = Box<dyn FnMut(&[u8]) -> Result<(), Stop> + Send>;
 
@@ -23,8 +25,23 @@ pub struct Upload {
     passes_trailers: bool,
 }
 
+impl Session {
+    /// Records the use of a request's secrets, and returns the request that the server gets.
+    pub async fn release(&self, admitted: Admitted) -> io::Result<(Request<Upload>, Option<Call>)> {
+        let Connection { gate, id, target, passage, .. } = &self.connection;
+        let Admitted { request, path, uses } = admitted;
+        gate.log.write_all(uses).map_err(io::Error::other)?;
+        gate.log.wait_for_disk().await.map_err(io::Error::other)?;
+        let call = passage.model_api.then(|| {
+            let host = target.host.to_string();
+            Call::begin(gate.log.clone(), &gate.model_budget, *id, host, path)
+        });
+        Ok((request.map(|body| Upload::new(body, self, call.as_ref())), call))
+    }
+}
+
 impl Upload {
-    pub(super) fn new(inner: Incoming, session: &Session, call: Option<&Call>) -> Self {
+    fn new(inner: Incoming, session: &Session, call: Option<&Call>) -> Self {
         Self {
             inner,
             check: Box::new(session.connection.watch_for_placeholders(session.is_tls)),

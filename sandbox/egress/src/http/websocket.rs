@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use crate::Redacting;
+use bellglass_secrets::Redacting;
 
 /// Past this many frames behind one held byte, that is let out.
 const MAX_WAITING: usize = 4096;
@@ -85,7 +85,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{Redactor, Value};
+    use bellglass_secrets::{Redactor, Value};
 
     /// One message, with a ping after each fragment.
     fn message(text: &str, fragment: usize, form: usize) -> Vec<u8> {
@@ -108,7 +108,7 @@ mod tests {
             text in "(secret|sec|x){0,6}", fragment in 1..20usize, form in 0..3usize, size in 1..30usize,
         ) {
             let redactor = Redactor::new(&[]).unwrap();
-            redactor.learn(&Value::new("secret"));
+            redactor.learn(&Value::named("TEST", "secret"));
             let mut scrubber = Scrubber::new(redactor.scrubbing());
             let sent = message(&text, fragment, form).repeat(2);
             let got = Vec::from_iter(sent.chunks(size).flat_map(|part| scrubber.push(part)));

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4};
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{Icmpv4Packet, IpProtocol, Ipv4Packet, Ipv4Repr, TcpPacket, UdpPacket};
 
-use crate::{GATEWAY, GUEST};
+use crate::link::{GATEWAY, GUEST};
 
 pub const ETHERNET_HEADER: usize = 14;
 const IP_HEADER: usize = 20;

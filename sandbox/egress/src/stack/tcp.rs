@@ -17,7 +17,8 @@ use tokio::sync::{Notify, oneshot};
 use super::expiry::{Activity, Expiry};
 use super::packet::Flow;
 use super::wire::{Outbox, Wire};
-use crate::{GATEWAY, lock, random};
+use crate::link::GATEWAY;
+use crate::util::{lock, random};
 
 /// Those that are being dialled, or are closing, count too. A half-closed one makes room for a new
 /// one, since a guest that has closed its socket looks the same as one that waits for an answer.

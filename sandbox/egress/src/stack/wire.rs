@@ -4,7 +4,7 @@ use smoltcp::phy::{Checksum, Device, DeviceCapabilities, Medium, RxToken, TxToke
 use smoltcp::time::Instant;
 
 use super::packet::{ETHERNET_HEADER, header_to_guest};
-use crate::MTU;
+use crate::link::MTU;
 
 /// Past this, nothing more is sent unasked.
 const FULL: usize = 256 << 10;

@@ -17,9 +17,10 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream
 use tokio::sync::{Notify, mpsc};
 use tokio::time::timeout;
 
-use super::soon;
+use super::wait::soon;
 use crate::dns::message::{self, A, Answer};
-use crate::{GATEWAY, GUEST, MTU, lock};
+use crate::link::{GATEWAY, GUEST, MTU};
+use crate::util::lock;
 
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
 

@@ -7,7 +7,7 @@ use h2::{RecvStream, SendStream};
 use hyper::{Request, Response};
 use tokio::sync::mpsc;
 
-use super::soon;
+use super::wait::soon;
 use crate::relay::Duplex;
 
 pub struct Http2Client(SendRequest<Bytes>);

@@ -4,7 +4,7 @@ use std::io;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
-use super::soon;
+use super::wait::soon;
 use crate::relay::Duplex;
 
 /// A request or a reply.

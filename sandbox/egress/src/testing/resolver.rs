@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, UdpSocket};
 
 use crate::dns::message::{A, AAAA, Code, Query};
 use crate::dns::upstream::{read_message, write_message};
-use crate::lock;
+use crate::util::lock;
 
 #[derive(Clone)]
 pub struct Resolver {

@@ -10,9 +10,10 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::mpsc;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Message, Peer, soon};
-use crate::lock;
+use super::message::{Message, Peer};
+use super::wait::soon;
 use crate::tls::{Authority, server_config};
+use crate::util::lock;
 
 /// Signs the servers' certificates. Every policy has it among its `ca_files`.
 pub static AUTHORITY: LazyLock<Arc<Authority>> =

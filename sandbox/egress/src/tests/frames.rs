@@ -10,8 +10,8 @@ use serde_json::json;
 use smoltcp::wire::{IpProtocol, Ipv4Packet, TcpPacket};
 use tokio::io::AsyncWriteExt;
 
-use crate::GATEWAY;
 use crate::dns::message::{self, A};
+use crate::link::GATEWAY;
 use crate::stack::packet::{Packet, sort};
 use crate::stack::tcp::{Arrival, Tcp};
 use crate::testing::*;

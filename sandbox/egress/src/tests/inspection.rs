@@ -8,12 +8,12 @@ use tokio::io::AsyncWriteExt;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::testing::*;
+use crate::tls::passthrough::RETRY_REQUEST;
 use crate::tls::server_config;
-use crate::tls::unread::RETRY_REQUEST;
 
 const ADVICE: &str = r#"`allow` list: { hosts = "a.test:443", inspect = false }"#;
 
-async fn unread(server: &Server) -> Rig {
+async fn passthrough(server: &Server) -> Rig {
     let rules = "allow = ['*.test', { hosts = 'a.test:443', inspect = false }]";
     Rig::new(&format!("{rules}\npins.'a.test' = '{}'", server.address)).await
 }
@@ -132,7 +132,7 @@ async fn a_client_that_rejects_the_certificate_is_told_what_to_add() {
     assert!(soon(denials.recv()).await.unwrap().ends_with(ADVICE));
     rig.failure("it left without sending anything").await;
 
-    let rig = unread(&server).await;
+    let rig = passthrough(&server).await;
     let socket = rig.connect("a.test", 443).await.unwrap();
     let mut client = handshake(socket, "a.test", AUTHORITY.certificate()).await.unwrap();
     assert_eq!(client.get("a.test", "/", "").await.status(), 200);
@@ -171,7 +171,7 @@ async fn a_client_certificate_is_refused_only_if_it_is_asked_for_and_shown() {
 async fn ech_is_refused_where_tls_passes_unread_and_ignored_where_it_does_not() {
     let hello = with_extension(client_hello("a.test"), 0xfe0d);
     let server = Server::manual().await;
-    let rig = unread(&server).await;
+    let rig = passthrough(&server).await;
     let mut client = Peer::new(rig.connect("a.test", 443).await.unwrap());
     client.send(&hello).await;
     assert_eq!(client.rest().await.0, ACCESS_DENIED);
@@ -187,7 +187,7 @@ async fn ech_is_refused_where_tls_passes_unread_and_ignored_where_it_does_not() 
 #[tokio::test]
 async fn a_second_hello_is_checked_as_the_first_was() {
     let server = Server::manual().await;
-    let (rig, first) = (unread(&server).await, client_hello("a.test"));
+    let (rig, first) = (passthrough(&server).await, client_hello("a.test"));
     let retry = [&b"\x16\x03\x03\0\x26\x02\0\0\x22\x03\x03"[..], RETRY_REQUEST].concat();
     let change_cipher: &[u8] = b"\x14\x03\x03\0\x01\x01";
     for (second, passes) in [

@@ -4,9 +4,9 @@ use std::net::SocketAddrV4;
 
 use serde_json::json;
 
-use crate::GATEWAY;
 use crate::dns::message::{A, AAAA, PTR};
 use crate::dns::upstream::{read_message, write_message};
+use crate::link::GATEWAY;
 use crate::testing::*;
 
 const POLICY: &str = "allow = ['a.test', '*.b.test']

@@ -15,8 +15,8 @@ use rcgen::{
 use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::{CertifiedKey, SigningKey};
 
-use super::{bare, provider};
-use crate::{lock, random};
+use super::provider::provider;
+use crate::util::{lock, random};
 
 /// The guest's agent links to the certificate by a hash of this name, so the two change together.
 const COMMON_NAME: &str = "bellglass egress proxy";
@@ -85,6 +85,14 @@ impl Authority {
         params.is_ca = IsCa::ExplicitNoCa;
         let chain = vec![params.signed_by(&self.leaf_key, &self.issuer)?.der().clone()];
         Ok(Arc::new(CertifiedKey::new(chain, self.leaf_signer.clone())))
+    }
+}
+
+/// The host as a certificate names it: an IPv6 address has no brackets.
+pub fn bare(host: &Host) -> String {
+    match host {
+        Host::Name(name) => name.to_string(),
+        Host::Address(address) => address.to_string(),
     }
 }
 

@@ -13,7 +13,7 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
-use super::provider;
+use super::provider::provider;
 
 /// What a handshake with the guest fails with if the guest shows a certificate.
 pub const SHOWN: Error =

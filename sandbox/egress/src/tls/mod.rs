@@ -2,20 +2,20 @@
 
 mod authority;
 mod client_auth;
-mod ending;
+mod close_notify;
+pub mod passthrough;
+mod provider;
 mod roots;
-pub mod unread;
 
 use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use anyhow::Result;
 use bellglass_policy::Host;
 use rustls::client::Resumption;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
 use rustls::server::{Acceptor, NoServerSessionStorage};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -26,10 +26,13 @@ use tokio::task::spawn_blocking;
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector, client};
 
 pub use self::authority::Authority;
+use self::authority::bare;
 use self::client_auth::{NoteRequest, RefuseAny};
-use self::ending::Side;
+use self::close_notify::Side;
+use self::provider::provider;
+use crate::dial;
 use crate::relay::Pipe;
-use crate::{dial, lock};
+use crate::util::lock;
 
 /// The names of HTTP's versions in ALPN, oldest first.
 pub const HTTP_PROTOCOLS: [&[u8]; 3] = [b"http/1.0", b"http/1.1", b"h2"];
@@ -197,19 +200,4 @@ pub fn client_config(roots: impl Into<Arc<RootCertStore>>) -> ClientConfig {
     // In a resumed session, a server would not ask for a client certificate again.
     config.resumption = Resumption::disabled();
     config
-}
-
-fn provider() -> Arc<CryptoProvider> {
-    #[allow(deprecated, reason = "the other provider is a large C library, slow to build")]
-    static RING: LazyLock<Arc<CryptoProvider>> =
-        LazyLock::new(|| Arc::new(rustls::crypto::ring::default_provider()));
-    RING.clone()
-}
-
-/// The host as a certificate names it: an IPv6 address has no brackets.
-fn bare(host: &Host) -> String {
-    match host {
-        Host::Name(name) => name.to_string(),
-        Host::Address(address) => address.to_string(),
-    }
 }

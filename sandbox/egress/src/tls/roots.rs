@@ -12,7 +12,7 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-use crate::lock;
+use crate::util::lock;
 
 /// For all of a policy's `ca_files` together.
 const MAX_CA_BYTES: u64 = 1 << 20;

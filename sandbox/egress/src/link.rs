@@ -1,0 +1,12 @@
+//! The addresses and the packet size of the link between a guest and its egress.
+//!
+//! The addresses are from the block for benchmarks, which no real host has. Each sandbox has the
+//! link to itself, so all use the same two.
+
+use std::net::Ipv4Addr;
+
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+pub const GUEST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
+
+/// With packets this large, the link needs no segmentation offload.
+pub const MTU: u16 = 65_520;

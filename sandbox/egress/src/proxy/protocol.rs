@@ -1,0 +1,227 @@
+//! Carries an allowed connection in the way that its protocol needs.
+
+use std::io;
+use std::time::Duration;
+
+use bellglass_policy::Host;
+use tokio::io::AsyncWriteExt;
+use tokio::time::Instant;
+
+use super::opening;
+use super::permit::Permit;
+use crate::connection::Connection;
+use crate::http;
+use crate::meter::Metered;
+use crate::relay::{Pipe, relay, rewound};
+use crate::sniff::{FirstLine, Opening, Version, is_server_hello};
+use crate::stack::tcp::Stream;
+use crate::stop::Stop;
+use crate::tls::{HTTP_PROTOCOLS, Intercepted, Obstacle, passthrough};
+
+/// TLS's "access denied".
+const ALERT: &[u8] = b"\x15\x03\x03\x00\x02\x02\x31";
+
+/// Some clients check a certificate only after the handshake. One that leaves within this time,
+/// and has sent nothing, is taken to have rejected it.
+const VERDICT_TIME: Duration = Duration::from_secs(5);
+
+impl Connection {
+    /// None of the guest's bytes goes further before we know what they are.
+    pub(super) async fn carry(
+        self,
+        mut guest: Stream,
+        mut server: Metered,
+        permit: &Permit,
+    ) -> Result<(), Stop> {
+        let web_only = self.passage.web_only;
+        let start = opening::read(&mut guest, &mut server, web_only).await?;
+        // HTTP and TLS tell by themselves that they were cut short.
+        server.needs_shutdown = !web_only && matches!(start.opening, None | Some(Opening::Other));
+        let mut guest = rewound(start.from_guest, guest);
+        let server = rewound(start.from_server, server);
+        let target = &self.target;
+        match start.opening {
+            None if web_only => Ok(guest.shutdown().await?),
+            Some(Opening::Other) if web_only => {
+                Err(Stop::denied(format!("{target} takes only HTTP or TLS")))
+            }
+            None | Some(Opening::Other) => {
+                self.carry_other(false, guest, server, start.server_has_spoken).await
+            }
+            Some(Opening::Http(Version::Two)) if self.plain_proxy.is_some() => {
+                Err(Stop::denied(format!(
+                    "{target} is reached through a proxy, which takes only HTTP/1 on that port"
+                )))
+            }
+            Some(Opening::Http(version)) => {
+                http::serve(self, version, false, guest, Ok(server)).await
+            }
+            Some(hello @ (Opening::Tls { .. } | Opening::BrokenTls)) => {
+                match self.check_hello(hello) {
+                    Ok(host) => {
+                        permit.alias.get_or_init(|| host.clone());
+                        if self.passage.inspect {
+                            self.inspect(&host, guest, server).await
+                        } else {
+                            self.carry_unread(&host, guest, server).await
+                        }
+                    }
+                    Err(stop) => Err(refuse_hello(guest, stop).await),
+                }
+            }
+        }
+    }
+
+    /// Returns the host that a TLS hello asks for, if the connection may go there.
+    fn check_hello(&self, hello: Opening) -> Result<Host, Stop> {
+        let target = &self.target;
+        let deny = |why: String| Err(Stop::denied(why));
+        let Opening::Tls { server_name, has_ech } = hello else {
+            return deny(format!("the TLS hello to {target} cannot be read"));
+        };
+        if self.plain_proxy.is_some() {
+            return deny(format!(
+                "{target} is reached through a proxy, which takes only plain HTTP on that port"
+            ));
+        }
+        // An inspected connection's hello never reaches the server, so ECH has no effect there.
+        if has_ech && !self.passage.inspect {
+            return deny(format!(
+                "the TLS hello to {target} has an encrypted part (ECH), which could name another \
+                 host. Turn ECH off in the client, or have the operator remove `inspect = false`"
+            ));
+        }
+        match (server_name.map(|name| name.parse()), &target.host) {
+            (Some(Ok(claimed)), _) if self.agrees_with(&claimed) => Ok(claimed),
+            (None, Host::Address(_)) => Ok(target.host.clone()),
+            (Some(Ok(claimed)), _) => deny(format!(
+                "the connection is to {target}, but its TLS hello asks for {claimed}. \
+                 Connect to the name that you mean"
+            )),
+            _ => deny(format!("the TLS hello must name {} as its server (SNI)", target.host)),
+        }
+    }
+
+    async fn carry_unread(
+        &self,
+        host: &Host,
+        mut guest: Pipe,
+        mut server: Pipe,
+    ) -> Result<(), Stop> {
+        let check = |hello| match self.check_hello(hello)? {
+            claimed if claimed == *host => Ok(()),
+            claimed => Err(Stop::denied(format!(
+                "the first TLS hello asks for {host}, but the second for {claimed}"
+            ))),
+        };
+        match passthrough::pass_hellos(&mut guest, &mut server, check).await {
+            Ok(()) => relay(guest, server, |_| Ok(()), |_| Ok(())).await,
+            Err(stop @ Stop::Denied(_)) => Err(refuse_hello(guest, stop).await),
+            Err(stop) => Err(stop),
+        }
+    }
+
+    async fn inspect(self, host: &Host, guest: Pipe, server: Pipe) -> Result<(), Stop> {
+        let gate = self.gate.clone();
+        let inspector = gate.inspector.get().expect("a policy that inspects comes with one");
+        let intercepted = inspector.intercept(host, guest, server, self.passage.web_only).await;
+        let Intercepted { mut guest, server, protocol } =
+            intercepted.map_err(|obstacle| self.explain(host, obstacle))?;
+        let mut server = match server {
+            Ok(server) => server,
+            Err(error) => {
+                let stop = self.explain(host, Obstacle::Server(error));
+                let is_http2 = protocol.as_deref() == Some(b"h2");
+                let version = if is_http2 { Version::Two } else { Version::One };
+                // However the guest takes the answer, this is the cause.
+                let _ = http::serve(self, version, true, guest, Err(stop.clone())).await;
+                return Err(stop);
+            }
+        };
+
+        // A server that many sites share is on the web's ports. Only it can say that a connection
+        // there is for another protocol.
+        let agreed_on_http = protocol.map(|protocol| HTTP_PROTOCOLS.contains(&&protocol[..]));
+        let http_only =
+            self.passage.must_inspect || agreed_on_http.unwrap_or(self.passage.web_only);
+        let shaken_at = Instant::now();
+        let start = opening::read(&mut *guest, &mut *server, http_only).await?;
+        let mut guest = rewound(start.from_guest, guest);
+        let mut server = rewound(start.from_server, server);
+        match start.opening {
+            Some(Opening::Http(version)) => {
+                http::serve(self, version, true, guest, Ok(server)).await
+            }
+            Some(_) if http_only => Err(Stop::denied(format!(
+                "the TLS to {} carries something other than HTTP. {}",
+                self.target,
+                self.advice()
+            ))),
+            Some(_) => self.carry_other(true, guest, server, start.server_has_spoken).await,
+            None => {
+                let _ = tokio::join!(guest.shutdown(), server.shutdown());
+                if start.server_has_closed || shaken_at.elapsed() > VERDICT_TIME {
+                    return Ok(());
+                }
+                let error = io::Error::other("it left without sending anything");
+                Err(self.explain(host, Obstacle::Rejected(error)))
+            }
+        }
+    }
+
+    /// Relays a protocol that is neither HTTP nor TLS, and cuts it if it turns out to be one of
+    /// them after all. Either could then ask the server for any host.
+    async fn carry_other(
+        &self,
+        is_tls: bool,
+        guest: Pipe,
+        server: Pipe,
+        mut server_has_spoken: bool,
+    ) -> Result<(), Stop> {
+        let unchecked = |protocol: &str| {
+            let target = &self.target;
+            Stop::denied(format!(
+                "the connection to {target} is {protocol} in a form that cannot be checked"
+            ))
+        };
+        let mut watch = self.watch_for_placeholders(is_tls);
+        let mut first_line = FirstLine::default();
+        let check = |bytes: &[u8]| {
+            if first_line.ends_as_request(bytes) { Err(unchecked("HTTP")) } else { watch(bytes) }
+        };
+        let filter = |bytes: &mut Vec<u8>| {
+            let is_first = !std::mem::replace(&mut server_has_spoken, true);
+            if is_first && is_server_hello(bytes) { Err(unchecked("TLS")) } else { Ok(()) }
+        };
+        relay(guest, server, check, filter).await
+    }
+
+    fn explain(&self, host: &Host, obstacle: Obstacle) -> Stop {
+        let cause = match obstacle {
+            Obstacle::Incompatible(error) => {
+                format!("the client's TLS to {host} is too old or unusual to inspect ({error})")
+            }
+            Obstacle::Rejected(error) => format!(
+                "a client seems to reject the proxy's certificate for {host} ({error}), as one does \
+                 that pins a certificate or has its own list of authorities"
+            ),
+            Obstacle::ClientCertificate => {
+                format!("the client has a certificate for {host}, which the proxy cannot pass on")
+            }
+            Obstacle::Server(error) => format!(
+                "cannot make a verified TLS connection to {host}: {error}. \
+                 A private authority goes in the policy's `ca_files`"
+            ),
+        };
+        Stop::Reported(format!("{cause}. {}", self.advice()))
+    }
+
+    fn advice(&self) -> String {
+        self.gate.policy().how_to_skip_inspection(&self.target)
+    }
+}
+
+async fn refuse_hello(mut guest: Pipe, stop: Stop) -> Stop {
+    let _ = guest.write_all(ALERT).await.and(guest.shutdown().await);
+    stop
+}

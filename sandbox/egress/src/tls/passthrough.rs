@@ -1,0 +1,72 @@
+//! Follows the handshake of TLS that is not inspected, as far as its hellos are in the clear.
+//!
+//! A server may ask for a second hello, and may then go by the name in that one.
+
+use std::io;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::dial;
+use crate::relay::Pipe;
+use crate::sniff::{HANDSHAKE, Opening, sniff};
+use crate::stop::Stop;
+
+/// Where the random bytes are in the record of a server's hello.
+const RANDOM: std::ops::Range<usize> = 11..43;
+
+/// With these random bytes, a server's hello asks for a second one (RFC 8446, section 4.1.3).
+pub const RETRY_REQUEST: &[u8] =
+    b"\xcf\x21\xad\x74\xe5\x9a\x61\x11\xbe\x1d\x8c\x02\x1e\x65\xb8\x91\
+    \xc2\xa2\x11\x16\x7a\xbb\x8c\x5e\x07\x9e\x09\xe2\xc8\xa8\x33\x9c";
+
+/// Passes on each of the guest's hellos that `check` accepts.
+pub async fn pass_hellos(
+    guest: &mut Pipe,
+    server: &mut Pipe,
+    check: impl Fn(Opening) -> Result<(), Stop>,
+) -> Result<(), Stop> {
+    pass_hello(guest, server, &check).await?;
+    // What else the guest has sent waits meanwhile, since it could be the second hello.
+    let answer = dial::in_time(read_answer(server)).await?;
+    guest.write_all(&answer).await?;
+    if answer.get(RANDOM) == Some(RETRY_REQUEST) {
+        pass_hello(guest, server, &check).await?;
+    }
+    Ok(())
+}
+
+async fn pass_hello(
+    guest: &mut Pipe,
+    server: &mut Pipe,
+    check: impl Fn(Opening) -> Result<(), Stop>,
+) -> Result<(), Stop> {
+    let mut hello = Vec::new();
+    loop {
+        let record = read_record(guest).await?;
+        // Early data or a change of cipher may come before a second hello.
+        if hello.is_empty() && record[0] != HANDSHAKE {
+            server.write_all(&record).await?;
+            continue;
+        }
+        hello.extend(record);
+        if let Some(opening) = sniff(&hello) {
+            check(opening)?;
+            return Ok(server.write_all(&hello).await?);
+        }
+    }
+}
+
+async fn read_record(guest: &mut Pipe) -> io::Result<Vec<u8>> {
+    let mut record = vec![0; 5];
+    guest.read_exact(&mut record).await?;
+    record.resize(5 + usize::from(u16::from_be_bytes([record[3], record[4]])), 0);
+    guest.read_exact(&mut record[5..]).await?;
+    Ok(record)
+}
+
+/// Reads up to the end of the random bytes, unless the answer is no hello.
+async fn read_answer(server: &mut Pipe) -> io::Result<Vec<u8>> {
+    let (mut answer, mut start) = (Vec::new(), server.take(RANDOM.end as u64));
+    while start.read_buf(&mut answer).await? > 0 && answer[0] == HANDSHAKE {}
+    Ok(answer)
+}

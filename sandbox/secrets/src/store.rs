@@ -1,0 +1,176 @@
+//! Where secret values rest on the host's disk, always encrypted, so that they outlast a crash.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bellglass_audit::SandboxId;
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+use tokio::task::spawn_blocking;
+use zeroize::Zeroizing;
+
+use crate::value::Value;
+
+/// The version of a file of given values.
+const VERSION: u32 = 1;
+
+const GIVEN: &str = "given";
+
+/// What a [`Store`] needs of the program around it. Any call but `report` may block.
+pub trait Custodian: Send + Sync {
+    /// The store's own folder, which is made when first needed.
+    fn folder(&self) -> PathBuf;
+
+    /// Encrypts `bytes`, so that they open only for the same `context`.
+    fn seal(&self, context: &str, bytes: &[u8]) -> Result<Vec<u8>>;
+
+    fn unseal(&self, context: &str, sealed: &[u8]) -> Result<Vec<u8>>;
+
+    /// Returns a keyed hash of `bytes`.
+    fn digest(&self, bytes: &[u8]) -> Result<[u8; 32]>;
+
+    /// Whether guests keep running when this process is killed.
+    fn guests_outlive_us(&self) -> bool;
+
+    /// Tells the operator, and never a tenant.
+    fn report(&self, notice: Notice);
+}
+
+/// News for the operator about one of the policy's secrets. Its text is redacted, but not escaped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Notice {
+    pub kind: NoticeKind,
+    pub secret: String,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoticeKind {
+    /// The text is what a mint or revoke command wrote to its stderr.
+    Stderr,
+    /// A value that had been left behind is revoked now.
+    Revoked,
+    NotRevoked,
+}
+
+#[derive(Clone)]
+pub struct Store(pub(crate) Arc<dyn Custodian>);
+
+#[derive(Serialize, Deserialize)]
+struct GivenFile {
+    version: u32,
+    /// Each value's name, and its bytes in base64.
+    values: Vec<(String, String)>,
+}
+
+impl Store {
+    pub fn new(custodian: Arc<dyn Custodian>) -> Self {
+        Self(custodian)
+    }
+
+    /// Returns the keyed hash of `LABEL:VALUE`.
+    pub(crate) fn digest(&self, label: &str, value: &[u8]) -> Result<[u8; 32]> {
+        self.0.digest(&Zeroizing::new([label.as_bytes(), b":", value].concat()))
+    }
+
+    pub(crate) fn report(&self, kind: NoticeKind, secret: &str, text: String) {
+        self.0.report(Notice { kind, secret: secret.to_owned(), text });
+    }
+
+    /// Returns one of the store's folders, after making it if need be.
+    pub(crate) fn make_folder(&self, name: &str) -> Result<PathBuf> {
+        let path = self.0.folder().join(name);
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+        made.with_context(|| format!("cannot make {}", path.display()))?;
+        Ok(path)
+    }
+
+    /// Returns the names of the files in one of the store's folders.
+    pub(crate) fn list(&self, folder: &str) -> io::Result<Vec<String>> {
+        let Some(entries) = if_exists(fs::read_dir(self.0.folder().join(folder)))? else {
+            return Ok(Vec::new());
+        };
+        let entries = entries.collect::<io::Result<Vec<_>>>()?;
+        Ok(entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect())
+    }
+
+    /// Saves the real values that a guest has been given, for the daemon that adopts it. The file is
+    /// not synced, since a guest does not outlast its host's kernel.
+    pub(crate) fn save_given(&self, log: SandboxId, values: &[Value]) -> Result<()> {
+        if !self.0.guests_outlive_us() {
+            return Ok(());
+        }
+        let values = values.iter().map(|it| (it.name().to_owned(), STANDARD.encode(it.expose())));
+        let plain = serde_json::to_vec(&GivenFile { version: VERSION, values: values.collect() })?;
+        let sealed = self.0.seal(&given_context(log), &Zeroizing::new(plain))?;
+        let mut file = NamedTempFile::with_prefix_in(format!("{log}."), self.make_folder(GIVEN)?)?;
+        file.write_all(&sealed)?;
+        file.persist(self.given_path(log))?;
+        Ok(())
+    }
+
+    pub(crate) fn load_given(&self, log: SandboxId) -> Result<Vec<Value>> {
+        let path = self.given_path(log);
+        let load = || {
+            let Some(sealed) = if_exists(fs::read(&path))? else { return Ok(Vec::new()) };
+            let plain = Zeroizing::new(self.0.unseal(&given_context(log), &sealed)?);
+            // The parser's error could quote a value.
+            let file = serde_json::from_slice::<GivenFile>(&plain).ok();
+            let file = file.context("it is not a list of values that this build can read")?;
+            ensure!(file.version == VERSION, "it has version {}, not {VERSION}", file.version);
+            let values = file.values.into_iter();
+            values.map(|(name, text)| Ok(Value::named(&name, STANDARD.decode(text)?))).collect()
+        };
+        load().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub(crate) fn remove_given(&self, log: SandboxId) -> io::Result<()> {
+        if_exists(fs::remove_file(self.given_path(log))).map(drop)
+    }
+
+    /// Deletes the given values of sandboxes that ended while no daemon ran. `open_logs` lists the
+    /// logs of those that may still run. It blocks.
+    pub fn prune_given(&self, open_logs: impl FnOnce() -> Result<Vec<SandboxId>>) -> Result<()> {
+        // The files are listed first, so that a sandbox that starts meanwhile keeps its own.
+        let names = self.list(GIVEN)?;
+        if names.is_empty() {
+            return Ok(());
+        }
+        let open = Vec::from_iter(open_logs()?.iter().map(ToString::to_string));
+        for name in names.iter().filter(|name| !open.iter().any(|log| name.starts_with(log))) {
+            if_exists(fs::remove_file(self.0.folder().join(GIVEN).join(name)))?;
+        }
+        Ok(())
+    }
+
+    /// Does `work` off the async thread.
+    pub(crate) async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let store = self.clone();
+        spawn_blocking(move || work(&store)).await.map_err(|error| anyhow!(error))?
+    }
+
+    fn given_path(&self, log: SandboxId) -> PathBuf {
+        self.0.folder().join(GIVEN).join(log.to_string())
+    }
+}
+
+fn given_context(log: SandboxId) -> String {
+    format!("the values given to {log}")
+}
+
+/// Turns the error for a missing file into `None`.
+pub(crate) fn if_exists<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
