@@ -1,4 +1,5 @@
-//! Makes the host's own connection, directly or through the operator's proxy.
+//! Makes the host's own connection to a server, directly or through the operator's upstream proxy.
+//! The caller has already checked the policy.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
@@ -15,12 +16,13 @@ use tokio::time::{sleep, timeout};
 
 use crate::dns::upstream;
 
-const DIAL_LIMIT: Duration = Duration::from_secs(30);
+/// The time limit of each step in setting up a connection.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The next address is tried after this long, beside the ones before it.
-const HEAD_START: Duration = Duration::from_millis(250);
+/// The next address is tried after this long, while the attempts before it go on.
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-const LONGEST_PROXY_ANSWER: usize = 16 << 10;
+const MAX_PROXY_ANSWER_LEN: usize = 16 << 10;
 
 /// The guest's keep-alives end at our stack, so the host sends its own. They keep a NAT's entry
 /// alive, and a server that has gone resets the guest's connection within two minutes.
@@ -28,10 +30,12 @@ const KEEP_ALIVE_IDLE: Duration = Duration::from_secs(60);
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(15);
 const KEEP_ALIVE_PROBES: u32 = 4;
 
-/// An address for documentation. A host that can bind it can bind any.
-const NOBODYS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 254);
+/// An address from a block for documentation, which no host has. A host that can bind it can bind
+/// any.
+const UNASSIGNED_ADDRESS: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 254);
 
-/// Asks the routing table, and sends nothing.
+/// Returns whether `address` is one of the host's own. This asks the routing table, and sends
+/// nothing.
 pub fn is_own(address: IpAddr) -> bool {
     let source = || {
         let socket = UdpSocket::bind(upstream::any_port_for(address))?;
@@ -41,15 +45,17 @@ pub fn is_own(address: IpAddr) -> bool {
     // The route to an interface's second address has its first as the source.
     let can_bind = |address: IpAddr| UdpSocket::bind((address, 0)).is_ok();
     source().is_ok_and(|source| source.ip() == address)
-        || (address.is_ipv4() && can_bind(address) && !can_bind(NOBODYS.into()))
+        || (address.is_ipv4() && can_bind(address) && !can_bind(UNASSIGNED_ADDRESS.into()))
 }
 
-pub async fn directly(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+/// Connects to the first of `addresses` that answers, or returns the last failure.
+pub async fn connect_direct(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     let mut failure = io::Error::other("the name has no address");
-    let (mut untried, mut attempts) = (addresses.into_iter(), JoinSet::new());
+    let mut untried = addresses.into_iter();
+    let mut attempts = JoinSet::new();
     loop {
         if let Some(address) = untried.next() {
-            attempts.spawn(in_time(TcpStream::connect(address)));
+            attempts.spawn(with_timeout(TcpStream::connect(address)));
         }
         tokio::select! {
             attempt = attempts.join_next() => match attempt {
@@ -57,7 +63,7 @@ pub async fn directly(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
                 Some(Ok(Err(error))) => failure = error,
                 _ => return Err(failure),
             },
-            () = sleep(HEAD_START), if untried.len() > 0 => {}
+            () = sleep(ATTEMPT_DELAY), if untried.len() > 0 => {}
         }
     }
 }
@@ -70,8 +76,9 @@ fn set_options(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)
 }
 
-/// Without a target, the connection is to the proxy itself, which then takes whole URLs.
-pub async fn through(
+/// Connects to `target` through a tunnel of `proxy`. Without a target, the connection is to the
+/// proxy itself, which then takes whole URLs.
+pub async fn connect_via_proxy(
     network: &Network,
     proxy: &Proxy,
     target: Option<&Target>,
@@ -82,28 +89,32 @@ pub async fn through(
             Host::Address(address) => vec![*address],
         };
         let port = proxy.target.port;
-        let mut stream =
-            directly(addresses.into_iter().map(|it| (it, port).into()).collect()).await?;
+        let addresses = addresses.into_iter().map(|address| SocketAddr::new(address, port));
+        let mut stream = connect_direct(addresses.collect()).await?;
         if let Some(target) = target {
-            in_time(tunnel(&mut stream, proxy, target)).await?;
+            with_timeout(tunnel(&mut stream, proxy, target)).await?;
         }
         Ok(stream)
     };
     dial.await.map_err(|error: io::Error| io::Error::other(format!("the upstream proxy: {error}")))
 }
 
+/// Returns the value of the `Proxy-Authorization` header, if `proxy` has credentials.
 pub fn authorization(proxy: &Proxy) -> Option<String> {
     proxy.credentials.as_ref().map(|credentials| format!("Basic {}", STANDARD.encode(credentials)))
 }
 
+/// Asks the proxy at the far end of `stream` to CONNECT to `target`, and reads its answer.
 async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, target: &Target) -> io::Result<()> {
-    let proof = authorization(proxy).map(|it| format!("Proxy-Authorization: {it}\r\n"));
-    let request =
-        format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", proof.unwrap_or_default());
+    let header = match authorization(proxy) {
+        Some(credentials) => format!("Proxy-Authorization: {credentials}\r\n"),
+        None => String::new(),
+    };
+    let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{header}\r\n");
     stream.write_all(request.as_bytes()).await?;
-    // A byte at a time, since what follows belongs to the guest.
+    // The answer is read a byte at a time, since what follows belongs to the guest.
     let mut answer = Vec::new();
-    while !answer.ends_with(b"\r\n\r\n") && answer.len() < LONGEST_PROXY_ANSWER {
+    while !answer.ends_with(b"\r\n\r\n") && answer.len() < MAX_PROXY_ANSWER_LEN {
         answer.push(stream.read_u8().await?);
     }
     match answer.strip_prefix(b"HTTP/1.").and_then(|rest| rest.get(2..5)) {
@@ -113,6 +124,7 @@ async fn tunnel(stream: &mut TcpStream, proxy: &Proxy, target: &Target) -> io::R
     }
 }
 
-pub async fn in_time<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    timeout(DIAL_LIMIT, step).await.map_err(|_| io::ErrorKind::TimedOut)?
+/// Runs `step`, and fails with `TimedOut` if that takes over [`DIAL_TIMEOUT`].
+pub async fn with_timeout<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    timeout(DIAL_TIMEOUT, step).await.map_err(|_| io::ErrorKind::TimedOut)?
 }

@@ -1,7 +1,8 @@
-//! What the fuzz targets reach into.
+//! Exposes private items to the fuzz targets in `fuzz/`. Only the `fuzzing` feature builds this
+//! module.
 
 pub use bellglass_secrets::forms;
-use bellglass_secrets::{Redacting, Redactor, Value};
+use bellglass_secrets::{Redactor, StreamScrubber, Value};
 
 pub use crate::connection::Connection;
 pub use crate::dns::message as dns;
@@ -9,19 +10,24 @@ pub use crate::http::serve as serve_http;
 pub use crate::http::websocket::Scrubber;
 pub use crate::sniff::{FirstLine, Opening, Version, sniff};
 pub use crate::stack::{packet, tcp, wire};
-pub use crate::state::Gate;
+pub use crate::state::EgressState;
 pub use crate::testing;
 
+/// Returns a redactor that hides `patterns` and `values`. With `is_given`, its guest has those
+/// values.
 pub fn redactor(patterns: &[String], values: &[&[u8]], is_given: bool) -> Redactor {
     let redactor = Redactor::new(patterns).expect("the patterns are valid");
     let values = Vec::from_iter(values.iter().map(|value| Value::named("TEST", *value)));
-    values.iter().for_each(|value| redactor.learn(value));
+    for value in &values {
+        redactor.learn(value);
+    }
     if is_given {
         redactor.note_given(&values);
     }
     redactor
 }
 
-pub fn scrubbing(redactor: &Redactor) -> Redacting {
+/// Begins to scrub a stream with `redactor`.
+pub fn scrubbing(redactor: &Redactor) -> StreamScrubber {
     redactor.scrubbing()
 }

@@ -5,8 +5,11 @@
 
 use std::net::Ipv4Addr;
 
+/// The host's address on the link, which is the guest's router and its resolver.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+/// The guest's address on the link.
 pub const GUEST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 
-/// With packets this large, the link needs no segmentation offload.
+/// The largest IP packet on the link. With packets this large, the link needs no segmentation
+/// offload.
 pub const MTU: u16 = 65_520;

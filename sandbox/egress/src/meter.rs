@@ -1,4 +1,5 @@
-//! Counts the bytes of the host's connections, and holds a sandbox to its rates.
+//! Counts the bytes of the host's connections, and holds a sandbox to its rates. The proxy wraps
+//! each of the host's sockets in a [`MeteredStream`].
 
 use std::io;
 use std::pin::Pin;
@@ -17,56 +18,64 @@ use crate::util::lock;
 const BURST: Duration = Duration::from_millis(100);
 
 /// However low the rate, this much may move at once.
-const SMALLEST_PIECE: usize = 1024;
+const MIN_CHUNK: usize = 1024;
 
-pub struct Rate {
+/// A limit on bytes per second, which all of a sandbox's connections share.
+pub struct ByteRateLimiter {
     bytes_per_second: u64,
-    /// When all that has been moved will have been paid for.
-    paid_at: Mutex<Instant>,
-    has_slowed_it: AtomicBool,
+    /// The time by which all bytes so far would have moved at exactly the rate.
+    due_at: Mutex<Instant>,
+    has_throttled: AtomicBool,
 }
 
-impl Rate {
+impl ByteRateLimiter {
+    /// Makes a limiter that has counted no bytes yet.
     pub fn new(bytes_per_second: u64) -> Self {
-        Self { bytes_per_second, paid_at: Mutex::new(Instant::now()), has_slowed_it: false.into() }
+        Self { bytes_per_second, due_at: Mutex::new(Instant::now()), has_throttled: false.into() }
     }
 
-    pub fn has_slowed_it(&self) -> bool {
-        self.has_slowed_it.load(Ordering::Relaxed)
+    /// Returns whether the limiter has ever made a connection wait.
+    pub fn has_throttled(&self) -> bool {
+        self.has_throttled.load(Ordering::Relaxed)
     }
 
-    /// The most to move at once: about a burst's worth.
-    fn piece(&self) -> usize {
-        usize::try_from(self.bytes_per_second / 10).unwrap_or(usize::MAX).max(SMALLEST_PIECE)
+    /// Returns the most bytes to move at once, which is about a burst's worth.
+    fn max_chunk(&self) -> usize {
+        usize::try_from(self.bytes_per_second / 10).unwrap_or(usize::MAX).max(MIN_CHUNK)
     }
 
-    /// Pays afterwards: whoever moved these bytes moves no more until the returned timer is up.
+    /// Counts `bytes` that have already moved. If that puts the sandbox too far ahead of its rate,
+    /// it returns a timer, and the caller moves no more until that is up.
     fn charge(&self, bytes: usize) -> Option<Pin<Box<Sleep>>> {
-        let (mut paid_at, now) = (lock(&self.paid_at), Instant::now());
-        *paid_at = now.max(*paid_at)
-            + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
-        (*paid_at > now + BURST).then(|| {
-            self.has_slowed_it.store(true, Ordering::Relaxed);
-            Box::pin(sleep_until(*paid_at - BURST))
-        })
+        let mut due_at = lock(&self.due_at);
+        let now = Instant::now();
+        *due_at =
+            now.max(*due_at) + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
+        if *due_at <= now + BURST {
+            return None;
+        }
+        self.has_throttled.store(true, Ordering::Relaxed);
+        Some(Box::pin(sleep_until(*due_at - BURST)))
     }
 }
 
-/// After a quiet time, this many of a [`Throttle`]'s events need not wait.
+/// After a quiet time, this many of an [`EventRateLimiter`]'s events need not wait.
 const BURST_OF_EVENTS: u32 = 500;
 
-/// Spaces out events, such as connections, to so many a second.
-pub struct Throttle {
+/// A limit on events per second, such as connections. Events over the limit wait and do not fail.
+pub struct EventRateLimiter {
     interval: Duration,
-    /// When all events so far would have happened, had each waited for its interval.
+    /// The time by which all events so far would have happened, had each waited for its interval.
     due_at: Mutex<Instant>,
 }
 
-impl Throttle {
+impl EventRateLimiter {
+    /// Makes a limiter that has counted no events yet.
     pub fn new(per_second: u32) -> Self {
         Self { interval: Duration::from_secs(1) / per_second, due_at: Mutex::new(Instant::now()) }
     }
 
+    /// Counts one event, and waits until it may happen.
     pub async fn wait(&self) {
         let now = Instant::now();
         let ahead = {
@@ -82,15 +91,16 @@ impl Throttle {
 }
 
 /// The bytes that one connection has carried.
-pub struct Counts {
+pub struct ByteCounts {
     pub sent: AtomicU64,
     pub received: AtomicU64,
     /// The sum over all of the sandbox's connections.
     total: Arc<AtomicU64>,
 }
 
-impl Counts {
-    pub fn within(total: Arc<AtomicU64>) -> Self {
+impl ByteCounts {
+    /// Makes counts that start at zero, and that also add to `total`.
+    pub fn new(total: Arc<AtomicU64>) -> Self {
         Self { sent: 0.into(), received: 0.into(), total }
     }
 
@@ -100,29 +110,39 @@ impl Counts {
     }
 }
 
-pub struct Metered {
+/// The host's socket to a server, with its bytes counted and held to the sandbox's rate.
+pub struct MeteredStream {
     stream: TcpStream,
-    counts: Arc<Counts>,
-    rate: Option<Arc<Rate>>,
+    counts: Arc<ByteCounts>,
+    rate: Option<Arc<ByteRateLimiter>>,
+    /// The timer that the next read must wait for.
     next_read: Option<Pin<Box<Sleep>>>,
+    /// The timer that the next write must wait for.
     next_write: Option<Pin<Box<Sleep>>>,
-    /// Dropping it then resets it, unless it has been shut down.
+    /// Whether dropping the stream resets the connection. A shutdown clears this.
     pub needs_shutdown: bool,
 }
 
-impl Metered {
-    pub fn new(stream: TcpStream, counts: Arc<Counts>, rate: Option<Arc<Rate>>) -> Self {
-        // A new connection is no way out of the debts of the old.
-        let [next_read, next_write] = [(); 2].map(|()| rate.as_ref()?.charge(0));
+impl MeteredStream {
+    /// Wraps `stream`. Without a `rate`, bytes are only counted.
+    pub fn new(
+        stream: TcpStream,
+        counts: Arc<ByteCounts>,
+        rate: Option<Arc<ByteRateLimiter>>,
+    ) -> Self {
+        // A new connection waits as long as the old ones must, or it would be a way around the rate.
+        let next_read = rate.as_ref().and_then(|rate| rate.charge(0));
+        let next_write = rate.as_ref().and_then(|rate| rate.charge(0));
         Self { stream, counts, rate, next_read, next_write, needs_shutdown: false }
     }
 
-    fn piece_of(&self, len: usize) -> usize {
-        self.rate.as_ref().map_or(len, |rate| len.min(rate.piece()))
+    /// Returns how many of `len` bytes may move at once.
+    fn chunk_len(&self, len: usize) -> usize {
+        self.rate.as_ref().map_or(len, |rate| len.min(rate.max_chunk()))
     }
 }
 
-impl Drop for Metered {
+impl Drop for MeteredStream {
     fn drop(&mut self) {
         if self.needs_shutdown {
             let _ = self.stream.set_zero_linger();
@@ -134,15 +154,16 @@ fn wait(timer: &mut Option<Pin<Box<Sleep>>>, cx: &mut Context) -> Poll<()> {
     timer.as_mut().map_or(Poll::Ready(()), |timer| timer.as_mut().poll(cx))
 }
 
-impl AsyncRead for Metered {
+impl AsyncRead for MeteredStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
         buf: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
         ready!(wait(&mut self.next_read, cx));
-        let (before, piece) = (buf.filled().len(), self.piece_of(buf.remaining()));
-        ready!(Pin::new(&mut (&mut self.stream).take(piece as u64)).poll_read(cx, buf))?;
+        let before = buf.filled().len();
+        let max_chunk = self.chunk_len(buf.remaining());
+        ready!(Pin::new(&mut (&mut self.stream).take(max_chunk as u64)).poll_read(cx, buf))?;
         let len = buf.filled().len() - before;
         self.counts.add(&self.counts.received, len);
         self.next_read = self.rate.as_ref().and_then(|rate| rate.charge(len));
@@ -150,15 +171,15 @@ impl AsyncRead for Metered {
     }
 }
 
-impl AsyncWrite for Metered {
+impl AsyncWrite for MeteredStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         ready!(wait(&mut self.next_write, cx));
-        let piece = &bytes[..self.piece_of(bytes.len())];
-        let len = ready!(Pin::new(&mut self.stream).poll_write(cx, piece))?;
+        let max_chunk = &bytes[..self.chunk_len(bytes.len())];
+        let len = ready!(Pin::new(&mut self.stream).poll_write(cx, max_chunk))?;
         self.counts.add(&self.counts.sent, len);
         self.next_write = self.rate.as_ref().and_then(|rate| rate.charge(len));
         Poll::Ready(Ok(len))

@@ -1,13 +1,16 @@
-//! Copies bytes between the guest and a server.
+//! Copies bytes between the guest and a server. The proxy uses this for everything that it does not
+//! parse as HTTP.
 
 use std::io::Cursor;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::stop::Stop;
+use crate::stop::StopReason;
 
+/// The size of the buffer for the guest's bytes. The server's is twice as large.
 const CHUNK: usize = 64 << 10;
 
+/// A byte stream that can be read, written and moved to a task.
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Duplex for S {}
@@ -15,7 +18,8 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Duplex for S {}
 /// One side of a connection, with or without TLS.
 pub type Pipe = Box<dyn Duplex>;
 
-/// Gives back to `stream` the bytes that have been read from it.
+/// Returns a stream that yields the bytes that were already `read` from `stream`, and then its
+/// rest.
 pub fn rewound(read: Vec<u8>, stream: impl Duplex) -> Pipe {
     let (reader, writer) = tokio::io::split(stream);
     Box::new(tokio::io::join(Cursor::new(read).chain(reader), writer))
@@ -26,9 +30,9 @@ pub fn rewound(read: Vec<u8>, stream: impl Duplex) -> Pipe {
 pub async fn relay(
     guest: Pipe,
     server: Pipe,
-    mut check: impl FnMut(&[u8]) -> Result<(), Stop>,
-    mut filter: impl FnMut(&mut Vec<u8>) -> Result<(), Stop>,
-) -> Result<(), Stop> {
+    mut check: impl FnMut(&[u8]) -> Result<(), StopReason>,
+    mut filter: impl FnMut(&mut Vec<u8>) -> Result<(), StopReason>,
+) -> Result<(), StopReason> {
     let (mut from_guest, mut to_guest) = tokio::io::split(guest);
     let (mut from_server, mut to_server) = tokio::io::split(server);
     let outward = async {
@@ -42,7 +46,7 @@ pub async fn relay(
             buffer.clear();
         }
         let _ = to_server.shutdown().await;
-        Ok::<_, Stop>(())
+        Ok::<_, StopReason>(())
     };
     let inward = async {
         let mut buffer = Vec::with_capacity(2 * CHUNK);

@@ -1,5 +1,7 @@
-//! The guest's resolver. Only a name that the policy allows ever goes upstream, and only ever in a
-//! question of our own.
+//! Answers the guest's DNS queries, and checks the addresses that a name resolves to.
+//!
+//! Only a name that the policy allows ever goes upstream, and only ever in a query of our own. The
+//! guest is told a synthetic address from `dns::names`, and never the real one.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
@@ -15,14 +17,16 @@ use crate::dial::is_own;
 use crate::dns::message::{A, Code, PTR, Query};
 use crate::dns::upstream;
 use crate::stack::tcp::Stream;
-use crate::state::Gate;
-use crate::stop::Stop;
+use crate::state::EgressState;
+use crate::stop::StopReason;
 use crate::util::lock;
 
-/// Well within the five seconds that the guest's C library waits.
+/// The time limit for resolving a name that goes through the upstream proxy. It is well within the
+/// five seconds that the guest's C library waits.
 const WAIT_BEHIND_PROXY: Duration = Duration::from_secs(3);
 
-/// Where `target` would be dialled, or why not. It makes a lookup, but no connection.
+/// Returns the addresses at which `target` would be dialled, or why they are denied. This makes a
+/// lookup, but no connection.
 ///
 /// There are no addresses if the name has none, or only the upstream proxy knows them.
 pub async fn addresses_of(
@@ -36,23 +40,24 @@ pub async fn addresses_of(
         },
         Host::Address(address) => vec![*address],
     };
-    Ok(check_all(policy, &target.host, Some(target.port), &addresses).map(|()| addresses))
+    Ok(check_addresses(policy, &target.host, Some(target.port), &addresses).map(|()| addresses))
 }
 
-/// Resolves a name for a sandbox. It is on record before it goes upstream.
-pub async fn resolve_on_record(
-    gate: &Gate,
+/// Resolves a name for a sandbox. The name is in the audit log before it goes upstream.
+pub async fn resolve_and_record(
+    state: &EgressState,
     policy: &Policy,
     name: &Name,
-) -> Result<Vec<IpAddr>, Stop> {
+) -> Result<Vec<IpAddr>, StopReason> {
     if !policy.pins.contains_key(name) {
-        gate.lookup_rate.wait().await;
-        gate.log.write(Event::Resolving { name: name.as_str().into() })?;
-        gate.log.wait_for_disk().await?;
+        state.lookup_rate.wait().await;
+        state.log.write(Event::Resolving { name: name.as_str().into() })?;
+        state.log.wait_for_disk().await?;
     }
     Ok(resolve(policy, name).await??)
 }
 
+/// Returns the addresses that the policy pins `name` to, or else asks the host's resolvers.
 async fn resolve(policy: &Policy, name: &Name) -> io::Result<Result<Vec<IpAddr>, Denial>> {
     if let Some(pins) = policy.pins.get(name) {
         return Ok(Ok(pins.iter().map(|pin| pin.address).collect()));
@@ -68,7 +73,8 @@ async fn resolve(policy: &Policy, name: &Name) -> io::Result<Result<Vec<IpAddr>,
     })
 }
 
-/// Whoever runs a name's servers can make its lookup fail, so a failure must not skip the checks.
+/// Returns the denial for a proxied name that the host cannot resolve. Whoever runs a name's
+/// servers can make its lookup fail, so a failure must not skip the checks.
 fn unresolved(name: &Name) -> Denial {
     Denial(format!(
         "the host cannot resolve {name}, and so cannot check its addresses before it asks the proxy \
@@ -81,8 +87,9 @@ fn may_be_proxied(policy: &Policy, name: &Name) -> bool {
     policy.proxy_for(&Target { host: Host::Name(name.clone()), port: 443 }).is_some()
 }
 
-/// One bad address spoils the answer. A pin is the operator's own word, and is not questioned.
-pub fn check_all(
+/// Checks each address of `host` against the policy. One denied address denies them all. A pinned
+/// name is not checked, since the operator chose its addresses.
+pub fn check_addresses(
     policy: &Policy,
     host: &Host,
     port: Option<u16>,
@@ -102,91 +109,96 @@ pub fn check_all(
     addresses.iter().try_for_each(|address| policy.check_address(host, port, *address, is_own))
 }
 
-/// `None` for what is no query, or cannot be put on record.
-pub async fn answer(gate: &Gate, message: &[u8]) -> Option<Vec<u8>> {
+/// Returns the reply to one DNS message from the guest. Returns `None` if the message is no query,
+/// or if the lookup cannot be recorded.
+pub async fn answer(state: &EgressState, message: &[u8]) -> Option<Vec<u8>> {
     let Some(query) = Query::parse(message) else {
-        gate.refuse(
-            "dns",
-            None,
-            53,
-            Denial("the resolver takes only plain queries for one name".into()),
-        );
+        let denial = Denial("the resolver takes only plain queries for one name".into());
+        state.refuse("dns", None, 53, denial);
         return None;
     };
-    let mut record = Record { gate, query: &query, addresses: Vec::new(), is_written: false };
-    let outcome = look_up(gate, &query, &mut record.addresses).await;
+    let mut record =
+        LookupRecord { state, query: &query, addresses: Vec::new(), is_written: false };
+    let outcome = look_up(state, &query, &mut record.addresses).await;
     record.write(outcome.as_ref().err()).ok()?;
     Some(match outcome {
         Ok((code, address)) => query.reply(code, address),
-        Err(Stop::Failed(_) | Stop::Reported(_)) => query.reply(Code::Failure, None),
-        Err(denial @ Stop::Denied(_)) => {
-            // Programs make these in passing, and do well without.
+        Err(StopReason::Failed(_) | StopReason::Reported(_)) => query.reply(Code::ServFail, None),
+        Err(denial @ StopReason::Denied(_)) => {
+            // Reverse lookups are not announced: programs make them in passing, and do without.
             if query.kind != PTR {
-                gate.announce(&denial);
+                state.announce(&denial);
             }
             // On "refused", some C libraries would ask again for five seconds.
-            query.reply(Code::NoSuchName, None)
+            query.reply(Code::NxDomain, None)
         }
     })
 }
 
-/// A lookup that its sandbox's end cuts short has one too, which says so.
-struct Record<'a> {
-    gate: &'a Gate,
+/// The audit record of one lookup. If the sandbox's end cuts the lookup short, dropping this writes
+/// a record that says so.
+struct LookupRecord<'a> {
+    state: &'a EgressState,
     query: &'a Query<'a>,
     addresses: Vec<IpAddr>,
     is_written: bool,
 }
 
-impl Record<'_> {
-    fn write(&mut self, stop: Option<&Stop>) -> Result<u64, Refused> {
+impl LookupRecord<'_> {
+    fn write(&mut self, stop: Option<&StopReason>) -> Result<u64, Refused> {
         self.is_written = true;
-        let (name, record_type) = (self.query.name.clone().into(), self.query.kind_name());
-        let (addresses, (denied, error)) = (self.addresses.clone(), Stop::fields(stop));
-        self.gate.log.write(Event::Lookup { name, record_type, addresses, denied, error })
+        let name = self.query.name.clone().into();
+        let record_type = self.query.kind_name();
+        let addresses = self.addresses.clone();
+        let (denied, error) = StopReason::fields(stop);
+        self.state.log.write(Event::Lookup { name, record_type, addresses, denied, error })
     }
 }
 
-impl Drop for Record<'_> {
+impl Drop for LookupRecord<'_> {
     fn drop(&mut self) {
         if !self.is_written {
-            let _ = self
-                .write(Some(&Stop::Failed("the sandbox stopped before the answer came".into())));
+            let stop = StopReason::Failed("the sandbox stopped before the answer came".into());
+            let _ = self.write(Some(&stop));
         }
     }
 }
 
+/// Decides on a query, and returns the response code and the address for the guest. The real
+/// addresses go in `addresses`, for the record.
 async fn look_up(
-    gate: &Gate,
+    state: &EgressState,
     query: &Query<'_>,
     addresses: &mut Vec<IpAddr>,
-) -> Result<(Code, Option<Ipv4Addr>), Stop> {
-    gate.vault.watch(&query.name, None, "a DNS lookup")?;
+) -> Result<(Code, Option<Ipv4Addr>), StopReason> {
+    state.vault.check_for_leaks(&query.name, None, "a DNS lookup")?;
     if query.kind == PTR {
-        return Err(Stop::denied("reverse lookups are not answered"));
+        return Err(StopReason::denied("reverse lookups are not answered"));
     }
-    let name =
-        query.host_name().ok_or_else(|| Stop::denied("the lookup is not for a host's name"))?;
-    let policy = gate.policy();
+    let name = query
+        .host_name()
+        .ok_or_else(|| StopReason::denied("the lookup is not for a host's name"))?;
+    let policy = state.policy();
     policy.check_lookup(&name)?;
     if query.kind != A {
-        return Ok((Code::Fine, None));
+        return Ok((Code::NoError, None));
     }
-    *addresses = resolve_on_record(gate, &policy, &name).await?;
-    check_all(&policy, &Host::Name(name.clone()), None, addresses)?;
+    *addresses = resolve_and_record(state, &policy, &name).await?;
+    check_addresses(&policy, &Host::Name(name.clone()), None, addresses)?;
     if addresses.is_empty() && !may_be_proxied(&policy, &name) {
-        return Ok((Code::NoSuchName, None));
+        return Ok((Code::NxDomain, None));
     }
-    Ok((Code::Fine, Some(lock(&gate.names).bind(&name, addresses.clone()))))
+    Ok((Code::NoError, Some(lock(&state.names).bind(&name, addresses.clone()))))
 }
 
-pub async fn serve_stream(gate: Arc<Gate>, mut stream: Stream) {
+/// Answers queries over one TCP connection, until the guest closes it or a query gets no answer.
+pub async fn serve_stream(state: Arc<EgressState>, mut stream: Stream) {
     while let Ok(query) = upstream::read_message(&mut stream).await
-        && let Some(reply) = answer(&gate, &query).await
+        && let Some(reply) = answer(&state, &query).await
         && upstream::write_message(&mut stream, &reply).await.is_ok()
     {
         tokio::task::yield_now().await;
-        gate.log.pace().await;
+        state.log.pace().await;
     }
     let _ = stream.shutdown().await;
 }

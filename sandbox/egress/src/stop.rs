@@ -5,17 +5,19 @@ use std::fmt;
 use bellglass_audit::Text;
 use bellglass_policy::Denial;
 
-/// Why a flow goes no further.
+/// The reason why a connection, a request or a lookup goes no further.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stop {
+pub enum StopReason {
+    /// The policy or a limit forbids the action.
     Denied(Denial),
+    /// The action has failed, and only the log says why.
     Failed(String),
-    /// A failure that the user is told of, as of a denial, since it names a remedy.
+    /// The action has failed. The user is told, as of a denial, since the message names a remedy.
     Reported(String),
 }
 
-impl Stop {
-    /// As a record's `denied` and `error`.
+impl StopReason {
+    /// Returns the `denied` and `error` fields of an audit record for `stop`.
     pub fn fields(stop: Option<&Self>) -> (Option<Text>, Option<Text>) {
         match stop {
             Some(Self::Denied(denial)) => (Some(denial.0.as_str().into()), None),
@@ -26,12 +28,13 @@ impl Stop {
         }
     }
 
+    /// Makes a denial with the message `why`.
     pub fn denied(why: impl Into<String>) -> Self {
         Self::Denied(Denial(why.into()))
     }
 }
 
-impl fmt::Display for Stop {
+impl fmt::Display for StopReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Denied(denial) => write!(f, "denied: {denial}"),
@@ -40,19 +43,19 @@ impl fmt::Display for Stop {
     }
 }
 
-impl From<Denial> for Stop {
+impl From<Denial> for StopReason {
     fn from(denial: Denial) -> Self {
         Self::Denied(denial)
     }
 }
 
-impl From<std::io::Error> for Stop {
+impl From<std::io::Error> for StopReason {
     fn from(error: std::io::Error) -> Self {
         Self::Failed(error.to_string())
     }
 }
 
-impl From<bellglass_audit::Refused> for Stop {
+impl From<bellglass_audit::Refused> for StopReason {
     fn from(refusal: bellglass_audit::Refused) -> Self {
         Self::Failed(refusal.to_string())
     }

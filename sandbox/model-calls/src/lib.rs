@@ -1,4 +1,8 @@
 //! Reads a model API's reply as it goes by, for its model, its token counts and its tool calls.
+//!
+//! The egress proxy makes a [`CallRecorder`] for each request to a host that the policy marks as a
+//! model API, and feeds it both bodies. The result is one `model.call` record in the audit log.
+//! This crate never changes or delays a reply.
 
 mod summary;
 
@@ -10,59 +14,70 @@ use serde::Deserialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use self::summary::{Facts, name};
+use self::summary::{ReplySummary, name};
 
-/// What all of a sandbox's calls may keep in memory together. Past it, a record is incomplete.
+/// The bytes that all of a sandbox's calls may keep in memory together. Past this, a record is
+/// marked incomplete.
 pub const BUDGET: usize = 32 << 20;
 
-/// For one request, one reply, or one event of a stream.
-const LONGEST_DOCUMENT: usize = 8 << 20;
+/// The most bytes that are kept of one request, one reply, or one event of a stream.
+const MAX_DOCUMENT_LEN: usize = 8 << 20;
 
-/// Bytes that count against the budget. Once some did not fit, it holds none.
-struct Hoard {
+/// A buffer whose bytes count against the budget. Once some did not fit, it holds none.
+struct BoundedBuffer {
+    /// The bytes so far, or `None` after an overflow.
     bytes: Option<Vec<u8>>,
     budget: Arc<Semaphore>,
-    room: Option<OwnedSemaphorePermit>,
+    /// The share of the budget that `bytes` take, at one permit a byte.
+    permit: Option<OwnedSemaphorePermit>,
 }
 
-impl Hoard {
+impl BoundedBuffer {
     fn new(budget: &Arc<Semaphore>) -> Self {
-        Self { bytes: Some(Vec::new()), budget: budget.clone(), room: None }
+        Self { bytes: Some(Vec::new()), budget: budget.clone(), permit: None }
     }
 
     fn push(&mut self, more: &[u8]) {
-        let room = u32::try_from(more.len())
+        let permit = u32::try_from(more.len())
             .ok()
             .and_then(|len| self.budget.clone().try_acquire_many_owned(len).ok());
-        match (&mut self.bytes, room) {
-            (Some(bytes), Some(mut room)) if bytes.len() + more.len() <= LONGEST_DOCUMENT => {
+        match (&mut self.bytes, permit) {
+            (Some(bytes), Some(mut permit)) if bytes.len() + more.len() <= MAX_DOCUMENT_LEN => {
                 bytes.extend(more);
-                self.room.take().into_iter().for_each(|earlier| room.merge(earlier));
-                self.room = Some(room);
+                if let Some(earlier) = self.permit.take() {
+                    permit.merge(earlier);
+                }
+                self.permit = Some(permit);
             }
-            _ => (self.bytes, self.room) = (None, None),
+            _ => {
+                self.bytes = None;
+                self.permit = None;
+            }
         }
     }
 
+    /// Empties the buffer, and returns its bytes unless it has overflowed.
     fn take(&mut self) -> Option<Vec<u8>> {
         mem::replace(self, Self::new(&self.budget)).bytes
     }
 }
 
-/// The request's body, which names the model if the reply does not.
+/// A copy of the request's body, which names the model if the reply does not.
 #[derive(Clone)]
-pub struct Prompt(Arc<Mutex<Hoard>>);
+pub struct Prompt(Arc<Mutex<BoundedBuffer>>);
 
 impl Prompt {
+    /// Appends the next part of the body.
     pub fn push(&self, bytes: &[u8]) {
         self.buffer().push(bytes);
     }
 
-    fn buffer(&self) -> MutexGuard<'_, Hoard> {
+    fn buffer(&self) -> MutexGuard<'_, BoundedBuffer> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Skips the rest, which as a tree could take many times its size.
+    /// Returns the model that the request names. The rest of the JSON is skipped, since as a tree
+    /// it could take many times its size.
     fn model(&self) -> Option<Text> {
         #[derive(Deserialize)]
         struct Request {
@@ -73,23 +88,27 @@ impl Prompt {
     }
 }
 
-/// Is recorded when dropped, however it ends.
-pub struct Call {
+/// One call to a model's API. Dropping this writes the call's record, so that there is one however
+/// the call ends.
+pub struct CallRecorder {
     log: Log,
     connection: u64,
     host: Text,
     path: Text,
     began: Instant,
     prompt: Prompt,
-    /// 0 until there is a reply.
+    /// The reply's HTTP status, or 0 until there is a reply.
     status: u16,
     streamed: bool,
     /// The reply so far, or a stream's present line.
-    document: Hoard,
-    facts: Facts,
+    document: BoundedBuffer,
+    summary: ReplySummary,
 }
 
-impl Call {
+impl CallRecorder {
+    /// Begins to follow a request for `path` on `host`. `connection` is the number of the
+    /// connection's `net.dial` record, and `budget` starts with [`BUDGET`] permits for each
+    /// sandbox.
     pub fn begin(
         log: Log,
         budget: &Arc<Semaphore>,
@@ -103,24 +122,27 @@ impl Call {
             host: host.into(),
             path: path.into(),
             began: Instant::now(),
-            prompt: Prompt(Arc::new(Mutex::new(Hoard::new(budget)))),
+            prompt: Prompt(Arc::new(Mutex::new(BoundedBuffer::new(budget)))),
             status: 0,
             streamed: false,
-            document: Hoard::new(budget),
-            facts: Facts::default(),
+            document: BoundedBuffer::new(budget),
+            summary: ReplySummary::default(),
         }
     }
 
+    /// Returns the handle that collects the request's body.
     pub fn prompt(&self) -> Prompt {
         self.prompt.clone()
     }
 
+    /// Takes the status and the `Content-Type` of the reply.
     pub fn replied(&mut self, status: u16, content_type: Option<&[u8]>) {
         let content_type = content_type.map(<[u8]>::to_ascii_lowercase);
         self.streamed = content_type.is_some_and(|kind| kind.starts_with(b"text/event-stream"));
         self.status = status;
     }
 
+    /// Takes the next part of the reply's body.
     pub fn push(&mut self, bytes: &[u8]) {
         if !self.streamed {
             return self.document.push(bytes);
@@ -134,45 +156,50 @@ impl Call {
         }
     }
 
+    /// Takes the end of the reply, and writes the record.
     pub fn finish(mut self) {
         self.read_document();
     }
 
+    /// Parses what is buffered: a whole reply, or one line of an event stream.
     fn read_document(&mut self) {
-        let Some(document) = self.document.take() else { return self.facts.has_gaps = true };
+        let Some(document) = self.document.take() else {
+            self.summary.has_gaps = true;
+            return;
+        };
         let document = document.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&document);
         let json = if self.streamed { document.strip_prefix(b"data:") } else { Some(document) };
         match json.map(<[u8]>::trim_ascii) {
             None => {}
-            Some(b"[DONE]") => self.facts.read_done(),
+            Some(b"[DONE]") => self.summary.read_done(),
             Some(json) => match serde_json::from_slice(json) {
-                Ok(event) if self.streamed => self.facts.read_event(&event),
-                Ok(reply) => self.facts.read_reply(&reply),
-                Err(_) => self.facts.has_gaps = true,
+                Ok(event) if self.streamed => self.summary.read_event(&event),
+                Ok(reply) => self.summary.read_reply(&reply),
+                Err(_) => self.summary.has_gaps = true,
             },
         }
     }
 }
 
-impl Drop for Call {
+impl Drop for CallRecorder {
     fn drop(&mut self) {
-        let mut facts = mem::take(&mut self.facts);
-        let tokens = facts.tokens();
+        let mut summary = mem::take(&mut self.summary);
+        let tokens = summary.tokens();
         // The call has been made, so there is nothing left to refuse if the log fails.
         let _ = self.log.write(Event::ModelCall {
             connection: self.connection,
-            model: facts.model.take().or_else(|| self.prompt.model()),
+            model: summary.model.take().or_else(|| self.prompt.model()),
             host: mem::take(&mut self.host),
             path: mem::take(&mut self.path),
             status: self.status,
-            format: facts.vendor().map(str::to_owned),
+            format: summary.vendor().map(str::to_owned),
             streamed: self.streamed,
-            complete: facts.is_complete() && (200..300).contains(&self.status),
+            complete: summary.is_complete() && (200..300).contains(&self.status),
             input_tokens: tokens.input,
             output_tokens: tokens.output,
             cache_read_tokens: tokens.cache_read,
             cache_write_tokens: tokens.cache_write,
-            tool_calls: facts.into_tool_calls(),
+            tool_calls: summary.into_tool_calls(),
             duration_us: self.began.elapsed().as_micros().try_into().unwrap_or(u64::MAX),
         });
     }

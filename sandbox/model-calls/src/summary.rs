@@ -1,5 +1,6 @@
-//! Gathers the model, the token counts and the tool calls from a reply in OpenAI's chat or responses
-//! format, or in Anthropic's messages format.
+//! Gathers the model, the token counts and the tool calls from a reply in OpenAI's chat or
+//! responses format, or in Anthropic's messages format. The crate's root parses the JSON, and
+//! writes the record.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -8,13 +9,14 @@ use bellglass_audit::{Text, ToolCall};
 use serde_json::Value;
 
 const MAX_TOOL_CALLS: usize = 64;
-const LONGEST_ARGUMENTS: usize = 16 << 10;
-const LONGEST_NAME: usize = 1024;
+/// A tool call's arguments are left out of the record if they are longer than this.
+const MAX_ARGUMENTS_LEN: usize = 16 << 10;
+const MAX_NAME_LEN: usize = 1024;
 
 /// The items of a response that call a tool, beside those whose type ends in `_call`.
 const OTHER_CALLS: [&str; 2] = ["program", "mcp_approval_request"];
 
-/// The items that call none, beside those whose type ends in `_output`.
+/// The items of a response that call no tool, beside those whose type ends in `_output`.
 const NOT_CALLS: [&str; 6] = [
     "message",
     "reasoning",
@@ -41,6 +43,7 @@ const NOT_ARGUMENTS: [&str; 12] = [
     "error",
 ];
 
+/// The API that a reply belongs to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Format {
     Chat,
@@ -48,12 +51,13 @@ enum Format {
     Messages,
 }
 
-/// A tool call's choice, and its place within that.
-type Place = (u64, u64);
+/// The key of a tool call: the index of its choice, and its index within that choice.
+type ToolKey = (u64, u64);
 
-/// The place within a choice of the older `function_call`, which has no index.
+/// The index that stands for the older `function_call`, which has none of its own.
 const FUNCTION_CALL: u64 = u64::MAX;
 
+/// The token counts of one call. A count that the server did not give is `None`.
 #[derive(Clone, Copy, Default)]
 pub struct Tokens {
     /// The whole prompt, with what was read from the cache or written to it.
@@ -63,25 +67,28 @@ pub struct Tokens {
     pub cache_write: Option<u64>,
 }
 
+/// The part of a reply that goes in the record, as far as the reply has been read.
 #[derive(Default)]
-pub struct Facts {
+pub struct ReplySummary {
     pub model: Option<Text>,
     format: Option<Format>,
     /// The counts as the server gave them.
     usage: Tokens,
-    tools: BTreeMap<Place, Tool>,
+    tools: BTreeMap<ToolKey, Tool>,
+    /// Whether the reply has said that it is finished.
     has_end: bool,
     /// Whether a part of the reply was not understood or not kept, or reported a failure.
     pub has_gaps: bool,
 }
 
+/// A tool call, whose arguments may still be arriving.
 struct Tool {
     call: ToolCall,
     /// Whether its arguments came with its start, and give way to any that are streamed.
     is_provisional: bool,
 }
 
-impl Facts {
+impl ReplySummary {
     /// Takes a reply that was not streamed.
     pub fn read_reply(&mut self, reply: &Value) {
         self.read_object(reply);
@@ -91,17 +98,17 @@ impl Facts {
 
     /// Takes one event of a stream.
     pub fn read_event(&mut self, event: &Value) {
-        let place = (0, event["index"].as_u64().unwrap_or(0));
+        let key = (0, event["index"].as_u64().unwrap_or(0));
         match event["type"].as_str() {
             None => self.read_object(event),
             Some("error") => self.has_gaps = true,
 
             Some("message_start") => self.read_object(&event["message"]),
-            Some("content_block_start") => self.read_block(place, &event["content_block"]),
+            Some("content_block_start") => self.read_block(key, &event["content_block"]),
             Some("content_block_delta") => {
                 if let Some(more) = event["delta"]["partial_json"].as_str() {
-                    self.has_gaps |= !self.tools.contains_key(&place);
-                    self.add_to_tool(place, &Value::Null, more);
+                    self.has_gaps |= !self.tools.contains_key(&key);
+                    self.add_to_tool(key, &Value::Null, more);
                 }
             }
             Some("message_delta") => self.read_usage(&event["usage"]),
@@ -125,14 +132,17 @@ impl Facts {
         self.has_end |= self.format == Some(Format::Chat);
     }
 
+    /// Returns the record's name for the reply's format, if that is known.
     pub fn vendor(&self) -> Option<&'static str> {
         self.format.map(|format| if format == Format::Messages { "anthropic" } else { "openai" })
     }
 
+    /// Returns whether the reply was understood from its start to its end.
     pub fn is_complete(&self) -> bool {
         self.format.is_some() && self.has_end && !self.has_gaps
     }
 
+    /// Returns the token counts, with the same meaning for every format.
     pub fn tokens(&self) -> Tokens {
         let mut tokens = self.usage;
         // Anthropic counts cached tokens apart from the input, and OpenAI as a part of it.
@@ -143,6 +153,7 @@ impl Facts {
         tokens
     }
 
+    /// Returns the tool calls, in the order of their indexes.
     pub fn into_tool_calls(self) -> Vec<ToolCall> {
         self.tools.into_values().map(|tool| tool.call).collect()
     }
@@ -175,10 +186,10 @@ impl Facts {
         self.read_usage(&object["usage"]);
     }
 
-    /// A stream's counts are cumulative, so a later one replaces an earlier.
+    /// Takes a `usage` object. A stream's counts are cumulative, so a later one replaces an
+    /// earlier.
     fn read_usage(&mut self, usage: &Value) {
-        let count =
-            |places: &[&str]| places.iter().find_map(|place| usage.pointer(place)?.as_u64());
+        let count = |paths: &[&str]| paths.iter().find_map(|path| usage.pointer(path)?.as_u64());
         let cache_read = count(&[
             "/cache_read_input_tokens",
             "/input_tokens_details/cached_tokens",
@@ -198,35 +209,39 @@ impl Facts {
     }
 
     /// Takes a block of Anthropic's. In a stream, its `input` is whole or an empty object.
-    fn read_block(&mut self, place: Place, block: &Value) {
+    fn read_block(&mut self, key: ToolKey, block: &Value) {
         if text(&block["type"]).ends_with("tool_use") {
-            self.add_to_tool(place, &block["name"], &spell(&block["input"]));
-            if let Some(tool) = self.tools.get_mut(&place) {
+            self.add_to_tool(key, &block["name"], &arguments_text(&block["input"]));
+            if let Some(tool) = self.tools.get_mut(&key) {
                 tool.is_provisional = true;
             }
         }
     }
 
+    /// Takes one choice of a chat completion, or of a chunk of one.
     fn read_choice(&mut self, number: u64, choice: &Value) {
-        let message = choice.get("delta").filter(|it| it.is_object()).unwrap_or(&choice["message"]);
+        let message =
+            choice.get("delta").filter(|delta| delta.is_object()).unwrap_or(&choice["message"]);
         for (index, call) in items(&message["tool_calls"]) {
-            let place = (number, call["index"].as_u64().unwrap_or(index));
-            let (function, custom) = (&call["function"], &call["custom"]);
+            let key = (number, call["index"].as_u64().unwrap_or(index));
+            let function = &call["function"];
+            let custom = &call["custom"];
             if custom.is_object() {
-                self.add_to_tool(place, &custom["name"], &spell(&custom["input"]));
+                self.add_to_tool(key, &custom["name"], &arguments_text(&custom["input"]));
             } else {
-                self.has_gaps |= !function.is_object() && !self.tools.contains_key(&place);
-                self.add_to_tool(place, &function["name"], &spell(&function["arguments"]));
+                self.has_gaps |= !function.is_object() && !self.tools.contains_key(&key);
+                self.add_to_tool(key, &function["name"], &arguments_text(&function["arguments"]));
             }
         }
         let function = &message["function_call"];
         if function.is_object() {
-            let place = (number, FUNCTION_CALL);
-            self.add_to_tool(place, &function["name"], &spell(&function["arguments"]));
+            let key = (number, FUNCTION_CALL);
+            self.add_to_tool(key, &function["name"], &arguments_text(&function["arguments"]));
         }
     }
 
-    /// A stream gives each item when it is done, and may give them all again at its end.
+    /// Takes one output item of a response. A stream gives each item when it is done, and may give
+    /// them all again at its end.
     fn read_item(&mut self, index: u64, item: &Value) {
         let kind = text(&item["type"]);
         if !kind.ends_with("_call") && !OTHER_CALLS.contains(&kind) {
@@ -234,35 +249,34 @@ impl Facts {
             self.has_gaps |= !kind.ends_with("_output") && !NOT_CALLS.contains(&kind);
             return;
         }
-        let arguments =
-            item.get("arguments").or(item.get("input")).map(spell).unwrap_or_else(|| {
-                let fields = item.as_object().into_iter().flatten();
-                let asked = fields.filter(|(name, _)| !NOT_ARGUMENTS.contains(&name.as_str()));
-                let asked = Value::from_iter(asked.map(|(name, value)| (name, value.clone())));
-                asked.to_string().into()
-            });
+        let arguments = match item.get("arguments").or(item.get("input")) {
+            Some(arguments) => arguments_text(arguments),
+            None => built_in_arguments(item).into(),
+        };
         self.tools.remove(&(0, index));
         self.add_to_tool((0, index), item.get("name").unwrap_or(&item["type"]), &arguments);
     }
 
-    fn add_to_tool(&mut self, place: Place, called: &Value, more: &str) {
-        if self.tools.len() == MAX_TOOL_CALLS && !self.tools.contains_key(&place) {
+    /// Appends `more` to a tool call's arguments, and sets its name if `tool_name` is one.
+    fn add_to_tool(&mut self, key: ToolKey, tool_name: &Value, more: &str) {
+        if self.tools.len() == MAX_TOOL_CALLS && !self.tools.contains_key(&key) {
             self.has_gaps = true;
             return;
         }
-        let tool = self.tools.entry(place).or_insert_with(|| Tool {
+        let tool = self.tools.entry(key).or_insert_with(|| Tool {
             call: ToolCall { name: Text::default(), arguments: Some(Text::default()) },
             is_provisional: false,
         });
-        if let Some(name) = name(called) {
+        if let Some(name) = name(tool_name) {
             tool.call.name = name;
         }
         if tool.is_provisional && !more.is_empty() {
             tool.call.arguments = Some(Text::default());
             tool.is_provisional = false;
         }
-        // All or nothing: a cut could leave half of a secret, which would not be recognised.
-        tool.call.arguments.take_if(|so_far| so_far.0.len() + more.len() > LONGEST_ARGUMENTS);
+        // Arguments are kept whole or not at all. A cut could leave half of a secret, which would
+        // not be recognised.
+        tool.call.arguments.take_if(|so_far| so_far.0.len() + more.len() > MAX_ARGUMENTS_LEN);
         match &mut tool.call.arguments {
             Some(so_far) => so_far.0.extend(more.bytes()),
             None => self.has_gaps = true,
@@ -270,11 +284,19 @@ impl Facts {
     }
 }
 
-/// The name of a model or a tool, if `value` is one.
-pub fn name(value: &Value) -> Option<Text> {
-    value.as_str().filter(|name| (1..=LONGEST_NAME).contains(&name.len())).map(Text::from)
+/// Returns what the model asked of a built-in tool, as a JSON object.
+fn built_in_arguments(item: &Value) -> String {
+    let fields = item.as_object().into_iter().flatten();
+    let asked = fields.filter(|(name, _)| !NOT_ARGUMENTS.contains(&name.as_str()));
+    Value::from_iter(asked.map(|(name, value)| (name, value.clone()))).to_string()
 }
 
+/// Returns the name of a model or a tool, if `value` is one.
+pub fn name(value: &Value) -> Option<Text> {
+    value.as_str().filter(|name| (1..=MAX_NAME_LEN).contains(&name.len())).map(Text::from)
+}
+
+/// Returns the elements of `array` with their indexes, or none if it is not an array.
 fn items(array: &Value) -> impl Iterator<Item = (u64, &Value)> {
     (0..).zip(array.as_array().into_iter().flatten())
 }
@@ -283,8 +305,8 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-/// Gives arguments as text: a string as it is, and any other value as JSON.
-fn spell(arguments: &Value) -> Cow<'_, str> {
+/// Returns arguments as text: a string as it is, and any other value as JSON.
+fn arguments_text(arguments: &Value) -> Cow<'_, str> {
     match arguments {
         Value::Null => "".into(),
         Value::String(text) => text.into(),

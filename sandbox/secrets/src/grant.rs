@@ -1,4 +1,7 @@
 //! One secret's grant to one step, from its start to the revocation of its last value.
+//!
+//! The vault makes a [`Grant`] for each secret that a step names, and runs [`Grant::maintain`] in a
+//! task to renew it.
 
 use std::future::pending;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -13,47 +16,57 @@ use tokio::time::{Instant, timeout_at};
 use crate::program::TIME_LIMIT;
 use crate::rate::MintRateExceeded;
 use crate::redact::forms;
-use crate::revoker::{Ending, Retirement};
-use crate::source::{Fetched, Supplier};
+use crate::revoker::{GrantEnd, GrantRevoker};
+use crate::source::{Fetched, Fetcher};
 use crate::util::{lock, random};
 use crate::value::Value;
 
+/// The text that begins every placeholder. Random hex digits follow it.
 pub const PREFIX: &str = "bellglass-placeholder-";
 
-/// How long a placeholder lives if it is not renewed.
-const LIFE: Duration = Duration::from_secs(60);
+/// A placeholder expires after this long unless it is renewed.
+const LIFETIME: Duration = Duration::from_secs(60);
 
-/// It is renewed this long before its end. The value that a renewal replaces lasts as long, for
-/// the requests that are under way.
-const GRACE: Duration = Duration::from_secs(15);
+/// A placeholder is renewed this long before it would expire. The value that a renewal replaces
+/// lasts as long, for the requests that are under way.
+const GRACE_PERIOD: Duration = Duration::from_secs(15);
 
-const BETWEEN_TRIES: Duration = Duration::from_secs(5);
+/// The wait before a source that has failed is tried again.
+const RETRY_DELAY: Duration = Duration::from_secs(5);
 
+/// A step's right to use one secret.
 pub struct Grant {
     /// The number of its `secret.granted` record.
     pub id: u64,
     pub secret: Secret,
-    /// It stays the same, since a running program's environment does.
+    /// The text that the guest gets in place of the value, if the secret is delivered that way. It
+    /// stays the same across renewals, since a running program's environment does.
     pub placeholder: Option<String>,
-    /// Each form of the placeholder's random part.
-    traces: Vec<Finder<'static>>,
-    /// `None` once it is revoked.
+    /// A searcher for each encoding of the placeholder's random part.
+    token_finders: Vec<Finder<'static>>,
+    /// The current value and the time when it expires, or `None` once the grant is revoked.
     lease: Mutex<Option<(Value, Instant)>>,
     revoked: Notify,
-    ending: OnceLock<Ending>,
+    /// The reason why the grant ended, if its record must wait for a revoke command.
+    ending: OnceLock<GrantEnd>,
     log: Log,
 }
 
 impl Grant {
+    /// Starts a grant of `value`, with a new placeholder if the secret is delivered as one.
     pub fn new(id: u64, secret: Secret, value: Value, log: Log) -> Self {
         let token = (secret.delivery == Delivery::Placeholder).then(|| hex(&random::<16>()));
-        let traces = token
-            .iter()
-            .flat_map(|it| forms::of(it.as_bytes()).into_iter().chain([it.to_uppercase().into()]));
+        let mut token_finders = Vec::new();
+        if let Some(token) = &token {
+            let upper_case = token.to_uppercase().into_bytes();
+            for form in forms::of(token.as_bytes()).into_iter().chain([upper_case]) {
+                token_finders.push(Finder::new(&form).into_owned());
+            }
+        }
         Self {
-            traces: traces.map(|form| Finder::new(&form).into_owned()).collect(),
+            token_finders,
             placeholder: token.map(|token| format!("{PREFIX}{token}")),
-            lease: Mutex::new(Some((value, Instant::now() + LIFE))),
+            lease: Mutex::new(Some((value, Instant::now() + LIFETIME))),
             revoked: Notify::new(),
             ending: OnceLock::new(),
             id,
@@ -62,21 +75,25 @@ impl Grant {
         }
     }
 
-    /// What the placeholder stands for, while it lives.
+    /// Returns the value that the placeholder stands for, unless it has expired or been revoked.
     pub fn value(&self) -> Option<Value> {
-        lock(&self.lease).clone().filter(|(_, end)| Instant::now() < *end).map(|(value, _)| value)
+        let (value, end) = lock(&self.lease).clone()?;
+        (Instant::now() < end).then_some(value)
     }
 
+    /// Returns whether `target` is one of the secret's own hosts.
     pub fn is_bound_to(&self, target: &Target) -> bool {
         self.secret.hosts.iter().any(|endpoint| endpoint.matches(target))
     }
 
+    /// Returns whether the grant has ended.
     pub fn is_revoked(&self) -> bool {
         lock(&self.lease).is_none()
     }
 
-    pub fn is_in(&self, bytes: &[u8]) -> bool {
-        self.traces.iter().any(|trace| trace.find(bytes).is_some())
+    /// Returns whether `bytes` hold the placeholder, in any of its encodings.
+    pub fn appears_in(&self, bytes: &[u8]) -> bool {
+        self.token_finders.iter().any(|finder| finder.find(bytes).is_some())
     }
 
     /// Ends the grant at once. If its values have a revoke command, [`Grant::maintain`] records the
@@ -85,7 +102,7 @@ impl Grant {
         if lock(&self.lease).take().is_none() {
             return;
         }
-        let ending = Ending { reason: reason.to_owned(), leaked_to };
+        let ending = GrantEnd { reason: reason.to_owned(), leaked_to };
         if matches!(self.secret.source, Source::Command { revoke: Some(_), .. }) {
             self.ending.get_or_init(|| ending);
         } else {
@@ -94,7 +111,7 @@ impl Grant {
         self.revoked.notify_one();
     }
 
-    /// Whether `policy` still has this secret, from the same source.
+    /// Returns whether `policy` still has this secret, from the same source.
     pub fn is_in_policy(&self, policy: &Policy) -> bool {
         let Secret { name, source, .. } = &self.secret;
         policy.secrets.iter().any(|secret| secret.name == *name && secret.source == *source)
@@ -104,12 +121,12 @@ impl Grant {
     pub async fn maintain(
         &self,
         first: Fetched,
-        supplier: Supplier,
+        fetcher: Fetcher,
         mut policies: watch::Receiver<Arc<Policy>>,
         is_closed: watch::Receiver<bool>,
     ) {
-        let mut retirement =
-            Retirement::new(supplier.clone(), self.secret.name.clone(), vec![self.id]);
+        let mut revoker =
+            GrantRevoker::new(fetcher.clone(), self.secret.name.clone(), vec![self.id]);
         let mut values = vec![first];
         if self.placeholder.is_some() {
             let withdrawal = async {
@@ -119,7 +136,7 @@ impl Grant {
                 pending().await
             };
             tokio::select! {
-                () = self.keep_renewed(&mut values, &supplier, &mut retirement) => {}
+                () = self.keep_renewed(&mut values, &fetcher, &mut revoker) => {}
                 () = withdrawal => {}
             }
             self.revoke("it could not be renewed in time", None);
@@ -128,27 +145,28 @@ impl Grant {
         }
         if let Some(ending) = self.ending.get().cloned() {
             let names = values.into_iter().filter_map(Fetched::release).collect();
-            retirement.finish(names, ending, is_closed).await;
+            revoker.finish(names, ending, is_closed).await;
         }
     }
 
     /// Waits for `time`, and returns false if the grant ends first. The end cuts nothing else short,
     /// since a value whose mint was cancelled would never be revoked.
-    async fn lives_until(&self, time: Instant) -> bool {
+    async fn is_live_until(&self, time: Instant) -> bool {
         timeout_at(time, self.revoked.notified()).await.is_err()
     }
 
-    /// Returns once the grant lapses or ends. `values` are those still in use, oldest first.
+    /// Renews the grant, and returns once it expires or ends. `values` are the values that are
+    /// still in use, oldest first.
     async fn keep_renewed(
         &self,
         values: &mut Vec<Fetched>,
-        supplier: &Supplier,
-        retirement: &mut Retirement,
+        fetcher: &Fetcher,
+        revoker: &mut GrantRevoker,
     ) {
         let mut fetched_at = Instant::now();
         loop {
             let Some((mut value, end)) = lock(&self.lease).clone() else { return };
-            if !self.lives_until(end - GRACE).await {
+            if !self.is_live_until(end - GRACE_PERIOD).await {
                 return;
             }
             let is_due = match self.secret.source {
@@ -158,13 +176,15 @@ impl Grant {
                 _ => true,
             };
             let mut new_value = false;
-            match if is_due { self.fetch_before(end, supplier).await } else { Renewal::Same } {
+            let renewal =
+                if is_due { self.fetch_before(end, fetcher).await } else { Renewal::Same };
+            match renewal {
                 Renewal::Fetched(fetched) => {
                     fetched_at = Instant::now();
                     new_value = fetched.value.expose() != value.expose();
                     if new_value {
                         value = fetched.value.clone();
-                        supplier.redactor.learn(&value);
+                        fetcher.redactor.learn(&value);
                         values.push(fetched);
                     }
                 }
@@ -172,50 +192,52 @@ impl Grant {
                 Renewal::Failed => return,
             }
             let secret = self.secret.name.clone();
-            let renewal = Event::SecretRenewed { secret, grant: self.id, new_value };
-            if self.value().is_none() || self.log.write(renewal).is_err() {
+            let record = Event::SecretRenewed { secret, grant: self.id, new_value };
+            if self.value().is_none() || self.log.write(record).is_err() {
                 return;
             }
             if let Some(lease) = &mut *lock(&self.lease) {
-                *lease = (value, Instant::now() + LIFE);
+                *lease = (value, Instant::now() + LIFETIME);
             }
             if new_value {
-                if !self.lives_until(Instant::now() + GRACE).await {
+                if !self.is_live_until(Instant::now() + GRACE_PERIOD).await {
                     return;
                 }
                 if let Some(name) = values.remove(0).release() {
-                    retirement.retire(name, None).await;
+                    revoker.retire(name, None).await;
                 }
             }
         }
     }
 
     /// Tries the source until `end`. A mint that begins before then has its whole time.
-    async fn fetch_before(&self, end: Instant, supplier: &Supplier) -> Renewal {
+    async fn fetch_before(&self, end: Instant, fetcher: &Fetcher) -> Renewal {
         while Instant::now() < end {
             if matches!(self.secret.source, Source::Command { .. }) {
-                self.set_end(Instant::now() + TIME_LIMIT + BETWEEN_TRIES);
+                self.set_expiry(Instant::now() + TIME_LIMIT + RETRY_DELAY);
             }
-            match supplier.fetch(&self.secret).await {
+            match fetcher.fetch(&self.secret).await {
                 Ok(fetched) => return Renewal::Fetched(fetched),
                 // Other steps have used up the mints, which must not end this one.
                 Err(error) if error.is::<MintRateExceeded>() => return Renewal::Same,
-                Err(_) => self.set_end(end),
+                Err(_) => self.set_expiry(end),
             }
-            if !self.lives_until(end.min(Instant::now() + BETWEEN_TRIES)).await {
+            if !self.is_live_until(end.min(Instant::now() + RETRY_DELAY)).await {
                 break;
             }
         }
         Renewal::Failed
     }
 
-    fn set_end(&self, new_end: Instant) {
+    /// Changes when the current value expires.
+    fn set_expiry(&self, new_end: Instant) {
         if let Some((_, end)) = &mut *lock(&self.lease) {
             *end = new_end;
         }
     }
 }
 
+/// The result of asking a secret's source for a fresh value.
 enum Renewal {
     Fetched(Fetched),
     /// The present value is used until the next renewal.

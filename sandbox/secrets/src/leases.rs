@@ -1,4 +1,5 @@
-//! A tenant's own secrets, lent to the proxy for the headers of a sandbox's transforms.
+//! A tenant's own secrets, which are leased to the proxy for the headers that a sandbox's
+//! transforms set. They never reach the guest.
 //!
 //! The keyring is asked anew for each request, so nobody need tell a sandbox of a change.
 
@@ -11,110 +12,143 @@ use bellglass_policy::{Denial, Policy, Reference};
 use crate::redact::redactor::Redactor;
 use crate::value::Value;
 
-/// So many bytes of the values that were replaced or withdrawn are still redacted.
-const REMEMBERED: usize = 8 << 10;
+/// This many bytes of the values that were replaced or withdrawn are still redacted.
+const MAX_FORMER_BYTES: usize = 8 << 10;
 
+/// One of a tenant's secrets, as the proxy may use it at present.
 #[derive(Clone)]
-pub struct Loan {
+pub struct SecretLease {
     /// The number of its `secret.granted` record.
     pub grant: u64,
+    /// The secret's name.
     pub secret: String,
     pub value: Value,
+    /// The hosts of the transforms that name the secret. A change of them ends the lease.
     hosts: Vec<String>,
 }
 
-/// Each secret that the transforms name, or why it cannot be had.
-pub type Lent = BTreeMap<Reference, Result<Loan, Denial>>;
+/// The lease for each secret that the transforms name, or the reason why there is none.
+pub type LeaseMap = BTreeMap<Reference, Result<SecretLease, Denial>>;
 
+/// All of one sandbox's leases.
 #[derive(Default)]
-pub struct Loans {
-    current: BTreeMap<Reference, Loan>,
-    /// Oldest first.
+pub struct SecretLeases {
+    current: BTreeMap<Reference, SecretLease>,
+    /// The values that were replaced or withdrawn, oldest first.
     former: VecDeque<Value>,
 }
 
-impl Loans {
+impl SecretLeases {
+    /// Returns whether no secret is leased.
     pub fn is_empty(&self) -> bool {
         self.current.is_empty()
     }
 
-    /// Makes them those that `policy` names, with the values that they have now. It blocks.
-    pub fn review(&mut self, policy: &Policy, log: &Log, redactor: &Redactor) -> Lent {
-        let (before, mut lent) = (self.current.clone(), Lent::new());
+    /// Updates the leases to the secrets that `policy` names, with the values that those have now,
+    /// and teaches new values to `redactor`. This call blocks.
+    pub fn review(&mut self, policy: &Policy, log: &Log, redactor: &Redactor) -> LeaseMap {
+        let before = self.current.clone();
+        let mut lease_map = LeaseMap::new();
         let named = policy.references();
-        for (_, loan) in self.current.extract_if(.., |reference, _| !named.contains(reference)) {
-            loan.end("no rule names it any more", log);
+        for (_, lease) in self.current.extract_if(.., |reference, _| !named.contains(reference)) {
+            lease.end("no rule names it any more", log);
         }
         for reference in named {
-            let loan = renew(self.current.remove(reference), reference, policy, log);
-            self.current.extend(loan.iter().map(|loan| (reference.clone(), loan.clone())));
-            lent.insert(reference.clone(), loan);
+            let lease = renew(self.current.remove(reference), reference, policy, log);
+            if let Ok(lease) = &lease {
+                self.current.insert(reference.clone(), lease.clone());
+            }
+            lease_map.insert(reference.clone(), lease);
         }
 
-        let has = |loans: &BTreeMap<_, Loan>, value: &Value| {
-            loans.values().any(|loan| loan.value.expose() == value.expose())
+        let contains = |leases: &BTreeMap<_, SecretLease>, value: &Value| {
+            leases.values().any(|lease| lease.value.expose() == value.expose())
         };
-        let has_news = self.current.values().any(|loan| !has(&before, &loan.value));
-        let values = before.into_values().map(|loan| loan.value);
-        self.former.extend(values.filter(|value| !has(&self.current, value)));
-        if has_news {
-            while self.former.iter().map(|value| value.expose().len()).sum::<usize>() > REMEMBERED {
+        let has_new_value = self.current.values().any(|lease| !contains(&before, &lease.value));
+        let values = before.into_values().map(|lease| lease.value);
+        self.former.extend(values.filter(|value| !contains(&self.current, value)));
+        if has_new_value {
+            while self.former.iter().map(|value| value.expose().len()).sum::<usize>()
+                > MAX_FORMER_BYTES
+            {
                 self.former.pop_front();
             }
-            redactor.learn_lent(self.current.values().map(|loan| &loan.value).chain(&self.former));
+            redactor
+                .learn_leased(self.current.values().map(|lease| &lease.value).chain(&self.former));
         }
-        lent
+        lease_map
     }
 
+    /// Ends every lease, because the sandbox has stopped.
     pub fn close(&mut self, log: &Log) {
-        let loans = mem::take(&mut self.current).into_values();
-        loans.for_each(|loan| loan.end("its sandbox has stopped", log));
+        for lease in mem::take(&mut self.current).into_values() {
+            lease.end("its sandbox has stopped", log);
+        }
     }
 }
 
-impl Loan {
+impl SecretLease {
+    /// Records the end of the lease.
     fn end(self, reason: &str, log: &Log) {
-        let (secret, grant, reason) = (self.secret, self.grant, reason.into());
-        // It has ended whether or not that can be recorded.
+        let Self { secret, grant, .. } = self;
+        let reason = reason.into();
+        // The lease has ended whether or not that can be recorded.
         let _ = log.write(Event::SecretRevoked { secret, grant, reason, leaked_to: None });
     }
 }
 
+/// Reads one secret from the keyring, and continues the `old` lease or starts a new one.
 fn renew(
-    old: Option<Loan>,
+    old: Option<SecretLease>,
     reference: &Reference,
     policy: &Policy,
     log: &Log,
-) -> Result<Loan, Denial> {
-    let kept = match policy.keyring.find(reference) {
-        Ok(Some(kept)) => Ok(kept),
+) -> Result<SecretLease, Denial> {
+    let stored = match policy.keyring.find(reference) {
+        Ok(Some(stored)) => Ok(stored),
         Ok(None) => Err(format!("the project's secret {reference} has been deleted")),
         Err(error) => Err(format!("the project's secret {reference} cannot be read: {error}")),
     };
-    let kept = match kept {
-        Ok(kept) => kept,
+    let stored = match stored {
+        Ok(stored) => stored,
         Err(why) => {
-            old.into_iter().for_each(|old| old.end(&why, log));
+            if let Some(old) = old {
+                old.end(&why, log);
+            }
             return Err(Denial(format!("{why}, and a rule for this host needs it")));
         }
     };
-    let (secret, value) = (kept.name.clone(), Value::named(&kept.name, kept.value));
-    let naming = policy.transforms().iter().filter(|it| it.references().any(|it| it == reference));
-    let hosts = Vec::from_iter(naming.map(|transform| transform.hosts.to_string()));
+    let secret = stored.name.clone();
+    let value = Value::named(&stored.name, stored.value);
+    let hosts: Vec<String> = policy
+        .transforms()
+        .iter()
+        .filter(|transform| transform.references().any(|named| named == reference))
+        .map(|transform| transform.hosts.to_string())
+        .collect();
     let record = |event| log.write(event).map_err(|refusal: Refused| Denial(refusal.to_string()));
     let grant = match old {
         Some(old) if old.hosts == hosts => {
             if old.value.expose() != value.expose() {
-                let (secret, grant) = (old.secret, old.grant);
-                record(Event::SecretRenewed { secret, grant, new_value: true })?;
+                record(Event::SecretRenewed {
+                    secret: old.secret,
+                    grant: old.grant,
+                    new_value: true,
+                })?;
             }
             old.grant
         }
         old => {
-            old.into_iter().for_each(|old| old.end("its hosts have changed", log));
-            let (secret, delivery, hosts) = (secret.clone(), "rule".to_owned(), hosts.clone());
-            record(Event::SecretGranted { secret, command: 0, delivery, hosts })?
+            if let Some(old) = old {
+                old.end("its hosts have changed", log);
+            }
+            record(Event::SecretGranted {
+                secret: secret.clone(),
+                command: 0,
+                delivery: "rule".to_owned(),
+                hosts: hosts.clone(),
+            })?
         }
     };
-    Ok(Loan { grant, secret, value, hosts })
+    Ok(SecretLease { grant, secret, value, hosts })
 }

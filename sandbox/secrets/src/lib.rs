@@ -31,11 +31,11 @@ mod util;
 mod value;
 mod vault;
 
-pub use self::leases::{Lent, Loan};
+pub use self::leases::{LeaseMap, SecretLease};
 pub use self::rate::MintRateExceeded;
 pub use self::redact::forms;
 pub use self::redact::output::{Redacted, RedactingOutput};
-pub use self::redact::redactor::{Redacting, Redactor};
-pub use self::store::{Custodian, Notice, NoticeKind, Store};
+pub use self::redact::redactor::{Redactor, StreamScrubber};
+pub use self::store::{Notice, NoticeKind, Store, StoreBackend};
 pub use self::value::Value;
 pub use self::vault::{Granted, Step, Vault};

@@ -1,4 +1,5 @@
-//! The minted values that have still to be revoked, on disk. Every call here blocks.
+//! Keeps on disk the minted values that have still to be revoked. `source` adds them, and `revoke`
+//! removes them. Every call here blocks.
 //!
 //! Each value has a file, named by a keyed hash of the value and of its revoke command. Each step
 //! that uses the value holds a shared lock on that file, in whichever process it runs. So a token
@@ -32,18 +33,19 @@ const VERSION: u32 = 1;
 
 const FOLDER: &str = "revocations";
 
-/// Ends the name of a file whose value is no longer tried.
+/// The suffix of a file whose value nobody tries to revoke any more.
 const GIVEN_UP: &str = ".failed";
 
-/// How many values may await one revoke command, those in use included.
+/// The most values that may await one revoke command, those in use included.
 const MAX_PENDING: usize = 4096;
 
-/// How long after its first failure a revocation is given up.
+/// A revocation is given up this long after its first failure.
 pub const GIVE_UP_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// The files of the values that this process revoked in the last minute, and when.
 static JUST_REVOKED: Mutex<Vec<(String, Instant)>> = Mutex::new(Vec::new());
 
+/// One line of a value's file: either a use by a sandbox, or a failed attempt to revoke the value.
 #[derive(Default, Serialize, Deserialize)]
 struct Line {
     version: u32,
@@ -51,43 +53,50 @@ struct Line {
     log: Option<SandboxId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     secret: Option<String>,
-    /// The [`Order`], encrypted and in base64.
+    /// The [`RevokeRequest`], encrypted and in base64.
     #[serde(skip_serializing_if = "Option::is_none")]
     sealed: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     failed_at: Option<Timestamp>,
 }
 
-/// All that it takes to revoke a value, even if the policy has changed since.
+/// The command and the value that a revocation needs. They are stored so that the value can be
+/// revoked even if the policy has changed since.
 #[derive(Serialize, Deserialize)]
-struct Order {
+struct RevokeRequest {
     command: Vec<String>,
     dir: Vec<u8>,
     value: Vec<u8>,
 }
 
 /// A lock on a value's file. While a step has one, nobody revokes the value.
-pub struct Locked {
+pub struct LockedFile {
+    /// The file's name within its folder.
     pub name: String,
     path: PathBuf,
     file: File,
 }
 
-/// What came of an attempt to lock a file for its revocation.
-pub enum Access {
-    Granted(Locked),
+/// The result of an attempt to lock a file for its revocation.
+pub enum LockOutcome {
+    /// The caller holds the exclusive lock, and is to run the revoke command.
+    Granted(LockedFile),
+    /// A step still uses the value.
     InUse,
+    /// Another task or process holds the exclusive lock.
     BeingRevoked,
+    /// The file is gone, so the value has been revoked.
     Revoked,
+    /// The revoke command failed for [`GIVE_UP_AFTER`].
     GivenUp,
 }
 
-/// Refuses to mint more while too many values await `revoke`.
+/// Fails if too many values await the command `revoke`, so that no more are minted.
 pub fn check_room(store: &Store, revoke: &Program) -> Result<()> {
     let prefix = prefix_of(store, revoke)?;
     let names = store.list(FOLDER)?;
-    let count =
-        names.iter().filter(|it| it.starts_with(&prefix) && !it.ends_with(GIVEN_UP)).count();
+    let is_pending = |name: &&String| name.starts_with(&prefix) && !name.ends_with(GIVEN_UP);
+    let count = names.iter().filter(is_pending).count();
     ensure!(
         count < MAX_PENDING,
         "{MAX_PENDING} of its values await their revocation in {}; mend its revoke command",
@@ -104,7 +113,7 @@ pub fn add(
     revoke: &Program,
     value: &Value,
     minted_from: Instant,
-) -> Result<Option<Locked>> {
+) -> Result<Option<LockedFile>> {
     let prefix = prefix_of(store, revoke)?;
     let name = format!("{prefix}{}", hex(&store.digest(&prefix, value.expose())?[..16]));
     let folder = store.make_folder(FOLDER)?;
@@ -120,17 +129,17 @@ pub fn add(
             _ => break file,
         }
     };
-    let locked = Locked { name, path, file };
+    let locked = LockedFile { name, path, file };
     if lock(&JUST_REVOKED).iter().any(|(name, at)| *name == locked.name && *at >= minted_from) {
         return Ok(None);
     }
-    if !read_lines(&locked.file)?.iter().any(|line| line.is_of(log, value.name())) {
-        let order = Order {
+    if !read_lines(&locked.file)?.iter().any(|line| line.is_use_by(log, value.name())) {
+        let request = RevokeRequest {
             command: revoke.argv.clone(),
             dir: revoke.dir.as_os_str().as_bytes().to_vec(),
             value: value.expose().to_vec(),
         };
-        let plain = Zeroizing::new(serde_json::to_vec(&order)?);
+        let plain = Zeroizing::new(serde_json::to_vec(&request)?);
         let sealed = Some(STANDARD.encode(store.0.seal(&locked.context(), &plain)?));
         let secret = Some(value.name().to_owned());
         locked.append(Line { log: Some(log), secret, sealed, ..Line::default() })?;
@@ -154,7 +163,7 @@ pub fn used_by(store: &Store, log: SandboxId, secret: &str) -> Result<Vec<String
     let mut names = Vec::new();
     for name in store.list(FOLDER)? {
         if let Some(file) = if_exists(File::open(store.0.folder().join(FOLDER).join(&name)))?
-            && read_lines(&file)?.iter().any(|line| line.is_of(log, secret))
+            && read_lines(&file)?.iter().any(|line| line.is_use_by(log, secret))
         {
             names.push(name.trim_end_matches(GIVEN_UP).to_owned());
         }
@@ -163,30 +172,34 @@ pub fn used_by(store: &Store, log: SandboxId, secret: &str) -> Result<Vec<String
 }
 
 /// Locks a file for its revocation, unless it is in use or another has locked it for that.
-pub fn acquire(store: &Store, name: &str) -> Result<Access> {
+pub fn acquire(store: &Store, name: &str) -> Result<LockOutcome> {
     let folder = store.0.folder().join(FOLDER);
-    // Two that tested the lock below at once could each take the other for a user of the value.
-    let turn = Locked { name: String::new(), file: File::open(&folder)?, path: folder };
-    turn.file.lock()?;
-    let path = turn.path.join(name);
-    let gone = || match with_suffix(&path).try_exists()? {
-        true => Ok(Access::GivenUp),
-        false => Ok(Access::Revoked),
+    // The folder is locked first. Two callers that tested the file's lock at once could each take
+    // the other for a user of the value.
+    let folder_lock = LockedFile { name: String::new(), file: File::open(&folder)?, path: folder };
+    folder_lock.file.lock()?;
+    let path = folder_lock.path.join(name);
+    let gone = || {
+        let is_given_up = given_up_path(&path).try_exists()?;
+        Ok(if is_given_up { LockOutcome::GivenUp } else { LockOutcome::Revoked })
     };
     let Some(file) = if_exists(File::options().read(true).append(true).open(&path))? else {
         return gone();
     };
-    let locked = Locked { name: name.to_owned(), path: path.clone(), file };
+    let locked = LockedFile { name: name.to_owned(), path: path.clone(), file };
     match locked.file.try_lock() {
         Ok(()) if locked.file.metadata()?.nlink() == 0 || !path.try_exists()? => gone(),
-        Ok(()) => Ok(Access::Granted(locked)),
-        Err(TryLockError::WouldBlock) if locked.file.try_lock_shared().is_ok() => Ok(Access::InUse),
-        Err(TryLockError::WouldBlock) => Ok(Access::BeingRevoked),
+        Ok(()) => Ok(LockOutcome::Granted(locked)),
+        Err(TryLockError::WouldBlock) if locked.file.try_lock_shared().is_ok() => {
+            Ok(LockOutcome::InUse)
+        }
+        Err(TryLockError::WouldBlock) => Ok(LockOutcome::BeingRevoked),
         Err(TryLockError::Error(error)) => Err(error.into()),
     }
 }
 
-/// How long to wait after this many failures. The first few are tried again at the next chance.
+/// Returns how long to wait after this many failures. The first few are tried again at the next
+/// chance.
 pub fn delay_after(failures: usize) -> Duration {
     match failures.checked_sub(3) {
         None => Duration::ZERO,
@@ -194,7 +207,7 @@ pub fn delay_after(failures: usize) -> Duration {
     }
 }
 
-impl Locked {
+impl LockedFile {
     /// Returns the revoke command and its value, or `None` if a crash left the file empty.
     pub fn open(&self, store: &Store) -> Result<Option<(Program, Value)>> {
         let open = || {
@@ -206,19 +219,21 @@ impl Locked {
             ensure!(line.version == VERSION, "it has version {}, not {VERSION}", line.version);
             let sealed = STANDARD.decode(line.sealed.unwrap_or_default())?;
             let plain = Zeroizing::new(store.0.unseal(&self.context(), &sealed)?);
-            let Order { command, dir, value } = serde_json::from_slice(&plain)?;
+            let RevokeRequest { command, dir, value } = serde_json::from_slice(&plain)?;
             let program = Program { argv: command, dir: std::ffi::OsString::from_vec(dir).into() };
             Ok(Some((program, Value::named(&line.secret.unwrap_or_default(), value))))
         };
         open().with_context(|| format!("cannot read {}", self.path.display()))
     }
 
-    /// Whether enough time has passed since the last failure.
+    /// Returns whether enough time has passed since the last failure to try again.
     pub fn is_due(&self) -> Result<bool> {
         let failures = self.failures()?;
         Ok(failures.last().is_none_or(|last| since(*last) >= delay_after(failures.len())))
     }
 
+    /// Deletes the file, and remembers the revocation for a minute so that [`add`] can refuse the
+    /// value.
     pub fn note_revoked(self) -> Result<()> {
         let mut just_revoked = lock(&JUST_REVOKED);
         just_revoked.retain(|(_, at)| at.elapsed() < Duration::from_secs(60));
@@ -227,37 +242,41 @@ impl Locked {
         self.remove()
     }
 
+    /// Deletes the file.
     pub fn remove(self) -> Result<()> {
         Ok(fs::remove_file(&self.path)?)
     }
 
-    /// Returns the file's new path, if this failure was the last attempt.
+    /// Adds a failed attempt to the file. If that was the last attempt, it renames the file and
+    /// returns the new path.
     pub fn note_failure(self) -> Result<Option<PathBuf>> {
         self.append(Line { failed_at: Some(Timestamp::now()), ..Line::default() })?;
         if self.failures()?.first().is_some_and(|first| since(*first) < GIVE_UP_AFTER) {
             return Ok(None);
         }
-        fs::rename(&self.path, with_suffix(&self.path))?;
-        Ok(Some(with_suffix(&self.path)))
+        fs::rename(&self.path, given_up_path(&self.path))?;
+        Ok(Some(given_up_path(&self.path)))
     }
 
     fn failures(&self) -> Result<Vec<Timestamp>> {
         Ok(read_lines(&self.file)?.iter().filter_map(|line| line.failed_at).collect())
     }
 
-    /// The line break comes first, so that a line that a crash cut short does not spoil this one.
+    /// Appends a line to the file. The line break comes first, so that a line that a crash cut
+    /// short does not spoil this one.
     fn append(&self, line: Line) -> Result<()> {
         let text = format!("\n{}", serde_json::to_string(&Line { version: VERSION, ..line })?);
         let written = (&self.file).write_all(text.as_bytes());
         written.with_context(|| format!("cannot write {}", self.path.display()))
     }
 
+    /// Returns the context under which the file's [`RevokeRequest`] is encrypted.
     fn context(&self) -> String {
         format!("the revocation {}", self.name)
     }
 }
 
-impl Drop for Locked {
+impl Drop for LockedFile {
     fn drop(&mut self) {
         // Closing would not be enough while a child that has just been forked has a copy.
         let _ = self.file.unlock();
@@ -265,11 +284,13 @@ impl Drop for Locked {
 }
 
 impl Line {
-    fn is_of(&self, log: SandboxId, secret: &str) -> bool {
+    /// Returns whether the line records a use of `secret` by the sandbox of `log`.
+    fn is_use_by(&self, log: SandboxId, secret: &str) -> bool {
         self.log == Some(log) && self.secret.as_deref() == Some(secret)
     }
 }
 
+/// Reads a value's file, and skips the lines that cannot be parsed.
 fn read_lines(mut file: &File) -> Result<Vec<Line>> {
     let mut bytes = Vec::new();
     file.rewind()?;
@@ -284,13 +305,14 @@ fn prefix_of(store: &Store, revoke: &Program) -> Result<String> {
     Ok(format!("{}-", hex(&store.digest("revoke", &command)?[..4])))
 }
 
-fn with_suffix(path: &Path) -> PathBuf {
+fn given_up_path(path: &Path) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(GIVEN_UP);
     name.into()
 }
 
-/// A time in the future counts by its distance, so that a clock that was set back stops no retries.
+/// Returns how long ago `time` was. A time in the future counts by its distance, so that a clock
+/// that was set back stops no retries.
 fn since(time: Timestamp) -> Duration {
     Duration::from_nanos(Timestamp::now().0.abs_diff(time.0))
 }

@@ -1,4 +1,5 @@
-//! Runs one of the operator's commands, to mint or to revoke a value, within limits of time and size.
+//! Runs one of the operator's commands, to mint or to revoke a value, within limits of time and
+//! size. `source` and `revoke` are its callers.
 
 use std::path::PathBuf;
 use std::pin::pin;
@@ -12,36 +13,41 @@ use tokio::process::{Child, ChildStderr, Command};
 use tokio::time::timeout;
 use zeroize::Zeroizing;
 
-use crate::value::LONGEST;
+use crate::value::MAX_VALUE_LEN;
 
+/// A command is killed after this long.
 pub const TIME_LIMIT: Duration = Duration::from_secs(30);
 
-/// How much of each stream is read. It is more than a value may have, so that a value that is
-/// refused for its length can still be revoked.
+/// The most bytes that are kept of each stream. This is more than a value may have, so that a value
+/// that is refused for its length can still be revoked.
 const MAX_CAPTURED: usize = 64 << 10;
 
-/// How long stderr is read after the exit. A background child may keep it open for ever.
-const LAST_READ: Duration = Duration::from_millis(20);
+/// Stderr is read for this long after the exit, since a background child may keep it open for ever.
+const STDERR_DRAIN_TIME: Duration = Duration::from_millis(20);
 
+/// A mint or revoke command, with the folder that it runs in.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Program {
     pub argv: Vec<String>,
     pub dir: PathBuf,
 }
 
-/// What a command wrote, even if it then failed. The error never quotes any of it.
-pub struct Run {
+/// The output and the result of a command. The output is kept even if the command failed, and the
+/// error never quotes any of it.
+pub struct Output {
     pub stdout: Zeroizing<Vec<u8>>,
     pub stderr: Vec<u8>,
     pub result: Result<()>,
 }
 
 impl Program {
-    /// A revoke command has `input`, and its stdout is discarded.
-    pub async fn run(&self, input: Option<&[u8]>) -> Run {
-        let (mut stdout, mut stderr) = (Zeroizing::new(Vec::with_capacity(LONGEST)), Vec::new());
+    /// Runs the command to its end. A revoke command gets the value as `input`, and its stdout is
+    /// discarded.
+    pub async fn run(&self, input: Option<&[u8]>) -> Output {
+        let mut stdout = Zeroizing::new(Vec::with_capacity(MAX_VALUE_LEN));
+        let mut stderr = Vec::new();
         let result = self.capture(input, &mut stdout, &mut stderr).await;
-        Run { stdout, stderr, result }
+        Output { stdout, stderr, result }
     }
 
     async fn capture(
@@ -50,46 +56,51 @@ impl Program {
         stdout: &mut Vec<u8>,
         stderr: &mut Vec<u8>,
     ) -> Result<()> {
-        let (program, arguments) = self.argv.split_first().context("it names no program")?;
+        let (program, arguments) =
+            self.argv.split_first().context("the command names no program")?;
         let mut command = Command::new(program);
         command.args(arguments).current_dir(&self.dir).stdin(Stdio::piped()).stderr(Stdio::piped());
         command.stdout(if input.is_some() { Stdio::null() } else { Stdio::piped() });
         // A Ctrl-C that is meant for the guest must not stop a revocation.
         let child = command.process_group(0).spawn();
-        let mut group = Group(child.with_context(|| format!("cannot run {program:?}"))?);
-        let mut errors = group.0.stderr.take().context("it has no stderr")?;
+        let mut group = ProcessGroup(child.with_context(|| format!("cannot run {program:?}"))?);
+        let mut stderr_pipe = group.0.stderr.take().context("the command has no stderr")?;
         let mut finishing =
             pin!(timeout(TIME_LIMIT, group.finish(input.unwrap_or_default(), stdout)));
         let finished = tokio::select! {
             finished = &mut finishing => finished,
-            () = read_errors(&mut errors, stderr) => finishing.await,
+            () = read_stderr(&mut stderr_pipe, stderr) => finishing.await,
         };
-        let _ = timeout(LAST_READ, read_errors(&mut errors, stderr)).await;
+        let _ = timeout(STDERR_DRAIN_TIME, read_stderr(&mut stderr_pipe, stderr)).await;
         finished.ok().with_context(|| format!("it took over {} s", TIME_LIMIT.as_secs()))?
     }
 }
 
-/// Reads to the end, so that the command is never blocked, but keeps only the start.
-async fn read_errors(pipe: &mut ChildStderr, kept: &mut Vec<u8>) {
+/// Reads stderr to its end, so that the command is never blocked, but keeps only the start.
+async fn read_stderr(pipe: &mut ChildStderr, kept: &mut Vec<u8>) {
     let mut buffer = vec![0; 4096];
     while let Ok(len @ 1..) = pipe.read(&mut buffer).await {
         kept.extend(&buffer[..len.min(MAX_CAPTURED - kept.len())]);
     }
 }
 
-/// A command that is given up on is ended with all that it started.
-struct Group(Child);
+/// A command's process group. Dropping it before the command has exited kills the command and all
+/// that it started.
+struct ProcessGroup(Child);
 
-impl Group {
+impl ProcessGroup {
+    /// Writes `input` to the command, reads its output, and waits for it to exit.
     async fn finish(&mut self, input: &[u8], stdout: &mut Vec<u8>) -> Result<()> {
         // A command need not read its input.
-        let _ = self.0.stdin.take().context("it has no input")?.write_all(input).await;
+        let mut stdin = self.0.stdin.take().context("the command has no stdin")?;
+        let _ = stdin.write_all(input).await;
+        drop(stdin);
         if let Some(mut pipe) = self.0.stdout.take() {
             while pipe.read_buf(stdout).await? > 0 {
                 if stdout.len() > MAX_CAPTURED {
                     // The start of so much output is no value that could be revoked.
                     stdout.clear();
-                    bail!("its output is over the limit of {LONGEST} bytes");
+                    bail!("its output is over the limit of {MAX_VALUE_LEN} bytes");
                 }
             }
         }
@@ -99,9 +110,9 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
-        // The child has an id only until it is reaped, and so long no other group can have that id.
+        // The child has an id only until it is reaped, and until then no other group can have that id.
         if let Some(leader) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
             let _ = kill_process_group(leader, Signal::KILL);
         }

@@ -1,4 +1,5 @@
-//! Limits how often the operator's mint commands run, since tenants decide when they do.
+//! Limits how often the operator's mint commands run, since tenants decide when they do. `source`
+//! checks these limits before each mint.
 
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex};
@@ -8,20 +9,23 @@ use std::{error, fmt};
 use crate::program::Program;
 use crate::util::lock;
 
-/// How many mints one sandbox may cause in a minute. They may all come at once.
+/// The most mints that one sandbox may cause in a minute. They may all come at once.
 pub const PER_SANDBOX: u32 = 120;
 
-/// How often one mint command may run in a minute, for all of this process's sandboxes together.
+/// The most runs of one mint command in a minute, for all of this process's sandboxes together.
 pub const PER_COMMAND: u32 = 600;
 
 const MINUTE: Duration = Duration::from_secs(60);
 
+/// The bucket of each mint command that has run lately.
 static COMMANDS: LazyLock<Mutex<HashMap<Program, Bucket>>> = LazyLock::new(Mutex::default);
 
-/// A mint was refused because too many have run lately.
+/// The error for a mint that was refused because too many have run lately.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MintRateExceeded {
+    /// This sandbox has reached its own limit.
     Sandbox,
+    /// All sandboxes together have reached the limit for this command.
     Command,
 }
 
@@ -68,20 +72,40 @@ impl Bucket {
 mod tests {
     use super::*;
 
+    /// Returns a command of the test's own, since the commands' buckets are global.
+    fn program(name: &str) -> Program {
+        Program { argv: vec![name.into()], dir: "/rates".into() }
+    }
+
+    /// Returns a sandbox's bucket after it has run `mint` as often as it may.
+    fn emptied(mint: &Program, now: Instant) -> Bucket {
+        let mut bucket = Bucket::default();
+        for _ in 0..PER_SANDBOX {
+            bucket.take(mint, now).unwrap();
+        }
+        bucket
+    }
+
     #[test]
-    fn each_sandbox_and_each_command_has_a_rate() {
-        let program = |name: &str| Program { argv: vec![name.into()], dir: "/rates".into() };
-        let (mint, now) = (program("mint"), Instant::now() + MINUTE);
-        let mut sandboxes = [Bucket::default(); (PER_COMMAND / PER_SANDBOX) as usize];
-        for sandbox in &mut sandboxes {
-            (0..PER_SANDBOX).for_each(|_| sandbox.take(&mint, now).unwrap());
-            assert_eq!(sandbox.take(&mint, now), Err(MintRateExceeded::Sandbox));
+    fn a_sandbox_has_a_limit_and_regains_one_mint_at_a_time() {
+        let mint = program("for-one-sandbox");
+        let now = Instant::now() + MINUTE;
+        let mut sandbox = emptied(&mint, now);
+        assert_eq!(sandbox.take(&mint, now), Err(MintRateExceeded::Sandbox));
+
+        let later = now + MINUTE / PER_SANDBOX;
+        assert_eq!(sandbox.take(&mint, later), Ok(()));
+        assert_eq!(sandbox.take(&mint, later), Err(MintRateExceeded::Sandbox));
+    }
+
+    #[test]
+    fn each_command_has_a_limit_across_sandboxes() {
+        let mint = program("for-many-sandboxes");
+        let now = Instant::now() + MINUTE;
+        for _ in 0..PER_COMMAND / PER_SANDBOX {
+            emptied(&mint, now);
         }
         assert_eq!(Bucket::default().take(&mint, now), Err(MintRateExceeded::Command));
         assert_eq!(Bucket::default().take(&program("another"), now), Ok(()));
-
-        let later = now + MINUTE / PER_SANDBOX;
-        assert_eq!(sandboxes[0].take(&mint, later), Ok(()));
-        assert_eq!(sandboxes[0].take(&mint, later), Err(MintRateExceeded::Sandbox));
     }
 }

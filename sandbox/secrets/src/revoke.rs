@@ -1,4 +1,5 @@
-//! Runs the revoke command for a minted value that no step uses any more.
+//! Runs the revoke command for a minted value that no step uses any more. `pending` keeps those
+//! values on disk, and `revoker` records the attempts in the audit log.
 
 use std::time::Duration;
 
@@ -6,24 +7,26 @@ use anyhow::{Error, Result};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::pending::{self, Access, GIVE_UP_AFTER, Locked};
+use crate::pending::{self, GIVE_UP_AFTER, LockOutcome, LockedFile};
 use crate::program::Program;
 use crate::redact::redactor::Redactor;
 use crate::store::{NoticeKind, Store};
 use crate::value::Value;
 
-/// How many of the revocations that were left behind run at once.
-const AT_ONCE: usize = 8;
+/// The most revocations that run at once, of those that were left behind.
+const MAX_CONCURRENT: usize = 8;
 
-/// How often to look whether another process has finished revoking a value.
-const POLL: Duration = Duration::from_millis(100);
+/// The wait between checks whether another process has finished revoking a value.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-pub enum Outcome {
+/// The result of one attempt to revoke a value.
+pub enum RevokeOutcome {
     Revoked,
     /// Another step has the same value, and revokes it at its own end.
     InUse,
     /// The value stays on the disk, to be tried again.
     Failed(Error),
+    /// The revoke command has failed for too long, and is no longer tried.
     GivenUp,
 }
 
@@ -32,13 +35,15 @@ impl Store {
     /// none, it costs one look into a folder.
     pub async fn finish_revocations(&self) {
         let names = self.blocking(pending::all).await.unwrap_or_else(|error| {
-            let text = format!("cannot list those in {}: {error:#}", self.0.folder().display());
+            let folder = self.0.folder();
+            let text =
+                format!("cannot list the pending revocations in {}: {error:#}", folder.display());
             self.report(NoticeKind::NotRevoked, "(any)", text);
             Vec::new()
         });
         let mut running = JoinSet::new();
         for name in names {
-            if running.len() == AT_ONCE {
+            if running.len() == MAX_CONCURRENT {
                 running.join_next().await;
             }
             running.spawn(self.clone().finish_revocation(name));
@@ -46,10 +51,11 @@ impl Store {
         running.join_all().await;
     }
 
+    /// Revokes the value in the file `name`, if nobody uses it and a retry is due.
     async fn finish_revocation(self, name: String) {
         let file_name = name.clone();
         let due = self.blocking(move |store| match pending::acquire(store, &file_name)? {
-            Access::Granted(locked) if locked.is_due()? => Ok(Some(locked)),
+            LockOutcome::Granted(locked) if locked.is_due()? => Ok(Some(locked)),
             _ => Ok(None),
         });
         match due.await {
@@ -64,27 +70,28 @@ impl Store {
     }
 
     /// Revokes the value in the file `name`, unless another step uses it.
-    pub(crate) async fn revoke(&self, name: &str, redactor: &Redactor) -> Outcome {
+    pub(crate) async fn revoke(&self, name: &str, redactor: &Redactor) -> RevokeOutcome {
         loop {
             let name = name.to_owned();
             match self.blocking(move |store| pending::acquire(store, &name)).await {
-                Ok(Access::Granted(locked)) => {
+                Ok(LockOutcome::Granted(locked)) => {
                     let attempt = self.attempt(locked, redactor).await;
-                    return attempt.map_or_else(Outcome::Failed, |_| Outcome::Revoked);
+                    return attempt.map_or_else(RevokeOutcome::Failed, |_| RevokeOutcome::Revoked);
                 }
-                Ok(Access::BeingRevoked) => sleep(POLL).await,
-                Ok(Access::Revoked) => return Outcome::Revoked,
-                Ok(Access::InUse) => return Outcome::InUse,
-                Ok(Access::GivenUp) => return Outcome::GivenUp,
-                Err(error) => return Outcome::Failed(error),
+                Ok(LockOutcome::BeingRevoked) => sleep(POLL_INTERVAL).await,
+                Ok(LockOutcome::Revoked) => return RevokeOutcome::Revoked,
+                Ok(LockOutcome::InUse) => return RevokeOutcome::InUse,
+                Ok(LockOutcome::GivenUp) => return RevokeOutcome::GivenUp,
+                Err(error) => return RevokeOutcome::Failed(error),
             }
         }
     }
 
-    /// Returns the secret's name, unless the file was empty. A failure is reported to the operator.
-    async fn attempt(&self, locked: Locked, redactor: &Redactor) -> Result<Option<String>> {
-        let (order, locked) = self.blocking(|store| Ok((locked.open(store), locked))).await?;
-        let (secret, result) = match order {
+    /// Runs the revoke command of a locked file, and returns the secret's name unless the file was
+    /// empty. A failure is reported to the operator.
+    async fn attempt(&self, locked: LockedFile, redactor: &Redactor) -> Result<Option<String>> {
+        let (request, locked) = self.blocking(|store| Ok((locked.open(store), locked))).await?;
+        let (secret, result) = match request {
             Ok(None) => return self.blocking(|_| locked.remove()).await.map(|()| None),
             Ok(Some((program, value))) => {
                 (value.name().to_owned(), self.run_revoke(&program, &value, redactor).await)
@@ -105,6 +112,7 @@ impl Store {
         Err(error)
     }
 
+    /// Runs `program` with `value` on its stdin, and passes its stderr to the operator.
     pub(crate) async fn run_revoke(
         &self,
         program: &Program,
@@ -126,15 +134,15 @@ impl Store {
         if text.trim_ascii().is_empty() {
             return;
         }
-        let (value, redactor) = (value.clone(), redactor.clone());
-        let _ = self
-            .blocking(move |store| {
-                Redactor::of_one(&value).redact(&mut text);
-                redactor.redact(&mut text);
-                let text = String::from_utf8_lossy(text.trim_ascii()).into_owned();
-                store.report(NoticeKind::Stderr, value.name(), text);
-                Ok(())
-            })
-            .await;
+        let value = value.clone();
+        let redactor = redactor.clone();
+        let report = move |store: &Self| {
+            Redactor::for_value(&value).redact(&mut text);
+            redactor.redact(&mut text);
+            let text = String::from_utf8_lossy(text.trim_ascii()).into_owned();
+            store.report(NoticeKind::Stderr, value.name(), text);
+            Ok(())
+        };
+        let _ = self.blocking(report).await;
     }
 }

@@ -1,4 +1,5 @@
-//! Revokes a grant's minted values, and says so in the log only once that is true.
+//! Revokes a grant's minted values, and writes `secret.revoked` to the log only once that is true.
+//! This module adds retries and records to the single attempts that `revoke` makes.
 
 use std::mem;
 use std::time::Duration;
@@ -8,29 +9,32 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::pending::delay_after;
-use crate::revoke::Outcome;
-use crate::source::Supplier;
+use crate::revoke::RevokeOutcome;
+use crate::source::Fetcher;
 
 /// The shortest wait before a failed revoke command runs again.
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 
-/// Why a grant has ended.
+/// The reason why a grant has ended.
 #[derive(Clone)]
-pub struct Ending {
+pub struct GrantEnd {
     pub reason: String,
-    /// Where its placeholder was on its way to.
+    /// The host that the placeholder was on its way to, if a leak ended the grant.
     pub leaked_to: Option<String>,
 }
 
-impl Ending {
+impl GrantEnd {
+    /// Returns the `secret.revoked` record for the grant with the number `grant`.
     pub fn event(self, secret: &str, grant: u64) -> Event {
-        let (reason, leaked_to) = (self.reason.into(), self.leaked_to.map(Into::into));
+        let reason = self.reason.into();
+        let leaked_to = self.leaked_to.map(Into::into);
         Event::SecretRevoked { secret: secret.to_owned(), grant, reason, leaked_to }
     }
 }
 
-pub struct Retirement {
-    supplier: Supplier,
+/// The progress in revoking the values of one grant, or of one secret's grants after a crash.
+pub struct GrantRevoker {
+    fetcher: Fetcher,
     secret: String,
     /// The numbers of the `secret.granted` records. After a crash it is unknown which of a secret's
     /// grants had which value, so they end together.
@@ -38,39 +42,43 @@ pub struct Retirement {
     /// The files of the values whose revoke command has failed.
     failed: Vec<String>,
     /// Whether some value will not be revoked for this grant, so that the log must never say it is.
-    has_left_some: bool,
+    has_unrevoked: bool,
 }
 
-impl Retirement {
-    pub fn new(supplier: Supplier, secret: String, grants: Vec<u64>) -> Self {
-        Self { supplier, secret, grants, failed: Vec::new(), has_left_some: false }
+impl GrantRevoker {
+    /// Makes a revoker for `grants`, which must not be empty.
+    pub fn new(fetcher: Fetcher, secret: String, grants: Vec<u64>) -> Self {
+        Self { fetcher, secret, grants, failed: Vec::new(), has_unrevoked: false }
     }
 
-    /// Makes one attempt to revoke the value in the file `name`, and records it.
-    pub async fn retire(&mut self, name: String, ending: Option<&Ending>) {
-        let error = match self.supplier.revoke(&name).await {
-            Outcome::Revoked => None,
-            Outcome::Failed(error) => {
+    /// Makes one attempt to revoke the value in the file `name`, and records that attempt as
+    /// `secret.retired`.
+    pub async fn retire(&mut self, name: String, ending: Option<&GrantEnd>) {
+        let error = match self.fetcher.revoke(&name).await {
+            RevokeOutcome::Revoked => None,
+            RevokeOutcome::Failed(error) => {
                 self.failed.push(name);
                 Some(format!("{error:#}"))
             }
-            Outcome::InUse => {
-                self.has_left_some = true;
+            RevokeOutcome::InUse => {
+                self.has_unrevoked = true;
                 Some("another step still uses this value, and revokes it at its own end".into())
             }
-            Outcome::GivenUp => {
-                self.has_left_some = true;
+            RevokeOutcome::GivenUp => {
+                self.has_unrevoked = true;
                 Some("the revoke command has failed for too long, and is no longer tried".into())
             }
         };
         // A leak must be on record even while `secret.revoked` cannot be.
-        let error = error.map(|error| match ending.and_then(|it| it.leaked_to.as_ref()) {
+        let leaked_to = ending.and_then(|ending| ending.leaked_to.as_ref());
+        let error = error.map(|error| match leaked_to {
             Some(host) => format!("{error}; its placeholder was on its way to {host}").into(),
             None => error.into(),
         });
-        let (secret, grant) = (self.secret.clone(), self.grants[0]);
+        let secret = self.secret.clone();
+        let grant = self.grants[0];
         // A revocation goes on whether or not it can be recorded.
-        let _ = self.supplier.log.write(Event::SecretRetired { secret, grant, error });
+        let _ = self.fetcher.log.write(Event::SecretRetired { secret, grant, error });
     }
 
     /// Revokes the values in the files `names`, and retries failures until the sandbox stops. What
@@ -78,7 +86,7 @@ impl Retirement {
     pub async fn finish(
         mut self,
         names: Vec<String>,
-        ending: Ending,
+        ending: GrantEnd,
         mut is_closed: watch::Receiver<bool>,
     ) {
         let mut names = [mem::take(&mut self.failed), names].concat();
@@ -95,9 +103,9 @@ impl Retirement {
                 return;
             }
         }
-        if !self.has_left_some {
+        if !self.has_unrevoked {
             let events = self.grants.iter().map(|grant| ending.clone().event(&self.secret, *grant));
-            let _ = self.supplier.log.write_all(events);
+            let _ = self.fetcher.log.write_all(events);
         }
     }
 }

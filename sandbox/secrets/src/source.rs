@@ -1,4 +1,5 @@
-//! Gets a secret's value from where the policy says.
+//! Gets a secret's value from the source that the policy names: a variable, a file or a mint
+//! command. The vault calls this for a new grant, and a grant calls it at each renewal.
 
 use std::env;
 use std::fs::File;
@@ -12,20 +13,21 @@ use bellglass_audit::Log;
 use bellglass_policy::{Delivery, Secret, Source};
 use zeroize::Zeroizing;
 
-use crate::pending::{self, Locked};
+use crate::pending::{self, LockedFile};
 use crate::program::Program;
 use crate::rate::Bucket;
 use crate::redact::forms::SHORTEST;
 use crate::redact::redactor::Redactor;
-use crate::revoke::Outcome;
+use crate::revoke::RevokeOutcome;
 use crate::store::Store;
 use crate::util::lock;
-use crate::value::{LONGEST, Value};
+use crate::value::{MAX_VALUE_LEN, Value};
 
 /// A value that is in use. If it was minted and can be revoked, it is on the disk.
 pub struct Fetched {
     pub value: Value,
-    locked: Option<Locked>,
+    /// The lock that keeps others from revoking a minted value.
+    locked: Option<LockedFile>,
 }
 
 impl Fetched {
@@ -35,22 +37,26 @@ impl Fetched {
     }
 }
 
-/// Fetches values for one sandbox.
+/// The means to fetch and revoke values for one sandbox.
 #[derive(Clone)]
-pub struct Supplier {
+pub struct Fetcher {
     pub log: Log,
     pub redactor: Redactor,
+    /// The sandbox's limit on the rate of mints.
     pub mints: Arc<Mutex<Bucket>>,
 }
 
-impl Supplier {
+impl Fetcher {
+    /// Returns the sandbox's store, or an error if it has been given none.
     pub fn store(&self) -> Result<Store> {
         self.redactor.store().context("this sandbox has no place to keep secrets")
     }
 
-    /// A mint must not be cancelled, or its value would never be revoked.
+    /// Reads or mints a value of `secret`, and checks it.
+    ///
+    /// The caller must not cancel this future, or a minted value would never be revoked.
     pub async fn fetch(&self, secret: &Secret) -> Result<Fetched> {
-        let mut bytes = Zeroizing::new(Vec::with_capacity(LONGEST + 1));
+        let mut bytes = Zeroizing::new(Vec::with_capacity(MAX_VALUE_LEN + 1));
         match &secret.source {
             Source::Variable(name) => {
                 let value = env::var_os(name)
@@ -59,12 +65,13 @@ impl Supplier {
             }
             Source::File(path) => {
                 let read = File::open(path)
-                    .and_then(|file| file.take(LONGEST as u64 + 1).read_to_end(&mut bytes));
+                    .and_then(|file| file.take(MAX_VALUE_LEN as u64 + 1).read_to_end(&mut bytes));
                 read.with_context(|| format!("cannot read {}", path.display()))?;
             }
             Source::Command { mint, revoke, dir, .. } => {
                 let program = |argv: &Vec<String>| Program { argv: argv.clone(), dir: dir.clone() };
-                let (mint, revoke) = (program(mint), revoke.as_ref().map(program));
+                let mint = program(mint);
+                let revoke = revoke.as_ref().map(program);
                 // A cached token that was revoked during the first mint is replaced by the second.
                 for _ in 0..2 {
                     if let Some(fetched) = self.mint(secret, &mint, revoke.as_ref()).await? {
@@ -74,69 +81,81 @@ impl Supplier {
                 bail!("its command keeps printing a value that has just been revoked");
             }
         }
-        check(&bytes, secret.delivery)?;
-        let value = Value::named(&secret.name, tidy(&bytes, secret.delivery));
+        check_value(&bytes, secret.delivery)?;
+        let value = Value::named(&secret.name, trim_value(&bytes, secret.delivery));
         Ok(Fetched { value, locked: None })
     }
 
     /// Runs the revoke command once for a value that its step no longer needs.
-    pub async fn revoke(&self, file_name: &str) -> Outcome {
+    pub async fn revoke(&self, file_name: &str) -> RevokeOutcome {
         match self.store() {
             Ok(store) => store.revoke(file_name, &self.redactor).await,
-            Err(error) => Outcome::Failed(error),
+            Err(error) => RevokeOutcome::Failed(error),
         }
     }
 
-    /// Revokes a value that was never granted. It has no record in the log, and a failure is left
-    /// to [`Store::finish_revocations`].
+    /// Revokes a value that was never granted. The attempt has no record in the log, and a failure
+    /// is left to [`Store::finish_revocations`].
     pub async fn discard(&self, fetched: Fetched) {
         if let Some(name) = fetched.release() {
             self.revoke(&name).await;
         }
     }
 
-    /// Returns `None` if the value that the command printed was revoked meanwhile.
+    /// Runs the mint command once. Returns `None` if the value that it printed was revoked
+    /// meanwhile.
     async fn mint(
         &self,
         secret: &Secret,
         mint: &Program,
         revoke: Option<&Program>,
     ) -> Result<Option<Fetched>> {
-        let (store, began) = (self.store()?, Instant::now());
+        let store = self.store()?;
+        let began = Instant::now();
         lock(&self.mints).take(mint, began)?;
         if let Some(revoke) = revoke.cloned() {
             store.blocking(move |store| pending::check_room(store, &revoke)).await?;
         }
         let run = mint.run(None).await;
-        let value = Value::named(&secret.name, tidy(&run.stdout, secret.delivery));
-        // Whatever the command printed may be a live token, even if the command then failed.
-        let mut locked = Ok(None);
-        if let Some(revoke) = revoke.filter(|_| !value.expose().is_empty()) {
-            locked = self.keep(&store, revoke, &value, began).await.map(Some);
-        }
-        store.report_stderr(run.stderr, &value, &self.redactor).await;
-        let fetched = match locked? {
-            Some(None) => return Ok(None),
-            locked => Fetched { value, locked: locked.flatten() },
+        let value = Value::named(&secret.name, trim_value(&run.stdout, secret.delivery));
+        // The command's output may be a live token, even if the command then failed.
+        let stored = match revoke {
+            Some(revoke) if !value.expose().is_empty() => {
+                Some(self.save_for_revocation(&store, revoke, &value, began).await)
+            }
+            _ => None,
         };
-        let verdict = run.result.context("its command");
-        if let Err(error) = verdict.and_then(|()| check(&run.stdout, secret.delivery)) {
+        store.report_stderr(run.stderr, &value, &self.redactor).await;
+        let locked = match stored.transpose()? {
+            Some(Some(locked)) => Some(locked),
+            // The value was revoked while the command ran.
+            Some(None) => return Ok(None),
+            // The value has no revoke command, or is empty.
+            None => None,
+        };
+        let fetched = Fetched { value, locked };
+        let exit = run.result.context("its command");
+        if let Err(error) = exit.and_then(|()| check_value(&run.stdout, secret.delivery)) {
             self.discard(fetched).await;
             return Err(error);
         }
         Ok(Some(fetched))
     }
 
-    /// Puts a minted value on the disk. One that cannot be put there is revoked at once.
-    async fn keep(
+    /// Puts a minted value on the disk, or returns `None` if it has been revoked since `began`. A
+    /// value that cannot be put there is revoked at once.
+    async fn save_for_revocation(
         &self,
         store: &Store,
         revoke: &Program,
         value: &Value,
         began: Instant,
-    ) -> Result<Option<Locked>> {
-        let (log, program, kept) = (self.log.id(), revoke.clone(), value.clone());
-        let added = store.blocking(move |it| pending::add(it, log, &program, &kept, began)).await;
+    ) -> Result<Option<LockedFile>> {
+        let log = self.log.id();
+        let program = revoke.clone();
+        let kept = value.clone();
+        let add = move |store: &Store| pending::add(store, log, &program, &kept, began);
+        let added = store.blocking(add).await;
         let Err(error) = added else { return added };
         let consequence = match store.run_revoke(revoke, value, &self.redactor).await {
             Ok(()) => "so it was revoked at once".to_owned(),
@@ -146,10 +165,10 @@ impl Supplier {
     }
 }
 
-/// Refuses what cannot be redacted, or cannot be delivered in this way.
-fn check(bytes: &[u8], delivery: Delivery) -> Result<()> {
-    ensure!(bytes.len() <= LONGEST, "its value is over the limit of {LONGEST} bytes");
-    let value = tidy(bytes, delivery);
+/// Refuses a value that cannot be redacted, or cannot be delivered in this way.
+fn check_value(bytes: &[u8], delivery: Delivery) -> Result<()> {
+    ensure!(bytes.len() <= MAX_VALUE_LEN, "its value is over the limit of {MAX_VALUE_LEN} bytes");
+    let value = trim_value(bytes, delivery);
     ensure!(
         value.len() >= SHORTEST,
         "its value is under {SHORTEST} bytes, too short to be redacted"
@@ -168,8 +187,8 @@ fn check(bytes: &[u8], delivery: Delivery) -> Result<()> {
     Ok(())
 }
 
-/// One line of text loses what an editor or `echo` put around it. A key file stays as it is.
-fn tidy(bytes: &[u8], delivery: Delivery) -> &[u8] {
+/// Removes what an editor or `echo` put around one line of text. A key file stays as it is.
+fn trim_value(bytes: &[u8], delivery: Delivery) -> &[u8] {
     let line = str::from_utf8(bytes)
         .map(|text| text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']));
     match line {

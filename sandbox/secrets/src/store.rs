@@ -1,4 +1,7 @@
-//! Where secret values rest on the host's disk, always encrypted, so that they outlast a crash.
+//! Keeps secret values on the host's disk, always encrypted, so that they outlast a crash.
+//!
+//! This module saves the values that a guest was given. `pending` saves minted values in the same
+//! store.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind, Write};
@@ -20,29 +23,33 @@ use crate::value::Value;
 /// The version of a file of given values.
 const VERSION: u32 = 1;
 
+/// The folder that has a file of given values for each sandbox.
 const GIVEN: &str = "given";
 
-/// What a [`Store`] needs of the program around it. Any call but `report` may block.
-pub trait Custodian: Send + Sync {
-    /// The store's own folder, which is made when first needed.
+/// The folder, keys and reporting that a [`Store`] needs from the program around it. Any method but
+/// `report` may block.
+pub trait StoreBackend: Send + Sync {
+    /// Returns the store's own folder, which is made when first needed.
     fn folder(&self) -> PathBuf;
 
     /// Encrypts `bytes`, so that they open only for the same `context`.
     fn seal(&self, context: &str, bytes: &[u8]) -> Result<Vec<u8>>;
 
+    /// Decrypts what [`StoreBackend::seal`] returned for the same `context`.
     fn unseal(&self, context: &str, sealed: &[u8]) -> Result<Vec<u8>>;
 
     /// Returns a keyed hash of `bytes`.
     fn digest(&self, bytes: &[u8]) -> Result<[u8; 32]>;
 
-    /// Whether guests keep running when this process is killed.
+    /// Returns whether guests keep running when this process is killed.
     fn guests_outlive_us(&self) -> bool;
 
-    /// Tells the operator, and never a tenant.
+    /// Passes `notice` to the operator, and never to a tenant.
     fn report(&self, notice: Notice);
 }
 
-/// News for the operator about one of the policy's secrets. Its text is redacted, but not escaped.
+/// A message for the operator about one of the policy's secrets. Its text is redacted, but not
+/// escaped.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Notice {
     pub kind: NoticeKind,
@@ -50,18 +57,22 @@ pub struct Notice {
     pub text: String,
 }
 
+/// The event that a [`Notice`] reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoticeKind {
     /// The text is what a mint or revoke command wrote to its stderr.
     Stderr,
     /// A value that had been left behind is revoked now.
     Revoked,
+    /// A value could not be revoked, and the text says why.
     NotRevoked,
 }
 
+/// A shared handle to the secret values on the host's disk.
 #[derive(Clone)]
-pub struct Store(pub(crate) Arc<dyn Custodian>);
+pub struct Store(pub(crate) Arc<dyn StoreBackend>);
 
+/// The content of a file of given values, before encryption.
 #[derive(Serialize, Deserialize)]
 struct GivenFile {
     version: u32,
@@ -70,8 +81,9 @@ struct GivenFile {
 }
 
 impl Store {
-    pub fn new(custodian: Arc<dyn Custodian>) -> Self {
-        Self(custodian)
+    /// Makes a store on top of `backend`. Nothing is read or written yet.
+    pub fn new(backend: Arc<dyn StoreBackend>) -> Self {
+        Self(backend)
     }
 
     /// Returns the keyed hash of `LABEL:VALUE`.
@@ -79,6 +91,7 @@ impl Store {
         self.0.digest(&Zeroizing::new([label.as_bytes(), b":", value].concat()))
     }
 
+    /// Sends the operator a notice about `secret`.
     pub(crate) fn report(&self, kind: NoticeKind, secret: &str, text: String) {
         self.0.report(Notice { kind, secret: secret.to_owned(), text });
     }
@@ -106,7 +119,8 @@ impl Store {
         if !self.0.guests_outlive_us() {
             return Ok(());
         }
-        let values = values.iter().map(|it| (it.name().to_owned(), STANDARD.encode(it.expose())));
+        let encode = |value: &Value| (value.name().to_owned(), STANDARD.encode(value.expose()));
+        let values = values.iter().map(encode);
         let plain = serde_json::to_vec(&GivenFile { version: VERSION, values: values.collect() })?;
         let sealed = self.0.seal(&given_context(log), &Zeroizing::new(plain))?;
         let mut file = NamedTempFile::with_prefix_in(format!("{log}."), self.make_folder(GIVEN)?)?;
@@ -115,6 +129,7 @@ impl Store {
         Ok(())
     }
 
+    /// Returns the values that were saved for the sandbox of `log`, or none if it has no file.
     pub(crate) fn load_given(&self, log: SandboxId) -> Result<Vec<Value>> {
         let path = self.given_path(log);
         let load = || {
@@ -130,12 +145,13 @@ impl Store {
         load().with_context(|| format!("cannot read {}", path.display()))
     }
 
+    /// Deletes the values that were saved for the sandbox of `log`, if there are any.
     pub(crate) fn remove_given(&self, log: SandboxId) -> io::Result<()> {
         if_exists(fs::remove_file(self.given_path(log))).map(drop)
     }
 
     /// Deletes the given values of sandboxes that ended while no daemon ran. `open_logs` lists the
-    /// logs of those that may still run. It blocks.
+    /// logs of those that may still run. This call blocks.
     pub fn prune_given(&self, open_logs: impl FnOnce() -> Result<Vec<SandboxId>>) -> Result<()> {
         // The files are listed first, so that a sandbox that starts meanwhile keeps its own.
         let names = self.list(GIVEN)?;
@@ -149,7 +165,7 @@ impl Store {
         Ok(())
     }
 
-    /// Does `work` off the async thread.
+    /// Runs `work` on a thread that may block.
     pub(crate) async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
@@ -163,6 +179,7 @@ impl Store {
     }
 }
 
+/// Returns the context under which a sandbox's given values are encrypted.
 fn given_context(log: SandboxId) -> String {
     format!("the values given to {log}")
 }

@@ -5,32 +5,42 @@ use std::sync::Arc;
 
 use zeroize::Zeroizing;
 
-/// The most bytes that a value may have.
-pub const LONGEST: usize = 16 << 10;
+/// The most bytes that a secret's value may have.
+pub const MAX_VALUE_LEN: usize = 16 << 10;
 
-/// A secret's value, with that secret's name. It cannot be printed by accident.
+/// A secret's value, with that secret's name. Its `Debug` form hides the bytes, so that it cannot
+/// be printed by accident, and the bytes are zeroed when the last clone is dropped.
 #[derive(Clone)]
-pub struct Value(Arc<(String, Zeroizing<Vec<u8>>)>);
+pub struct Value(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    bytes: Zeroizing<Vec<u8>>,
+}
 
 impl Value {
+    /// Makes a value of a secret called `TEST`.
     #[cfg(test)]
     pub(crate) fn new(bytes: impl Into<Vec<u8>>) -> Self {
         Self::named("TEST", bytes)
     }
 
+    /// Makes a value of the secret `name`.
     pub fn named(name: &str, bytes: impl Into<Vec<u8>>) -> Self {
-        Self(Arc::new((name.to_owned(), Zeroizing::new(bytes.into()))))
+        Self(Arc::new(Inner { name: name.to_owned(), bytes: Zeroizing::new(bytes.into()) }))
     }
 
+    /// Returns the name of the secret that this is a value of.
     pub fn name(&self) -> &str {
-        &self.0.0
+        &self.0.name
     }
 
+    /// Returns the secret bytes.
     pub fn expose(&self) -> &[u8] {
-        &self.0.1
+        &self.0.bytes
     }
 
-    /// Whether it has a clone, as it does while it is granted.
+    /// Returns whether the value has a clone, as it does while it is granted.
     pub(crate) fn is_shared(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }

@@ -1,4 +1,7 @@
-//! A sandbox's secrets. Values stay here unless the policy says that a program needs one itself.
+//! The entry point to one sandbox's secrets. The sandbox asks the [`Vault`] for a step's grants,
+//! and the egress proxy asks it to check for leaks and to fill in placeholders.
+//!
+//! A value stays on the host unless the policy says that a program needs the value itself.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -13,101 +16,113 @@ use tokio::task::{JoinSet, spawn_blocking};
 use zeroize::Zeroizing;
 
 use crate::grant::{Grant, PREFIX};
-use crate::leases::{Lent, Loans};
+use crate::leases::{LeaseMap, SecretLeases};
 use crate::pending;
 use crate::redact::redactor::{MAX_VALUES, Redactor};
-use crate::revoker::{Ending, Retirement};
-use crate::source::{Fetched, Supplier};
+use crate::revoker::{GrantEnd, GrantRevoker};
+use crate::source::{Fetched, Fetcher};
 use crate::store::Store;
 use crate::util::lock;
 use crate::value::Value;
 
-/// Longer than any form of a placeholder.
-const SEAM: usize = 128;
+/// This many bytes of a stream are searched again with its next part. That is longer than any
+/// encoding of a placeholder.
+const STREAM_OVERLAP: usize = 128;
 
-/// More would only be a way to multiply its size.
-const MAX_IN_A_HEADER: usize = 4;
+/// The most placeholders that one header may hold. More would only be a way to multiply the
+/// header's size.
+const MAX_PER_HEADER: usize = 4;
 
+/// A shared handle to one sandbox's secrets.
 #[derive(Clone)]
 pub struct Vault(Arc<Shared>);
 
 struct Shared {
     policies: watch::Receiver<Arc<Policy>>,
-    supplier: Supplier,
+    fetcher: Fetcher,
     grants: Mutex<Vec<Arc<Grant>>>,
-    /// These mint, renew and revoke values.
+    /// The tasks that mint, renew and revoke values.
     tasks: Mutex<JoinSet<()>>,
     /// The real values that the guest has been given, oldest first.
     given: Mutex<Vec<Value>>,
-    /// This is locked while those values are saved, so that an older list never replaces a newer.
+    /// This lock is held while the given values are saved, so that an older list never replaces a
+    /// newer.
     saving: Mutex<()>,
-    loans: Arc<tokio::sync::Mutex<Loans>>,
+    leases: Arc<tokio::sync::Mutex<SecretLeases>>,
     is_closed: watch::Sender<bool>,
 }
 
-/// What a step gets for a secret.
+/// The form in which a step gets a secret.
 #[derive(Debug)]
 pub enum Granted {
+    /// The step gets a placeholder, which the proxy replaces with the value.
     Placeholder(String),
+    /// The step gets the real value, in an environment variable or else in a file.
     Value { value: Value, in_environment: bool },
 }
 
-/// Dropping it revokes what the step was granted.
+/// The secrets that are granted to one command. Dropping the step revokes them.
 #[derive(Default)]
 pub struct Step {
+    /// Each secret's name, with what the command gets for it.
     pub granted: Vec<(String, Granted)>,
     grants: Vec<Arc<Grant>>,
 }
 
 impl Drop for Step {
     fn drop(&mut self) {
-        self.grants.iter().for_each(|grant| grant.revoke("its step has ended", None));
+        for grant in &self.grants {
+            grant.revoke("its step has ended", None);
+        }
     }
 }
 
-/// A value that was fetched for a step. If the step fails to start or is cancelled, it is revoked.
-struct Unlent {
+/// A value that was fetched for a step and is not yet granted. If the step fails to start or is
+/// cancelled, dropping this revokes the value.
+struct PendingSecret {
     vault: Vault,
     fetched: Option<Fetched>,
 }
 
-impl Drop for Unlent {
+impl Drop for PendingSecret {
     fn drop(&mut self) {
         if let Some(fetched) = self.fetched.take() {
-            let supplier = self.vault.0.supplier.clone();
-            self.vault.spawn(async move { supplier.discard(fetched).await });
+            let fetcher = self.vault.0.fetcher.clone();
+            self.vault.spawn(async move { fetcher.discard(fetched).await });
         }
     }
 }
 
 impl Vault {
-    /// From here on, `log` is redacted.
+    /// Makes a vault that follows the latest of `policies`. From here on, `log` is redacted.
     pub fn new(policies: watch::Receiver<Arc<Policy>>, log: Log, redactor: Redactor) -> Self {
-        let (for_texts, for_names) = (redactor.clone(), redactor.clone());
+        let for_texts = redactor.clone();
+        let for_names = redactor.clone();
         log.redact_with(Arc::new(move |text| for_texts.redact_record(text)));
         log.redact_names_with(Arc::new(move |name| for_names.redact_name(name)));
         Self(Arc::new(Shared {
             policies,
-            supplier: Supplier { log, redactor, mints: Arc::default() },
+            fetcher: Fetcher { log, redactor, mints: Arc::default() },
             grants: Mutex::default(),
             tasks: Mutex::default(),
             given: Mutex::default(),
             saving: Mutex::default(),
-            loans: Arc::default(),
+            leases: Arc::default(),
             is_closed: watch::Sender::new(false),
         }))
     }
 
-    /// Gives the vault its place on the disk, and the key for its marks. It must come before any
-    /// secret is used: without a store, no mint command runs.
+    /// Gives the vault its place on the disk, and the key for its redaction marks. Call this before
+    /// any secret is used: without a store, no mint command runs.
     pub fn set_store(&self, store: Store) {
         self.redactor().set_store(store);
     }
 
     fn log(&self) -> &Log {
-        &self.0.supplier.log
+        &self.0.fetcher.log
     }
 
+    /// Starts a task that [`Vault::close`] waits for.
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let mut tasks = lock(&self.0.tasks);
         while tasks.try_join_next().is_some() {}
@@ -118,58 +133,66 @@ impl Vault {
         self.0.policies.borrow().clone()
     }
 
+    /// Returns the redactor that knows this sandbox's values.
     pub fn redactor(&self) -> &Redactor {
-        &self.0.supplier.redactor
+        &self.0.fetcher.redactor
     }
 
-    /// Whether the guest's memory may hold a real value.
+    /// Returns whether the guest's memory may hold a secret's real value.
     pub fn has_given_value(&self) -> bool {
         !lock(&self.0.given).is_empty()
     }
 
-    /// Those values, which a copy of the guest would hold too.
+    /// Returns the real values that the guest has been given, which a copy of the guest would hold
+    /// too.
     pub fn given_values(&self) -> Vec<Vec<u8>> {
         lock(&self.0.given).iter().map(|value| value.expose().to_vec()).collect()
     }
 
-    /// The names of those values' secrets, in the same order.
+    /// Returns the names of the secrets behind [`Vault::given_values`], in the same order.
     pub fn given_names(&self) -> Vec<String> {
         lock(&self.0.given).iter().map(|value| value.name().to_owned()).collect()
     }
 
-    /// Takes on the values of the guest that this one is a copy of. Names may be missing.
+    /// Takes on the given values of the guest that this one is a copy of. `names` may be shorter
+    /// than `values`.
     pub fn inherit(&self, values: &[Vec<u8>], names: &[String]) -> Result<()> {
         for (index, bytes) in values.iter().enumerate() {
-            self.note_given(&Value::named(names.get(index).map_or("unnamed", |it| it), &**bytes));
+            let name = names.get(index).map_or("unnamed", String::as_str);
+            self.note_given(&Value::named(name, bytes.as_slice()));
         }
         if values.is_empty() { Ok(()) } else { self.save_given() }
     }
 
     /// Takes on the values that were given to a guest whose daemon died.
     pub fn restore_given(&self) -> Result<()> {
-        let values = self.0.supplier.store()?.load_given(self.log().id())?;
-        values.iter().for_each(|value| self.note_given(value));
+        let values = self.0.fetcher.store()?.load_given(self.log().id())?;
+        for value in &values {
+            self.note_given(value);
+        }
         Ok(())
     }
 
     /// Ends the `grants` that a dead daemon left open in the log, once their minted values are
-    /// revoked. Each is a record's number and a secret's name.
+    /// revoked. Each entry is a record's number and a secret's name.
     pub fn end_grants(&self, grants: Vec<(u64, String)>, reason: &str) -> Result<()> {
-        let (store, log) = (self.0.supplier.store()?, self.log().id());
+        let store = self.0.fetcher.store()?;
+        let log = self.log().id();
         let mut by_secret = BTreeMap::<String, Vec<u64>>::new();
         for (grant, secret) in grants {
             by_secret.entry(secret).or_default().push(grant);
         }
         for (secret, grants) in by_secret {
-            let (store, supplier) = (store.clone(), self.0.supplier.clone());
-            let ending = Ending { reason: reason.to_owned(), leaked_to: None };
+            let store = store.clone();
+            let fetcher = self.0.fetcher.clone();
+            let ending = GrantEnd { reason: reason.to_owned(), leaked_to: None };
             let is_closed = self.0.is_closed.subscribe();
             self.spawn(async move {
                 let name = secret.clone();
                 let files = store.blocking(move |store| pending::used_by(store, log, &name)).await;
                 // If the files cannot be listed, the log must not claim that their values are revoked.
                 let Ok(files) = files else { return };
-                Retirement::new(supplier, secret, grants).finish(files, ending, is_closed).await;
+                GrantRevoker::new(fetcher, secret, grants).finish(files, ending, is_closed).await;
             });
         }
         Ok(())
@@ -178,12 +201,13 @@ impl Vault {
     /// Writes the given values to the store, for the daemon that may adopt this guest.
     fn save_given(&self) -> Result<()> {
         let Some(store) = self.redactor().store() else { return Ok(()) };
-        let _turn = lock(&self.0.saving);
+        let _guard = lock(&self.0.saving);
         let values = lock(&self.0.given).clone();
         let saved = store.save_given(self.log().id(), &values);
         saved.context("cannot store the secret's value, which must be redacted after a crash")
     }
 
+    /// Notes that the guest has `value`, and tells the redactor.
     fn note_given(&self, value: &Value) {
         self.redactor().learn(value);
         let mut given = lock(&self.0.given);
@@ -198,8 +222,10 @@ impl Vault {
         }
     }
 
-    /// Fetches the named secrets' values. Only then is `record` called, which puts the step's
-    /// command on record and returns its number, so that a value among its arguments is redacted.
+    /// Grants the secrets called `names` to a new step: all of them, or none.
+    ///
+    /// `record` logs the step's command and returns that record's number. It is called only after
+    /// the values are fetched, so that a value among the command's arguments is redacted.
     pub async fn grant(
         &self,
         names: &[String],
@@ -211,53 +237,61 @@ impl Vault {
             names.iter().map(|name| policy.secret(name)).collect::<Result<_>>()?;
         secrets.sort_by_key(|secret| &secret.name);
         secrets.dedup();
-        let mut all_unlent = Vec::new();
+        let mut pending_secrets = Vec::new();
         for secret in &secrets {
-            let unlent = self.fetch(secret).await;
-            all_unlent
-                .push(unlent.with_context(|| format!("cannot get the secret {}", secret.name))?);
+            let context = || format!("cannot get the secret {}", secret.name);
+            pending_secrets.push(self.fetch(secret).await.with_context(context)?);
         }
         let is_real = |secret: &Secret| secret.delivery != Delivery::Placeholder;
         if secrets.iter().copied().any(is_real) {
-            let real = secrets.iter().zip(&all_unlent).filter(|(secret, _)| is_real(secret));
-            real.flat_map(|(_, it)| &it.fetched).for_each(|it| self.note_given(&it.value));
+            for (secret, pending_secret) in secrets.iter().zip(&pending_secrets) {
+                if is_real(secret)
+                    && let Some(fetched) = &pending_secret.fetched
+                {
+                    self.note_given(&fetched.value);
+                }
+            }
             let vault = self.clone();
             spawn_blocking(move || vault.save_given()).await??;
         }
-        let (command, mut step) = (record()?, Step::default());
-        for (secret, unlent) in secrets.into_iter().zip(all_unlent).rev() {
-            self.lend(secret, unlent, command, &mut step)?;
+        let command = record()?;
+        let mut step = Step::default();
+        for (secret, pending_secret) in secrets.into_iter().zip(pending_secrets).rev() {
+            self.start_grant(secret, pending_secret, command, &mut step)?;
         }
         Ok(step)
     }
 
     /// Fetches in a task, so that a mint runs to its end even if the caller stops waiting.
-    async fn fetch(&self, secret: &Secret) -> Result<Unlent> {
-        let (vault, secret, (sender, receiver)) =
-            (self.clone(), secret.clone(), oneshot::channel());
+    async fn fetch(&self, secret: &Secret) -> Result<PendingSecret> {
+        let vault = self.clone();
+        let secret = secret.clone();
+        let (sender, receiver) = oneshot::channel();
         self.spawn(async move {
-            let fetched = vault.0.supplier.fetch(&secret).await;
+            let fetched = vault.0.fetcher.fetch(&secret).await;
             let _ = sender.send(fetched.map(|fetched| {
                 vault.redactor().learn(&fetched.value);
-                Unlent { vault, fetched: Some(fetched) }
+                PendingSecret { vault, fetched: Some(fetched) }
             }));
         });
         receiver.await?
     }
 
-    /// Brings the record and the redaction of the tenant's own secrets up to date.
+    /// Brings the audit log and the redactor up to date with the tenant's own secrets.
     pub async fn review(&self) {
-        self.review_loans().await;
+        self.review_leases().await;
     }
 
-    pub async fn review_loans(&self) -> Lent {
-        let mut loans = self.0.loans.clone().lock_owned().await;
-        let (vault, policy) = (self.clone(), self.policy());
-        if loans.is_empty() && policy.references().is_empty() {
-            return Lent::new();
+    /// Does the same as [`Vault::review`], and returns the leases.
+    pub async fn review_leases(&self) -> LeaseMap {
+        let mut leases = self.0.leases.clone().lock_owned().await;
+        let vault = self.clone();
+        let policy = self.policy();
+        if leases.is_empty() && policy.references().is_empty() {
+            return LeaseMap::new();
         }
         // A long value is slow to learn, and the tenant chooses it.
-        let review = move || loans.review(&policy, vault.log(), vault.redactor());
+        let review = move || leases.review(&policy, vault.log(), vault.redactor());
         spawn_blocking(review).await.unwrap_or_default()
     }
 
@@ -265,10 +299,12 @@ impl Vault {
     /// copy of the given values. The guest must have stopped.
     pub async fn close(&self) {
         self.0.is_closed.send_replace(true);
-        self.0.loans.lock().await.close(self.log());
+        self.0.leases.lock().await.close(self.log());
         loop {
             let grants = std::mem::take(&mut *lock(&self.0.grants));
-            grants.iter().for_each(|grant| grant.revoke("its sandbox has stopped", None));
+            for grant in &grants {
+                grant.revoke("its sandbox has stopped", None);
+            }
             // A mint that ends now leaves another task, which revokes its value.
             let mut tasks = std::mem::take(&mut *lock(&self.0.tasks));
             if tasks.is_empty() {
@@ -283,10 +319,11 @@ impl Vault {
         }
     }
 
-    fn lend(
+    /// Records the grant of one fetched value, adds it to `step`, and starts its renewal.
+    fn start_grant(
         &self,
         secret: &Secret,
-        mut unlent: Unlent,
+        mut pending_secret: PendingSecret,
         command: u64,
         step: &mut Step,
     ) -> Result<()> {
@@ -296,7 +333,7 @@ impl Vault {
             delivery: secret.delivery.name().to_owned(),
             hosts: secret.hosts.iter().map(ToString::to_string).collect(),
         })?;
-        let fetched = unlent.fetched.take().expect("a value is lent once");
+        let fetched = pending_secret.fetched.take().expect("a value is granted once");
         let value = fetched.value.clone();
         let grant = Arc::new(Grant::new(id, secret.clone(), value.clone(), self.log().clone()));
         let granted = match &grant.placeholder {
@@ -309,15 +346,18 @@ impl Vault {
         let mut grants = lock(&self.0.grants);
         grants.retain(|grant| !grant.is_revoked());
         grants.push(grant.clone());
-        let (supplier, policies) = (self.0.supplier.clone(), self.0.policies.clone());
+        let fetcher = self.0.fetcher.clone();
+        let policies = self.0.policies.clone();
         let is_closed = self.0.is_closed.subscribe();
-        self.spawn(async move { grant.maintain(fetched, supplier, policies, is_closed).await });
+        self.spawn(async move { grant.maintain(fetched, fetcher, policies, is_closed).await });
         Ok(())
     }
 
-    /// Revokes each placeholder in `bytes`, unless they go over verified TLS to a host that it is
-    /// `bound` to.
-    pub fn watch(
+    /// Fails if `bytes` would leak a placeholder, and revokes each one that they hold.
+    ///
+    /// `bound` is the host that the bytes go to, if they go over verified TLS: that host's own
+    /// placeholders may pass. `to` names the destination in the log and in the denial.
+    pub fn check_for_leaks(
         &self,
         bytes: &[u8],
         bound: Option<&Target>,
@@ -325,9 +365,9 @@ impl Vault {
     ) -> Result<(), Denial> {
         let mut leaked = Vec::new();
         for grant in lock(&self.0.grants).iter().filter(|grant| !grant.is_revoked()) {
-            if !bound.is_some_and(|target| grant.is_bound_to(target)) && grant.is_in(bytes) {
-                grant
-                    .revoke("its placeholder was on its way to another host", Some(to.to_string()));
+            if !bound.is_some_and(|target| grant.is_bound_to(target)) && grant.appears_in(bytes) {
+                let reason = "its placeholder was on its way to another host";
+                grant.revoke(reason, Some(to.to_string()));
                 leaked.push(grant.secret.name.clone());
             }
         }
@@ -341,25 +381,29 @@ impl Vault {
         )))
     }
 
-    /// The same for a stream. `seam` carries the end of one part over to the next.
-    pub fn watch_stream(
+    /// Applies [`Vault::check_for_leaks`] to the next part of a stream. `tail` carries the end of
+    /// one part over to the next, so that a placeholder is found wherever the stream is cut.
+    pub fn check_stream_for_leaks(
         &self,
-        seam: &mut Vec<u8>,
+        tail: &mut Vec<u8>,
         bytes: &[u8],
         bound: Option<&Target>,
         to: &Target,
     ) -> Result<(), Denial> {
-        seam.extend(&bytes[..bytes.len().min(SEAM)]);
-        self.watch(seam, bound, to).and_then(|()| self.watch(bytes, bound, to))?;
-        if bytes.len() > SEAM {
-            *seam = bytes[bytes.len() - SEAM..].to_vec();
+        tail.extend(&bytes[..bytes.len().min(STREAM_OVERLAP)]);
+        self.check_for_leaks(tail, bound, to)?;
+        self.check_for_leaks(bytes, bound, to)?;
+        if bytes.len() > STREAM_OVERLAP {
+            *tail = bytes[bytes.len() - STREAM_OVERLAP..].to_vec();
         }
-        seam.drain(..seam.len().saturating_sub(SEAM));
+        tail.drain(..tail.len().saturating_sub(STREAM_OVERLAP));
         Ok(())
     }
 
-    /// `text` with values in place of its placeholders, if it has any and `header` may hold them.
-    pub fn fill(
+    /// Returns `text` with values in place of its placeholders, and adds a `secret.used` record to
+    /// `uses` for each. Returns `None` if `text` has no placeholder, or if no secret may go in this
+    /// `header` to `target`.
+    pub fn fill_placeholders(
         &self,
         text: &[u8],
         target: &Target,
@@ -367,21 +411,24 @@ impl Vault {
         connection: u64,
         uses: &mut Vec<Event>,
     ) -> Result<Option<Zeroizing<Vec<u8>>>, Denial> {
-        let is_for = |secret: &Secret| {
-            secret.headers.iter().any(|it| it == header)
-                && secret.hosts.iter().any(|it| it.matches(target))
+        let may_go_here = |secret: &Secret| {
+            secret.headers.iter().any(|name| name == header)
+                && secret.hosts.iter().any(|endpoint| endpoint.matches(target))
         };
-        let (policy, mut places) = (self.policy(), memmem::find_iter(text, PREFIX).peekable());
-        if places.peek().is_none() || !policy.secrets.iter().any(is_for) {
+        let policy = self.policy();
+        let mut offsets = memmem::find_iter(text, PREFIX).peekable();
+        if offsets.peek().is_none() || !policy.secrets.iter().any(may_go_here) {
             return Ok(None);
         }
-        let (grants, mut filled, mut done) = (lock(&self.0.grants), Zeroizing::new(Vec::new()), 0);
-        for (count, start) in places.enumerate() {
+        let grants = lock(&self.0.grants);
+        let mut filled = Zeroizing::new(Vec::new());
+        let mut done = 0;
+        for (count, start) in offsets.enumerate() {
             let live = grants.iter().find_map(|grant| {
-                let placeholder = grant
-                    .placeholder
-                    .as_ref()
-                    .filter(|it| text[start..].starts_with(it.as_bytes()))?;
+                let placeholder = grant.placeholder.as_ref()?;
+                if !text[start..].starts_with(placeholder.as_bytes()) {
+                    return None;
+                }
                 let value = grant.value().filter(|_| grant.is_in_policy(&policy))?;
                 Some((grant, placeholder.len(), value))
             });
@@ -393,26 +440,25 @@ impl Vault {
             };
             // The policy may have taken a host or a header away since the grant.
             let current = policy.secret(&grant.secret.name).unwrap_or(&grant.secret);
-            if !is_for(&grant.secret) || !is_for(current) {
+            if !may_go_here(&grant.secret) || !may_go_here(current) {
                 let Secret { name, headers, .. } = current;
                 return Err(Denial(format!(
                     "the placeholder for {name} is not for this header; put it in {}",
                     headers.join(" or ")
                 )));
             }
-            if count == MAX_IN_A_HEADER {
+            if count == MAX_PER_HEADER {
                 return Err(Denial(format!(
-                    "a header may hold at most {MAX_IN_A_HEADER} placeholders"
+                    "a header may hold at most {MAX_PER_HEADER} placeholders"
                 )));
             }
             filled.extend(text[done..start].iter().chain(value.expose()));
             done = start + len;
-            let (secret, host) = (grant.secret.name.clone(), target.host.to_string().into());
             uses.push(Event::SecretUsed {
-                secret,
+                secret: grant.secret.name.clone(),
                 grant: grant.id,
                 connection,
-                host,
+                host: target.host.to_string().into(),
                 header: header.to_owned(),
             });
         }

@@ -1,40 +1,53 @@
-//! The little of DNS that we speak: one question, and addresses for an answer.
+//! Parses and builds the few DNS messages that we need: one question, and addresses for an answer
+//! (RFC 1035). Both the guest's resolver and the upstream client use this.
 
 use std::net::{IpAddr, Ipv4Addr};
 
 use bellglass_policy::Name;
 use smoltcp::wire::{DnsQuestion, DnsRecord, DnsRecordData};
 
+/// The record type of an IPv4 address.
 pub const A: u16 = 1;
+/// The record type of a reverse lookup.
 pub const PTR: u16 = 12;
+/// The record type of an IPv6 address.
 pub const AAAA: u16 = 28;
 
-const HEADER: usize = 12;
-const INTERNET: [u8; 2] = [0, 1];
+const HEADER_LEN: usize = 12;
+/// The class `IN`.
+const CLASS_IN: [u8; 2] = [0, 1];
 
-/// How long the guest may keep an address of ours, in seconds.
+/// The guest may keep a synthetic address for this many seconds.
 const TTL: u32 = 30;
 
+/// The response code of a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
-    Fine = 0,
-    Failure = 2,
-    NoSuchName = 3,
+    NoError = 0,
+    ServFail = 2,
+    NxDomain = 3,
 }
 
+/// A standard query with one question.
 pub struct Query<'a> {
     /// The header and the question.
     start: &'a [u8],
-    /// With dots between its labels.
+    /// The name that is asked for, with dots between its labels.
     pub name: Vec<u8>,
+    /// Whether a label has a dot within it, so that `name` reads as a different name.
     has_dotted_label: bool,
+    /// The record type that is asked for.
     pub kind: u16,
 }
 
 impl<'a> Query<'a> {
+    /// Parses `message`, or returns `None` unless it is a standard query with one question of class
+    /// `IN`.
     pub fn parse(message: &'a [u8]) -> Option<Self> {
-        let (header, mut rest) = message.split_first_chunk::<HEADER>()?;
-        if header[2] & 0xf8 != 0 || header[4..6] != [0, 1] {
+        let (header, mut rest) = message.split_first_chunk::<HEADER_LEN>()?;
+        let is_standard_query = header[2] & 0xf8 == 0;
+        let has_one_question = header[4..6] == [0, 1];
+        if !is_standard_query || !has_one_question {
             return None;
         }
         let mut labels = Vec::new();
@@ -42,9 +55,10 @@ impl<'a> Query<'a> {
             labels.push(rest.split_off(..len).filter(|_| len < 64)?);
         }
         let (&[high, low, class @ ..], rest) = rest.split_first_chunk::<4>()?;
-        let (start, name) = (&message[..message.len() - rest.len()], labels.join(&b'.'));
+        let start = &message[..message.len() - rest.len()];
+        let name = labels.join(&b'.');
         let has_dotted_label = labels.iter().any(|label| label.contains(&b'.'));
-        (class == INTERNET && name.len() <= 253).then(|| Self {
+        (class == CLASS_IN && name.len() <= 253).then(|| Self {
             start,
             name,
             has_dotted_label,
@@ -52,28 +66,44 @@ impl<'a> Query<'a> {
         })
     }
 
+    /// Returns the name, if it is a valid host name.
     pub fn host_name(&self) -> Option<Name> {
         str::from_utf8(&self.name).ok()?.parse().ok().filter(|_| !self.has_dotted_label)
     }
 
+    /// Returns the record type as the audit log spells it, such as `AAAA` or `TYPE99`.
     pub fn kind_name(&self) -> String {
-        let known = [(A, "A"), (2, "NS"), (5, "CNAME"), (6, "SOA"), (PTR, "PTR"), (15, "MX")];
-        let more = [(16, "TXT"), (AAAA, "AAAA"), (33, "SRV"), (65, "HTTPS"), (255, "ANY")];
-        let found = known.iter().chain(&more).find(|(kind, _)| *kind == self.kind);
-        found.map_or(format!("TYPE{}", self.kind), |(_, name)| (*name).to_owned())
+        let name = match self.kind {
+            A => "A",
+            2 => "NS",
+            5 => "CNAME",
+            6 => "SOA",
+            PTR => "PTR",
+            15 => "MX",
+            16 => "TXT",
+            AAAA => "AAAA",
+            33 => "SRV",
+            65 => "HTTPS",
+            255 => "ANY",
+            other => return format!("TYPE{other}"),
+        };
+        name.to_owned()
     }
 
+    /// Builds the reply to this query, with `address` as its only answer if there is one.
     pub fn reply(&self, code: Code, address: Option<Ipv4Addr>) -> Vec<u8> {
         let mut reply = self.start.to_vec();
+        // The flags say "response" and "recursion available", and repeat "recursion desired".
         let flags = [0x80 | (reply[2] & 1), 0x80 | code as u8];
         reply[2..4].copy_from_slice(&flags);
-        reply[6..HEADER].copy_from_slice(&[0, address.is_some().into(), 0, 0, 0, 0]);
+        reply[6..HEADER_LEN].copy_from_slice(&[0, address.is_some().into(), 0, 0, 0, 0]);
         if let Some(address) = address {
+            // This is a compression pointer to the name in the question.
             let same_name = [0xc0, 12];
             let parts: [&[u8]; 6] = [
                 &same_name,
                 &A.to_be_bytes(),
-                &INTERNET,
+                &CLASS_IN,
                 &TTL.to_be_bytes(),
                 &[0, 4],
                 &address.octets(),
@@ -84,37 +114,43 @@ impl<'a> Query<'a> {
     }
 }
 
-/// Nothing of the guest's own query is in it but the name.
+/// Builds a query for an upstream resolver. Nothing of the guest's own query is in it but the name.
 pub fn query(id: [u8; 2], name: &Name, kind: u16) -> Vec<u8> {
     let mut query = vec![id[0], id[1], 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
     for label in name.as_str().split('.').chain([""]) {
         query.push(label.len().try_into().expect("a name's labels are short"));
         query.extend(label.bytes());
     }
-    [&query[..], &kind.to_be_bytes(), &INTERNET].concat()
+    [&query[..], &kind.to_be_bytes(), &CLASS_IN].concat()
 }
 
+/// The content of an upstream resolver's reply.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Answer {
-    /// None, for a name that does not exist.
+    /// The name has these addresses. The list is empty for a name that does not exist.
     Addresses(Vec<IpAddr>),
+    /// The reply did not fit in a datagram.
     Truncated,
+    /// The resolver failed with this response code.
     Failure(u8),
 }
 
-/// `None` unless `reply` answers `query`.
+/// Parses `reply`, or returns `None` unless it answers `query`.
 pub fn answer(query: &[u8], reply: &[u8]) -> Option<Answer> {
-    let (header, rest) = reply.split_first_chunk::<HEADER>()?;
+    let (header, rest) = reply.split_first_chunk::<HEADER_LEN>()?;
     let (mut records, _) = DnsQuestion::parse(rest).ok()?;
     let question = &rest[..rest.len() - records.len()];
-    if header[..2] != query[..2]
-        || header[2] & 0x80 == 0
-        || !question.eq_ignore_ascii_case(&query[HEADER..])
-    {
+    let has_same_id = header[..2] == query[..2];
+    let is_response = header[2] & 0x80 != 0;
+    if !has_same_id || !is_response || !question.eq_ignore_ascii_case(&query[HEADER_LEN..]) {
         return None;
     }
+    let is_truncated = header[2] & 2 != 0;
+    if is_truncated {
+        return Some(Answer::Truncated);
+    }
     match header[3] & 15 {
-        _ if header[2] & 2 != 0 => return Some(Answer::Truncated),
+        // These are the codes NOERROR and NXDOMAIN.
         0 | 3 => {}
         code => return Some(Answer::Failure(code)),
     }
@@ -148,12 +184,14 @@ mod tests {
             len in 20..50usize,
         ) {
             let mut message = query([1, 2], &"www.example.com".parse().unwrap(), A);
-            changes.into_iter().for_each(|(place, byte)| message[place] = byte);
+            for (place, byte) in changes {
+                message[place] = byte;
+            }
             message.resize(len, 7);
-            if let Some((asked, name)) = Query::parse(&message).and_then(|it| it.host_name().map(|name| (it, name))) {
+            if let Some(asked) = Query::parse(&message) && let Some(name) = asked.host_name() {
                 let ours = query([message[0], message[1]], &name, asked.kind);
-                prop_assert!(ours[HEADER..].eq_ignore_ascii_case(&asked.start[HEADER..]));
-                let reply = asked.reply(Code::Fine, Some(Ipv4Addr::LOCALHOST));
+                prop_assert!(ours[HEADER_LEN..].eq_ignore_ascii_case(&asked.start[HEADER_LEN..]));
+                let reply = asked.reply(Code::NoError, Some(Ipv4Addr::LOCALHOST));
                 prop_assert_eq!(answer(&ours, &reply), Some(Answer::Addresses(vec![Ipv4Addr::LOCALHOST.into()])));
             }
         }
@@ -161,9 +199,9 @@ mod tests {
         #[test]
         fn a_reply_to_another_id_or_name_is_no_answer(place in 0..49usize, flip in 1..32u8) {
             let ours = query([1, 2], &"www.example.com".parse().unwrap(), A);
-            let mut reply = Query::parse(&ours).unwrap().reply(Code::Fine, Some(Ipv4Addr::LOCALHOST));
+            let mut reply = Query::parse(&ours).unwrap().reply(Code::NoError, Some(Ipv4Addr::LOCALHOST));
             reply[place] ^= flip;
-            let is_identity = place < 2 || (HEADER..ours.len()).contains(&place);
+            let is_identity = place < 2 || (HEADER_LEN..ours.len()).contains(&place);
             prop_assert!(answer(&ours, &reply).is_none() || !is_identity);
         }
     }

@@ -1,5 +1,7 @@
-//! Resolves a name that the policy allows. The C library would also try it under the host's search
-//! domains, which are names that nobody checked.
+//! Resolves a name that the policy allows, through the host's resolvers or the policy's.
+//!
+//! This does not use the C library, which would also try the name under the host's search domains.
+//! Those are names that nobody checked.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -15,15 +17,15 @@ use tokio::time::timeout;
 use super::message::{self, A, AAAA, Answer};
 use crate::util::random;
 
-/// Each server is given each of these in turn.
+/// The time limits of the first and the second round, in each of which every server is tried.
 const WAITS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(5)];
 
 const MAX_ADDRESSES: usize = 16;
 
-/// For `/etc/hosts` and `/etc/resolv.conf`, which are read at each lookup.
-const LONGEST_FILE: u64 = 4 << 20;
+/// The size limit of `/etc/hosts` and `/etc/resolv.conf`, which are read at each lookup.
+const MAX_FILE_LEN: u64 = 4 << 20;
 
-/// IPv4 comes first. A name that does not exist has none.
+/// Returns the addresses of `name`, with IPv4 first. A name that does not exist has none.
 pub async fn resolve(network: &Network, name: &Name) -> io::Result<Vec<IpAddr>> {
     let mut servers = network.resolvers.clone();
     if servers.is_empty() {
@@ -47,6 +49,7 @@ pub async fn resolve(network: &Network, name: &Name) -> io::Result<Vec<IpAddr>> 
     Ok(addresses)
 }
 
+/// Asks `servers` in turn for the records of one type, until one of them answers.
 async fn ask(servers: &[SocketAddr], name: &Name, kind: u16) -> io::Result<Vec<IpAddr>> {
     let mut failure = "none is configured".to_owned();
     let tries = WAITS.map(|wait| Vec::from_iter(servers.iter().map(|server| (wait, *server))));
@@ -89,6 +92,7 @@ async fn over_tcp(server: SocketAddr, query: &[u8]) -> io::Result<Answer> {
     message::answer(query, &reply).ok_or_else(|| io::Error::other("its answer is malformed"))
 }
 
+/// Writes a DNS message to a TCP stream, after its length.
 pub async fn write_message(
     stream: &mut (impl AsyncWriteExt + Unpin),
     message: &[u8],
@@ -97,34 +101,39 @@ pub async fn write_message(
     stream.write_all(&[&len.to_be_bytes(), message].concat()).await
 }
 
+/// Reads one DNS message from a TCP stream.
 pub async fn read_message(stream: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Vec<u8>> {
     let mut message = vec![0; stream.read_u16().await?.into()];
     stream.read_exact(&mut message).await.map(|_| message)
 }
 
+/// Returns the wildcard address to bind a socket to, in order to reach `peer`.
 pub fn any_port_for(peer: IpAddr) -> SocketAddr {
     let any =
         if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     SocketAddr::new(any, 0)
 }
 
-/// A file that cannot be read counts as empty, as it does for the C library.
+/// Reads one of the host's configuration files. A file that cannot be read counts as empty, as it
+/// does for the C library.
 fn read_file(path: &str) -> io::Result<String> {
     let mut bytes = Vec::new();
-    let _ = File::open(path).and_then(|file| file.take(LONGEST_FILE + 1).read_to_end(&mut bytes));
-    if bytes.len() as u64 > LONGEST_FILE {
+    let _ = File::open(path).and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes));
+    if bytes.len() as u64 > MAX_FILE_LEN {
         return Err(io::Error::other(format!(
             "the host's {path} is over the limit of {}; shorten it, or give `resolvers` in the policy",
-            Size(LONGEST_FILE)
+            Size(MAX_FILE_LEN)
         )));
     }
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
+/// Returns the words of each line of `file`, without its comment.
 fn words(file: &str) -> impl Iterator<Item = std::str::SplitWhitespace<'_>> {
     file.lines().map(|line| line.split(['#', ';']).next().unwrap_or_default().split_whitespace())
 }
 
+/// Returns the addresses that a hosts file lists for `name`, with IPv4 first.
 fn in_hosts_file(file: &str, name: &Name) -> Vec<IpAddr> {
     let listed = words(file).filter_map(|mut words| {
         let address: IpAddr = words.next()?.parse().ok()?;
@@ -135,6 +144,7 @@ fn in_hosts_file(file: &str, name: &Name) -> Vec<IpAddr> {
     addresses
 }
 
+/// Returns the first three servers in a `resolv.conf`, which is as many as the C library uses.
 fn name_servers(file: &str) -> Vec<SocketAddr> {
     let listed = words(file).filter_map(|mut words| {
         words.next().filter(|word| *word == "nameserver")?;
@@ -148,19 +158,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_hosts_own_files_are_read_as_its_library_reads_them() {
+    fn the_hosts_file_is_read_as_the_c_library_reads_it() {
         let hosts =
             "::1 a.test\r\n# 192.0.2.9 a.test\n192.0.2.1\tb.test A.test # c.test\nrubbish a.test";
         let found = |name: &str| format!("{:?}", in_hosts_file(hosts, &name.parse().unwrap()));
-        assert_eq!((&*found("a.test"), &*found("c.test")), ("[192.0.2.1, ::1]", "[]"));
+        assert_eq!(found("a.test"), "[192.0.2.1, ::1]");
+        assert_eq!(found("c.test"), "[]");
+    }
+
+    #[test]
+    fn resolv_conf_is_read_as_the_c_library_reads_it() {
         let conf =
             "search example.com\n;nameserver 192.0.2.9\nnameserver 192.0.2.1 # ours\nnameserver";
         assert_eq!(format!("{:?}", name_servers(conf)), "[192.0.2.1:53]");
     }
 
     #[test]
-    fn a_file_of_the_hosts_may_be_missing_but_not_endless() {
+    fn a_missing_file_counts_as_empty() {
         assert_eq!(read_file("/dev/null/missing").unwrap(), "");
+    }
+
+    #[test]
+    fn an_endless_file_is_refused() {
         let error = read_file("/dev/zero").unwrap_err().to_string();
         assert!(error.contains("over the limit of 4 MiB"), "{error}");
     }

@@ -2,20 +2,23 @@
 
 use std::{error, io, iter};
 
-use crate::stop::Stop;
+use crate::stop::StopReason;
 
-/// The first of an error's causes that has this type.
+/// Returns the first of an error's causes that has the type `T`.
 pub fn cause<T: error::Error + 'static>(error: &hyper::Error) -> Option<&T> {
     let mut causes = iter::successors(error::Error::source(error), |&cause| cause.source());
     causes.find_map(|cause| cause.downcast_ref())
 }
 
-/// Clients often leave with a reset, or without waiting for our last words.
+/// Returns whether `error` only means that the guest has left. Clients often leave with a reset, or
+/// without waiting for our last words.
 pub fn is_hang_up(error: &hyper::Error) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionReset};
-    cause::<io::Error>(error).is_some_and(|it| matches!(it.kind(), ConnectionReset | BrokenPipe))
+    let kind = cause::<io::Error>(error).map(io::Error::kind);
+    matches!(kind, Some(ConnectionReset | BrokenPipe))
 }
 
-pub fn failure(error: hyper::Error) -> Stop {
-    Stop::Failed(format!("{:#}", anyhow::Error::new(error)))
+/// Turns `error` and its causes into a reason for the connection's record.
+pub fn failure(error: hyper::Error) -> StopReason {
+    StopReason::Failed(format!("{:#}", anyhow::Error::new(error)))
 }

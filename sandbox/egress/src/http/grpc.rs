@@ -3,38 +3,45 @@
 //! The end of a message must not wait for the next, which the server may send only once the guest
 //! has answered.
 
-use bellglass_secrets::Redacting;
+use bellglass_secrets::StreamScrubber;
 
-use crate::stop::Stop;
+use crate::stop::StopReason;
 
-/// A byte of flags, and the message's length.
+/// The length of a message's prefix, which is a byte of flags and the message's length.
 const PREFIX: usize = 5;
 
+/// The flag of a compressed message.
 const COMPRESSED: u8 = 1;
 
+/// Returns whether `media_type` is that of gRPC itself, whose errors go in `grpc-status`.
 pub fn is_grpc(media_type: &str) -> bool {
     media_type.split('+').next() == Some("application/grpc")
 }
 
+/// Returns whether a body of `media_type` is a stream of length-prefixed messages.
 pub fn has_messages(media_type: &str) -> bool {
     let framing = media_type.split('+').next().unwrap_or_default();
     ["application/grpc", "application/grpc-web", "application/connect"].contains(&framing)
 }
 
+/// A scrubber for a body of messages, which holds nothing back at the end of each.
 pub struct Scrubber {
-    scrub: Redacting,
-    /// As much of the present message's prefix as has come.
+    scrub: StreamScrubber,
+    /// The part of the present message's prefix that has come.
     prefix: Vec<u8>,
-    /// What is still to come of the present message, once its prefix is whole.
+    /// The number of bytes still to come of the present message, once its prefix is whole.
     left: usize,
 }
 
 impl Scrubber {
-    pub fn new(scrub: Redacting) -> Self {
+    /// Starts at the beginning of a body.
+    pub fn new(scrub: StreamScrubber) -> Self {
         Self { scrub, prefix: Vec::new(), left: 0 }
     }
 
-    pub fn push(&mut self, mut bytes: &[u8], is_last: bool) -> Result<Vec<u8>, Stop> {
+    /// Takes the body's next bytes, and returns what the guest may have. A compressed message is an
+    /// error.
+    pub fn push(&mut self, mut bytes: &[u8], is_last: bool) -> Result<Vec<u8>, StopReason> {
         let mut out = Vec::with_capacity(bytes.len());
         while !bytes.is_empty() {
             let wanted =
@@ -56,14 +63,14 @@ impl Scrubber {
         Ok(out)
     }
 
-    fn read_prefix(&mut self, part: &[u8]) -> Result<(), Stop> {
+    fn read_prefix(&mut self, part: &[u8]) -> Result<(), StopReason> {
         self.prefix.extend(part);
         let Ok([flags, len @ ..]) = <[u8; PREFIX]>::try_from(&self.prefix[..]) else {
             return Ok(());
         };
         if flags & COMPRESSED != 0 {
             let why = "a message is compressed although that was not asked for, and cannot be checked for secrets";
-            return Err(Stop::Reported(why.into()));
+            return Err(StopReason::Reported(why.into()));
         }
         self.left = u32::from_be_bytes(len) as usize;
         Ok(())
@@ -90,7 +97,7 @@ mod tests {
             let mut scrubber = Scrubber::new(redactor.scrubbing());
             for text in texts {
                 let sent = grpc_message(&text);
-                let got = Vec::from_iter(sent.chunks(size).flat_map(|it| scrubber.push(it, false).unwrap()));
+                let got = Vec::from_iter(sent.chunks(size).flat_map(|part| scrubber.push(part, false).unwrap()));
                 prop_assert_eq!(got, grpc_message(&text.replace("secret", "******")));
             }
         }

@@ -1,4 +1,5 @@
-//! HTTP/1: one request at a time, and then perhaps an upgrade. A refusal ends the connection.
+//! Proxies HTTP/1: one request at a time, and then perhaps an upgrade to another protocol. A
+//! refusal ends the connection.
 
 use std::future::pending;
 use std::io;
@@ -22,22 +23,29 @@ use super::session::Session;
 use super::upload::Upload;
 use super::websocket::Scrubber;
 use crate::relay::{Pipe, relay};
-use crate::stop::Stop;
+use crate::stop::StopReason;
 use crate::util::lock;
 
-/// For a head, and for what waits to be written.
+/// The size limit for a head, and for what waits to be written.
 const BUFFER: usize = 128 << 10;
 
 const MAX_HEADERS: usize = 256;
 
+/// The state that one connection's requests share.
 struct Proxy {
     session: Session,
-    server: tokio::sync::Mutex<Result<SendRequest<Upload>, Stop>>,
+    /// The client that sends to the server, or the reason why there is none.
+    server: tokio::sync::Mutex<Result<SendRequest<Upload>, StopReason>>,
     /// The guest's side and the server's, once they have agreed on another protocol.
     upgrade: Mutex<Option<(OnUpgrade, OnUpgrade)>>,
 }
 
-pub async fn serve(session: Session, guest: Pipe, server: Result<Pipe, Stop>) -> Result<(), Stop> {
+/// Proxies one HTTP/1 connection until it ends, and then carries its upgrade if it has one.
+pub async fn serve(
+    session: Session,
+    guest: Pipe,
+    server: Result<Pipe, StopReason>,
+) -> Result<(), StopReason> {
     let mut builder = client::Builder::new();
     builder
         .preserve_header_case(true)
@@ -92,7 +100,7 @@ pub async fn serve(session: Session, guest: Pipe, server: Result<Pipe, Stop>) ->
     }
     match served {
         Err(error) if error.is_parse() => {
-            return Err(Stop::denied(format!("the request is not HTTP/1: {error}")));
+            return Err(StopReason::denied(format!("the request is not HTTP/1: {error}")));
         }
         Err(error) if is_hang_up(&error) && !error.is_user() => {}
         served => served.map_err(failure)?,
@@ -101,6 +109,7 @@ pub async fn serve(session: Session, guest: Pipe, server: Result<Pipe, Stop>) ->
 }
 
 impl Proxy {
+    /// Admits one request, sends it on, and returns the response for the guest.
     async fn answer(&self, request: Request<Incoming>) -> io::Result<Answer> {
         let session = &self.session;
         let admitted = match session.admit(request, Ok(())).await? {
@@ -128,11 +137,11 @@ impl Proxy {
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let Some(guest_upgrade) = guest_upgrade else {
                 let why = "the server switched protocols unasked";
-                return Ok(self.refuse(Stop::Failed(why.into())));
+                return Ok(self.refuse(StopReason::Failed(why.into())));
             };
             *lock(&self.upgrade) = Some((guest_upgrade, upgrade::on(&mut response)));
         }
-        // Under a later version hyper would send it in chunks, and so vouch for its being whole.
+        // Under a later version hyper would send the body in chunks, and so vouch that it is whole.
         if session.is_tls && ends_with_connection(&response) {
             *response.version_mut() = Version::HTTP_10;
         }
@@ -142,8 +151,8 @@ impl Proxy {
         })
     }
 
-    /// Our own answer, which is the connection's last.
-    fn refuse(&self, stop: Stop) -> Answer {
+    /// Returns the proxy's own answer, which is the connection's last.
+    fn refuse(&self, stop: StopReason) -> Answer {
         let mut answer = self.session.refusal(&stop, false);
         answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         self.session.stop.raise(stop);
@@ -151,10 +160,11 @@ impl Proxy {
         answer
     }
 
-    async fn carry_upgrade(&self) -> Result<(), Stop> {
+    /// Relays the protocol that both sides have switched to, if they have.
+    async fn carry_upgrade(&self) -> Result<(), StopReason> {
         let Some((guest, server)) = lock(&self.upgrade).take() else { return Ok(()) };
         let (guest, server) = tokio::try_join!(guest, server).map_err(failure)?;
-        let check = self.session.connection.watch_for_placeholders(self.session.is_tls);
+        let check = self.session.connection.leak_check(self.session.is_tls);
         let mut scrubber = self.session.scrubber().map(Scrubber::new);
         let scrub = |bytes: &mut Vec<u8>| {
             if let Some(scrubber) = &mut scrubber {
@@ -166,6 +176,7 @@ impl Proxy {
     }
 }
 
+/// Returns whether only the close of the connection marks the end of the response's body.
 fn ends_with_connection(response: &Response<Incoming>) -> bool {
     let has = |name| response.headers().contains_key(name);
     !(has(CONTENT_LENGTH) || has(TRANSFER_ENCODING) || response.body().is_end_stream())

@@ -1,4 +1,5 @@
-//! HTTP/2: each of the guest's streams becomes one to the server. A refusal ends only its stream.
+//! Proxies HTTP/2: each of the guest's streams becomes one to the server. A refusal ends only its
+//! stream.
 
 use std::future::pending;
 use std::pin::pin;
@@ -28,40 +29,49 @@ use super::session::Session;
 use super::upload::Upload;
 use crate::budget::STREAMS_PER_SANDBOX;
 use crate::relay::Pipe;
-use crate::stop::Stop;
+use crate::stop::StopReason;
 
-/// The guest is told this, and so waits with further streams or opens another connection.
+/// The most open streams on one connection. The guest is told this, and so waits with further
+/// streams or opens another connection.
 const STREAMS_PER_CONNECTION: u32 = 100;
 
-const LONGEST_HEAD: u32 = 64 << 10;
+const MAX_HEAD_LEN: u32 = 64 << 10;
 
-/// What may wait to be written, for each stream and direction.
+/// The most bytes that may wait to be written, for each stream and direction.
 const SEND_BUFFER: usize = 32 << 10;
 
-/// What a peer may send ahead on a connection. One stream gets half, so that a stalled one leaves
-/// room for the others. A distant server needs a wide window to be fast, but to give every
-/// connection one would let a sandbox fill the host's memory.
+/// The flow-control windows, which say how much a peer may send ahead on a connection. One stream
+/// gets half, so that a stalled one leaves room for the others. A distant server needs a wide
+/// window to be fast, but to give every connection one would let a sandbox fill the host's memory.
 const NARROW_WINDOW: u32 = 256 << 10;
 const WIDE_WINDOW: u32 = 2 << 20;
+/// The state that one connection's streams share.
 struct Proxy {
     session: Session,
-    server: Result<SendRequest<Upload>, Stop>,
-    /// Is notified once the guest has been told that there is no server.
-    told: Notify,
+    /// The client that sends to the server, or the reason why there is none.
+    server: Result<SendRequest<Upload>, StopReason>,
+    /// This is notified once the guest has been told that there is no server.
+    refusal_sent: Notify,
 }
 
-pub async fn serve(session: Session, guest: Pipe, server: Result<Pipe, Stop>) -> Result<(), Stop> {
-    let (gate, stop) = (session.connection.gate.clone(), session.stop.clone());
+/// Proxies one HTTP/2 connection until it ends.
+pub async fn serve(
+    session: Session,
+    guest: Pipe,
+    server: Result<Pipe, StopReason>,
+) -> Result<(), StopReason> {
+    let state = session.connection.state.clone();
+    let stop = session.stop.clone();
     let (tasks, queue) = mpsc::unbounded_channel();
     let executor = Executor(tasks);
 
-    let wide = gate.http2.wide_windows.try_acquire();
+    let wide = state.http2.wide_windows.try_acquire();
     let window = if wide.is_ok() { WIDE_WINDOW } else { NARROW_WINDOW };
     let mut builder = client::Builder::new(executor.clone());
     builder
         .initial_connection_window_size(window)
         .initial_stream_window_size(window / 2)
-        .max_header_list_size(LONGEST_HEAD)
+        .max_header_list_size(MAX_HEAD_LEN)
         .max_send_buf_size(SEND_BUFFER);
     let (server, driver) = match server {
         Ok(server) => {
@@ -71,7 +81,7 @@ pub async fn serve(session: Session, guest: Pipe, server: Result<Pipe, Stop>) ->
         }
         Err(stop) => (Err(stop), None),
     };
-    let proxy = Arc::new(Proxy { session, server, told: Notify::new() });
+    let proxy = Arc::new(Proxy { session, server, refusal_sent: Notify::new() });
 
     let mut builder = server::Builder::new(executor);
     builder
@@ -79,7 +89,7 @@ pub async fn serve(session: Session, guest: Pipe, server: Result<Pipe, Stop>) ->
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
         .initial_connection_window_size(NARROW_WINDOW)
         .initial_stream_window_size(NARROW_WINDOW / 2)
-        .max_header_list_size(LONGEST_HEAD)
+        .max_header_list_size(MAX_HEAD_LEN)
         .max_send_buf_size(SEND_BUFFER);
     let shared = proxy.clone();
     let service = service_fn(move |request| shared.clone().answer(request));
@@ -87,7 +97,7 @@ pub async fn serve(session: Session, guest: Pipe, server: Result<Pipe, Stop>) ->
     let server_closes = async {
         match driver {
             Some(driver) => drop(driver.await),
-            None => proxy.told.notified().await,
+            None => proxy.refusal_sent.notified().await,
         }
     };
     let served = async {
@@ -113,27 +123,30 @@ pub async fn serve(session: Session, guest: Pipe, server: Result<Pipe, Stop>) ->
 }
 
 impl Proxy {
-    /// An error resets the guest's stream with its reason.
+    /// Admits one request, sends it on, and returns the response for the guest. An error resets the
+    /// guest's stream with its reason.
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Answer, h2::Error> {
-        let (session, gate) = (&self.session, &self.session.connection.gate);
+        let session = &self.session;
+        let state = &session.connection.state;
         let is_grpc = grpc::is_grpc(&media_type(request.headers()));
-        let place = gate.http2.streams.clone().try_acquire_owned().ok();
-        let room = place.as_ref().map(drop).ok_or_else(|| {
-            Denial(format!(
+        let stream_permit = state.http2.streams.clone().try_acquire_owned().ok();
+        let room = match stream_permit {
+            Some(_) => Ok(()),
+            None => Err(Denial(format!(
                 "the sandbox has its limit of {STREAMS_PER_SANDBOX} HTTP/2 requests under way; try again"
-            ))
-        });
+            ))),
+        };
         let admitted = match session.admit(request, room).await.or(Err(Reason::INTERNAL_ERROR))? {
             Ok(admitted) => admitted,
             Err(denial) => {
-                gate.announce(&denial.clone().into());
+                state.announce(&denial.clone().into());
                 return Ok(session.refusal(&denial.into(), is_grpc));
             }
         };
         let mut server = match &self.server {
             Ok(server) => server.clone(),
             Err(stop) => {
-                self.told.notify_one();
+                self.refusal_sent.notify_one();
                 return Ok(session.refusal(stop, is_grpc));
             }
         };
@@ -141,18 +154,19 @@ impl Proxy {
         let response = server.try_send_request(request).await.map_err(reason_for)?;
         Ok(match Reply::filter(response, session, call) {
             Ok(mut response) => {
-                response.body_mut().place = place;
+                response.body_mut().stream_permit = stream_permit;
                 response.map(Either::Left)
             }
             Err(stop) => {
-                gate.announce(&stop);
+                state.announce(&stop);
                 session.refusal(&stop, is_grpc)
             }
         })
     }
 }
 
-/// A request that the server has not begun is refused, which tells the guest to send it again.
+/// Returns the code that resets the guest's stream after `error`. A request that the server has not
+/// begun is refused, which tells the guest to send it again.
 fn reason_for(error: TrySendError<Request<Upload>>) -> Reason {
     if error.message().is_some() {
         return Reason::REFUSED_STREAM;
@@ -165,8 +179,8 @@ fn reason_for(error: TrySendError<Request<Upload>>) -> Reason {
     }
 }
 
-/// Hands hyper's tasks to [`run_tasks`]. They run within the connection's own task, so that none
-/// moves a byte or writes a record after the connection has been cut.
+/// An executor that hands hyper's tasks to [`run_tasks`]. They run within the connection's own
+/// task, so that none moves a byte or writes a record after the connection has been cut.
 #[derive(Clone)]
 struct Executor(mpsc::UnboundedSender<BoxFuture<'static, ()>>);
 
@@ -176,7 +190,7 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Executo
     }
 }
 
-/// Never returns.
+/// Polls the tasks that arrive on `queue`, and never returns.
 async fn run_tasks(mut queue: mpsc::UnboundedReceiver<BoxFuture<'static, ()>>) {
     let mut tasks = FuturesUnordered::new();
     loop {

@@ -27,18 +27,19 @@ use self::session::{Session, StopSignal};
 use crate::connection::Connection;
 use crate::relay::Pipe;
 use crate::sniff::Version;
-use crate::stop::Stop;
+use crate::stop::StopReason;
 
-/// If there is no `server`, the guest is told why in answer to its request.
+/// Proxies the guest's requests on one connection until that ends. If `server` is an error, the
+/// guest is told so in answer to its request.
 pub async fn serve(
     connection: Connection,
     version: Version,
     is_tls: bool,
     guest: Pipe,
-    server: Result<Pipe, Stop>,
-) -> Result<(), Stop> {
+    server: Result<Pipe, StopReason>,
+) -> Result<(), StopReason> {
     let session = Session { connection, is_tls, stop: StopSignal::default() };
-    // Boxed, so that connections of other protocols do not take the room.
+    // These large futures are boxed, so that connections of other protocols do not take the room.
     match version {
         Version::One => Box::pin(http1::serve(session, guest, server)).await,
         Version::Two => Box::pin(http2::serve(session, guest, server)).await,

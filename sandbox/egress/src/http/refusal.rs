@@ -9,21 +9,25 @@ use serde_json::json;
 
 use super::reply::Reply;
 use super::session::Session;
-use crate::stop::Stop;
+use crate::stop::StopReason;
 
-/// What gRPC escapes in the text of a status.
+/// The characters that gRPC escapes in the text of a status.
 const GRPC_ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 const GRPC_PERMISSION_DENIED: u16 = 7;
 const GRPC_UNAVAILABLE: u16 = 14;
 
+/// A response for the guest: the server's reply, or else the proxy's own refusal.
 pub type Answer = Response<Either<Reply, Full<Bytes>>>;
 
 impl Session {
-    /// Our own answer, in the form in which the client looks for a reason.
-    pub fn refusal(&self, stop: &Stop, is_grpc: bool) -> Answer {
+    /// Builds the proxy's own answer for `stop`, in the form in which the client looks for a
+    /// reason: a gRPC status, a model API's JSON error, or plain text.
+    pub fn refusal(&self, stop: &StopReason, is_grpc: bool) -> Answer {
         let (status, grpc_status) = match stop {
-            Stop::Denied(_) => (StatusCode::FORBIDDEN, GRPC_PERMISSION_DENIED),
-            Stop::Failed(_) | Stop::Reported(_) => (StatusCode::BAD_GATEWAY, GRPC_UNAVAILABLE),
+            StopReason::Denied(_) => (StatusCode::FORBIDDEN, GRPC_PERMISSION_DENIED),
+            StopReason::Failed(_) | StopReason::Reported(_) => {
+                (StatusCode::BAD_GATEWAY, GRPC_UNAVAILABLE)
+            }
         };
         let mut words = format!("bellglass: {stop}");
         words.retain(|character| !character.is_control());
@@ -32,7 +36,7 @@ impl Session {
             let message = utf8_percent_encode(&words, GRPC_ESCAPED).to_string();
             let head = head.header("grpc-status", grpc_status).header("grpc-message", message);
             (head, "application/grpc", String::new())
-        } else if self.connection.passage.model_api {
+        } else if self.connection.verdict.model_api {
             let body = json!({ "error": { "message": words } }).to_string();
             (head.status(status), "application/json", body)
         } else {

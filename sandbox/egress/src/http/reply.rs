@@ -1,12 +1,13 @@
-//! A reply on its way to the guest. Each piece is passed on as soon as it has arrived.
+//! Carries a server's reply to the guest: unpacks gzip if it must be read, scrubs it, and feeds a
+//! model call's record. Each piece is passed on as soon as it has arrived.
 
 use std::io::{self, Write};
 use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use bellglass_model_calls::Call;
-use bellglass_secrets::Redacting;
+use bellglass_model_calls::CallRecorder;
+use bellglass_secrets::StreamScrubber;
 use bytes::Bytes;
 use flate2::write::MultiGzDecoder;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
@@ -18,7 +19,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::request::is_just_chunked;
 use super::scrub::{Scrub, scrub_headers};
 use super::session::{Polled, Session, StopSignal};
-use crate::stop::Stop;
+use crate::stop::StopReason;
 
 /// Gzip is unpacked this much at a time, so that a piece is small however well it was packed.
 const GZIP_PIECE: usize = 512;
@@ -26,42 +27,48 @@ const GZIP_PIECE: usize = 512;
 /// Other tasks get a turn after this much has been unpacked.
 const GZIP_TURN: usize = 1 << 20;
 
+/// A reply's body on its way to the guest.
 pub struct Reply {
     inner: Incoming,
-    /// What has come from the server, and has not been looked at yet.
+    /// The bytes that have come from the server, and have not been looked at yet.
     input: Bytes,
     gunzip: Option<MultiGzDecoder<Vec<u8>>>,
+    /// The number of bytes unpacked since other tasks last had a turn.
     unpacked_in_turn: usize,
     scrub: Option<Scrub>,
-    scrub_trailers: Option<Redacting>,
-    call: Option<Call>,
+    scrub_trailers: Option<StreamScrubber>,
+    call: Option<CallRecorder>,
     trailers: Option<HeaderMap>,
     has_ended: bool,
     is_http2: bool,
+    /// Whether the guest gets as many bytes as the server sent.
     keeps_length: bool,
     stop: StopSignal,
-    /// In HTTP/2, its place among the sandbox's streams.
-    pub place: Option<OwnedSemaphorePermit>,
+    /// The reply's permit among the sandbox's HTTP/2 streams, which is held until the body ends.
+    pub stream_permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Reply {
-    /// Refuses a reply that is to be scrubbed and cannot be read.
+    /// Scrubs the head of the server's `response`, and wraps its body. Refuses a reply that is to
+    /// be scrubbed and cannot be read.
     pub(super) fn filter(
         response: Response<Incoming>,
         session: &Session,
-        mut call: Option<Call>,
-    ) -> Result<Response<Self>, Stop> {
+        mut call: Option<CallRecorder>,
+    ) -> Result<Response<Self>, StopReason> {
         let (mut head, inner) = response.into_parts();
         let encodings = head.headers.get_all(CONTENT_ENCODING).iter();
-        let encoding = Vec::from_iter(encodings.map(|it| it.as_bytes().to_ascii_lowercase()));
+        let encoding = Vec::from_iter(encodings.map(|name| name.as_bytes().to_ascii_lowercase()));
         let encoding = encoding.join(&b',');
-        let (mut scrub_head, has_ended) = (session.scrubber(), inner.is_end_stream());
+        let mut scrub_head = session.scrubber();
+        let has_ended = inner.is_end_stream();
         let is_read = (scrub_head.is_some() || call.is_some()) && !has_ended;
         let is_gzip = is_read && matches!(&encoding[..], b"gzip" | b"x-gzip");
         let is_plain = matches!(&encoding[..], b"" | b"identity");
 
         let target = &session.connection.target;
-        let scrub = session.scrubber().map(|it| Scrub::for_reply(&head, it, is_gzip, target));
+        let scrub =
+            session.scrubber().map(|scrubber| Scrub::for_reply(&head, scrubber, is_gzip, target));
         let keeps_length = !is_gzip || scrub.as_ref().is_some_and(Scrub::is_verbatim);
         if !keeps_length {
             head.headers.remove(CONTENT_ENCODING);
@@ -74,7 +81,7 @@ impl Reply {
         if let Some(scrub) = &mut scrub_head {
             if is_read && !((is_plain || is_gzip) && is_just_chunked(&head.headers)) {
                 let why = "the reply has an encoding that was not asked for, and cannot be checked for secrets";
-                return Err(Stop::Reported(why.into()));
+                return Err(StopReason::Reported(why.into()));
             }
             head.extensions.remove::<ReasonPhrase>();
             scrub_headers(&mut head.headers, scrub);
@@ -92,13 +99,13 @@ impl Reply {
             is_http2: head.version == Version::HTTP_2,
             keeps_length,
             stop: session.stop.clone(),
-            place: None,
+            stream_permit: None,
         };
         Ok(Response::from_parts(head, reply))
     }
 
-    /// The next piece as the server sent it. This sets `has_ended` with the last, since hyper asks
-    /// for no more once it has a body's whole length.
+    /// Polls for the next piece as the server sent it. This sets `has_ended` with the last, since
+    /// hyper asks for no more once it has a body's whole length.
     fn poll_piece(&mut self, cx: &mut Context) -> Poll<io::Result<Bytes>> {
         if self.input.is_empty() {
             let frame = ready!(Pin::new(&mut self.inner).poll_frame(cx)).transpose();
@@ -115,6 +122,7 @@ impl Reply {
         Poll::Ready(Ok(piece))
     }
 
+    /// Returns the plain bytes of `piece`, which are the same unless the reply is being gunzipped.
     fn unpack(&mut self, piece: &Bytes) -> io::Result<Bytes> {
         let Some(decoder) = &mut self.gunzip else { return Ok(piece.clone()) };
         decoder.write_all(piece)?;
@@ -126,7 +134,7 @@ impl Reply {
         Ok(mem::take(decoder.get_mut()).into())
     }
 
-    /// What the guest gets for `piece`.
+    /// Returns what the guest gets for `piece`.
     fn pass(&mut self, piece: Bytes) -> io::Result<Bytes> {
         let plain = self.unpack(&piece)?;
         let passed = match &mut self.scrub {
@@ -137,7 +145,9 @@ impl Reply {
             None => plain.clone(),
         };
         let is_verbatim = self.scrub.as_ref().is_some_and(Scrub::is_verbatim);
-        self.call.iter_mut().for_each(|it| it.push(if is_verbatim { &plain } else { &passed }));
+        if let Some(call) = &mut self.call {
+            call.push(if is_verbatim { &plain } else { &passed });
+        }
         Ok(passed)
     }
 }
@@ -165,7 +175,9 @@ impl Body for Reply {
             return Poll::Ready(Some(Ok(Frame::data(data))));
         }
         let Some(mut trailers) = this.trailers.take() else { return Poll::Ready(None) };
-        this.scrub_trailers.iter_mut().for_each(|scrub| scrub_headers(&mut trailers, scrub));
+        if let Some(scrub) = &mut this.scrub_trailers {
+            scrub_headers(&mut trailers, scrub);
+        }
         Poll::Ready(Some(Ok(Frame::trailers(trailers))))
     }
 

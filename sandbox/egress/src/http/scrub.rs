@@ -1,4 +1,4 @@
-//! Keeps secrets' values out of replies.
+//! Keeps secrets' values out of the replies that `reply` carries to the guest.
 //!
 //! In a server's own words, a value becomes stars. A file is never changed, since a value may be in
 //! it by chance and stars would corrupt it unseen. Its download is cut instead.
@@ -6,7 +6,7 @@
 use std::mem;
 
 use bellglass_policy::Target;
-use bellglass_secrets::Redacting;
+use bellglass_secrets::StreamScrubber;
 use hyper::StatusCode;
 use hyper::header::{
     CONTENT_DISPOSITION, CONTENT_RANGE, CONTENT_TYPE, ETAG, HeaderMap, HeaderValue,
@@ -14,28 +14,34 @@ use hyper::header::{
 use hyper::http::response::Parts;
 
 use super::grpc;
-use crate::stop::Stop;
+use crate::stop::StopReason;
 
 /// The most gzip that may wait behind what could be the start of a value.
 const MAX_WITHHELD: usize = 1 << 20;
 
+/// The way in which one reply's body is kept free of secrets.
 pub enum Scrub {
-    Text(Redacting),
+    /// Each value becomes stars.
+    Text(StreamScrubber),
+    /// Each value becomes stars, message by message.
     Messages(grpc::Scrubber),
+    /// The body is passed on unchanged, and is cut before a value.
     File(Verbatim),
 }
 
+/// A checker that passes a file on unchanged, as far as it is known to hold no value.
 pub struct Verbatim {
-    scrub: Redacting,
+    scrub: StreamScrubber,
     from: Target,
-    /// What has gone into `scrub`, and has not come out yet.
+    /// The bytes that have gone into `scrub`, and have not come out yet.
     unchecked: Vec<u8>,
-    /// For a file in gzip, the packed bytes that have not been passed on yet.
+    /// The packed bytes that have not been passed on yet, if the file is in gzip.
     withheld: Option<Vec<u8>>,
 }
 
 impl Scrub {
-    pub fn for_reply(head: &Parts, scrub: Redacting, is_gzip: bool, from: &Target) -> Self {
+    /// Chooses how to scrub the body that follows `head`.
+    pub fn for_reply(head: &Parts, scrub: StreamScrubber, is_gzip: bool, from: &Target) -> Self {
         if grpc::has_messages(&media_type(&head.headers)) {
             Self::Messages(grpc::Scrubber::new(scrub))
         } else if is_file(head) {
@@ -46,13 +52,19 @@ impl Scrub {
         }
     }
 
-    /// Whether the guest gets the body as the server sent it, packed or not.
+    /// Returns whether the guest gets the body as the server sent it, packed or not.
     pub fn is_verbatim(&self) -> bool {
         matches!(self, Self::File(_))
     }
 
-    /// Takes a piece as the server `sent` it and unpacked, and returns what the guest may have.
-    pub fn push(&mut self, sent: &[u8], plain: &[u8], is_last: bool) -> Result<Vec<u8>, Stop> {
+    /// Takes one piece, both as the server `sent` it and as `plain` bytes, and returns what the
+    /// guest may have.
+    pub fn push(
+        &mut self,
+        sent: &[u8],
+        plain: &[u8],
+        is_last: bool,
+    ) -> Result<Vec<u8>, StopReason> {
         match self {
             Self::Text(scrub) => Ok(scrub.scrub_chunk(plain, is_last)),
             Self::Messages(scrubber) => scrubber.push(plain, is_last),
@@ -62,12 +74,12 @@ impl Scrub {
 }
 
 impl Verbatim {
-    fn push(&mut self, sent: &[u8], plain: &[u8], is_last: bool) -> Result<Vec<u8>, Stop> {
+    fn push(&mut self, sent: &[u8], plain: &[u8], is_last: bool) -> Result<Vec<u8>, StopReason> {
         let Self { scrub, from, unchecked, withheld } = self;
         let checked = scrub.scrub_chunk(plain, is_last);
         unchecked.extend(plain);
         if !unchecked.starts_with(&checked) {
-            return Err(Stop::denied(format!(
+            return Err(StopReason::denied(format!(
                 "a file from {from} holds a secret's value, so its download was cut. \
                  A short value can be in a large file by chance; a longer one cannot"
             )));
@@ -79,7 +91,7 @@ impl Verbatim {
             return Ok(mem::take(withheld));
         }
         if withheld.len() > MAX_WITHHELD {
-            return Err(Stop::Reported(format!(
+            return Err(StopReason::Reported(format!(
                 "a file from {from} cannot be checked for secrets"
             )));
         }
@@ -87,20 +99,21 @@ impl Verbatim {
     }
 }
 
-pub fn scrub_headers(headers: &mut HeaderMap, scrub: &mut Redacting) {
+/// Replaces each secret's value in `headers` with stars.
+pub fn scrub_headers(headers: &mut HeaderMap, scrub: &mut StreamScrubber) {
     for value in headers.values_mut() {
         let scrubbed = scrub.scrub_chunk(value.as_bytes(), true);
         *value = HeaderValue::from_bytes(&scrubbed).expect("stars are fit for a header");
     }
 }
 
-/// `Content-Type` in lower case and without its parameters, or else an empty string.
+/// Returns `Content-Type` in lower case and without its parameters, or else an empty string.
 pub fn media_type(headers: &HeaderMap) -> String {
-    let whole = headers.get(CONTENT_TYPE).and_then(|it| it.to_str().ok()).unwrap_or_default();
+    let whole = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
     whole.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
 }
 
-/// Whether the reply is not text, or its head promises exact bytes.
+/// Returns whether the reply is not text, or its head promises exact bytes.
 fn is_file(Parts { status, headers, .. }: &Parts) -> bool {
     let kind = media_type(headers);
     let is_text = kind.is_empty()

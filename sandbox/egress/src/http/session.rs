@@ -1,14 +1,12 @@
-//! HTTP that we can read: each request is checked, recorded, and written anew for the server.
-//!
-//! This module has what both versions do with a request. The guest and the server always speak the
-//! same version.
+//! The state of one proxied connection, and the admission of its requests. Both versions of HTTP
+//! share this.
 
 use std::io;
 use std::task::Poll;
 
 use bellglass_audit::Event;
 use bellglass_policy::Denial;
-use bellglass_secrets::Redacting;
+use bellglass_secrets::StreamScrubber;
 use bytes::Bytes;
 use hyper::Request;
 use hyper::body::{Frame, Incoming};
@@ -16,31 +14,36 @@ use tokio::sync::watch;
 
 use super::request;
 use crate::connection::Connection;
-use crate::stop::Stop;
+use crate::stop::StopReason;
 
+/// The result of polling a body for its next frame.
 pub type Polled = Poll<Option<io::Result<Frame<Bytes>>>>;
 
+/// A connection that is known to carry HTTP.
 pub struct Session {
     pub connection: Connection,
     pub is_tls: bool,
     pub stop: StopSignal,
 }
 
-/// Holds the reason why a connection is closing. A body can give hyper only an error.
+/// A shared slot for the reason why a connection is closing. A body puts its reason here, since it
+/// can give hyper only an I/O error.
 #[derive(Clone, Default)]
-pub struct StopSignal(watch::Sender<Option<Stop>>);
+pub struct StopSignal(watch::Sender<Option<StopReason>>);
 
 impl StopSignal {
-    /// Returns an error for hyper.
-    pub fn raise(&self, stop: Stop) -> io::Error {
+    /// Sets the reason, and returns an error for hyper.
+    pub fn raise(&self, stop: StopReason) -> io::Error {
         self.0.send_replace(Some(stop));
         io::ErrorKind::PermissionDenied.into()
     }
 
-    pub fn reason(&self) -> Option<Stop> {
+    /// Returns the reason, if one has been set.
+    pub fn reason(&self) -> Option<StopReason> {
         self.0.borrow().clone()
     }
 
+    /// Waits until a reason is set.
     pub async fn raised(&self) {
         let _ = self.0.subscribe().wait_for(Option::is_some).await;
     }
@@ -49,21 +52,23 @@ impl StopSignal {
 /// A request that is allowed and on record.
 pub struct Admitted {
     pub request: Request<Incoming>,
-    /// As the guest sent it, with its query.
+    /// The path as the guest sent it, with its query.
     pub path: String,
-    /// The records of the secrets that are in it.
+    /// The `secret.used` records for the secrets that are in the request, which are not written
+    /// yet.
     pub uses: Vec<Event>,
 }
 
 impl Session {
-    /// Decides on a request and records that. `room` is an error if a limit leaves no room for it.
+    /// Decides on a request and records that. `room` is an error if a limit leaves no room for the
+    /// request. The outer error means that the log has failed.
     pub async fn admit(
         &self,
         mut request: Request<Incoming>,
         room: Result<(), Denial>,
     ) -> io::Result<Result<Admitted, Denial>> {
-        let Connection { gate, target, id, .. } = &self.connection;
-        gate.log.pace().await;
+        let Connection { state, target, id, .. } = &self.connection;
+        state.log.pace().await;
         let path = request.uri().path_and_query().map_or("", |path| path.as_str()).to_owned();
         let uses = match room {
             Ok(()) => request::admit(&self.connection, self.is_tls, &mut request).await,
@@ -77,12 +82,13 @@ impl Session {
             path: path.clone().into(),
             denied: uses.as_ref().err().map(|Denial(why)| why.as_str().into()),
         };
-        gate.log.write(record).map_err(io::Error::other)?;
+        state.log.write(record).map_err(io::Error::other)?;
         Ok(uses.map(|uses| Admitted { request, path, uses }))
     }
 
-    pub fn scrubber(&self) -> Option<Redacting> {
-        let Connection { gate, passage, .. } = &self.connection;
-        passage.has_secrets.then(|| gate.vault.redactor().scrubbing())
+    /// Returns a scrubber for one stream from the server, if secrets may be sent to that server.
+    pub fn scrubber(&self) -> Option<StreamScrubber> {
+        let Connection { state, verdict, .. } = &self.connection;
+        verdict.has_secrets.then(|| state.vault.redactor().scrubbing())
     }
 }

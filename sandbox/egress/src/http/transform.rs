@@ -1,8 +1,9 @@
-//! Makes the headers that a tenant's transform sets on a request.
+//! Makes the headers that a tenant's transform sets on a request. A transform is a rule of the
+//! policy that sets headers for some hosts, with the tenant's own secrets in them.
 
 use bellglass_audit::Event;
 use bellglass_policy::{Denial, Header, Transform};
-use bellglass_secrets::Lent;
+use bellglass_secrets::LeaseMap;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use zeroize::Zeroizing;
 
@@ -18,34 +19,37 @@ pub async fn replace(
     let mut due = Vec::new();
     for (name, header) in &transform.headers {
         let sent = || headers.get_all(name).iter().map(HeaderValue::as_bytes);
-        if header.required_value.as_ref().is_none_or(|cue| sent().eq([cue.as_bytes()])) {
+        if header.required_value.as_ref().is_none_or(|required| sent().eq([required.as_bytes()])) {
             due.push((name, header));
         }
         headers.remove(name);
     }
-    let mut lent = Lent::new();
-    // Only where replies are scrubbed, as they are not on a connection that is older than the rule.
-    if connection.passage.has_secrets {
-        lent = connection.gate.vault.review_loans().await;
+    let mut lease_map = LeaseMap::new();
+    // Secrets are used only where replies are scrubbed, which they are not on a connection that is
+    // older than the rule.
+    if connection.verdict.has_secrets {
+        lease_map = connection.state.vault.review_leases().await;
     }
-    due.into_iter().map(|(name, header)| fill(connection, name, header, &lent, uses)).collect()
+    due.into_iter().map(|(name, header)| fill(connection, name, header, &lease_map, uses)).collect()
 }
 
+/// Builds one header from its template, and adds a record to `uses` for each secret in it.
 fn fill(
     connection: &Connection,
     name: &str,
     header: &Header,
-    lent: &Lent,
+    lease_map: &LeaseMap,
     uses: &mut Vec<Event>,
 ) -> Result<(HeaderName, HeaderValue), Denial> {
-    let (host, mut text) = (&connection.target.host, Zeroizing::new(Vec::new()));
+    let host = &connection.target.host;
+    let mut text = Zeroizing::new(Vec::new());
     for (before, reference) in &header.value.secrets {
         let changed = || Denial(format!("the rules for {host} have just changed; try again"));
-        let loan = lent.get(reference).ok_or_else(changed)?.clone()?;
-        text.extend(before.as_bytes().iter().chain(loan.value.expose()));
+        let lease = lease_map.get(reference).ok_or_else(changed)?.clone()?;
+        text.extend(before.as_bytes().iter().chain(lease.value.expose()));
         uses.push(Event::SecretUsed {
-            secret: loan.secret,
-            grant: loan.grant,
+            secret: lease.secret,
+            grant: lease.grant,
             connection: connection.id,
             host: host.to_string().into(),
             header: name.to_owned(),

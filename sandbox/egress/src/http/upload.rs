@@ -1,10 +1,11 @@
-//! A request's body on its way to the server. Each piece is checked and passed on as it arrives.
+//! Carries a request's body to the server. Each piece is checked for placeholders and passed on as
+//! it arrives.
 
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use bellglass_model_calls::{Call, Prompt};
+use bellglass_model_calls::{CallRecorder, Prompt};
 use bytes::Bytes;
 use hyper::Request;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
@@ -12,49 +13,58 @@ use hyper::header::HOST;
 
 use super::session::{Admitted, Polled, Session, StopSignal};
 use crate::connection::Connection;
-use crate::stop::Stop;
+use crate::stop::StopReason;
 
-type Check = Box<dyn FnMut(&[u8]) -> Result<(), Stop> + Send>;
+type Check = Box<dyn FnMut(&[u8]) -> Result<(), StopReason> + Send>;
 
+/// A request's body on its way to the server.
 pub struct Upload {
     inner: Incoming,
     check: Check,
     stop: StopSignal,
+    /// The copy of the body that is kept for a model call's record.
     prompt: Option<Prompt>,
-    /// Trailers are headers that no rule has been applied to, so a host with such rules gets none.
+    /// Whether trailers are passed on. Trailers are headers that no rule has been applied to, so a
+    /// host with such rules gets none.
     passes_trailers: bool,
 }
 
 impl Session {
     /// Records the use of a request's secrets, and returns the request that the server gets.
-    pub async fn release(&self, admitted: Admitted) -> io::Result<(Request<Upload>, Option<Call>)> {
-        let Connection { gate, id, target, passage, .. } = &self.connection;
+    pub async fn release(
+        &self,
+        admitted: Admitted,
+    ) -> io::Result<(Request<Upload>, Option<CallRecorder>)> {
+        let Connection { state, id, target, verdict, .. } = &self.connection;
         let Admitted { request, path, uses } = admitted;
-        gate.log.write_all(uses).map_err(io::Error::other)?;
-        gate.log.wait_for_disk().await.map_err(io::Error::other)?;
-        let call = passage.model_api.then(|| {
+        state.log.write_all(uses).map_err(io::Error::other)?;
+        state.log.wait_for_disk().await.map_err(io::Error::other)?;
+        let call = verdict.model_api.then(|| {
             let host = target.host.to_string();
-            Call::begin(gate.log.clone(), &gate.model_budget, *id, host, path)
+            CallRecorder::begin(state.log.clone(), &state.model_budget, *id, host, path)
         });
         Ok((request.map(|body| Upload::new(body, self, call.as_ref())), call))
     }
 }
 
 impl Upload {
-    fn new(inner: Incoming, session: &Session, call: Option<&Call>) -> Self {
+    fn new(inner: Incoming, session: &Session, call: Option<&CallRecorder>) -> Self {
         Self {
             inner,
-            check: Box::new(session.connection.watch_for_placeholders(session.is_tls)),
+            check: Box::new(session.connection.leak_check(session.is_tls)),
             stop: session.stop.clone(),
-            prompt: call.map(Call::prompt),
-            passes_trailers: !session.connection.passage.must_inspect,
+            prompt: call.map(CallRecorder::prompt),
+            passes_trailers: !session.connection.verdict.must_inspect,
         }
     }
 
-    fn check(&mut self, frame: &mut Frame<Bytes>) -> Result<(), Stop> {
+    /// Checks one frame for placeholders, and removes `Host` from trailers.
+    fn check(&mut self, frame: &mut Frame<Bytes>) -> Result<(), StopReason> {
         if let Some(data) = frame.data_ref() {
             (self.check)(data)?;
-            self.prompt.iter().for_each(|prompt| prompt.push(data));
+            if let Some(prompt) = &self.prompt {
+                prompt.push(data);
+            }
         }
         if let Some(trailers) = frame.trailers_mut() {
             trailers.remove(HOST);

@@ -6,31 +6,44 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use bellglass_secrets::Redacting;
+use bellglass_secrets::StreamScrubber;
 
-/// Past this many frames behind one held byte, that is let out.
+/// If more frames than this wait behind a byte that is held back, that byte is let out.
 const MAX_WAITING: usize = 4096;
 
+/// A scrubber for a server's WebSocket frames, which changes only their payloads.
 pub struct Scrubber {
-    scrub: Redacting,
-    /// As much of the next frame's header as has come.
+    scrub: StreamScrubber,
+    /// The part of the next frame's header that has come.
     header: Vec<u8>,
-    /// What is still to come of the present frame's payload.
+    /// The number of bytes still to come of the present frame's payload.
     left: u64,
+    /// Whether a fragmented message has begun and not ended.
     is_in_message: bool,
-    /// How much payload has gone into `scrub`, and how much has come out.
-    taken: usize,
-    given: usize,
-    /// Headers, each with the amount of payload that goes before it.
+    /// The number of payload bytes that have gone into `scrub`.
+    bytes_in: usize,
+    /// The number of payload bytes that have come out of `scrub`.
+    bytes_out: usize,
+    /// The headers that have not been passed on, each with the amount of payload that goes before
+    /// it.
     waiting: VecDeque<(usize, Vec<u8>)>,
 }
 
 impl Scrubber {
-    pub fn new(scrub: Redacting) -> Self {
-        let (header, left, is_in_message, taken, given, waiting) = Default::default();
-        Self { scrub, header, left, is_in_message, taken, given, waiting }
+    /// Starts before the server's first frame.
+    pub fn new(scrub: StreamScrubber) -> Self {
+        Self {
+            scrub,
+            header: Vec::new(),
+            left: 0,
+            is_in_message: false,
+            bytes_in: 0,
+            bytes_out: 0,
+            waiting: VecDeque::new(),
+        }
     }
 
+    /// Takes the server's next bytes, and returns what the guest may have.
     pub fn push(&mut self, mut bytes: &[u8]) -> Vec<u8> {
         let mut out = Vec::with_capacity(bytes.len());
         while !bytes.is_empty() {
@@ -38,39 +51,45 @@ impl Scrubber {
             if self.left > 0 {
                 let len = bytes.len().min(self.left.try_into().unwrap_or(usize::MAX));
                 scrubbed = self.scrub.push(&bytes[..len]);
-                (bytes, self.left) = (&bytes[len..], self.left - len as u64);
-                self.taken += len;
+                bytes = &bytes[len..];
+                self.left -= len as u64;
+                self.bytes_in += len;
             } else {
                 self.header.extend(bytes.split_off_first());
                 let Some(len) = payload_len(&self.header) else { continue };
-                let (is_final, is_control) = (self.header[0] & 0x80 != 0, self.header[0] & 8 != 0);
-                self.is_in_message = if is_control { self.is_in_message } else { !is_final };
-                self.waiting.push_back((self.taken, mem::take(&mut self.header)));
+                let is_final = self.header[0] & 0x80 != 0;
+                let is_control = self.header[0] & 8 != 0;
+                if !is_control {
+                    self.is_in_message = !is_final;
+                }
+                self.waiting.push_back((self.bytes_in, mem::take(&mut self.header)));
                 self.left = len;
             }
             if (self.left == 0 && !self.is_in_message) || self.waiting.len() > MAX_WAITING {
                 scrubbed.extend(self.scrub.finish());
             }
-            self.frame(&scrubbed, &mut out);
+            self.reframe(&scrubbed, &mut out);
         }
         out
     }
 
-    /// Scrubbing keeps the length, so each header goes back where it was.
-    fn frame(&mut self, mut scrubbed: &[u8], out: &mut Vec<u8>) {
-        let end = self.given + scrubbed.len();
+    /// Appends `scrubbed` payload to `out`, with the headers that belong within it. Scrubbing keeps
+    /// the length, so each header goes back where it was.
+    fn reframe(&mut self, mut scrubbed: &[u8], out: &mut Vec<u8>) {
+        let end = self.bytes_out + scrubbed.len();
         while let Some((place, header)) = self.waiting.pop_front_if(|(place, _)| *place <= end) {
             let before;
-            (before, scrubbed) = scrubbed.split_at(place - self.given);
+            (before, scrubbed) = scrubbed.split_at(place - self.bytes_out);
             out.extend([before, &header].concat());
-            self.given = place;
+            self.bytes_out = place;
         }
         out.extend(scrubbed);
-        self.given = end;
+        self.bytes_out = end;
     }
 }
 
-/// `None` until the header is whole. A server's frames have no mask.
+/// Returns the payload length in a frame's header, or `None` until the header is whole. A server's
+/// frames have no mask.
 fn payload_len(header: &[u8]) -> Option<u64> {
     let ([_, len], more) = header.split_first_chunk()?;
     match len & 0x7f {
@@ -87,11 +106,12 @@ mod tests {
     use super::*;
     use bellglass_secrets::{Redactor, Value};
 
-    /// One message, with a ping after each fragment.
+    /// Returns the frames of one message, with a ping after each fragment. `form` picks the
+    /// encoding of lengths.
     fn message(text: &str, fragment: usize, form: usize) -> Vec<u8> {
         let mut frames = Vec::new();
         for (first, part) in
-            text.as_bytes().chunks(fragment).map(|it| (0, it)).chain([(0x80, &[][..])])
+            text.as_bytes().chunks(fragment).map(|part| (0, part)).chain([(0x80, &[][..])])
         {
             let len = u8::try_from(part.len()).unwrap();
             let lengths: [&[u8]; 3] = [&[len], &[126, 0, len], &[127, 0, 0, 0, 0, 0, 0, 0, len]];

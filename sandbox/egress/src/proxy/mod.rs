@@ -1,4 +1,8 @@
-//! One TCP connection of the guest's, from its SYN to its record.
+//! Serves one TCP connection of the guest's, from its SYN to its record in the audit log.
+//!
+//! This module checks the policy and dials the server, before the guest's SYN is answered.
+//! `opening` then waits for the first bytes, `protocol` carries the connection, and `permit` cuts
+//! it if the policy changes.
 
 mod opening;
 mod permit;
@@ -15,112 +19,128 @@ use tokio::time::Instant;
 use self::permit::Permit;
 use crate::connection::Connection;
 use crate::dns::names;
-use crate::meter::{Counts, Metered};
+use crate::meter::{ByteCounts, MeteredStream};
 use crate::stack::tcp::Syn;
-use crate::state::Gate;
-use crate::stop::Stop;
+use crate::state::EgressState;
+use crate::stop::StopReason;
 use crate::util::lock;
 use crate::{dial, resolver};
 
-/// Is written when dropped, so that a connection which its sandbox's end cuts short has one too.
-struct Record {
-    gate: Arc<Gate>,
+/// The audit record of one connection. Dropping this writes it, so that a connection which its
+/// sandbox's end cuts short has one too.
+struct ConnectionRecord {
+    state: Arc<EgressState>,
+    /// The number of the `net.dial` record, once there is one.
     id: Option<u64>,
     target: Target,
     address: Option<IpAddr>,
-    counts: Arc<Counts>,
+    counts: Arc<ByteCounts>,
     began: Instant,
-    stop: Option<Stop>,
+    stop: Option<StopReason>,
 }
 
-pub async fn serve(gate: Arc<Gate>, syn: Syn) {
+/// Accepts or refuses the guest's `syn`, and carries the connection until it ends.
+pub async fn serve(state: Arc<EgressState>, syn: Syn) {
     let to = syn.flow.to;
-    let name = lock(&gate.names).name_at((*to.ip()).into());
+    let name = lock(&state.names).name_at((*to.ip()).into());
     let address = name.is_none().then_some((*to.ip()).into());
     let host = name.map_or(Host::Address((*to.ip()).into()), Host::Name);
     let target = Target { host, port: to.port() };
-    let counts = Arc::new(Counts::within(gate.bytes_transferred.clone()));
-    let mut record =
-        Record { gate, id: None, target, address, counts, began: Instant::now(), stop: None };
-    let mut policies = record.gate.policies.subscribe();
+    let counts = Arc::new(ByteCounts::new(state.bytes_transferred.clone()));
+    let mut record = ConnectionRecord {
+        state,
+        id: None,
+        target,
+        address,
+        counts,
+        began: Instant::now(),
+        stop: None,
+    };
+    let mut policies = record.state.policies.subscribe();
     let policy = policies.borrow_and_update().clone();
     match record.open(policy, to).await {
         Ok((connection, server, permit)) => {
             let guest = syn.accept();
             let expired = guest.expired();
             record.stop = tokio::select! {
-                // Not a byte more moves once it is withdrawn.
+                // The permit is polled first, so that not a byte more moves once it is withdrawn.
                 biased;
                 stop = permit.withdrawn(policies) => Some(stop),
-                Ok(expiry) = expired => Some(Stop::Failed(expiry.to_string())),
+                Ok(expiry) = expired => Some(StopReason::Failed(expiry.to_string())),
                 carried = connection.carry(guest, server, &permit) => carried.err(),
             }
         }
         Err(stop) => {
             record.stop = Some(stop);
-            // On record before the guest hears of it.
+            // The refusal is on record before dropping `syn` tells the guest.
             drop(record);
         }
     }
 }
 
-impl Record {
+impl ConnectionRecord {
+    /// Checks the connection against `policy`, records the dial, and connects to the server.
     async fn open(
         &mut self,
         policy: Arc<Policy>,
         to: SocketAddrV4,
-    ) -> Result<(Connection, Metered, Permit), Stop> {
-        let (gate, target) = (self.gate.clone(), self.target.clone());
-        if target.host.name().is_none() && names::is_ours(*to.ip()) {
+    ) -> Result<(Connection, MeteredStream, Permit), StopReason> {
+        let state = self.state.clone();
+        let target = self.target.clone();
+        if target.host.name().is_none() && names::is_synthetic(*to.ip()) {
             let why = format!(
                 "{} came from no lookup of this sandbox's; look the name up again",
                 to.ip()
             );
-            return Err(Stop::denied(why));
+            return Err(StopReason::denied(why));
         }
-        let passage = policy.check_target(&target)?;
-        gate.connection_rate.wait().await;
+        let verdict = policy.check_target(&target)?;
+        state.connection_rate.wait().await;
         let addresses = match &target.host {
             Host::Address(address) => vec![*address],
             Host::Name(name) => {
-                let fresh = lock(&gate.names).fresh_answer(name);
+                let fresh = lock(&state.names).fresh_answer(name);
                 match fresh {
                     Some(addresses) => addresses,
-                    None => resolver::resolve_on_record(&gate, &policy, name).await?,
+                    None => resolver::resolve_and_record(&state, &policy, name).await?,
                 }
             }
         };
-        resolver::check_all(&policy, &target.host, Some(target.port), &addresses)?;
+        resolver::check_addresses(&policy, &target.host, Some(target.port), &addresses)?;
 
-        let (proxy, port) = (policy.proxy_for(&target), target.port);
+        let proxy = policy.proxy_for(&target);
+        let port = target.port;
         let dial = Event::Dial {
             name: self.name(),
             addresses: addresses.clone(),
             port,
             proxied: proxy.is_some(),
         };
-        let id = *self.id.insert(gate.log.write(dial)?);
-        gate.log.wait_for_disk().await?;
+        let id = state.log.write(dial)?;
+        self.id = Some(id);
+        state.log.wait_for_disk().await?;
         // Proxies seldom tunnel to this port.
         let plain_proxy = proxy.filter(|_| port == 80).cloned();
-        let server = match (proxy, target.host.name().and_then(|name| policy.pins.get(name))) {
+        let pins = target.host.name().and_then(|name| policy.pins.get(name));
+        let server = match (proxy, pins) {
             (Some(proxy), _) => {
-                dial::through(&policy.network, proxy, plain_proxy.is_none().then_some(&target))
-                    .await?
+                let tunnel_to = plain_proxy.is_none().then_some(&target);
+                dial::connect_via_proxy(&policy.network, proxy, tunnel_to).await?
             }
             (None, Some(pins)) => {
                 let pinned =
                     pins.iter().map(|pin| SocketAddr::new(pin.address, pin.port.unwrap_or(port)));
-                dial::directly(pinned.collect()).await?
+                dial::connect_direct(pinned.collect()).await?
             }
             (None, None) => {
-                dial::directly(addresses.iter().map(|it| (*it, port).into()).collect()).await?
+                let resolved = addresses.iter().map(|address| SocketAddr::new(*address, port));
+                dial::connect_direct(resolved.collect()).await?
             }
         };
         self.address = self.address.or(server.peer_addr().ok().map(|peer| peer.ip()));
-        let server = Metered::new(server, self.counts.clone(), gate.rate.clone());
-        let permit = Permit { target: target.clone(), addresses, passage, alias: OnceLock::new() };
-        Ok((Connection { gate, id, target, passage, plain_proxy }, server, permit))
+        let server = MeteredStream::new(server, self.counts.clone(), state.rate.clone());
+        let permit = Permit { target: target.clone(), addresses, verdict, alias: OnceLock::new() };
+        Ok((Connection { state, id, target, verdict, plain_proxy }, server, permit))
     }
 
     fn name(&self) -> Option<Text> {
@@ -128,14 +148,14 @@ impl Record {
     }
 }
 
-impl Drop for Record {
+impl Drop for ConnectionRecord {
     fn drop(&mut self) {
-        if let Some(stop @ (Stop::Denied(_) | Stop::Reported(_))) = &self.stop {
-            self.gate.announce(stop);
+        if let Some(stop @ (StopReason::Denied(_) | StopReason::Reported(_))) = &self.stop {
+            self.state.announce(stop);
         }
-        let (denied, error) = Stop::fields(self.stop.as_ref());
-        // A log that refuses it ends the sandbox.
-        let _ = self.gate.log.write(Event::Connection {
+        let (denied, error) = StopReason::fields(self.stop.as_ref());
+        // A log that refuses this record ends the sandbox.
+        let _ = self.state.log.write(Event::Connection {
             connection: self.id,
             protocol: "tcp".to_owned(),
             name: self.name(),

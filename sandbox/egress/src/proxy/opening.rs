@@ -7,36 +7,41 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::sleep;
 
 use crate::relay::Duplex;
-use crate::sniff::{HANDSHAKE, LONGEST_OPENING, Opening, is_http2_settings, sniff};
+use crate::sniff::{HANDSHAKE, MAX_OPENING_LEN, Opening, is_http2_settings, sniff};
 
-/// A client that stops in the middle of a word is waiting for an answer, and so is not HTTP.
-const UNFINISHED_LINE: Duration = Duration::from_secs(2);
+/// A client that stops for this long in the middle of a word is waiting for an answer, and so does
+/// not speak HTTP.
+const UNFINISHED_LINE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// How a connection began.
+/// The first bytes of a connection, and what they show.
 #[derive(Default)]
-pub struct Start {
-    /// `None` if the guest closed its side without sending anything.
+pub struct FirstBytes {
+    /// The protocol, or `None` if the guest closed its side without sending anything.
     pub opening: Option<Opening>,
-    /// What has been read from either side, and not yet passed on.
+    /// The bytes that have been read from the guest, and not yet passed on.
     pub from_guest: Vec<u8>,
+    /// The bytes that have been read from the server, and not yet passed on.
     pub from_server: Vec<u8>,
     pub server_has_spoken: bool,
     pub server_has_closed: bool,
 }
 
-/// Meanwhile it passes on what the server says, since in some protocols that speaks first. With
-/// `is_web`, and from an HTTP/2 server, that is kept for the proxy's own client instead.
+/// Reads from the guest until its protocol is known.
+///
+/// Meanwhile the server's bytes are passed on, since in some protocols the server speaks first.
+/// With `is_web`, and from an HTTP/2 server, they are kept for the proxy's own client instead.
 pub async fn read(
     guest: &mut dyn Duplex,
     server: &mut dyn Duplex,
     is_web: bool,
-) -> io::Result<Start> {
-    let mut start = Start { from_guest: Vec::with_capacity(4096), ..Start::default() };
+) -> io::Result<FirstBytes> {
+    let mut start = FirstBytes { from_guest: Vec::with_capacity(4096), ..FirstBytes::default() };
     let mut greeting = [0; 4096];
     while start.opening.is_none() {
-        let may_give_up = !is_web && start.from_guest.first().is_some_and(|it| *it != HANDSHAKE);
+        let may_give_up =
+            !is_web && start.from_guest.first().is_some_and(|byte| *byte != HANDSHAKE);
         let listens = start.from_server.is_empty() && !start.server_has_closed;
-        let mut room = (&mut *guest).take((LONGEST_OPENING - start.from_guest.len()) as u64);
+        let mut room = (&mut *guest).take((MAX_OPENING_LEN - start.from_guest.len()) as u64);
         tokio::select! {
             biased;
             read = room.read_buf(&mut start.from_guest) => match read {
@@ -57,7 +62,7 @@ pub async fn read(
                 }
                 start.server_has_spoken = true;
             },
-            () = sleep(UNFINISHED_LINE), if may_give_up => start.opening = Some(Opening::Other),
+            () = sleep(UNFINISHED_LINE_TIMEOUT), if may_give_up => start.opening = Some(Opening::Other),
         }
     }
     Ok(start)

@@ -1,4 +1,5 @@
-//! Carries an allowed connection in the way that its protocol needs.
+//! Carries an allowed connection in the way that its protocol needs. HTTP goes to `http`, TLS is
+//! inspected or passed through, and anything else is relayed.
 
 use std::io;
 use std::time::Duration;
@@ -11,29 +12,30 @@ use super::opening;
 use super::permit::Permit;
 use crate::connection::Connection;
 use crate::http;
-use crate::meter::Metered;
+use crate::meter::MeteredStream;
 use crate::relay::{Pipe, relay, rewound};
 use crate::sniff::{FirstLine, Opening, Version, is_server_hello};
 use crate::stack::tcp::Stream;
-use crate::stop::Stop;
-use crate::tls::{HTTP_PROTOCOLS, Intercepted, Obstacle, passthrough};
+use crate::stop::StopReason;
+use crate::tls::{HTTP_PROTOCOLS, InspectError, Intercepted, passthrough};
 
-/// TLS's "access denied".
-const ALERT: &[u8] = b"\x15\x03\x03\x00\x02\x02\x31";
+/// The TLS alert "access denied", as a whole record.
+const ACCESS_DENIED_ALERT: &[u8] = b"\x15\x03\x03\x00\x02\x02\x31";
 
 /// Some clients check a certificate only after the handshake. One that leaves within this time,
 /// and has sent nothing, is taken to have rejected it.
-const VERDICT_TIME: Duration = Duration::from_secs(5);
+const REJECTION_WINDOW: Duration = Duration::from_secs(5);
 
 impl Connection {
-    /// None of the guest's bytes goes further before we know what they are.
+    /// Finds out the connection's protocol, and carries it to its end. None of the guest's bytes
+    /// goes further before we know what they are.
     pub(super) async fn carry(
         self,
         mut guest: Stream,
-        mut server: Metered,
+        mut server: MeteredStream,
         permit: &Permit,
-    ) -> Result<(), Stop> {
-        let web_only = self.passage.web_only;
+    ) -> Result<(), StopReason> {
+        let web_only = self.verdict.web_only;
         let start = opening::read(&mut guest, &mut server, web_only).await?;
         // HTTP and TLS tell by themselves that they were cut short.
         server.needs_shutdown = !web_only && matches!(start.opening, None | Some(Opening::Other));
@@ -43,13 +45,13 @@ impl Connection {
         match start.opening {
             None if web_only => Ok(guest.shutdown().await?),
             Some(Opening::Other) if web_only => {
-                Err(Stop::denied(format!("{target} takes only HTTP or TLS")))
+                Err(StopReason::denied(format!("{target} takes only HTTP or TLS")))
             }
             None | Some(Opening::Other) => {
                 self.carry_other(false, guest, server, start.server_has_spoken).await
             }
             Some(Opening::Http(Version::Two)) if self.plain_proxy.is_some() => {
-                Err(Stop::denied(format!(
+                Err(StopReason::denied(format!(
                     "{target} is reached through a proxy, which takes only HTTP/1 on that port"
                 )))
             }
@@ -60,10 +62,10 @@ impl Connection {
                 match self.check_hello(hello) {
                     Ok(host) => {
                         permit.alias.get_or_init(|| host.clone());
-                        if self.passage.inspect {
+                        if self.verdict.inspect {
                             self.inspect(&host, guest, server).await
                         } else {
-                            self.carry_unread(&host, guest, server).await
+                            self.pass_through_tls(&host, guest, server).await
                         }
                     }
                     Err(stop) => Err(refuse_hello(guest, stop).await),
@@ -73,9 +75,9 @@ impl Connection {
     }
 
     /// Returns the host that a TLS hello asks for, if the connection may go there.
-    fn check_hello(&self, hello: Opening) -> Result<Host, Stop> {
+    fn check_hello(&self, hello: Opening) -> Result<Host, StopReason> {
         let target = &self.target;
-        let deny = |why: String| Err(Stop::denied(why));
+        let deny = |why: String| Err(StopReason::denied(why));
         let Opening::Tls { server_name, has_ech } = hello else {
             return deny(format!("the TLS hello to {target} cannot be read"));
         };
@@ -85,7 +87,7 @@ impl Connection {
             ));
         }
         // An inspected connection's hello never reaches the server, so ECH has no effect there.
-        if has_ech && !self.passage.inspect {
+        if has_ech && !self.verdict.inspect {
             return deny(format!(
                 "the TLS hello to {target} has an encrypted part (ECH), which could name another \
                  host. Turn ECH off in the client, or have the operator remove `inspect = false`"
@@ -102,35 +104,37 @@ impl Connection {
         }
     }
 
-    async fn carry_unread(
+    /// Relays TLS without decrypting it, once its hellos have been checked.
+    async fn pass_through_tls(
         &self,
         host: &Host,
         mut guest: Pipe,
         mut server: Pipe,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), StopReason> {
         let check = |hello| match self.check_hello(hello)? {
             claimed if claimed == *host => Ok(()),
-            claimed => Err(Stop::denied(format!(
+            claimed => Err(StopReason::denied(format!(
                 "the first TLS hello asks for {host}, but the second for {claimed}"
             ))),
         };
         match passthrough::pass_hellos(&mut guest, &mut server, check).await {
             Ok(()) => relay(guest, server, |_| Ok(()), |_| Ok(())).await,
-            Err(stop @ Stop::Denied(_)) => Err(refuse_hello(guest, stop).await),
+            Err(stop @ StopReason::Denied(_)) => Err(refuse_hello(guest, stop).await),
             Err(stop) => Err(stop),
         }
     }
 
-    async fn inspect(self, host: &Host, guest: Pipe, server: Pipe) -> Result<(), Stop> {
-        let gate = self.gate.clone();
-        let inspector = gate.inspector.get().expect("a policy that inspects comes with one");
-        let intercepted = inspector.intercept(host, guest, server, self.passage.web_only).await;
+    /// Decrypts TLS on both sides, and carries the protocol within it.
+    async fn inspect(self, host: &Host, guest: Pipe, server: Pipe) -> Result<(), StopReason> {
+        let state = self.state.clone();
+        let inspector = state.inspector.get().expect("a policy that inspects comes with one");
+        let intercepted = inspector.intercept(host, guest, server, self.verdict.web_only).await;
         let Intercepted { mut guest, server, protocol } =
-            intercepted.map_err(|obstacle| self.explain(host, obstacle))?;
+            intercepted.map_err(|failure| self.explain(host, failure))?;
         let mut server = match server {
             Ok(server) => server,
             Err(error) => {
-                let stop = self.explain(host, Obstacle::Server(error));
+                let stop = self.explain(host, InspectError::Server(error));
                 let is_http2 = protocol.as_deref() == Some(b"h2");
                 let version = if is_http2 { Version::Two } else { Version::One };
                 // However the guest takes the answer, this is the cause.
@@ -143,8 +147,8 @@ impl Connection {
         // there is for another protocol.
         let agreed_on_http = protocol.map(|protocol| HTTP_PROTOCOLS.contains(&&protocol[..]));
         let http_only =
-            self.passage.must_inspect || agreed_on_http.unwrap_or(self.passage.web_only);
-        let shaken_at = Instant::now();
+            self.verdict.must_inspect || agreed_on_http.unwrap_or(self.verdict.web_only);
+        let handshake_ended_at = Instant::now();
         let start = opening::read(&mut *guest, &mut *server, http_only).await?;
         let mut guest = rewound(start.from_guest, guest);
         let mut server = rewound(start.from_server, server);
@@ -152,7 +156,7 @@ impl Connection {
             Some(Opening::Http(version)) => {
                 http::serve(self, version, true, guest, Ok(server)).await
             }
-            Some(_) if http_only => Err(Stop::denied(format!(
+            Some(_) if http_only => Err(StopReason::denied(format!(
                 "the TLS to {} carries something other than HTTP. {}",
                 self.target,
                 self.advice()
@@ -160,11 +164,11 @@ impl Connection {
             Some(_) => self.carry_other(true, guest, server, start.server_has_spoken).await,
             None => {
                 let _ = tokio::join!(guest.shutdown(), server.shutdown());
-                if start.server_has_closed || shaken_at.elapsed() > VERDICT_TIME {
+                if start.server_has_closed || handshake_ended_at.elapsed() > REJECTION_WINDOW {
                     return Ok(());
                 }
                 let error = io::Error::other("it left without sending anything");
-                Err(self.explain(host, Obstacle::Rejected(error)))
+                Err(self.explain(host, InspectError::Rejected(error)))
             }
         }
     }
@@ -177,14 +181,14 @@ impl Connection {
         guest: Pipe,
         server: Pipe,
         mut server_has_spoken: bool,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), StopReason> {
         let unchecked = |protocol: &str| {
             let target = &self.target;
-            Stop::denied(format!(
+            StopReason::denied(format!(
                 "the connection to {target} is {protocol} in a form that cannot be checked"
             ))
         };
-        let mut watch = self.watch_for_placeholders(is_tls);
+        let mut watch = self.leak_check(is_tls);
         let mut first_line = FirstLine::default();
         let check = |bytes: &[u8]| {
             if first_line.ends_as_request(bytes) { Err(unchecked("HTTP")) } else { watch(bytes) }
@@ -196,32 +200,35 @@ impl Connection {
         relay(guest, server, check, filter).await
     }
 
-    fn explain(&self, host: &Host, obstacle: Obstacle) -> Stop {
-        let cause = match obstacle {
-            Obstacle::Incompatible(error) => {
+    /// Turns a failure to inspect TLS into a message for the user, with a remedy.
+    fn explain(&self, host: &Host, failure: InspectError) -> StopReason {
+        let cause = match failure {
+            InspectError::Incompatible(error) => {
                 format!("the client's TLS to {host} is too old or unusual to inspect ({error})")
             }
-            Obstacle::Rejected(error) => format!(
+            InspectError::Rejected(error) => format!(
                 "a client seems to reject the proxy's certificate for {host} ({error}), as one does \
                  that pins a certificate or has its own list of authorities"
             ),
-            Obstacle::ClientCertificate => {
+            InspectError::ClientCertificate => {
                 format!("the client has a certificate for {host}, which the proxy cannot pass on")
             }
-            Obstacle::Server(error) => format!(
+            InspectError::Server(error) => format!(
                 "cannot make a verified TLS connection to {host}: {error}. \
                  A private authority goes in the policy's `ca_files`"
             ),
         };
-        Stop::Reported(format!("{cause}. {}", self.advice()))
+        StopReason::Reported(format!("{cause}. {}", self.advice()))
     }
 
+    /// Returns the sentence that says how to exempt this target from inspection.
     fn advice(&self) -> String {
-        self.gate.policy().how_to_skip_inspection(&self.target)
+        self.state.policy().how_to_skip_inspection(&self.target)
     }
 }
 
-async fn refuse_hello(mut guest: Pipe, stop: Stop) -> Stop {
-    let _ = guest.write_all(ALERT).await.and(guest.shutdown().await);
+/// Sends the guest a TLS alert, and returns `stop`.
+async fn refuse_hello(mut guest: Pipe, stop: StopReason) -> StopReason {
+    let _ = guest.write_all(ACCESS_DENIED_ALERT).await.and(guest.shutdown().await);
     stop
 }

@@ -1,4 +1,5 @@
-//! How long a connection may keep its place in a sandbox's table without carrying anything.
+//! Decides how long a connection may keep its place in a sandbox's table without carrying anything.
+//! `tcp` keeps an [`Activity`] for each connection.
 
 use std::fmt;
 use std::time::Duration;
@@ -7,13 +8,13 @@ use smoltcp::socket::tcp::{Socket, State};
 use smoltcp::time::Instant;
 use tokio::sync::oneshot;
 
-/// For a connection that has never carried a byte, or that one side has closed.
+/// The idle limit for a connection that has never carried a byte, or that one side has closed.
 const SHORT_LIMIT: Duration = Duration::from_secs(5 * 60);
 
-/// For any other. Pools of database connections stay idle for long.
+/// The idle limit for any other connection. Pools of database connections stay idle for long.
 const IDLE_LIMIT: Duration = Duration::from_secs(6 * 3600);
 
-/// Why a connection was reset.
+/// The reason why an idle connection was reset.
 #[derive(Clone, Copy, Debug)]
 pub enum Expiry {
     Silent,
@@ -24,7 +25,8 @@ pub enum Expiry {
 
 impl fmt::Display for Expiry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (minutes, hours) = (SHORT_LIMIT.as_secs() / 60, IDLE_LIMIT.as_secs() / 3600);
+        let minutes = SHORT_LIMIT.as_secs() / 60;
+        let hours = IDLE_LIMIT.as_secs() / 3600;
         match self {
             Self::Silent => write!(f, "neither side sent anything for {minutes} minutes"),
             Self::HalfClosed => write!(f, "it was half closed and idle for {minutes} minutes"),
@@ -36,9 +38,9 @@ impl fmt::Display for Expiry {
     }
 }
 
-/// What one connection has lately done.
+/// The idle timer of one connection.
 pub struct Activity {
-    /// When it last carried a byte, or was opened or half closed.
+    /// The time when the connection last carried a byte, or was opened or half closed.
     last: Instant,
     has_carried: bool,
     is_half_closed: bool,
@@ -47,6 +49,7 @@ pub struct Activity {
 }
 
 impl Activity {
+    /// Starts the timer of a connection that is opened at `now`.
     pub fn new(now: Instant) -> Self {
         Self {
             last: now,
@@ -57,28 +60,32 @@ impl Activity {
         }
     }
 
+    /// Restarts the timer, because the connection has carried bytes.
     pub fn note_bytes(&mut self, now: Instant) {
-        (self.last, self.has_carried) = (now, true);
+        self.last = now;
+        self.has_carried = true;
     }
 
+    /// Returns a receiver that gets the reason if the connection expires.
     pub fn listen(&mut self) -> oneshot::Receiver<Expiry> {
         let (listener, expiry) = oneshot::channel();
         self.listener = Some(listener);
         expiry
     }
 
-    /// Resets the connection if it is overdue. Otherwise it returns when that will be.
+    /// Resets the connection if it is overdue. Returns its deadline, unless it had expired before.
     pub fn check(&mut self, socket: &mut Socket, now: Instant) -> Option<Instant> {
         if self.has_expired {
             return None;
         }
-        // One with bytes still on their way is only slow.
+        // A connection with bytes still on their way is only slow.
         let is_half_closed = match socket.state() {
             State::CloseWait | State::FinWait2 => socket.recv_queue() + socket.send_queue() == 0,
             state => state == State::Closed && socket.recv_queue() == 0,
         };
         if is_half_closed != self.is_half_closed {
-            (self.last, self.is_half_closed) = (now, is_half_closed);
+            self.last = now;
+            self.is_half_closed = is_half_closed;
         }
         let (limit, expiry) = match (is_half_closed, self.has_carried) {
             (true, _) => (SHORT_LIMIT, Expiry::HalfClosed),
@@ -92,11 +99,13 @@ impl Activity {
         Some(deadline)
     }
 
-    /// When it fell idle, if it is half closed and so may make room for another.
+    /// Returns when the connection fell idle, if it is half closed and so may make room for
+    /// another.
     pub fn displaceable_since(&self) -> Option<Instant> {
         (self.is_half_closed && !self.has_expired).then_some(self.last)
     }
 
+    /// Resets the connection, and tells the listener why.
     pub fn expire(&mut self, socket: &mut Socket, expiry: Expiry) {
         self.has_expired = true;
         socket.abort();

@@ -1,4 +1,7 @@
-//! Our end of the guest's TCP connections. smoltcp sees a SYN only once it has been decided on.
+//! Our end of the guest's TCP connections, on top of smoltcp.
+//!
+//! A new connection comes out as a [`Syn`], which the caller accepts to get a [`Stream`], or drops
+//! to refuse. smoltcp sees a SYN only once that has been decided.
 
 use std::collections::HashMap;
 use std::io;
@@ -20,59 +23,74 @@ use super::wire::{Outbox, Wire};
 use crate::link::GATEWAY;
 use crate::util::{lock, random};
 
-/// Those that are being dialled, or are closing, count too. A half-closed one makes room for a new
-/// one, since a guest that has closed its socket looks the same as one that waits for an answer.
+/// The most connections that a sandbox may have, including those that are being dialled or are
+/// closing. A half-closed one makes room for a new one, since a guest that has closed its socket
+/// looks the same as one that waits for an answer.
 pub const MAX_CONNECTIONS: usize = 256;
 
-/// smoltcp scales the window of its own SYN, which it must not, and then panics if it is sent that
-/// much. Just below a power of two, the scaled window still fits.
-const FROM_GUEST: usize = (128 << 10) - 1;
-const TO_GUEST: usize = 256 << 10;
+/// The size of a socket's receive buffer. smoltcp scales the window of its own SYN, which it must
+/// not, and then panics if it is sent that much. Just below a power of two, the scaled window still
+/// fits.
+const RECV_BUFFER: usize = (128 << 10) - 1;
+/// The size of a socket's send buffer.
+const SEND_BUFFER: usize = 256 << 10;
 
-/// How long a guest may ignore a connection that we have finished with. smoltcp's probes of a
+/// A guest may ignore a connection that we have finished with for this long. smoltcp's probes of a
 /// closed window come a minute apart.
 const LINGER: Duration = Duration::from_secs(90);
 
-/// No honest segment is this far from what we have read. smoltcp's checks wrap around at twice that.
-const FARTHEST: u32 = 1 << 30;
+/// No honest segment's sequence number is further than this from what we have read. smoltcp's
+/// checks wrap around at twice that.
+const MAX_SEQ_DISTANCE: u32 = 1 << 30;
 
+/// The TCP stack of one sandbox, which its link and all of its streams share.
 pub struct Tcp {
     core: Mutex<Core>,
-    /// There may be something to send.
-    pub news: Notify,
+    /// This wakes the link's writer when there may be something to send.
+    pub wakeup: Notify,
 }
 
+/// The part of the stack that is under its lock: the sockets, and the frames for the guest.
 pub struct Core {
     interface: Interface,
     sockets: SocketSet<'static>,
     flows: HashMap<Flow, Phase>,
     pub outbox: Outbox,
-    born: tokio::time::Instant,
+    /// The instant that is zero on smoltcp's clock.
+    started_at: tokio::time::Instant,
 }
 
+/// The state of a flow in the table.
 enum Phase {
+    /// The flow's [`Syn`] has been neither accepted nor dropped yet.
     Undecided,
     Accepted(Accepted),
 }
 
+/// A connection that has a socket in smoltcp.
 struct Accepted {
     handle: SocketHandle,
     /// The sequence number up to which its [`Stream`] has read.
     read_through: u32,
-    /// Whether that has been shut down, and when it was dropped.
+    /// Whether the stream has been shut down for writing.
     is_shut: bool,
+    /// The time when the stream was dropped.
     dropped: Option<Instant>,
     activity: Activity,
 }
 
-/// What has become of a segment.
+/// The result of giving a segment to the stack.
 pub enum Arrival {
-    Taken,
-    Asks(Syn),
+    /// The stack has processed or dropped the segment, and the caller has nothing to do.
+    Handled,
+    /// The segment opens a connection, on which the caller must decide.
+    NewConnection(Syn),
+    /// The segment would open a connection, but was answered with a reset since the table is full.
     OverLimit,
 }
 
 impl Tcp {
+    /// Makes a stack that has no connections, and that answers for any address.
     pub fn new() -> Arc<Self> {
         let mut outbox = Outbox::default();
         let mut config = Config::new(HardwareAddress::Ip);
@@ -81,39 +99,45 @@ impl Tcp {
             Interface::new(config, &mut Wire::new(&mut outbox, None), Instant::ZERO);
         interface.set_any_ip(true);
         interface.update_ip_addrs(|all| all.extend([IpCidr::new(GATEWAY.into(), 30)]));
-        let (sockets, born) = (SocketSet::new(Vec::new()), tokio::time::Instant::now());
-        let core = Core { interface, sockets, flows: HashMap::new(), outbox, born };
-        Arc::new(Self { core: Mutex::new(core), news: Notify::new() })
+        let sockets = SocketSet::new(Vec::new());
+        let started_at = tokio::time::Instant::now();
+        let core = Core { interface, sockets, flows: HashMap::new(), outbox, started_at };
+        Arc::new(Self { core: Mutex::new(core), wakeup: Notify::new() })
     }
 
+    /// Locks the stack.
     pub fn core(&self) -> std::sync::MutexGuard<'_, Core> {
         lock(&self.core)
     }
 
+    /// Takes one TCP segment from the guest. `ip` is its whole IP packet.
     pub fn receive(self: &Arc<Self>, flow: Flow, is_syn: bool, seq: u32, ip: &[u8]) -> Arrival {
         let mut core = self.core();
         let is_new = match core.flows.get(&flow) {
-            Some(Phase::Undecided) => return Arrival::Taken,
+            Some(Phase::Undecided) => return Arrival::Handled,
             // The guest has forgotten that connection and uses its port again. It will repeat the SYN.
             Some(Phase::Accepted(old)) if is_syn && old.activity.displaceable_since().is_some() => {
                 core.displace(flow);
-                return Arrival::Taken;
+                return Arrival::Handled;
             }
-            Some(Phase::Accepted(accepted)) if accepted.is_far_from(seq) => return Arrival::Taken,
+            Some(Phase::Accepted(accepted)) if accepted.is_far_from(seq) => {
+                return Arrival::Handled;
+            }
             known => is_syn && known.is_none(),
         };
         if is_new && (core.flows.len() < MAX_CONNECTIONS || core.make_room()) {
             core.flows.insert(flow, Phase::Undecided);
-            return Arrival::Asks(Syn { tcp: self.clone(), flow, seq, ip: ip.to_vec() });
+            return Arrival::NewConnection(Syn { tcp: self.clone(), flow, seq, ip: ip.to_vec() });
         }
         // With no socket for it, the answer is a reset.
         core.inject(flow, ip);
-        if is_new { Arrival::OverLimit } else { Arrival::Taken }
+        if is_new { Arrival::OverLimit } else { Arrival::Handled }
     }
 }
 
 impl Core {
-    /// Fills the outbox, and says how soon it must be called again.
+    /// Runs the timers and fills the outbox. Returns how soon it must be called again, if a timer
+    /// is set.
     pub fn advance(&mut self) -> Option<Duration> {
         let now = self.now();
         let Self { interface, sockets, flows, outbox, .. } = self;
@@ -121,7 +145,7 @@ impl Core {
         for phase in flows.values_mut() {
             if let Phase::Accepted(accepted) = phase {
                 let socket = sockets.get_mut(accepted.handle);
-                accepted.tend(socket, now);
+                accepted.close_if_due(socket, now);
                 let expiry = accepted.activity.check(socket, now);
                 next_expiry = next_expiry.into_iter().chain(expiry).min();
             }
@@ -129,7 +153,7 @@ impl Core {
         while interface.poll_egress(now, &mut Wire::new(outbox, None), sockets) != PollResult::None
         {
         }
-        // Then a last reset or acknowledgement may still be waiting.
+        // While the outbox is full, a socket's last reset or acknowledgement may still be waiting.
         if outbox.is_full() {
             return None;
         }
@@ -161,6 +185,7 @@ impl Core {
         true
     }
 
+    /// Resets a connection to make room for a new one.
     fn displace(&mut self, flow: Flow) {
         if let Some(Phase::Accepted(Accepted { handle, activity, .. })) = self.flows.get_mut(&flow)
         {
@@ -173,6 +198,7 @@ impl Core {
         self.accepted(flow).activity.note_bytes(now);
     }
 
+    /// Passes one packet of `flow` to smoltcp.
     fn inject(&mut self, flow: Flow, ip: &[u8]) {
         let now = self.now();
         let mut wire = Wire::new(&mut self.outbox, Some(ip));
@@ -195,16 +221,17 @@ impl Core {
     }
 
     fn now(&self) -> Instant {
-        Instant::ZERO + self.born.elapsed().into()
+        Instant::ZERO + self.started_at.elapsed().into()
     }
 }
 
 impl Accepted {
     fn is_far_from(&self, seq: u32) -> bool {
-        seq.wrapping_sub(self.read_through).cast_signed().unsigned_abs() > FARTHEST
+        seq.wrapping_sub(self.read_through).cast_signed().unsigned_abs() > MAX_SEQ_DISTANCE
     }
 
-    fn tend(&self, socket: &mut Socket, now: Instant) {
+    /// Closes or resets `socket` once that is due, after its stream was shut down or dropped.
+    fn close_if_due(&self, socket: &mut Socket, now: Instant) {
         // Once both sides have closed, smoltcp no longer hears that the guest's window has opened.
         let may_close = match socket.state() {
             State::CloseWait => socket.send_queue() == 0,
@@ -214,7 +241,7 @@ impl Accepted {
             socket.close();
         }
         let Some(time) = self.dropped else { return };
-        // Any sooner, and the silence before it was dropped would count.
+        // If the timeout were set any sooner, the silence before the drop would count towards it.
         let is_overdue = now >= time + LINGER.into();
         socket.set_timeout(is_overdue.then_some(LINGER.into()));
         // A reset comes after what was sent before it.
@@ -224,7 +251,7 @@ impl Accepted {
     }
 }
 
-/// The guest's wish for a connection. Dropping it refuses that.
+/// The guest's request for a connection. Dropping it refuses the connection with a reset.
 pub struct Syn {
     tcp: Arc<Tcp>,
     pub flow: Flow,
@@ -233,9 +260,10 @@ pub struct Syn {
 }
 
 impl Syn {
+    /// Answers the SYN, and returns our end of the connection.
     pub fn accept(self) -> Stream {
         let buffer = |len| SocketBuffer::new(vec![0; len]);
-        let mut socket = Socket::new(buffer(FROM_GUEST), buffer(TO_GUEST));
+        let mut socket = Socket::new(buffer(RECV_BUFFER), buffer(SEND_BUFFER));
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
         socket.listen(self.flow.to).expect("the socket is new, and the port is not 0");
@@ -257,11 +285,12 @@ impl Drop for Syn {
             core.flows.remove(&self.flow);
             core.inject(self.flow, &self.ip);
         }
-        self.tcp.news.notify_one();
+        self.tcp.wakeup.notify_one();
     }
 }
 
-/// Dropping it without a shutdown resets it, so that what was cut short cannot pass for whole.
+/// Our end of one of the guest's connections. Dropping it without a shutdown resets the connection,
+/// so that what was cut short cannot pass for whole.
 pub struct Stream {
     tcp: Arc<Tcp>,
     flow: Flow,
@@ -269,15 +298,16 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Is ready once the connection has been reset for carrying nothing.
+    /// Returns a receiver that is ready once the connection has been reset for carrying nothing.
     pub fn expired(&self) -> oneshot::Receiver<Expiry> {
         self.tcp.core().accepted(self.flow).activity.listen()
     }
 
+    /// Runs `step` on the stream's socket, and wakes the link's writer if that made progress.
     fn poll_socket<T>(&self, step: impl FnOnce(&mut Socket) -> Poll<T>) -> Poll<T> {
         let outcome = step(self.tcp.core().sockets.get_mut(self.handle));
         if outcome.is_ready() {
-            self.tcp.news.notify_one();
+            self.tcp.wakeup.notify_one();
         }
         outcome
     }
@@ -340,7 +370,7 @@ impl AsyncWrite for Stream {
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
         self.tcp.core().accepted(self.flow).is_shut = true;
-        self.tcp.news.notify_one();
+        self.tcp.wakeup.notify_one();
         Poll::Ready(Ok(()))
     }
 }
@@ -348,9 +378,9 @@ impl AsyncWrite for Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         let mut core = self.tcp.core();
-        // A guest that is still reading answers these, however slowly it reads.
+        // A guest that is still reading answers keep-alives, however slowly it reads.
         core.sockets.get_mut::<Socket>(self.handle).set_keep_alive(Some((LINGER / 4).into()));
         core.accepted(self.flow).dropped = Some(core.now());
-        self.tcp.news.notify_one();
+        self.tcp.wakeup.notify_one();
     }
 }

@@ -1,4 +1,5 @@
-//! The link as smoltcp sees it, and the frames that wait to be written to it.
+//! Presents the link to smoltcp as a device, and queues the frames that wait to be written to the
+//! guest.
 
 use smoltcp::phy::{Checksum, Device, DeviceCapabilities, Medium, RxToken, TxToken};
 use smoltcp::time::Instant;
@@ -6,32 +7,37 @@ use smoltcp::time::Instant;
 use super::packet::{ETHERNET_HEADER, header_to_guest};
 use crate::link::MTU;
 
-/// Past this, nothing more is sent unasked.
+/// With this many bytes queued, nothing more is sent but answers to the guest's own packets.
 const FULL: usize = 256 << 10;
 
-/// Frames, each after its length, as the VMM takes them.
+/// A queue of frames for the guest, each after its length, as the VMM takes them.
 #[derive(Default)]
 pub struct Outbox {
-    /// Only `..len` counts. The rest is kept so that it need not be zeroed again.
+    /// The queue's memory, of which only `..len` counts. The rest is kept so that it need not be
+    /// zeroed again.
     bytes: Vec<u8>,
     len: usize,
-    /// The guest's, from its last frame.
+    /// The guest's MAC address, from its last frame.
     pub mac: [u8; 6],
 }
 
 impl Outbox {
+    /// Returns whether smoltcp must wait before it sends more data.
     pub fn is_full(&self) -> bool {
         self.len >= FULL
     }
 
+    /// Returns whether so much is queued that the guest's own frames are to be dropped.
     pub fn is_overfull(&self) -> bool {
         self.len >= 4 * FULL
     }
 
+    /// Returns the queued bytes.
     pub fn frames(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
 
+    /// Queues the IP packet `ip` in a frame.
     pub fn push(&mut self, ip: &[u8]) {
         self.consume(ip.len(), |room| room.copy_from_slice(ip));
     }
@@ -59,18 +65,20 @@ impl TxToken for &mut Outbox {
     }
 }
 
-/// Lasts for one call into smoltcp.
+/// The device that smoltcp reads from and writes to. One is made for each call into smoltcp.
 pub struct Wire<'a> {
     outbox: &'a mut Outbox,
     arrived: Option<&'a [u8]>,
 }
 
 impl<'a> Wire<'a> {
+    /// Makes a device that sends to `outbox`, and receives at most the IP packet `arrived`.
     pub fn new(outbox: &'a mut Outbox, arrived: Option<&'a [u8]>) -> Self {
         Self { outbox, arrived }
     }
 }
 
+/// The token through which smoltcp reads one packet.
 pub struct Arrived<'a>(&'a [u8]);
 
 impl RxToken for Arrived<'_> {
@@ -102,7 +110,8 @@ impl Device for Wire<'_> {
         capabilities.medium = Medium::Ip;
         capabilities.max_transmission_unit = MTU.into();
         // Summing the data would cost more than all the rest. The VMM has the guest skip the check.
-        (capabilities.checksum.ipv4, capabilities.checksum.tcp) = (Checksum::Tx, Checksum::None);
+        capabilities.checksum.tcp = Checksum::None;
+        capabilities.checksum.ipv4 = Checksum::Tx;
         capabilities
     }
 }

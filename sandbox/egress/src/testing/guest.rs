@@ -1,4 +1,5 @@
-//! The guest's end of the link: a TCP of its own, and frames as a test writes them.
+//! Simulates the guest's end of the link. It has a TCP of its own, and also sends frames as a test
+//! writes them.
 
 use std::collections::VecDeque;
 use std::io;
@@ -27,15 +28,17 @@ const MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
 /// Ports below this are for segments that a test writes itself.
 const FIRST_PORT: u16 = 32_768;
 
+/// A simulated guest.
 pub struct Guest {
     kernel: Arc<Kernel>,
     /// The packets that are not for its own TCP.
     others: tokio::sync::Mutex<mpsc::UnboundedReceiver<Vec<u8>>>,
 }
 
+/// The guest's TCP stack, which its sockets and its two tasks share.
 struct Kernel {
     state: Mutex<Tables>,
-    news: Notify,
+    wakeup: Notify,
 }
 
 struct Tables {
@@ -46,6 +49,7 @@ struct Tables {
 }
 
 impl Guest {
+    /// Starts a guest on the link `nic`.
     pub fn attach(nic: DuplexStream) -> Self {
         let mut link = Link::default();
         let config = Config::new(HardwareAddress::Ip);
@@ -53,20 +57,21 @@ impl Guest {
         interface.update_ip_addrs(|all| all.extend([IpCidr::new(GUEST.into(), 30)]));
         let sockets = SocketSet::new(Vec::new());
         let state = Mutex::new(Tables { interface, sockets, link, next_port: FIRST_PORT });
-        let kernel = Arc::new(Kernel { state, news: Notify::new() });
-        let ((reader, writer), (others, inbox)) =
-            (tokio::io::split(nic), mpsc::unbounded_channel());
+        let kernel = Arc::new(Kernel { state, wakeup: Notify::new() });
+        let (reader, writer) = tokio::io::split(nic);
+        let (others, inbox) = mpsc::unbounded_channel();
         tokio::spawn(kernel.clone().read(reader, others));
         tokio::spawn(kernel.clone().write(writer));
         Self { kernel, others: inbox.into() }
     }
 
+    /// Sends one Ethernet frame as it is.
     pub fn send(&self, frame: &[u8]) {
         lock(&self.kernel.state).link.sent.push(frame);
-        self.kernel.news.notify_one();
+        self.kernel.wakeup.notify_one();
     }
 
-    /// The next IP packet that `is_wanted`. Those before it are dropped.
+    /// Returns the next IP packet that `is_wanted`. Those before it are dropped.
     pub async fn receive(&self, is_wanted: impl Fn(Ipv4Packet<&[u8]>) -> bool) -> Vec<u8> {
         let mut others = self.others.lock().await;
         loop {
@@ -77,6 +82,7 @@ impl Guest {
         }
     }
 
+    /// Sends a DNS query over UDP, and returns the reply.
     pub async fn ask(&self, query: &[u8]) -> Vec<u8> {
         self.send(&udp_frame(SocketAddrV4::new(GATEWAY, 53), query));
         let is_reply = |ip: Ipv4Packet<&[u8]>| {
@@ -85,6 +91,7 @@ impl Guest {
         self.receive(is_reply).await.split_off(28)
     }
 
+    /// Returns the address that the resolver gives for `name`, if it gives one.
     pub async fn look_up(&self, name: &str) -> Option<Ipv4Addr> {
         let query = message::query([0xbe, 0x11], &name.parse().unwrap(), A);
         match message::answer(&query, &self.ask(&query).await).unwrap() {
@@ -93,6 +100,8 @@ impl Guest {
         }
     }
 
+    /// Opens a TCP connection. The error is `ConnectionRefused` if the SYN is answered with a
+    /// reset.
     pub async fn connect(&self, to: SocketAddrV4) -> io::Result<Socket> {
         let buffer = || SocketBuffer::new(vec![0; (128 << 10) - 1]);
         let mut socket = tcp::Socket::new(buffer(), buffer());
@@ -104,7 +113,7 @@ impl Guest {
             socket.connect(interface.context(), to, *next_port).unwrap();
             sockets.add(socket)
         };
-        self.kernel.news.notify_one();
+        self.kernel.wakeup.notify_one();
         let socket = Socket { kernel: self.kernel.clone(), handle };
         let answered = std::future::poll_fn(|cx| {
             socket.poll(cx, |tcp| match tcp.state() {
@@ -129,11 +138,12 @@ impl Kernel {
             nic.read_exact(&mut frame).await?;
             assert_eq!(frame[..6], MAC);
             let ip = Ipv4Packet::new_checked(&frame[14..]).unwrap();
-            assert!(ip.verify_checksum() && ip.total_len() <= MTU);
+            assert!(ip.verify_checksum());
+            assert!(ip.total_len() <= MTU);
             let tcp = TcpPacket::new_unchecked(ip.payload());
             if ip.next_header() == IpProtocol::Tcp && tcp.dst_port() >= FIRST_PORT {
                 lock(&self.state).link.arrived.push_back(frame.split_off(14));
-                self.news.notify_one();
+                self.wakeup.notify_one();
             } else {
                 let _ = others.send(frame.split_off(14));
             }
@@ -141,27 +151,28 @@ impl Kernel {
     }
 
     async fn write(self: Arc<Self>, mut nic: impl AsyncWrite + Unpin) -> io::Result<()> {
-        let born = tokio::time::Instant::now();
+        let started_at = tokio::time::Instant::now();
         loop {
             let (frames, delay) = {
                 let Tables { interface, sockets, link, .. } = &mut *lock(&self.state);
-                let now = Instant::ZERO + born.elapsed().into();
+                let now = Instant::ZERO + started_at.elapsed().into();
                 interface.poll(now, link, sockets);
                 (std::mem::take(&mut link.sent.0), interface.poll_delay(now, sockets))
             };
             nic.write_all(&frames).await?;
-            let _ = timeout(delay.map_or(Duration::MAX, Into::into), self.news.notified()).await;
+            let _ = timeout(delay.map_or(Duration::MAX, Into::into), self.wakeup.notified()).await;
         }
     }
 }
 
-/// Dropping it closes it.
+/// The guest's end of a TCP connection. Dropping it closes the connection.
 pub struct Socket {
     kernel: Arc<Kernel>,
     handle: SocketHandle,
 }
 
 impl Socket {
+    /// Ends the connection with a reset.
     pub fn reset(self) {
         lock(&self.kernel.state).sockets.get_mut::<tcp::Socket>(self.handle).abort();
     }
@@ -171,7 +182,7 @@ impl Socket {
         let socket = tables.sockets.get_mut(self.handle);
         let outcome = step(socket);
         if outcome.is_ready() {
-            self.kernel.news.notify_one();
+            self.kernel.wakeup.notify_one();
         } else {
             socket.register_recv_waker(cx.waker());
             socket.register_send_waker(cx.waker());
@@ -183,7 +194,7 @@ impl Socket {
 impl Drop for Socket {
     fn drop(&mut self) {
         lock(&self.kernel.state).sockets.get_mut::<tcp::Socket>(self.handle).close();
-        self.kernel.news.notify_one();
+        self.kernel.wakeup.notify_one();
     }
 }
 
@@ -230,23 +241,27 @@ fn ethernet(ip: &[u8]) -> Vec<u8> {
     [&[0xff; 6], &MAC, &[8, 0][..], ip].concat()
 }
 
+/// Builds a frame from the guest with an IPv4 packet of `protocol`.
 pub fn ipv4_frame(to: Ipv4Addr, protocol: u8, body: &[u8]) -> Vec<u8> {
     let [high, low] = u16::try_from(20 + body.len()).unwrap().to_be_bytes();
     let start = [0x45, 0, high, low, 0, 0, 0, 0, 64, protocol, 0, 0];
     ethernet(&[&start[..], &GUEST.octets(), &to.octets(), body].concat())
 }
 
+/// Builds a frame from the guest with a UDP datagram.
 pub fn udp_frame(to: SocketAddrV4, payload: &[u8]) -> Vec<u8> {
     let header = [4000, to.port(), u16::try_from(8 + payload.len()).unwrap(), 0];
     ipv4_frame(*to.ip(), 17, &[header.map(u16::to_be_bytes).as_flattened(), payload].concat())
 }
 
+/// The guest's NIC, as smoltcp sees it.
 #[derive(Default)]
 struct Link {
     arrived: VecDeque<Vec<u8>>,
     sent: Frames,
 }
 
+/// The frames that wait to be sent, each after its length.
 #[derive(Default)]
 struct Frames(Vec<u8>);
 
@@ -288,8 +303,9 @@ impl Device for Link {
 
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
-        (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, MTU.into());
-        // As the VMM tells a real guest.
+        capabilities.medium = Medium::Ip;
+        capabilities.max_transmission_unit = MTU.into();
+        // The VMM tells a real guest to skip this check too.
         capabilities.checksum.tcp = Checksum::None;
         capabilities
     }

@@ -1,4 +1,4 @@
-//! HTTP/2 stream by stream, for both ends, so that a test decides when each frame is sent.
+//! Speaks HTTP/2 stream by stream, for both ends, so that a test decides when each frame is sent.
 
 use bytes::Bytes;
 use h2::client::{ResponseFuture, SendRequest};
@@ -10,9 +10,11 @@ use tokio::sync::mpsc;
 use super::wait::soon;
 use crate::relay::Duplex;
 
+/// The guest's end of an HTTP/2 connection.
 pub struct Http2Client(SendRequest<Bytes>);
 
 impl Http2Client {
+    /// Starts HTTP/2 as the client on `stream`.
     pub async fn over(stream: impl Duplex) -> Self {
         let (sender, connection) = soon(h2::client::handshake(stream)).await.unwrap();
         tokio::spawn(connection);
@@ -26,7 +28,7 @@ impl Http2Client {
         headers: &[(&str, &str)],
     ) -> (ResponseFuture, SendStream<Bytes>) {
         let head =
-            headers.iter().fold(Request::post(url), |it, (name, text)| it.header(*name, *text));
+            headers.iter().fold(Request::post(url), |head, (name, text)| head.header(*name, *text));
         let mut sender = soon(self.0.clone().ready()).await.unwrap();
         sender.send_request(head.body(()).unwrap(), false).unwrap()
     }
@@ -43,10 +45,11 @@ impl Http2Client {
 
 type Exchange = (Request<RecvStream>, SendResponse<Bytes>);
 
-/// Dropping it has the server go away in order.
+/// The server's end of an HTTP/2 connection. Dropping it has the server shut down gracefully.
 pub struct Http2Server(mpsc::UnboundedReceiver<Exchange>);
 
 impl Http2Server {
+    /// Starts HTTP/2 as the server on `stream`.
     pub fn over(stream: impl Duplex) -> Self {
         let (sender, requests) = mpsc::unbounded_channel();
         tokio::spawn(async move {
@@ -63,6 +66,7 @@ impl Http2Server {
         Self(requests)
     }
 
+    /// Waits for the next request, and returns it with the means to answer.
     pub async fn request(&mut self) -> Exchange {
         soon(self.0.recv()).await.unwrap()
     }
@@ -80,6 +84,7 @@ pub async fn read_stream(stream: &mut RecvStream, len: usize) -> Result<Vec<u8>,
     Ok(bytes)
 }
 
+/// Returns `text` as one uncompressed gRPC message.
 pub fn grpc_message(text: &str) -> Vec<u8> {
     [&[0][..], &u32::try_from(text.len()).unwrap().to_be_bytes(), text.as_bytes()].concat()
 }

@@ -19,7 +19,8 @@ pub use self::resolver::Resolver;
 #[cfg(test)]
 pub use self::rig::seeded;
 pub use self::rig::{
-    ACCESS_DENIED, CANARY, Rig, assert_refused, client_hello, handshake, noise, trusting,
+    ACCESS_DENIED, CANARY, Rig, assert_fails, assert_refused, assert_unresolved, client_hello,
+    handshake, noise, trusting,
 };
 pub use self::server::{AUTHORITY, DeadPort, Server, acceptor};
 pub use self::wait::{skip, soon, until};

@@ -1,4 +1,4 @@
-//! The upstream resolver, which notes every question that reaches it.
+//! A stub for the upstream resolver, which notes every question that reaches it.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -10,6 +10,7 @@ use crate::dns::message::{A, AAAA, Code, Query};
 use crate::dns::upstream::{read_message, write_message};
 use crate::util::lock;
 
+/// A DNS server on loopback, over UDP and TCP.
 #[derive(Clone)]
 pub struct Resolver {
     pub address: SocketAddr,
@@ -19,11 +20,12 @@ pub struct Resolver {
 #[derive(Default)]
 struct Zone {
     addresses: HashMap<String, Vec<IpAddr>>,
-    /// As `udp A example.com`.
+    /// The questions so far, each in the form `udp A example.com`.
     questions: Vec<String>,
 }
 
 impl Resolver {
+    /// Starts a server that knows no names.
     pub async fn start() -> Self {
         let (udp, tcp) = loop {
             let tcp = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -33,7 +35,8 @@ impl Resolver {
             }
         };
         let resolver = Self { address: udp.local_addr().unwrap(), zone: Arc::default() };
-        let (over_udp, over_tcp) = (resolver.clone(), resolver.clone());
+        let over_udp = resolver.clone();
+        let over_tcp = resolver.clone();
         tokio::spawn(async move {
             let mut query = [0; 1500];
             while let Ok((len, from)) = udp.recv_from(&mut query).await {
@@ -51,13 +54,14 @@ impl Resolver {
         resolver
     }
 
+    /// Sets the addresses of `name`, which must all be loopback addresses.
     pub fn set(&self, name: &str, addresses: &[&str]) {
-        let addresses: Vec<IpAddr> = addresses.iter().map(|it| it.parse().unwrap()).collect();
+        let addresses: Vec<IpAddr> = addresses.iter().map(|text| text.parse().unwrap()).collect();
         assert!(addresses.iter().all(|address| address.to_canonical().is_loopback()));
         lock(&self.zone).addresses.insert(name.to_owned(), addresses);
     }
 
-    /// Sorted, and without repeats.
+    /// Returns the questions so far, sorted and without repeats.
     pub fn questions(&self) -> Vec<String> {
         let mut questions = lock(&self.zone).questions.clone();
         questions.sort();
@@ -65,17 +69,19 @@ impl Resolver {
         questions
     }
 
-    /// A name's first label may ask for a fault: `long`, `failing` or `silent`.
+    /// Returns the reply to a query. A name's first label may ask for a fault: `long`, `failing` or
+    /// `silent`.
     fn answer(&self, transport: &str, message: &[u8]) -> Option<Vec<u8>> {
-        let (query, mut zone) = (Query::parse(message).unwrap(), lock(&self.zone));
+        let query = Query::parse(message).unwrap();
+        let mut zone = lock(&self.zone);
         let name = String::from_utf8(query.name.clone()).unwrap();
         zone.questions.push(format!("{transport} {} {name}", query.kind_name()));
-        let mut reply = query.reply(Code::Fine, None);
+        let mut reply = query.reply(Code::NoError, None);
         match (name.split('.').next()?, zone.addresses.get(&name)) {
             ("silent", _) => return None,
-            ("failing", _) => reply = query.reply(Code::Failure, None),
+            ("failing", _) => reply = query.reply(Code::ServFail, None),
             ("long", _) if transport == "udp" => reply[2] |= 2,
-            (_, None) => reply = query.reply(Code::NoSuchName, None),
+            (_, None) => reply = query.reply(Code::NxDomain, None),
             (_, Some(addresses)) => {
                 for address in addresses {
                     let data = match (address, query.kind) {

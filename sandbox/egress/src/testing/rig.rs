@@ -1,6 +1,4 @@
-//! A sandbox's egress with all that is around it: a guest, a log, a resolver and servers.
-//!
-//! Everything that can be dialled is on loopback, and no lookup goes further than the stub.
+//! Builds one sandbox's egress for a test, and reads its audit log.
 use std::cell::Cell;
 use std::io::{self, BufReader};
 use std::net::SocketAddrV4;
@@ -39,10 +37,12 @@ pub const CANARY: &str = "sk-canary/7Qx+9fLm2Vd0=Zr";
 pub const ACCESS_DENIED: &[u8] = b"\x15\x03\x03\x00\x02\x02\x31";
 
 thread_local! {
-    /// A task's panic would otherwise go unseen.
+    /// Whether a task of this test has panicked, which would otherwise go unseen.
     static HAS_PANICKED: Cell<bool> = const { Cell::new(false) };
 }
 
+/// One sandbox's egress with its guest, resolver and log. Dropping the rig checks that no task has
+/// panicked, and that the log does not hold [`CANARY`].
 pub struct Rig {
     pub egress: Egress,
     pub guest: Guest,
@@ -54,14 +54,16 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// `policy` gives its `network` keys in dotted form.
+    /// Starts a sandbox under `policy`, which must give its `network` keys in dotted form.
     pub async fn new(policy: &str) -> Self {
         Self::with(policy, None, Vec::new()).await
     }
 
+    /// Starts a sandbox as [`Rig::new`] does, with a rate limit or inherited bindings.
     pub async fn with(policy: &str, bytes_per_second: Option<u64>, bindings: Bindings) -> Self {
         prepare_process();
-        let (folder, resolver) = (TempDir::new().unwrap(), Resolver::start().await);
+        let folder = TempDir::new().unwrap();
+        let resolver = Resolver::start().await;
         let file = |name| folder.path().join(name);
         fs::write(file("ca.pem"), AUTHORITY.certificate()).unwrap();
         fs::write(file("key"), format!("{CANARY}\n")).unwrap();
@@ -78,62 +80,70 @@ impl Rig {
             Options { policy, log: log.clone(), authority_key, bytes_per_second, bindings };
         let egress = Egress::new(options).unwrap();
 
-        let ((near, far), (stop, stopped)) = (tokio::io::duplex(256 << 10), oneshot::channel());
+        let (near, far) = tokio::io::duplex(256 << 10);
+        let (stop, stopped) = oneshot::channel();
         let served = egress.clone();
         let task = tokio::spawn(async move {
             served.serve(near, async { stopped.await.unwrap_or_default() }).await;
         });
-        let (guest, log_path) = (Guest::attach(far), store.path(log.id()));
+        let guest = Guest::attach(far);
+        let log_path = store.path(log.id());
         Self { egress, guest, resolver, log, folder, log_path, serving: Some((stop, task)) }
     }
 
-    /// Allows `name` on `port`, and pins it to `server`.
+    /// Starts a sandbox that may reach `name` on `port`, which is pinned to `server`.
     pub async fn reaching(name: &str, port: u16, server: &Server) -> Self {
         Self::new(&format!("allow = '{name}:{port}'\npins.'{name}' = '{}'", server.address)).await
     }
 
-    /// `a.test` is `server`, and `KEY` is bound to it. `more` may add to the policy.
+    /// Starts a sandbox in which `a.test` is `server`, and the secret `KEY` is bound to that.
+    /// `more` may add to the policy.
     pub async fn with_secret(server: &Server, more: &str) -> Self {
         let secret = "secrets.KEY = { file = 'key', hosts = 'a.test' }";
         let pin = format!("pins.'a.test' = '{}'", server.address);
         Self::new(&format!("allow = '*.test:*'\n{secret}\n{pin}\n{more}")).await
     }
 
+    /// Stops the egress, and waits until all of its connections are on record.
     pub async fn stop(&mut self) {
         let (stop, task) = self.serving.take().unwrap();
         drop(stop);
         soon(task).await.unwrap();
     }
 
+    /// Looks up `name` and connects to it. The error is `NotFound` if the lookup gave no address.
     pub async fn connect(&self, name: &str, port: u16) -> io::Result<Socket> {
         let address = self.guest.look_up(name).await.ok_or(io::ErrorKind::NotFound)?;
         self.guest.connect(SocketAddrV4::new(address, port)).await
     }
 
+    /// Connects to port 80 of `name`.
     pub async fn http(&self, name: &str) -> Peer {
         Peer::new(self.connect(name, 80).await.unwrap())
     }
 
-    /// Trusts only the proxy's authority, so it fails unless the connection is inspected.
+    /// Connects to port 443 of `name` over TLS. The guest trusts only the proxy's authority, so
+    /// this fails unless the connection is inspected.
     pub async fn inspected(&self, name: &str) -> Peer {
         let socket = self.connect(name, 443).await.unwrap();
         handshake(socket, name, self.egress.authority().unwrap()).await.unwrap()
     }
 
-    /// Inspected TLS to `a.test`, for which the guest offers `protocols`.
+    /// Makes an inspected TLS connection to `a.test`, for which the guest offers `protocols`.
     pub async fn offering(
         &self,
         port: u16,
         protocols: &[&str],
     ) -> io::Result<client::TlsStream<Socket>> {
         let mut config = trusting(self.egress.authority().unwrap());
-        config.alpn_protocols = protocols.iter().map(|it| Vec::from(*it)).collect();
+        config.alpn_protocols = protocols.iter().map(|name| Vec::from(*name)).collect();
         let socket = self.connect("a.test", port).await?;
         soon(TlsConnector::from(Arc::new(config)).connect("a.test".try_into().unwrap(), socket))
             .await
     }
 
-    /// Both ends of such a connection, to a `server` that knows the protocols `spoken`.
+    /// Returns both ends of an inspected connection to a `server` that knows the protocols
+    /// `spoken`.
     pub async fn negotiate(
         &self,
         server: &Server,
@@ -146,7 +156,7 @@ impl Rig {
         tokio::try_join!(self.offering(port, offered), accept).unwrap()
     }
 
-    /// Begins a step that names one secret, and gives its placeholder.
+    /// Begins a step that names one secret, and returns it with its placeholder.
     pub async fn step(&self, secret: &str) -> (Step, String) {
         let step = self.egress.vault().grant(&[secret.to_owned()], || Ok(7)).await.unwrap();
         let [(_, Granted::Placeholder(placeholder))] = &step.granted[..] else { panic!() };
@@ -154,7 +164,7 @@ impl Rig {
         (step, placeholder)
     }
 
-    /// Those that have all of `fields`.
+    /// Returns the log's records of this `kind` that have all of `fields`.
     pub fn records(&self, kind: &str, fields: &Value) -> Vec<Value> {
         let mut reader = Reader::new(BufReader::new(fs::File::open(&self.log_path).unwrap()));
         let mut all = Vec::new();
@@ -162,18 +172,21 @@ impl Rig {
             all.push(serde_json::from_slice::<Value>(line).unwrap());
         }
         let fields = fields.as_object().unwrap();
-        all.retain(|it| it["type"] == kind && fields.iter().all(|(key, value)| it[key] == *value));
+        all.retain(|record| {
+            record["type"] == kind && fields.iter().all(|(key, value)| record[key] == *value)
+        });
         all
     }
 
-    /// Waits for the first such record.
+    /// Waits for the first record of this `kind` that has all of `fields`.
     pub async fn record(&self, kind: &str, fields: Value) -> Value {
         until(|| self.records(kind, &fields).into_iter().next()).await
     }
 
     /// Waits for a record whose denial has these words.
     pub async fn denial(&self, kind: &str, words: &str) -> Value {
-        let has_them = |it: &Value| it["denied"].as_str().is_some_and(|why| why.contains(words));
+        let has_them =
+            |record: &Value| record["denied"].as_str().is_some_and(|why| why.contains(words));
         until(|| self.records(kind, &serde_json::json!({})).into_iter().find(has_them)).await
     }
 
@@ -192,18 +205,35 @@ impl Drop for Rig {
     fn drop(&mut self) {
         let log = fs::read_to_string(&self.log_path).unwrap();
         if thread::panicking() {
-            return log.lines().rev().take(20).for_each(|line| eprintln!("{line:.600}"));
+            for line in log.lines().rev().take(20) {
+                eprintln!("{line:.600}");
+            }
+            return;
         }
         assert!(!HAS_PANICKED.take(), "a task panicked");
         assert!(!log.contains(&CANARY[..9]), "the log holds a secret:\n{log}");
     }
 }
 
+/// Asserts that the guest's SYN was answered with a reset.
 #[track_caller]
 pub fn assert_refused(connected: io::Result<Socket>) {
-    assert_eq!(connected.err().map(|error| error.kind()), Some(io::ErrorKind::ConnectionRefused));
+    assert_fails(connected, io::ErrorKind::ConnectionRefused);
 }
 
+/// Asserts that the guest got no address for the name that it wanted to connect to.
+#[track_caller]
+pub fn assert_unresolved(connected: io::Result<Socket>) {
+    assert_fails(connected, io::ErrorKind::NotFound);
+}
+
+/// Asserts that `result` is an error of this `kind`.
+#[track_caller]
+pub fn assert_fails<T>(result: io::Result<T>, kind: io::ErrorKind) {
+    assert_eq!(result.err().map(|error| error.kind()), Some(kind));
+}
+
+/// Raises the limit on open files and installs the panic hook, once for all tests.
 fn prepare_process() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
@@ -218,7 +248,8 @@ fn prepare_process() {
     });
 }
 
-/// Asks for `server_name`, unless that is an address, and trusts only `authority`.
+/// Makes a TLS connection that asks for `server_name`, unless that is an address, and trusts only
+/// `authority`.
 pub async fn handshake(
     socket: impl Duplex,
     server_name: &str,
@@ -228,12 +259,14 @@ pub async fn handshake(
     soon(connector.connect(server_name.to_owned().try_into().unwrap(), socket)).await.map(Peer::new)
 }
 
+/// Returns a client's configuration that trusts only the PEM certificate `authority`.
 pub fn trusting(authority: &str) -> ClientConfig {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(authority.as_bytes()).unwrap()).unwrap();
     tls::client_config(roots)
 }
 
+/// Returns the bytes of a TLS hello that asks for `server_name`.
 pub fn client_hello(server_name: &str) -> Vec<u8> {
     let config = Arc::new(tls::client_config(RootCertStore::empty()));
     let client = ClientConnection::new(config, server_name.to_owned().try_into().unwrap());
@@ -242,12 +275,13 @@ pub fn client_hello(server_name: &str) -> Vec<u8> {
     hello
 }
 
+/// Returns a proptest configuration that tries the same cases in each run.
 #[cfg(test)]
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-/// Bytes in which a part that is lost, repeated or moved shows.
+/// Returns `len` bytes in which a part that is lost, repeated or moved shows.
 pub fn noise(len: usize) -> Vec<u8> {
     let words =
         (1..).flat_map(|count: u64| count.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_be_bytes());

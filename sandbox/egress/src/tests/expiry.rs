@@ -1,4 +1,4 @@
-//! The places that idle connections give back, and the limits on new ones.
+//! Tests of the places that idle connections give back, and of the limits on new connections.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::Instant;
 
 use crate::dial;
-use crate::meter::Throttle;
+use crate::meter::EventRateLimiter;
 use crate::testing::*;
 
 #[tokio::test]
@@ -42,8 +42,9 @@ async fn a_connection_that_carries_nothing_is_reset_in_the_end() {
         soon(far_end.bytes(sent.len())).await.unwrap();
         (client, far_end)
     };
-    let (mut silent, mut idle, mut closing) =
-        (connect("").await, connect("\0").await, connect("\0").await);
+    let mut silent = connect("").await;
+    let mut idle = connect("\0").await;
+    let mut closing = connect("\0").await;
     skip(301).await;
     assert_eq!(silent.0.rest().await, (Vec::new(), false));
     rig.failure("neither side sent anything for 5 minutes").await;
@@ -65,14 +66,15 @@ async fn a_connection_that_carries_nothing_is_reset_in_the_end() {
 #[tokio::test]
 async fn the_hosts_own_socket_sends_keep_alives() {
     let server = Server::manual().await;
-    let socket = dial::directly(vec![server.address]).await.unwrap();
+    let socket = dial::connect_direct(vec![server.address]).await.unwrap();
     assert!(sockopt::socket_keepalive(&socket).unwrap());
     assert_eq!(sockopt::tcp_keepidle(&socket).unwrap(), Duration::from_secs(60));
 }
 
 #[tokio::test(start_paused = true)]
 async fn events_past_a_burst_wait_for_their_rate() {
-    let (throttle, began) = (Throttle::new(100), Instant::now());
+    let throttle = EventRateLimiter::new(100);
+    let began = Instant::now();
     for (events, seconds) in [(500, 0), (300, 3)] {
         for _ in 0..events {
             throttle.wait().await;

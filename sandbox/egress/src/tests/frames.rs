@@ -1,4 +1,4 @@
-//! A guest that breaks the rules of the link hurts only itself.
+//! Tests that a guest which breaks the rules of the link hurts only itself.
 
 use std::net::SocketAddrV4;
 
@@ -12,7 +12,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::dns::message::{self, A};
 use crate::link::GATEWAY;
-use crate::stack::packet::{Packet, sort};
+use crate::stack::packet::{Packet, classify};
 use crate::stack::tcp::{Arrival, Tcp};
 use crate::testing::*;
 
@@ -22,15 +22,16 @@ const RST: u8 = 4;
 const ACK: u8 = 16;
 
 /// A connection whose segments the test writes itself.
-struct Raw<'a> {
+struct RawConnection<'a> {
     guest: &'a Guest,
     port: u16,
     to: SocketAddrV4,
 }
 
-impl Raw<'_> {
+impl RawConnection<'_> {
     fn frame(&self, flags: u8, seq: u32, ack: u32, window: u16, payload: &[u8]) -> Vec<u8> {
-        let (ports, numbers) = ([self.port, self.to.port()], [seq, ack]);
+        let ports = [self.port, self.to.port()];
+        let numbers = [seq, ack];
         // The options give the largest segment and a scale for the window.
         let parts: [&[u8]; 7] = [
             &ports.map(u16::to_be_bytes).concat(),
@@ -44,19 +45,21 @@ impl Raw<'_> {
         ipv4_frame(*self.to.ip(), 6, &parts.concat())
     }
 
-    /// The SYN has number 0. Returns the number to acknowledge, unless it is refused.
+    /// Sends a SYN with the sequence number 0. Returns the number to acknowledge, unless the SYN is
+    /// refused.
     async fn begin(&self) -> Option<u32> {
         self.guest.send(&self.frame(SYN, 0, 0, 1000, b""));
-        let is_ours = |ip: Ipv4Packet<&[u8]>| {
+        let is_for_this_port = |ip: Ipv4Packet<&[u8]>| {
             ip.next_header() == IpProtocol::Tcp && ip.payload()[2..4] == self.port.to_be_bytes()
         };
-        let reply = self.guest.receive(is_ours).await;
+        let reply = self.guest.receive(is_for_this_port).await;
         let reply = TcpPacket::new_checked(&reply[20..]).unwrap();
         reply.syn().then(|| reply.seq_number().0.cast_unsigned().wrapping_add(1))
     }
 }
 
-/// Only a pinned name is allowed, so whatever a frame says, nothing else can be dialled.
+/// Starts a sandbox, and returns it with the synthetic address of `server`. Only a pinned name is
+/// allowed, so whatever a frame says, nothing else can be dialled.
 async fn rig(server: &Server) -> (Rig, SocketAddrV4) {
     let policy = "audit.rate = '1G'\nallow = 'a.test:7'\npins.'a.test'";
     let rig = Rig::new(&format!("{policy} = '{}'", server.address)).await;
@@ -79,7 +82,7 @@ fn samples<T>(count: usize, strategy: impl Strategy<Value = T>) -> Vec<T> {
 async fn damaged_frames_are_refused_and_the_link_goes_on() {
     let server = Server::echo().await;
     let (rig, to) = rig(&server).await;
-    let raw = Raw { guest: &rig.guest, port: 1000, to };
+    let raw = RawConnection { guest: &rig.guest, port: 1000, to };
     let query = message::query([1, 2], &"a.test".parse().unwrap(), A);
     let sound = vec![
         raw.frame(SYN, 0, 0, 1000, b""),
@@ -92,7 +95,9 @@ async fn damaged_frames_are_refused_and_the_link_goes_on() {
     let damage = (select(sound), changes, prop::option::weighted(0.2, 0..80usize));
     for (mut frame, changes, len) in samples(3000, damage) {
         for (place, byte) in changes {
-            frame.get_mut(place).into_iter().for_each(|old| *old = byte);
+            if let Some(old) = frame.get_mut(place) {
+                *old = byte;
+            }
         }
         frame.resize(len.unwrap_or(frame.len()), 0);
         rig.guest.send(&frame);
@@ -113,17 +118,20 @@ async fn segments_at_the_edges_of_the_window_and_of_the_numbers_break_nothing() 
     let offset = || (select(edges.to_vec()), select(vec![0, 0, 0, 0, -2, -1, 1, 2]));
     let offset = || offset().prop_map(|(edge, by): (u32, i32)| edge.wrapping_add_signed(by));
     let flags = select(vec![ACK, ACK, ACK, ACK, ACK, ACK, ACK | FIN, ACK | SYN, SYN, RST, 0]);
-    let (window, len) = (select(vec![0, 1, 65_535]), select(vec![0, 0, 1, 2, 900, 43_690, 65_000]));
+    let window = select(vec![0, 1, 65_535]);
+    let len = select(vec![0, 0, 1, 2, 900, 43_690, 65_000]);
     let segment = (flags, offset(), offset(), window, len, prop::bool::weighted(0.3));
     let payload = vec![0; 65_000];
     // The guest never closes them, so each batch must fit in a sandbox's table.
     for batch in samples(600, prop::collection::vec(segment, 1..12)).chunks(200) {
         let (rig, to) = rig(&server).await;
         for (port, segments) in (1000..).zip(batch) {
-            let raw = Raw { guest: &rig.guest, port, to };
-            let (mut next, ack) = (1u32, raw.begin().await.unwrap());
+            let raw = RawConnection { guest: &rig.guest, port, to };
+            let mut next = 1u32;
+            let ack = raw.begin().await.unwrap();
             for &(flags, by, ack_by, window, len, waits) in segments {
-                let (seq, ack) = (next.wrapping_add(by), ack.wrapping_add(ack_by));
+                let seq = next.wrapping_add(by);
+                let ack = ack.wrapping_add(ack_by);
                 rig.guest.send(&raw.frame(flags, seq, ack, window, &payload[..len]));
                 if by == 0 {
                     next += u32::try_from(len).unwrap() + u32::from(flags & FIN);
@@ -138,10 +146,10 @@ async fn segments_at_the_edges_of_the_window_and_of_the_numbers_break_nothing() 
 }
 
 #[tokio::test]
-async fn more_data_than_there_is_room_for_is_dropped_from_the_first_segment_on() {
+async fn the_stack_survives_more_data_than_its_first_window_has_room_for() {
     let server = Server::manual().await;
     let (rig, to) = rig(&server).await;
-    let raw = Raw { guest: &rig.guest, port: 1000, to };
+    let raw = RawConnection { guest: &rig.guest, port: 1000, to };
     let ack = raw.begin().await.unwrap();
     for count in 0..4 {
         rig.guest.send(&raw.frame(ACK, 1 + count * 50_000, ack, 1000, &[0; 50_000]));
@@ -151,14 +159,16 @@ async fn more_data_than_there_is_room_for_is_dropped_from_the_first_segment_on()
 }
 
 #[tokio::test]
-async fn nor_does_half_a_turn_of_the_numbers_get_past_a_window_that_a_fin_has_overfilled() {
+async fn a_segment_half_the_sequence_space_away_is_dropped_after_a_fin_has_overfilled_the_window() {
     let server = Server::manual().await;
     let (rig, to) = rig(&server).await;
-    let (third, opposite) = (43_690, 2 + 3 * 43_690 + (1 << 31));
+    let third = 43_690;
+    let opposite = 2 + 3 * 43_690 + (1 << 31);
     // Only the first segment after the FIN finds the window so.
     for (port, seq) in (1000..).zip(opposite - 4..opposite + 2) {
-        let raw = Raw { guest: &rig.guest, port, to };
-        let (ack, payload) = (raw.begin().await.unwrap(), vec![0; third as usize]);
+        let raw = RawConnection { guest: &rig.guest, port, to };
+        let ack = raw.begin().await.unwrap();
+        let payload = vec![0; third as usize];
         for (count, flags) in [(0, ACK), (1, ACK), (2, ACK | FIN)] {
             rig.guest.send(&raw.frame(flags, 1 + count * third, ack, 1000, &payload));
         }
@@ -170,33 +180,39 @@ async fn nor_does_half_a_turn_of_the_numbers_get_past_a_window_that_a_fin_has_ov
 #[tokio::test]
 async fn a_refused_syn_is_not_taken_by_a_socket_whose_own_handshake_has_failed() {
     let (rig, to) = rig(&Server::manual().await).await;
-    let frame = |port, flags, seq| Raw { guest: &rig.guest, port, to }.frame(flags, seq, 0, 1, b"");
+    let frame = |port, flags, seq| {
+        RawConnection { guest: &rig.guest, port, to }.frame(flags, seq, 0, 1, b"")
+    };
     let mut bad_option = frame(1000, SYN, 0);
     bad_option[55] = 0;
     for (syn, then) in [(frame(1000, SYN, 0), Some(frame(1000, RST, 1))), (bad_option, None)] {
         let tcp = Tcp::new();
         let receive = |frame: &[u8]| {
-            let Packet::Tcp { flow, is_syn, seq, ip } = sort(frame) else { panic!() };
+            let Packet::Tcp { flow, is_syn, seq, ip } = classify(frame) else { panic!() };
             tcp.receive(flow, is_syn, seq, ip)
         };
-        let Arrival::Asks(syn) = receive(&syn) else { panic!() };
+        let Arrival::NewConnection(syn) = receive(&syn) else { panic!() };
         let _stream = syn.accept();
-        then.iter().for_each(|reset| drop(receive(reset)));
+        if let Some(reset) = &then {
+            drop(receive(reset));
+        }
         drop(receive(&frame(1001, SYN, 0)));
 
         let mut core = tcp.core();
         core.advance();
         let reply = TcpPacket::new_checked(&core.outbox.frames()[4 + 14 + 20..]).unwrap();
-        assert!(reply.dst_port() == 1001 && reply.rst());
+        assert_eq!(reply.dst_port(), 1001);
+        assert!(reply.rst());
     }
 }
 
 #[tokio::test]
 async fn a_length_that_no_frame_can_have_ends_the_link() {
-    let (rig, (near, mut far)) = (Rig::new("").await, tokio::io::duplex(64));
+    let rig = Rig::new("").await;
+    let (near, mut far) = tokio::io::duplex(64);
     far.write_u32(u32::MAX).await.unwrap();
     soon(rig.egress.serve(near, std::future::pending())).await;
-    assert!(far.write_u8(0).await.is_err());
+    assert_fails(far.write_u8(0).await, std::io::ErrorKind::BrokenPipe);
     rig.record("net.failed", json!({"error": "the VMM sent a frame of 4294967295 bytes"})).await;
 }
 
@@ -216,7 +232,7 @@ async fn a_flood_of_connections_fills_only_its_own_table_and_that_empties_again(
     let ((rig, to), (neighbour, _)) = (rig(&server).await, rig(&server).await);
     let mut open = Vec::new();
     for port in 1000..2000 {
-        let raw = Raw { guest: &rig.guest, port, to };
+        let raw = RawConnection { guest: &rig.guest, port, to };
         open.extend(raw.begin().await.map(|_| raw));
     }
     assert_eq!((open.len(), rig.records("net.dial", &json!({})).len()), (256, 256));
@@ -224,7 +240,9 @@ async fn a_flood_of_connections_fills_only_its_own_table_and_that_empties_again(
     assert_eq!(rig.records("net.connection", &json!({"denied": denied})).len(), 1000 - 256);
     assert_works(&neighbour).await;
 
-    open.iter().for_each(|raw| rig.guest.send(&raw.frame(RST, 1, 0, 0, b"")));
+    for raw in &open {
+        rig.guest.send(&raw.frame(RST, 1, 0, 0, b""));
+    }
     let ended = || rig.records("net.connection", &json!({"denied": null})).len();
     until(|| (ended() == 256).then_some(())).await;
     assert_works(&rig).await;
@@ -234,7 +252,7 @@ async fn a_flood_of_connections_fills_only_its_own_table_and_that_empties_again(
 async fn a_guest_that_falls_silent_on_a_closed_connection_is_reset_in_the_end() {
     let server = Server::manual().await;
     let (rig, to) = rig(&server).await;
-    let raw = Raw { guest: &rig.guest, port: 1000, to };
+    let raw = RawConnection { guest: &rig.guest, port: 1000, to };
     let ack = raw.begin().await.unwrap();
     rig.guest.send(&raw.frame(ACK | FIN, 1, ack, 1000, b""));
     Peer::new(server.accept().await).send("unheard").await;

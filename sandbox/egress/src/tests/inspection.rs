@@ -1,4 +1,5 @@
-//! What inspection by default must keep working or refuse clearly, and TLS that passes unread.
+//! Tests of what TLS inspection must keep working or refuse clearly, and of TLS that is passed
+//! through.
 
 use std::sync::Arc;
 
@@ -18,12 +19,12 @@ async fn passthrough(server: &Server) -> Rig {
     Rig::new(&format!("{rules}\npins.'a.test' = '{}'", server.address)).await
 }
 
-/// A hello with one more extension, of type `kind`.
+/// Returns `hello` with one more extension, of type `kind`.
 fn with_extension(mut hello: Vec<u8>, kind: u16) -> Vec<u8> {
     let number = |hello: &[u8], at: usize| u16::from_be_bytes([hello[at], hello[at + 1]]);
     let ciphers = 44 + usize::from(hello[43]);
     let extensions = ciphers + 2 + usize::from(number(&hello, ciphers)) + 2;
-    // The lengths of the record, of the message and of its extensions.
+    // These are the offsets of the lengths of the record, of the message and of its extensions.
     for at in [3, 7, extensions] {
         let longer = number(&hello, at) + 5;
         hello[at..at + 2].copy_from_slice(&longer.to_be_bytes());
@@ -46,9 +47,12 @@ async fn an_allowed_host_is_no_way_to_another_site_on_its_server() {
             assert_eq!(client.get("a.test", "/own", "").await.status(), 200);
             client.get(host, path, "").await.assert_refusal(403, words);
             let told = soon(denials.recv()).await.unwrap();
-            assert!(told.contains(words) && !told.contains("hunter2"), "{told}");
+            assert!(told.contains(words), "{told}");
+            assert!(!told.contains("hunter2"), "{told}");
         }
-        assert!(server.requests().iter().all(|it| it.first_line() == "GET /own HTTP/1.1"));
+        assert!(
+            server.requests().iter().all(|request| request.first_line() == "GET /own HTTP/1.1")
+        );
     }
 }
 
@@ -70,7 +74,8 @@ async fn other_protocols_pass_within_tls_whoever_speaks_first() {
         let server = Server::manual().await;
         let rig = Rig::reaching("a.test", port, &server).await;
         let (client, far_end) = rig.negotiate(&server, port, protocols, protocols).await;
-        let (mut client, mut far_end) = (Peer::new(client), Peer::new(far_end));
+        let mut client = Peer::new(client);
+        let mut far_end = Peer::new(far_end);
         far_end.send(greeting).await;
         assert_eq!(soon(client.bytes(greeting.len())).await.unwrap(), greeting.as_bytes());
         client.send("*1\r\n").await;
@@ -82,7 +87,7 @@ async fn other_protocols_pass_within_tls_whoever_speaks_first() {
 }
 
 #[tokio::test]
-async fn on_the_webs_port_another_protocol_needs_the_servers_word() {
+async fn on_the_webs_port_another_protocol_needs_the_server_to_choose_it() {
     let server = Server::manual().await;
     let rig = Rig::reaching("a.test", 443, &server).await;
     let (client, far_end) = rig.negotiate(&server, 443, &["mqtt"], &[]).await;
@@ -92,12 +97,13 @@ async fn on_the_webs_port_another_protocol_needs_the_servers_word() {
 }
 
 #[tokio::test]
-async fn http_and_tls_cannot_pass_for_another_protocol() {
+async fn http_cannot_pass_for_another_protocol() {
     let server = Server::manual().await;
     let rig = Rig::reaching("a.test", 8443, &server).await;
     for start in ["GE", "G3"] {
         let (client, far_end) = rig.negotiate(&server, 8443, &[], &[]).await;
-        let (mut client, mut far_end) = (Peer::new(client), Peer::new(far_end));
+        let mut client = Peer::new(client);
+        let mut far_end = Peer::new(far_end);
         client.send(start).await;
         skip(2).await;
         assert_eq!(soon(far_end.bytes(2)).await.unwrap(), start.as_bytes());
@@ -105,7 +111,12 @@ async fn http_and_tls_cannot_pass_for_another_protocol() {
         assert_eq!(far_end.rest().await.0, b"");
     }
     rig.denial("net.connection", "is HTTP in a form that cannot be checked").await;
+}
 
+#[tokio::test]
+async fn tls_cannot_pass_for_another_protocol() {
+    let server = Server::manual().await;
+    let rig = Rig::reaching("a.test", 8443, &server).await;
     // Some servers skip a warning that comes before the hello.
     let mut client = Peer::new(rig.connect("a.test", 8443).await.unwrap());
     client.send([&b"\x15\x03\x01\0\x02\x01\x5a"[..], &client_hello("b.test")].concat()).await;
@@ -131,7 +142,11 @@ async fn a_client_that_rejects_the_certificate_is_told_what_to_add() {
     drop(rig.inspected("a.test").await);
     assert!(soon(denials.recv()).await.unwrap().ends_with(ADVICE));
     rig.failure("it left without sending anything").await;
+}
 
+#[tokio::test]
+async fn a_client_with_its_own_authorities_works_once_the_host_is_not_inspected() {
+    let server = Server::web(Some("a.test"), |_| ok("", "")).await;
     let rig = passthrough(&server).await;
     let socket = rig.connect("a.test", 443).await.unwrap();
     let mut client = handshake(socket, "a.test", AUTHORITY.certificate()).await.unwrap();
@@ -168,7 +183,7 @@ async fn a_client_certificate_is_refused_only_if_it_is_asked_for_and_shown() {
 }
 
 #[tokio::test]
-async fn ech_is_refused_where_tls_passes_unread_and_ignored_where_it_does_not() {
+async fn ech_is_refused_where_tls_is_passed_through() {
     let hello = with_extension(client_hello("a.test"), 0xfe0d);
     let server = Server::manual().await;
     let rig = passthrough(&server).await;
@@ -176,7 +191,11 @@ async fn ech_is_refused_where_tls_passes_unread_and_ignored_where_it_does_not() 
     client.send(&hello).await;
     assert_eq!(client.rest().await.0, ACCESS_DENIED);
     assert_eq!(rig.denial("net.connection", "Turn ECH off").await["sent_bytes"], 0);
+}
 
+#[tokio::test]
+async fn ech_is_ignored_where_tls_is_inspected() {
+    let hello = with_extension(client_hello("a.test"), 0xfe0d);
     let server = Server::web(Some("a.test"), |_| ok("", "")).await;
     let rig = Rig::reaching("a.test", 443, &server).await;
     let mut client = Peer::new(rig.connect("a.test", 443).await.unwrap());
@@ -187,7 +206,8 @@ async fn ech_is_refused_where_tls_passes_unread_and_ignored_where_it_does_not() 
 #[tokio::test]
 async fn a_second_hello_is_checked_as_the_first_was() {
     let server = Server::manual().await;
-    let (rig, first) = (passthrough(&server).await, client_hello("a.test"));
+    let rig = passthrough(&server).await;
+    let first = client_hello("a.test");
     let retry = [&b"\x16\x03\x03\0\x26\x02\0\0\x22\x03\x03"[..], RETRY_REQUEST].concat();
     let change_cipher: &[u8] = b"\x14\x03\x03\0\x01\x01";
     for (second, passes) in [

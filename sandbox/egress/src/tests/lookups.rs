@@ -1,4 +1,4 @@
-//! The guest's resolver, and what the upstream one gets to see.
+//! Tests of the guest's resolver, and of what the upstream resolver gets to see.
 
 use std::net::SocketAddrV4;
 
@@ -15,7 +15,7 @@ network.private = '127.0.0.1'";
 
 const NO_SUCH_NAME: u8 = 3;
 
-/// In `name`, a slash parts the labels, so that one may hold a dot.
+/// Builds a query. In `name`, a slash parts the labels, so that one may hold a dot.
 fn query(name: &str, kind: u16) -> Vec<u8> {
     let mut query = vec![9, 9, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
     for label in name.split('/').chain([""]) {
@@ -25,7 +25,7 @@ fn query(name: &str, kind: u16) -> Vec<u8> {
     [&query[..], &kind.to_be_bytes(), &[0, 1]].concat()
 }
 
-/// And the number of answers.
+/// Returns a reply's response code and its number of answers.
 fn code(reply: &[u8]) -> (u8, u8) {
     (reply[3] & 15, reply[7])
 }

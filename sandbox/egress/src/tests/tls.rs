@@ -1,4 +1,5 @@
-//! The name in a TLS hello, and the certificates on both sides of an inspected connection.
+//! Tests of the name in a TLS hello, and of the certificates on both sides of an inspected
+//! connection.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -16,7 +17,7 @@ async fn inspecting(server: &Server) -> Rig {
         .await
 }
 
-/// Each record holds 40 bytes of the hello, and each segment 7 bytes of that.
+/// Sends `hello` in records of 40 bytes and segments of 7, and returns those records.
 async fn send_in_pieces(client: &mut Peer, hello: &[u8]) -> Vec<u8> {
     let as_record = |part: &[u8]| [&[0x16, 3, 1, 0, part.len().try_into().unwrap()], part].concat();
     let records = Vec::from_iter(hello[5..].chunks(40).flat_map(as_record));
@@ -33,7 +34,8 @@ async fn no_byte_goes_out_unless_the_hello_names_the_host_that_was_looked_up() {
     let rule = "allow = { hosts = ['a.test', 'b.test'], inspect = false }";
     let rig = Rig::new(&format!("{rule}\n{pins}")).await;
     let mut damaged = client_hello("a.test");
-    // The length of its ciphers, after the session id. It is not read until the hello is whole.
+    // Damage the length of the ciphers, which is not read until the hello is whole. That length
+    // follows the session id.
     let ciphers = 44 + usize::from(damaged[43]);
     damaged[ciphers] = 255;
     for (hello, words) in [
@@ -44,9 +46,10 @@ async fn no_byte_goes_out_unless_the_hello_names_the_host_that_was_looked_up() {
     ] {
         for is_split in [false, true] {
             let mut client = Peer::new(rig.connect("a.test", 443).await.unwrap());
-            match is_split {
-                true => drop(send_in_pieces(&mut client, &hello).await),
-                false => client.send(&hello).await,
+            if is_split {
+                send_in_pieces(&mut client, &hello).await;
+            } else {
+                client.send(&hello).await;
             }
             assert_eq!(client.rest().await.0, ACCESS_DENIED);
             assert_eq!(Peer::new(server.accept().await).rest().await.0, b"");
@@ -110,7 +113,10 @@ async fn a_server_that_cannot_prove_its_name_gets_no_request() {
     reply.assert_refusal(502, "cannot make a verified TLS connection to b.test");
     assert_eq!(server.requests().len(), 0);
     assert_eq!(rig.inspected("a.test").await.get("a.test", "/", "").await.status(), 200);
+}
 
+#[tokio::test]
+async fn a_server_with_an_unknown_authority_gets_no_request() {
     let impostor = Server::manual().await;
     let rig = inspecting(&impostor).await;
     let unknown = Authority::open(&rig.folder.path().join("unknown.key")).unwrap();
@@ -119,6 +125,7 @@ async fn a_server_that_cannot_prove_its_name_gets_no_request() {
             acceptor(&unknown, "a.test", &[]).accept(impostor.accept().await).await
         },);
     reply.assert_refusal(502, "invalid peer certificate");
+    // The kind of error depends on whether the proxy's alert or its close arrives first.
     assert!(accepted.is_err());
     rig.failure("A private authority goes in the policy's `ca_files`").await;
 }
@@ -148,7 +155,8 @@ async fn the_guests_tls_ends_as_the_servers_did() {
 #[test]
 fn the_files_of_authorities_have_a_limit_together() {
     let folder = tempfile::tempdir().unwrap();
-    let (key, file) = (folder.path().join("key"), folder.path().join("ca.pem"));
+    let key = folder.path().join("key");
+    let file = folder.path().join("ca.pem");
     fs::write(&file, "\n".repeat(600 << 10) + AUTHORITY.certificate()).unwrap();
     let files = [file.clone(), file];
     Inspector::new(&key, &files[..1]).unwrap();
@@ -164,10 +172,16 @@ async fn the_authoritys_key_is_private_and_outlasts_a_sandbox() {
     assert_eq!(fs::metadata(&key).unwrap().permissions().mode() & 0o777, 0o600);
     // Only the last one is remembered, so this has the next read the key anew.
     Authority::open(&folder.path().join("other")).unwrap();
-    let (second, (near, far)) = (Authority::open(&key).unwrap(), tokio::io::duplex(4096));
+    let second = Authority::open(&key).unwrap();
+    let (near, far) = tokio::io::duplex(4096);
     let accept = acceptor(&second, "a.test", &[]).accept(far);
     tokio::try_join!(accept, handshake(near, "a.test", first.certificate())).unwrap();
+}
 
+#[test]
+fn a_damaged_key_says_how_to_get_a_new_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let key = folder.path().join("key");
     fs::write(&key, "rubbish").unwrap();
     assert!(format!("{:#}", Inspector::new(&key, &[]).err().unwrap()).contains("remove it"));
 }

@@ -1,4 +1,5 @@
-//! The certificate authority that guests trust. All sandboxes of a process share it.
+//! The certificate authority that guests trust, which signs the certificates that the proxy shows
+//! them. All sandboxes of a process share it.
 
 use std::fs;
 use std::io::{ErrorKind, Write};
@@ -24,8 +25,10 @@ const COMMON_NAME: &str = "bellglass egress proxy";
 /// A host's certificate is valid for this long before and after it is made.
 pub const VALIDITY: Duration = Duration::from_secs(86_400);
 
+/// The authority that was opened last, which is reused while its key file stays the same.
 static LAST_OPENED: Mutex<Option<Arc<Authority>>> = Mutex::new(None);
 
+/// A certificate authority, with its private key.
 pub struct Authority {
     key_pem: String,
     issuer: Issuer<'static, KeyPair>,
@@ -36,8 +39,8 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// The key at `path` is made if need be. It outlasts the process, so that a program which was
-    /// paused still trusts it.
+    /// Opens the authority whose key is at `path`, and makes that key if need be. The key outlasts
+    /// the process, so that a program which was paused still trusts it.
     pub fn open(path: &Path) -> Result<Arc<Self>> {
         let open = || {
             let key_pem = read_or_make_key(path)?;
@@ -66,19 +69,20 @@ impl Authority {
         Ok(Self { key_pem, issuer: Issuer::new(params, key), certificate, leaf_key, leaf_signer })
     }
 
-    /// Its own certificate, in PEM.
+    /// Returns the authority's own certificate, in PEM.
     pub fn certificate(&self) -> &str {
         &self.certificate
     }
 
     /// Makes a certificate for `host`.
     pub fn certify(&self, host: &Host) -> Result<Arc<CertifiedKey>> {
-        let mut params = CertificateParams::new([bare(host)])?;
+        let mut params = CertificateParams::new([subject_name(host)])?;
         let now = date_time_ymd(1970, 1, 1) + UNIX_EPOCH.elapsed()?;
-        (params.not_before, params.not_after) = (now - VALIDITY, now + VALIDITY);
+        params.not_before = now - VALIDITY;
+        params.not_after = now + VALIDITY;
         // The default comes from the key, and browsers refuse two certificates with one number.
         params.serial_number = Some(random::<16>().to_vec().into());
-        params.distinguished_name.push(DnType::CommonName, format!("{:.64}", bare(host)));
+        params.distinguished_name.push(DnType::CommonName, format!("{:.64}", subject_name(host)));
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
@@ -88,17 +92,20 @@ impl Authority {
     }
 }
 
-/// The host as a certificate names it: an IPv6 address has no brackets.
-pub fn bare(host: &Host) -> String {
+/// Returns `host` as a certificate names it: an IPv6 address has no brackets.
+pub fn subject_name(host: &Host) -> String {
     match host {
         Host::Name(name) => name.to_string(),
         Host::Address(address) => address.to_string(),
     }
 }
 
+/// Returns the key at `path` in PEM. If two processes make one at once, both use the first that is
+/// stored.
 fn read_or_make_key(path: &Path) -> Result<String> {
     if !path.try_exists()? {
-        let mut file = tempfile::NamedTempFile::new_in(path.parent().context("it has no folder")?)?;
+        let folder = path.parent().context("the key's path has no folder")?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(KeyPair::generate()?.serialize_pem().as_bytes())?;
         file.as_file().sync_all()?;
         match file.persist_noclobber(path) {

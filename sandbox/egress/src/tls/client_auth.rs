@@ -15,21 +15,23 @@ use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, 
 
 use super::provider::provider;
 
-/// What a handshake with the guest fails with if the guest shows a certificate.
-pub const SHOWN: Error =
+/// The error of a handshake with a guest that shows a certificate.
+pub const CERTIFICATE_SHOWN: Error =
     Error::InvalidCertificate(CertificateError::ApplicationVerificationFailure);
 
-/// Shows the server no certificate, and notes whether it asked for one.
+/// The proxy's source of client certificates. It shows the server none, and notes whether the
+/// server asked for one.
 #[derive(Debug, Default)]
-pub struct NoteRequest(AtomicBool);
+pub struct CertRequestDetector(AtomicBool);
 
-impl NoteRequest {
+impl CertRequestDetector {
+    /// Returns whether the server has asked for a client certificate.
     pub fn was_asked(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }
 }
 
-impl ResolvesClientCert for NoteRequest {
+impl ResolvesClientCert for CertRequestDetector {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
         self.0.store(true, Ordering::Relaxed);
         None
@@ -40,11 +42,11 @@ impl ResolvesClientCert for NoteRequest {
     }
 }
 
-/// Asks the guest for a certificate, and accepts only that it has none.
+/// A verifier that asks the guest for a certificate, and accepts only that it has none.
 #[derive(Debug)]
-pub struct RefuseAny;
+pub struct RejectClientCert;
 
-impl ClientCertVerifier for RefuseAny {
+impl ClientCertVerifier for RejectClientCert {
     fn client_auth_mandatory(&self) -> bool {
         false
     }
@@ -59,7 +61,7 @@ impl ClientCertVerifier for RefuseAny {
         _: &[CertificateDer],
         _: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        Err(SHOWN)
+        Err(CERTIFICATE_SHOWN)
     }
 
     fn verify_tls12_signature(
@@ -68,7 +70,7 @@ impl ClientCertVerifier for RefuseAny {
         _: &CertificateDer,
         _: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        Err(SHOWN)
+        Err(CERTIFICATE_SHOWN)
     }
 
     fn verify_tls13_signature(
@@ -77,7 +79,7 @@ impl ClientCertVerifier for RefuseAny {
         _: &CertificateDer,
         _: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        Err(SHOWN)
+        Err(CERTIFICATE_SHOWN)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

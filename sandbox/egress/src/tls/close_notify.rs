@@ -15,19 +15,21 @@ use tokio_rustls::TlsStream;
 
 use crate::relay::Pipe;
 
-pub struct Side {
+/// One side of an inspected connection, which leaves out `close_notify` if the other side did.
+pub struct TlsSide {
     stream: TlsStream<Pipe>,
     /// Whether either side of the connection has ended without the notice.
     was_cut: Arc<AtomicBool>,
 }
 
-impl Side {
+impl TlsSide {
+    /// Wraps `stream`. Both sides of a connection must get the same `was_cut`.
     pub fn pipe(stream: impl Into<TlsStream<Pipe>>, was_cut: &Arc<AtomicBool>) -> Pipe {
         Box::new(Self { stream: stream.into(), was_cut: was_cut.clone() })
     }
 }
 
-impl AsyncRead for Side {
+impl AsyncRead for TlsSide {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
@@ -43,7 +45,7 @@ impl AsyncRead for Side {
     }
 }
 
-impl AsyncWrite for Side {
+impl AsyncWrite for TlsSide {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context,

@@ -1,4 +1,6 @@
-//! Both ends of an inspected connection: a certificate for the guest, and a check of the server's.
+//! Inspects TLS: the proxy verifies the server as a client would, and shows the guest a certificate
+//! of its own. `proxy` then carries the plain text between the two. `passthrough` is for TLS that
+//! is not inspected.
 
 mod authority;
 mod client_auth;
@@ -26,9 +28,9 @@ use tokio::task::spawn_blocking;
 use tokio_rustls::{LazyConfigAcceptor, TlsConnector, client};
 
 pub use self::authority::Authority;
-use self::authority::bare;
-use self::client_auth::{NoteRequest, RefuseAny};
-use self::close_notify::Side;
+use self::authority::subject_name;
+use self::client_auth::{CertRequestDetector, RejectClientCert};
+use self::close_notify::TlsSide;
 use self::provider::provider;
 use crate::dial;
 use crate::relay::Pipe;
@@ -40,40 +42,46 @@ pub const HTTP_PROTOCOLS: [&[u8]; 3] = [b"http/1.0", b"http/1.1", b"h2"];
 /// The alert for a guest that cannot be told in HTTP why its server failed.
 const HANDSHAKE_FAILURE: &[u8] = b"\x15\x03\x03\x00\x02\x02\x28";
 
-/// A sandbox that has been shown certificates for more hosts than this gets new ones.
+/// The most certificates that are cached for a sandbox. One that visits more hosts gets new ones.
 const MAX_CERTIFICATES: usize = 256;
 
-/// What one sandbox needs to inspect TLS.
+/// The keys and certificates that one sandbox needs to inspect TLS.
 pub struct Inspector {
     authority: Arc<Authority>,
-    /// Each with the time when it was made. They are not shared, since that time would tell one
-    /// sandbox where another has been.
+    /// Each host's certificate, with the time when it was made. Sandboxes do not share these, since
+    /// that time would tell one sandbox where another has been.
     certificates: Mutex<HashMap<Host, (SystemTime, Arc<CertifiedKey>)>>,
+    /// The authorities from the policy's `ca_files`.
     extra_roots: RootCertStore,
-    /// Made when first needed, since the host's authorities take milliseconds to read.
+    /// The configuration for connecting to servers. It is made when first needed, since the host's
+    /// authorities take milliseconds to read.
     client: OnceCell<ClientConfig>,
 }
 
-/// The plain text of both sides.
+/// The decrypted streams of both sides of a connection.
 pub struct Intercepted {
     pub guest: Pipe,
-    /// If this failed, the guest's side is there to be told why in HTTP.
+    /// The server's side. If its handshake failed, the guest's side is there to be told why in
+    /// HTTP.
     pub server: io::Result<Pipe>,
-    /// What both sides agreed on through ALPN.
+    /// The protocol that both sides agreed on through ALPN.
     pub protocol: Option<Vec<u8>>,
 }
 
-/// Why a connection cannot be inspected.
-pub enum Obstacle {
+/// The reason why a connection cannot be inspected.
+pub enum InspectError {
     /// The guest's TLS is too old, or has nothing in common with ours.
     Incompatible(io::Error),
     /// The guest broke off the handshake once it could have seen the certificate.
     Rejected(io::Error),
+    /// The guest showed a client certificate, which the proxy cannot pass on.
     ClientCertificate,
+    /// The handshake with the server failed, or its certificate could not be verified.
     Server(io::Error),
 }
 
 impl Inspector {
+    /// Opens the authority whose key is in the file `key`, and reads `ca_files`.
     pub fn new(key: &Path, ca_files: &[PathBuf]) -> Result<Self> {
         Ok(Self {
             authority: Authority::open(key)?,
@@ -83,7 +91,7 @@ impl Inspector {
         })
     }
 
-    /// The authority's, in PEM.
+    /// Returns the authority's certificate, in PEM.
     pub fn certificate(&self) -> &str {
         self.authority.certificate()
     }
@@ -96,14 +104,14 @@ impl Inspector {
         guest: Pipe,
         server: Pipe,
         is_web: bool,
-    ) -> Result<Intercepted, Obstacle> {
+    ) -> Result<Intercepted, InspectError> {
         let start = LazyConfigAcceptor::new(Acceptor::default(), guest).await;
-        let mut start = start.map_err(Obstacle::Incompatible)?;
+        let mut start = start.map_err(InspectError::Incompatible)?;
         let offered =
             start.client_hello().alpn().into_iter().flatten().map(Vec::from).collect::<Vec<_>>();
 
-        let request = Arc::new(NoteRequest::default());
-        let server = dial::in_time(self.connect(host, server, &offered, &request)).await;
+        let request = Arc::new(CertRequestDetector::default());
+        let server = dial::with_timeout(self.connect(host, server, &offered, &request)).await;
         let http = offered.iter().find(|protocol| HTTP_PROTOCOLS.contains(&&protocol[..]));
         let (server, protocol) = match server {
             Ok(server) => {
@@ -113,32 +121,37 @@ impl Inspector {
             Err(error) if is_web || http.is_some() => (Err(error), http.cloned()),
             Err(error) => {
                 let _ = start.io.write_all(HANDSHAKE_FAILURE).await;
-                return Err(Obstacle::Server(error));
+                return Err(InspectError::Server(error));
             }
         };
 
-        let certificate = self.certificate_for(host);
-        let certificate = certificate.map_err(|it| Obstacle::Incompatible(io::Error::other(it)))?;
+        let certificate = self
+            .certificate_for(host)
+            .map_err(|error| InspectError::Incompatible(io::Error::other(error)))?;
         let mut config = server_config(certificate, request.was_asked());
         config.alpn_protocols = Vec::from_iter(protocol.clone());
-        let guest = start.into_stream(Arc::new(config)).await.map_err(Obstacle::of_guest)?;
+        let guest = start
+            .into_stream(Arc::new(config))
+            .await
+            .map_err(InspectError::from_guest_handshake)?;
 
         let was_cut = Arc::default();
-        let server = server.map(|server| Side::pipe(server, &was_cut));
-        Ok(Intercepted { guest: Side::pipe(guest, &was_cut), server, protocol })
+        let server = server.map(|server| TlsSide::pipe(server, &was_cut));
+        Ok(Intercepted { guest: TlsSide::pipe(guest, &was_cut), server, protocol })
     }
 
+    /// Makes a verified TLS connection over `server`, and offers it the guest's `protocols`.
     async fn connect(
         &self,
         host: &Host,
         server: Pipe,
         protocols: &[Vec<u8>],
-        request: &Arc<NoteRequest>,
+        request: &Arc<CertRequestDetector>,
     ) -> io::Result<client::TlsStream<Pipe>> {
-        let name = ServerName::try_from(bare(host)).map_err(io::Error::other)?;
+        let name = ServerName::try_from(subject_name(host)).map_err(io::Error::other)?;
         let load = || {
             let extra = self.extra_roots.clone();
-            spawn_blocking(move || client_config(roots::system_and(&extra)))
+            spawn_blocking(move || client_config(roots::system_roots_with(&extra)))
         };
         let mut config = self.client.get_or_try_init(load).await?.clone();
         config.alpn_protocols = protocols.to_vec();
@@ -146,6 +159,7 @@ impl Inspector {
         TlsConnector::from(Arc::new(config)).connect(name, server).await
     }
 
+    /// Returns the cached certificate for `host`, or makes one if that is missing or old.
     fn certificate_for(&self, host: &Host) -> Result<Arc<CertifiedKey>> {
         let mut certificates = lock(&self.certificates);
         if let Some((made_at, certificate)) = certificates.get(host)
@@ -162,10 +176,11 @@ impl Inspector {
     }
 }
 
-impl Obstacle {
-    fn of_guest(error: io::Error) -> Self {
+impl InspectError {
+    /// Classifies a failure of the handshake with the guest.
+    fn from_guest_handshake(error: io::Error) -> Self {
         match error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()) {
-            Some(cause) if *cause == client_auth::SHOWN => Self::ClientCertificate,
+            Some(cause) if *cause == client_auth::CERTIFICATE_SHOWN => Self::ClientCertificate,
             Some(rustls::Error::PeerIncompatible(_) | rustls::Error::PeerMisbehaved(_)) => {
                 Self::Incompatible(error)
             }
@@ -174,13 +189,14 @@ impl Obstacle {
     }
 }
 
-/// With `asks_client`, the handshake fails if the client has a certificate.
+/// Returns the configuration for one handshake with the guest. With `asks_client`, the handshake
+/// fails if the client has a certificate.
 pub fn server_config(certificate: Arc<CertifiedKey>, asks_client: bool) -> ServerConfig {
     let builder = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .expect("ring supports them");
     let builder = if asks_client {
-        builder.with_client_cert_verifier(Arc::new(RefuseAny))
+        builder.with_client_cert_verifier(Arc::new(RejectClientCert))
     } else {
         builder.with_no_client_auth()
     };
@@ -191,6 +207,7 @@ pub fn server_config(certificate: Arc<CertifiedKey>, asks_client: bool) -> Serve
     config
 }
 
+/// Returns a configuration for connecting to servers that `roots` vouch for.
 pub fn client_config(roots: impl Into<Arc<RootCertStore>>) -> ClientConfig {
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()

@@ -9,9 +9,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use crate::dial;
 use crate::relay::Pipe;
 use crate::sniff::{HANDSHAKE, Opening, sniff};
-use crate::stop::Stop;
+use crate::stop::StopReason;
 
-/// Where the random bytes are in the record of a server's hello.
+/// The place of the random bytes in the record of a server's hello.
 const RANDOM: std::ops::Range<usize> = 11..43;
 
 /// With these random bytes, a server's hello asks for a second one (RFC 8446, section 4.1.3).
@@ -23,11 +23,11 @@ pub const RETRY_REQUEST: &[u8] =
 pub async fn pass_hellos(
     guest: &mut Pipe,
     server: &mut Pipe,
-    check: impl Fn(Opening) -> Result<(), Stop>,
-) -> Result<(), Stop> {
+    check: impl Fn(Opening) -> Result<(), StopReason>,
+) -> Result<(), StopReason> {
     pass_hello(guest, server, &check).await?;
-    // What else the guest has sent waits meanwhile, since it could be the second hello.
-    let answer = dial::in_time(read_answer(server)).await?;
+    // Any further bytes from the guest wait meanwhile, since they could be the second hello.
+    let answer = dial::with_timeout(read_answer(server)).await?;
     guest.write_all(&answer).await?;
     if answer.get(RANDOM) == Some(RETRY_REQUEST) {
         pass_hello(guest, server, &check).await?;
@@ -35,11 +35,12 @@ pub async fn pass_hellos(
     Ok(())
 }
 
+/// Reads one client hello, and passes it on if `check` accepts it.
 async fn pass_hello(
     guest: &mut Pipe,
     server: &mut Pipe,
-    check: impl Fn(Opening) -> Result<(), Stop>,
-) -> Result<(), Stop> {
+    check: impl Fn(Opening) -> Result<(), StopReason>,
+) -> Result<(), StopReason> {
     let mut hello = Vec::new();
     loop {
         let record = read_record(guest).await?;
@@ -56,6 +57,7 @@ async fn pass_hello(
     }
 }
 
+/// Reads one whole TLS record, with its header.
 async fn read_record(guest: &mut Pipe) -> io::Result<Vec<u8>> {
     let mut record = vec![0; 5];
     guest.read_exact(&mut record).await?;
@@ -64,9 +66,10 @@ async fn read_record(guest: &mut Pipe) -> io::Result<Vec<u8>> {
     Ok(record)
 }
 
-/// Reads up to the end of the random bytes, unless the answer is no hello.
+/// Reads the server's answer up to the end of its random bytes, or less if the answer is no hello.
 async fn read_answer(server: &mut Pipe) -> io::Result<Vec<u8>> {
-    let (mut answer, mut start) = (Vec::new(), server.take(RANDOM.end as u64));
+    let mut answer = Vec::new();
+    let mut start = server.take(RANDOM.end as u64);
     while start.read_buf(&mut answer).await? > 0 && answer[0] == HANDSHAKE {}
     Ok(answer)
 }

@@ -4,6 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use rustls::crypto::CryptoProvider;
 
+/// Returns rustls's provider that is built on `ring`.
 pub fn provider() -> Arc<CryptoProvider> {
     #[allow(deprecated, reason = "the other provider is a large C library, slow to build")]
     static RING: LazyLock<Arc<CryptoProvider>> =

@@ -1,4 +1,5 @@
-//! The authorities that may vouch for a server: the host's own, and those in `ca_files`.
+//! Loads the authorities that may vouch for a server: the host's own, and those in the policy's
+//! `ca_files`.
 
 use std::fs::File;
 use std::io::Read;
@@ -14,16 +15,18 @@ use rustls::pki_types::pem::PemObject;
 
 use crate::util::lock;
 
-/// For all of a policy's `ca_files` together.
+/// The size limit for all of a policy's `ca_files` together.
 const MAX_CA_BYTES: u64 = 1 << 20;
 
 /// A sandbox that starts this long after the host's store was read has it read again.
 const SYSTEM_LIFETIME: Duration = Duration::from_secs(60);
 
+/// The host's authorities, with the time when they were read.
 static SYSTEM: Mutex<Option<(Instant, Arc<RootCertStore>)>> = Mutex::new(None);
 
-/// The host's authorities and `extra`. This blocks, for milliseconds if the store must be read.
-pub fn system_and(extra: &RootCertStore) -> Arc<RootCertStore> {
+/// Returns the host's authorities and `extra`. This blocks, for milliseconds if the host's store
+/// must be read.
+pub fn system_roots_with(extra: &RootCertStore) -> Arc<RootCertStore> {
     let mut cached = lock(&SYSTEM);
     cached.take_if(|(read_at, _)| read_at.elapsed() > SYSTEM_LIFETIME);
     let (_, system) = cached.get_or_insert_with(|| {
@@ -38,8 +41,10 @@ pub fn system_and(extra: &RootCertStore) -> Arc<RootCertStore> {
     roots
 }
 
+/// Reads the certificates in the PEM files at `paths`.
 pub fn read_ca_files(paths: &[PathBuf]) -> Result<RootCertStore> {
-    let (mut roots, mut room) = (RootCertStore::empty(), MAX_CA_BYTES);
+    let mut roots = RootCertStore::empty();
+    let mut room = MAX_CA_BYTES;
     for path in paths {
         add(&mut roots, path, &mut room)
             .with_context(|| format!("ca_files: {}", path.display()))?;
@@ -47,6 +52,7 @@ pub fn read_ca_files(paths: &[PathBuf]) -> Result<RootCertStore> {
     Ok(roots)
 }
 
+/// Adds one file's certificates to `roots`, and takes its size from the bytes left in `room`.
 fn add(roots: &mut RootCertStore, path: &Path, room: &mut u64) -> Result<()> {
     let mut pem = Vec::new();
     File::open(path)?.take(*room + 1).read_to_end(&mut pem)?;

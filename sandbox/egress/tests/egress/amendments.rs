@@ -1,4 +1,4 @@
-//! A policy that is replaced while its guest runs.
+//! Tests of a policy that is replaced while its guest runs.
 
 use std::net::SocketAddrV4;
 
@@ -17,7 +17,7 @@ async fn assert_echoes(peer: &mut Peer) {
 }
 
 #[tokio::test]
-async fn only_the_connections_that_it_no_longer_allows_are_cut() {
+async fn only_the_connections_that_a_new_policy_no_longer_allows_are_cut() {
     let server = Server::echo().await;
     let pins = format!("pins = {{ 'a.test' = '{0}', 'b.test' = '{0}' }}", server.address);
     let rig = Rig::new(&format!("allow = '*.test:22'\n{pins}")).await;
@@ -27,7 +27,8 @@ async fn only_the_connections_that_it_no_longer_allows_are_cut() {
     let known = SocketAddrV4::new(rig.guest.look_up("b.test").await.unwrap(), 22);
     let narrow = whole.clone().narrowed_to(hosts("a.test")).unwrap();
 
-    rig.egress.amend(narrow.clone(), |_| bail!("the disk is full")).unwrap_err();
+    let error = rig.egress.amend(narrow.clone(), |_| bail!("the disk is full")).unwrap_err();
+    assert_eq!(error.to_string(), "the disk is full");
     assert_echoes(&mut cut).await;
     assert!(rig.records("sandbox.policy", &json!({})).is_empty());
 
@@ -35,7 +36,7 @@ async fn only_the_connections_that_it_no_longer_allows_are_cut() {
     assert_eq!(cut.rest().await, (Vec::new(), false));
     assert_eq!(rig.denial("net.connection", "no rule allows b.test:22").await["sent_bytes"], 5);
     assert_echoes(&mut kept).await;
-    assert!(rig.guest.connect(known).await.is_err());
+    assert_refused(rig.guest.connect(known).await);
     assert_eq!(rig.guest.look_up("b.test").await, None);
 
     rig.egress.amend(whole, |_| Ok(())).unwrap();

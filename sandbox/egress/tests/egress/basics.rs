@@ -1,4 +1,4 @@
-//! Each way through, once.
+//! One test of each way through the egress: plain TCP, HTTP, TLS passed through, and inspected TLS.
 
 use bellglass_egress::testing::*;
 use serde_json::json;
@@ -12,7 +12,8 @@ async fn megabytes_go_both_ways_to_a_name_that_was_looked_up() {
     rig.resolver.set("a.test", &["127.0.0.1"]);
 
     let (mut reader, mut writer) = tokio::io::split(rig.connect("a.test", port).await.unwrap());
-    let (sent, mut echoed) = (noise(8 << 20), Vec::new());
+    let sent = noise(8 << 20);
+    let mut echoed = Vec::new();
     let send = async { writer.write_all(&sent).await.and(writer.shutdown().await) };
     soon(async { tokio::try_join!(send, reader.read_to_end(&mut echoed)) }).await.unwrap();
     assert!(sent == echoed);
@@ -51,7 +52,7 @@ async fn http_requests_and_their_bodies_pass_and_are_recorded() {
 }
 
 #[tokio::test]
-async fn tls_passes_unread_where_the_policy_says_so() {
+async fn tls_passes_uninspected_where_the_policy_says_so() {
     let server = Server::web(Some("a.test"), |_| ok("", noise(1 << 20))).await;
     let rule = "allow = { hosts = 'a.test', inspect = false }";
     let rig = Rig::new(&format!("{rule}\npins.'a.test' = '{}'", server.address)).await;

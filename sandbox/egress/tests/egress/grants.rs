@@ -1,4 +1,5 @@
-//! Where values come from, and a grant's life from its start to its last revocation.
+//! Tests of where secrets' values come from, and of a grant's life from its start to its last
+//! revocation.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -7,16 +8,16 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use bellglass_egress::testing::*;
-use bellglass_secrets::{Custodian, Granted, MintRateExceeded, Notice, NoticeKind, Store};
+use bellglass_secrets::{Granted, MintRateExceeded, Notice, NoticeKind, Store, StoreBackend};
 use serde_json::json;
 
-/// Stands in for a home, whose real encryption the daemon's tests cover.
-struct Home {
+/// A stand-in for a home's store. The daemon's tests cover the real encryption.
+struct FakeBackend {
     folder: PathBuf,
     notices: Mutex<Vec<Notice>>,
 }
 
-impl Custodian for Home {
+impl StoreBackend for FakeBackend {
     fn folder(&self) -> PathBuf {
         self.folder.clone()
     }
@@ -44,7 +45,7 @@ impl Custodian for Home {
     }
 }
 
-impl Home {
+impl FakeBackend {
     fn pending(&self) -> Vec<PathBuf> {
         let files = fs::read_dir(self.folder.join("revocations")).unwrap();
         files.map(|file| file.unwrap().path()).collect()
@@ -52,11 +53,15 @@ impl Home {
 
     fn notices(&self, kind: NoticeKind) -> Vec<String> {
         let notices = self.notices.lock().unwrap();
-        notices.iter().filter(|it| it.kind == kind).map(|it| it.text.clone()).collect()
+        notices
+            .iter()
+            .filter(|notice| notice.kind == kind)
+            .map(|notice| notice.text.clone())
+            .collect()
     }
 }
 
-/// Mints `minted-1`, `minted-2` and so on, and notes what it is to revoke.
+/// A secret that mints `minted-1`, `minted-2` and so on, and notes each value that it revokes.
 const MINTED: &str = "[secrets.MINTED]
 command = 'echo >> mints; echo minted-$(wc -l < mints)'
 revoke = ['sh', '-c', 'cat >> revoked; echo >> revoked']
@@ -67,15 +72,17 @@ async fn sandbox(more: &str) -> (Rig, Server) {
     (rig, server)
 }
 
-async fn sandbox_and_home(more: &str) -> (Rig, Server, Arc<Home>) {
+async fn sandbox_and_home(more: &str) -> (Rig, Server, Arc<FakeBackend>) {
     let server = Server::web(Some("a.test"), |_| ok("", "")).await;
     let rig = Rig::with_secret(&server, more).await;
-    let home = Arc::new(Home { folder: rig.folder.path().join("home"), notices: Mutex::default() });
+    let home =
+        Arc::new(FakeBackend { folder: rig.folder.path().join("home"), notices: Mutex::default() });
     rig.egress.vault().set_store(Store::new(home.clone()));
     (rig, server, home)
 }
 
-/// A secret that is minted by `command`, and whose revoke command fails while `broken` exists.
+/// Returns a secret that is minted by `command`, and whose revoke command fails while `broken`
+/// exists.
 fn minted_by(command: &str) -> String {
     format!(
         "[secrets.MINTED]
@@ -93,7 +100,7 @@ async fn appears(rig: &Rig, name: &str) {
     until(|| rig.folder.path().join(name).exists().then_some(())).await;
 }
 
-/// What the server gets for it, if anything.
+/// Returns what the server gets for `placeholder`, unless the request is refused.
 async fn value_of(placeholder: &str, rig: &Rig, server: &Server) -> Option<String> {
     let header = format!("X-Api-Key: {placeholder}\r\n");
     let reply = rig.inspected("a.test").await.get("a.test", "/", &header).await;
@@ -105,10 +112,12 @@ async fn count_reaches(rig: &Rig, kind: &str, count: usize) {
     until(|| (rig.records(kind, &json!({})).len() == count).then_some(())).await;
 }
 
+/// Returns the values that the revoke command has been given, one on each line.
 fn revoked(rig: &Rig) -> String {
     fs::read_to_string(rig.folder.path().join("revoked")).unwrap_or_default()
 }
 
+/// Returns the error of a step that names these secrets and cannot begin.
 async fn refusal(rig: &Rig, names: &[&str]) -> String {
     let names = Vec::from_iter(names.iter().map(|name| (*name).to_owned()));
     let granted = rig.egress.vault().grant(&names, || panic!("the step must not begin")).await;
@@ -136,7 +145,7 @@ async fn a_placeholder_is_renewed_while_its_step_runs_and_follows_its_source() {
 }
 
 #[tokio::test]
-async fn one_that_cannot_be_renewed_lives_out_its_minute_and_no_longer() {
+async fn a_placeholder_that_cannot_be_renewed_lives_out_its_minute_and_no_longer() {
     let (rig, server) = sandbox("").await;
     let (_step, placeholder) = rig.step("KEY").await;
     fs::remove_file(rig.folder.path().join("key")).unwrap();
@@ -148,9 +157,10 @@ async fn one_that_cannot_be_renewed_lives_out_its_minute_and_no_longer() {
 }
 
 #[tokio::test]
-async fn a_source_that_comes_back_within_the_grace_saves_it() {
+async fn a_source_that_comes_back_within_the_grace_period_saves_the_placeholder() {
     let (rig, server) = sandbox("").await;
-    let ((_step, placeholder), key) = (rig.step("KEY").await, rig.folder.path().join("key"));
+    let (_step, placeholder) = rig.step("KEY").await;
+    let key = rig.folder.path().join("key");
     fs::remove_file(&key).unwrap();
     skip(45).await;
     fs::write(&key, CANARY).unwrap();
@@ -234,6 +244,11 @@ async fn a_step_gets_all_that_it_names_or_nothing() {
     rig.egress.vault().close().await;
     assert_eq!(revoked(&rig), "minted-1\n");
     assert!(rig.records("secret.granted", &json!({})).is_empty());
+}
+
+#[tokio::test]
+async fn a_secret_that_is_named_twice_is_granted_once() {
+    let (rig, _server) = sandbox("").await;
     let twice = ["KEY".to_owned(), "KEY".to_owned()];
     assert_eq!(rig.egress.vault().grant(&twice, || Ok(1)).await.unwrap().granted.len(), 1);
 }
@@ -251,7 +266,8 @@ async fn a_bad_source_is_named_and_what_it_gave_is_not() {
         let (rig, _server) =
             sandbox(&format!("secrets.BAD = {{ {source}, hosts = 'a.test' }}")).await;
         let error = refusal(&rig, &["BAD"]).await;
-        assert!(error.contains(words) && !error.contains("canary"), "{error}");
+        assert!(error.contains(words), "{error}");
+        assert!(!error.contains("canary"), "{error}");
     }
 }
 
@@ -266,7 +282,7 @@ async fn a_command_that_hangs_is_ended_with_all_that_it_started() {
         pid
     });
     assert!(error.ends_with("it took over 30 s"), "{error}");
-    // One that has ended has no command line, whether or not it has been reaped.
+    // A process that has ended has no command line, whether or not it has been reaped.
     let command_line = || fs::read(format!("/proc/{}/cmdline", pid.trim())).unwrap_or_default();
     until(|| command_line().is_empty().then_some(())).await;
 }
@@ -345,7 +361,8 @@ async fn a_mint_whose_step_was_cancelled_is_finished_and_revoked() {
 #[tokio::test]
 async fn a_cached_token_is_revoked_only_after_its_last_step() {
     let (rig, _server) = sandbox(&minted_by("echo cached")).await;
-    let (first, second) = (rig.step("MINTED").await, rig.step("MINTED").await);
+    let first = rig.step("MINTED").await;
+    let second = rig.step("MINTED").await;
     drop(first);
     let retired = rig.record("secret.retired", json!({})).await;
     assert!(retired["error"].as_str().unwrap().contains("another step still uses"), "{retired}");
@@ -398,11 +415,12 @@ async fn a_sandbox_cannot_mint_without_end() {
 }
 
 #[tokio::test]
-async fn a_placeholder_dies_when_the_policy_loses_its_secret() {
+async fn a_placeholder_is_revoked_when_the_policy_loses_its_secret() {
     let (rig, server) = sandbox(MINTED).await;
     let (_step, placeholder) = rig.step("MINTED").await;
     let mut policy = (*rig.egress.policy()).clone();
-    policy.secrets = policy.secrets.iter().filter(|it| it.name != "MINTED").cloned().collect();
+    policy.secrets =
+        policy.secrets.iter().filter(|secret| secret.name != "MINTED").cloned().collect();
     rig.egress.amend(policy, |_| Ok(())).unwrap();
     assert_eq!(value_of(&placeholder, &rig, &server).await, None);
     rig.record("secret.revoked", json!({"reason": "the policy no longer has it"})).await;
@@ -426,7 +444,8 @@ async fn a_real_value_is_given_as_the_policy_says_and_cannot_be_printed() {
         assert_eq!((value.expose(), *in_environment), (expected.0.as_bytes(), expected.1));
         assert!(format!("{granted:?}").contains("value: Value(..)"));
     }
-    assert!(step.granted.len() == 2 && vault.has_given_value());
+    assert_eq!(step.granted.len(), 2);
+    assert!(vault.has_given_value());
 }
 
 #[tokio::test]

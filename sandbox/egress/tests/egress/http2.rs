@@ -1,4 +1,4 @@
-//! HTTP/2 and gRPC, with and without TLS.
+//! Tests of HTTP/2 and gRPC, with and without TLS.
 
 use bellglass_egress::testing::*;
 use bytes::Bytes;
@@ -9,12 +9,14 @@ use serde_json::json;
 const URL: &str = "https://a.test/service/Method";
 const GRPC: (&str, &str) = ("content-type", "application/grpc");
 
+/// Returns both ends of an inspected HTTP/2 connection to `a.test`.
 async fn connected(rig: &Rig, server: &Server) -> (Http2Client, Http2Server) {
     let (client, far_end) = rig.negotiate(server, 443, &["h2", "http/1.1"], &["h2"]).await;
     assert_eq!(client.get_ref().1.alpn_protocol(), Some(&b"h2"[..]));
     (Http2Client::over(client).await, Http2Server::over(far_end))
 }
 
+/// Answers the next request with an empty reply, and returns that request's head.
 async fn answer_empty(far_end: &mut Http2Server) -> hyper::http::request::Parts {
     let (request, mut reply) = far_end.request().await;
     reply.send_response(Response::new(()), true).unwrap();
@@ -54,7 +56,7 @@ async fn each_stream_is_held_to_the_host_and_a_refusal_spares_the_others() {
 }
 
 #[tokio::test]
-async fn without_tls_it_is_checked_too_even_if_the_server_speaks_first() {
+async fn http_2_without_tls_is_checked_too_even_if_the_server_speaks_first() {
     for port in [80, 50_051] {
         let server = Server::manual().await;
         let rig = Rig::reaching("a.test", port, &server).await;
@@ -96,7 +98,14 @@ async fn grpc_streams_both_ways_with_its_secret_put_in_and_kept_out() {
     download.send_trailers(HeaderMap::from_iter([trailer])).unwrap();
     assert_eq!(soon(reply.trailers()).await.unwrap().unwrap()["grpc-message"], stars);
     rig.record("secret.used", json!({"header": "x-api-key"})).await;
+}
 
+#[tokio::test]
+async fn a_grpc_error_stays_a_head_that_ends_its_stream() {
+    let server = Server::manual().await;
+    let rig = Rig::with_secret(&server, "").await;
+    let _step = rig.step("KEY").await;
+    let (client, mut far_end) = connected(&rig, &server).await;
     let (reply, _upload) = client.begin(URL, &[GRPC]).await;
     let (_request, mut respond) = far_end.request().await;
     respond.send_response(grpc_head().header("grpc-status", 5).body(()).unwrap(), true).unwrap();
@@ -108,7 +117,8 @@ async fn large_bodies_and_trailers_pass_and_a_reset_does_not_pass_for_an_end() {
     let server = Server::manual().await;
     let rig = Rig::reaching("a.test", 443, &server).await;
     let (client, mut far_end) = connected(&rig, &server).await;
-    let (body, trailer) = (noise(3 << 20), ("sum".parse().unwrap(), 7.into()));
+    let body = noise(3 << 20);
+    let trailer = ("sum".parse().unwrap(), 7.into());
     let (reply, mut upload) = client.begin(URL, &[]).await;
     upload.send_data(body.clone().into(), false).unwrap();
     upload.send_trailers(HeaderMap::from_iter([trailer])).unwrap();
@@ -144,14 +154,17 @@ async fn a_placeholder_in_a_body_for_another_host_cuts_the_connection() {
 }
 
 #[tokio::test]
-async fn a_server_that_goes_away_or_cannot_be_verified_ends_the_guests_connection() {
+async fn a_server_that_goes_away_ends_the_guests_connection() {
     let server = Server::manual().await;
     let rig = Rig::reaching("a.test", 443, &server).await;
     let (client, mut far_end) = connected(&rig, &server).await;
     tokio::join!(client.post(URL, &[]), answer_empty(&mut far_end));
     drop(far_end);
     rig.record("net.connection", json!({"denied": null, "error": null})).await;
+}
 
+#[tokio::test]
+async fn a_server_that_cannot_be_verified_is_unavailable_to_grpc() {
     let impostor = Server::web(Some("b.test"), |_| ok("", "")).await;
     let rig = Rig::reaching("a.test", 443, &impostor).await;
     let client = Http2Client::over(rig.offering(443, &["h2"]).await.unwrap()).await;
@@ -163,7 +176,8 @@ async fn a_server_that_goes_away_or_cannot_be_verified_ends_the_guests_connectio
 async fn a_sandbox_has_only_so_many_streams_and_gets_them_back() {
     let server = Server::manual().await;
     let rig = Rig::reaching("a.test", 443, &server).await;
-    let (mut connections, mut open) = (Vec::new(), Vec::new());
+    let mut connections = Vec::new();
+    let mut open = Vec::new();
     for _ in 0..8 {
         let (client, mut far_end) = connected(&rig, &server).await;
         for _ in 0..64 {

@@ -1,18 +1,20 @@
-//! What the log says of calls to a model's API.
+//! Tests of what the audit log says of calls to a model's API.
 
 use bellglass_egress::testing::*;
+use bellglass_secrets::Step;
 use serde_json::{Value, json};
 
 const STREAM: &str = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream; charset=utf-8\r\nTransfer-Encoding: chunked\r\n\r\n";
 
-struct Call {
+/// A request to a model's API that has reached the server, which the test plays.
+struct ModelCall {
     rig: Rig,
     client: Peer,
     server: Peer,
-    _step: crate::Step,
+    _step: Step,
 }
 
-impl Call {
+impl ModelCall {
     async fn begin() -> Self {
         let server = Server::manual().await;
         let rule = "allow = { hosts = 'a.test', model_api = true }";
@@ -31,13 +33,15 @@ impl Call {
         Self { rig, client, server, _step }
     }
 
+    /// Answers a new call with `reply` in one piece, and returns its record.
     async fn whole(reply: &[u8]) -> Value {
         let mut call = Self::begin().await;
         tokio::join!(call.server.send(reply), soon(call.client.message())).1.unwrap();
         call.rig.record("model.call", json!({"host": "a.test", "path": "/v1/call"})).await
     }
 
-    /// The server sends no event before the guest has had the last, so any delay is a hang.
+    /// Sends `events` as a stream. The server sends no event before the guest has had the last, so
+    /// any delay is a hang.
     async fn stream(&mut self, events: &[Value]) {
         self.server.send(STREAM).await;
         soon(self.client.head()).await.unwrap();
@@ -53,6 +57,7 @@ impl Call {
         }
     }
 
+    /// Answers a new call with a whole stream of `events`, and returns its record.
     async fn streamed(events: &[Value]) -> Value {
         let mut call = Self::begin().await;
         call.stream(events).await;
@@ -61,7 +66,7 @@ impl Call {
     }
 }
 
-/// Each format's sample is of the same call.
+/// Asserts that `record` is that of the sample call, which is the same in each format.
 #[track_caller]
 fn assert_sample(record: &Value, format: &str, streamed: bool) {
     let expected = json!({
@@ -73,15 +78,13 @@ fn assert_sample(record: &Value, format: &str, streamed: bool) {
             {"name": "read", "arguments": "{}"},
         ],
     });
-    expected
-        .as_object()
-        .unwrap()
-        .iter()
-        .for_each(|(key, value)| assert_eq!(&record[key], value, "{key}"));
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(&record[key], value, "{key}");
+    }
 }
 
 #[tokio::test]
-async fn openai_chat() {
+async fn openai_chat_is_read_whole_and_streamed() {
     let usage = json!({"prompt_tokens": 11, "completion_tokens": 22, "prompt_tokens_details": {"cached_tokens": 3, "cache_write_tokens": 4}});
     let tools = json!([
         {"type": "function", "function": {"name": "shell", "arguments": r#"{"run":"ls"}"#}},
@@ -89,7 +92,7 @@ async fn openai_chat() {
     ]);
     let choices = json!([{"index": 0, "message": {"content": null, "tool_calls": tools}}]);
     let reply = json!({"object": "chat.completion", "model": "model-1", "choices": choices, "usage": usage});
-    assert_sample(&Call::whole(&ok("", format!("{reply:#}"))).await, "openai", false);
+    assert_sample(&ModelCall::whole(&ok("", format!("{reply:#}"))).await, "openai", false);
 
     let chunk = |choices: Value, usage: &Value| json!({"object": "chat.completion.chunk", "model": "model-1", "choices": choices, "usage": usage});
     let tool = |index: u8, function: Value| {
@@ -104,7 +107,7 @@ async fn openai_chat() {
         chunk(json!([]), &usage),
         json!("[DONE]"),
     ];
-    assert_sample(&Call::streamed(&events).await, "openai", true);
+    assert_sample(&ModelCall::streamed(&events).await, "openai", true);
 }
 
 fn responses_events() -> [Value; 5] {
@@ -125,14 +128,18 @@ fn responses_events() -> [Value; 5] {
 }
 
 #[tokio::test]
-async fn openai_responses() {
+async fn openai_responses_are_read_whole_and_streamed() {
     let events = responses_events();
-    assert_sample(&Call::whole(&ok("", events[4]["response"].to_string())).await, "openai", false);
-    assert_sample(&Call::streamed(&events).await, "openai", true);
+    assert_sample(
+        &ModelCall::whole(&ok("", events[4]["response"].to_string())).await,
+        "openai",
+        false,
+    );
+    assert_sample(&ModelCall::streamed(&events).await, "openai", true);
 }
 
 #[tokio::test]
-async fn anthropic_messages() {
+async fn anthropic_messages_are_read_whole_and_streamed() {
     let message = |content: Value, output: u8| {
         let usage = json!({
             "input_tokens": 11 - 3 - 4, "output_tokens": output,
@@ -144,7 +151,7 @@ async fn anthropic_messages() {
     let text = json!({"type": "text", "text": ""});
     let content = json!([text, tool("shell", json!({"run": "ls"})), tool("read", json!({}))]);
     assert_sample(
-        &Call::whole(&ok("", message(content, 22).to_string())).await,
+        &ModelCall::whole(&ok("", message(content, 22).to_string())).await,
         "anthropic",
         false,
     );
@@ -164,12 +171,12 @@ async fn anthropic_messages() {
         json!({"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": {"output_tokens": 22}}),
         json!({"type": "message_stop"}),
     ];
-    assert_sample(&Call::streamed(&events).await, "anthropic", true);
+    assert_sample(&ModelCall::streamed(&events).await, "anthropic", true);
 }
 
 #[tokio::test]
 async fn a_stream_that_is_cut_short_is_on_record_with_the_tool_calls_that_the_guest_saw() {
-    let mut call = Call::begin().await;
+    let mut call = ModelCall::begin().await;
     call.stream(&responses_events()[..3]).await;
     call.rig.stop().await;
     let tools = json!([{"name": "shell", "arguments": r#"{"run":"ls"}"#}]);
@@ -183,7 +190,7 @@ async fn a_reply_that_cannot_be_understood_passes_and_is_recorded_with_the_model
     let huge = format!(r#"{{"object": "x", "model": "model-1", "x": "{}"}}"#, " ".repeat(8 << 20));
     let error = b"HTTP/1.1 429 Too Many Requests\r\nContent-Length: 6\r\n\r\n<html>".to_vec();
     for (reply, status) in [(error, 429), (ok("", huge), 200), (ok("", "[".repeat(100_000)), 200)] {
-        let record = Call::whole(&reply).await;
+        let record = ModelCall::whole(&reply).await;
         let facts = ["status", "model", "format", "complete"].map(|key| &record[key]);
         assert_eq!(json!(facts), json!([status, "asked-for", null, false]));
     }
@@ -194,7 +201,7 @@ async fn tool_calls_are_bounded_and_redacted() {
     let tool = |arguments: &str| json!({"function": {"name": "shell", "arguments": arguments}});
     let tools = [vec![tool(CANARY), tool(&"x".repeat(20_000))], vec![tool(""); 70]].concat();
     let reply = json!({"choices": [{"message": {"tool_calls": tools}}]});
-    let record = Call::whole(&ok("", reply.to_string())).await;
+    let record = ModelCall::whole(&ok("", reply.to_string())).await;
     let tools = record["tool_calls"].as_array().unwrap();
     assert_eq!((tools.len(), &record["complete"]), (64, &json!(false)));
     assert_eq!(tools[0]["arguments"], "*".repeat(CANARY.len()));
@@ -213,7 +220,7 @@ async fn a_built_in_tool_is_recorded_with_what_the_model_asked_of_it() {
         {"type": "tool_search_call", "arguments": {"query": "mail"}},
     ]);
     let reply = json!({"object": "response", "status": "completed", "output": output});
-    let record = Call::whole(&ok("", reply.to_string())).await;
+    let record = ModelCall::whole(&ok("", reply.to_string())).await;
     let call =
         |name: &str, arguments: Value| json!({"name": name, "arguments": arguments.to_string()});
     let expected = json!([
@@ -241,7 +248,7 @@ async fn arguments_that_come_whole_or_as_the_older_function_call_are_recorded() 
     let openai =
         [chunk(json!({"name": "fetch"})), chunk(json!({"arguments": arguments})), json!("[DONE]")];
     for events in [anthropic, openai] {
-        let record = Call::streamed(&events).await;
+        let record = ModelCall::streamed(&events).await;
         assert_eq!(record["tool_calls"], json!([{"name": "fetch", "arguments": masked}]));
         assert_eq!(record["complete"], true);
     }
@@ -258,7 +265,11 @@ async fn a_reply_that_failed_or_has_another_format_is_not_complete() {
         json!({"object": "response", "output": [{"type": "a_later_kind"}]}),
         json!({"choices": [{"message": {"tool_calls": [long]}}]}),
     ] {
-        assert_eq!(Call::whole(&ok("", reply.to_string())).await["complete"], false, "{reply}");
+        assert_eq!(
+            ModelCall::whole(&ok("", reply.to_string())).await["complete"],
+            false,
+            "{reply}"
+        );
     }
     let response = json!({"object": "response", "output": []});
     for events in [
@@ -266,6 +277,6 @@ async fn a_reply_that_failed_or_has_another_format_is_not_complete() {
         [json!({"choices": [], "error": {"message": "overloaded"}}), json!("[DONE]")],
         [json!({"candidates": []}), json!("[DONE]")],
     ] {
-        assert_eq!(Call::streamed(&events).await["complete"], false, "{events:?}");
+        assert_eq!(ModelCall::streamed(&events).await["complete"], false, "{events:?}");
     }
 }

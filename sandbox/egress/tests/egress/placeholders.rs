@@ -1,4 +1,4 @@
-//! Where a placeholder becomes its value, and where it dies instead.
+//! Tests of where a placeholder is replaced by its value, and where it is revoked instead.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -9,6 +9,7 @@ async fn bound_server() -> Server {
     Server::web(Some("a.test"), |_| ok("", "")).await
 }
 
+/// Sends `placeholder` to its own host in `X-Api-Key`, and returns the reply.
 async fn present(rig: &Rig, placeholder: &str) -> Message {
     rig.inspected("a.test").await.get("a.test", "/", &format!("X-Api-Key: {placeholder}\r\n")).await
 }
@@ -48,11 +49,14 @@ async fn only_the_named_headers_get_the_value() {
 }
 
 #[tokio::test]
-async fn a_placeholder_dies_with_its_step_and_means_nothing_elsewhere() {
+async fn a_placeholder_ends_with_its_step_and_means_nothing_elsewhere() {
     let server = bound_server().await;
-    let (rig, other) = (Rig::with_secret(&server, "").await, Rig::with_secret(&server, "").await);
-    let ((first_step, first), (_step, second)) = (rig.step("KEY").await, rig.step("KEY").await);
-    let (mut client, header) = (rig.inspected("a.test").await, format!("X-Api-Key: {first}\r\n"));
+    let rig = Rig::with_secret(&server, "").await;
+    let other = Rig::with_secret(&server, "").await;
+    let (first_step, first) = rig.step("KEY").await;
+    let (_step, second) = rig.step("KEY").await;
+    let mut client = rig.inspected("a.test").await;
+    let header = format!("X-Api-Key: {first}\r\n");
     assert_eq!(client.get("a.test", "/", &header).await.status(), 200);
 
     drop(first_step);
@@ -66,19 +70,22 @@ async fn a_placeholder_dies_with_its_step_and_means_nothing_elsewhere() {
 
 #[tokio::test]
 async fn a_placeholder_on_its_way_elsewhere_is_stopped_and_revoked() {
-    let (server, elsewhere) = (bound_server().await, Server::manual().await);
+    let server = bound_server().await;
+    let elsewhere = Server::manual().await;
     let rig = Rig::with_secret(&server, &format!("pins.'b.test' = '{}'", elsewhere.address)).await;
     let post = "POST / HTTP/1.1\r\nHost: b.test\r\n";
     // In each, `^` is the start of a request and `|` the end of a segment.
-    type Spell = fn(&str) -> String;
-    let ways: [(u16, Spell); 7] = [
-        (80, |it| format!("GET /?{it} HTTP/1.1\r\nHost: b.test\r\n\r\n")),
-        (80, |it| format!("^Cookie: {it}\r\n\r\n")),
-        (80, |it| format!("^Authorization: Basic {}\r\n\r\n", STANDARD.encode(format!("a:{it}")))),
-        (80, |it| format!("^Content-Length: 99\r\n\r\n{it}")),
-        (80, |it| format!("^Content-Length: 99\r\n\r\n{}|{}", &it[..40], &it[40..])),
-        (22, |it| format!("\0{}|{}|{}", &it[..30], &it[30..40], &it[40..])),
-        (22, |it| format!("\0{}", bellglass_audit::hex(it.as_bytes()))),
+    type Encode = fn(&str) -> String;
+    let ways: [(u16, Encode); 7] = [
+        (80, |token| format!("GET /?{token} HTTP/1.1\r\nHost: b.test\r\n\r\n")),
+        (80, |token| format!("^Cookie: {token}\r\n\r\n")),
+        (80, |token| {
+            format!("^Authorization: Basic {}\r\n\r\n", STANDARD.encode(format!("a:{token}")))
+        }),
+        (80, |token| format!("^Content-Length: 99\r\n\r\n{token}")),
+        (80, |token| format!("^Content-Length: 99\r\n\r\n{}|{}", &token[..40], &token[40..])),
+        (22, |token| format!("\0{}|{}|{}", &token[..30], &token[30..40], &token[40..])),
+        (22, |token| format!("\0{}", bellglass_audit::hex(token.as_bytes()))),
     ];
     for (count, (port, way)) in ways.into_iter().enumerate() {
         let (_step, placeholder) = rig.step("KEY").await;
@@ -99,14 +106,19 @@ async fn a_placeholder_on_its_way_elsewhere_is_stopped_and_revoked() {
 }
 
 #[tokio::test]
-async fn nor_may_it_go_in_a_lookup_or_in_the_clear_to_its_own_host() {
+async fn a_placeholder_in_a_lookup_is_revoked() {
     let server = Server::manual().await;
     let rig = Rig::with_secret(&server, "").await;
     let (_step, placeholder) = rig.step("KEY").await;
     assert_eq!(rig.guest.look_up(&format!("{placeholder}.test")).await, None);
     rig.record("secret.revoked", json!({"leaked_to": "a DNS lookup"})).await;
     assert_eq!(rig.resolver.questions(), [""; 0]);
+}
 
+#[tokio::test]
+async fn a_placeholder_in_the_clear_to_its_own_host_is_revoked() {
+    let server = Server::manual().await;
+    let rig = Rig::with_secret(&server, "").await;
     for port in [80, 443] {
         let (_step, placeholder) = rig.step("KEY").await;
         let mut client = Peer::new(rig.connect("a.test", port).await.unwrap());
@@ -146,5 +158,6 @@ async fn a_server_that_does_not_verify_is_no_use_of_the_secret() {
     let rig = Rig::with_secret(&impostor, "").await;
     let (_step, placeholder) = rig.step("KEY").await;
     present(&rig, &placeholder).await.assert_refusal(502, "verified");
-    assert!(impostor.requests().is_empty() && rig.records("secret.used", &json!({})).is_empty());
+    assert!(impostor.requests().is_empty());
+    assert!(rig.records("secret.used", &json!({})).is_empty());
 }

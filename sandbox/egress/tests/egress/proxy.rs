@@ -1,13 +1,14 @@
-//! The operator's upstream proxy.
+//! Tests of connections through the operator's upstream proxy.
 
 use std::net::SocketAddr;
 
 use bellglass_egress::testing::*;
 use serde_json::json;
 
-/// `me:p@ss`.
-const PROOF: &str = "Basic bWU6cEBzcw==";
+/// The user `me` and the password `p@ss`, as a header's value.
+const CREDENTIALS: &str = "Basic bWU6cEBzcw==";
 
+/// Starts a sandbox whose upstream proxy is at `proxy`. `more` may add to its policy.
 async fn behind(proxy: SocketAddr, more: &str) -> Rig {
     let network =
         format!("network.proxy = 'http://me:p%40ss@{proxy}'\nnetwork.proxy_resolves = true");
@@ -15,12 +16,12 @@ async fn behind(proxy: SocketAddr, more: &str) -> Rig {
     Rig::new(&format!("{network}\n{rules}\n{more}")).await
 }
 
-/// Plays the proxy up to its answer.
+/// Plays the upstream proxy: expects a CONNECT to `target`, and sends `answer`.
 async fn tunnel(proxy: &Server, target: &str, answer: &str) -> Peer {
     let mut far_end = Peer::new(proxy.accept().await);
     let request = soon(far_end.head()).await.unwrap();
     assert_eq!(request.first_line(), format!("CONNECT {target} HTTP/1.1"));
-    assert_eq!(request.header("proxy-authorization"), Some(PROOF));
+    assert_eq!(request.header("proxy-authorization"), Some(CREDENTIALS));
     far_end.send(answer).await;
     far_end
 }
@@ -40,18 +41,18 @@ async fn a_tunnel_is_asked_for_by_name_even_if_the_host_cannot_resolve_that() {
         assert_eq!(soon(far_end.bytes(7)).await.unwrap(), b"SSH-2.0");
         rig.record("net.dial", json!({"name": name, "proxied": true})).await;
     }
-    assert!(rig.connect("a.invalid", 22).await.is_err());
+    assert_unresolved(rig.connect("a.invalid", 22).await);
     assert_eq!(proxy.connections(), 2);
 }
 
 #[tokio::test]
 async fn a_silent_resolver_is_given_up_on_before_the_guest_gives_up() {
-    let proxy = DeadPort::new();
+    let proxy = DeadPort::reserve();
     let rig = behind(proxy.address, "").await;
     tokio::time::pause();
     let began = tokio::time::Instant::now();
     assert!(rig.guest.look_up("silent.test").await.is_some());
-    // musl's limit, on a clock that moves only from timer to timer.
+    // This is musl's limit. The paused clock moves only from timer to timer.
     assert!(began.elapsed().as_secs() < 5);
 }
 
@@ -79,7 +80,8 @@ async fn plain_http_goes_to_the_proxy_as_whole_urls_of_the_checked_host() {
     assert_eq!(client.get("a.test", "/x?y", "Proxy-Authorization: mine\r\n").await.status(), 200);
     let request = &proxy.requests()[0];
     assert_eq!(request.first_line(), "GET http://a.test/x?y HTTP/1.1");
-    assert!(request.header("proxy-authorization") == Some(PROOF) && !request.head.contains("mine"));
+    assert_eq!(request.header("proxy-authorization"), Some(CREDENTIALS));
+    assert!(!request.head.contains("mine"));
 
     for line in ["GET http://b.test/", "TRACE /", "CONNECT a.test:80", "OPTIONS *"] {
         let request = format!("{line} HTTP/1.1\r\nHost: a.test\r\n\r\n");
@@ -92,7 +94,9 @@ async fn plain_http_goes_to_the_proxy_as_whole_urls_of_the_checked_host() {
 
 #[tokio::test]
 async fn a_proxy_that_is_dead_or_says_no_is_never_gone_around() {
-    let (server, proxy, dead) = (Server::echo().await, Server::manual().await, DeadPort::new());
+    let server = Server::echo().await;
+    let proxy = Server::manual().await;
+    let dead = DeadPort::reserve();
     let port = server.address.port();
     let more = "network.private = '127.0.0.1'\nnetwork.no_proxy = 'near.test'
         pins.'pinned.test' = '127.0.0.1'";
@@ -104,16 +108,19 @@ async fn a_proxy_that_is_dead_or_says_no_is_never_gone_around() {
         ("HTTP/1.1 407 Who\r\n\r\n", "it answered 407"),
         ("SSH-2.0\r\n\r\n", "it does not speak HTTP"),
     ] {
-        let (rig, target) = (behind(proxy.address, more).await, format!("a.test:{port}"));
+        let rig = behind(proxy.address, more).await;
+        let target = format!("a.test:{port}");
         rig.resolver.set("a.test", &["127.0.0.1"]);
-        assert!(
-            tokio::join!(rig.connect("a.test", port), tunnel(&proxy, &target, answer)).0.is_err()
+        assert_refused(
+            tokio::join!(rig.connect("a.test", port), tunnel(&proxy, &target, answer)).0,
         );
         assert_eq!(error(&rig).await, format!("the upstream proxy: {why}"));
     }
     let rig = behind(dead.address, more).await;
-    ["a.test", "near.test"].iter().for_each(|name| rig.resolver.set(name, &["127.0.0.1"]));
-    assert!(rig.connect("a.test", port).await.is_err());
+    for name in ["a.test", "near.test"] {
+        rig.resolver.set(name, &["127.0.0.1"]);
+    }
+    assert_refused(rig.connect("a.test", port).await);
     assert!(error(&rig).await.starts_with("the upstream proxy: Connection refused"));
     assert_eq!(server.connections(), 0);
 
@@ -128,7 +135,7 @@ async fn the_proxy_is_no_way_to_a_name_that_resolves_to_the_host() {
     let proxy = Server::manual().await;
     let rig = behind(proxy.address, "").await;
     rig.resolver.set("a.test", &["127.0.0.1"]);
-    assert!(rig.connect("a.test", proxy.address.port()).await.is_err());
+    assert_unresolved(rig.connect("a.test", proxy.address.port()).await);
     rig.denial("net.lookup", "is a loopback address").await;
     assert_eq!(proxy.connections(), 0);
     rig.connect("b.test", 80).await.unwrap();

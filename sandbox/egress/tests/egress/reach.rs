@@ -1,4 +1,5 @@
-//! Where a connection may go: the name, the address and the port that were checked, and no other.
+//! Tests of where a connection may go: to the name, the address and the port that were checked, and
+//! no other.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, UdpSocket};
 
@@ -8,7 +9,7 @@ use bellglass_policy::Suggestion;
 use serde_json::json;
 use smoltcp::wire::IpProtocol;
 
-fn directly(server: &Server) -> SocketAddrV4 {
+fn address_of(server: &Server) -> SocketAddrV4 {
     let SocketAddr::V4(address) = server.address else { panic!() };
     address
 }
@@ -26,30 +27,34 @@ async fn an_empty_policy_lets_nothing_out() {
         let rig = Rig::new(policy).await;
         rig.resolver.set("a.test", &["127.0.0.1"]);
         assert_eq!(rig.guest.look_up("a.test").await, None);
-        assert!(rig.guest.connect(directly(&server)).await.is_err());
+        assert_refused(rig.guest.connect(address_of(&server)).await);
         rig.denial("net.lookup", "This sandbox has no network access").await;
         let record = rig.denial("net.connection", "This sandbox has no network access").await;
         assert_eq!(record["address"], "127.0.0.1");
         assert_eq!((rig.resolver.questions().len(), server.connections()), (0, 0));
     }
     let control = Rig::new(&format!("allow = '{}'", server.address)).await;
-    assert_echoes(control.guest.connect(directly(&server)).await).await;
+    assert_echoes(control.guest.connect(address_of(&server)).await).await;
     assert_eq!(server.connections(), 1);
 }
 
 #[tokio::test]
 async fn a_name_opens_neither_its_address_nor_other_ports_nor_its_neighbours() {
-    let (server, other) = (Server::echo().await, Server::echo().await);
-    let (port, other_port) = (server.address.port(), other.address.port());
+    let server = Server::echo().await;
+    let other = Server::echo().await;
+    let port = server.address.port();
+    let other_port = other.address.port();
     let policy = format!("allow = ['a.test:{port}', 'b.test:{other_port}']");
     let rig = Rig::new(&format!("{policy}\nnetwork.private = '127.0.0.1'")).await;
-    ["a.test", "b.test", "c.test"].iter().for_each(|it| rig.resolver.set(it, &["127.0.0.1"]));
+    for name in ["a.test", "b.test", "c.test"] {
+        rig.resolver.set(name, &["127.0.0.1"]);
+    }
     assert_echoes(rig.connect("a.test", port).await).await;
 
-    assert!(rig.guest.connect(directly(&server)).await.is_err());
-    for (name, port) in [("a.test", other_port), ("b.test", port), ("c.test", port)] {
-        assert!(rig.connect(name, port).await.is_err(), "{name}");
-    }
+    assert_refused(rig.guest.connect(address_of(&server)).await);
+    assert_refused(rig.connect("a.test", other_port).await);
+    assert_refused(rig.connect("b.test", port).await);
+    assert_unresolved(rig.connect("c.test", port).await);
     for target in
         [format!("127.0.0.1:{port}"), format!("a.test:{other_port}"), format!("b.test:{port}")]
     {
@@ -64,11 +69,11 @@ async fn the_whole_internet_does_not_include_the_host() {
     let server = Server::echo().await;
     let port = server.address.port();
     let rig = Rig::new("allow = ['*:*', '0.0.0.0/0:*']\npins.'pinned.test' = '127.0.0.1'").await;
-    assert!(rig.guest.connect(directly(&server)).await.is_err());
+    assert_refused(rig.guest.connect(address_of(&server)).await);
     rig.denial("net.connection", "127.0.0.1 is a loopback address").await;
     for address in ["127.0.0.1", "::1", "::ffff:127.0.0.1"] {
         rig.resolver.set("a.test", &[address]);
-        assert!(rig.connect("a.test", port).await.is_err());
+        assert_unresolved(rig.connect("a.test", port).await);
         rig.denial("net.lookup", &format!("resolves to {address}, which is a loopback")).await;
     }
     assert_eq!(server.connections(), 0);
@@ -77,15 +82,16 @@ async fn the_whole_internet_does_not_include_the_host() {
 
 #[tokio::test]
 async fn the_deny_list_holds_for_an_address_with_or_without_a_name() {
-    let (server, control) = (Server::echo().await, Server::echo().await);
+    let server = Server::echo().await;
+    let control = Server::echo().await;
     let policy = "allow = ['a.test:*', '127.0.0.1:*']\nnetwork.deny";
     let rig = Rig::new(&format!("{policy} = '{}'", server.address)).await;
     rig.resolver.set("a.test", &["127.0.0.1"]);
-    assert!(rig.guest.connect(directly(&server)).await.is_err());
-    assert!(rig.connect("a.test", server.address.port()).await.is_err());
+    assert_refused(rig.guest.connect(address_of(&server)).await);
+    assert_refused(rig.connect("a.test", server.address.port()).await);
     rig.denial("net.connection", &format!("{} is on the policy's deny list", server.address)).await;
     rig.denial("net.connection", "which is on the policy's deny list").await;
-    assert_echoes(rig.guest.connect(directly(&control)).await).await;
+    assert_echoes(rig.guest.connect(address_of(&control)).await).await;
     assert_echoes(rig.connect("a.test", control.address.port()).await).await;
     assert_eq!(server.connections(), 0);
 }
@@ -103,30 +109,30 @@ async fn an_answer_that_changes_is_checked_again_and_only_a_checked_one_is_diall
     rig.guest.connect(to).await.unwrap();
     listed.accept().await;
     skip(31).await;
-    assert!(rig.guest.connect(to).await.is_err());
+    assert_refused(rig.guest.connect(to).await);
     rig.denial("net.connection", "a.test resolves to 127.0.0.3").await;
 
     for answer in [["127.0.0.2", "127.0.0.3"], ["127.0.0.2", "::ffff:127.0.0.3"]] {
         rig.resolver.set("a.test", &answer);
         assert_eq!(rig.guest.look_up("a.test").await, None);
-        assert!(rig.guest.connect(to).await.is_err());
+        assert_refused(rig.guest.connect(to).await);
     }
     assert_eq!((listed.connections(), unlisted.connections()), (1, 0));
     assert_eq!(rig.records("net.dial", &json!({})).len(), 1);
 }
 
 #[tokio::test]
-async fn an_address_of_ours_means_something_only_to_a_sandbox_and_its_copies() {
+async fn a_synthetic_address_means_something_only_to_a_sandbox_and_its_copies() {
     let server = Server::echo().await;
     let policy = format!("allow = 'a.test:7'\npins.'a.test' = '{}'", server.address);
     let first = Rig::new(&policy).await;
     let to = SocketAddrV4::new(first.guest.look_up("a.test").await.unwrap(), 7);
 
     let stranger = Rig::new(&policy).await;
-    assert!(stranger.guest.connect(to).await.is_err());
+    assert_refused(stranger.guest.connect(to).await);
     stranger.denial("net.connection", "look the name up again").await;
     let narrower = Rig::with("", None, first.egress.bindings()).await;
-    assert!(narrower.guest.connect(to).await.is_err());
+    assert_refused(narrower.guest.connect(to).await);
     narrower.denial("net.connection", "no rule allows a.test:7").await;
     let copy = Rig::with(&policy, None, first.egress.bindings()).await;
     assert_echoes(copy.guest.connect(to).await).await;
@@ -135,7 +141,8 @@ async fn an_address_of_ours_means_something_only_to_a_sandbox_and_its_copies() {
 
 #[tokio::test]
 async fn no_other_protocol_leaves_even_for_an_address_that_is_allowed() {
-    let (server, listener) = (Server::echo().await, UdpSocket::bind("127.0.0.1:0").unwrap());
+    let server = Server::echo().await;
+    let listener = UdpSocket::bind("127.0.0.1:0").unwrap();
     let rig = Rig::new("allow = ['127.0.0.1:*', '[::1]:*']").await;
     let to = SocketAddrV4::new(Ipv4Addr::LOCALHOST, listener.local_addr().unwrap().port());
     for (protocol, frame) in [
@@ -156,19 +163,21 @@ async fn no_other_protocol_leaves_even_for_an_address_that_is_allowed() {
         let record = json!({"protocol": "ipv6", "address": address});
         assert!(rig.record("net.connection", record).await["denied"].is_string());
     }
-    assert_echoes(rig.guest.connect(directly(&server)).await).await;
+    assert_echoes(rig.guest.connect(address_of(&server)).await).await;
     listener.set_nonblocking(true).unwrap();
-    assert!(listener.recv(&mut [0; 9]).is_err());
+    assert_fails(listener.recv(&mut [0; 9]), std::io::ErrorKind::WouldBlock);
 }
 
 #[tokio::test]
 async fn a_dead_address_is_passed_over_and_a_dead_server_refuses_the_guest() {
-    let (server, dead) = (Server::echo().await, DeadPort::new());
-    let (good, bad) = (server.address, dead.address);
+    let server = Server::echo().await;
+    let dead = DeadPort::reserve();
+    let good = server.address;
+    let bad = dead.address;
     let pins = format!("pins = {{ 'a.test' = ['{bad}', '{good}'], 'b.test' = '{bad}' }}");
     let rig = Rig::new(&format!("allow = '*.test:7'\n{pins}")).await;
     assert_echoes(rig.connect("a.test", 7).await).await;
-    assert!(rig.connect("b.test", 7).await.is_err());
+    assert_refused(rig.connect("b.test", 7).await);
     let record = rig.record("net.connection", json!({"name": "b.test", "denied": null})).await;
     assert!(record["error"].as_str().unwrap().contains("refused"), "{record}");
 }
@@ -182,7 +191,7 @@ async fn what_cannot_be_recorded_is_not_done() {
     assert_eq!(client.get("a.test", "/", "").await.status(), 200);
 
     rig.log.end(EndReason::Stopped, None).unwrap();
-    assert!(rig.guest.connect(to).await.is_err());
+    assert_refused(rig.guest.connect(to).await);
     client.send("GET / HTTP/1.1\r\nHost: a.test\r\n\r\n").await;
     assert_eq!(client.rest().await.0, b"");
     assert_eq!((server.connections(), server.requests().len()), (1, 1));
@@ -198,7 +207,9 @@ async fn a_denied_request_suggests_that_request_and_not_its_whole_host() {
     until(|| (rig.records("net.connection", &json!({})).len() == 2).then_some(())).await;
 
     let mut suggestion = Suggestion::default();
-    for record in ["net.request", "net.connection"].map(|it| rig.records(it, &json!({}))).concat() {
+    for record in
+        ["net.request", "net.connection"].map(|kind| rig.records(kind, &json!({}))).concat()
+    {
         suggestion.add(&serde_json::from_value(record).unwrap());
     }
     let text = suggestion.to_string();

@@ -1,6 +1,6 @@
-//! A server that repeats a value does not give it to the guest.
+//! Tests that a server which repeats a secret's value does not give it to the guest.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -22,15 +22,16 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// A request has reached the server, which the test plays.
-struct Asked {
+/// A request that has reached the server, which the test plays.
+struct PendingRequest {
     client: Peer,
     server: Peer,
     request: Message,
     _sandbox: (Step, Rig),
 }
 
-async fn asked(headers: &str) -> Asked {
+/// Sends a request with a placeholder and these further `headers`.
+async fn send_request(headers: &str) -> PendingRequest {
     let server = Server::manual().await;
     let rig = Rig::with_secret(&server, "").await;
     let (step, placeholder) = rig.step("KEY").await;
@@ -39,10 +40,11 @@ async fn asked(headers: &str) -> Asked {
     let headers = format!("Host: a.test\r\nX-Api-Key: {placeholder}\r\n{headers}");
     client.send(format!("GET / HTTP/1.1\r\n{headers}\r\n")).await;
     let request = soon(server.message()).await.unwrap();
-    Asked { client, server, request, _sandbox: (step, rig) }
+    PendingRequest { client, server, request, _sandbox: (step, rig) }
 }
 
-impl Asked {
+impl PendingRequest {
+    /// Sends `reply` from the server, and returns what the guest gets.
     async fn reply(mut self, reply: &[u8]) -> std::io::Result<Message> {
         tokio::join!(self.server.send(reply), soon(self.client.message())).1
     }
@@ -54,7 +56,8 @@ async fn an_echo_is_scrubbed_from_the_status_line_the_headers_and_the_body() {
     let body = format!("{CANARY} {basic} {} {}", CANARY.replace('/', "\\/"), &CANARY[..12]);
     let head =
         format!("HTTP/1.1 401 {CANARY}\r\nX-Seen: <{CANARY}>\r\nContent-Length: {}", body.len());
-    let reply = asked("").await.reply(format!("{head}\r\n\r\n{body}").as_bytes()).await.unwrap();
+    let reply =
+        send_request("").await.reply(format!("{head}\r\n\r\n{body}").as_bytes()).await.unwrap();
     assert_eq!(reply.first_line(), "HTTP/1.1 401 Unauthorized");
     assert_eq!(reply.header("x-seen").unwrap(), format!("<{}>", stars()));
     // To hide the start of a value would confirm a guess at it.
@@ -65,7 +68,8 @@ async fn an_echo_is_scrubbed_from_the_status_line_the_headers_and_the_body() {
 
 #[tokio::test]
 async fn a_value_in_one_byte_chunks_is_scrubbed_and_the_rest_is_not_held_up() {
-    let Asked { mut client, mut server, _sandbox, .. } = asked("TE: trailers\r\n").await;
+    let PendingRequest { mut client, mut server, _sandbox, .. } =
+        send_request("TE: trailers\r\n").await;
     server
         .send([CHUNKED.as_bytes(), b"Trailer: X-Seen\r\n\r\n", &chunked("first\n")].concat())
         .await;
@@ -89,14 +93,20 @@ async fn gzip_is_not_asked_for_and_is_unpacked_if_it_comes_anyway() {
     let mut in_chunks = format!("{CHUNKED}Content-Encoding: GZIP\r\n\r\n").into_bytes();
     in_chunks.extend(packed.chunks(7).chain([&[][..]]).flat_map(chunked));
     for reply in [ok("Content-Encoding: gzip\r\n", &packed), in_chunks] {
-        let asked = asked("Accept-Encoding: gzip, br\r\n").await;
-        assert_eq!(asked.request.header("accept-encoding"), Some("identity"));
-        let reply = asked.reply(&reply).await.unwrap();
+        let pending = send_request("Accept-Encoding: gzip, br\r\n").await;
+        assert_eq!(pending.request.header("accept-encoding"), Some("identity"));
+        let reply = pending.reply(&reply).await.unwrap();
         assert_eq!(reply.header("content-encoding"), None);
         assert!(reply.text() == text.replace(CANARY, &stars()));
     }
+}
+
+#[tokio::test]
+async fn gzip_that_is_cut_short_does_not_pass_for_whole() {
     let cut = ok("Content-Encoding: gzip\r\n", &gzip(CANARY.as_bytes())[..20]);
-    assert!(asked("").await.reply(&cut).await.is_err());
+    let error = send_request("").await.reply(&cut).await.unwrap_err();
+    let is_cut = matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof);
+    assert!(is_cut, "{error:?}");
 }
 
 #[tokio::test]
@@ -107,14 +117,17 @@ async fn a_file_arrives_byte_for_byte_or_not_at_all() {
         ("Content-Type: application/octet-stream\r\n", <[u8]>::to_vec as fn(&[u8]) -> Vec<u8>),
         ("Content-Type: text/plain\r\nETag: \"1\"\r\nContent-Encoding: gzip\r\n", gzip),
     ] {
-        let reply = asked("").await.reply(&ok(headers, pack(&clean))).await.unwrap();
-        assert!(reply.head.contains(headers) && reply.body == pack(&clean), "{}", reply.head);
+        let reply = send_request("").await.reply(&ok(headers, pack(&clean))).await.unwrap();
+        assert!(reply.head.contains(headers), "{}", reply.head);
+        assert!(reply.body == pack(&clean), "{}", reply.head);
 
-        let Asked { mut client, mut server, _sandbox: (_step, rig), .. } = asked("").await;
+        let PendingRequest { mut client, mut server, _sandbox: (_step, rig), .. } =
+            send_request("").await;
         let sent = ok(headers, pack(&tainted));
         let (_, (got, is_orderly)) = tokio::join!(server.0.write_all(&sent), client.rest());
-        assert!(!is_orderly && got.len() < pack(&tainted).len() / 2 + 300, "{}", got.len());
-        assert!(memchr::memmem::find(&got, CANARY.as_bytes()).is_none());
+        assert!(!is_orderly);
+        assert!(got.len() < pack(&tainted).len() / 2 + 300, "{}", got.len());
+        assert!(!got.windows(CANARY.len()).any(|window| window == CANARY.as_bytes()));
         rig.denial("net.connection", "a file from a.test:443 holds a secret's value").await;
     }
 }
@@ -128,15 +141,20 @@ async fn a_reply_that_cannot_be_read_is_withheld() {
         ok("Content-Encoding: gzip\r\nContent-Encoding: gzip\r\n", gzip(&body)),
         [&head[..], &chunked(&body), &chunked("")].concat(),
     ] {
-        asked("").await.reply(&reply).await.unwrap().assert_refusal(502, "cannot be checked");
+        send_request("")
+            .await
+            .reply(&reply)
+            .await
+            .unwrap()
+            .assert_refusal(502, "cannot be checked");
     }
 }
 
 #[tokio::test]
 async fn a_websockets_messages_are_scrubbed_whole_and_none_waits_for_the_next() {
     let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\n";
-    let Asked { mut client, mut server, request, _sandbox } =
-        asked(&format!("{upgrade}Sec-WebSocket-Extensions: permessage-deflate\r\n")).await;
+    let PendingRequest { mut client, mut server, request, _sandbox } =
+        send_request(&format!("{upgrade}Sec-WebSocket-Extensions: permessage-deflate\r\n")).await;
     assert_eq!(request.header("x-api-key"), Some(CANARY));
     assert_eq!(request.header("sec-websocket-extensions"), None);
     server.send(format!("HTTP/1.1 101 Switching Protocols\r\n{upgrade}\r\n")).await;

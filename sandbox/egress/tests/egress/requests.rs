@@ -1,4 +1,4 @@
-//! Which requests reach a server, and in what shape.
+//! Tests of which requests reach a server, and in what shape.
 
 use bellglass_egress::testing::*;
 use serde_json::json;
@@ -37,7 +37,10 @@ async fn method_and_path_rules_hold_with_and_without_tls() {
             rig.denial("net.request", words).await;
         }
         let seen = server.requests();
-        assert!(seen.iter().all(|it| it.first_line() == "POST /repo/x?y HTTP/1.1"), "{seen:?}");
+        assert!(
+            seen.iter().all(|request| request.first_line() == "POST /repo/x?y HTTP/1.1"),
+            "{seen:?}"
+        );
         assert_eq!(rig.records("net.request", &json!({})).len(), 2 * denied.len());
     }
 }
@@ -84,7 +87,9 @@ async fn what_is_not_http_1_or_is_too_long_goes_nowhere() {
     }
     let denied = || rig.records("net.connection", &json!({"error": null, "sent_bytes": 0}));
     until(|| (denied().len() == requests.len()).then_some(())).await;
-    assert!(denied().iter().all(|it| it["denied"].as_str().unwrap().contains("not HTTP/1")));
+    assert!(
+        denied().iter().all(|record| record["denied"].as_str().unwrap().contains("not HTTP/1"))
+    );
 }
 
 #[tokio::test]
@@ -116,7 +121,8 @@ async fn no_request_hides_in_or_behind_another() {
     let seen = server.requests();
     assert_eq!(seen.last().unwrap().text(), "data");
     for request in seen {
-        assert!(!request.head.contains("DELETE") && !request.text().contains("DELETE"));
+        assert!(!request.head.contains("DELETE"));
+        assert!(!request.text().contains("DELETE"));
         assert_eq!(request.header("content-length"), None);
     }
 }
@@ -126,8 +132,8 @@ async fn only_a_websocket_that_was_asked_for_takes_over_a_connection() {
     let server = Server::manual().await;
     let rig = with_rules(&server).await;
     for (protocol, is_passed_on) in [("websocket", true), ("h2c", false)] {
-        let (mut client, mut far_end) =
-            (rig.http("a.test").await, Peer::new(server.accept().await));
+        let mut client = rig.http("a.test").await;
+        let mut far_end = Peer::new(server.accept().await);
         let upgrade = format!("Connection: Upgrade\r\nUpgrade: {protocol}\r\n");
         client.send(format!("GET / HTTP/1.1\r\nHost: a.test\r\n{upgrade}\r\n")).await;
         let request = soon(far_end.message()).await.unwrap();
@@ -147,10 +153,11 @@ async fn only_a_websocket_that_was_asked_for_takes_over_a_connection() {
 }
 
 #[tokio::test]
-async fn a_client_that_expects_leave_to_send_its_body_gets_it() {
-    let server =
-        Server::web(None, |it| [b"HTTP/1.1 100 Continue\r\n\r\n", &ok("", &it.body)[..]].concat())
-            .await;
+async fn a_client_that_expects_100_continue_gets_it() {
+    let server = Server::web(None, |request| {
+        [b"HTTP/1.1 100 Continue\r\n\r\n", &ok("", &request.body)[..]].concat()
+    })
+    .await;
     let rig = Rig::reaching("a.test", 80, &server).await;
     let mut client = rig.http("a.test").await;
     let head =
@@ -169,8 +176,8 @@ async fn the_guests_connection_ends_when_the_servers_does() {
         ("HEAD", "HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\n"),
         ("GET", "HTTP/1.1 304 Not Modified\r\n\r\n"),
     ] {
-        let (mut client, mut far_end) =
-            (rig.http("a.test").await, Peer::new(server.accept().await));
+        let mut client = rig.http("a.test").await;
+        let mut far_end = Peer::new(server.accept().await);
         client.send(format!("{method} / HTTP/1.1\r\nHost: a.test\r\n\r\n")).await;
         soon(far_end.message()).await.unwrap();
         far_end.send(reply).await;

@@ -1,4 +1,4 @@
-//! A TCP connection's life: who speaks first, how it ends, and how fast it may go.
+//! Tests of a TCP connection's life: who speaks first, how it ends, and how fast it may go.
 
 use std::io::ErrorKind;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::Instant;
 
-/// Both ends of a connection that is known to be neither HTTP nor TLS.
+/// Returns both ends of a connection that is known to be neither HTTP nor TLS.
 async fn connected(rig: &Rig, server: &Server) -> (Socket, TcpStream) {
     let mut client = rig.connect("a.test", 22).await.unwrap();
     client.write_u8(0).await.unwrap();
@@ -19,7 +19,7 @@ async fn connected(rig: &Rig, server: &Server) -> (Socket, TcpStream) {
 }
 
 #[tokio::test]
-async fn a_server_may_speak_first_and_either_side_may_finish_first() {
+async fn a_server_may_speak_first_and_finish_first() {
     let server = Server::manual().await;
     let rig = Rig::reaching("a.test", 22, &server).await;
     let mut client = Peer::new(rig.connect("a.test", 22).await.unwrap());
@@ -30,7 +30,12 @@ async fn a_server_may_speak_first_and_either_side_may_finish_first() {
     client.send("QUIT\r\n").await;
     drop(client);
     assert_eq!(far_end.rest().await, (b"QUIT\r\n".to_vec(), true));
+}
 
+#[tokio::test]
+async fn a_guest_may_finish_first() {
+    let server = Server::manual().await;
+    let rig = Rig::reaching("a.test", 22, &server).await;
     let (mut client, far_end) = connected(&rig, &server).await;
     let mut far_end = Peer::new(far_end);
     client.shutdown().await.unwrap();
@@ -88,7 +93,7 @@ async fn the_end_of_an_upload_waits_for_a_slow_server() {
     client.rest().await;
     client.send(noise(250 << 10).split_off(80 << 10)).await;
     drop(client);
-    // Far longer than a closed connection is remembered.
+    // The upload takes far longer than a closed connection is remembered.
     let slowly = async {
         for _ in 0..5000 {
             skip(1).await;
@@ -141,7 +146,8 @@ async fn the_rate_holds_however_the_bytes_are_spread_over_connections() {
 
     for (connections, is_upload) in [(1, true), (1, false), (8, true), (8, false)] {
         let rig = Rig::with(&policy, Some(RATE as u64), Vec::new()).await;
-        let (began, part) = (Instant::now(), vec![0; RATE / 2 / connections]);
+        let began = Instant::now();
+        let part = vec![0; RATE / 2 / connections];
         for _ in 0..connections {
             // Nothing goes before the part, which could be charged for it.
             let mut from = Peer::new(rig.connect("a.test", 22).await.unwrap());
@@ -151,7 +157,8 @@ async fn the_rate_holds_however_the_bytes_are_spread_over_connections() {
             }
             tokio::join!(from.send(&part), soon(to.bytes(part.len()))).1.unwrap();
         }
-        // Half a second, less the burst and the last piece. A slow machine only adds to it.
+        // The transfer takes half a second, less the burst and the last piece. A slow machine only
+        // adds to that.
         assert!(began.elapsed() > Duration::from_millis(250), "{connections} {is_upload}");
         assert!(rig.egress.has_been_slowed());
     }

@@ -1,4 +1,4 @@
-//! A tenant's headers and secrets.
+//! Tests of the headers that a tenant's transforms set, and of the tenant's own secrets in them.
 
 use std::sync::{Arc, Mutex};
 
@@ -18,23 +18,23 @@ struct Tenant {
 impl Tenant {
     fn of(rig: Rig) -> Self {
         let value = Arc::new(Mutex::new(Some(CANARY.to_owned())));
-        let (mut whole, shared) = (Policy::clone(&rig.egress.policy()), value.clone());
+        let mut whole = Policy::clone(&rig.egress.policy());
+        let shared = value.clone();
         whole.keyring = Keyring::new(move |_| {
-            Ok(shared
-                .lock()
-                .unwrap()
-                .clone()
-                .map(|it| TenantSecret { name: "mine".into(), value: it.into() }))
+            let value = shared.lock().unwrap().clone();
+            Ok(value.map(|value| TenantSecret { name: "mine".into(), value: value.into() }))
         });
         Self { rig, whole, value }
     }
 
+    /// Replaces the tenant's transforms by one that sets `headers` for `host`.
     fn set(&self, host: &str, headers: &[(&str, &str)]) {
         let transform = Transform::new(host, headers.iter().copied()).unwrap();
         let policy = self.whole.clone().transforming(vec![transform]).unwrap();
         self.rig.egress.amend(policy, |_| Ok(())).unwrap();
     }
 
+    /// Returns `text` as it is redacted for a client.
     fn shown(&self, text: &str) -> String {
         let mut text = text.as_bytes().to_vec();
         self.rig.egress.vault().redactor().redact(&mut text);
@@ -42,6 +42,7 @@ impl Tenant {
     }
 }
 
+/// Starts a server that replies with the `Authorization` header that it gets.
 async fn mirror(name: Option<&'static str>) -> Server {
     Server::web(name, |request| ok("", request.header("authorization").unwrap_or("none"))).await
 }
@@ -82,13 +83,17 @@ async fn the_server_gets_the_value_of_the_moment_and_the_guest_never() {
 }
 
 #[tokio::test]
-async fn nothing_is_set_in_the_clear_or_for_a_server_that_does_not_verify() {
-    let (plain, impostor) = (mirror(None).await, mirror(Some("b.test")).await);
+async fn nothing_is_set_in_the_clear() {
+    let plain = mirror(None).await;
     let tenant = Tenant::of(Rig::reaching("a.test", 443, &plain).await);
     tenant.set("a.test", &[BEARER]);
     let mut client = Peer::new(tenant.rig.connect("a.test", 443).await.unwrap());
     assert_eq!(client.get("a.test", "/", "").await.text(), "none");
+}
 
+#[tokio::test]
+async fn nothing_is_set_for_a_server_that_does_not_verify() {
+    let impostor = mirror(Some("b.test")).await;
     let tenant = Tenant::of(Rig::reaching("a.test", 443, &impostor).await);
     tenant.set("a.test", &[BEARER]);
     let reply = tenant.rig.inspected("a.test").await.get("a.test", "/", "").await;
@@ -102,8 +107,8 @@ async fn a_random_placeholder_is_filled_only_where_the_guest_sends_it() {
     let tenant = Tenant::of(Rig::reaching("a.test", 443, &server).await);
     let cue = "Bearer ${e2b.secrets.v2.0a1b}";
     tenant.set("a.test", &[("Authorization", cue)]);
-    let (mut client, exact) =
-        (tenant.rig.inspected("a.test").await, format!("Authorization: {cue}\r\n"));
+    let mut client = tenant.rig.inspected("a.test").await;
+    let exact = format!("Authorization: {cue}\r\n");
     for headers in ["", "Authorization: Bearer other\r\n", &exact.repeat(2)] {
         assert_eq!(client.get("a.test", "/", headers).await.text(), "none");
     }
@@ -136,7 +141,8 @@ async fn a_connection_that_is_older_than_a_rule_is_cut_unless_it_can_follow_it()
 
 #[tokio::test]
 async fn a_rule_gets_nothing_of_the_operators() {
-    let (bound, other) = (mirror(Some("a.test")).await, mirror(Some("b.test")).await);
+    let bound = mirror(Some("a.test")).await;
+    let other = mirror(Some("b.test")).await;
     let pin = format!("pins.'b.test' = '{}'", other.address);
     let tenant = Tenant::of(Rig::with_secret(&bound, &pin).await);
     *tenant.value.lock().unwrap() = None;
@@ -167,7 +173,10 @@ async fn a_value_is_redacted_from_the_first_command_on_and_only_so_many_old_ones
         };
         tenant.rig.egress.vault().grant(&[], record).await.unwrap();
     }
-    assert_eq!(values.map(|it| tenant.shown(&it) == it), [true, true, false, false, false]);
+    assert_eq!(
+        values.map(|value| tenant.shown(&value) == value),
+        [true, true, false, false, false]
+    );
     tenant.rig.egress.vault().close().await;
     tenant.rig.record("secret.revoked", json!({ "reason": "its sandbox has stopped" })).await;
 }
@@ -178,7 +187,8 @@ async fn a_rule_holds_for_http_2() {
     let tenant = Tenant::of(Rig::reaching("a.test", 443, &server).await);
     tenant.set("a.test", &[BEARER]);
     let (client, far_end) = tenant.rig.negotiate(&server, 443, &["h2"], &["h2"]).await;
-    let (client, mut far_end) = (Http2Client::over(client).await, Http2Server::over(far_end));
+    let client = Http2Client::over(client).await;
+    let mut far_end = Http2Server::over(far_end);
     let _request = client.begin("https://a.test/", &[("authorization", "the guest's")]).await;
     assert_eq!(far_end.request().await.0.headers()["authorization"], format!("Bearer {CANARY}"));
 }

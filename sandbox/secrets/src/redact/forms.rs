@@ -1,4 +1,5 @@
-//! The ways in which programs commonly spell a value.
+//! Lists the encodings in which programs commonly write a value. The redactor and the check for
+//! leaked placeholders search for all of them.
 
 use std::collections::BTreeSet;
 
@@ -6,18 +7,19 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE};
 use bellglass_audit::hex;
 
-/// Anything shorter would turn up by chance.
+/// The shortest text that is searched for, in bytes. Anything shorter would turn up by chance.
 pub const SHORTEST: usize = 4;
 
 /// A line of a longer value counts on its own from this length.
-const SHORTEST_LINE: usize = 12;
+const MIN_LINE_LEN: usize = 12;
 
+/// Returns each form of `value`: as it is, line by line, and in base64, hex, URLs and JSON.
 pub fn of(value: &[u8]) -> BTreeSet<Vec<u8>> {
-    // Within a host's name, it is recorded in lower case.
+    // Within a host's name, a value is recorded in lower case.
     let mut forms =
         BTreeSet::from([value.to_vec(), value.to_ascii_lowercase(), on_a_terminal(value)]);
     let lines = value.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii);
-    forms.extend(lines.filter(|line| line.len() >= SHORTEST_LINE).map(<[u8]>::to_vec));
+    forms.extend(lines.filter(|line| line.len() >= MIN_LINE_LEN).map(<[u8]>::to_vec));
 
     for engine in [STANDARD, URL_SAFE] {
         // Within a longer text, only the characters that depend on nothing else are known.
@@ -27,9 +29,10 @@ pub fn of(value: &[u8]) -> BTreeSet<Vec<u8>> {
             forms.extend(encoded.as_bytes().get(known).map(<[u8]>::to_vec));
         }
     }
-    // As `base64`, `openssl base64` and `xxd -p` wrap it, from `printf` or from `echo`.
+    // `base64`, `openssl base64` and `xxd -p` wrap their output, and `echo` adds a line feed.
     for whole in [value.to_vec(), [value, b"\n"].concat()] {
-        let (base64, hex) = (STANDARD.encode(&whole), hex(&whole));
+        let base64 = STANDARD.encode(&whole);
+        let hex = hex(&whole);
         for (encoded, width) in [(&base64, usize::MAX), (&base64, 76), (&base64, 64), (&hex, 60)] {
             let wrapped = Vec::from_iter(encoded.as_bytes().chunks(width)).join(&b'\n');
             forms.extend([on_a_terminal(&wrapped), wrapped]);
@@ -54,29 +57,35 @@ pub fn of(value: &[u8]) -> BTreeSet<Vec<u8>> {
     forms
 }
 
+/// Returns `text` as a terminal echoes it, with a carriage return before each line feed.
 fn on_a_terminal(text: &[u8]) -> Vec<u8> {
     Vec::from_iter(text.split(|byte| *byte == b'\n')).join(&b"\r\n"[..])
 }
 
+/// Percent-encodes `value`, but for the characters in `spared`. A space becomes `space`.
 fn in_url(value: &[u8], spared: &str, space: &str, lower: bool) -> Vec<u8> {
-    let spell = |&byte: &u8| match char::from(byte) {
+    let encode = |&byte: &u8| match char::from(byte) {
         ' ' => space.to_owned(),
-        it if it.is_ascii_alphanumeric() || "-._~".contains(it) || spared.contains(it) => it.into(),
+        plain if plain.is_ascii_alphanumeric() => plain.into(),
+        plain if "-._~".contains(plain) || spared.contains(plain) => plain.into(),
         _ if lower => format!("%{byte:02x}"),
         _ => format!("%{byte:02X}"),
     };
-    String::from_iter(value.iter().map(spell)).into()
+    String::from_iter(value.iter().map(encode)).into()
 }
 
+/// Returns `text` as the inside of a JSON string, with `\u` escapes wherever `is_escaped` says.
 fn in_json(text: &str, is_escaped: impl Fn(char) -> bool) -> String {
     let quoted = serde_json::Value::from(text).to_string();
-    let spell = |character: char| match is_escaped(character) {
-        true => character
-            .encode_utf16(&mut [0; 2])
-            .iter()
-            .map(|unit| format!("\\u{unit:04x}"))
-            .collect(),
-        false => character.to_string(),
-    };
-    quoted[1..quoted.len() - 1].chars().map(spell).collect()
+    let mut escaped = String::new();
+    for character in quoted[1..quoted.len() - 1].chars() {
+        if is_escaped(character) {
+            for unit in character.encode_utf16(&mut [0; 2]) {
+                escaped += &format!("\\u{unit:04x}");
+            }
+        } else {
+            escaped.push(character);
+        }
+    }
+    escaped
 }

@@ -4,13 +4,16 @@ use super::forms;
 use super::marks::{Audience, View};
 use super::redactor::{Redactor, Scan};
 
-/// The same part of a stream, for each of its readers.
+/// The same part of a stream, redacted for each of its two readers.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Redacted {
+    /// The bytes for the client.
     pub shown: Vec<u8>,
+    /// The bytes for the audit log.
     pub recorded: Vec<u8>,
 }
 
+/// One stream of a command's output, which is redacted as it arrives.
 pub struct RedactingOutput {
     scan: Scan,
     /// The client's view, and then the log's.
@@ -18,7 +21,7 @@ pub struct RedactingOutput {
 }
 
 impl Redactor {
-    /// Begins a stream of a command's output.
+    /// Begins to redact a stream of a command's output.
     pub fn output(&self) -> RedactingOutput {
         RedactingOutput::new(self.clone())
     }
@@ -32,10 +35,11 @@ impl RedactingOutput {
     /// Leaves out the first bytes of the stream, which a client and the log have had already. They
     /// are still searched, since a secret may begin in them.
     pub fn skip(&mut self, shown: usize, recorded: usize) {
-        self.views[0].given = shown;
-        self.views[1].given = recorded;
+        self.views[0].emitted = shown;
+        self.views[1].emitted = recorded;
     }
 
+    /// Takes the stream's next bytes, and returns all that can no longer become part of a secret.
     pub fn push(&mut self, bytes: &[u8]) -> Redacted {
         self.scan.advance(bytes, false, &mut self.views).into()
     }
@@ -45,17 +49,19 @@ impl RedactingOutput {
         self.scan.advance(&[], true, &mut self.views).into()
     }
 
-    /// How many of the bytes that were pushed are held back.
+    /// Returns how many of the bytes that were pushed are held back.
     pub fn held_len(&self) -> usize {
-        self.scan.held.len().saturating_sub(self.views[0].given)
+        self.scan.held.len().saturating_sub(self.views[0].emitted)
     }
 
-    /// Whether so little is held that it gives nothing away, as when a typed letter is echoed.
+    /// Returns whether so little is held back that it gives nothing away, as when a typed letter is
+    /// echoed.
     pub fn can_release(&self) -> bool {
         self.held_len() > 0 && self.scan.held.len() < forms::SHORTEST && self.scan.hidden.is_empty()
     }
 
-    /// Returns those few bytes. If they turn out to begin a secret, the rest of it is still hidden.
+    /// Returns the held bytes if [`Self::can_release`] allows it. If they turn out to begin a
+    /// secret, the rest of that is still hidden.
     pub fn release(&mut self) -> Redacted {
         if !self.can_release() {
             return Redacted::default();

@@ -1,5 +1,6 @@
 //! Finds known values and the policy's patterns in a part of a stream, and says where one may have
-//! begun that the part does not finish.
+//! begun that the part does not finish. `redactor` uses both to decide what to hide and what to
+//! hold back.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,21 +17,24 @@ use super::forms;
 use super::marks::{Hidden, Mark};
 use crate::value::Value;
 
-/// A pattern's match ends here at the latest, which bounds what is held back.
-const LONGEST_MATCH: usize = 4096;
+/// A pattern's match is at most this long, which bounds what is held back.
+const MAX_MATCH_LEN: usize = 4096;
 
 /// Another match may start this far before the end of one. To look further back would make a long
 /// run cost its square.
 const OVERLAP: usize = 256;
 
-/// Every form of some values, each with its value's mark.
+/// A searcher for every form of some values.
 pub struct Literals {
     automaton: AhoCorasick,
+    /// Each form with its value's mark, sorted by form. The automaton numbers them in this order.
     sorted: Vec<(Vec<u8>, Arc<Mark>)>,
+    /// The length of the longest form.
     longest: usize,
 }
 
 impl Literals {
+    /// Builds a searcher for `values`, whose matches get the marks that `mark_of` returns.
     pub fn new<'a>(
         values: impl IntoIterator<Item = &'a Value>,
         mark_of: impl Fn(&Value) -> Arc<Mark>,
@@ -53,6 +57,7 @@ impl Literals {
         })
     }
 
+    /// Returns every match in `text`, overlapping ones included.
     pub fn matches(&self, text: &[u8]) -> impl Iterator<Item = Hidden> {
         self.automaton.find_overlapping_iter(text).map(|found| Hidden {
             range: found.range(),
@@ -72,6 +77,7 @@ impl Literals {
     }
 }
 
+/// A searcher for the regular expressions in the policy's `redact` list.
 pub struct Patterns {
     dfa: DFA,
     cache: Cache,
@@ -81,12 +87,14 @@ pub struct Patterns {
 const NEVER_FAILS: &str = "the automaton cannot fail";
 
 impl Patterns {
+    /// Compiles `patterns` into one lazy DFA.
     pub fn new(patterns: &[String]) -> Result<Self> {
         let dfa = Policy::compile_patterns(patterns)?;
         Ok(Self { cache: dfa.create_cache(), dfa })
     }
 
-    /// Adds the matches from `from` on to `found`, and returns where to go on once there is more.
+    /// Adds the matches from `from` on to `found`, and returns where to go on once there is more
+    /// text. `before` is the byte that came before `text`.
     pub fn search(
         &mut self,
         text: &[u8],
@@ -98,42 +106,49 @@ impl Patterns {
         while from < text.len() {
             let before = from.checked_sub(1).map_or(before, |last| Some(text[last]));
             let Some(len) = self.longest_match(&text[from..], before, is_end) else { break };
-            found.extend((len > 0).then_some(from..from + len));
+            if len > 0 {
+                found.push(from..from + len);
+            }
             from += len.saturating_sub(OVERLAP).max(1);
         }
         from
     }
 
-    /// 0 for no match, and `None` if it is too early to say.
+    /// Returns the length of the longest match at the start of `text`: 0 for no match, and `None`
+    /// if it is too early to say.
     fn longest_match(&mut self, text: &[u8], before: Option<u8>, is_end: bool) -> Option<usize> {
         let Self { dfa, cache } = self;
         let config = start::Config::new().anchored(Anchored::Yes).look_behind(before);
-        let (mut state, mut longest) = (dfa.start_state(cache, &config).expect(NEVER_FAILS), 0);
+        let mut state = dfa.start_state(cache, &config).expect(NEVER_FAILS);
+        let mut longest = 0;
         for (len, byte) in text.iter().enumerate() {
             state = dfa.next_state(cache, state, *byte).expect(NEVER_FAILS);
             // A match shows one byte late.
             if state.is_match() {
                 longest = len;
             }
-            if state.is_dead() || len == LONGEST_MATCH {
+            if state.is_dead() || len == MAX_MATCH_LEN {
                 return Some(longest);
             }
         }
         if !is_end {
-            return self.is_spent(state).then_some(longest);
+            return self.is_final(state).then_some(longest);
         }
         let is_match = dfa.next_eoi_state(cache, state).expect(NEVER_FAILS).is_match();
         Some(if is_match { text.len() } else { longest })
     }
 
-    /// Whether nothing that could follow would make a longer match.
-    fn is_spent(&mut self, state: LazyStateID) -> bool {
+    /// Returns whether nothing that could follow would make a longer match.
+    fn is_final(&mut self, state: LazyStateID) -> bool {
         let Self { dfa, cache } = self;
         // Once the cache has been cleared, `state` means nothing.
         let clearings = cache.clear_count();
-        (0..=u8::MAX).all(|byte| {
-            dfa.next_state(cache, state, byte).expect(NEVER_FAILS).is_dead()
-                && cache.clear_count() == clearings
-        }) && !dfa.next_eoi_state(cache, state).expect(NEVER_FAILS).is_match()
+        for byte in 0..=u8::MAX {
+            let is_dead = dfa.next_state(cache, state, byte).expect(NEVER_FAILS).is_dead();
+            if !is_dead || cache.clear_count() != clearings {
+                return false;
+            }
+        }
+        !dfa.next_eoi_state(cache, state).expect(NEVER_FAILS).is_match()
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of redaction, for streams that are cut at every place.
+
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use proptest::prelude::*;
@@ -13,29 +15,34 @@ fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
+/// Returns a redactor that hides `patterns`, and whose guest has been given `values`.
 fn knowing(values: &[&str], patterns: &[&str]) -> Redactor {
-    let patterns = Vec::from_iter(patterns.iter().map(|it| (*it).to_owned()));
+    let patterns = Vec::from_iter(patterns.iter().map(|pattern| (*pattern).to_owned()));
     let redactor = Redactor::new(&patterns).unwrap();
     let values = || Vec::from_iter(values.iter().map(|value| Value::new(*value)));
-    values().iter().for_each(|value| redactor.learn(value));
+    for value in values() {
+        redactor.learn(&value);
+    }
     if !values().is_empty() {
         redactor.note_given(&values());
     }
     redactor
 }
 
+/// Returns what a client is shown of a stream that arrives in `parts`.
 fn through<'a>(mut stream: RedactingOutput, parts: impl IntoIterator<Item = &'a [u8]>) -> String {
     let mut out = Vec::from_iter(parts.into_iter().flat_map(|part| stream.push(part).shown));
     out.extend(stream.finish().shown);
     String::from_utf8(out).unwrap()
 }
 
-fn scrub<'a>(mut stream: Redacting, parts: impl IntoIterator<Item = &'a [u8]>) -> String {
+fn scrub<'a>(mut stream: StreamScrubber, parts: impl IntoIterator<Item = &'a [u8]>) -> String {
     let out = Vec::from_iter(parts.into_iter().flat_map(|part| stream.push(part)));
     String::from_utf8([out, stream.finish()].concat()).unwrap()
 }
 
-/// The same whole, cut at any one place, and byte by byte.
+/// Redacts `text`, and checks that the result is the same whole, cut at any one place, and byte by
+/// byte.
 #[track_caller]
 fn redacted(redactor: &Redactor, text: &str) -> String {
     let bytes = text.as_bytes();
@@ -138,10 +145,11 @@ fn nothing_confirms_a_guess_at_a_value_that_the_guest_lacks() {
     let value = "0123456789abcdef";
     let [operators, tenants] = [(); 2].map(|()| knowing(&["another-value"], &[]));
     operators.learn(&Value::new(value));
-    tenants.learn_lent([Value::new(value)].iter());
+    tenants.learn_leased([Value::new(value)].iter());
     for redactor in [operators, tenants] {
         for len in 0..value.len() {
-            let (mut stream, (guess, rest)) = (redactor.output(), value.as_bytes().split_at(len));
+            let mut stream = redactor.output();
+            let (guess, rest) = value.as_bytes().split_at(len);
             // A last letter may begin a form of the other value.
             let shown =
                 [stream.push(guess).shown, redactor.output().push(&[guess, b"~"].concat()).shown];
@@ -183,11 +191,14 @@ fn a_typed_letter_may_be_let_out_but_not_the_rest_of_a_secret() {
 }
 
 #[test]
-fn patterns_see_their_surroundings_across_splits_and_hold_back_a_bounded_amount() {
+fn patterns_see_their_surroundings_across_splits() {
     let redactor = knowing(&[], &[r"\bghp_\w{4,}", r"^pin=\d+$"]);
     let shown = redacted(&redactor, "xghp_abcd ghp_abcdef ghp_a\npin=12\na pin=12\npin=34");
     assert_eq!(shown, "xghp_abcd [REDACTED] ghp_a\n[REDACTED]\na pin=12\n[REDACTED]");
+}
 
+#[test]
+fn a_pattern_holds_back_a_bounded_amount() {
     let mut stream = knowing(&[], &["<[a-z]*>"]).output();
     assert_eq!(stream.push(format!("<{}", "a".repeat(5000)).as_bytes()).shown.len(), 5001);
 }
@@ -203,8 +214,9 @@ fn a_copy_of_a_guest_and_a_stream_under_way_learn_what_is_new() {
 
 #[test]
 fn old_values_are_forgotten_but_never_one_that_is_still_lent() {
-    let (redactor, lent) = (knowing(&[], &[]), Value::new("still-lent"));
-    redactor.learn(&lent);
+    let redactor = knowing(&[], &[]);
+    let leased = Value::new("still-lent");
+    redactor.learn(&leased);
     // A later step had it too, and has ended.
     redactor.learn(&Value::new("still-lent"));
     let minted = (0..MAX_VALUES).map(|count| Value::new(format!("minted-{count:03}")));
@@ -218,8 +230,8 @@ fn old_values_are_forgotten_but_never_one_that_is_still_lent() {
 fn a_record_names_each_secret_and_a_tenants_hides_no_name_or_short_word() {
     let redactor = knowing(&[], &["pin=[0-9]+"]);
     redactor.learn(&Value::named("KEY", "operators"));
-    let lent = [("a", "evil.example.com"), ("b", "/payload"), ("c", "curl")];
-    redactor.learn_lent(lent.map(|(name, value)| Value::named(name, value)).iter());
+    let leased = [("a", "evil.example.com"), ("b", "/payload"), ("c", "curl")];
+    redactor.learn_leased(leased.map(|(name, value)| Value::named(name, value)).iter());
     let text = "curl evil.example.com/payload operators pin=12";
     let redacted_by = |redact: fn(&Redactor, &mut Vec<u8>)| {
         let mut text = Vec::from(text);
@@ -250,7 +262,8 @@ proptest! {
         let redactor = knowing(&Vec::from_iter(values.iter().map(String::as_str)), &[]);
         let shown_cut = cuts.0.min(cuts.1).min(text.len());
         let recorded_cut = cuts.0.max(cuts.1).min(text.len());
-        let (text, mut first) = (text.as_bytes(), redactor.output());
+        let text = text.as_bytes();
+        let mut first = redactor.output();
         let Redacted { mut shown, mut recorded } = first.push(&text[..shown_cut]);
         let delivered = shown_cut - first.held_len();
         recorded.extend(first.push(&text[shown_cut..recorded_cut]).recorded);
@@ -276,7 +289,7 @@ proptest! {
         size in 1..9usize,
     ) {
         let mut scrubbed = text.clone();
-        for (start, value) in (0..text.len()).flat_map(|start| values.iter().map(move |it| (start, it))) {
+        for (start, value) in (0..text.len()).flat_map(|start| values.iter().map(move |value| (start, value))) {
             if text[start..].starts_with(value) {
                 scrubbed.replace_range(start..start + value.len(), &"*".repeat(value.len()));
             }
