@@ -34,7 +34,7 @@ fn question(kind: u16) -> Vec<u8> {
 fn from_guest(message: &[u8]) {
     let Some(query) = Query::parse(message) else { return };
     let address = Ipv4Addr::new(198, 19, 0, 1);
-    let reply = query.reply(Code::Fine, Some(address));
+    let reply = query.reply(Code::NoError, Some(address));
     assert!(reply.len() <= 512 && !query.kind_name().is_empty());
     let Some(name) = query.host_name() else { return };
     // What goes upstream must ask what the guest did.
@@ -96,7 +96,7 @@ fn vector(bytes: &[u8]) -> Vec<u8> {
 
 fn seeds() -> Vec<Vec<u8>> {
     let reply =
-        |kind| Query::parse(&question(kind)).unwrap().reply(Code::Fine, Some([1; 4].into()));
+        |kind| Query::parse(&question(kind)).unwrap().reply(Code::NoError, Some([1; 4].into()));
     let mut ipv6 = reply(AAAA);
     ipv6.splice(ipv6.len() - 14.., [&[0, 28, 0, 1, 0, 0, 0, 0, 0, 16][..], &[1; 16]].concat());
     let hello = client_hello("a.test");

@@ -6,10 +6,11 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bellglass_audit::Log;
+use bellglass_egress::Options;
 use bellglass_egress::internals::testing::{CANARY, chunked, grpc_message, ok};
-use bellglass_egress::internals::{Connection, Gate, Version, serve_http};
-use bellglass_egress::{Granted, Options};
+use bellglass_egress::internals::{Connection, EgressState, Version, serve_http};
 use bellglass_policy::{Policy, Target as Destination};
+use bellglass_secrets::Granted;
 use flate2::{Compression, write::GzEncoder};
 use memchr::memmem;
 use tempfile::TempDir;
@@ -43,7 +44,7 @@ const GZIP: u8 = 2;
 const HTTP2: u8 = 4;
 
 /// Made once, since it reads the host's authorities.
-static PROXY: LazyLock<(Runtime, Arc<Gate>, TempDir)> = LazyLock::new(|| {
+static PROXY: LazyLock<(Runtime, Arc<EgressState>, TempDir)> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
     let file = |name| folder.path().join(name);
     fs::write(file("key"), CANARY).unwrap();
@@ -54,22 +55,22 @@ static PROXY: LazyLock<(Runtime, Arc<Gate>, TempDir)> = LazyLock::new(|| {
         bytes_per_second: None,
         bindings: Vec::new(),
     };
-    (paused_runtime(), Gate::new(options).unwrap().into(), folder)
+    (paused_runtime(), EgressState::new(options).unwrap().into(), folder)
 });
 
 /// The first section is the guest's, and each other is a reply.
 fn run(bytes: &[u8]) {
     let [host, flags, style, rest @ ..] = bytes else { return };
-    let (runtime, gate, _) = &*PROXY;
+    let (runtime, state, _) = &*PROXY;
     let (host, is_tls, sections) = (*pick(&HOSTS, *host), flags & TLS != 0, sections(rest));
     let version = if flags & HTTP2 == 0 { Version::One } else { Version::Two };
     let target = Destination::parse(host, if is_tls { 443 } else { 80 }).unwrap();
-    let passage = gate.policy().check_target(&target).unwrap();
+    let verdict = state.policy().check_target(&target).unwrap();
     let connection = Connection {
-        gate: gate.clone(),
+        state: state.clone(),
         id: 1,
         target: target.clone(),
-        passage,
+        verdict,
         plain_proxy: None,
     };
     let reply = |text: &&[u8]| if flags & GZIP == 0 { text.to_vec() } else { gzipped(text) };
@@ -78,8 +79,8 @@ fn run(bytes: &[u8]) {
     let (placeholder, to_guest, to_server) = runtime.block_on(async {
         let names = Vec::from_iter(contains(sections[0], "$KEY").then(|| "KEY".to_owned()));
         // The redactor must know the value, whichever input comes first.
-        let names = if gate.vault.redactor().is_idle() { vec!["KEY".to_owned()] } else { names };
-        let step = gate.vault.grant(&names, || Ok(1)).await.unwrap();
+        let names = if state.vault.redactor().is_idle() { vec!["KEY".to_owned()] } else { names };
+        let step = state.vault.grant(&names, || Ok(1)).await.unwrap();
         let placeholder = match &step.granted[..] {
             [(_, Granted::Placeholder(placeholder))] => Some(placeholder.clone()),
             _ => None,
@@ -104,7 +105,7 @@ fn run(bytes: &[u8]) {
     if version == Version::Two {
         return;
     }
-    let is_bound = is_tls && passage.has_secrets;
+    let is_bound = is_tls && verdict.has_secrets;
     // After an upgrade, messages are scrubbed one by one. The redactor's target has that.
     let is_upgraded = contains(&to_guest, "HTTP/1.1 101") || contains(&to_guest, "HTTP/1.0 101");
     if !contains(sections[0], &CANARY[..9]) {
@@ -113,11 +114,11 @@ fn run(bytes: &[u8]) {
         let lower = to_guest.to_ascii_lowercase();
         let has_messages =
             contains(&lower, "application/grpc") || contains(&lower, "application/connect");
-        let is_scrubbed = passage.has_secrets && !is_upgraded && !has_messages;
+        let is_scrubbed = verdict.has_secrets && !is_upgraded && !has_messages;
         assert!(!is_scrubbed || !contains(&to_guest, CANARY), "the guest got the value");
     }
     assert!(is_bound || placeholder.is_none_or(|it| !contains(&to_server, it)), "it leaked");
-    check_requests(&to_server, &target, passage.filters_requests, is_upgraded);
+    check_requests(&to_server, &target, verdict.filters_requests, is_upgraded);
 }
 
 /// Says each text after a pause, closes, and gives all that it heard.

@@ -5,8 +5,7 @@ use std::sync::Mutex;
 
 use arbitrary::Arbitrary;
 use bellglass_egress::internals::{Scrubber, forms, redactor, scrubbing};
-use bellglass_egress::secrets::RedactingOutput;
-use bellglass_egress::{Redacting, Redactor};
+use bellglass_secrets::{RedactingOutput, Redactor, StreamScrubber};
 use memchr::memmem;
 
 use crate::Target;
@@ -90,7 +89,7 @@ fn knowing(patterns: Vec<String>, values: &[&[u8]], is_given: bool) -> Redactor 
         .clone()
 }
 
-fn through<'a>(mut stream: Redacting, pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
+fn through<'a>(mut stream: StreamScrubber, pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
     let shown = Vec::from_iter(pieces.into_iter().flat_map(|piece| stream.push(piece)));
     [shown, stream.finish()].concat()
 }

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use arbitrary::Arbitrary;
-use bellglass_egress::internals::packet::{Packet, sort};
+use bellglass_egress::internals::packet::{Packet, classify};
 use bellglass_egress::internals::tcp::{Arrival, Stream, Syn, Tcp};
 use bellglass_egress::internals::wire::Outbox;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -65,12 +65,14 @@ pub async fn run(bytes: &[u8]) {
             Step::Segment(segment, len) | Step::Hurried(segment, len) => {
                 let payload = |seq| stream_at(seq as usize, len.below(65_400));
                 let frame = sender.frame(TO, &segment, payload);
-                let Packet::Tcp { flow, is_syn, seq, ip } = sort(&frame) else { panic!("not TCP") };
+                let Packet::Tcp { flow, is_syn, seq, ip } = classify(&frame) else {
+                    panic!("not TCP")
+                };
                 has_closed.extend(segment.has_fin().then_some(flow.guest_port));
                 match tcp.receive(flow, is_syn, seq, ip) {
-                    Arrival::Asks(syn) if decides_at_once => ends.push(accept((syn, seq))),
-                    Arrival::Asks(syn) => undecided.push((syn, seq)),
-                    Arrival::Taken | Arrival::OverLimit => {}
+                    Arrival::NewConnection(syn) if decides_at_once => ends.push(accept((syn, seq))),
+                    Arrival::NewConnection(syn) => undecided.push((syn, seq)),
+                    Arrival::Handled | Arrival::OverLimit => {}
                 }
             }
             Step::Decide { is_allowed } => {

@@ -4,8 +4,8 @@ use std::fmt::Display;
 
 use bellglass_core::report;
 use bellglass_core::text::printable_up_to;
-use bellglass_egress::secrets::MintRateExceeded;
 use bellglass_protocol::{Failure, FailureKind};
+use bellglass_secrets::MintRateExceeded;
 use hyper::StatusCode;
 use hyper::header::{HeaderValue, RETRY_AFTER};
 use serde_json::{Value, json};

@@ -10,9 +10,8 @@ use bellglass_agent_client::auditor::{BoxFuture, CommandAuditor, InputAuditor, R
 use bellglass_audit::{self as audit, CommandKind, Event, Log, OutputSource, Refused, Text};
 use bellglass_core::limits::Limit;
 use bellglass_core::text::CUT;
-use bellglass_egress::secrets::{Redacted, RedactingOutput};
-use bellglass_egress::{Granted, Step};
 use bellglass_protocol::{Control, Exec, Exit, Receipt, SECRETS_FOLDER, SecretValue, Stream};
+use bellglass_secrets::{Granted, Redacted, RedactingOutput, Step};
 use rustix::process::Signal;
 use tokio::time::{Instant, sleep, timeout};
 

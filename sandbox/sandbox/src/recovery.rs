@@ -7,8 +7,9 @@ use std::mem;
 use anyhow::{Context, Result, ensure};
 use bellglass_agent_client::journal::Mark;
 use bellglass_audit::{Event, Log, Reader, Record, SandboxId, Store};
-use bellglass_egress::{Bindings, Vault, rebind};
+use bellglass_egress::{Bindings, rebind};
 use bellglass_policy::{Delivery, Name, Policy};
+use bellglass_secrets::Vault;
 
 use crate::positions::LoggedOutput;
 

@@ -10,8 +10,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, ensure};
 use bellglass_core::text::printable_up_to;
 use bellglass_core::{Home, report, sealing};
-use bellglass_egress::Vault;
-use bellglass_egress::secrets::{Custodian, Notice, NoticeKind, Store};
+use bellglass_secrets::{Notice, NoticeKind, Store, StoreBackend, Vault};
 use ring::hmac;
 use serde_json::json;
 use tokio::task::spawn_blocking;
@@ -31,7 +30,7 @@ struct HomeCustodian {
     marks_key: OnceLock<hmac::Key>,
 }
 
-impl Custodian for HomeCustodian {
+impl StoreBackend for HomeCustodian {
     fn folder(&self) -> PathBuf {
         self.home.root().join("secrets")
     }
