@@ -1,4 +1,4 @@
-//! The harnesses behind the fuzz targets, one module for each. `docs/fuzzing.md` says how to run them.
+//! The harnesses behind the fuzz targets, one module for each. `docs/development/fuzzing.md` says how to run them.
 
 pub mod agent;
 pub mod api;

@@ -82,7 +82,7 @@ fn a_failed_export_leaves_the_old_file() {
 
 #[test]
 fn the_manual_has_every_type_and_field() {
-    let manual = include_str!("../../docs/audit.md");
+    let manual = include_str!("../../docs/reference/audit-log.md");
     let hosts = [Host::with(logs::hostile).0, segments::rolled().0];
     for record in hosts.iter().flat_map(|host| host.json_lines("show --json")) {
         let start = format!("| `{}` |", record["type"].as_str().unwrap());

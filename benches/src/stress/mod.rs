@@ -2,7 +2,7 @@
 //!
 //! Each [`scenario`] gets a [`site::Site`]: a new home with a daemon in it. What it asks and is told
 //! goes into a [`ledger`], which the audit logs must then agree with, and the host must return to its
-//! [`baseline`]. `docs/stress.md` says what "nothing lost" means.
+//! [`baseline`]. `docs/development/stress.md` says what "nothing lost" means.
 
 mod baseline;
 mod daemon;

@@ -2,7 +2,7 @@
 //!
 //! A [`Store`] is the folder of all logs. It hands out a [`Log`], which redacts each [`Event`],
 //! chains it to the one before by a hash, and signs the chain. A [`Reader`] reads the records back,
-//! and [`verify`] checks them with the public key. `docs/audit.md` describes the format.
+//! and [`verify`] checks them with the public key. `docs/reference/audit-log.md` describes the format.
 
 mod event;
 mod fields;

@@ -3,7 +3,7 @@
 //!
 //! This crate touches no network. The egress proxy asks a [`Policy`], and acts on its answer.
 //!
-//! `docs/policy.md` describes the file.
+//! `docs/reference/policy.md` describes the file.
 
 mod address;
 mod decision;

@@ -103,7 +103,7 @@ fn the_manuals_examples_are_valid() {
 
 #[test]
 fn the_manual_has_every_key() {
-    let pages = ["policy", "secrets", "audit"].map(manual);
+    let pages = ["reference/policy", "reference/secrets", "reference/audit-log"].map(manual);
     let [manual, secrets, audit] = pages.each_ref();
     for (table, manual) in [
         ("", manual),

@@ -100,7 +100,7 @@ fn the_next_run_revokes_what_a_killed_one_minted() {
 
 /// Runs the manual's own script.
 fn mark_of(label: &str, value: &str) -> String {
-    let manual = include_str!("../../../docs/secrets.md");
+    let manual = include_str!("../../../docs/reference/secrets.md");
     let script = manual.split("```python\n").nth(1).unwrap().split("```").next().unwrap();
     let mut python = Command::new("python3");
     python.args(["-Sc", script]).arg(home().join("keys/marks.key")).arg(label);

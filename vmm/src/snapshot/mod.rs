@@ -1,6 +1,6 @@
 //! Snapshots as files: a state file in our own format, and a flat, sparse memory file.
 //!
-//! docs/snapshots.md describes both, and how the format may grow.
+//! docs/vmm/snapshots.md describes both, and how the format may grow.
 
 pub mod editor;
 pub mod format;

@@ -1,6 +1,6 @@
 //! The limits that all connections and requests share, and how much of each is in use.
 //!
-//! `docs/serve.md` and `docs/ports.md` state the same figures.
+//! `docs/reference/limits.md` states the same figures.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -43,7 +43,7 @@ fn every_difference_from_the_peer_is_a_listed_one() {
             differences(&support::program(VMM), &["--mmds-size-limit", "4096000"], &["running"]);
         assert!(found.keys().all(|name| name.contains(" /mmds with /latest/")), "{found:#?}");
         assert!(found.values().any(|seen| seen[0].contains("413") && seen[0].contains("204")));
-        let page = include_str!("../../../../docs/migrating.md");
+        let page = include_str!("../../../../docs/vmm/migrating.md");
         return LISTED.iter().for_each(|(_, words)| assert!(page.contains(words), "{words}"));
     };
     let mut found = differences(&peer, &FLAGS, &PHASES);

@@ -1,4 +1,4 @@
-//! Holds docs/openapi.json against the server.
+//! Holds docs/vmm/openapi.json against the server.
 
 use std::collections::BTreeSet;
 
@@ -77,7 +77,7 @@ fn the_description_lists_every_field() {
 }
 
 fn the_migration_page_lists_every_route_and_flag() {
-    let page = include_str!("../../../../docs/migrating.md");
+    let page = include_str!("../../../../docs/vmm/migrating.md");
     for (path, methods) in schema::SPEC["paths"].as_object().unwrap() {
         for method in methods.as_object().unwrap().keys().filter(|name| *name != "parameters") {
             let is_listed = |row: &str| {

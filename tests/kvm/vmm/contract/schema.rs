@@ -1,11 +1,12 @@
-//! Reads docs/openapi.json, and checks values against the part of JSON Schema that it uses.
+//! Reads docs/vmm/openapi.json, and checks values against the part of JSON Schema that it uses.
 
 use std::sync::LazyLock;
 
 use serde_json::Value;
 
-pub static SPEC: LazyLock<Value> =
-    LazyLock::new(|| serde_json::from_str(include_str!("../../../../docs/openapi.json")).unwrap());
+pub static SPEC: LazyLock<Value> = LazyLock::new(|| {
+    serde_json::from_str(include_str!("../../../../docs/vmm/openapi.json")).unwrap()
+});
 
 pub struct Operation {
     pub method: String,
