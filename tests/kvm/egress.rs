@@ -292,7 +292,9 @@ async fn a_real_value_is_for_one_step_and_marks_its_sandbox() {
         ["", "memory", "state", "disk", "sandbox.json"].map(mode),
         [0o700, 0o400, 0o400, 0o400, 0o400]
     );
-    assert!(holds(folder.join("memory"), CANARY) && !holds(folder.join("disk"), CANARY));
+    for name in ["memory", "disk", "sandbox.json"] {
+        assert!(!holds(folder.join(name), CANARY), "{name} holds the value in clear");
+    }
     let resumed = Sandbox::resume(&installation(), &folder, true).await.unwrap();
     assert!(is_refused(&resumed).await);
     assert_eq!(shell(&resumed, KEPT).await, "IN_ENV=[REDACTED]\n");

@@ -147,7 +147,9 @@ fn write_manifest<S: SavedState>(
         sealed = Some(sealing::seal_json(home, SEALING_CONTEXT, &secrets)?);
     }
     let manifest = Manifest { spec, inherited, checksums, sealed };
-    Ok(fs::write(folder.join(MANIFEST), versioned::to_json(FORMAT, &manifest)?)?)
+    let path = folder.join(MANIFEST);
+    fs::write(&path, versioned::to_json(FORMAT, &manifest)?)?;
+    Ok(fs::set_permissions(path, Permissions::from_mode(0o400))?)
 }
 
 /// Reads a folder that [`write`] made, and checks each of its files. Blocks.
