@@ -122,5 +122,5 @@ pub struct Options {
 
 fn percentage(text: &str) -> Result<f64, &'static str> {
     let number = text.trim_end_matches('%').parse().ok();
-    number.filter(|it| (0.0..=1000.0).contains(it)).ok_or("give a number from 0 to 1000")
+    number.filter(|value| (0.0..=1000.0).contains(value)).ok_or("give a number from 0 to 1000")
 }

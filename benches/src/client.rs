@@ -28,7 +28,7 @@ pub struct Sandbox {
     token: String,
 }
 
-/// What a command wrote, and its status. That of a signal is -1.
+/// A command's output and its status. The status after a signal is -1.
 #[derive(Default, PartialEq)]
 pub struct Ran {
     pub stdout: Vec<u8>,
@@ -78,7 +78,7 @@ impl Client {
         Ok(Self { address: url.trim_start_matches("http://").parse()?, key: KEY })
     }
 
-    /// Of the control plane. An answer without a body is `null`.
+    /// Calls the control plane. An answer without a body is `null`.
     pub fn call(&self, route: &str, body: &Value) -> Result<Value> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         match &self.ask(route, "", body.as_bytes())?[..] {
@@ -131,7 +131,7 @@ impl Client {
 pub fn receive(mut stream: impl Read) -> Result<Vec<u8>> {
     let mut head = Vec::new();
     stream.read_to_end(&mut head).map_err(broken)?;
-    let end = head.windows(4).position(|it| it == b"\r\n\r\n");
+    let end = head.windows(4).position(|window| window == b"\r\n\r\n");
     let body = head.split_off(end.ok_or_else(|| Refusal::without_status("no answer"))? + 4);
     let head = str::from_utf8(&head)?;
     let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));

@@ -23,7 +23,8 @@ use tokio::time::timeout;
 use crate::plan::{BURST, Case, Plan, Scenario};
 use crate::worker::Message;
 
-/// In real time. The worker's own limits are of no use when its clock has all but stopped.
+/// The longest that the worker may be silent, in real time. The worker's own limits are of no use
+/// when its clock has all but stopped.
 const SILENCE_LIMIT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! What ran, and on what.
+//! The manifest of a run, which says what ran and on which machine.
 
 use std::fs::{self, File};
 use std::io;
@@ -48,7 +48,7 @@ impl Manifest {
         }
     }
 
-    /// What a reader must know of the times.
+    /// Returns the warning that a reader needs to interpret the times.
     pub fn caveat(&self) -> &'static str {
         match (self.clock, self.host) {
             (Clock::Counted, _) => {
@@ -79,7 +79,8 @@ impl Ingredient {
     }
 }
 
-/// What is known to move the figures. Whatever this machine does not tell is left out.
+/// Returns the facts that are known to move the figures. Those that this machine does not tell are
+/// left out.
 pub fn machine_facts() -> Facts {
     let read = |path: &str| Some(fs::read_to_string(path).ok()?.trim().to_owned());
     let field = |path, key: &str| {
@@ -90,13 +91,13 @@ pub fn machine_facts() -> Facts {
     let chosen = |path| Some(read(path)?.split(['[', ']']).nth(1)?.to_owned());
     let exists = |path: &str| Path::new(path).exists();
 
-    let virtual_machine = field("/proc/cpuinfo", "flags").map(|it| it.contains("hypervisor"));
+    let virtual_machine = field("/proc/cpuinfo", "flags").map(|flags| flags.contains("hypervisor"));
     let back_end = ["kvm_intel", "kvm_amd", "kvm_pvm"]
         .into_iter()
         .find(|module| exists(&format!("/sys/module/{module}")));
     let cgroups = if exists("/sys/fs/cgroup/cgroup.controllers") { "v2" } else { "v1" };
     let tick = clock_getres(ClockId::MonotonicCoarse).tv_nsec.max(1);
-    let load = read("/proc/loadavg").map(|it| Vec::from_iter(it.split(' ').take(3)).join(" "));
+    let load = read("/proc/loadavg").map(|text| Vec::from_iter(text.split(' ').take(3)).join(" "));
     let facts = [
         ("CPU", field("/proc/cpuinfo", "model name")),
         ("CPUs", available_parallelism().ok().map(|count| NonZero::get(count).to_string())),

@@ -1,4 +1,4 @@
-//! What to measure, in a form that can travel to the emulated host.
+//! The plan of what to measure, in a form that can travel to the emulated host.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -157,7 +157,7 @@ pub struct Plan {
     pub scratch: PathBuf,
     /// Whether the host has only just booted, and is still at work on that.
     pub host_is_new: bool,
-    /// What the emulated host's kernel must load first.
+    /// The kernel modules that the emulated host must load first.
     pub modules: Vec<PathBuf>,
 }
 
@@ -170,7 +170,8 @@ pub struct Batch {
 }
 
 impl Plan {
-    /// In order. Tracing changes the host's kernel, so it starts when every figure has been taken.
+    /// Returns the batches in order. Tracing changes the host's kernel, so it starts when every
+    /// figure has been taken.
     pub fn batches(&self) -> Vec<Batch> {
         let (mut figures, mut phases) = (Vec::new(), Vec::new());
         for &case in &self.cases {

@@ -82,13 +82,13 @@ fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Res
     let mut chosen = distinct(if asked.is_empty() { Scenario::value_variants() } else { asked });
     let Options { vmm, kernel, boot_args, api_only, peer, .. } = options;
     if vmm.is_some() || kernel.is_some() || boot_args != BOOT_ARGS || *api_only {
-        ensure!(!asked.iter().any(|it| it.is_of_sandbox()), AS_SHIPPED);
+        ensure!(!asked.iter().any(|scenario| scenario.is_of_sandbox()), AS_SHIPPED);
         notes.extend(asked.is_empty().then(|| format!("{AS_SHIPPED}. They were left out.")));
         chosen.retain(|scenario| !scenario.is_of_sandbox());
     }
-    if peer.is_some() && chosen.iter().any(|it| it.is_of_sandbox()) {
+    if peer.is_some() && chosen.iter().any(|scenario| scenario.is_of_sandbox()) {
         ensure!(
-            !chosen.iter().all(|it| it.is_of_sandbox()),
+            !chosen.iter().all(|scenario| scenario.is_of_sandbox()),
             "a peer has no sandbox to measure; leave out --peer"
         );
         notes.push(
@@ -107,13 +107,13 @@ fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Res
     );
     ensure!(
         !options.phases
-            || options.concurrency.contains(&1) && chosen.iter().any(|it| it.has_phases()),
+            || options.concurrency.contains(&1) && chosen.iter().any(|scenario| scenario.has_phases()),
         "--phases needs boot, restore, run or start, with one guest at a time"
     );
-    for scenario in chosen.iter().filter(|it| it.sets_concurrency() && options.concurrency != [1]) {
+    for scenario in chosen.iter().filter(|scenario| scenario.sets_concurrency() && options.concurrency != [1]) {
         let how = if *scenario == Scenario::Burst { "all at once" } else { "one at a time" };
         let fact = format!("`{scenario}` starts its guests {how}");
-        ensure!(!chosen.iter().all(|it| it.sets_concurrency()), "{fact}; leave out --concurrency");
+        ensure!(!chosen.iter().all(|scenario| scenario.sets_concurrency()), "{fact}; leave out --concurrency");
         notes.push(format!("{fact}, whatever --concurrency says."));
     }
     Ok(chosen)
@@ -156,7 +156,7 @@ async fn loads_by_flag(program: &Path, options: &Options) -> Result<bool> {
     Ok(!options.api_only && ask(program, "--help").await?.contains("--load-snapshot"))
 }
 
-/// What a program prints when it is given just this flag.
+/// Returns what a program prints when it is given just this flag.
 async fn ask(program: &Path, flag: &str) -> Result<String> {
     let mut command = Command::new(program);
     command.arg(flag).stdin(Stdio::null()).kill_on_drop(true);

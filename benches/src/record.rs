@@ -1,4 +1,4 @@
-//! What was measured, raw, and its saved form: JSON Lines, a manifest and then one record a line.
+//! The raw measurements, and their saved form: JSON Lines, a manifest and then one record a line.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -66,9 +66,9 @@ pub struct Sample {
     pub side: Side,
     pub purpose: Purpose,
     pub run: u32,
-    /// Which of the run's concurrent guests this was.
+    /// The index of this guest among the run's concurrent ones.
     pub lane: u8,
-    /// In the order taken. A run that failed keeps those that it got to.
+    /// The readings, in the order taken. A run that failed keeps those that it got to.
     pub readings: Vec<Reading>,
     pub error: Option<String>,
 }
@@ -112,7 +112,7 @@ impl Results {
             Record::Manifest(_) => bail!("a second manifest: keep each run in a file of its own"),
             Record::Host { facts } => self.host = facts,
             Record::Sample(sample) => {
-                let odd = sample.readings.iter().find(|it| it.value.abs() > 1e12);
+                let odd = sample.readings.iter().find(|reading| reading.value.abs() > 1e12);
                 ensure!(odd.is_none(), "a reading is out of range");
                 self.samples.push(sample);
             }
@@ -153,7 +153,7 @@ impl Results {
         const NOT_SAVED: &str = "it does not start with a manifest; give a file that --jsonl wrote";
         let text = text.trim_start_matches('\u{feff}');
         let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
-        let first = values.next().and_then(Result::ok).filter(|it| it["record"] == "manifest");
+        let first = values.next().and_then(Result::ok).filter(|value| value["record"] == "manifest");
         let first = first.context(NOT_SAVED)?;
         let format = &first["format"];
         ensure!(*format == FORMAT, "it has format {format}, but this build reads format {FORMAT}");

@@ -1,4 +1,5 @@
-//! What this program does inside a guest: tasks that the host starts and times, one at a time.
+//! The part of this program that runs inside a guest: tasks that the host starts and times, one at
+//! a time.
 //!
 //! The workload dials the host and sends [`DONE`]. From then on it reads a [`Task`]'s byte, carries
 //! it out, and sends [`DONE`] again. Bulk data goes over the same connection, with no framing.

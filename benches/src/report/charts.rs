@@ -85,7 +85,7 @@ pub fn cdf(manifest: &Manifest, row: &Row) -> String {
     for (side, series) in row.sides() {
         let share = |count: usize| y(count as f64 / series.values().len() as f64);
         let step = |(below, value): (usize, &f64)| {
-            [below, below + 1].map(|it| (axis.x(*value), share(it)))
+            [below, below + 1].map(|count| (axis.x(*value), share(count)))
         };
         let steps = series.values().iter().enumerate().flat_map(step);
         canvas.line(

@@ -38,7 +38,7 @@ impl Comparison {
             for side in Side::BOTH {
                 for row in &section.figures {
                     let Some(old) = row.side(side) else { continue };
-                    let new = other.figures.iter().find(|it| it.name == row.name);
+                    let new = other.figures.iter().find(|figure| figure.name == row.name);
                     let new = new.and_then(|row| row.side(side));
                     let verdict = new.map_or("gone", |new| verdict(old, new, threshold));
                     shared += usize::from(new.is_some());
@@ -46,7 +46,7 @@ impl Comparison {
                     regressions += usize::from(verdict == WORSE && side == Side::Ours);
                     let mut cells = vec![side.to_string(), row.name.to_owned()];
                     cells.push(before.manifest.unit(row.unit).to_owned());
-                    cells.extend([Some(old), new].map(|it| figure(it.map(Series::median))));
+                    cells.extend([Some(old), new].map(|series| figure(series.map(Series::median))));
                     cells.extend(ratio_cells(new.and_then(|new| new.over(old))));
                     cells.push(verdict.to_owned());
                     table.push(cells);
@@ -54,7 +54,7 @@ impl Comparison {
             }
             lines.push(format!("\n{}\n{}", section.case, align(&table, 3)));
         }
-        let added = later.iter().filter(|it| earlier.iter().all(|other| other.case != it.case));
+        let added = later.iter().filter(|section| earlier.iter().all(|other| other.case != section.case));
         lines.extend(added.map(|section| format!("\n{}: only in the second", section.case)));
         ensure!(shared > 0 || !after.succeeded(), "the runs have no measurement in common");
 
@@ -84,7 +84,7 @@ fn verdict(old: &Series, new: &Series, threshold: f64) -> &'static str {
     let Some(ratio) = new.over(old) else { return "" };
     let extremes =
         (new.percentile(0) / old.percentile(100), new.percentile(100) / old.percentile(0));
-    let (low, high) = ratio.interval.map_or(extremes, |it| (it.low, it.high));
+    let (low, high) = ratio.interval.map_or(extremes, |interval| (interval.low, interval.high));
     let factor = 1.0 + threshold / 100.0;
     match () {
         () if low > factor => WORSE,
@@ -94,14 +94,14 @@ fn verdict(old: &Series, new: &Series, threshold: f64) -> &'static str {
     }
 }
 
-/// What was not the same in the two runs, apart from the figures.
+/// Lists what was not the same in the two runs, apart from the figures.
 fn differences(before: &Results, after: &Results) -> Vec<String> {
     let facts = |Results { manifest, host, .. }: &Results| {
         let mut facts: Facts = manifest.settings.clone();
         facts.extend(host.iter().map(|(name, value)| (format!("host's {name}"), value.clone())));
         facts.remove("host's load average");
         let hashes =
-            manifest.files.iter().map(|it| (it.role.clone(), it.sha256.chars().take(12).collect()));
+            manifest.files.iter().map(|file| (file.role.clone(), file.sha256.chars().take(12).collect()));
         facts.extend(hashes);
         facts
     };

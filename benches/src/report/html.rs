@@ -28,7 +28,7 @@ pub fn html(results: &Results) -> String {
     );
     let link = |(index, section): (usize, &Section)| {
         let Section { case, .. } = section;
-        let swept = sections.iter().filter(|it| it.case.scenario == case.scenario).count() > 1;
+        let swept = sections.iter().filter(|other| other.case.scenario == case.scenario).count() > 1;
         let label = if swept { case.to_string() } else { case.scenario.to_string() };
         format!(r##"<a href="#case-{index}">{label}</a> "##)
     };
@@ -69,7 +69,7 @@ fn line(tag: &str, cells: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 }
 
 fn trouble(results: &Results) -> String {
-    let failures = failures(results).into_iter().map(|it| (it.heading(), it.error));
+    let failures = failures(results).into_iter().map(|failure| (failure.heading(), failure.error));
     let cut = results.cut.iter().map(|reason| ("The run was cut short".to_owned(), &**reason));
     let entry = |(what, why): (String, &str)| format!("<h3>{what}</h3><pre>{}</pre>", escape(why));
     let entries: String = cut.chain(failures).map(entry).collect();
@@ -93,7 +93,7 @@ fn scaling(manifest: &Manifest, sections: &[Section]) -> String {
                 for (side, base) in base.sides() {
                     let median = row.and_then(|row| row.side(side)).map(Series::median);
                     let growth =
-                        median.filter(|_| base.median() > 0.0).map(|it| it / base.median());
+                        median.filter(|_| base.median() > 0.0).map(|value| value / base.median());
                     cells.extend([figure(median), figure(growth) + "×"]);
                 }
                 lines += &format!("<tr>{}</tr>\n", line("td", cells));
@@ -151,7 +151,7 @@ fn table(manifest: &Manifest, rows: &[Row]) -> String {
 
         for (place, (side, series)) in row.sides().enumerate() {
             let interval =
-                series.median_interval().map(|it| format!("{:.2} to {:.2}", it.low, it.high));
+                series.median_interval().map(|interval| format!("{:.2} to {:.2}", interval.low, interval.high));
             let mut cells = vec![
                 title[place].clone(),
                 key(side),

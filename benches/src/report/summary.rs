@@ -129,7 +129,7 @@ pub fn failures(results: &Results) -> Vec<Failure<'_>> {
             failure.count += 1;
         } else {
             let out_of =
-                results.samples.iter().filter(|it| (it.case, it.side) == (case, side)).count();
+                results.samples.iter().filter(|sample| (sample.case, sample.side) == (case, side)).count();
             failures.push(Failure { case, side, count: 1, out_of, error });
         }
     }

@@ -12,7 +12,7 @@ use crate::worker::trial::Trial;
 use crate::worker::vm::{Process, Rig, Staged, Step};
 use crate::worker::{Message, send};
 
-/// For the kernel to finish freeing, and to bring its counters up to date.
+/// The time that the kernel gets to finish freeing, and to bring its counters up to date.
 const SETTLE: Duration = Duration::from_secs(2);
 
 pub fn measure(rig: &Rig, trial: &mut Trial) -> Result<()> {

@@ -1,4 +1,4 @@
-//! What one run of each scenario does, and the readings that it takes.
+//! Runs each scenario once, and takes its readings.
 
 mod density;
 mod initcalls;

@@ -1,4 +1,5 @@
-//! What a sandbox's oversight costs: each job is timed in a bare VM, and then in a whole sandbox.
+//! Measures what a sandbox's supervision costs: each job is timed in a bare VM, and then in a whole
+//! sandbox.
 
 use std::net::TcpListener;
 use std::os::fd::AsFd;

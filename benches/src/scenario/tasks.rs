@@ -52,7 +52,7 @@ pub(super) fn over_tap(
     Workload::start(staged, &flags, trial)?.drive(
         listener.as_fd(),
         || accept_tcp(&listener),
-        |it| tasks(it, trial),
+        |workload| tasks(workload, trial),
     )
 }
 
@@ -132,7 +132,7 @@ fn over_vsock(
         stream.set_read_timeout(Some(LIMIT))?;
         stream.set_write_timeout(Some(LIMIT)).map(|()| stream)
     };
-    Workload::start(staged, flags, trial)?.drive(listener.as_fd(), accept, |it| tasks(it, trial))
+    Workload::start(staged, flags, trial)?.drive(listener.as_fd(), accept, |workload| tasks(workload, trial))
 }
 
 struct Workload {

@@ -1,4 +1,4 @@
-//! What the host was like before a scenario, and must be like again.
+//! The state of the host before a scenario, to which it must return afterwards.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -63,7 +63,7 @@ pub fn settle(mut check: impl FnMut() -> Result<()>) -> Result<()> {
 
 pub fn entries(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names = Vec::from_iter(entries.map(|it| it.file_name().to_string_lossy().into_owned()));
+    let mut names = Vec::from_iter(entries.map(|entry| entry.file_name().to_string_lossy().into_owned()));
     names.sort();
     names
 }

@@ -1,4 +1,4 @@
-//! What was asked for and what was acknowledged, to hold the audit logs against.
+//! Records what was asked for and what was acknowledged, to check the audit logs against.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -14,7 +14,7 @@ use super::site::{CANARY, lock};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mark {
     Sandbox(String),
-    /// By its last argument, which no other has.
+    /// A command, known by its last argument, which no other has.
     Command(String),
     Result {
         command: String,

@@ -89,7 +89,7 @@ fn serve(mut stream: &TcpStream, shared: &Shared) -> Result<()> {
     let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
     let path = head.first().and_then(|line| line.split(' ').nth(1)).context("no request")?;
     let length =
-        head.iter().find_map(|it| it.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+        head.iter().find_map(|header| header.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
     let mut body = vec![0; length.unwrap_or(0)];
     reader.read_exact(&mut body)?;
     lock(&shared.paths).push(path.to_owned());

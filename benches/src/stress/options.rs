@@ -66,7 +66,7 @@ impl Task {
         Self { scenario, count: scenario.terms().count }
     }
 
-    /// What an emulated host should have for it.
+    /// Returns the memory that an emulated host should have for this task.
     pub fn memory_mib(self) -> u64 {
         let for_each = match self.scenario {
             Scenario::Density => 16,

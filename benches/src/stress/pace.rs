@@ -53,7 +53,7 @@ impl Pace {
             return None;
         }
         let limit = self.count * u64::from(parts) / u64::from(whole);
-        self.taken.fetch_update(Relaxed, Relaxed, |it| (it < limit).then_some(it + 1)).ok()
+        self.taken.fetch_update(Relaxed, Relaxed, |taken| (taken < limit).then_some(taken + 1)).ok()
     }
 
     pub fn reached(&self) -> u64 {

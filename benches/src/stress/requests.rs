@@ -1,4 +1,4 @@
-//! What clients do, each entered in the ledger and checked against what it must give.
+//! The clients' requests, each entered in the ledger and checked against what it must give.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -160,7 +160,7 @@ impl Site<'_> {
     fn list(&self, route: &str, field: &str) -> Result<Vec<String>> {
         let listed = self.call(route, &Value::Null)?;
         let items = listed.as_array().with_context(|| format!("{route} gave {listed}"))?;
-        Ok(items.iter().filter_map(|it| it[field].as_str().map(str::to_owned)).collect())
+        Ok(items.iter().filter_map(|item| item[field].as_str().map(str::to_owned)).collect())
     }
 
     pub fn delete_everything(&self) -> Result<()> {
@@ -222,11 +222,11 @@ impl Site<'_> {
     fn command(&self, start: impl FnOnce(&str) -> Result<Ran>) -> Result<Ran> {
         let name = self.name();
         let mut ran = self.ledger.enter(Mark::Command(name.clone()), || start(&name))?;
-        let streams = [&ran.stdout, &ran.stderr].map(|it| String::from_utf8_lossy(it));
-        ensure!(!streams.iter().any(|it| it.contains(CANARY)), "a command printed the secret");
+        let streams = [&ran.stdout, &ran.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        ensure!(!streams.iter().any(|text| text.contains(CANARY)), "a command printed the secret");
         // Notices of denials and limits are the host's, and not in the count.
         if !streams[1].contains("bellglass: ") {
-            let [stdout, stderr] = [&ran.stdout, &ran.stderr].map(|it| it.len() as u64);
+            let [stdout, stderr] = [&ran.stdout, &ran.stderr].map(|bytes| bytes.len() as u64);
             let status = Some(ran.status).filter(|status| *status >= 0);
             self.ledger.expect(Mark::Result { command: name, status, stdout, stderr });
         }

@@ -235,7 +235,7 @@ impl<'a> Site<'a> {
         if quarter < 10 {
             return Ok(());
         }
-        let [early, late] = [1, 3].map(|it| median(&mut samples[it * quarter..][..quarter]));
+        let [early, late] = [1, 3].map(|index| median(&mut samples[index * quarter..][..quarter]));
         let figure =
             format!("the daemon's memory: {early:.0} KiB early on, and {late:.0} at the end");
         ensure!(late < early * 1.1 + 1024.0, "{figure}");
@@ -278,7 +278,7 @@ impl<'a> Site<'a> {
         for line in fs::read_to_string(self.place.beside("daemon.log"))?.lines() {
             // A panic is no JSON, and a VMM that seccomp killed is in an error or an ending.
             let is_sound = serde_json::from_str::<Value>(line)
-                .is_ok_and(|it| it["event"] != "error" || self.scenario.has_faults());
+                .is_ok_and(|entry| entry["event"] != "error" || self.scenario.has_faults());
             let is_clean = !line.contains(CANARY) && !line.contains("seccomp");
             ensure!(is_sound && is_clean, "the daemon logged {line}");
         }

@@ -94,13 +94,13 @@ impl Tenant {
     pub fn take_stock(tenants: &mut [Self], site: &Site, doomed: Option<&str>) -> Result<()> {
         for tenant in &mut *tenants {
             let Some(Sandbox { id, .. }) = tenant.sandbox.take() else { continue };
-            match site.connect(&id).and_then(|it| tenant.files.check(site, &it).map(|()| it)) {
+            match site.connect(&id).and_then(|sandbox| tenant.files.check(site, &sandbox).map(|()| sandbox)) {
                 Err(error) if doomed == Some(&id) && error.is::<Refusal>() => await_end(site, &id)?,
                 outcome => tenant.sandbox = Some(outcome?),
             }
         }
-        let sandboxes = Vec::from_iter(tenants.iter().flat_map(|it| &it.sandbox).map(|it| &*it.id));
-        let snapshots = Vec::from_iter(tenants.iter().flat_map(|it| &it.snapshot).map(|it| &*it.0));
+        let sandboxes = Vec::from_iter(tenants.iter().flat_map(|item| &item.sandbox).map(|item| &*item.id));
+        let snapshots = Vec::from_iter(tenants.iter().flat_map(|item| &item.snapshot).map(|item| &*item.0));
         clear_sandboxes(site, &sandboxes, |id| doomed == Some(id))?;
         clear_snapshots(site, &snapshots)
     }
@@ -117,7 +117,7 @@ pub fn clear_sandboxes(
     may_be_gone: impl Fn(&str) -> bool,
 ) -> Result<()> {
     for id in site.sandboxes()?.iter().filter(|id| !kept.contains(&id.as_str())) {
-        match site.connect(id).and_then(|it| Files::default().check(site, &it)) {
+        match site.connect(id).and_then(|sandbox| Files::default().check(site, &sandbox)) {
             Err(error) if may_be_gone(id) && error.is::<Refusal>() => await_end(site, id)?,
             outcome => outcome.and_then(|()| site.kill(id))?,
         }
@@ -139,7 +139,7 @@ pub fn clear_snapshots(site: &Site, kept: &[&str]) -> Result<()> {
 /// A sandbox that does not work must not stay listed.
 fn await_end(site: &Site, id: &str) -> Result<()> {
     settle(|| {
-        ensure!(!site.sandboxes()?.iter().any(|it| it == id), "{id} is listed, but does not work");
+        ensure!(!site.sandboxes()?.iter().any(|listed| listed == id), "{id} is listed, but does not work");
         Ok(())
     })
 }

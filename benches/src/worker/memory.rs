@@ -1,4 +1,4 @@
-//! What a VMM costs in memory, apart from its guest's RAM.
+//! Measures a VMM's cost in memory, apart from its guest's RAM.
 
 use std::fs;
 
@@ -54,19 +54,19 @@ fn parse(smaps: &str) -> Result<Vec<Mapping>> {
 /// Guest RAM has no name in `smaps`. It is the large mappings or, where files are mapped into it,
 /// the unbroken run of writable ones around them. Either must add up to its size.
 fn beside_guest(mappings: &[Mapping], guest_kib: u64) -> Option<u64> {
-    let all: u64 = mappings.iter().map(|it| it.resident_kib).sum();
+    let all: u64 = mappings.iter().map(|mapping| mapping.resident_kib).sum();
     let without = |guest: Vec<&Mapping>| {
         let (size, resident) =
-            guest.iter().fold((0, 0), |sum, it| (sum.0 + it.kib(), sum.1 + it.resident_kib));
+            guest.iter().fold((0, 0), |sum, mapping| (sum.0 + mapping.kib(), sum.1 + mapping.resident_kib));
         (size == guest_kib).then_some(all - resident)
     };
-    without(mappings.iter().filter(|it| it.is_large()).collect()).or_else(|| {
+    without(mappings.iter().filter(|mapping| mapping.is_large()).collect()).or_else(|| {
         let first = mappings.iter().position(Mapping::is_large)?;
         let last = mappings.iter().rposition(Mapping::is_large)?;
         let ends = |start| (last..mappings.len()).map(move |end| &mappings[start..=end]);
         (0..=first)
             .flat_map(ends)
-            .filter(|run| run.iter().all(|it| it.writable))
+            .filter(|run| run.iter().all(|mapping| mapping.writable))
             .filter(|run| run.windows(2).all(|pair| pair[0].end == pair[1].start))
             .find_map(|run| without(run.iter().collect()))
     })

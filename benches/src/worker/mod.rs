@@ -33,12 +33,14 @@ use crate::plan::{Batch, Plan, Purpose, Scenario};
 use crate::record::{Record, Sample};
 use crate::scenario;
 
-/// For each step. A run that takes longer has failed.
+/// The time limit of each step. A run that takes longer has failed.
 pub const LIMIT: Duration = Duration::from_secs(120);
 
-/// What a jailer allows. A VMM may size its table of descriptors by the limit that it inherits.
+/// The number of open files that a jailer allows. A VMM may size its table of descriptors by the
+/// limit that it inherits.
 const OPEN_FILES: u64 = 2048;
 
+/// A message from the worker to the process that started it.
 #[derive(Serialize, Deserialize)]
 pub enum Message {
     Begun(String),
@@ -47,6 +49,7 @@ pub enum Message {
     Record(Box<Record>),
 }
 
+/// Sends a message to the parent, and waits until it is acknowledged.
 pub fn send(message: &Message) -> Result<()> {
     let line = serde_json::to_string(message)? + "\n";
     io::stdout().write_all(line.as_bytes())?;
@@ -57,10 +60,12 @@ fn record(record: Record) -> Result<()> {
     send(&Message::Record(Box::new(record)))
 }
 
+/// Adds a note to the results.
 pub fn note(text: impl Into<String>) -> Result<()> {
     record(Record::Note { text: text.into() })
 }
 
+/// Takes every measurement of `plan`, and sends the samples to the parent.
 pub fn run(plan: &Plan) -> Result<()> {
     let installation = Installation::from_env()?;
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
@@ -143,7 +148,7 @@ fn traced(tracer: &Tracer, rig: &Rig, trial: &mut Trial) -> Result<()> {
 
 /// Waits until either has something to read, and says whether the first has.
 pub fn first_is_ready(first: BorrowedFd, second: BorrowedFd, awaited: &str) -> Result<bool> {
-    let mut both = [&first, &second].map(|it| PollFd::new(it, PollFlags::IN));
+    let mut both = [&first, &second].map(|fd| PollFd::new(fd, PollFlags::IN));
     let ready = poll(&mut both, Some(&LIMIT.try_into()?))?;
     anyhow::ensure!(ready > 0, "{awaited} did not come in {LIMIT:?}");
     Ok(!both[0].revents().is_empty())

@@ -45,7 +45,7 @@ struct Event<'a> {
 }
 
 impl<'a> Event<'a> {
-    /// From `  NAME-THREAD  [CPU]  SECONDS.MICROS: EVENT: DETAILS`.
+    /// Parses a line of the form `  NAME-THREAD  [CPU]  SECONDS.MICROS: EVENT: DETAILS`.
     fn parse(line: &'a str) -> Option<Self> {
         let (task, rest) = line.split_once(" [")?;
         let (at, rest) = rest.split_once(']')?.1.split_once(": ")?;
@@ -60,7 +60,7 @@ impl<'a> Event<'a> {
 /// The phases of the process that was forked at `origin`, or why there are none.
 pub fn find(trace: &str, origin: Duration) -> Result<Vec<(&'static str, Duration)>, &'static str> {
     let events: Vec<_> =
-        trace.lines().filter_map(Event::parse).filter(|it| it.at >= origin).collect();
+        trace.lines().filter_map(Event::parse).filter(|event| event.at >= origin).collect();
     let first = |name| events.iter().find(|event| event.name == name).map(|event| event.at);
     let spawned = first("sched_process_exec")
         .ok_or("the trace has no sign of the process, as happens in a PID namespace")?;

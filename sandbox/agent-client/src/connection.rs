@@ -65,12 +65,13 @@ impl Connection {
         self.send(request).await?;
         match self.reader.next().await? {
             Event::Done => Ok(()),
-            // Not a `Failure`, whose kind would pass for a command's.
+            // The error is not a `Failure`, whose kind would pass for a command's.
             event => bail!("{}", unexpected(event)),
         }
     }
 
-    /// For bytes that are no frames. Any that came before their turn are dropped.
+    /// Turns the connection into a stream of unframed bytes. Any that came before their turn are
+    /// dropped.
     pub fn into_stream(self) -> impl AsyncRead + AsyncWrite {
         tokio::io::join(self.reader.stream, self.writer)
     }

@@ -18,7 +18,7 @@ pub use self::staging::Staged;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ExportLimits {
-    /// For the sizes of all files together, holes included.
+    /// The limit on the sizes of all files together, holes included.
     pub size: Size,
     pub entries: u64,
 }
@@ -33,7 +33,7 @@ impl Default for ExportLimits {
 #[derive(Clone, Debug)]
 pub struct Destination {
     path: PathBuf,
-    /// It is a folder already, or was named with a slash at its end.
+    /// Whether the destination is a folder already, or was named with a slash at its end.
     is_folder: bool,
     /// The home that keeps a note of the staging folder, for [`Staged::sweep`].
     home: Option<Home>,

@@ -78,7 +78,8 @@ impl Journal {
         Self { turn: Arc::new(last_logged.into()), waits_for_log, ..Self::default() }
     }
 
-    /// Without `since`, what the guest has done so far is dropped.
+    /// Starts reading the guest's journal. Without `since`, what the guest has done so far is
+    /// dropped.
     pub async fn attach(
         &self,
         guest: &AgentClient,
@@ -95,7 +96,7 @@ impl Journal {
                 self.state.send_modify(|state| state.logged = logged);
                 Ok(Feed(connection))
             }
-            // Not a `Failure`, whose kind would pass for a command's.
+            // The error is not a `Failure`, whose kind would pass for a command's.
             (event, _) => Err(Error::msg(unexpected(event).to_string())),
         }
     }
@@ -117,7 +118,10 @@ impl Journal {
                             agent.send(&JournalControl::Logged).await
                         }
                         Event::JournalAt(end) => {
-                            self.state.send_modify(|it| (it.answered, it.end) = (it.answered + 1, end));
+                            self.state.send_modify(|state| {
+state.answered += 1;
+state.end = end;
+});
                             Ok(())
                         }
                         event => Err(unexpected(event)),
@@ -133,7 +137,7 @@ impl Journal {
 
     /// Returns once the log has all before `position`, or never will.
     pub async fn wait_for(&self, position: u64) {
-        let _ = self.state.subscribe().wait_for(|it| it.is_closed || it.logged >= position).await;
+        let _ = self.state.subscribe().wait_for(|state| state.is_closed || state.logged >= position).await;
     }
 
     /// Waits a little for all that has happened so far to be logged. Says whether it is.
@@ -159,7 +163,7 @@ impl Journal {
         loop {
             let mut turn = self.turn.lock().await;
             let last =
-                turn.and_then(|last| entries.iter().position(|it| Mark::of(it) == Some(last)));
+                turn.and_then(|last| entries.iter().position(|entry| Mark::of(entry) == Some(last)));
             match log.write_all(entries[last.map_or(0, |last| last + 1)..].iter().cloned()) {
                 Ok(_) => {
                     *turn = None;
@@ -240,7 +244,7 @@ fn entry(activity: Activity) -> Entry {
                 ProgramOutcome::Exited(exit) => (Some(exit.status()), None, None),
                 ProgramOutcome::ReplacedBy(next) => (None, None, Some(next)),
             };
-            let duration_us = duration.map(|it| it.as_micros().try_into().unwrap_or(u64::MAX));
+            let duration_us = duration.map(|time| time.as_micros().try_into().unwrap_or(u64::MAX));
             Entry::ProgramEnded {
                 at: Timestamp(at),
                 program,
@@ -256,7 +260,9 @@ fn entry(activity: Activity) -> Entry {
                 (false, true) => Access::Write,
                 (_, false) => Access::Read,
             };
-            let (at, path, sha256) = (Timestamp(at), path.into(), sha256.map(|it| hex(&it)));
+            let at = Timestamp(at);
+let path = path.into();
+let sha256 = sha256.map(|digest| hex(&digest));
             Entry::FileAccessed { at, program, pid, access, path, size, sha256, deleted }
         }
         Activity::Lost(count) => Entry::EventsLost { count },

@@ -1,4 +1,5 @@
-//! What every guest is told before its first command: new entropy, the time, and who it is.
+//! The request that gives every guest new entropy, the time and its identity before its first
+//! command.
 
 use std::time::UNIX_EPOCH;
 
@@ -16,7 +17,7 @@ pub enum Identity {
     Preserve,
 }
 
-/// It holds the present time, so it must be sent at once.
+/// Builds the refresh request. The request holds the present time, so it must be sent at once.
 pub fn request(identity: Identity) -> Result<Request> {
     let identity = match identity {
         Identity::Regenerate => {

@@ -33,7 +33,7 @@ pub struct Build {
     pub name: Name,
     pub origin: Origin,
     pub dockerfile: Option<Dockerfile>,
-    /// For instructions that are not in a file. They follow the Dockerfile's.
+    /// The source of instructions that are not in a file. They follow the Dockerfile's.
     pub planner: Option<Planner>,
     /// These four replace the origin's.
     pub service: Option<Service>,
@@ -43,11 +43,11 @@ pub struct Build {
     /// The most that the image may unpack to. By default, that depends on its compressed size.
     pub max_size: Option<Size>,
     pub step_limit: Duration,
-    /// What the steps may reach, and which secrets they may name.
+    /// The policy that says what the steps may reach, and which secrets they may name.
     pub policy: Arc<Policy>,
     /// Whether a step may be given a real value, although it could leave that in the template.
     pub keep_secrets: bool,
-    /// By default, progress goes to standard error.
+    /// The receiver of progress lines, which by default go to standard error.
     pub show: Show,
     /// Whether steps write their text and colours to standard error as they go, instead of to `show`.
     pub is_live: bool,
@@ -57,17 +57,10 @@ impl Build {
     pub const STEP_LIMIT: Duration = Duration::from_secs(3600);
 
     pub fn new(name: Name, origin: Origin) -> Self {
-        let (dockerfile, service, cpus, memory_mib, max_size, disk_size) = Default::default();
         Self {
             name,
             origin,
-            dockerfile,
-            planner: None,
-            service,
-            cpus,
-            memory_mib,
-            max_size,
-            disk_size,
+            dockerfile: None, planner: None, service: None, cpus: None, memory_mib: None, max_size: None, disk_size: None,
             step_limit: Self::STEP_LIMIT,
             policy: Arc::default(),
             keep_secrets: false,

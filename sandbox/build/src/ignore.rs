@@ -20,7 +20,7 @@ struct Rule {
     is_exception: bool,
 }
 
-/// What the rules say of one path.
+/// The decision of the ignore rules on one path.
 #[derive(PartialEq, Eq)]
 pub enum Verdict {
     Kept,

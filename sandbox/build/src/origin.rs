@@ -1,4 +1,4 @@
-//! What a build starts from.
+//! Works out which template or image a build starts from.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,8 @@ use bellglass_storage::template::{Name, Settings, Template};
 
 use crate::steps::Fault;
 
-/// As skopeo and Podman name the kinds of file. Which kind it is shows in the file itself.
+/// The prefixes by which skopeo and Podman name the kinds of image file. The actual kind shows in
+/// the file itself.
 const TRANSPORTS: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
 const ARCHIVES: [&str; 4] = [".tar", ".tar.gz", ".tgz", ".tar.zst"];
 
@@ -32,7 +33,7 @@ pub enum Origin {
 }
 
 impl Origin {
-    /// What `--from` may name: files, or anything that `FROM` may.
+    /// Parses the value of `--from`, which may name files, or anything that `FROM` may.
     pub fn parse(text: &str, home: &Home, building: &Name) -> Result<Self> {
         let named = TRANSPORTS.iter().find_map(|transport| text.strip_prefix(transport));
         let rest = named.unwrap_or(text);

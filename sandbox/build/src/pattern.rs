@@ -70,7 +70,7 @@ impl Pattern {
                 }
                 Some(Token::Class { is_negated, ranges }) if !is_slash => {
                     let is_listed =
-                        character.is_some_and(|it| ranges.iter().any(|range| range.contains(&it)));
+                        character.is_some_and(|found| ranges.iter().any(|range| range.contains(&found)));
                     if is_listed != *is_negated {
                         self.reach(position + 1, &mut next);
                     }

@@ -32,7 +32,7 @@ pub enum Action {
     Folder { path: String, owner: Option<String> },
 }
 
-/// As `COPY`, from a tar archive that may be hostile.
+/// A step like `COPY`, whose source is a tar archive that may be hostile.
 pub struct Unpack {
     pub archive: Arc<dyn AsRef<File> + Send + Sync>,
     pub max_size: Size,
@@ -61,7 +61,7 @@ impl Fault {
         use ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
         let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
         let is_hosts =
-            causes.any(|it| !matches!(it.kind(), InvalidData | InvalidInput | UnexpectedEof));
+            causes.any(|cause| !matches!(cause.kind(), InvalidData | InvalidInput | UnexpectedEof));
         if is_hosts || error.is::<TooLarge>() { error } else { Self(format!("{error:#}")).into() }
     }
 }
@@ -93,7 +93,8 @@ pub async fn run(
                 Action::Unpack(order) => unpack(home, guest, order).await,
             }
         };
-        // As text, so that a step's missing program does not give the build a command's status.
+        // The error becomes text, so that a step's missing program does not give the build a
+        // command's status.
         let as_text = |error: Error| {
             if error.is::<Failure>() {
                 anyhow!(Fault(log.mask.apply(&format!("{error:#}"))))

@@ -30,7 +30,8 @@ impl<'a> Launcher<'a> {
         Ok(Self { installation, emulated, reason: Cell::new(reason) })
     }
 
-    /// It takes the config, so that the template's generation is let go once the sandbox runs.
+    /// Starts a sandbox. The config is consumed, so that the template's generation is let go once
+    /// the sandbox runs.
     pub async fn start(&self, config: SandboxConfig) -> Result<Sandbox> {
         if let Some(reason) = self.reason.take() {
             stdio::report(format_args!(

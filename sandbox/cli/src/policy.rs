@@ -83,7 +83,8 @@ impl Question {
         })
     }
 
-    /// In the order that a sandbox's connection is decided on. It fails with the first [`Denial`].
+    /// Checks the target in the order that a sandbox's connection is decided on, and fails with the
+    /// first [`Denial`].
     async fn ask(&self, policy: &Policy, resolve: bool) -> Result<Vec<String>> {
         let Self { target, request } = self;
         let name = target.host.name();
@@ -111,7 +112,7 @@ impl Question {
         lines.extend(
             policy
                 .proxy_for(target)
-                .map(|it| format!("It is reached through the proxy at {}.", it.target)),
+                .map(|proxy| format!("It is reached through the proxy at {}.", proxy.target)),
         );
         let notes = [
             (passage.inspect, "Its TLS is inspected, and each request is recorded."),
@@ -129,7 +130,7 @@ impl Question {
             notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()),
         );
         let bound =
-            policy.secrets.iter().filter(|it| it.hosts.iter().any(|host| host.matches(target)));
+            policy.secrets.iter().filter(|secret| secret.hosts.iter().any(|host| host.matches(target)));
         lines.extend(bound.map(|secret| format!("The secret {} may be used there.", secret.name)));
         Ok(lines)
     }

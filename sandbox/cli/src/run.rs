@@ -147,13 +147,17 @@ async fn open_template(installation: &Installation, text: Option<&str>) -> Resul
 /// Names the limits that were reached, and fetches the outputs. A command's own failure is the
 /// likelier cause of any trouble with those, so its status stands.
 async fn conclude(sandbox: &Sandbox, ended: Ended, transfers: Plan, report: impl Fn(Limit)) -> u8 {
-    ended.limits_reached.into_iter().for_each(&report);
+    for limit in ended.limits_reached {
+report(limit);
+}
     let mut errors = transfers.bring_out(sandbox.guest()).await;
     match sandbox.limits_reached().await {
         Ok(slowing) => slowing.into_iter().for_each(report),
         Err(error) => errors.push(error),
     }
-    errors.iter().for_each(|error| stdio::report(format_args!("{error:#}")));
+    for error in &errors {
+stdio::report(format_args!("{error:#}"));
+}
     if ended.status == 0 && !errors.is_empty() { FAILED } else { ended.status }
 }
 
@@ -189,7 +193,7 @@ impl Arguments {
             argv.extend(entrypoint.iter().chain(cmd).map(|word| word.clone().into()));
         }
         ensure!(!argv.is_empty(), "give a COMMAND, since the template has none of its own");
-        // Of this process's variables, a terminal needs one. `--env` comes later and so wins.
+        // A terminal needs one of this process's variables. `--env` comes later and so wins.
         let term = env::var_os("TERM").filter(|_| self.tty);
         let term = term.map(|value| (b"TERM".to_vec(), value.into_vec()));
         Ok(Exec {

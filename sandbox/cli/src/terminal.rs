@@ -34,7 +34,7 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        // It fails only if the terminal has gone.
+        // This call fails only if the terminal has gone.
         let _ = tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
     }
 }

@@ -81,7 +81,7 @@ impl Plan {
         Ok(())
     }
 
-    /// What is made in the guest belongs to `owner`.
+    /// Copies the inputs into the guest. Everything that is made there belongs to `owner`.
     pub async fn bring_in(&self, guest: &Guest, owner: Option<String>) -> Result<()> {
         for (host, path) in &self.inputs {
             let import = Import { owner: owner.clone(), ..Import::new(host, path.clone()) };

@@ -1,4 +1,5 @@
-//! What becomes of child processes when this one is killed outright: they die, or can be found again.
+//! Decides the fate of child processes when this one is killed outright: they die, or can be found
+//! again.
 #![allow(unsafe_code, reason = "a child must set itself up between fork and exec")]
 
 use std::fs::{self, File};
@@ -25,7 +26,7 @@ pub fn die_with_parent(command: &mut Command) {
     signal_at_parents_death(command, Signal::KILL);
 }
 
-/// The same, for a child that must clear up first.
+/// Works like [`die_with_parent`] but sends `signal`, for a child that must clear up first.
 pub fn signal_at_parents_death(command: &mut Command, signal: Signal) {
     let parent = getpid();
     let arm = move || {
@@ -45,7 +46,7 @@ pub fn outlive_parent(command: &mut Command, record: &Path) -> io::Result<()> {
     let mut record = File::create_new(record)?;
     let boot = fs::read_to_string(BOOT_ID)?;
     record.write_all(format!("{} {RECORD_FORMAT}\n", boot.trim_end()).as_bytes())?;
-    let sign = move || {
+    let write_record = move || {
         // In our session, a child that is stopped when we die would get SIGHUP, and end.
         setsid()?;
         let stat = rustix::fs::open(c"/proc/self/stat", OFlags::CLOEXEC, Mode::empty())?;
@@ -53,8 +54,8 @@ pub fn outlive_parent(command: &mut Command, record: &Path) -> io::Result<()> {
         let len = rustix::io::read(stat, &mut line)?;
         record.write_all(&line[..len])
     };
-    // SAFETY: `sign` only makes system calls, and neither allocates nor takes a lock.
-    unsafe { command.pre_exec(sign) };
+    // SAFETY: `write_record` only makes system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(write_record) };
     Ok(())
 }
 
@@ -66,7 +67,7 @@ const RECORD_FORMAT: &str = "1";
 /// A process that outlived its parent.
 pub struct DetachedProcess {
     pub pid: u32,
-    /// Becomes readable when it ends.
+    /// A pidfd, which becomes readable when the process ends.
     pub handle: OwnedFd,
 }
 
@@ -104,15 +105,17 @@ impl DetachedProcess {
         Ok((started_at(stat) == started_at(&String::from_utf8_lossy(&now))).then_some(process))
     }
 
+    /// Returns a second handle to the same process.
     pub fn try_clone(&self) -> io::Result<Self> {
         Ok(Self { pid: self.pid, handle: self.handle.try_clone()? })
     }
 
-    /// It is no error if the process has ended.
+    /// Sends `signal` to the process, and does nothing if the process has ended.
     pub fn signal(&self, signal: Signal) {
         let _ = pidfd_send_signal(&self.handle, signal);
     }
 
+    /// Returns whether the process has ended, without waiting.
     pub fn has_ended(&self) -> bool {
         let mut handle = [PollFd::new(&self.handle, PollFlags::IN)];
         poll(&mut handle, Some(&Timespec::default())) == Ok(1)
@@ -136,9 +139,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_survivor_is_found_but_never_another_with_its_number() {
+    fn a_detached_process_is_found_but_never_another_with_its_number() {
         let folder = tempfile::tempdir().unwrap();
-        let (record, forged) = (folder.path().join("record"), folder.path().join("forged"));
+        let record = folder.path().join("record");
+let forged = folder.path().join("forged");
         let mut command = Command::new("sleep");
         outlive_parent(command.arg("60"), &record).unwrap();
         let mut child = command.spawn().unwrap();

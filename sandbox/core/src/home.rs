@@ -58,7 +58,8 @@ impl Home {
         RunDir::create_in(&self.runs())
     }
 
-    /// For the daemon. If it is killed, its VMMs and their logs wait for the next one.
+    /// Makes sandboxes outlive this process. If the daemon is killed, its VMMs and their logs then
+    /// wait for the next one.
     pub fn detached(self) -> Self {
         Self { is_detached: true, ..self }
     }
@@ -115,7 +116,7 @@ impl Home {
 
     /// The key that signs this installation's logs, if there is one yet. Nothing is created.
     pub fn existing_audit_key() -> Result<Option<PublicKey>> {
-        let path = Self::named_by_env().map(|home| home.audit_key()).ok().filter(|it| it.exists());
+        let path = Self::named_by_env().map(|home| home.audit_key()).ok().filter(|key| key.exists());
         path.map(|path| Ok(SigningKey::open(&path)?.public())).transpose()
     }
 

@@ -1,4 +1,4 @@
-//! What a sandbox may use. The host enforces all of it, and needs no root to.
+//! The limits on a sandbox's resources. The host enforces all of them, and needs no root to.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -6,15 +6,16 @@ use std::ops::RangeInclusive;
 use bellglass_policy::Size;
 use serde::{Deserialize, Serialize};
 
+/// The numbers of vCPUs that a guest may have.
 pub const CPUS: RangeInclusive<u8> = 1..=32;
 
-/// The guest kernel and the agent take about 32 MiB of it.
+/// The sizes of memory that a guest may have. The guest kernel and the agent take about 32 MiB.
 pub const MEMORY_MIB: RangeInclusive<u32> = 48..=1 << 20;
 
 /// The size of the private disk, unless [`Limits::disk_size`] gives another.
 pub const DEFAULT_DISK_SIZE: Size = Size(8 << 30);
 
-/// Those beside the guest's vCPUs and memory, and a command's time.
+/// A sandbox's limits, other than the guest's vCPUs and memory and a command's time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     /// How many of the host's cores the VMM may keep busy, for its vCPUs and its devices together.
@@ -26,12 +27,12 @@ pub struct Limits {
     pub disk_iops: Option<u64>,
     /// Bytes sent to and received from other hosts in a second.
     pub net_rate: Option<Size>,
-    /// For each command's two output streams together.
+    /// The limit on each command's two output streams together.
     pub output: Option<Size>,
 }
 
 impl Limits {
-    /// Each of these limits, or else the one in `others`.
+    /// Returns these limits, with each unset one taken from `others`.
     pub fn or(self, others: Self) -> Self {
         Self {
             cpu_share: self.cpu_share.or(others.cpu_share),
@@ -43,11 +44,12 @@ impl Limits {
         }
     }
 
+    /// Returns whether the disk's bytes or requests per second are limited.
     pub fn limit_disk_rate(&self) -> bool {
         self.disk_rate.is_some() || self.disk_iops.is_some()
     }
 
-    /// Whether any of them slows the VMM down, which only its host can see.
+    /// Returns whether any limit slows the VMM down, which only its host can see.
     pub fn can_slow(&self) -> bool {
         self.cpu_share.is_some() || self.limit_disk_rate()
     }

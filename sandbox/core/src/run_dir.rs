@@ -61,7 +61,7 @@ impl RunDir {
 impl Drop for RunDir {
     fn drop(&mut self) {
         if self.is_owned {
-            // What cannot be removed now is left to the next sweep.
+            // Anything that cannot be removed now is left to the next sweep.
             let _ = fs::remove_dir_all(&self.path);
         }
     }
@@ -105,7 +105,8 @@ mod tests {
         fs::create_dir_all(abandoned.join("deep")).unwrap();
 
         sweep(runs).unwrap();
-        assert!(living.path().exists() && foreign.exists());
+        assert!(living.path().exists());
+assert!(foreign.exists());
         assert!(!abandoned.exists());
 
         drop(living);

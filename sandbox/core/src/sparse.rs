@@ -1,4 +1,4 @@
-//! Files that are mostly holes.
+//! Reads and copies files that are mostly holes, such as disks and snapshots of memory.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
@@ -14,7 +14,8 @@ pub const BLOCK: usize = 4096;
 /// The most that [`for_each_chunk`] reads at once.
 pub const CHUNK: usize = 1 << 20;
 
-/// The parts of the first `len` bytes that are not holes, in order. Moves the file's offset.
+/// Returns the parts of the first `len` bytes that are not holes, in order. Moves the file's
+/// offset.
 pub fn extents(file: &File, len: u64) -> impl Iterator<Item = io::Result<Range<u64>>> {
     let mut end = 0;
     std::iter::from_fn(move || {
@@ -25,7 +26,13 @@ pub fn extents(file: &File, len: u64) -> impl Iterator<Item = io::Result<Range<u
         };
         // Whoever else has the file open may be punching holes, and must not hold us here.
         let hole = seek(file, SeekFrom::Hole(start)).map(|hole| hole.clamp(start + 1, len));
-        Some(hole.inspect(|&hole| end = hole).map(|hole| start..hole).map_err(Into::into))
+        match hole {
+Ok(hole) => {
+end = hole;
+Some(Ok(start..hole))
+}
+Err(error) => Some(Err(error.into())),
+}
     })
 }
 
@@ -89,6 +96,7 @@ mod tests {
             assert_eq!(&found, b"data");
         }
         let copied = to.metadata().unwrap();
-        assert!(copied.len() == LEN && copied.blocks() * 512 < LEN / 100, "{copied:?}");
+        assert_eq!(copied.len(), LEN);
+assert!(copied.blocks() * 512 < LEN / 100, "{copied:?}");
     }
 }

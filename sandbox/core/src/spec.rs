@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::limits::Limits;
 use crate::text::clean_path;
 
-/// What a sandbox passes on to its forks, and keeps through a pause.
+/// The settings that a sandbox passes on to its forks, and keeps through a pause.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct VmSpec {
     pub template: String,
@@ -20,7 +20,7 @@ pub struct VmSpec {
     pub emulated: bool,
 }
 
-/// What a command has unless it asks otherwise.
+/// The environment, user and folder that a command has unless it asks otherwise.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessDefaults {
     pub env: Vec<(String, String)>,
@@ -29,18 +29,19 @@ pub struct ProcessDefaults {
 }
 
 impl ProcessDefaults {
+    /// Sets a variable, in place of any earlier one of that name.
     pub fn set_variable(&mut self, name: String, value: String) {
         self.env.retain(|(old, _)| *old != name);
         self.env.push((name, value));
     }
 
-    /// `path` as an absolute one with no `.` or `..`.
+    /// Returns `path` as an absolute one with no `.` or `..`.
     pub fn locate(&self, path: &str) -> String {
         let start = self.workdir.as_deref().filter(|_| !path.starts_with('/')).unwrap_or_default();
         clean_path(start, path)
     }
 
-    /// A step that has these settings and `variables`.
+    /// Returns a command that has these settings and `variables`.
     pub fn exec(
         &self,
         argv: Vec<String>,

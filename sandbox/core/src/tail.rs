@@ -12,6 +12,7 @@ impl Tail {
     /// How many bytes are kept.
     pub const KEPT: usize = 8192;
 
+    /// Appends `bytes`, and drops the oldest bytes beyond [`Tail::KEPT`].
     pub fn push(&self, bytes: &[u8]) {
         let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         kept.extend_from_slice(bytes);
@@ -19,6 +20,7 @@ impl Tail {
         kept.drain(..excess);
     }
 
+    /// Returns a copy of the bytes that are kept.
     pub fn bytes(&self) -> Vec<u8> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }

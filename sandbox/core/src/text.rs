@@ -10,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+pub use bellglass_audit::is_unsafe;
 use bellglass_policy::Size;
 use serde::Serialize;
 
@@ -19,16 +20,11 @@ pub use self::terminal_filter::TerminalFilter;
 /// The most characters kept of a line.
 const LINE: usize = 300;
 
-/// Ends a line that was cut short.
+/// The mark that ends a line that was cut short.
 pub const CUT: &str = "…";
 
-/// Whether a character moves a terminal's cursor, starts a sequence, or reorders the text around it.
-pub fn is_unsafe(character: char) -> bool {
-    character.is_control()
-        || matches!(character, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// A message of any length, with each unsafe character but tabs and newlines written as `\u{1b}`.
+/// Returns a message of any length, with each unsafe character but tabs and newlines written as
+/// `\u{1b}`.
 pub fn escape_unsafe(message: &str) -> String {
     let mut safe = String::new();
     for character in message.chars() {
@@ -41,14 +37,15 @@ pub fn escape_unsafe(message: &str) -> String {
     safe
 }
 
-/// `value` as one line of JSON in which every unsafe character is escaped.
+/// Returns `value` as one line of JSON in which every unsafe character is escaped.
 pub fn json_text(value: &impl Serialize) -> Result<String> {
     let mut json = Vec::new();
     bellglass_audit::inert_json(&mut json, value)?;
     Ok(String::from_utf8(json)?)
 }
 
-/// Reads a UTF-8 file of at most `limit`, without its byte order mark. `None` if there is no such file.
+/// Reads a UTF-8 file of at most `limit`, without its byte order mark. Returns `None` if there is
+/// no such file.
 pub fn read_if_present(path: &Path, limit: Size) -> Result<Option<String>> {
     let file = match File::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -61,11 +58,12 @@ pub fn read_if_present(path: &Path, limit: Size) -> Result<Option<String>> {
     Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
 }
 
-/// One line, of bounded length, with nothing in it that a terminal would act on.
+/// Returns one line, of bounded length, with nothing in it that a terminal would act on.
 pub fn printable(line: &str) -> String {
     printable_up_to(line, LINE)
 }
 
+/// Works like [`printable`], but keeps up to `longest` characters.
 pub fn printable_up_to(line: &str, longest: usize) -> String {
     let mut characters = line.chars();
     let mut safe = String::new();
@@ -86,12 +84,12 @@ pub fn printable_up_to(line: &str, longest: usize) -> String {
     safe
 }
 
-/// A path of a guest's or an archive's, quoted and escaped.
+/// Returns a path of a guest's or an archive's, quoted and escaped.
 pub fn path_text(path: &[u8]) -> String {
     printable(&format!("{:?}", OsStr::from_bytes(path)))
 }
 
-/// `path` below `start`, as an absolute path of a guest's with no `.` or `..`.
+/// Returns `path` below `start`, as an absolute path of a guest's with no `.` or `..`.
 pub fn clean_path(start: &str, path: &str) -> String {
     let mut names = Vec::new();
     for name in start.split('/').chain(path.split('/')) {
@@ -104,7 +102,7 @@ pub fn clean_path(start: &str, path: &str) -> String {
     format!("/{}", names.join("/"))
 }
 
-/// The last `count` lines that say something, each made [`printable`].
+/// Returns the last `count` lines that say something, each made [`printable`].
 pub fn last_lines(bytes: &[u8], count: usize) -> Vec<String> {
     let text = String::from_utf8_lossy(bytes);
     let lines = text.lines().rev().map(printable).filter(|line| !line.trim().is_empty());
@@ -113,7 +111,7 @@ pub fn last_lines(bytes: &[u8], count: usize) -> Vec<String> {
     lines
 }
 
-/// `lines` under a heading, to end an error message with; nothing if there are none.
+/// Returns `lines` under a heading, to end an error message with, or nothing if there are none.
 pub fn quote(heading: &str, lines: &[String]) -> String {
     if lines.is_empty() { String::new() } else { format!("\n{heading}:\n  {}", lines.join("\n  ")) }
 }
@@ -126,9 +124,21 @@ mod tests {
     fn nothing_reaches_the_terminal_but_text() {
         assert_eq!(printable("\x1b[1;31mred\x1b[0m\r"), "red");
         assert_eq!(printable("a\x1b]52;c;eA==\x07b\u{9b}2J\u{202e}é\x1b["), "a]52;c;eA==b2Jé");
-        assert_eq!(printable(&"é".repeat(9999)).chars().count(), LINE + 1);
-        assert_eq!(printable("a\u{61c}\u{200e}\u{200f}\u{2028}\u{2029}b"), "ab");
-        assert_eq!(escape_unsafe("a\x1b[2J\u{202e}\n\tb"), "a\\u{1b}[2J\\u{202e}\n\tb");
+    }
+
+#[test]
+fn a_long_line_is_cut() {
+assert_eq!(printable(&"é".repeat(9999)).chars().count(), LINE + 1);
+}
+
+#[test]
+fn marks_that_reorder_text_are_dropped() {
+assert_eq!(printable("a\u{61c}\u{200e}\u{200f}\u{2028}\u{2029}b"), "ab");
+}
+
+#[test]
+fn escaping_keeps_tabs_and_newlines() {
+assert_eq!(escape_unsafe("a\x1b[2J\u{202e}\n\tb"), "a\\u{1b}[2J\\u{202e}\n\tb");
     }
 
     #[test]

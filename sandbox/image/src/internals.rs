@@ -1,4 +1,4 @@
-//! What the fuzz targets reach into.
+//! Exposes this crate's private parsers to the fuzz targets.
 
 pub use crate::builder::{Builder, Changes, decompress, tar, tree};
 pub use crate::oci::digest::Digest;

@@ -66,7 +66,7 @@ impl Sources {
     }
 }
 
-/// What an artifact is made from, besides its recipe.
+/// The input that an artifact is made from, besides its recipe.
 pub struct Source {
     /// Paths, or packages' names.
     locations: Vec<OsString>,
@@ -102,10 +102,10 @@ impl Artifact {
         Self::InterpreterTemplate,
     ];
 
-    /// What every sandbox needs.
+    /// The artifacts that every sandbox needs.
     pub const SANDBOX: [Self; 3] = [Self::MinimalTemplate, Self::BlankDisk, Self::Kernel];
 
-    /// Those that are built only when they are asked for.
+    /// The artifacts that are built only when they are asked for.
     pub const FROM_DEBIAN: [Self; 2] = [Self::BaseTemplate, Self::InterpreterTemplate];
 
     pub fn name(self) -> &'static str {
@@ -127,7 +127,7 @@ impl Artifact {
         }
     }
 
-    /// What building it takes.
+    /// Returns the tools that building this artifact takes.
     pub fn tools(self, sources: &Sources) -> Vec<Tool> {
         let (tools, source) = match self {
             Self::Kernel => {

@@ -57,7 +57,8 @@ pub fn build_missing(
 
 /// Removes the builds that newer ones have replaced, and that nothing uses any more.
 ///
-/// It passes over an artifact that is being built, or whose folder this user may not change.
+/// Prunes the cache, but passes over an artifact that is being built, or whose folder this user may
+/// not change.
 pub fn prune(cache: &Cache) -> Result<()> {
     for artifact in Artifact::ALL {
         let folder = cache.folder(artifact);

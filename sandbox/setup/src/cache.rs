@@ -1,4 +1,4 @@
-//! What is slow to build, and can always be built again.
+//! The cache of artifacts, which are slow to build but can always be built again.
 //!
 //! ```text
 //! NAME/RECIPE-SOURCE/   a finished build, named by digests of its recipe and its source
@@ -36,7 +36,7 @@ impl Cache {
         Self { root: root.into(), prebuilt: None }
     }
 
-    /// With the builds that a package has put beside its programs, if there are any.
+    /// Adds the builds that a package has put beside its programs, if there are any.
     pub fn beside(self, programs: &Path) -> Self {
         Self { prebuilt: Some(programs.join("prebuilt")).filter(|folder| folder.is_dir()), ..self }
     }
@@ -63,7 +63,8 @@ impl Cache {
         Ok(path)
     }
 
-    /// What another cache needs in order to have the artifact: its main file, and that file's digest.
+    /// Returns what another cache needs in order to have the artifact: its main file, and that
+    /// file's digest.
     pub fn files(&self, artifact: Artifact) -> [PathBuf; 2] {
         [self.path(artifact), self.entry(artifact).join(DIGEST)]
     }
@@ -118,7 +119,7 @@ mod tests {
     #[test]
     fn a_prebuilt_artifact_is_used_until_the_cache_has_its_own() {
         let scratch = tempfile::tempdir().unwrap();
-        let [ours, prebuilt] = ["cache", "prebuilt"].map(|it| Cache::at(scratch.path().join(it)));
+        let [ours, prebuilt] = ["cache", "prebuilt"].map(|name| Cache::at(scratch.path().join(name)));
         let build = |cache: &Cache| fs::create_dir_all(cache.entry(Artifact::Kernel)).unwrap();
         build(&prebuilt);
         let both = ours.clone().beside(scratch.path());

@@ -1,4 +1,4 @@
-//! What builds need from the system, and the Debian packages that provide it.
+//! The tools that builds need from the system, and the Debian packages that provide them.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -102,7 +102,7 @@ impl Tool {
     }
 }
 
-/// What must be installed before some builds can go ahead.
+/// The packages that must be installed before some builds can go ahead.
 #[derive(Debug)]
 pub struct Packages {
     lacking: Vec<Tool>,
@@ -137,7 +137,7 @@ impl Packages {
         }
     }
 
-    /// What is missing and what to do about it, as one sentence.
+    /// Returns one sentence that says what is missing and what to do about it.
     pub fn advice(&self) -> String {
         if Self::can_install() {
             let line = self.command_line();
@@ -195,7 +195,7 @@ impl Packages {
     }
 }
 
-/// What apt knows of one package.
+/// The versions that apt knows of one package.
 pub(crate) struct Versions {
     pub installed: Option<String>,
     /// The version that apt would install or download.
@@ -277,7 +277,7 @@ impl Busybox {
         Some(Self::Package(format!("{BUSYBOX_PACKAGE}={version}")))
     }
 
-    /// Its path, or its package.
+    /// Returns the tool's path, or its package.
     pub fn location(self) -> OsString {
         match self {
             Self::Installed(path) => path.into(),

@@ -1,4 +1,5 @@
-//! What makes a snapshot quick to restore. Nearly all of a clone's start goes to page faults.
+//! The working set, which makes a snapshot quick to restore. Nearly all of a clone's start goes to
+//! page faults.
 //!
 //! Clones of one snapshot all write much the same pages first. One trial run shows which, and every
 //! later VMM copies those before its guest runs. What they only read can be shared in huge pages.

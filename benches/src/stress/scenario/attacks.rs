@@ -110,7 +110,7 @@ impl Attacker {
 /// Gives the new project's key.
 fn make_project(site: &Site) -> Result<String> {
     let policy = site.place.beside("hostile.toml");
-    let hosts = String::from_iter((0..POLICY_HOSTS).map(|it| format!("'h{it}.example.com',")));
+    let hosts = String::from_iter((0..POLICY_HOSTS).map(|index| format!("'h{index}.example.com',")));
     fs::write(&policy, format!("allow = [{hosts}]\naudit.rate = '1G'"))?;
     site.place.operate(&["project", "set", PROJECT, "--policy", &policy.to_string_lossy()])?;
     Ok(site.place.operate(&["project", "key", PROJECT])?.trim().to_owned())
@@ -152,7 +152,7 @@ fn leave_bodies_unfinished(attacker: &Attacker, ends_at: Instant) -> Result<()> 
 fn open_silent_connections(attacker: &Attacker, _: Instant) -> Result<()> {
     let long_head = format!("GET / HTTP/1.1\r\nX: {}", "a".repeat(30_000));
     let starts = ["", &long_head].into_iter().cycle().take(4100);
-    let _open = starts.map(|it| attacker.open(it.as_bytes())).collect::<Result<Vec<_>>>()?;
+    let _open = starts.map(|start| attacker.open(start.as_bytes())).collect::<Result<Vec<_>>>()?;
     thread::sleep(Duration::from_secs(3));
     Ok(())
 }

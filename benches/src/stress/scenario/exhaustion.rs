@@ -112,7 +112,7 @@ pub fn run(site: &Site) -> Result<()> {
         *refusals.entry(place.0).or_insert(0) += u32::from(was_hit);
     }
     earlier.check_in_snapshot(site, &snapshot)?;
-    let unhurt = Vec::from_iter(refusals.iter().filter(|it| *it.1 == 0).map(|it| *it.0));
+    let unhurt = Vec::from_iter(refusals.iter().filter(|refusal| *refusal.1 == 0).map(|refusal| *refusal.0));
     ensure!(unhurt.is_empty(), "a full disk made no difference to {}", unhurt.join(", "));
     site.report(format!(
         "{} were felt, at all {} places",
@@ -141,7 +141,7 @@ fn try_in(
         *lock(&site.daemon) = site.place.start_daemon()?;
     }
     // A frozen guest runs on a moment after there is room again.
-    settle(|| site.connect(&sandbox.id).and_then(|it| files.check(site, &it)))
+    settle(|| site.connect(&sandbox.id).and_then(|connected| files.check(site, &connected)))
         .context("the sandbox is lost")?;
     let was_hit = was_refused || has_stalled;
     if was_hit && name != DRAIN {

@@ -31,7 +31,7 @@ const SLOWEST_PROBE: Duration = Duration::from_millis(50);
 /// The attacker's threads give way to all others, as if they ran on a machine of their own.
 const ATTACKERS_NICENESS: i32 = 19;
 
-/// What one thread does during a turn.
+/// The job of one thread during a turn.
 enum Role<'a> {
     Attacker(&'a Attack),
     Neighbour,
@@ -82,7 +82,7 @@ fn make_turn(
     attacks: &[Attack],
     neighbour: &Sandbox,
 ) -> Result<(Times, Times)> {
-    let lanes = attacks.iter().flat_map(|it| (0..it.clients).map(move |_| Role::Attacker(it)));
+    let lanes = attacks.iter().flat_map(|attack| (0..attack.clients).map(move |_| Role::Attacker(attack)));
     let roles = [Role::Probe, Role::Neighbour].into_iter().chain(lanes);
     let (ends_at, has_failed) = (Instant::now() + TURN, AtomicBool::new(false));
     let mut times = site.pace.abreast(roles, |role, rng| {

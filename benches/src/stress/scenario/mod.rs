@@ -83,7 +83,7 @@ impl Scenario {
         self == Self::Hostile
     }
 
-    /// For `--help`.
+    /// Returns the table of scenarios for `--help`.
     pub fn table() -> String {
         let rows = Self::value_variants().iter().map(|scenario| {
             let Terms { count, unit, minutes, .. } = scenario.terms();

@@ -119,7 +119,7 @@ impl<'a> Files<'a> {
         let request = FileRequest { path, user: self.user.clone(), operation };
         let (client, mut connection) = (self.client.clone(), self.client.connect().await?);
         let entered =
-            client.auditor.as_ref().map(|it| it.record_file_request(&request, self.host_path));
+            client.auditor.as_ref().map(|auditor| auditor.record_file_request(&request, self.host_path));
         let transfer = entered.transpose()?.flatten();
         if let Some(auditor) = &client.auditor {
             auditor.wait_for_disk().await?;
@@ -134,7 +134,8 @@ fn entry(event: Event) -> Result<Entry, Event> {
     if let Event::Piece(Piece::Entry(entry)) = event { Ok(*entry) } else { Err(event) }
 }
 
-/// What an operation gives, as the guest tells it. Dropping it ends the operation.
+/// The items that a file operation yields, as the guest reports them. Dropping the stream ends the
+/// operation.
 pub struct ResponseStream<T> {
     connection: Connection,
     client: AgentClient,
@@ -209,7 +210,9 @@ impl FileWriter {
     pub async fn write(&mut self, bytes: &[u8]) -> Result<()> {
         for chunk in bytes.chunks(MAX_CHUNK) {
             let piece = Piece::Data { offset: self.offset, bytes: chunk.to_vec() };
-            self.answers.transfer.iter_mut().for_each(|transfer| transfer.append(chunk));
+            if let Some(transfer) = &mut self.answers.transfer {
+transfer.append(chunk);
+}
             self.answers.feed(&encode(&piece)?).await?;
             self.offset += chunk.len() as u64;
         }

@@ -1,4 +1,4 @@
-//! What can be asked of a sandbox's agent, however it is reached: commands, files and whole trees.
+//! The client of a sandbox's agent, however that is reached: commands, files and whole trees.
 
 pub(crate) mod files;
 pub(crate) mod transfer;
@@ -34,10 +34,10 @@ type Dialling = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
 pub struct AgentClient {
     dial: Arc<dyn Fn() -> Dialling + Send + Sync>,
     pub exit_watch: ExitWatch,
-    /// What commands and file operations start from.
+    /// The defaults that commands and file operations start from.
     defaults: ProcessDefaults,
     pub output_limit: Option<Size>,
-    /// It records what is asked through this client. Only a sandbox sets one.
+    /// The auditor records what is asked through this client. Only a sandbox sets one.
     auditor: Option<Arc<dyn Auditor>>,
     /// The agent's revision, once it has been asked. A paused guest keeps the agent that it had.
     revision: Arc<OnceCell<u32>>,
@@ -99,7 +99,8 @@ impl AgentClient {
         self.exec_labelled(exec, secrets, None).await
     }
 
-    /// With a label, a command whose connection is cut waits for [`AgentClient::reclaim`].
+    /// Starts a command. If it has a label and its connection is cut, it waits for
+    /// [`AgentClient::reclaim`].
     pub async fn exec_labelled(
         &self,
         mut exec: Exec,
@@ -214,7 +215,7 @@ impl AgentClient {
         }
     }
 
-    /// As the guest tells it.
+    /// Returns the guest's use of resources, as the guest itself reports it.
     pub async fn usage(&self) -> Result<Usage> {
         match self.request(&Request::Usage).await?.0 {
             Event::Usage(usage) => Ok(usage),
@@ -265,7 +266,8 @@ impl AgentClient {
         }
     }
 
-    /// For every error that may hold the guest's words.
+    /// Prepares an error for the caller. Every error that may hold the guest's words must pass
+    /// here.
     fn explain(&self, error: Error) -> Error {
         match &self.auditor {
             Some(auditor) => auditor.redact_error(error),

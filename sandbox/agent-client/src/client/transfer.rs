@@ -30,7 +30,7 @@ pub struct Import {
     pub target: Vec<u8>,
     /// `USER[:GROUP]`. Root by default.
     pub owner: Option<String>,
-    /// In place of each entry's own.
+    /// The mode to give every entry, in place of its own.
     pub mode: Option<u16>,
     /// Is asked about each path below the source, and told whether it is a folder's.
     pub filter: Option<Filter>,
@@ -114,7 +114,7 @@ impl AgentClient {
         .await
     }
 
-    /// As [`AgentClient::copy_in`], for the tree that `pack` sends. It may block.
+    /// Copies the tree that `pack` sends, like [`AgentClient::copy_in`]. `pack` may block.
     pub async fn send_tree(
         &self,
         host_path: Option<&Path>,
@@ -137,7 +137,7 @@ impl AgentClient {
                 }
                 transfer
                     .iter_mut()
-                    .try_for_each(|it| it.follow(&piece))
+                    .try_for_each(|transfer| transfer.follow(&piece))
                     .map_err(io::Error::other)?;
                 batch.frames.extend(encode(&piece).map_err(io::Error::other)?);
                 batch.is_last = piece == Piece::End;
@@ -236,7 +236,7 @@ impl AgentClient {
         Ok(sink)
     }
 
-    /// With the agent's own rights, which in a microVM are root's.
+    /// Returns file operations that have the agent's own rights, which in a microVM are root's.
     fn as_agent(&self) -> Files<'_> {
         Files::new(self, None)
     }

@@ -55,7 +55,7 @@ pub enum Piece {
     Exited(Exit),
 }
 
-/// What a command does. Not reading them holds the command back.
+/// The stream of a command's events. Not reading them holds the command back.
 pub struct Events {
     id: u64,
     pid: u32,
@@ -79,8 +79,7 @@ impl Events {
     ) -> Self {
         let deadline = time_limit
             .and_then(|limit| Instant::now().checked_add(limit.saturating_add(TIME_LIMIT_GRACE)));
-        let (room, reached, ready, outcome) = Default::default();
-        Self { id, pid, connection, deadline, room, reached, audit, ready, outcome }
+        Self { id, pid, connection, deadline, room: None, reached: Vec::new(), audit, ready: VecDeque::new(), outcome: None }
     }
 
     /// The guest's id for the command, which is never used again.
@@ -103,7 +102,7 @@ impl Events {
         let _ = timeout(FORGET_LIMIT, confirmed).await;
     }
 
-    /// Its first process, as the guest numbers it.
+    /// Returns the id of the command's first process, as the guest numbers it.
     pub fn pid(&self) -> u32 {
         self.pid
     }
@@ -120,7 +119,9 @@ impl Events {
 
     /// Puts on record, and gives, a request that works even after the command's exit.
     pub(crate) fn kill_request(&self) -> Result<Request> {
-        self.audit.iter().try_for_each(|audit| audit.input_audit().record(&Control::Kill))?;
+        if let Some(audit) = &self.audit {
+audit.input_audit().record(&Control::Kill)?;
+}
         Ok(Request::Kill { id: self.id })
     }
 
@@ -207,7 +208,9 @@ impl Events {
             Event::RanOut(Shortage::Memory) => self.note(Limit::Memory)?,
             Event::RanOut(Shortage::Disk) => self.note(Limit::DiskSize)?,
             Event::JournalAt(position) => {
-                self.audit.iter_mut().for_each(|it| it.expect_programs(position))
+                if let Some(audit) = &mut self.audit {
+audit.expect_programs(position);
+}
             }
             Event::InputTaken(len) => {
                 let window = &self.connection.window;
@@ -287,7 +290,10 @@ impl Events {
             return Ok(());
         }
         self.reached.push(limit);
-        self.audit.iter_mut().try_for_each(|audit| audit.record_limit(limit))
+        match &mut self.audit {
+Some(audit) => audit.record_limit(limit),
+None => Ok(()),
+}
     }
 }
 

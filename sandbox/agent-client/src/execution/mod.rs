@@ -96,7 +96,8 @@ impl Execution {
         Ok(Self::over(connection, ids, time_limit, exit_watch, audit))
     }
 
-    /// For a command that is running. `ids` are its own and its first process's.
+    /// Wraps the connection of a running command. `ids` are the command's id and its first
+    /// process's.
     pub fn over(
         Connection { mut reader, writer }: Connection,
         ids: (u64, u32),

@@ -117,7 +117,7 @@ impl Staged {
 
 impl Drop for Staged {
     fn drop(&mut self) {
-        // What cannot be removed now keeps its note, for a later sweep.
+        // Anything that cannot be removed now keeps its note, for a later sweep.
         if fs::remove_dir_all(&self.path).is_ok()
             && let Some(home) = &self.destination.home
         {
@@ -146,7 +146,7 @@ fn remove_if_abandoned(path: &Path) {
     let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
     if name.starts_with(PREFIX.as_bytes())
         && let Ok(folder) = File::options().read(true).custom_flags(flags).open(path)
-        && folder.metadata().is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw())
+        && folder.metadata().is_ok_and(|metadata| metadata.uid() == rustix::process::geteuid().as_raw())
         && folder.try_lock().is_ok()
     {
         let _ = fs::remove_dir_all(path);

@@ -20,7 +20,7 @@ use crate::steps::{Action, Step};
 
 const MAX_LEN: u64 = 1 << 20;
 
-/// What `$PATH` means in an image that sets none. The agent's default is the same.
+/// The value of `$PATH` in an image that sets none. The agent's default is the same.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 type Variables = BTreeMap<String, String>;
@@ -33,7 +33,7 @@ pub struct Dockerfile {
     /// The arguments that are declared before `FROM`.
     global: Variables,
     from: String,
-    /// Those after `FROM`.
+    /// The instructions after `FROM`.
     instructions: Vec<Instruction>,
 }
 
@@ -51,9 +51,8 @@ impl Dockerfile {
     fn parse(text: &str, path: &Path, context: Context, given: Variables) -> Result<Self> {
         let instructions =
             syntax::parse(text).map_err(|(line, why)| why.context(place(path, line)))?;
-        let (global, from) = Default::default();
         let mut file =
-            Self { path: path.to_owned(), context, given, global, from, instructions: Vec::new() };
+            Self { path: path.to_owned(), context, given, global: Variables::default(), from: String::new(), instructions: Vec::new() };
         let mut declared = Vec::new();
         for instruction in instructions {
             let line = instruction.line;
@@ -107,7 +106,7 @@ impl Dockerfile {
         &self.path
     }
 
-    /// What `FROM` names.
+    /// Returns the image or template that `FROM` names.
     pub fn from(&self) -> &str {
         &self.from
     }
@@ -172,7 +171,7 @@ impl Dockerfile {
                 word.split_once('=').map_or((&word[..], None), |(name, value)| (name, Some(value)));
             ensure!(!name.is_empty(), "ARG takes NAME or NAME=DEFAULT");
             let [given, inherited] =
-                [&self.given, &inherited].map(|it| it.get(name).map(String::as_str));
+                [&self.given, &inherited].map(|variables| variables.get(name).map(String::as_str));
             declared.extend(
                 given.or(default).or(inherited).map(|value| (name.to_owned(), value.to_owned())),
             );

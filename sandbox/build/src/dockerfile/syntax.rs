@@ -36,9 +36,9 @@ pub struct Instruction {
     pub text: String,
     pub keyword: Keyword,
     pub flags: BTreeMap<String, String>,
-    /// Those that its `--mount` flags name.
+    /// The secrets that the instruction's `--mount` flags name.
     pub secrets: Vec<String>,
-    /// What follows the flags.
+    /// The text that follows the flags.
     pub rest: String,
 }
 
@@ -92,7 +92,7 @@ fn instruction(line: usize, text: &str) -> Result<Instruction> {
 /// The policy, and not the Dockerfile, says how a secret is delivered.
 fn mounted_secret(options: &str) -> Result<String> {
     let options =
-        Vec::from_iter(options.split(',').map(|it| it.split_once('=').unwrap_or((it, "true"))));
+        Vec::from_iter(options.split(',').map(|option| option.split_once('=').unwrap_or((option, "true"))));
     ensure!(
         options.contains(&("type", "secret")),
         "RUN --mount is not supported, except with type=secret"
@@ -125,7 +125,7 @@ fn has_here_document(text: &str) -> bool {
             (None, '<') if index == 0 || text[..index].ends_with(char::is_whitespace) => {
                 let name = text[index..]
                     .strip_prefix("<<")
-                    .map(|it| it.trim_start_matches(['-', '"', '\'']));
+                    .map(|word| word.trim_start_matches(['-', '"', '\'']));
                 return name.is_some_and(|name| name.starts_with(char::is_alphabetic));
             }
             _ => {}

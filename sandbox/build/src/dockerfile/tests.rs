@@ -1,3 +1,5 @@
+//! Tests of how a Dockerfile is parsed and turned into steps.
+
 use std::fs;
 
 use proptest::prelude::*;
@@ -105,7 +107,8 @@ fn anything_else_is_refused_by_its_line() {
         let error =
             plan(&format!("FROM a\n# two\nRUN three \\\n four\n{line}\n"), &[]).err().expect(words);
         let error = format!("{error:#}");
-        assert!(error.starts_with("Dockerfile, line 5: ") && error.contains(words), "{error}");
+        assert!(error.starts_with("Dockerfile, line 5: "), "{error}");
+assert!(error.contains(words), "{error}");
     }
     for (text, words) in [
         ("", "no FROM"),

@@ -18,7 +18,7 @@ pub enum Destination {
 }
 
 impl Destination {
-    /// With no path, or `-`, it is stdout.
+    /// Opens the destination, which is stdout if there is no path or the path is `-`.
     pub fn open(path: Option<&Path>, log: &LogFile) -> Result<Self> {
         let Some(path) = path.filter(|path| *path != "-") else {
             let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);

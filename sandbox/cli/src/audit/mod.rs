@@ -142,7 +142,7 @@ fn verify(log: &Path, key: &Key, json: bool) -> Result<u8> {
 
 /// Only an id, or no name at all, needs the state folder.
 pub fn open(log: Option<&Path>) -> Result<Source> {
-    let is_id = |name: &&str| !name.is_empty() && name.bytes().all(|it| it.is_ascii_hexdigit());
+    let is_id = |name: &&str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_hexdigit());
     let path = match log {
         Some(path) if path == "-" => {
             ensure!(!io::stdin().is_terminal(), "stdin is a terminal; pipe a log in, or name one");

@@ -1,4 +1,4 @@
-//! What both directions of `bellglass cp` know of the files that they copy.
+//! The description of a guest's file, which both directions of `bellglass cp` use.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::envd::Envd;
 
-/// As the daemon describes it, from the guest's words.
+/// A file as the daemon describes it, from the guest's words.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Described {
@@ -19,7 +19,7 @@ pub struct Described {
     pub r#type: String,
     pub size: String,
     pub mode: u16,
-    /// Its first letter is `?` for what is no file, folder or link.
+    /// The mode as text. The first letter is `?` for anything but a file, a folder or a link.
     pub permissions: String,
     pub modified_time: Timestamp,
     pub symlink_target: Option<String>,
@@ -36,7 +36,8 @@ impl Described {
     }
 }
 
-/// What a copy is called inside a folder. `.`, `..` and `~` have no name, so their contents go there.
+/// Returns the name that a copy gets inside a folder. `.`, `..` and `~` have no name, so their
+/// contents go there.
 pub fn name_of(source: &Path) -> Option<&OsStr> {
     let is_contents = source.to_string_lossy().trim_end_matches('/').ends_with("/.");
     source.file_name().filter(|_| !is_contents && source != Path::new("~"))

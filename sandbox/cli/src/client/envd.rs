@@ -1,4 +1,4 @@
-//! The routes inside one sandbox. All of it blocks.
+//! A blocking client of the routes inside one sandbox, which E2B calls envd.
 
 use std::io::Read;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use super::{Client, accept, agent, cell, read};
 
 const LONGEST_MESSAGE: u32 = 4 << 20;
 
+/// A client of one sandbox's commands and files.
 #[derive(Clone)]
 pub struct Envd {
     agent: Agent,
@@ -25,16 +26,17 @@ pub struct Envd {
     user: Option<String>,
 }
 
-/// What a command says, from its start to its end.
+/// A running command's stream of events, from its start to its end.
 pub struct Process {
     pub pid: Value,
-    /// Once it has ended, such as "after it reached its memory limit".
+    /// The daemon's remark on the command's end, such as "after it reached its memory limit".
     pub remark: Option<String>,
     body: BodyReader<'static>,
 }
 
 impl Envd {
-    /// It only asks about the sandbox. To connect would resume it, and lengthen its timeout.
+    /// Looks the sandbox up without connecting, since a connect would resume it and lengthen its
+    /// timeout.
     pub fn open(client: &Client, start_of_id: &str, user: Option<String>) -> Result<Self> {
         let has_group = user.as_ref().is_some_and(|user| user.contains(':'));
         ensure!(!has_group, "--user takes a name or a number here, and no group");
@@ -48,23 +50,28 @@ impl Envd {
         Ok(Self { agent: agent(None), url: client.url.clone(), id, token: token.to_owned(), user })
     }
 
+/// Returns a copy of this client whose requests have a time limit.
     pub fn within(&self, time_limit: Duration) -> Self {
         Self { agent: agent(Some(time_limit)), ..self.clone() }
     }
 
+/// Calls the unary RPC `name`, and returns its reply.
     pub fn call(&self, name: &str, message: &Value) -> Result<Value> {
         read(self.send(self.rpc(name, "application/json"), message.to_string())?)
     }
 
+/// Opens the guest's file at `path` for reading.
     pub fn download(&self, path: &str) -> Result<impl Read + use<>> {
         Ok(self.send(self.file("GET", path), ())?.into_body().into_reader())
     }
 
+/// Writes `contents` to the guest's file at `path`.
     pub fn upload(&self, path: &str, contents: impl AsSendBody) -> Result<()> {
         let request = self.file("POST", path).header("content-type", "application/octet-stream");
         read::<Value>(self.send(request, contents)?).map(drop)
     }
 
+/// Starts the command that `message` describes, and waits for its process id.
     pub fn start(&self, message: &Value) -> Result<Process> {
         let json = message.to_string();
         let frame = [&[0], &u32::try_from(json.len())?.to_be_bytes()[..], json.as_bytes()].concat();
@@ -95,6 +102,7 @@ impl Envd {
 }
 
 impl Process {
+    /// Waits for the command's next output, or for its exit.
     pub fn next(&mut self) -> Result<Progress> {
         loop {
             let event = next_event(&mut self.body)?;
@@ -118,7 +126,8 @@ impl Process {
     }
 }
 
-/// In a stream, each message follows a flag and its length. The last has no event, but may have an error.
+/// Reads a stream's next event. Each message follows a flag and its length. The last has no event,
+/// but may have an error.
 fn next_event(body: &mut impl Read) -> Result<Value> {
     const LOST: &str = "the daemon broke off; the command may still be running";
     let mut head = [0; 5];
@@ -135,7 +144,8 @@ fn next_event(body: &mut impl Read) -> Result<Value> {
     message.get_mut("event").map(Value::take).context(LOST)
 }
 
-/// The protocol has no codes for the two failures that a shell has statuses for.
+/// Classifies an error by its words, because the protocol has no codes for the two failures that a
+/// shell has statuses for.
 fn failure(message: String) -> Failure {
     let kind = match &message {
         words if words.ends_with(": command not found") => FailureKind::NotFound,

@@ -23,7 +23,7 @@ use crate::run::{Variable, parse_variable};
 use crate::signals::Signals;
 use crate::{relay, stdio, terminal};
 
-/// For the request that kills a command that we give up on.
+/// The time limit of the request that kills a command that we give up on.
 const KILL_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -94,7 +94,7 @@ pub async fn exec(client: &Client, arguments: Arguments) -> Result<u8> {
 
 impl Arguments {
     fn message(&self) -> Result<Value> {
-        // Of this process's variables, a terminal needs one. `--env` comes later and so wins.
+        // A terminal needs one of this process's variables. `--env` comes later and so wins.
         let term = env::var("TERM").ok().filter(|_| self.tty);
         let mut envs = BTreeMap::from_iter(term.as_deref().map(|value| ("TERM", value)));
         for (name, value) in &self.env {

@@ -79,7 +79,7 @@ struct Walk {
 }
 
 impl Walk {
-    /// It may be a link to what is meant.
+    /// Fetches the root of the copy, which may be a link to what is meant.
     fn root(&mut self, root: Described) -> Result<()> {
         if root.leads_to_folder() {
             return self.folder(&root);
@@ -170,7 +170,8 @@ impl Walk {
         }
     }
 
-    /// Of a file that grows, this takes what it had when it was listed.
+    /// Sends a file's contents. A file that grows is cut to the size that it had when it was
+    /// listed.
     fn data(&self, size: u64, contents: impl Read) -> Result<()> {
         let (mut contents, mut offset) = (contents.take(size), 0);
         while offset < size {

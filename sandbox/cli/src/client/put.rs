@@ -19,10 +19,10 @@ use super::described::{Described, name_of};
 use super::envd::Envd;
 use super::{concerns_one_file, unless};
 
-/// So many of the longest paths still fit one command.
+/// The most paths given to one command. That many of the longest paths still fit.
 const PATHS_AT_ONCE: usize = 100;
 
-/// Of what a failed command has said.
+/// The most bytes kept of what a failed command has said.
 const LONGEST_COMPLAINT: usize = 4096;
 
 struct Item {
@@ -73,7 +73,7 @@ pub fn put(envd: &Envd, source: &Path, destination: &str) -> Result<()> {
     let mut modes = BTreeMap::<u32, Vec<String>>::new();
     let mut last_refused: Option<PathBuf> = None;
     for Item { source, place, kind, mode } in items {
-        // What is in a folder follows it, and is left out with it.
+        // A folder's contents follow it, and are left out with it.
         if last_refused.as_ref().is_some_and(|folder| source.starts_with(folder)) {
             continue;
         }
@@ -113,7 +113,7 @@ fn left_out(source: &Path, why: &anyhow::Error) -> String {
     format!("{} is left out: {why:#}", path_text(source.as_os_str().as_encoded_bytes()))
 }
 
-/// What a copy is to make, each folder before its contents, and what it cannot.
+/// The entries that a copy is to make, each folder before its contents, and those that it cannot.
 #[derive(Default)]
 struct Survey {
     items: Vec<Item>,
@@ -171,7 +171,7 @@ fn make(envd: &Envd, source: &Path, path: &str, kind: &Kind) -> Result<Option<u3
 
 fn run(envd: &Envd, program: &str, args: &[String]) -> Result<()> {
     let start = json!({ "process": { "cmd": program, "args": args, "cwd": "/" }, "stdin": false });
-    // Not as a `Failure`, whose status would pass for that of a command of the user's.
+    // The error is not a `Failure`, whose status would pass for that of a command of the user's.
     let mut process = match envd.start(&start) {
         Ok(process) => process,
         Err(error) => bail!(EntryFailure(format!("the copy needs the guest's {program}: {error}"))),

@@ -1,11 +1,11 @@
-//! What a host that runs hostile code for several tenants should be like.
+//! Checks that a host is fit to run hostile code for several tenants.
 
 use std::fs;
 use std::path::Path;
 
 use super::Check;
 
-/// What was found and, if that is bad, its fix.
+/// The result of one check: what was found and, if that is bad, its fix.
 type Finding = Result<String, (String, &'static str)>;
 
 /// `/proc` and `/sys` are read below `root`.
@@ -35,7 +35,7 @@ impl Host<'_> {
     fn back_end(&self) -> Finding {
         const FIX: &str = "use a machine with VT-x or AMD-V, and load kvm_intel or kvm_amd";
         let is_loaded = |name: &&str| self.0.join("sys/module").join(name).exists();
-        let is_nested = self.read("proc/cpuinfo").split_whitespace().any(|it| it == "hypervisor");
+        let is_nested = self.read("proc/cpuinfo").split_whitespace().any(|flag| flag == "hypervisor");
         match ["kvm_pvm", "kvm_intel", "kvm_amd"].into_iter().find(is_loaded) {
             Some("kvm_pvm") => Err(("kvm_pvm virtualises in software".into(), FIX)),
             Some(name) if is_nested => Ok(format!("{name}, in a VM, where each exit costs more")),
@@ -47,7 +47,7 @@ impl Host<'_> {
     fn cgroups(&self) -> Finding {
         const FIX: &str = "boot with systemd.unified_cgroup_hierarchy=1, to cap all VMMs together";
         let controllers = self.read("sys/fs/cgroup/cgroup.controllers");
-        let lacks = |name: &&str| !controllers.split(' ').any(|it| it == *name);
+        let lacks = |name: &&str| !controllers.split(' ').any(|controller| controller == *name);
         match Vec::from_iter(["cpu", "memory", "pids"].into_iter().filter(lacks))[..] {
             [] => Ok("version 2, with cpu, memory and pids".into()),
             ref missing => Err((format!("version 2 does not control {}", missing.join(", ")), FIX)),
@@ -125,7 +125,7 @@ impl Host<'_> {
         const FIX: &str = "raise it to 16384 or more, as the systemd unit does";
         let limits = self.read("proc/self/limits");
         let line = limits.lines().find_map(|line| line.strip_prefix(limit));
-        let hard = line.and_then(|it| it.split_whitespace().nth(1)).unwrap_or("unlimited");
+        let hard = line.and_then(|row| row.split_whitespace().nth(1)).unwrap_or("unlimited");
         match hard.parse::<u64>() {
             Ok(..16384) => Err((format!("at most {hard} {unit}"), FIX)),
             _ => Ok(format!("{hard} {unit}")),

@@ -5,6 +5,7 @@ use anyhow::{Result, bail};
 /// The most notes that are kept. The rest are only counted.
 const MAX_NOTES: usize = 1000;
 
+/// A bounded list of notes on the entries that a copy changed or left out.
 #[derive(Default)]
 pub struct Notes {
     lines: Vec<String>,
@@ -12,6 +13,7 @@ pub struct Notes {
 }
 
 impl Notes {
+    /// Adds a note, or only counts it if the list is full.
     pub fn add(&mut self, line: String) {
         if self.lines.len() < MAX_NOTES {
             self.lines.push(line);

@@ -53,7 +53,7 @@ impl Bundle {
         Ok(Self { builder, _folder: folder })
     }
 
-    /// Those that lie so far below the root. There is at least one.
+    /// Returns the entries that lie `depth` levels below the root. There is at least one.
     pub fn entries_at(&self, depth: usize) -> Result<Vec<Source>> {
         let mut found = vec![Source { name: b".".to_vec(), node: ROOT }];
         for _ in 0..depth {

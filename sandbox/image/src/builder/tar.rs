@@ -13,7 +13,7 @@ use tar::{EntryType, Header};
 
 const BLOCK: u64 = 512;
 
-/// For all the extended headers of one member.
+/// The most bytes in all the extended headers of one member.
 const MAX_EXTENSIONS: u64 = 1 << 20;
 
 const MAX_PATH: usize = 4096;

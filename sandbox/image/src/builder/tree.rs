@@ -9,7 +9,7 @@ use bellglass_tree::is_name;
 
 pub const ROOT: usize = 0;
 
-/// As many as Linux follows in one path.
+/// The most links followed in one path, which is as many as Linux follows.
 const MAX_LINKS: usize = 40;
 
 /// Links could otherwise bury a folder so deep that its files' paths fill the memory.
@@ -33,7 +33,7 @@ pub enum Body {
     },
     Folder(BTreeMap<Vec<u8>, Child>),
     Symlink(Vec<u8>),
-    /// Its type, as in `st_mode`, and its device number.
+    /// A special file, with its type, as in `st_mode`, and its device number.
     Special {
         format: u16,
         device: u32,
@@ -127,7 +127,7 @@ impl Tree {
     fn has_replaced(&mut self, names: &[&[u8]]) -> Result<bool> {
         let mut here = ROOT;
         for (depth, name) in names.iter().enumerate() {
-            let Some(child) = self.children(here).and_then(|it| it.get(*name)).copied() else {
+            let Some(child) = self.children(here).and_then(|entries| entries.get(*name)).copied() else {
                 break;
             };
             here = match self.nodes[child.node].body {

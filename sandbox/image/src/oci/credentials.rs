@@ -26,7 +26,7 @@ const MAX_ANSWER_SIZE: Size = Size(64 << 10);
 /// How long a credential helper may take. It may have to ask the user for a passphrase.
 const HELPER_TIME_LIMIT: Duration = Duration::from_secs(120);
 
-/// It cannot be printed.
+/// The credentials for a registry. The type deliberately cannot be printed.
 pub enum Login {
     /// The value of an `Authorization` header.
     Basic(String),

@@ -100,7 +100,7 @@ fn saved(files: &Files, tag: Option<&str>) -> Result<(Config, Vec<Blob>)> {
     Ok((config, layers.collect::<Result<_>>()?))
 }
 
-/// Which of the images, each with its names, `tag` means.
+/// Returns the index of the image that `tag` means. Each image is given as its names.
 fn choose(images: Vec<Vec<String>>, tag: Option<&str>) -> Result<usize> {
     let all = printable(&images.concat().join(", "));
     let Some(tag) = tag else {
@@ -113,7 +113,7 @@ fn choose(images: Vec<Vec<String>>, tag: Option<&str>) -> Result<usize> {
     };
     let meaning = |name: &str| name.parse::<Reference>().ok();
     let is_meant =
-        |name: &String| name == tag || meaning(name).is_some_and(|it| Some(it) == meaning(tag));
+        |name: &String| name == tag || meaning(name).is_some_and(|meant| Some(meant) == meaning(tag));
     (images.iter().position(|names| names.iter().any(is_meant)))
         .with_context(|| format!("it holds no image named {tag}, only: {all}"))
 }

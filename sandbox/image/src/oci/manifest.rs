@@ -77,7 +77,7 @@ fn of_known_kinds<'de, D: serde::Deserializer<'de>>(
     json: D,
 ) -> Result<Option<Vec<Descriptor>>, D::Error> {
     let is_known = |entry: &Value| {
-        entry["mediaType"].as_str().is_none_or(|kind| MEDIA_TYPES.split(", ").any(|it| it == kind))
+        entry["mediaType"].as_str().is_none_or(|kind| MEDIA_TYPES.split(", ").any(|known| known == kind))
             && entry["digest"].as_str().is_none_or(|digest| digest.starts_with("sha256:"))
     };
     let parse = |entries: Vec<Value>| {
@@ -148,11 +148,12 @@ pub fn resolve(
     bail!("its indexes are nested more than {MAX_NESTING} deep")
 }
 
-/// Of variants, the plainest, which every CPU runs. An entry that names no platform comes last.
+/// Picks this platform's entry. Among variants the plainest wins, since every CPU runs it. An entry
+/// that names no platform comes last.
 fn choose(choices: &[Descriptor]) -> Result<&Descriptor> {
     let ours =
         choices.iter().filter(|choice| choice.platform.as_ref().is_none_or(Platform::is_ours));
-    let best = ours.min_by_key(|choice| choice.platform.as_ref().ok_or(()).map(|it| &it.variant));
+    let best = ours.min_by_key(|choice| choice.platform.as_ref().ok_or(()).map(|platform| &platform.variant));
     best.ok_or_else(|| {
         let platforms = choices.iter().flat_map(|choice| &choice.platform).take(16);
         let platforms = Vec::from_iter(platforms.map(Platform::to_string)).join(", ");
@@ -186,7 +187,7 @@ mod tests {
         let entry =
             |kind: &str, digest: &str| json!({ "mediaType": kind, "digest": digest, "size": 1 });
         let image = "application/vnd.oci.image.manifest.v1+json";
-        let [wanted, other] = [b"a", b"b"].map(|it| Digest::of(it).to_string());
+        let [wanted, other] = [b"a", b"b"].map(|bytes| Digest::of(bytes).to_string());
         let entries = [entry("text/new", &other), entry(image, "sha512:00"), entry(image, &wanted)];
         let index: Document =
             parse(json!({ "manifests": entries }).to_string().as_bytes()).unwrap();

@@ -30,7 +30,7 @@ use crate::builder::{self, Builder, DEFAULT_MAX_SIZE};
 
 /// Real layers shrink to a third or a tenth. Only runs of one byte come near this.
 const MAX_RATIO: u64 = 200;
-/// What any image may unpack to, however well it is compressed.
+/// The size that any image may unpack to, however well it is compressed.
 const ALWAYS_ALLOWED: u64 = 256 << 20;
 
 /// An image whose layers are all on this machine, and match their digests.
@@ -100,7 +100,8 @@ impl Image {
         self.config.config.clone().unwrap_or_default()
     }
 
-    /// What the image may unpack to: as much as was `chosen`, or what its layers make plausible.
+    /// Returns the size that the image may unpack to: as much as was `chosen`, or what its layers
+    /// make plausible.
     pub fn max_size(&self, chosen: Option<Size>) -> Size {
         plausible_size(self.layers.iter().map(|layer| layer.len).sum(), chosen)
     }

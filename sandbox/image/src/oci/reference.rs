@@ -148,7 +148,8 @@ mod tests {
         fn what_is_accepted_is_safe_in_a_url(text in "[a-cA0./:@_?#% \\[\\]-]{0,12}") {
             if let Ok(reference) = text.parse::<Reference>() {
                 let shown = reference.to_string();
-                prop_assert!(!shown.contains(['?', '#', '%', ' ', '@']) && !shown.contains("/."));
+                prop_assert!(!shown.contains(['?', '#', '%', ' ', '@']));
+prop_assert!(!shown.contains("/."));
                 prop_assert_eq!(shown.parse::<Reference>().unwrap(), reference);
             }
         }

@@ -24,8 +24,9 @@ use super::resolver::PolicyResolver;
 const TRIES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-const SILENCE: Duration = Duration::from_secs(60);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A client of one repository of a registry.
 pub struct Registry<'a> {
     reference: &'a Reference,
     agent: Agent,
@@ -48,7 +49,8 @@ impl fmt::Display for Retryable {
 impl std::error::Error for Retryable {}
 
 impl<'a> Registry<'a> {
-    /// Plain HTTP is only for a registry on this machine that speaks nothing else.
+    /// Makes a client. Plain HTTP is used only for a registry on this machine that speaks nothing
+    /// else.
     pub fn new(reference: &'a Reference, tenant: Option<&Arc<Policy>>) -> Self {
         let is_local = is_loopback(&reference.registry);
         #[allow(deprecated, reason = "the other provider is a large C library, slow to build")]
@@ -62,10 +64,10 @@ impl<'a> Registry<'a> {
             .proxy(Proxy::try_from_env().filter(|_| !is_local && tenant.is_none()))
             .http_status_as_error(false)
             .user_agent(concat!("bellglass/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Some(SILENCE / 2))
-            .timeout_recv_response(Some(SILENCE))
+            .timeout_connect(Some(IDLE_TIMEOUT / 2))
+            .timeout_recv_response(Some(IDLE_TIMEOUT))
             .timeout_recv_body(Some(time_for(MAX_DOCUMENT)))
-            .timeout_per_read(Some(SILENCE));
+            .timeout_per_read(Some(IDLE_TIMEOUT));
         let agent = match tenant.cloned().map(PolicyResolver) {
             Some(resolver) => {
                 Agent::with_parts(config.build(), DefaultConnector::default(), resolver)
@@ -76,7 +78,7 @@ impl<'a> Registry<'a> {
         let mut origin = format!("https://{prefix}{}", reference.registry);
         if is_local
             && let Err(error) = agent.get(format!("{origin}/v2/")).call()
-            && !error.to_string().contains("peer certificate")
+            && !is_bad_certificate(&error)
         {
             origin = format!("http://{}", reference.registry);
         }
@@ -89,11 +91,13 @@ impl<'a> Registry<'a> {
         }
     }
 
-    /// A manifest or a config.
+    /// Fetches a manifest or a config, with retries.
     pub fn document(&self, path: &str) -> Result<Vec<u8>> {
         self.with_retries(|| body(self.get(path, 0..MAX_DOCUMENT)?))
     }
 
+    /// Calls `attempt` until it ends in anything but a [`Retryable`] error, or the tries are used
+    /// up.
     pub fn with_retries<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         for retry in 0..TRIES - 1 {
             let outcome = attempt();
@@ -109,8 +113,8 @@ impl<'a> Registry<'a> {
         attempt()
     }
 
-    /// One try, for a body that ends at `range.end` at the latest. The answer starts at `range.start`
-    /// only if its status is 206.
+    /// Makes one request, for a body that ends at `range.end` at the latest. The answer starts at
+    /// `range.start` only if its status is 206.
     pub fn get(&self, path: &str, range: Range<u64>) -> Result<Response<Body>> {
         let url = format!("{}/v2/{}/{path}", self.origin, self.reference.repository);
         let authorization = || self.authorization.lock().unwrap_or_else(PoisonError::into_inner);
@@ -133,21 +137,22 @@ impl<'a> Registry<'a> {
             if response.status() != 401 || !self.is_own(&response) {
                 break;
             }
-            let value = self.answer(header(&response, "www-authenticate"))?;
+            let value = self.authorization_for(header(&response, "www-authenticate"))?;
             *authorization() = Some(value);
             response = send(&ureq::ResponseExt::get_uri(&response).to_string())?;
         }
-        self.checked(response)
+        self.check_status(response)
     }
 
-    /// Whoever a redirect led to is not to be offered the login.
+    /// Returns whether the registry itself answered. Another host that a redirect led to is not to
+    /// be offered the login.
     fn is_own(&self, response: &Response<Body>) -> bool {
         let uri = ureq::ResponseExt::get_uri(response);
         uri.to_string().starts_with(&format!("{}/", self.origin))
     }
 
-    /// The `Authorization` that a challenge asks for.
-    fn answer(&self, challenge: &str) -> Result<String> {
+    /// Returns the `Authorization` that a challenge asks for.
+    fn authorization_for(&self, challenge: &str) -> Result<String> {
         let (scheme, parameters) = parse_challenge(challenge);
         let login =
             if self.is_for_tenant { None } else { credentials::find(&self.reference.registry)? };
@@ -178,13 +183,13 @@ impl<'a> Registry<'a> {
             }
             None => self.agent.get(realm).query_pairs(query).call(),
         };
-        let json = body(self.checked(response.map_err(|error| self.unreachable(error))?)?)?;
+        let json = body(self.check_status(response.map_err(|error| self.unreachable(error))?)?)?;
         let json: Value = serde_json::from_slice(&json).unwrap_or_default();
         let token = json["token"].as_str().or(json["access_token"].as_str());
         Ok(format!("Bearer {}", token.context("the registry's token service gave no token")?))
     }
 
-    fn checked(&self, response: Response<Body>) -> Result<Response<Body>> {
+    fn check_status(&self, response: Response<Body>) -> Result<Response<Body>> {
         let status = response.status();
         if status.is_success() {
             return Ok(response);
@@ -207,7 +212,8 @@ impl<'a> Registry<'a> {
         if self.is_for_tenant {
             return format!("{why}; check the image's name, and that it is public");
         }
-        let (registry, path) = (&self.reference.registry, credentials::config_path());
+let registry = &self.reference.registry;
+let path = credentials::config_path();
         format!(
             "the login failed: {why}; check the image's name, and the login for {registry} in {}",
             path.display()
@@ -227,8 +233,17 @@ impl<'a> Registry<'a> {
     }
 }
 
+/// Returns the retryable error for a download that ended early.
 pub fn broken_off(error: impl fmt::Display) -> Error {
     Retryable(format!("the download broke off: {error}"), None).into()
+}
+
+/// Returns whether a server speaks TLS, but showed a certificate that was refused.
+fn is_bad_certificate(error: &ureq::Error) -> bool {
+    // A handshake's failure arrives wrapped in an I/O error.
+    let ureq::Error::Io(error) = error else { return false };
+    let cause = error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>());
+    matches!(cause, Some(rustls::Error::InvalidCertificate(_)))
 }
 
 fn body(response: Response<Body>) -> Result<Vec<u8>> {
@@ -240,7 +255,8 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> &'a str {
     response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
-/// `Bearer realm="…",service="…"` as its scheme and its parameters, with names in lower case.
+/// Splits `Bearer realm="…",service="…"` into its scheme and its parameters, with names in lower
+/// case.
 fn parse_challenge(challenge: &str) -> (String, HashMap<String, String>) {
     let (scheme, mut rest) = challenge.split_once(' ').unwrap_or((challenge, ""));
     let mut parameters = HashMap::new();
@@ -258,6 +274,22 @@ fn parse_challenge(challenge: &str) -> (String, HashMap<String, String>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn handshake_failure(cause: rustls::Error) -> ureq::Error {
+        io::Error::new(io::ErrorKind::InvalidData, cause).into()
+    }
+
+    #[test]
+    fn a_refused_certificate_rules_out_plain_http() {
+        let cause = rustls::CertificateError::UnknownIssuer.into();
+        assert!(is_bad_certificate(&handshake_failure(cause)));
+    }
+
+    #[test]
+    fn an_answer_that_is_not_tls_is_no_bad_certificate() {
+        let cause = rustls::InvalidMessage::InvalidContentType.into();
+        assert!(!is_bad_certificate(&handshake_failure(cause)));
+    }
 
     #[test]
     fn a_challenge_may_quote_commas() {

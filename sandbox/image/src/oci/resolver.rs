@@ -13,7 +13,7 @@ use ureq::http::Uri;
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::NextTimeout;
 
-/// As many as the client takes.
+/// The most addresses that the HTTP client takes for one name.
 const MAX_ADDRESSES: usize = 16;
 
 #[derive(Debug)]
@@ -64,7 +64,9 @@ impl Resolver for PolicyResolver {
     ) -> Result<ResolvedSocketAddrs, ureq::Error> {
         let addresses = self.addresses(uri).map_err(|error| ureq::Error::Other(error.into()))?;
         let mut resolved = self.empty();
-        addresses.into_iter().take(MAX_ADDRESSES).for_each(|address| resolved.push(address));
+        for address in addresses.into_iter().take(MAX_ADDRESSES) {
+resolved.push(address);
+}
         Ok(resolved)
     }
 }

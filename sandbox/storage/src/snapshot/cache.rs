@@ -28,7 +28,8 @@ const FORMAT: u32 = 1;
 /// A snapshot that has not been used for this long is removed when another is made.
 const IDLE_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
-/// In one folder. Each shape has a snapshot, and a daemon's tenants choose their shapes.
+/// The most snapshots in one folder. Each shape has a snapshot, and a daemon's tenants choose their
+/// shapes.
 const MAX_SNAPSHOTS: usize = 32;
 
 /// Less than a restart of the host takes.
@@ -189,11 +190,15 @@ mod tests {
         fill(&ours, 128, "new", "first");
         let entry = fill(&ours, 128, "new", "second");
         assert_eq!(fs::read(entry.path().join(DISK)).unwrap(), b"first");
-        assert!(entry.open().unwrap().is_intact() && other.path().exists());
-        assert!(!superseded.path().exists() && !idle.path().exists());
+        assert!(entry.open().unwrap().is_intact());
+assert!(other.path().exists());
+        assert!(!superseded.path().exists());
+assert!(!idle.path().exists());
         assert_eq!(fs::read_dir(ours.home.runs()).unwrap().count(), 0);
 
-        (200..240).for_each(|mib| _ = fill(&ours, mib, "new", ""));
+        for mib in 200..240 {
+fill(&ours, mib, "new", "");
+}
         assert_eq!(fs::read_dir(ours.home.snapshots()).unwrap().count(), MAX_SNAPSHOTS);
         assert!(!other.path().exists());
     }

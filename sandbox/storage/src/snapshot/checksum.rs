@@ -33,8 +33,9 @@ pub fn of_file(path: &Path) -> io::Result<u32> {
     Ok(crc.finalize())
 }
 
-/// As [`of_file`], for a template's image. An image is large, never written to, and shared by many
-/// sandboxes, so this process reads it only once unless its size or its time changes.
+/// Returns the checksum of a template's image, like [`of_file`]. An image is large, never written
+/// to, and shared by many sandboxes, so this process reads it only once unless its size or its time
+/// changes.
 pub fn of_image(path: &Path) -> io::Result<u32> {
     type Identity = (u64, u64, u64, i64, i64);
     static KNOWN: LazyLock<Mutex<HashMap<Identity, u32>>> = LazyLock::new(Mutex::default);

@@ -28,7 +28,8 @@ pub const IMAGE: &str = "template";
 /// Only a template's snapshot has this, and never shows it to a VMM.
 pub const WORKING_SET: &str = "working-set";
 
-/// In place of the others, in an emulated host's snapshot: a disk that holds them.
+/// The name of the disk that holds the other files, and takes their place, in an emulated host's
+/// snapshot.
 pub const STORE: &str = "store";
 
 pub struct Snapshot<'a> {

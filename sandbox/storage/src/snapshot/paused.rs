@@ -29,7 +29,7 @@ const FORMAT: u32 = 3;
 /// The first format that was released. It has no checksums, and nothing in it is encrypted.
 const OLDEST_FORMAT: u32 = 2;
 
-/// What the sandbox layer keeps in a folder beside its guest.
+/// The state that the sandbox layer keeps in a folder beside its guest.
 pub trait SavedState: Clone + Serialize + DeserializeOwned {
     /// The real values of the secrets that the guest was given. They are stored encrypted.
     fn secret_values(&mut self) -> &mut Vec<Vec<u8>>;
@@ -78,7 +78,7 @@ impl<S> Paused<S> {
     }
 }
 
-/// What a guest does once it has been saved.
+/// The choice of what a guest does once it has been saved.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AfterSave {
     StayPaused,

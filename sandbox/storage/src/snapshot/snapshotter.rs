@@ -24,7 +24,7 @@ pub trait Snapshotter {
     /// Stops the guest's vCPUs. It is no error if they are stopped.
     fn pause_vcpus(&self) -> Result<()>;
 
-    /// It is no error if the guest is running.
+    /// Lets the vCPUs run again, and succeeds if they are running already.
     fn resume_vcpus(&self) -> Result<()>;
 
     /// Fills `folder` and calls `finish`. The guest runs again only if either fails.

@@ -1,4 +1,4 @@
-//! What sandboxes start from: a read-only image, and how to run commands in it.
+//! Templates, which sandboxes start from: a read-only image, and how to run commands in it.
 
 mod name;
 mod service;
@@ -18,7 +18,7 @@ pub use self::name::Name;
 pub use self::service::{INTERPRETER_PORT, Service, ServiceVariables, parse_command};
 pub use self::store::{Summary, list, remove};
 
-/// What interpreters and compilers need to get anything done.
+/// The memory that interpreters and compilers need to get anything done.
 const IMAGE_MEMORY_MIB: u32 = 512;
 
 /// Room for data, beside a kernel that has imported pandas and matplotlib.
@@ -63,11 +63,10 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        let (process, entrypoint, cmd) = Default::default();
         Self {
-            process,
-            entrypoint,
-            cmd,
+process: ProcessDefaults::default(),
+entrypoint: Vec::new(),
+cmd: Vec::new(),
             service: None,
             own_run: false,
             cpus: 1,
@@ -77,7 +76,7 @@ impl Default for Settings {
     }
 }
 
-/// `minimal`.
+/// The default template is `minimal`.
 impl Default for Template {
     fn default() -> Self {
         let settings = Settings { memory_mib: 128, ..Settings::default() };
@@ -118,7 +117,7 @@ impl Template {
         &self.name
     }
 
-    /// As `template ls` gives it.
+    /// Returns the template's generation, as `template ls` shows it.
     pub fn generation(&self, cache: &Cache) -> Option<String> {
         let folder = match &self.image {
             Image::BuiltIn(artifact) => {
@@ -131,7 +130,7 @@ impl Template {
         Some(folder.file_name()?.to_string_lossy().into_owned())
     }
 
-    /// What `setup` builds for it, if it is built in.
+    /// Returns the artifact that `setup` builds for this template, if it is built in.
     pub fn artifact(&self) -> Option<Artifact> {
         if let Image::BuiltIn(artifact) = self.image { Some(artifact) } else { None }
     }

@@ -1,4 +1,4 @@
-//! What a template has running before its snapshot is taken, and so in every clone.
+//! The service that a template has running before its snapshot is taken, and so in every clone.
 
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ pub const INTERPRETER_PORT: u16 = 49999;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Service {
-    /// It may run for ever, or leave a daemon behind and succeed.
+    /// The command that starts the service. It may run for ever, or leave a daemon behind and
+    /// succeed.
     pub start: Vec<String>,
     /// Is run again and again until it succeeds.
     pub ready: Vec<String>,

@@ -80,7 +80,7 @@ pub fn read(image: &File, builder: &mut Builder) -> Result<()> {
 
 impl Reader<'_> {
     fn inode(&self, number: u64) -> Result<Inode> {
-        let start = number.checked_mul(SLOT).and_then(|it| it.checked_add(self.inodes_at));
+        let start = number.checked_mul(SLOT).and_then(|offset| offset.checked_add(self.inodes_at));
         let start = start.context(DAMAGED)?;
         let is_extended = self.bytes(start, 1)?[0] & 1 == 1;
         let len = if is_extended { EXTENDED_INODE as u64 } else { SLOT };
@@ -113,7 +113,7 @@ impl Reader<'_> {
         })
     }
 
-    /// At most `len` bytes from `offset`. Both are whole blocks.
+    /// Reads at most `len` bytes from `offset`. Both are whole blocks.
     fn data(&self, inode: &Inode, offset: u64, len: u64) -> Result<Vec<u8>> {
         let end = inode.size.min(offset + len);
         let in_blocks = match inode.tail_at {
@@ -135,7 +135,7 @@ impl Reader<'_> {
 
 fn entries(block: &[u8]) -> Result<Vec<(&[u8], u64)>> {
     let name_at =
-        |index| at(block, index * DIRENT + 8).map(|it| usize::from(u16::from_le_bytes(it)));
+        |index| at(block, index * DIRENT + 8).map(|bytes| usize::from(u16::from_le_bytes(bytes)));
     let (count, mut entries) = (name_at(0)? / DIRENT, Vec::new());
     for index in 0..count {
         let end = if index + 1 < count { name_at(index + 1)? } else { block.len() };
