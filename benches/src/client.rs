@@ -10,7 +10,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::worker::LIMIT;
+use crate::wait::LIMIT;
 
 pub const KEY: &str = "e2b_00000000000000000000000000000000";
 

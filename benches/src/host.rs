@@ -12,40 +12,18 @@ use bellglass_core::child::die_with_parent;
 use bellglass_machine::host::{EmulatedHost, Emulator, INSIDE, Kvm, probe};
 use bellglass_protocol::{Exec, Exit, Stream};
 use bellglass_setup::Installation;
-use clap::ValueEnum;
-use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
-use crate::plan::{BURST, Case, Plan, Scenario};
-use crate::worker::Message;
+use crate::message::Message;
+use crate::plan::{BURST, Case, Clock, Host, Plan, Scenario};
 
 /// The longest that the worker may be silent, in real time. The worker's own limits are of no use
 /// when its clock has all but stopped.
 const SILENCE_LIMIT: Duration = Duration::from_secs(600);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Clock {
-    /// Real time
-    Wall,
-    /// 1 ns for each instruction, on the emulated host. It repeats, but is no hardware's time
-    Counted,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Host {
-    /// This machine's if the scenarios and the clock allow, or else an emulated one's
-    Auto,
-    /// This machine's
-    Native,
-    /// An emulated machine's
-    Emulated,
-}
 
 impl Host {
     /// Settles [`Host::Auto`] for guests that must boot.

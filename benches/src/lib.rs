@@ -1,7 +1,7 @@
 //! Measures bellglass, or any VMM with Firecracker's interface.
 //!
 //! A [`plan::Plan`] says what to run. [`host`] starts a [`worker`] for it, here or on the emulated
-//! host, which runs each [`scenario`] and sends back raw [`record::Sample`]s. Some scenarios also
+//! host, which runs each scenario and sends back raw [`record::Sample`]s. Some scenarios also
 //! run this program in their guest, as a [`workload`]. Only [`report`] does arithmetic on samples.
 //!
 //! [`stress`] is apart from all that. It asks whether anything is lost, not how fast.
@@ -11,17 +11,18 @@ mod client;
 mod host;
 pub mod interface;
 mod manifest;
+mod message;
+mod output;
 mod plan;
 mod planner;
 mod progress;
 mod record;
 mod report;
-mod scenario;
 mod stress;
+mod wait;
 mod worker;
 mod workload;
 
-use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -29,11 +30,12 @@ use bellglass_setup::Installation;
 use clap::Parser;
 
 use crate::cli::{Cli, Command, Options};
+use crate::message::Message;
+use crate::output::{print, printable};
 use crate::plan::Scenario;
 use crate::progress::Progress;
 use crate::record::{Record, Results};
-use crate::report::{Comparison, Outputs, printable};
-use crate::worker::Message;
+use crate::report::{Comparison, Outputs};
 
 pub fn main() -> ExitCode {
     match run(Cli::parse()) {
@@ -113,11 +115,4 @@ fn present(results: &Results, outputs: &Outputs) -> Result<bool> {
     let written = outputs.write(results);
     print(&report::text(results)).and(written)?;
     Ok(results.succeeded())
-}
-
-fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(printable(text).as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
 }

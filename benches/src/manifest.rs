@@ -1,5 +1,6 @@
 //! The manifest of a run, which says what ran and on which machine.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::num::NonZero;
@@ -11,10 +12,23 @@ use rustix::time::{ClockId, clock_getres};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::host::{Clock, Host};
-use crate::plan::Side;
-use crate::record::{Facts, Unit};
+use crate::plan::{Clock, Host, Side};
 
+/// Named facts about a machine or a run, as text.
+pub type Facts = BTreeMap<String, String>;
+
+/// The unit of a reading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Unit {
+    #[serde(rename = "ms")]
+    Millisecond,
+    #[serde(rename = "MiB")]
+    Mebibyte,
+    #[serde(rename = "ratio")]
+    Ratio,
+}
+
+/// The description of a run: its command, programs and machine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub format: u32,

@@ -207,3 +207,35 @@ impl Plan {
         self.cases.iter().any(|case| case.scenario == scenario)
     }
 }
+
+/// The clock that times are measured on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Clock {
+    /// Real time
+    Wall,
+    /// 1 ns for each instruction, on the emulated host. It repeats, but is no hardware's time
+    Counted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Host {
+    /// This machine's if the scenarios and the clock allow, or else an emulated one's
+    Auto,
+    /// This machine's
+    Native,
+    /// An emulated machine's
+    Emulated,
+}
+
+/// Each value once, in the order in which they first come.
+pub fn distinct<'a, T: PartialEq + Copy + 'a>(values: impl IntoIterator<Item = &'a T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for value in values {
+        if !kept.contains(value) {
+            kept.push(*value);
+        }
+    }
+    kept
+}

@@ -14,10 +14,10 @@ use tokio::process::Command;
 use tokio::time::timeout;
 
 use crate::cli::Options;
-use crate::host::{Host, Placement};
-use crate::manifest::{Ingredient, Manifest, machine_facts, timestamp};
-use crate::plan::{Case, Plan, Scenario, Side, Vmm};
-use crate::record::{FORMAT, Facts};
+use crate::host::Placement;
+use crate::manifest::{Facts, Ingredient, Manifest, machine_facts, timestamp};
+use crate::plan::{Case, Host, Plan, Scenario, Side, Vmm, distinct};
+use crate::record::FORMAT;
 
 const MAX_CASES: usize = 1000;
 
@@ -107,13 +107,19 @@ fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Res
     );
     ensure!(
         !options.phases
-            || options.concurrency.contains(&1) && chosen.iter().any(|scenario| scenario.has_phases()),
+            || options.concurrency.contains(&1)
+                && chosen.iter().any(|scenario| scenario.has_phases()),
         "--phases needs boot, restore, run or start, with one guest at a time"
     );
-    for scenario in chosen.iter().filter(|scenario| scenario.sets_concurrency() && options.concurrency != [1]) {
+    for scenario in
+        chosen.iter().filter(|scenario| scenario.sets_concurrency() && options.concurrency != [1])
+    {
         let how = if *scenario == Scenario::Burst { "all at once" } else { "one at a time" };
         let fact = format!("`{scenario}` starts its guests {how}");
-        ensure!(!chosen.iter().all(|scenario| scenario.sets_concurrency()), "{fact}; leave out --concurrency");
+        ensure!(
+            !chosen.iter().all(|scenario| scenario.sets_concurrency()),
+            "{fact}; leave out --concurrency"
+        );
         notes.push(format!("{fact}, whatever --concurrency says."));
     }
     Ok(chosen)
@@ -132,17 +138,6 @@ fn sweep(scenarios: &[Scenario], options: &Options) -> Result<Vec<Case>> {
         }
     }
     Ok(cases)
-}
-
-/// Each value once, in the order in which they first come.
-pub fn distinct<'a, T: PartialEq + Copy + 'a>(values: impl IntoIterator<Item = &'a T>) -> Vec<T> {
-    let mut kept = Vec::new();
-    for value in values {
-        if !kept.contains(value) {
-            kept.push(*value);
-        }
-    }
-    kept
 }
 
 /// Links are kept, since a program may go by the name that it is called by.

@@ -1,6 +1,5 @@
 //! The raw measurements, and their saved form: JSON Lines, a manifest and then one record a line.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -9,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::manifest::Manifest;
+use crate::manifest::{Facts, Manifest, Unit};
 use crate::plan::{Case, Purpose, Side};
 
 pub const FORMAT: u32 = 1;
@@ -38,18 +37,6 @@ pub mod name {
     pub const SET_UP: &str = "VM set-up";
     pub const FIRST_INSTRUCTION: &str = "first guest instruction";
     pub const IN_A_PROGRAM: &str = "first exit from a guest program";
-}
-
-pub type Facts = BTreeMap<String, String>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Unit {
-    #[serde(rename = "ms")]
-    Millisecond,
-    #[serde(rename = "MiB")]
-    Mebibyte,
-    #[serde(rename = "ratio")]
-    Ratio,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -153,7 +140,8 @@ impl Results {
         const NOT_SAVED: &str = "it does not start with a manifest; give a file that --jsonl wrote";
         let text = text.trim_start_matches('\u{feff}');
         let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
-        let first = values.next().and_then(Result::ok).filter(|value| value["record"] == "manifest");
+        let first =
+            values.next().and_then(Result::ok).filter(|value| value["record"] == "manifest");
         let first = first.context(NOT_SAVED)?;
         let format = &first["format"];
         ensure!(*format == FORMAT, "it has format {format}, but this build reads format {FORMAT}");

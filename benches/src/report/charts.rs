@@ -2,9 +2,9 @@
 
 use super::summary::{Row, Section, TRACED_PHASES};
 use super::svg::{Axis, Canvas, Font, colour};
-use crate::manifest::Manifest;
+use crate::manifest::{Manifest, Unit};
 use crate::plan::Side;
-use crate::record::{Unit, name};
+use crate::record::name;
 
 const WIDTH: f64 = 900.0;
 

@@ -7,8 +7,9 @@ use anyhow::{Result, ensure};
 use super::statistics::Series;
 use super::summary::{failures, sections};
 use super::text::{align, figure, ratio_cells};
+use crate::manifest::Facts;
 use crate::plan::Side;
-use crate::record::{Facts, Results};
+use crate::record::Results;
 
 const WORSE: &str = "WORSE";
 
@@ -54,7 +55,8 @@ impl Comparison {
             }
             lines.push(format!("\n{}\n{}", section.case, align(&table, 3)));
         }
-        let added = later.iter().filter(|section| earlier.iter().all(|other| other.case != section.case));
+        let added =
+            later.iter().filter(|section| earlier.iter().all(|other| other.case != section.case));
         lines.extend(added.map(|section| format!("\n{}: only in the second", section.case)));
         ensure!(shared > 0 || !after.succeeded(), "the runs have no measurement in common");
 
@@ -100,8 +102,10 @@ fn differences(before: &Results, after: &Results) -> Vec<String> {
         let mut facts: Facts = manifest.settings.clone();
         facts.extend(host.iter().map(|(name, value)| (format!("host's {name}"), value.clone())));
         facts.remove("host's load average");
-        let hashes =
-            manifest.files.iter().map(|file| (file.role.clone(), file.sha256.chars().take(12).collect()));
+        let hashes = manifest
+            .files
+            .iter()
+            .map(|file| (file.role.clone(), file.sha256.chars().take(12).collect()));
         facts.extend(hashes);
         facts
     };

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::printable;
+use crate::output::printable;
 use crate::record::{FORMAT, Results, Sample};
 
 const HEAD: &str = "format,clock,host,scenario,cpus,memory_mib,concurrency,side,purpose,run,lane,\

@@ -5,9 +5,9 @@ use super::statistics::Series;
 use super::summary::{Row, Section, failures, sections, sides_in};
 use super::svg::{colour, escape};
 use super::text::{figure, ratio_cells};
-use crate::manifest::{Ingredient, Manifest};
+use crate::manifest::{Facts, Ingredient, Manifest};
 use crate::plan::Side;
-use crate::record::{Facts, Results};
+use crate::record::Results;
 
 const STYLE: &str = include_str!("page.css");
 
@@ -28,7 +28,8 @@ pub fn html(results: &Results) -> String {
     );
     let link = |(index, section): (usize, &Section)| {
         let Section { case, .. } = section;
-        let swept = sections.iter().filter(|other| other.case.scenario == case.scenario).count() > 1;
+        let swept =
+            sections.iter().filter(|other| other.case.scenario == case.scenario).count() > 1;
         let label = if swept { case.to_string() } else { case.scenario.to_string() };
         format!(r##"<a href="#case-{index}">{label}</a> "##)
     };
@@ -150,8 +151,9 @@ fn table(manifest: &Manifest, rows: &[Row]) -> String {
             if lines == 1 { vec![format!("{name} &ensp;{unit}")] } else { vec![name, unit] };
 
         for (place, (side, series)) in row.sides().enumerate() {
-            let interval =
-                series.median_interval().map(|interval| format!("{:.2} to {:.2}", interval.low, interval.high));
+            let interval = series
+                .median_interval()
+                .map(|interval| format!("{:.2} to {:.2}", interval.low, interval.high));
             let mut cells = vec![
                 title[place].clone(),
                 key(side),

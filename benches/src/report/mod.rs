@@ -84,9 +84,3 @@ fn chart(results: &Results) -> Result<String> {
     charts::versus(&results.manifest, &summary::sections(results))
         .context("there is no chart, since no reading was taken of both VMMs")
 }
-
-/// Without anything that a terminal would act on, or that reorders the text around it.
-pub fn printable(text: &str) -> String {
-    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.replace(|c: char| c.is_control() && c != '\n' || reorders(c), "")
-}

@@ -128,7 +128,10 @@ mod tests {
         let mut skewed = |scale: f64| series((0..20).map(|_| scale * (1.0 - random.f64().ln())));
         let intervals: Vec<_> =
             (0..200).map(|_| skewed(1.0).over(&skewed(2.0)).unwrap().interval.unwrap()).collect();
-        let held = intervals.iter().filter(|interval| (interval.low..=interval.high).contains(&0.5)).count();
+        let held = intervals
+            .iter()
+            .filter(|interval| (interval.low..=interval.high).contains(&0.5))
+            .count();
         assert!((182..=198).contains(&held), "{held} of 200");
     }
 

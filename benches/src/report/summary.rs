@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::statistics::{Ratio, Series};
-use crate::plan::{Case, Purpose, Scenario, Side};
-use crate::planner::distinct;
-use crate::record::{Reading, Results, Sample, Unit, name};
+use crate::manifest::Unit;
+use crate::plan::{Case, Purpose, Scenario, Side, distinct};
+use crate::record::{Reading, Results, Sample, name};
 
 /// The phases that a trace gives, which follow one another up to the guest's first instruction.
 pub const TRACED_PHASES: [&str; 6] =
@@ -128,8 +128,11 @@ pub fn failures(results: &Results) -> Vec<Failure<'_>> {
         if let Some(failure) = failures.iter_mut().find(same) {
             failure.count += 1;
         } else {
-            let out_of =
-                results.samples.iter().filter(|sample| (sample.case, sample.side) == (case, side)).count();
+            let out_of = results
+                .samples
+                .iter()
+                .filter(|sample| (sample.case, sample.side) == (case, side))
+                .count();
             failures.push(Failure { case, side, count: 1, out_of, error });
         }
     }

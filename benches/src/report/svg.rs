@@ -1,6 +1,6 @@
 //! The few shapes that charts are drawn with. All text is escaped on its way in.
 
-use super::printable;
+use crate::output::printable;
 use crate::plan::Side;
 
 pub const INK: &str = "#1c2430";
@@ -99,7 +99,8 @@ impl Axis {
         let span = (most - least).max(most.abs() / 50.0).max(0.01);
         let rough = span / ((right - left) / 70.0);
         let power = 10_f64.powf(rough.log10().floor());
-        let step = [1.0, 2.0, 5.0].map(|factor| factor * power).into_iter().find(|step| *step >= rough);
+        let step =
+            [1.0, 2.0, 5.0].map(|factor| factor * power).into_iter().find(|step| *step >= rough);
         let step = step.unwrap_or(10.0 * power);
         let first = (least / step).floor() * step;
         let last = ((most / step).ceil() * step).max(first + step);
@@ -134,7 +135,10 @@ mod tests {
         for _ in 0..2000 {
             let (a, b) = (value(), value());
             let (axis, mut canvas) = (Axis::new(a.min(b), a.max(b), 0.0, 280.0), Canvas::default());
-            assert!([a, b].iter().all(|value| (-0.01..280.01).contains(&axis.x(*value))), "{a} {b}");
+            assert!(
+                [a, b].iter().all(|value| (-0.01..280.01).contains(&axis.x(*value))),
+                "{a} {b}"
+            );
             axis.draw(&mut canvas, 0.0, 1.0, "");
             assert!((2..=7).contains(&canvas.0.matches("<polyline").count()), "{a} {b}");
         }

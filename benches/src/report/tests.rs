@@ -2,10 +2,9 @@
 
 use super::summary::sections;
 use super::*;
-use crate::host::{Clock, Host};
-use crate::manifest::{Ingredient, Manifest};
-use crate::plan::{Case, Purpose, Scenario, Side};
-use crate::record::{FORMAT, Facts, Reading, Sample, Unit, name};
+use crate::manifest::{Facts, Ingredient, Manifest, Unit};
+use crate::plan::{Case, Clock, Host, Purpose, Scenario, Side};
+use crate::record::{FORMAT, Reading, Sample, name};
 
 const HOSTILE: &str = "=1+1,\"<script>&\x1b[2J\u{202e}";
 
@@ -177,7 +176,8 @@ fn text_from_a_guest_or_a_file_stays_text_in_the_page_and_the_chart() {
     }
     for markup in [html::html(&results), chart(&results).unwrap()] {
         assert!(markup.contains("&quot;&lt;script&gt;&amp;[2J"));
-        assert!(!markup.contains("<script") && !markup.contains(['\x1b', '\u{202e}']));
+        assert!(!markup.contains("<script"));
+        assert!(!markup.contains(['\x1b', '\u{202e}']));
     }
 }
 

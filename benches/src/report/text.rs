@@ -28,7 +28,11 @@ pub fn text(results: &Results) -> String {
         lines.push(format!("\n{}", notes.join("\n")));
     }
     let failures = failures(results);
-    lines.extend(failures.iter().map(|failure| format!("\nFAILED: {}: {}", failure.heading(), failure.error)));
+    lines.extend(
+        failures
+            .iter()
+            .map(|failure| format!("\nFAILED: {}: {}", failure.heading(), failure.error)),
+    );
     lines.extend(cut.as_ref().map(|reason| format!("\nCUT SHORT: {reason}")));
     lines.join("\n") + "\n"
 }
@@ -47,7 +51,9 @@ fn table(manifest: &Manifest, rows: &[Row], ranks: &[usize]) -> String {
     let cells = |row: &Row| {
         let mut cells = vec![row.name.to_owned(), manifest.unit(row.unit).to_owned()];
         for series in sides.iter().map(|side| row.side(*side)) {
-            cells.extend(ranks.iter().map(|rank| figure(series.map(|series| series.percentile(*rank)))));
+            cells.extend(
+                ranks.iter().map(|rank| figure(series.map(|series| series.percentile(*rank)))),
+            );
         }
         if sides.len() == 2 {
             cells.extend(ratio_cells(row.ratio()));

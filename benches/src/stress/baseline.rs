@@ -63,7 +63,8 @@ pub fn settle(mut check: impl FnMut() -> Result<()>) -> Result<()> {
 
 pub fn entries(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names = Vec::from_iter(entries.map(|entry| entry.file_name().to_string_lossy().into_owned()));
+    let mut names =
+        Vec::from_iter(entries.map(|entry| entry.file_name().to_string_lossy().into_owned()));
     names.sort();
     names
 }

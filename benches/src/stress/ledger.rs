@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use bellglass_audit::{LogFile, Store, Verdict, verify};
 use serde_json::Value;
 
-use super::site::{CANARY, lock};
+use crate::stress::shared::{CANARY, lock};
 
 /// An action, told by what its record would hold.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

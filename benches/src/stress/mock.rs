@@ -12,8 +12,8 @@ use bellglass_audit::hex;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use super::site::lock;
-use crate::worker::LIMIT;
+use crate::stress::shared::lock;
+use crate::wait::LIMIT;
 
 pub struct Mock {
     pub address: SocketAddr,
@@ -88,8 +88,9 @@ fn serve(mut stream: &TcpStream, shared: &Shared) -> Result<()> {
     let lines = reader.by_ref().lines().map_while(Result::ok);
     let head = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
     let path = head.first().and_then(|line| line.split(' ').nth(1)).context("no request")?;
-    let length =
-        head.iter().find_map(|header| header.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
+    let length = head
+        .iter()
+        .find_map(|header| header.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
     let mut body = vec![0; length.unwrap_or(0)];
     reader.read_exact(&mut body)?;
     lock(&shared.paths).push(path.to_owned());

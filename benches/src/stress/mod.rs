@@ -5,6 +5,7 @@
 //! [`baseline`]. `docs/development/stress.md` says what "nothing lost" means.
 
 mod baseline;
+mod catalog;
 mod daemon;
 mod ledger;
 mod mock;
@@ -12,6 +13,7 @@ mod options;
 mod pace;
 mod requests;
 mod scenario;
+mod shared;
 mod site;
 mod tenant;
 
@@ -32,8 +34,8 @@ use tokio::time::sleep;
 pub use self::options::Options;
 use self::options::Task;
 use self::site::Site;
-use crate::host::Host;
-use crate::print;
+use crate::output::print;
+use crate::plan::Host;
 
 /// Whether nothing was lost.
 pub fn run(options: Options) -> Result<bool> {

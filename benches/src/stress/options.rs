@@ -3,8 +3,8 @@
 use clap::{Args, ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 
-use super::scenario::Scenario;
-use crate::host::Host;
+use super::catalog::Scenario;
+use crate::plan::Host;
 
 #[derive(Clone, Args, Serialize, Deserialize)]
 #[group(skip)]

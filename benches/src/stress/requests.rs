@@ -14,9 +14,10 @@ use serde_json::{Value, json};
 use super::ledger::Mark;
 use super::mock::sha256;
 use super::options::Plant;
-use super::site::{CANARY, Site};
+use super::site::Site;
 use crate::client::{Ran, Refusal, Sandbox};
-use crate::worker::LIMIT;
+use crate::stress::shared::CANARY;
+use crate::wait::LIMIT;
 
 /// A script, and all that it must give.
 pub struct Job {

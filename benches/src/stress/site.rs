@@ -4,9 +4,9 @@ use std::fs;
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -19,23 +19,16 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use super::baseline::{self, Baseline, settle};
+use super::catalog::Scenario;
 use super::daemon::Daemon;
 use super::ledger::{Ledger, Records};
 use super::mock::Mock;
 use super::options::{Options, Plant, Task};
 use super::pace::Pace;
-use super::scenario::Scenario;
 use crate::client::{Client, KEY};
-use crate::host::Host;
+use crate::plan::Host;
+use crate::stress::shared::{CANARY, lock};
 use crate::worker::daemon::private_kib;
-
-/// The value of the policy's secret.
-pub const CANARY: &str = "canary-5f1e7c0d9b3a4e26";
-
-/// A client's panic is reported by itself.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub struct Site<'a> {
     pub options: &'a Options,

@@ -94,13 +94,18 @@ impl Tenant {
     pub fn take_stock(tenants: &mut [Self], site: &Site, doomed: Option<&str>) -> Result<()> {
         for tenant in &mut *tenants {
             let Some(Sandbox { id, .. }) = tenant.sandbox.take() else { continue };
-            match site.connect(&id).and_then(|sandbox| tenant.files.check(site, &sandbox).map(|()| sandbox)) {
+            match site
+                .connect(&id)
+                .and_then(|sandbox| tenant.files.check(site, &sandbox).map(|()| sandbox))
+            {
                 Err(error) if doomed == Some(&id) && error.is::<Refusal>() => await_end(site, &id)?,
                 outcome => tenant.sandbox = Some(outcome?),
             }
         }
-        let sandboxes = Vec::from_iter(tenants.iter().flat_map(|item| &item.sandbox).map(|item| &*item.id));
-        let snapshots = Vec::from_iter(tenants.iter().flat_map(|item| &item.snapshot).map(|item| &*item.0));
+        let sandboxes =
+            Vec::from_iter(tenants.iter().flat_map(|item| &item.sandbox).map(|item| &*item.id));
+        let snapshots =
+            Vec::from_iter(tenants.iter().flat_map(|item| &item.snapshot).map(|item| &*item.0));
         clear_sandboxes(site, &sandboxes, |id| doomed == Some(id))?;
         clear_snapshots(site, &snapshots)
     }
@@ -139,7 +144,10 @@ pub fn clear_snapshots(site: &Site, kept: &[&str]) -> Result<()> {
 /// A sandbox that does not work must not stay listed.
 fn await_end(site: &Site, id: &str) -> Result<()> {
     settle(|| {
-        ensure!(!site.sandboxes()?.iter().any(|listed| listed == id), "{id} is listed, but does not work");
+        ensure!(
+            !site.sandboxes()?.iter().any(|listed| listed == id),
+            "{id} is listed, but does not work"
+        );
         Ok(())
     })
 }

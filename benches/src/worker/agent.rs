@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bellglass_protocol::{AGENT_PORT, Decoder, Event, Exit, Request, encode};
 use serde::de::DeserializeOwned;
 
-use super::LIMIT;
+use crate::wait::LIMIT;
 
 const MAX_OUTPUT: usize = 16 << 20;
 

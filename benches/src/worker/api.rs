@@ -12,7 +12,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use serde_json::Value;
 
 use super::trial::now;
-use super::{LIMIT, first_is_ready};
+use crate::wait::{LIMIT, first_is_ready};
 
 pub const SOCKET: &str = "api";
 

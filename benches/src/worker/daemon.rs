@@ -9,10 +9,10 @@ use bellglass_setup::installation::CLI;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use super::LIMIT;
 use super::trial::{Trial, now};
 use super::vm::{Process, Rig};
 use crate::client::{Client, KEY, Sandbox};
+use crate::wait::LIMIT;
 
 /// Lets a daemon admit guests with more memory than the host has. Ours touch little of theirs.
 pub const ANY_MEMORY: &str = "--max-memory=2000000";

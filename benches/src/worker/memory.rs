@@ -56,8 +56,9 @@ fn parse(smaps: &str) -> Result<Vec<Mapping>> {
 fn beside_guest(mappings: &[Mapping], guest_kib: u64) -> Option<u64> {
     let all: u64 = mappings.iter().map(|mapping| mapping.resident_kib).sum();
     let without = |guest: Vec<&Mapping>| {
-        let (size, resident) =
-            guest.iter().fold((0, 0), |sum, mapping| (sum.0 + mapping.kib(), sum.1 + mapping.resident_kib));
+        let (size, resident) = guest
+            .iter()
+            .fold((0, 0), |sum, mapping| (sum.0 + mapping.kib(), sum.1 + mapping.resident_kib));
         (size == guest_kib).then_some(all - resident)
     };
     without(mappings.iter().filter(|mapping| mapping.is_large()).collect()).or_else(|| {

@@ -9,61 +9,30 @@ pub mod daemon;
 pub mod memory;
 pub mod network;
 mod phases;
+mod scenario;
 mod tracer;
 pub mod trial;
 pub mod vm;
 
 use std::fs::File;
-use std::io::{self, Read, Write};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
 use bellglass_setup::Installation;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fd::BorrowedFd;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use serde::{Deserialize, Serialize};
 
 use self::tracer::Tracer;
 use self::trial::{Trial, abreast};
 use self::vm::Rig;
 use crate::manifest::machine_facts;
+use crate::message::{Message, note, record, send};
 use crate::plan::{Batch, Plan, Purpose, Scenario};
 use crate::record::{Record, Sample};
-use crate::scenario;
-
-/// The time limit of each step. A run that takes longer has failed.
-pub const LIMIT: Duration = Duration::from_secs(120);
 
 /// The number of open files that a jailer allows. A VMM may size its table of descriptors by the
 /// limit that it inherits.
 const OPEN_FILES: u64 = 2048;
-
-/// A message from the worker to the process that started it.
-#[derive(Serialize, Deserialize)]
-pub enum Message {
-    Begun(String),
-    /// A long run has got a step further.
-    Alive,
-    Record(Box<Record>),
-}
-
-/// Sends a message to the parent, and waits until it is acknowledged.
-pub fn send(message: &Message) -> Result<()> {
-    let line = serde_json::to_string(message)? + "\n";
-    io::stdout().write_all(line.as_bytes())?;
-    io::stdin().read_exact(&mut [0]).context("nobody is listening")
-}
-
-fn record(record: Record) -> Result<()> {
-    send(&Message::Record(Box::new(record)))
-}
-
-/// Adds a note to the results.
-pub fn note(text: impl Into<String>) -> Result<()> {
-    record(Record::Note { text: text.into() })
-}
 
 /// Takes every measurement of `plan`, and sends the samples to the parent.
 pub fn run(plan: &Plan) -> Result<()> {
@@ -144,12 +113,4 @@ fn traced(tracer: &Tracer, rig: &Rig, trial: &mut Trial) -> Result<()> {
         Err(why) => note(format!("The VMM's phases are absent from {}: {why}.", rig.case))?,
     }
     Ok(())
-}
-
-/// Waits until either has something to read, and says whether the first has.
-pub fn first_is_ready(first: BorrowedFd, second: BorrowedFd, awaited: &str) -> Result<bool> {
-    let mut both = [&first, &second].map(|fd| PollFd::new(fd, PollFlags::IN));
-    let ready = poll(&mut both, Some(&LIMIT.try_into()?))?;
-    anyhow::ensure!(ready > 0, "{awaited} did not come in {LIMIT:?}");
-    Ok(!both[0].revents().is_empty())
 }

@@ -170,6 +170,7 @@ mod tests {
     #[test]
     fn a_trace_that_is_cut_anywhere_gives_phases_or_a_reason() {
         let found = |len| find(&TRACE[..len], Duration::from_secs(5)).is_ok();
-        assert!((0..TRACE.len()).map(found).is_sorted() && !found(0));
+        assert!((0..TRACE.len()).map(found).is_sorted());
+        assert!(!found(0));
     }
 }

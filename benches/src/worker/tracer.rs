@@ -80,7 +80,9 @@ fn sweep(instances: &Path) {
     for entry in fs::read_dir(instances).into_iter().flatten().flatten() {
         let name = entry.file_name();
         let Some(pid) = name.to_str().and_then(|name| name.strip_prefix(PREFIX)) else { continue };
-        if fs::metadata(format!("/proc/{pid}")).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        if fs::metadata(format!("/proc/{pid}"))
+            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+        {
             let _ = fs::remove_dir(entry.path());
         }
     }

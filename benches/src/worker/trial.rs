@@ -13,7 +13,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::record::{Reading, Unit};
+use crate::manifest::Unit;
+use crate::record::Reading;
 
 /// The kernel frees much of a dead VM later, which must not be charged to the next.
 const SETTLE: Duration = Duration::from_millis(50);

@@ -21,9 +21,9 @@ use tempfile::TempDir;
 
 use super::agent::Channel;
 use super::api::{self, Api, Call, Lookout};
-use super::first_is_ready;
 use super::trial::Trial;
 use crate::plan::{Case, Plan, Vmm};
+use crate::wait::first_is_ready;
 
 // Snapshots name these, so every VM has them under the same names, in a folder of its own.
 const VSOCK: &str = "vsock";

@@ -107,26 +107,26 @@ impl Journal {
         loop {
             let step = async {
                 tokio::select! {
-                    () = self.hurry.notified() => {
-                        self.state.send_modify(|state| state.asked += 1);
-                        agent.send(&JournalControl::Hurry).await
-                    }
-                    event = agent.receive() => match event? {
-                        Event::Journal(batch) => {
-                            self.write(batch, log).await?;
-                            log.pace().await;
-                            agent.send(&JournalControl::Logged).await
-                        }
-                        Event::JournalAt(end) => {
-                            self.state.send_modify(|state| {
-state.answered += 1;
-state.end = end;
-});
-                            Ok(())
-                        }
-                        event => Err(unexpected(event)),
-                    },
-                }
+                                    () = self.hurry.notified() => {
+                                        self.state.send_modify(|state| state.asked += 1);
+                                        agent.send(&JournalControl::Hurry).await
+                                    }
+                                    event = agent.receive() => match event? {
+                                        Event::Journal(batch) => {
+                                            self.write(batch, log).await?;
+                                            log.pace().await;
+                                            agent.send(&JournalControl::Logged).await
+                                        }
+                                        Event::JournalAt(end) => {
+                                            self.state.send_modify(|state| {
+                state.answered += 1;
+                state.end = end;
+                });
+                                            Ok(())
+                                        }
+                                        event => Err(unexpected(event)),
+                                    },
+                                }
             };
             if let Err(error) = step.await {
                 return error;
@@ -137,7 +137,11 @@ state.end = end;
 
     /// Returns once the log has all before `position`, or never will.
     pub async fn wait_for(&self, position: u64) {
-        let _ = self.state.subscribe().wait_for(|state| state.is_closed || state.logged >= position).await;
+        let _ = self
+            .state
+            .subscribe()
+            .wait_for(|state| state.is_closed || state.logged >= position)
+            .await;
     }
 
     /// Waits a little for all that has happened so far to be logged. Says whether it is.
@@ -162,8 +166,8 @@ state.end = end;
         let entries = Vec::from_iter(activities.into_iter().map(entry));
         loop {
             let mut turn = self.turn.lock().await;
-            let last =
-                turn.and_then(|last| entries.iter().position(|entry| Mark::of(entry) == Some(last)));
+            let last = turn
+                .and_then(|last| entries.iter().position(|entry| Mark::of(entry) == Some(last)));
             match log.write_all(entries[last.map_or(0, |last| last + 1)..].iter().cloned()) {
                 Ok(_) => {
                     *turn = None;
@@ -261,8 +265,8 @@ fn entry(activity: Activity) -> Entry {
                 (_, false) => Access::Read,
             };
             let at = Timestamp(at);
-let path = path.into();
-let sha256 = sha256.map(|digest| hex(&digest));
+            let path = path.into();
+            let sha256 = sha256.map(|digest| hex(&digest));
             Entry::FileAccessed { at, program, pid, access, path, size, sha256, deleted }
         }
         Activity::Lost(count) => Entry::EventsLost { count },

@@ -173,7 +173,8 @@ mod tests {
         let context = Context::open(&root, &dockerfile)?;
         let (mut pending, mut found) = (context.find(".")?, Vec::new());
         while let Some(path) = pending.pop() {
-            let children = fs::read_dir(&path).into_iter().flatten().map(|entry| entry.unwrap().path());
+            let children =
+                fs::read_dir(&path).into_iter().flatten().map(|entry| entry.unwrap().path());
             pending.extend(children.filter(|child| context.wants(child, child.is_dir())));
             found.push(path.strip_prefix(&context.root)?.display().to_string());
         }

@@ -69,8 +69,8 @@ impl Pattern {
                     self.reach(position + 1, &mut next);
                 }
                 Some(Token::Class { is_negated, ranges }) if !is_slash => {
-                    let is_listed =
-                        character.is_some_and(|found| ranges.iter().any(|range| range.contains(&found)));
+                    let is_listed = character
+                        .is_some_and(|found| ranges.iter().any(|range| range.contains(&found)));
                     if is_listed != *is_negated {
                         self.reach(position + 1, &mut next);
                     }

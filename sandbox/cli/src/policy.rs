@@ -129,8 +129,10 @@ impl Question {
         lines.extend(
             notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()),
         );
-        let bound =
-            policy.secrets.iter().filter(|secret| secret.hosts.iter().any(|host| host.matches(target)));
+        let bound = policy
+            .secrets
+            .iter()
+            .filter(|secret| secret.hosts.iter().any(|host| host.matches(target)));
         lines.extend(bound.map(|secret| format!("The secret {} may be used there.", secret.name)));
         Ok(lines)
     }

@@ -148,16 +148,16 @@ async fn open_template(installation: &Installation, text: Option<&str>) -> Resul
 /// likelier cause of any trouble with those, so its status stands.
 async fn conclude(sandbox: &Sandbox, ended: Ended, transfers: Plan, report: impl Fn(Limit)) -> u8 {
     for limit in ended.limits_reached {
-report(limit);
-}
+        report(limit);
+    }
     let mut errors = transfers.bring_out(sandbox.guest()).await;
     match sandbox.limits_reached().await {
         Ok(slowing) => slowing.into_iter().for_each(report),
         Err(error) => errors.push(error),
     }
     for error in &errors {
-stdio::report(format_args!("{error:#}"));
-}
+        stdio::report(format_args!("{error:#}"));
+    }
     if ended.status == 0 && !errors.is_empty() { FAILED } else { ended.status }
 }
 

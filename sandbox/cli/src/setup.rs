@@ -57,7 +57,11 @@ pub async fn setup(
     let cache = &installation.cache;
     let mut stale = needed(emulated);
     let asked = template.as_ref().and_then(Template::artifact);
-    stale.extend(Artifact::FROM_DEBIAN.iter().filter(|artifact| asked == Some(**artifact) || cache.has(**artifact)));
+    stale.extend(
+        Artifact::FROM_DEBIAN
+            .iter()
+            .filter(|artifact| asked == Some(**artifact) || cache.has(**artifact)),
+    );
     stale.retain(|artifact| !bellglass_setup::is_current(cache, *artifact, &sources));
     let tools = stale.iter().flat_map(|artifact| artifact.tools(&sources));
     let packages = Packages::lacking(tools.chain(qemu::lacking(cache).filter(|_| emulated)));

@@ -142,7 +142,7 @@ mod tests {
     fn a_detached_process_is_found_but_never_another_with_its_number() {
         let folder = tempfile::tempdir().unwrap();
         let record = folder.path().join("record");
-let forged = folder.path().join("forged");
+        let forged = folder.path().join("forged");
         let mut command = Command::new("sleep");
         outlive_parent(command.arg("60"), &record).unwrap();
         let mut child = command.spawn().unwrap();

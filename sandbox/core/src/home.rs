@@ -116,7 +116,8 @@ impl Home {
 
     /// The key that signs this installation's logs, if there is one yet. Nothing is created.
     pub fn existing_audit_key() -> Result<Option<PublicKey>> {
-        let path = Self::named_by_env().map(|home| home.audit_key()).ok().filter(|key| key.exists());
+        let path =
+            Self::named_by_env().map(|home| home.audit_key()).ok().filter(|key| key.exists());
         path.map(|path| Ok(SigningKey::open(&path)?.public())).transpose()
     }
 

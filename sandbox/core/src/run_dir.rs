@@ -106,7 +106,7 @@ mod tests {
 
         sweep(runs).unwrap();
         assert!(living.path().exists());
-assert!(foreign.exists());
+        assert!(foreign.exists());
         assert!(!abandoned.exists());
 
         drop(living);

@@ -27,12 +27,12 @@ pub fn extents(file: &File, len: u64) -> impl Iterator<Item = io::Result<Range<u
         // Whoever else has the file open may be punching holes, and must not hold us here.
         let hole = seek(file, SeekFrom::Hole(start)).map(|hole| hole.clamp(start + 1, len));
         match hole {
-Ok(hole) => {
-end = hole;
-Some(Ok(start..hole))
-}
-Err(error) => Some(Err(error.into())),
-}
+            Ok(hole) => {
+                end = hole;
+                Some(Ok(start..hole))
+            }
+            Err(error) => Some(Err(error.into())),
+        }
     })
 }
 
@@ -97,6 +97,6 @@ mod tests {
         }
         let copied = to.metadata().unwrap();
         assert_eq!(copied.len(), LEN);
-assert!(copied.blocks() * 512 < LEN / 100, "{copied:?}");
+        assert!(copied.blocks() * 512 < LEN / 100, "{copied:?}");
     }
 }

@@ -126,19 +126,19 @@ mod tests {
         assert_eq!(printable("a\x1b]52;c;eA==\x07b\u{9b}2J\u{202e}é\x1b["), "a]52;c;eA==b2Jé");
     }
 
-#[test]
-fn a_long_line_is_cut() {
-assert_eq!(printable(&"é".repeat(9999)).chars().count(), LINE + 1);
-}
+    #[test]
+    fn a_long_line_is_cut() {
+        assert_eq!(printable(&"é".repeat(9999)).chars().count(), LINE + 1);
+    }
 
-#[test]
-fn marks_that_reorder_text_are_dropped() {
-assert_eq!(printable("a\u{61c}\u{200e}\u{200f}\u{2028}\u{2029}b"), "ab");
-}
+    #[test]
+    fn marks_that_reorder_text_are_dropped() {
+        assert_eq!(printable("a\u{61c}\u{200e}\u{200f}\u{2028}\u{2029}b"), "ab");
+    }
 
-#[test]
-fn escaping_keeps_tabs_and_newlines() {
-assert_eq!(escape_unsafe("a\x1b[2J\u{202e}\n\tb"), "a\\u{1b}[2J\\u{202e}\n\tb");
+    #[test]
+    fn escaping_keeps_tabs_and_newlines() {
+        assert_eq!(escape_unsafe("a\x1b[2J\u{202e}\n\tb"), "a\\u{1b}[2J\\u{202e}\n\tb");
     }
 
     #[test]

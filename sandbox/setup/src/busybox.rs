@@ -37,7 +37,8 @@ fn download(package: &str, job: &Job, folder: &Path) -> Result<PathBuf> {
     )?;
 
     // Debian 13 has moved it to /usr.
-    let candidates = ["unpacked/usr/bin/busybox", "unpacked/bin/busybox"].map(|path| folder.join(path));
+    let candidates =
+        ["unpacked/usr/bin/busybox", "unpacked/bin/busybox"].map(|path| folder.join(path));
     let program = candidates.into_iter().find(|path| is_static(path));
     program.with_context(|| format!("{package} holds no static BusyBox; put one on PATH"))
 }

@@ -119,7 +119,8 @@ mod tests {
     #[test]
     fn a_prebuilt_artifact_is_used_until_the_cache_has_its_own() {
         let scratch = tempfile::tempdir().unwrap();
-        let [ours, prebuilt] = ["cache", "prebuilt"].map(|name| Cache::at(scratch.path().join(name)));
+        let [ours, prebuilt] =
+            ["cache", "prebuilt"].map(|name| Cache::at(scratch.path().join(name)));
         let build = |cache: &Cache| fs::create_dir_all(cache.entry(Artifact::Kernel)).unwrap();
         build(&prebuilt);
         let both = ours.clone().beside(scratch.path());

@@ -45,7 +45,8 @@ pub(crate) fn remove_unused(folder: &Path, artifact: Artifact) -> io::Result<()>
 
 /// Whether this is `RECIPE-SOURCE`. Anything else in the folder is not a build.
 fn is_build_name(name: &str) -> bool {
-    let is_digest = |text: &str| text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let is_digest =
+        |text: &str| text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
     name.split_once('-').is_some_and(|(recipe, source)| is_digest(recipe) && is_digest(source))
 }
 

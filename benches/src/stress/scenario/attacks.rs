@@ -110,7 +110,8 @@ impl Attacker {
 /// Gives the new project's key.
 fn make_project(site: &Site) -> Result<String> {
     let policy = site.place.beside("hostile.toml");
-    let hosts = String::from_iter((0..POLICY_HOSTS).map(|index| format!("'h{index}.example.com',")));
+    let hosts =
+        String::from_iter((0..POLICY_HOSTS).map(|index| format!("'h{index}.example.com',")));
     fs::write(&policy, format!("allow = [{hosts}]\naudit.rate = '1G'"))?;
     site.place.operate(&["project", "set", PROJECT, "--policy", &policy.to_string_lossy()])?;
     Ok(site.place.operate(&["project", "key", PROJECT])?.trim().to_owned())

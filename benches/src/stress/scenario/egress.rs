@@ -11,7 +11,8 @@ use crate::client::Sandbox;
 use crate::stress::baseline::entries;
 use crate::stress::ledger::Mark;
 use crate::stress::requests::same;
-use crate::stress::site::{CANARY, Site};
+use crate::stress::shared::CANARY;
+use crate::stress::site::Site;
 
 const HOSTS: [&str; 2] = ["a.example.com", "b.example.com"];
 

@@ -17,14 +17,16 @@ use serde_json::{Value, json};
 
 use crate::client::{Refusal, Sandbox};
 use crate::stress::baseline::{entries, settle};
+use crate::stress::catalog::SHORTAGES;
 use crate::stress::ledger::Mark;
 use crate::stress::mock::{archive, noise, sha256};
 use crate::stress::requests::{Job, finish, numbers, unless_refused};
-use crate::stress::site::{Site, lock};
+use crate::stress::shared::lock;
+use crate::stress::site::Site;
 use crate::stress::tenant::{Files, clear_sandboxes, clear_snapshots};
 
-/// Three times at each place with a full disk, and once without descriptors.
-pub const COUNT: u64 = 4 * PLACES.len() as u64;
+// Each place is tried three times with a full disk, and once without descriptors.
+const _: () = assert!(SHORTAGES == 4 * PLACES.len() as u64);
 
 /// A guest with no room for its records is frozen, and its work waits. The shortage ends after this long.
 const LONGEST_SHORTAGE: Duration = Duration::from_secs(15);
@@ -112,7 +114,8 @@ pub fn run(site: &Site) -> Result<()> {
         *refusals.entry(place.0).or_insert(0) += u32::from(was_hit);
     }
     earlier.check_in_snapshot(site, &snapshot)?;
-    let unhurt = Vec::from_iter(refusals.iter().filter(|refusal| *refusal.1 == 0).map(|refusal| *refusal.0));
+    let unhurt =
+        Vec::from_iter(refusals.iter().filter(|refusal| *refusal.1 == 0).map(|refusal| *refusal.0));
     ensure!(unhurt.is_empty(), "a full disk made no difference to {}", unhurt.join(", "));
     site.report(format!(
         "{} were felt, at all {} places",

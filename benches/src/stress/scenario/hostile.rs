@@ -14,12 +14,15 @@ use rustix::process::setpriority_process;
 
 use super::attacks::{ATTACKS, Attack, Attacker};
 use crate::client::Sandbox;
+use crate::stress::catalog::ATTACK_TURNS;
 use crate::stress::requests::Job;
-use crate::stress::site::{Site, lock};
+use crate::stress::shared::lock;
+use crate::stress::site::Site;
 use crate::worker::daemon::status_kib;
 
 /// All attacks at once, and then each alone.
-pub const COUNT: u64 = 1 + ATTACKS.len() as u64;
+const COUNT: u64 = 1 + ATTACKS.len() as u64;
+const _: () = assert!(COUNT == ATTACK_TURNS);
 
 const TURN: Duration = Duration::from_secs(10);
 const PROBE_INTERVAL: Duration = Duration::from_millis(10);
@@ -82,7 +85,8 @@ fn make_turn(
     attacks: &[Attack],
     neighbour: &Sandbox,
 ) -> Result<(Times, Times)> {
-    let lanes = attacks.iter().flat_map(|attack| (0..attack.clients).map(move |_| Role::Attacker(attack)));
+    let lanes =
+        attacks.iter().flat_map(|attack| (0..attack.clients).map(move |_| Role::Attacker(attack)));
     let roles = [Role::Probe, Role::Neighbour].into_iter().chain(lanes);
     let (ends_at, has_failed) = (Instant::now() + TURN, AtomicBool::new(false));
     let mut times = site.pace.abreast(roles, |role, rng| {

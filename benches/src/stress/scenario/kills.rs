@@ -15,7 +15,8 @@ use crate::stress::baseline::{children_of, is_running};
 use crate::stress::daemon::vmm_of;
 use crate::stress::ledger::Mark;
 use crate::stress::requests::{Job, unless_refused};
-use crate::stress::site::{Site, lock};
+use crate::stress::shared::lock;
+use crate::stress::site::Site;
 use crate::stress::tenant::Tenant;
 use crate::worker::daemon::wait_for;
 

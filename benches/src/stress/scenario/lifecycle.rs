@@ -17,7 +17,8 @@ use crate::stress::baseline::{available_mib, entries};
 use crate::stress::daemon::SPARES;
 use crate::stress::mock::{noise, sha256};
 use crate::stress::requests::Job;
-use crate::stress::site::{Site, lock, median};
+use crate::stress::shared::lock;
+use crate::stress::site::{Site, median};
 use crate::stress::tenant::Tenant;
 
 pub fn boots(site: &Site) -> Result<()> {

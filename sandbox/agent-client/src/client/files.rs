@@ -118,8 +118,10 @@ impl<'a> Files<'a> {
         let what = format!("cannot {verb} the guest's {}", path_text(&path));
         let request = FileRequest { path, user: self.user.clone(), operation };
         let (client, mut connection) = (self.client.clone(), self.client.connect().await?);
-        let entered =
-            client.auditor.as_ref().map(|auditor| auditor.record_file_request(&request, self.host_path));
+        let entered = client
+            .auditor
+            .as_ref()
+            .map(|auditor| auditor.record_file_request(&request, self.host_path));
         let transfer = entered.transpose()?.flatten();
         if let Some(auditor) = &client.auditor {
             auditor.wait_for_disk().await?;
@@ -211,8 +213,8 @@ impl FileWriter {
         for chunk in bytes.chunks(MAX_CHUNK) {
             let piece = Piece::Data { offset: self.offset, bytes: chunk.to_vec() };
             if let Some(transfer) = &mut self.answers.transfer {
-transfer.append(chunk);
-}
+                transfer.append(chunk);
+            }
             self.answers.feed(&encode(&piece)?).await?;
             self.offset += chunk.len() as u64;
         }

@@ -128,7 +128,7 @@ async fn each_attack_is_named_and_changes_nothing_outside_the_output() {
     ] {
         let error = format!("{:#}", export(parent.path(), pieces).await.expect_err(words));
         assert!(error.contains(words), "{words}: {error}");
-assert!(!error.contains('\x1b'), "{words}: {error}");
+        assert!(!error.contains('\x1b'), "{words}: {error}");
         // Pieces that form no tree cost the whole output. A refused entry costs only itself.
         let is_delivered = fs::remove_dir_all(parent.path().join("out")).is_ok();
         let is_no_tree = ["not a name", "out of turn", "does not fit"].contains(&words);
@@ -173,8 +173,8 @@ async fn a_trickle_is_given_up_on() {
 async fn a_guest_gets_time_for_each_file_that_it_is_sent() {
     let source = tempfile::tempdir().unwrap();
     for name in 0..1000 {
-fs::write(source.path().join(name.to_string()), "").unwrap();
-}
+        fs::write(source.path().join(name.to_string()), "").unwrap();
+    }
     let (silent, began) =
         (guest_that_says(Vec::new(), Duration::ZERO), tokio::time::Instant::now());
     assert!(silent.copy_in(Import::new(source.path(), "/")).await.is_err());

@@ -79,7 +79,17 @@ impl Events {
     ) -> Self {
         let deadline = time_limit
             .and_then(|limit| Instant::now().checked_add(limit.saturating_add(TIME_LIMIT_GRACE)));
-        Self { id, pid, connection, deadline, room: None, reached: Vec::new(), audit, ready: VecDeque::new(), outcome: None }
+        Self {
+            id,
+            pid,
+            connection,
+            deadline,
+            room: None,
+            reached: Vec::new(),
+            audit,
+            ready: VecDeque::new(),
+            outcome: None,
+        }
     }
 
     /// The guest's id for the command, which is never used again.
@@ -120,8 +130,8 @@ impl Events {
     /// Puts on record, and gives, a request that works even after the command's exit.
     pub(crate) fn kill_request(&self) -> Result<Request> {
         if let Some(audit) = &self.audit {
-audit.input_audit().record(&Control::Kill)?;
-}
+            audit.input_audit().record(&Control::Kill)?;
+        }
         Ok(Request::Kill { id: self.id })
     }
 
@@ -209,8 +219,8 @@ audit.input_audit().record(&Control::Kill)?;
             Event::RanOut(Shortage::Disk) => self.note(Limit::DiskSize)?,
             Event::JournalAt(position) => {
                 if let Some(audit) = &mut self.audit {
-audit.expect_programs(position);
-}
+                    audit.expect_programs(position);
+                }
             }
             Event::InputTaken(len) => {
                 let window = &self.connection.window;
@@ -291,9 +301,9 @@ audit.expect_programs(position);
         }
         self.reached.push(limit);
         match &mut self.audit {
-Some(audit) => audit.record_limit(limit),
-None => Ok(()),
-}
+            Some(audit) => audit.record_limit(limit),
+            None => Ok(()),
+        }
     }
 }
 

@@ -146,7 +146,9 @@ fn remove_if_abandoned(path: &Path) {
     let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
     if name.starts_with(PREFIX.as_bytes())
         && let Ok(folder) = File::options().read(true).custom_flags(flags).open(path)
-        && folder.metadata().is_ok_and(|metadata| metadata.uid() == rustix::process::geteuid().as_raw())
+        && folder
+            .metadata()
+            .is_ok_and(|metadata| metadata.uid() == rustix::process::geteuid().as_raw())
         && folder.try_lock().is_ok()
     {
         let _ = fs::remove_dir_all(path);

@@ -51,8 +51,14 @@ impl Dockerfile {
     fn parse(text: &str, path: &Path, context: Context, given: Variables) -> Result<Self> {
         let instructions =
             syntax::parse(text).map_err(|(line, why)| why.context(place(path, line)))?;
-        let mut file =
-            Self { path: path.to_owned(), context, given, global: Variables::default(), from: String::new(), instructions: Vec::new() };
+        let mut file = Self {
+            path: path.to_owned(),
+            context,
+            given,
+            global: Variables::default(),
+            from: String::new(),
+            instructions: Vec::new(),
+        };
         let mut declared = Vec::new();
         for instruction in instructions {
             let line = instruction.line;

@@ -91,8 +91,9 @@ fn instruction(line: usize, text: &str) -> Result<Instruction> {
 
 /// The policy, and not the Dockerfile, says how a secret is delivered.
 fn mounted_secret(options: &str) -> Result<String> {
-    let options =
-        Vec::from_iter(options.split(',').map(|option| option.split_once('=').unwrap_or((option, "true"))));
+    let options = Vec::from_iter(
+        options.split(',').map(|option| option.split_once('=').unwrap_or((option, "true"))),
+    );
     ensure!(
         options.contains(&("type", "secret")),
         "RUN --mount is not supported, except with type=secret"

@@ -108,7 +108,7 @@ fn anything_else_is_refused_by_its_line() {
             plan(&format!("FROM a\n# two\nRUN three \\\n four\n{line}\n"), &[]).err().expect(words);
         let error = format!("{error:#}");
         assert!(error.starts_with("Dockerfile, line 5: "), "{error}");
-assert!(error.contains(words), "{error}");
+        assert!(error.contains(words), "{error}");
     }
     for (text, words) in [
         ("", "no FROM"),

@@ -50,28 +50,28 @@ impl Envd {
         Ok(Self { agent: agent(None), url: client.url.clone(), id, token: token.to_owned(), user })
     }
 
-/// Returns a copy of this client whose requests have a time limit.
+    /// Returns a copy of this client whose requests have a time limit.
     pub fn within(&self, time_limit: Duration) -> Self {
         Self { agent: agent(Some(time_limit)), ..self.clone() }
     }
 
-/// Calls the unary RPC `name`, and returns its reply.
+    /// Calls the unary RPC `name`, and returns its reply.
     pub fn call(&self, name: &str, message: &Value) -> Result<Value> {
         read(self.send(self.rpc(name, "application/json"), message.to_string())?)
     }
 
-/// Opens the guest's file at `path` for reading.
+    /// Opens the guest's file at `path` for reading.
     pub fn download(&self, path: &str) -> Result<impl Read + use<>> {
         Ok(self.send(self.file("GET", path), ())?.into_body().into_reader())
     }
 
-/// Writes `contents` to the guest's file at `path`.
+    /// Writes `contents` to the guest's file at `path`.
     pub fn upload(&self, path: &str, contents: impl AsSendBody) -> Result<()> {
         let request = self.file("POST", path).header("content-type", "application/octet-stream");
         read::<Value>(self.send(request, contents)?).map(drop)
     }
 
-/// Starts the command that `message` describes, and waits for its process id.
+    /// Starts the command that `message` describes, and waits for its process id.
     pub fn start(&self, message: &Value) -> Result<Process> {
         let json = message.to_string();
         let frame = [&[0], &u32::try_from(json.len())?.to_be_bytes()[..], json.as_bytes()].concat();

@@ -35,7 +35,8 @@ impl Host<'_> {
     fn back_end(&self) -> Finding {
         const FIX: &str = "use a machine with VT-x or AMD-V, and load kvm_intel or kvm_amd";
         let is_loaded = |name: &&str| self.0.join("sys/module").join(name).exists();
-        let is_nested = self.read("proc/cpuinfo").split_whitespace().any(|flag| flag == "hypervisor");
+        let is_nested =
+            self.read("proc/cpuinfo").split_whitespace().any(|flag| flag == "hypervisor");
         match ["kvm_pvm", "kvm_intel", "kvm_amd"].into_iter().find(is_loaded) {
             Some("kvm_pvm") => Err(("kvm_pvm virtualises in software".into(), FIX)),
             Some(name) if is_nested => Ok(format!("{name}, in a VM, where each exit costs more")),

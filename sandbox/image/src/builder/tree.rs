@@ -127,7 +127,8 @@ impl Tree {
     fn has_replaced(&mut self, names: &[&[u8]]) -> Result<bool> {
         let mut here = ROOT;
         for (depth, name) in names.iter().enumerate() {
-            let Some(child) = self.children(here).and_then(|entries| entries.get(*name)).copied() else {
+            let Some(child) = self.children(here).and_then(|entries| entries.get(*name)).copied()
+            else {
                 break;
             };
             here = match self.nodes[child.node].body {

@@ -52,7 +52,8 @@ pub fn pull(
     // From the cache, a manifest that merely named a private layer's digest would be given that layer.
     let (_scratch, is_quiet) =
         (tenant.map(|_| home.create_run_dir()).transpose()?, tenant.is_some());
-    let store = _scratch.as_ref().map_or_else(|| home.layers(), |scratch| scratch.path().to_owned());
+    let store =
+        _scratch.as_ref().map_or_else(|| home.layers(), |scratch| scratch.path().to_owned());
     home.make_folder(&store)?;
     let (queue, bars) =
         (Mutex::new((1..).zip(&layers).collect::<Vec<_>>().into_iter()), MultiProgress::new());

@@ -112,8 +112,9 @@ fn choose(images: Vec<Vec<String>>, tag: Option<&str>) -> Result<usize> {
         return Ok(0);
     };
     let meaning = |name: &str| name.parse::<Reference>().ok();
-    let is_meant =
-        |name: &String| name == tag || meaning(name).is_some_and(|meant| Some(meant) == meaning(tag));
+    let is_meant = |name: &String| {
+        name == tag || meaning(name).is_some_and(|meant| Some(meant) == meaning(tag))
+    };
     (images.iter().position(|names| names.iter().any(is_meant)))
         .with_context(|| format!("it holds no image named {tag}, only: {all}"))
 }

@@ -77,7 +77,9 @@ fn of_known_kinds<'de, D: serde::Deserializer<'de>>(
     json: D,
 ) -> Result<Option<Vec<Descriptor>>, D::Error> {
     let is_known = |entry: &Value| {
-        entry["mediaType"].as_str().is_none_or(|kind| MEDIA_TYPES.split(", ").any(|known| known == kind))
+        entry["mediaType"]
+            .as_str()
+            .is_none_or(|kind| MEDIA_TYPES.split(", ").any(|known| known == kind))
             && entry["digest"].as_str().is_none_or(|digest| digest.starts_with("sha256:"))
     };
     let parse = |entries: Vec<Value>| {
@@ -153,7 +155,8 @@ pub fn resolve(
 fn choose(choices: &[Descriptor]) -> Result<&Descriptor> {
     let ours =
         choices.iter().filter(|choice| choice.platform.as_ref().is_none_or(Platform::is_ours));
-    let best = ours.min_by_key(|choice| choice.platform.as_ref().ok_or(()).map(|platform| &platform.variant));
+    let best = ours
+        .min_by_key(|choice| choice.platform.as_ref().ok_or(()).map(|platform| &platform.variant));
     best.ok_or_else(|| {
         let platforms = choices.iter().flat_map(|choice| &choice.platform).take(16);
         let platforms = Vec::from_iter(platforms.map(Platform::to_string)).join(", ");

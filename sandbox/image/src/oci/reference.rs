@@ -143,15 +143,15 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(bellglass_core::testing::seeded())]
-        #[test]
-        fn what_is_accepted_is_safe_in_a_url(text in "[a-cA0./:@_?#% \\[\\]-]{0,12}") {
-            if let Ok(reference) = text.parse::<Reference>() {
-                let shown = reference.to_string();
-                prop_assert!(!shown.contains(['?', '#', '%', ' ', '@']));
-prop_assert!(!shown.contains("/."));
-                prop_assert_eq!(shown.parse::<Reference>().unwrap(), reference);
+            #![proptest_config(bellglass_core::testing::seeded())]
+            #[test]
+            fn what_is_accepted_is_safe_in_a_url(text in "[a-cA0./:@_?#% \\[\\]-]{0,12}") {
+                if let Ok(reference) = text.parse::<Reference>() {
+                    let shown = reference.to_string();
+                    prop_assert!(!shown.contains(['?', '#', '%', ' ', '@']));
+    prop_assert!(!shown.contains("/."));
+                    prop_assert_eq!(shown.parse::<Reference>().unwrap(), reference);
+                }
             }
         }
-    }
 }

@@ -212,8 +212,8 @@ impl<'a> Registry<'a> {
         if self.is_for_tenant {
             return format!("{why}; check the image's name, and that it is public");
         }
-let registry = &self.reference.registry;
-let path = credentials::config_path();
+        let registry = &self.reference.registry;
+        let path = credentials::config_path();
         format!(
             "the login failed: {why}; check the image's name, and the login for {registry} in {}",
             path.display()

@@ -65,8 +65,8 @@ impl Resolver for PolicyResolver {
         let addresses = self.addresses(uri).map_err(|error| ureq::Error::Other(error.into()))?;
         let mut resolved = self.empty();
         for address in addresses.into_iter().take(MAX_ADDRESSES) {
-resolved.push(address);
-}
+            resolved.push(address);
+        }
         Ok(resolved)
     }
 }

@@ -191,14 +191,14 @@ mod tests {
         let entry = fill(&ours, 128, "new", "second");
         assert_eq!(fs::read(entry.path().join(DISK)).unwrap(), b"first");
         assert!(entry.open().unwrap().is_intact());
-assert!(other.path().exists());
+        assert!(other.path().exists());
         assert!(!superseded.path().exists());
-assert!(!idle.path().exists());
+        assert!(!idle.path().exists());
         assert_eq!(fs::read_dir(ours.home.runs()).unwrap().count(), 0);
 
         for mib in 200..240 {
-fill(&ours, mib, "new", "");
-}
+            fill(&ours, mib, "new", "");
+        }
         assert_eq!(fs::read_dir(ours.home.snapshots()).unwrap().count(), MAX_SNAPSHOTS);
         assert!(!other.path().exists());
     }

@@ -64,9 +64,9 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-process: ProcessDefaults::default(),
-entrypoint: Vec::new(),
-cmd: Vec::new(),
+            process: ProcessDefaults::default(),
+            entrypoint: Vec::new(),
+            cmd: Vec::new(),
             service: None,
             own_run: false,
             cpus: 1,

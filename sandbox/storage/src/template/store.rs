@@ -51,7 +51,9 @@ const SEALING_CONTEXT: &str = "the variables of a template's service";
 impl Manifest {
     fn new(home: &Home, source: String, mut settings: Settings) -> Result<Self> {
         let mut sealed_variables = None;
-        if let Some(service) = settings.service.as_mut().filter(|service| !service.variables.is_empty()) {
+        if let Some(service) =
+            settings.service.as_mut().filter(|service| !service.variables.is_empty())
+        {
             let json = serde_json::to_vec(&mem::take(&mut service.variables))?;
             sealed_variables = Some(STANDARD.encode(sealing::seal(home, SEALING_CONTEXT, &json)?));
         }
@@ -150,8 +152,8 @@ pub fn publish(home: &Home, folder: RunDir, draft: Template, source: String) -> 
 }
 
 pub fn refuse_built_in(name: &Name) -> Result<()> {
-    let is_taken =
-        Template::built_ins().iter().any(|built_in| built_in.name == *name) || name.as_str() == "scratch";
+    let is_taken = Template::built_ins().iter().any(|built_in| built_in.name == *name)
+        || name.as_str() == "scratch";
     ensure!(!is_taken, "{name} is built in, and cannot be replaced or removed");
     Ok(())
 }

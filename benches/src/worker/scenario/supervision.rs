@@ -14,9 +14,10 @@ use bellglass_sandbox::{Sandbox, SandboxConfig};
 use tokio::runtime::{Builder, Runtime};
 
 use super::tasks::{accept_tcp, await_done, download, over_tap};
+use crate::wait::{LIMIT, first_is_ready};
+use crate::worker::network;
 use crate::worker::trial::Trial;
 use crate::worker::vm::{Rig, Route};
-use crate::worker::{LIMIT, first_is_ready, network};
 
 /// The smallest programs there are, and nothing else, so that the log's share is at its largest.
 fn spawn_programs(count: u32) -> String {

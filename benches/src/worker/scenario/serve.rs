@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use crate::message::{Message, send};
 use crate::plan::BURST;
 use crate::worker::daemon::Daemon;
 use crate::worker::trial::{Trial, now};
 use crate::worker::vm::Rig;
-use crate::worker::{Message, send};
 
 /// Long enough for each sandbox's usage to have been sampled.
 const IDLE: Duration = Duration::from_secs(6);

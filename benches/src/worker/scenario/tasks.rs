@@ -11,10 +11,11 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use bellglass_protocol::Event;
 use serde_json::{Value, json};
 
+use crate::wait::{LIMIT, first_is_ready};
 use crate::worker::agent::Channel;
+use crate::worker::network;
 use crate::worker::trial::Trial;
 use crate::worker::vm::{Rig, Route, Staged, Vm, drive};
-use crate::worker::{LIMIT, first_is_ready, network};
 use crate::workload::{Chunk, DISK_CHUNKS, DONE, STREAM_CHUNKS, Task, VSOCK_PORT};
 
 // The two drives that follow a sandbox's own, each with its name in the guest.
@@ -132,7 +133,8 @@ fn over_vsock(
         stream.set_read_timeout(Some(LIMIT))?;
         stream.set_write_timeout(Some(LIMIT)).map(|()| stream)
     };
-    Workload::start(staged, flags, trial)?.drive(listener.as_fd(), accept, |workload| tasks(workload, trial))
+    Workload::start(staged, flags, trial)?
+        .drive(listener.as_fd(), accept, |workload| tasks(workload, trial))
 }
 
 struct Workload {

@@ -8,12 +8,13 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use bellglass_setup::installation::CLI;
 
+use crate::message::note;
 use crate::plan::{Scenario, Side};
 use crate::record::name;
+use crate::wait::first_is_ready;
 use crate::worker::memory::resident_beside_guest_kib;
 use crate::worker::trial::{Trial, now};
 use crate::worker::vm::{MEMORY, Process, Rig, Route, Staged, Step};
-use crate::worker::{first_is_ready, note};
 
 pub fn boot(rig: &Rig, trial: &mut Trial) -> Result<()> {
     start_to_end(rig, rig.stage_boot(&rig.config(), Route::File)?, trial)

@@ -3,8 +3,8 @@
 mod density;
 mod initcalls;
 mod lifecycle;
-mod oversight;
 mod serve;
+mod supervision;
 mod tasks;
 
 use anyhow::Result;
@@ -27,8 +27,8 @@ pub fn measure(rig: &Rig, trial: &mut Trial) -> Result<()> {
         Scenario::Vsock => tasks::vsock,
         Scenario::Network => tasks::network,
         Scenario::Compute => tasks::compute,
-        Scenario::Audit => oversight::audit,
-        Scenario::Egress => oversight::egress,
+        Scenario::Audit => supervision::audit,
+        Scenario::Egress => supervision::egress,
         Scenario::Serve => serve::first_result,
         Scenario::Burst => serve::burst,
     };

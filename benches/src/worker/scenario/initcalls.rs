@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::worker::note;
+use crate::message::note;
 use crate::worker::trial::Trial;
 use crate::worker::vm::{Rig, Route};
 

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
+use crate::message::{Message, send};
 use crate::record::name;
 use crate::worker::memory::unheld_kib;
 use crate::worker::trial::Trial;
 use crate::worker::vm::{Process, Rig, Staged, Step};
-use crate::worker::{Message, send};
 
 /// The time that the kernel gets to finish freeing, and to bring its counters up to date.
 const SETTLE: Duration = Duration::from_secs(2);

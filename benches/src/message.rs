@@ -1,0 +1,34 @@
+//! The messages by which the worker reports to the process that started it.
+
+use std::io::{self, Read, Write};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::record::Record;
+
+/// A message from the worker to the process that started it.
+#[derive(Serialize, Deserialize)]
+pub enum Message {
+    Begun(String),
+    /// A long run has got a step further.
+    Alive,
+    Record(Box<Record>),
+}
+
+/// Sends a message to the parent, and waits until it is acknowledged.
+pub fn send(message: &Message) -> Result<()> {
+    let line = serde_json::to_string(message)? + "\n";
+    io::stdout().write_all(line.as_bytes())?;
+    io::stdin().read_exact(&mut [0]).context("nobody is listening")
+}
+
+/// Adds a record to the results.
+pub fn record(record: Record) -> Result<()> {
+    send(&Message::Record(Box::new(record)))
+}
+
+/// Adds a note to the results.
+pub fn note(text: impl Into<String>) -> Result<()> {
+    record(Record::Note { text: text.into() })
+}
