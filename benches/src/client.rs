@@ -12,14 +12,17 @@ use serde_json::{Value, json};
 
 use crate::wait::LIMIT;
 
+/// The API key of the daemons that the benchmark starts.
 pub const KEY: &str = "e2b_00000000000000000000000000000000";
 
+/// A blocking HTTP client of one daemon.
 #[derive(Clone, Copy)]
 pub struct Client {
     pub address: SocketAddr,
     pub key: &'static str,
 }
 
+/// A sandbox's id and access token.
 #[derive(Clone, Deserialize)]
 pub struct Sandbox {
     #[serde(rename = "sandboxID")]
@@ -30,7 +33,7 @@ pub struct Sandbox {
 
 /// A command's output and its status. The status after a signal is -1.
 #[derive(Default, PartialEq)]
-pub struct Ran {
+pub struct CommandResult {
     pub stdout: Vec<u8>,
     pub stderr: Vec<u8>,
     pub status: i64,
@@ -44,10 +47,12 @@ pub struct Refusal {
 }
 
 impl Refusal {
+    /// Returns a refusal that came with no HTTP status.
     pub fn without_status(text: impl fmt::Display) -> Error {
         Self { status: None, text: text.to_string() }.into()
     }
 
+    /// Returns the HTTP status of `error`, if it is a refusal that has one.
     pub fn status_of(error: &Error) -> Option<u16> {
         error.downcast_ref::<Self>()?.status
     }
@@ -63,10 +68,12 @@ impl fmt::Display for Refusal {
 impl std::error::Error for Refusal {}
 
 impl Sandbox {
+    /// Reads a sandbox from the daemon's description of it.
     pub fn of(description: Value) -> Result<Self> {
         Ok(serde_json::from_value(description)?)
     }
 
+    /// Returns the headers that address a request to this sandbox.
     pub fn headers(&self) -> String {
         format!("E2b-Sandbox-Id: {}\r\nX-Access-Token: {}\r\n", self.id, self.token)
     }
@@ -87,7 +94,13 @@ impl Client {
         }
     }
 
-    pub fn run(&self, sandbox: &Sandbox, program: &str, arguments: &[&str]) -> Result<Ran> {
+    /// Runs a program in `sandbox`, and collects its output.
+    pub fn run(
+        &self,
+        sandbox: &Sandbox,
+        program: &str,
+        arguments: &[&str],
+    ) -> Result<CommandResult> {
         const STREAM: &str =
             "Content-Type: application/connect+json\r\nConnect-Timeout-Ms: 100000\r\n";
         let start = json!({ "process": { "cmd": program, "args": arguments }, "stdin": false });
@@ -97,18 +110,19 @@ impl Client {
         outcome_of(&self.ask("POST /process.Process/Start", &headers, &message.concat())?)
     }
 
-    /// A series of `/metrics`, without its prefix. One that is absent is 0.
+    /// Returns a series of `/metrics`, without its prefix. One that is absent is 0.
     pub fn metric(&self, series: &str) -> Result<u32> {
         let text = String::from_utf8(self.ask("GET /metrics", "", b"")?)?;
         let start = format!("bellglass_{series} ");
         Ok(text.lines().find_map(|line| line.strip_prefix(&start)).map_or(Ok(0), str::parse)?)
     }
 
-    /// The body of an answer that tells of success.
+    /// Sends a request, and returns the body of an answer that tells of success.
     pub fn ask(&self, route: &str, headers: &str, body: &[u8]) -> Result<Vec<u8>> {
         self.send(route, headers, body).and_then(receive).with_context(|| route.to_owned())
     }
 
+    /// Sends a request on a new connection, and returns that connection.
     pub fn send(&self, route: &str, headers: &str, body: &[u8]) -> Result<TcpStream> {
         let mut stream = TcpStream::connect(self.address).map_err(broken)?;
         stream.set_read_timeout(Some(LIMIT))?;
@@ -118,7 +132,8 @@ impl Client {
         Ok(stream)
     }
 
-    /// `route` is a method and a path. HTTP/1.0 keeps the answer's body plain.
+    /// Returns the head of a request. `route` is a method and a path. HTTP/1.0 keeps the answer's
+    /// body plain.
     pub fn head(&self, route: &str, headers: &str, length: usize) -> String {
         let host = if headers.contains("Host: ") { "" } else { "Host: localhost\r\n" };
         format!(
@@ -128,6 +143,7 @@ impl Client {
     }
 }
 
+/// Reads an answer from `stream`, and returns its body.
 pub fn receive(mut stream: impl Read) -> Result<Vec<u8>> {
     let mut head = Vec::new();
     stream.read_to_end(&mut head).map_err(broken)?;
@@ -155,8 +171,8 @@ fn broken(error: io::Error) -> Error {
 }
 
 /// Each frame is a flag, a length and a document.
-fn outcome_of(mut frames: &[u8]) -> Result<Ran> {
-    let mut ran = Ran::default();
+fn outcome_of(mut frames: &[u8]) -> Result<CommandResult> {
+    let mut ran = CommandResult::default();
     while let Some(([_, length @ ..], rest)) = frames.split_first_chunk::<5>() {
         let length = usize::try_from(u32::from_be_bytes(*length))?;
         let Some((document, rest)) = rest.split_at_checked(length) else { break };
@@ -166,7 +182,7 @@ fn outcome_of(mut frames: &[u8]) -> Result<Ran> {
             STANDARD.decode_vec(text, bytes)?;
         }
         if let Some(status) = message["event"]["end"]["exitCode"].as_i64() {
-            return Ok(Ran { status, ..ran });
+            return Ok(CommandResult { status, ..ran });
         }
         if !message["error"].is_null() {
             return Err(Refusal::without_status(&message["error"]));

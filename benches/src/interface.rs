@@ -25,6 +25,7 @@ pub fn create_tap(name: &str, owner: u32) -> Result<()> {
     Ok(())
 }
 
+/// Gives a network interface its address, and brings it up.
 pub fn bring_up(name: &str, address: Ipv4Addr) -> Result<()> {
     // IPv6 would send frames of its own accord. A kernel without it has no such file.
     let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");

@@ -37,6 +37,7 @@ use crate::progress::Progress;
 use crate::record::{Record, Results};
 use crate::report::{Comparison, Outputs};
 
+/// Parses the command line, runs the command, and returns its exit status.
 pub fn main() -> ExitCode {
     match run(Cli::parse()) {
         Ok(true) => ExitCode::SUCCESS,

@@ -40,12 +40,13 @@ pub struct Manifest {
     pub ours: String,
     pub peer: Option<String>,
     pub settings: Facts,
-    pub files: Vec<Ingredient>,
+    pub files: Vec<InputFile>,
     /// The machine that the command was given on, if that only ran the emulator.
     pub outer_machine: Facts,
 }
 
 impl Manifest {
+    /// Returns the name of one side's VMM.
     pub fn name(&self, side: Side) -> &str {
         match side {
             Side::Ours => &self.ours,
@@ -53,6 +54,7 @@ impl Manifest {
         }
     }
 
+    /// Returns the label of `unit`, which for times depends on the clock.
     pub fn unit(&self, unit: Unit) -> &'static str {
         match (unit, self.clock) {
             (Unit::Mebibyte, _) => "MiB",
@@ -74,15 +76,17 @@ impl Manifest {
     }
 }
 
+/// A file that a run depends on, with its size and digest.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ingredient {
+pub struct InputFile {
     pub role: String,
     pub path: PathBuf,
     pub bytes: u64,
     pub sha256: String,
 }
 
-impl Ingredient {
+impl InputFile {
+    /// Describes the file at `path`.
     pub fn hash(role: &str, path: &Path) -> Result<Self> {
         let mut hasher = Sha256::new();
         let bytes = File::open(path)
@@ -131,7 +135,7 @@ pub fn machine_facts() -> Facts {
     facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
 }
 
-/// RFC 3339, from seconds since 1970.
+/// Formats seconds since 1970 as RFC 3339 does.
 pub fn timestamp(seconds: u64) -> String {
     // Years are counted from March, so that a leap day is a year's last.
     let days = seconds / 86_400 + 719_468;

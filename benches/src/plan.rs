@@ -48,25 +48,28 @@ pub enum Scenario {
 }
 
 impl Scenario {
-    /// Whether it starts with a process whose phases a trace can tell apart.
+    /// Returns whether it starts with a process whose phases a trace can tell apart.
     pub fn has_phases(self) -> bool {
         matches!(self, Self::Boot | Self::Restore | Self::Run | Self::Start)
     }
 
-    /// Whether it measures a whole sandbox, as it is installed. A peer has nothing like that.
-    pub fn is_of_sandbox(self) -> bool {
+    /// Returns whether it measures a whole sandbox, as it is installed. A peer has nothing like
+    /// that.
+    pub fn measures_sandbox(self) -> bool {
         matches!(self, Self::Run | Self::Audit | Self::Egress | Self::Serve | Self::Burst)
     }
 
-    /// Whether it decides for itself how many guests start at once.
+    /// Returns whether it decides for itself how many guests start at once.
     pub fn sets_concurrency(self) -> bool {
         matches!(self, Self::Density | Self::Serve | Self::Burst)
     }
 
+    /// Returns whether the scenario needs a TAP device.
     pub fn needs_tap(self) -> bool {
         matches!(self, Self::Network | Self::Egress)
     }
 
+    /// Returns the scenario's line of help.
     pub fn description(self) -> String {
         let help = self.to_possible_value().and_then(|value| value.get_help().cloned());
         help.unwrap_or_default().to_string()
@@ -89,6 +92,7 @@ pub struct Case {
 }
 
 impl Case {
+    /// Describes the guests' CPUs, memory and concurrency.
     pub fn shape(&self) -> String {
         let Self { cpus, memory_mib, concurrency, .. } = *self;
         let plural = if cpus == 1 { "" } else { "s" };
@@ -104,6 +108,7 @@ impl fmt::Display for Case {
     }
 }
 
+/// One of the two VMMs in a comparison.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Side {
@@ -131,6 +136,7 @@ pub enum Purpose {
     Initcalls,
 }
 
+/// A VMM to measure.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Vmm {
     pub side: Side,
@@ -144,6 +150,7 @@ pub struct Vmm {
     pub huge_cache: bool,
 }
 
+/// Everything that the worker needs to know for one run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     pub cases: Vec<Case>,
@@ -192,10 +199,14 @@ impl Plan {
         [figures, phases].concat()
     }
 
+    /// Returns the VMMs that take part in `case`.
     pub fn vmms_in(&self, case: Case) -> impl Iterator<Item = &Vmm> {
-        self.vmms.iter().filter(move |vmm| vmm.side == Side::Ours || !case.scenario.is_of_sandbox())
+        self.vmms
+            .iter()
+            .filter(move |vmm| vmm.side == Side::Ours || !case.scenario.measures_sandbox())
     }
 
+    /// Returns the number of samples that the whole plan yields.
     pub fn sample_count(&self) -> u64 {
         let count = |Batch { case, runs, .. }| {
             u64::from(runs) * u64::from(case.concurrency) * self.vmms_in(case).count() as u64
@@ -203,6 +214,7 @@ impl Plan {
         self.batches().into_iter().map(count).sum()
     }
 
+    /// Returns whether any case is of `scenario`.
     pub fn has(&self, scenario: Scenario) -> bool {
         self.cases.iter().any(|case| case.scenario == scenario)
     }
@@ -229,7 +241,7 @@ pub enum Host {
     Emulated,
 }
 
-/// Each value once, in the order in which they first come.
+/// Returns each value once, in the order in which they first come.
 pub fn distinct<'a, T: PartialEq + Copy + 'a>(values: impl IntoIterator<Item = &'a T>) -> Vec<T> {
     let mut kept = Vec::new();
     for value in values {

@@ -15,13 +15,13 @@ use tokio::time::timeout;
 
 use crate::cli::Options;
 use crate::host::Placement;
-use crate::manifest::{Facts, Ingredient, Manifest, machine_facts, timestamp};
+use crate::manifest::{Facts, InputFile, Manifest, machine_facts, timestamp};
 use crate::plan::{Case, Host, Plan, Scenario, Side, Vmm, distinct};
 use crate::record::FORMAT;
 
 const MAX_CASES: usize = 1000;
 
-/// The plan, and notes on what it leaves out. With no `scenarios`, it has all that it can.
+/// Returns the plan, and notes on what it leaves out. With no `scenarios`, it has all that it can.
 pub async fn plan(
     installation: &Installation,
     scenarios: &[Scenario],
@@ -82,13 +82,13 @@ fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Res
     let mut chosen = distinct(if asked.is_empty() { Scenario::value_variants() } else { asked });
     let Options { vmm, kernel, boot_args, api_only, peer, .. } = options;
     if vmm.is_some() || kernel.is_some() || boot_args != BOOT_ARGS || *api_only {
-        ensure!(!asked.iter().any(|scenario| scenario.is_of_sandbox()), AS_SHIPPED);
+        ensure!(!asked.iter().any(|scenario| scenario.measures_sandbox()), AS_SHIPPED);
         notes.extend(asked.is_empty().then(|| format!("{AS_SHIPPED}. They were left out.")));
-        chosen.retain(|scenario| !scenario.is_of_sandbox());
+        chosen.retain(|scenario| !scenario.measures_sandbox());
     }
-    if peer.is_some() && chosen.iter().any(|scenario| scenario.is_of_sandbox()) {
+    if peer.is_some() && chosen.iter().any(|scenario| scenario.measures_sandbox()) {
         ensure!(
-            !chosen.iter().all(|scenario| scenario.is_of_sandbox()),
+            !chosen.iter().all(|scenario| scenario.measures_sandbox()),
             "a peer has no sandbox to measure; leave out --peer"
         );
         notes.push(
@@ -167,6 +167,7 @@ async fn version(program: &Path) -> Result<String> {
     Ok(line.map_or_else(|| program.display().to_string(), str::to_owned))
 }
 
+/// Describes the run that is about to start.
 pub async fn manifest(
     installation: &Installation,
     plan: &Plan,
@@ -183,14 +184,14 @@ pub async fn manifest(
         settings.insert("clones".into(), plan.clones.to_string());
     }
 
-    let (mut files, mut versions) = (Vec::<Ingredient>::new(), Vec::new());
+    let (mut files, mut versions) = (Vec::<InputFile>::new(), Vec::new());
     for Vmm { side, program, arguments, kernel, boot_args, loads_by_flag, huge_cache } in &plan.vmms
     {
-        files.push(Ingredient::hash(&format!("{side}: VMM"), program)?);
+        files.push(InputFile::hash(&format!("{side}: VMM"), program)?);
         let role = format!("{side}: guest kernel");
         files.push(match files.iter().find(|known| known.path == *kernel) {
-            Some(known) => Ingredient { role, ..known.clone() },
-            None => Ingredient::hash(&role, kernel)?,
+            Some(known) => InputFile { role, ..known.clone() },
+            None => InputFile::hash(&role, kernel)?,
         });
         versions.push(version(program).await?);
         settings.insert(format!("{side}: guest command line"), boot_args.clone());
@@ -209,7 +210,7 @@ pub async fn manifest(
         ("blank disk", cache.require(Artifact::BlankDisk)?),
         ("harness and workload", env::current_exe()?),
     ];
-    if plan.cases.iter().any(|case| case.scenario.is_of_sandbox()) {
+    if plan.cases.iter().any(|case| case.scenario.measures_sandbox()) {
         shared
             .extend([(CLI, installation.program(CLI)?), ("jailer", installation.program(JAILER)?)]);
     }
@@ -221,7 +222,7 @@ pub async fn manifest(
         outer_machine.extend(emulator.ok().map(|version| ("emulator".into(), version)));
     }
     for (role, path) in shared {
-        files.push(Ingredient::hash(role, &path)?);
+        files.push(InputFile::hash(role, &path)?);
     }
 
     let mut versions = versions.into_iter();

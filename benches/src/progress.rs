@@ -4,9 +4,11 @@
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+/// The progress bar of a run.
 pub struct Progress(ProgressBar);
 
 impl Progress {
+    /// Starts a bar for that many samples.
     pub fn start(samples: u64) -> Self {
         let style = ProgressStyle::with_template("[{bar:24}] {pos}/{len} {elapsed} {wide_msg}")
             .expect("the template is valid")
@@ -16,6 +18,7 @@ impl Progress {
         Self(bar)
     }
 
+    /// Shows that `batch` has begun.
     pub fn begin(&self, batch: String) {
         let Self(bar) = self;
         if bar.is_hidden() {
@@ -24,10 +27,12 @@ impl Progress {
         bar.set_message(batch);
     }
 
+    /// Redraws the bar, to show that the run is alive.
     pub fn tick(&self) {
         self.0.tick();
     }
 
+    /// Counts one more sample.
     pub fn advance(&self) {
         self.0.inc(1);
     }

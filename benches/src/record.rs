@@ -11,6 +11,7 @@ use serde_json::Value;
 use crate::manifest::{Facts, Manifest, Unit};
 use crate::plan::{Case, Purpose, Side};
 
+/// The version of the saved form.
 pub const FORMAT: u32 = 1;
 
 /// Room for about half a million samples.
@@ -39,6 +40,7 @@ pub mod name {
     pub const IN_A_PROGRAM: &str = "first exit from a guest program";
 }
 
+/// One measured value.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reading {
     pub name: String,
@@ -46,6 +48,7 @@ pub struct Reading {
     pub value: f64,
 }
 
+/// The readings of one guest in one run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     #[serde(flatten)]
@@ -60,6 +63,7 @@ pub struct Sample {
     pub error: Option<String>,
 }
 
+/// One line of the saved form.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "record", rename_all = "snake_case")]
 pub enum Record {
@@ -90,10 +94,12 @@ pub struct Results {
 }
 
 impl Results {
+    /// Returns results that have no samples yet.
     pub fn new(manifest: Manifest) -> Self {
         Self { manifest, host: Facts::new(), samples: Vec::new(), notes: Vec::new(), cut: None }
     }
 
+    /// Adds a record that the worker sent, or that was saved.
     pub fn add(&mut self, record: Record) -> Result<()> {
         match record {
             Record::Manifest(_) => bail!("a second manifest: keep each run in a file of its own"),
@@ -110,10 +116,12 @@ impl Results {
         Ok(())
     }
 
+    /// Returns whether the run was completed and no sample failed.
     pub fn succeeded(&self) -> bool {
         self.cut.is_none() && self.samples.iter().all(|sample| sample.error.is_none())
     }
 
+    /// Returns the saved form.
     pub fn to_json_lines(&self) -> Result<String> {
         let Self { manifest, host, samples, notes, cut } = self.clone();
         [Record::Manifest(manifest), Record::Host { facts: host }]
@@ -125,6 +133,7 @@ impl Results {
             .collect()
     }
 
+    /// Reads saved results from a file.
     pub fn load(path: &Path) -> Result<Self> {
         let load = || {
             let mut bytes = Vec::new();
@@ -135,7 +144,8 @@ impl Results {
         load().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// Any white space may part the records, so what `jq` has reformatted still reads.
+    /// Parses the saved form. Any white space may part the records, so what `jq` has reformatted
+    /// still reads.
     pub fn parse(text: &str) -> Result<Self> {
         const NOT_SAVED: &str = "it does not start with a manifest; give a file that --jsonl wrote";
         let text = text.trim_start_matches('\u{feff}');

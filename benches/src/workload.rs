@@ -16,7 +16,9 @@ use vsock::{VMADDR_CID_HOST, VsockStream};
 
 use crate::interface;
 
+/// The vsock port that the workload dials.
 pub const VSOCK_PORT: u32 = 60;
+/// The byte by which the workload says that a task is done.
 pub const DONE: u8 = b'.';
 
 const CHUNK: usize = 64 << 10;
@@ -26,6 +28,7 @@ pub const STREAM_CHUNKS: u32 = 128;
 const ARITHMETIC_STEPS: u32 = 4_000_000;
 const FRESH_MEMORY: usize = 16 << 20;
 
+/// A piece of work that the host asks of the guest.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Task {
     ReadDisk,
@@ -59,6 +62,7 @@ pub struct Options {
     disk: Option<PathBuf>,
 }
 
+/// Carries out the host's tasks, inside the guest.
 pub fn serve(options: &Options) -> Result<()> {
     let direct =
         |path| File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(path);
@@ -123,6 +127,7 @@ impl Chunk {
         chunk
     }
 
+    /// Writes `count` chunks for `task`.
     pub fn give(&mut self, mut to: impl Write, task: Task, count: u32) -> Result<()> {
         for index in 0..count {
             let stamp = stamp(task, index);
@@ -133,6 +138,7 @@ impl Chunk {
         Ok(())
     }
 
+    /// Reads `count` chunks for `task`, and checks them.
     pub fn take(&mut self, mut from: impl Read, task: Task, count: u32) -> Result<()> {
         for index in 0..count {
             from.read_exact(&mut self.0).with_context(|| format!("cannot read chunk {index}"))?;

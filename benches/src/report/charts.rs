@@ -66,7 +66,7 @@ pub fn versus(manifest: &Manifest, sections: &[Section]) -> Option<String> {
     (y > TOP).then(|| canvas.finish(WIDTH, y + 36.0, &title))
 }
 
-/// The share of runs that took no more than each value.
+/// Draws the share of runs that took no more than each value.
 pub fn cdf(manifest: &Manifest, row: &Row) -> String {
     let (left, right, top, bottom) = (40.0, 278.0, 34.0, 154.0);
     let values = || row.sides().flat_map(|(_, series)| series.values()).copied();
@@ -100,7 +100,7 @@ pub fn cdf(manifest: &Manifest, row: &Row) -> String {
 /// A phase's name, and its start and end for each side.
 type Phase = (String, Vec<(Side, f64, f64)>);
 
-/// Each phase from where the last one ended.
+/// Draws each phase from where the last one ended.
 pub fn waterfall(manifest: &Manifest, section: &Section) -> Option<String> {
     const BAR: f64 = 12.0;
     let phases = phases(section);

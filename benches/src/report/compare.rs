@@ -13,6 +13,7 @@ use crate::record::Results;
 
 const WORSE: &str = "WORSE";
 
+/// The differences between two saved runs.
 pub struct Comparison {
     lines: Vec<String>,
     regressions: usize,
@@ -70,6 +71,7 @@ impl Comparison {
         Ok(Self { lines, regressions, after_succeeded: after.succeeded() })
     }
 
+    /// Returns whether the later run succeeded and has no regression.
     pub fn passed(&self) -> bool {
         self.regressions == 0 && self.after_succeeded
     }

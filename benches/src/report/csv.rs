@@ -8,6 +8,7 @@ use crate::record::{FORMAT, Results, Sample};
 const HEAD: &str = "format,clock,host,scenario,cpus,memory_mib,concurrency,side,purpose,run,lane,\
     reading,unit,value,error\n";
 
+/// Returns the readings as CSV.
 pub fn csv(Results { manifest, samples, .. }: &Results) -> String {
     let mut csv = HEAD.to_owned();
     let (clock, host) = (word(manifest.clock), word(manifest.host));

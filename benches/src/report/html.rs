@@ -5,7 +5,7 @@ use super::statistics::Series;
 use super::summary::{Row, Section, failures, sections, sides_in};
 use super::svg::{colour, escape};
 use super::text::{figure, ratio_cells};
-use crate::manifest::{Facts, Ingredient, Manifest};
+use crate::manifest::{Facts, InputFile, Manifest};
 use crate::plan::Side;
 use crate::record::Results;
 
@@ -16,6 +16,7 @@ const METHOD: &str = "The VMMs take turns, on the same guest and files. Warm-ups
     100 runs says little more than the maximum. Intervals are from a bootstrap of whole runs, and \
     need six of them. They show the scatter on this machine at this time, and no other.";
 
+/// Returns the report as one HTML page.
 pub fn html(results: &Results) -> String {
     let (manifest, sections) = (&results.manifest, sections(results));
     let sides = if manifest.peer.is_some() { &Side::BOTH[..] } else { &[Side::Ours] };
@@ -200,7 +201,7 @@ fn provenance(Results { manifest, host, notes, .. }: &Results) -> String {
     };
     let facts =
         |facts: &Facts| facts.iter().map(|(name, value)| fact(name, escape(value))).collect();
-    let file = |Ingredient { role, path, bytes, sha256 }: &Ingredient| {
+    let file = |InputFile { role, path, bytes, sha256 }: &InputFile| {
         let path = escape(&path.to_string_lossy());
         fact(role, format!("{path}, {bytes} bytes<br><code>{}</code>", escape(sha256)))
     };

@@ -14,6 +14,7 @@ pub struct Interval {
     pub high: f64,
 }
 
+/// The ratio of two series' medians, with its confidence interval.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ratio {
     pub of_medians: f64,
@@ -29,15 +30,18 @@ pub struct Series {
 }
 
 impl Series {
+    /// Makes a series from the values of each run.
     pub fn new(runs: Vec<Vec<f64>>) -> Option<Self> {
         let sorted = sorted(runs.concat());
         (!sorted.is_empty()).then_some(Self { sorted, runs })
     }
 
+    /// Returns all values, in ascending order.
     pub fn values(&self) -> &[f64] {
         &self.sorted
     }
 
+    /// Returns the value at the percentile `rank`.
     pub fn percentile(&self, rank: usize) -> f64 {
         percentile(&self.sorted, rank * 10)
     }
@@ -46,11 +50,12 @@ impl Series {
         self.percentile(50)
     }
 
+    /// Returns the median's confidence interval, if there are runs enough for one.
     pub fn median_interval(&self) -> Option<Interval> {
         self.resampled_medians(1).map(middle)
     }
 
-    /// How many times `base` this is. There is no ratio to what is not above zero.
+    /// Returns how many times `base` this is. There is no ratio to what is not above zero.
     pub fn over(&self, base: &Self) -> Option<Ratio> {
         let resampled = self.resampled_medians(1).zip(base.resampled_medians(2));
         let interval = resampled.filter(|_| base.percentile(0) > 0.0).map(|(these, bases)| {

@@ -21,10 +21,12 @@ pub struct Row<'a> {
 }
 
 impl Row<'_> {
+    /// Returns the series of one side, if it has one.
     pub fn side(&self, side: Side) -> Option<&Series> {
         self.sides[side as usize].as_ref()
     }
 
+    /// Returns each side that has a series, with that series.
     pub fn sides(&self) -> impl Iterator<Item = (Side, &Series)> {
         Side::BOTH.into_iter().filter_map(|side| Some((side, self.side(side)?)))
     }
@@ -33,11 +35,13 @@ impl Row<'_> {
         self.sides().map(|(_, series)| series.median()).fold(0.0, f64::max)
     }
 
+    /// Returns our median over the peer's.
     pub fn ratio(&self) -> Option<Ratio> {
         self.side(Side::Ours)?.over(self.side(Side::Peer)?)
     }
 }
 
+/// The rows of one case.
 pub struct Section<'a> {
     pub case: Case,
     pub runs: usize,
@@ -47,7 +51,7 @@ pub struct Section<'a> {
 }
 
 impl Section<'_> {
-    /// The rows that say most about the scenario.
+    /// Returns the rows that say most about the scenario.
     pub fn headlines(&self) -> impl Iterator<Item = &Row<'_>> {
         let chosen: &[&str] = match self.case.scenario {
             Scenario::Boot => &[name::INIT, name::AGENT_READY, name::FIRST_OUTPUT, name::RESIDENT],
@@ -61,12 +65,12 @@ impl Section<'_> {
     }
 }
 
-/// The sides that any of these rows has.
+/// Returns the sides that any of these rows has.
 pub fn sides_in(rows: &[Row]) -> Vec<Side> {
     Side::BOTH.into_iter().filter(|side| rows.iter().any(|row| row.side(*side).is_some())).collect()
 }
 
-/// One for each case, in the order measured. Warm-ups and failures are in none.
+/// Returns a section for each case, in the order measured. Warm-ups and failures are in none.
 pub fn sections(results: &Results) -> Vec<Section<'_>> {
     let section = |case| {
         let good = |purpose| -> Vec<_> {
@@ -118,6 +122,7 @@ pub struct Failure<'a> {
     pub error: &'a str,
 }
 
+/// Groups the samples that failed.
 pub fn failures(results: &Results) -> Vec<Failure<'_>> {
     let mut failures = Vec::<Failure>::new();
     for Sample { case, side, error, .. } in &results.samples {
@@ -140,6 +145,7 @@ pub fn failures(results: &Results) -> Vec<Failure<'_>> {
 }
 
 impl Failure<'_> {
+    /// Returns the line that names the case and says how often it failed.
     pub fn heading(&self) -> String {
         let Self { case, side, count, out_of, .. } = self;
         format!("{count} of {out_of} samples failed ({side}, {case})")

@@ -7,17 +7,18 @@ pub const INK: &str = "#1c2430";
 pub const MUTED: &str = "#5b6675";
 const GRID: &str = "#e3e7ec";
 
-/// The colours differ in lightness as well as in hue.
+/// Returns the colour of a side. The colours differ in lightness as well as in hue.
 pub fn colour(side: Side) -> &'static str {
     if side == Side::Ours { "#0b5fd0" } else { "#eb9a2c" }
 }
 
-/// Text as HTML or XML may hold it, in an element or in a quoted attribute.
+/// Returns text as HTML or XML may hold it, in an element or in a quoted attribute.
 pub fn escape(text: &str) -> String {
     let text = printable(text).replace(['\u{fffe}', '\u{ffff}'], "").replace('&', "&amp;");
     text.replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
+/// The style of a chart's text.
 #[derive(Clone, Copy)]
 pub struct Font {
     pub size: u8,
@@ -31,20 +32,23 @@ impl Font {
     pub const BOLD: Self = Self { weight: 600, ..Self::PLAIN };
     pub const SMALL: Self = Self { size: 11, colour: MUTED, ..Self::PLAIN };
 
+    /// Returns this font with the text ending at its position.
     pub fn ending(self) -> Self {
         Self { anchor: "end", ..self }
     }
 
+    /// Returns this font with the text centred on its position.
     pub fn centred(self) -> Self {
         Self { anchor: "middle", ..self }
     }
 }
 
+/// The elements of an SVG picture that is being drawn.
 #[derive(Default)]
 pub struct Canvas(String);
 
 impl Canvas {
-    /// `y` is the middle of the line.
+    /// Draws a line of text. `y` is the middle of the line.
     pub fn text(&mut self, x: f64, y: f64, font: Font, text: &str) {
         let Font { size, colour, anchor, weight } = font;
         let (y, text) = (y + f64::from(size) * 0.35, escape(text));
@@ -53,7 +57,7 @@ impl Canvas {
         );
     }
 
-    /// Even the shortest is seen. `y` is its middle.
+    /// Draws a bar, whose middle is at `y`. Even the shortest bar is visible.
     pub fn bar(&mut self, left: f64, right: f64, y: f64, height: f64, side: Side) {
         let (top, width, fill) = (y - height / 2.0, (right - left).max(1.0), colour(side));
         self.0 += &format!(
@@ -61,10 +65,12 @@ impl Canvas {
         );
     }
 
+    /// Draws a line of the grid.
     pub fn rule(&mut self, from: (f64, f64), to: (f64, f64)) {
         self.line([from, to], GRID, 1);
     }
 
+    /// Draws a line through `points`.
     pub fn line(&mut self, points: impl IntoIterator<Item = (f64, f64)>, colour: &str, width: u8) {
         let mut points: Vec<_> =
             points.into_iter().map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
@@ -75,7 +81,7 @@ impl Canvas {
         );
     }
 
-    /// It has a background of its own, so that it reads on a dark page too.
+    /// Returns the picture, which has a background of its own so that it reads on a dark page too.
     pub fn finish(self, width: f64, height: f64, title: &str) -> String {
         format!(
             r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" role="img" font-family="system-ui, Helvetica, Arial, sans-serif"><title>{}</title><rect width="100%" height="100%" rx="6" fill="#fff"/>{}</svg>"##,
@@ -95,6 +101,7 @@ pub struct Axis {
 }
 
 impl Axis {
+    /// Makes an axis for values from `least` to `most`, drawn from `left` to `right`.
     pub fn new(least: f64, most: f64, left: f64, right: f64) -> Self {
         let span = (most - least).max(most.abs() / 50.0).max(0.01);
         let rough = span / ((right - left) / 70.0);
@@ -107,10 +114,12 @@ impl Axis {
         Self { first, last, step, left, right }
     }
 
+    /// Returns the position of `value`.
     pub fn x(&self, value: f64) -> f64 {
         self.left + (value - self.first) / (self.last - self.first) * (self.right - self.left)
     }
 
+    /// Draws the axis's grid and labels.
     pub fn draw(&self, canvas: &mut Canvas, top: f64, bottom: f64, unit: &str) {
         let decimals = (0..4).find(|places| self.step * 10_f64.powi(*places) > 0.99).unwrap_or(4);
         let decimals = decimals.unsigned_abs() as usize;

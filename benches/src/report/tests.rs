@@ -2,7 +2,7 @@
 
 use super::summary::sections;
 use super::*;
-use crate::manifest::{Facts, Ingredient, Manifest, Unit};
+use crate::manifest::{Facts, InputFile, Manifest, Unit};
 use crate::plan::{Case, Clock, Host, Purpose, Scenario, Side};
 use crate::record::{FORMAT, Reading, Sample, name};
 
@@ -155,7 +155,7 @@ fn text_from_a_guest_or_a_file_stays_text_in_the_page_and_the_chart() {
         ours: hostile(),
         peer: Some(hostile()),
         settings: facts(),
-        files: vec![Ingredient {
+        files: vec![InputFile {
             role: hostile(),
             path: HOSTILE.into(),
             bytes: 1,

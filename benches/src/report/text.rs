@@ -5,6 +5,7 @@ use super::summary::{Row, Section, failures, sections, sides_in};
 use crate::manifest::Manifest;
 use crate::record::Results;
 
+/// Returns the report as text for a terminal.
 pub fn text(results: &Results) -> String {
     let Results { manifest, notes, cut, .. } = results;
     let mut lines = vec![manifest.caveat().to_owned(), format!("ours: {}", manifest.ours)];
@@ -63,10 +64,12 @@ fn table(manifest: &Manifest, rows: &[Row], ranks: &[usize]) -> String {
     align(&[head].into_iter().chain(rows.iter().map(cells)).collect::<Vec<_>>(), 2)
 }
 
+/// Formats a value with two decimals, or as `-` if there is none.
 pub fn figure(value: Option<f64>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| format!("{value:.2}"))
 }
 
+/// Formats a ratio and its interval as two cells of a table.
 pub fn ratio_cells(ratio: Option<Ratio>) -> [String; 2] {
     let interval = ratio.and_then(|ratio| ratio.interval);
     [

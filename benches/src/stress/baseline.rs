@@ -13,6 +13,7 @@ const SETTLING: Duration = Duration::from_secs(10);
 const TRANSIENT: [&str; 5] =
     ["run", "serve/jails", "serve/paused", "serve/snapshots", "audit/kept"];
 
+/// The state of the host before a scenario.
 #[derive(Debug, PartialEq)]
 pub struct Baseline {
     mounts: usize,
@@ -23,6 +24,7 @@ pub struct Baseline {
 }
 
 impl Baseline {
+    /// Notes the host's present state.
     pub fn take() -> Result<Self> {
         let mut cgroups = entries(Path::new("/sys/fs/cgroup"));
         cgroups.retain(|name| name.contains("bellglass"));
@@ -34,7 +36,7 @@ impl Baseline {
         })
     }
 
-    /// For when the daemon has ended.
+    /// Waits for the host to return to this state, once the daemon has ended.
     pub fn await_return(&self, home: &Path) -> Result<()> {
         settle(|| {
             let orphans = orphans();
@@ -61,6 +63,7 @@ pub fn settle(mut check: impl FnMut() -> Result<()>) -> Result<()> {
     }
 }
 
+/// Returns the names in a folder, or none if it cannot be read.
 pub fn entries(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names =
@@ -74,15 +77,17 @@ fn orphans() -> Vec<(Pid, String)> {
     children_of(process::id()).into_iter().filter(|(pid, _)| is_running(*pid)).collect()
 }
 
-/// Of a child of ours, which is reaped if it has ended.
+/// Returns whether a child of ours is running, and reaps it if it has ended.
 pub fn is_running(child: Pid) -> bool {
     matches!(waitpid(Some(child), WaitOptions::NOHANG), Ok(None))
 }
 
+/// Kills the orphans that have become our children.
 pub fn kill_orphans() {
     orphans().into_iter().for_each(|(pid, _)| _ = kill_process(pid, Signal::KILL));
 }
 
+/// Returns the id and the name of each child of a process.
 pub fn children_of(parent: u32) -> Vec<(Pid, String)> {
     let child = |number: String| {
         let stat = fs::read_to_string(format!("/proc/{number}/stat")).ok()?;
@@ -93,6 +98,7 @@ pub fn children_of(parent: u32) -> Vec<(Pid, String)> {
     entries(Path::new("/proc")).into_iter().filter_map(child).collect()
 }
 
+/// Returns the host's available memory.
 pub fn available_mib() -> Result<u64> {
     let text = fs::read_to_string("/proc/meminfo")?;
     let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"));

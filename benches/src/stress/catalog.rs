@@ -39,6 +39,7 @@ pub struct Terms {
 }
 
 impl Scenario {
+    /// Returns the scenario's full count and its time box.
     pub fn terms(self) -> Terms {
         let terms = |count, unit, minutes| Terms { count, unit, minutes };
         match self {
@@ -60,13 +61,13 @@ impl Scenario {
         }
     }
 
-    /// Whether the daemon may have errors to log, and sandboxes may end by themselves.
+    /// Returns whether the daemon may have errors to log, and sandboxes may end by themselves.
     pub fn has_faults(self) -> bool {
         matches!(self, Self::Kills | Self::Exhaustion | Self::Abuse)
     }
 
-    /// Whether its daemon stays on this machine when the guests need an emulated host. That keeps the
-    /// emulator's slowness out of the daemon's own times.
+    /// Returns whether its daemon stays on this machine when the guests need an emulated host. That
+    /// keeps the emulator's slowness out of the daemon's own times.
     pub fn measures_the_daemon(self) -> bool {
         self == Self::Hostile
     }

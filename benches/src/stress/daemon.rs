@@ -18,13 +18,15 @@ use crate::worker::daemon::{ANY_MEMORY, wait_for};
 /// A pool of one size holds the same descriptors whenever it is full.
 pub const SPARES: u32 = 2;
 
+/// The running daemon of a scenario.
 pub struct Daemon {
     child: Child,
     pub client: Client,
 }
 
 impl Daemon {
-    /// `bellglass` has its home set. Its log is added to the file `log`.
+    /// Starts the daemon through `bellglass`, which has its home set. Its log is added to the file
+    /// `log`.
     pub fn start(mut bellglass: Command, home: &Path, log: &Path) -> Result<Self> {
         let url = home.join("serve/url");
         let _ = fs::remove_file(&url);
@@ -48,6 +50,7 @@ impl Daemon {
         Pid::from_child(&self.child)
     }
 
+    /// Ends the daemon with `signal`, and returns its status.
     pub fn end(&mut self, signal: Signal) -> Result<ExitStatus> {
         if let Some(status) = self.child.try_wait()? {
             anyhow::bail!("the daemon had ended by itself ({status})");
@@ -56,7 +59,8 @@ impl Daemon {
         wait_for("the daemon's end", || Ok(self.child.try_wait()?))
     }
 
-    /// What its descriptors lead to, once its pool is full and they have stopped changing.
+    /// Returns what the daemon's descriptors lead to, once its pool is full and they have stopped
+    /// changing.
     pub fn descriptors_at_rest(&self) -> Result<Vec<PathBuf>> {
         let folder = PathBuf::from(format!("/proc/{}/fd", self.child.id()));
         let targets = || {
@@ -78,7 +82,7 @@ impl Drop for Daemon {
     }
 }
 
-/// The VMM that a daemon of this home has on record for a sandbox.
+/// Returns the VMM that a daemon of this home has on record for a sandbox.
 pub fn vmm_of(home: &Path, sandbox: &str) -> Option<Pid> {
     let jails = home.join("serve/jails");
     entries(&jails).into_iter().find_map(|jail| {

@@ -46,6 +46,7 @@ struct Bounds {
     most: u64,
 }
 
+/// The number of times that each action must, and may, appear in the audit logs.
 #[derive(Default)]
 pub struct Ledger(Mutex<BTreeMap<Mark, Bounds>>);
 
@@ -58,16 +59,19 @@ impl Ledger {
         Ok(done)
     }
 
+    /// Notes that the logs may hold one more record of `mark`.
     pub fn allow(&self, mark: Mark) {
         lock(&self.0).entry(mark).or_default().most += 1;
     }
 
+    /// Notes that the logs must hold one more record of `mark`.
     pub fn expect(&self, mark: Mark) {
         let mut marks = lock(&self.0);
         let bounds = marks.entry(mark).or_default();
         *bounds = Bounds { least: bounds.least + 1, most: bounds.most + 1 };
     }
 
+    /// Fails unless `records` agree with the ledger.
     pub fn compare(&self, records: &Records) -> Result<()> {
         let marks = lock(&self.0);
         let wrong = Vec::from_iter(marks.iter().filter_map(|(mark, Bounds { least, most })| {
@@ -95,7 +99,7 @@ pub struct Records {
 }
 
 impl Records {
-    /// Each log must verify up to its end, and hold no secret.
+    /// Reads the audit logs. Each log must verify up to its end, and hold no secret.
     pub fn read(store: &Store) -> Result<Self> {
         // This ends the logs whose writers were killed.
         store.tidy();
@@ -110,6 +114,7 @@ impl Records {
         Ok(records)
     }
 
+    /// Forgets one command's record, as a planted fault.
     pub fn lose_a_command(&mut self) {
         let command = self.marks.keys().find(|mark| matches!(mark, Mark::Command(_))).cloned();
         command.map(|mark| self.marks.remove(&mark));

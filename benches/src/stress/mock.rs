@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 use crate::stress::shared::lock;
 use crate::wait::LIMIT;
 
+/// The mock HTTP server and registry of a scenario.
 pub struct Mock {
     pub address: SocketAddr,
     shared: Arc<Shared>,
@@ -27,6 +28,7 @@ struct Shared {
 }
 
 impl Mock {
+    /// Starts the server on a free port of the loopback address.
     pub fn start() -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let mock = Self { address: listener.local_addr()?, shared: Arc::default() };
@@ -42,7 +44,7 @@ impl Mock {
         Ok(mock)
     }
 
-    /// Of every request so far.
+    /// Returns the path of every request so far.
     pub fn paths(&self) -> Vec<String> {
         lock(&self.shared.paths).clone()
     }
@@ -55,17 +57,19 @@ impl Drop for Mock {
     }
 }
 
+/// Returns `length` random bytes that follow from `seed`.
 pub fn noise(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
 }
 
+/// Returns the SHA-256 digest of `bytes`, in hexadecimal.
 pub fn sha256(bytes: &[u8]) -> String {
     hex(&Sha256::digest(bytes))
 }
 
-/// An archive of one file.
+/// Returns an archive of one file.
 pub fn archive(seed: u64) -> Result<Vec<u8>> {
     let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
     let contents = noise(seed, 256 << 10);

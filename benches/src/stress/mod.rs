@@ -37,7 +37,7 @@ use self::site::Site;
 use crate::output::print;
 use crate::plan::Host;
 
-/// Whether nothing was lost.
+/// Runs the scenarios, and returns whether nothing was lost.
 pub fn run(options: Options) -> Result<bool> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {

@@ -31,6 +31,7 @@ pub struct Options {
     pub is_emulated: bool,
 }
 
+/// A scenario, and how much of it to run.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Task {
     pub scenario: Scenario,
@@ -48,6 +49,7 @@ pub enum Plant {
 }
 
 impl Options {
+    /// Returns the tasks that were named, or else every scenario in full.
     pub fn tasks(&self) -> Vec<Task> {
         match self.tasks[..] {
             [] => Scenario::value_variants().iter().copied().map(Task::whole).collect(),
@@ -55,7 +57,7 @@ impl Options {
         }
     }
 
-    /// No VM is added below this much available memory.
+    /// Returns the available memory below which no VM is added.
     pub fn reserve_mib(&self) -> u64 {
         if self.is_emulated { 384 } else { 4096 }
     }

@@ -15,10 +15,12 @@ pub fn interrupt() {
     IS_INTERRUPTED.store(true, Relaxed);
 }
 
+/// Returns whether the user has interrupted the run.
 pub fn is_interrupted() -> bool {
     IS_INTERRUPTED.load(Relaxed)
 }
 
+/// Hands out a scenario's turns until its count or its time is used up.
 pub struct Pace {
     pub count: u64,
     pub time: Duration,
@@ -41,12 +43,13 @@ impl Pace {
         }
     }
 
-    /// The number of the next thing to do, from 0, if there is to be one.
+    /// Returns the number of the next thing to do, from 0, if there is to be one.
     pub fn turn(&self) -> Option<u64> {
         self.turn_within(1, 1)
     }
 
-    /// The same, while no more than `parts` in `whole` of the count and of the time are used.
+    /// Works like [`Pace::turn`], while no more than `parts` in `whole` of the count and of the
+    /// time are used.
     pub fn turn_within(&self, parts: u32, whole: u32) -> Option<u64> {
         let is_over = self.began.elapsed() > self.time * parts / whole;
         if is_over || is_interrupted() || self.has_failed.load(Relaxed) {
@@ -56,17 +59,19 @@ impl Pace {
         self.taken.fetch_update(Relaxed, Relaxed, |taken| (taken < limit).then_some(taken + 1)).ok()
     }
 
+    /// Returns the number of turns taken so far.
     pub fn reached(&self) -> u64 {
         self.taken.load(Relaxed)
     }
 
-    /// Only the scenario's own thread calls this, so that each caller's numbers follow from the seed.
+    /// Returns a new source of random numbers. Only the scenario's own thread calls this, so that
+    /// each caller's numbers follow from the seed.
     pub fn rng(&self) -> Rng {
         Rng::with_seed(self.next_seed.fetch_add(1, Relaxed))
     }
 
     /// Works on all the items at once. An error ends the others' turns.
-    pub fn abreast<Item: Send, Done: Send>(
+    pub fn run_concurrently<Item: Send, Done: Send>(
         &self,
         items: impl IntoIterator<Item = Item>,
         work: impl Fn(Item, &mut Rng) -> Result<Done> + Sync,

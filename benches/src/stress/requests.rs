@@ -15,22 +15,26 @@ use super::ledger::Mark;
 use super::mock::sha256;
 use super::options::Plant;
 use super::site::Site;
-use crate::client::{Ran, Refusal, Sandbox};
+use crate::client::{CommandResult, Refusal, Sandbox};
 use crate::stress::shared::CANARY;
 use crate::wait::LIMIT;
 
 /// A script, and all that it must give.
 pub struct Job {
     pub script: String,
-    pub expected: Ran,
+    pub expected: CommandResult,
 }
 
 impl Job {
+    /// Returns a job whose script must print `stdout`.
     pub fn printing(script: impl Into<String>, stdout: impl Into<Vec<u8>>) -> Self {
-        Self { script: script.into(), expected: Ran { stdout: stdout.into(), ..Ran::default() } }
+        Self {
+            script: script.into(),
+            expected: CommandResult { stdout: stdout.into(), ..CommandResult::default() },
+        }
     }
 
-    /// Its two streams are unlike any other's, and from nothing to 40 KiB long.
+    /// Returns a job whose two streams are unlike any other's, and from nothing to 40 KiB long.
     pub fn random(rng: &mut Rng) -> Self {
         let [(out, stdout), (err, stderr)] = [(); 2].map(|()| {
             let most = 1 << rng.u32(..=12);
@@ -43,18 +47,18 @@ impl Job {
         };
         Self {
             script: format!("{out}; {err} >&2; {end}"),
-            expected: Ran { stdout, stderr, status },
+            expected: CommandResult { stdout, stderr, status },
         }
     }
 }
 
-/// A command that prints `count` numbers, and what it prints.
+/// Returns a command that prints `count` numbers, and what it prints.
 pub fn numbers(after: u32, count: u32) -> (String, Vec<u8>) {
     let lines = (after + 1..=after + count).map(|number| format!("{number}\n"));
     (format!("seq {} {}", after + 1, after + count), String::from_iter(lines).into())
 }
 
-/// A refusal as `None`. Any other error is a fault, whatever is being done to the product.
+/// Turns a refusal into `None`. Any other error is a fault, whatever is being done to the product.
 pub fn unless_refused<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if error.is::<Refusal>() => Ok(None),
@@ -62,6 +66,7 @@ pub fn unless_refused<T>(outcome: Result<T>) -> Result<Option<T>> {
     }
 }
 
+/// Fails unless `found` equals `expected`.
 pub fn same(what: &str, found: &[u8], expected: &[u8]) -> Result<()> {
     let describe = |bytes: &[u8]| match bytes.len() {
         ..=200 => format!("\"{}\"", bytes.escape_ascii()),
@@ -72,7 +77,7 @@ pub fn same(what: &str, found: &[u8], expected: &[u8]) -> Result<()> {
 }
 
 impl Site<'_> {
-    /// As an SDK does, it asks again after 429, though not for ever.
+    /// Calls the control plane. Like an SDK it asks again after 429, though not for ever.
     pub fn call(&self, route: &str, body: &Value) -> Result<Value> {
         for _ in 0..20 {
             match self.client().call(route, body) {
@@ -86,13 +91,15 @@ impl Site<'_> {
         self.client().call(route, body)
     }
 
+    /// Creates a sandbox from the `minimal` template.
     pub fn create(&self) -> Result<Sandbox> {
         self.create_with(json!({ "templateID": "minimal" }))
     }
 
-    pub fn create_with(&self, mut wish: Value) -> Result<Sandbox> {
-        wish["timeout"] = 86400.into();
-        self.admit(self.call("POST /v2/sandboxes", &wish)?)
+    /// Creates a sandbox from the body of a request.
+    pub fn create_with(&self, mut request_body: Value) -> Result<Sandbox> {
+        request_body["timeout"] = 86400.into();
+        self.admit(self.call("POST /v2/sandboxes", &request_body)?)
     }
 
     fn admit(&self, description: Value) -> Result<Sandbox> {
@@ -105,7 +112,7 @@ impl Site<'_> {
         self.call(&format!("DELETE /sandboxes/{id}"), &Value::Null).map(drop)
     }
 
-    /// It resumes one that is paused.
+    /// Connects to a sandbox, which resumes it if it is paused.
     pub fn connect(&self, id: &str) -> Result<Sandbox> {
         Sandbox::of(
             self.call(&format!("POST /sandboxes/{id}/connect"), &json!({ "timeout": 86400 }))?,
@@ -131,14 +138,17 @@ impl Site<'_> {
         Ok(saved["snapshotID"].as_str().context("the snapshot has no id")?.to_owned())
     }
 
+    /// Creates a sandbox from a snapshot.
     pub fn restore(&self, snapshot: &str) -> Result<Sandbox> {
         self.create_with(json!({ "templateID": snapshot }))
     }
 
+    /// Deletes a snapshot.
     pub fn forget(&self, snapshot: &str) -> Result<()> {
         self.call(&format!("DELETE /templates/{snapshot}"), &Value::Null).map(drop)
     }
 
+    /// Changes a sandbox's network so that it may reach only `host`.
     pub fn allow_only(&self, sandbox: &Sandbox, host: &str) -> Result<()> {
         self.change(sandbox, "policy", "PUT network", &json!({ "allowOut": [host] })).map(drop)
     }
@@ -149,11 +159,12 @@ impl Site<'_> {
         self.ledger.enter(mark, || self.call(&route, body))
     }
 
-    /// The ids of a page of sandboxes, paused ones included.
+    /// Returns the ids of a page of sandboxes, paused ones included.
     pub fn sandboxes(&self) -> Result<Vec<String>> {
         self.list("GET /v2/sandboxes", "sandboxID")
     }
 
+    /// Returns the ids of a page of snapshots.
     pub fn snapshots(&self) -> Result<Vec<String>> {
         self.list("GET /snapshots", "snapshotID")
     }
@@ -164,6 +175,7 @@ impl Site<'_> {
         Ok(items.iter().filter_map(|item| item[field].as_str().map(str::to_owned)).collect())
     }
 
+    /// Kills every sandbox, and deletes every snapshot.
     pub fn delete_everything(&self) -> Result<()> {
         while let page @ [_, ..] = &self.sandboxes()?[..] {
             page.iter().try_for_each(|id| self.kill(id))?;
@@ -171,6 +183,7 @@ impl Site<'_> {
         self.snapshots()?.iter().try_for_each(|id| self.forget(id))
     }
 
+    /// Writes a file in a sandbox.
     pub fn write(&self, sandbox: &Sandbox, path: &str, contents: &[u8]) -> Result<()> {
         let route = format!("POST /files?path={path}");
         let mark = Mark::File { operation: "write".into(), path: path.into() };
@@ -180,22 +193,24 @@ impl Site<'_> {
     }
 
     /// Runs a script in one of the daemon's sandboxes.
-    pub fn shell(&self, sandbox: &Sandbox, script: &str) -> Result<Ran> {
+    pub fn shell(&self, sandbox: &Sandbox, script: &str) -> Result<CommandResult> {
         self.command(|name| self.client().run(sandbox, "sh", &["-c", script, name]))
     }
 
-    /// What a script prints, given that it succeeds.
+    /// Returns what a script prints, given that it succeeds.
     pub fn output_of(&self, sandbox: &Sandbox, script: &str) -> Result<String> {
-        let Ran { stdout, stderr, status } = self.shell(sandbox, script)?;
+        let CommandResult { stdout, stderr, status } = self.shell(sandbox, script)?;
         ensure!(status == 0, "`{script}` ended with {status}: {}", stderr.escape_ascii());
         Ok(String::from_utf8(stdout)?)
     }
 
+    /// Runs `job` in a sandbox, and checks its result.
     pub fn check(&self, sandbox: &Sandbox, job: &Job) -> Result<()> {
         self.compare(job, self.shell(sandbox, &job.script)?)
     }
 
-    pub fn compare(&self, Job { script, expected }: &Job, ran: Ran) -> Result<()> {
+    /// Fails unless `ran` is the result that the job expects.
+    pub fn compare(&self, Job { script, expected }: &Job, ran: CommandResult) -> Result<()> {
         let compare = || {
             same("stderr", &ran.stderr, &expected.stderr)?;
             same("stdout", &ran.stdout, &expected.stdout)?;
@@ -206,21 +221,21 @@ impl Site<'_> {
     }
 
     /// Runs a script by `bellglass run`, whose own failure is a refusal.
-    pub fn run(&self, options: &[&str], script: &str, stdin: &[u8]) -> Result<Ran> {
+    pub fn run(&self, options: &[&str], script: &str, stdin: &[u8]) -> Result<CommandResult> {
         self.command(|name| {
             let mut bellglass = self.place.bellglass(&["run"]);
             let ran =
                 finish(bellglass.args(options).args(["--", "sh", "-c", script, name]), stdin)?;
             match ran.status {
                 125 => Err(Refusal::without_status(ran.stderr.escape_ascii())),
-                137 => Ok(Ran { status: -1, ..ran }),
+                137 => Ok(CommandResult { status: -1, ..ran }),
                 _ => Ok(ran),
             }
         })
     }
 
     /// `start` is given the command's name.
-    fn command(&self, start: impl FnOnce(&str) -> Result<Ran>) -> Result<Ran> {
+    fn command(&self, start: impl FnOnce(&str) -> Result<CommandResult>) -> Result<CommandResult> {
         let name = self.name();
         let mut ran = self.ledger.enter(Mark::Command(name.clone()), || start(&name))?;
         let streams = [&ran.stdout, &ran.stderr].map(|bytes| String::from_utf8_lossy(bytes));
@@ -239,7 +254,7 @@ impl Site<'_> {
 }
 
 /// Runs a program of ours to its end, which must be an exit and come in time.
-pub fn finish(command: &mut Command, stdin: &[u8]) -> Result<Ran> {
+pub fn finish(command: &mut Command, stdin: &[u8]) -> Result<CommandResult> {
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let (pid, mut pipe) = (Pid::from_child(&child), child.stdin.take().context("no pipe")?);
@@ -257,5 +272,5 @@ pub fn finish(command: &mut Command, stdin: &[u8]) -> Result<Ran> {
     let status =
         output.status.code().with_context(|| format!("it hung or crashed: {said:.300}"))?;
     ensure!(!said.contains("panicked at"), "{said}");
-    Ok(Ran { stdout: output.stdout, stderr: output.stderr, status: status.into() })
+    Ok(CommandResult { stdout: output.stdout, stderr: output.stderr, status: status.into() })
 }

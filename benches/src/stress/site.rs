@@ -30,6 +30,7 @@ use crate::plan::Host;
 use crate::stress::shared::{CANARY, lock};
 use crate::worker::daemon::private_kib;
 
+/// The setting of one scenario: its home, its daemon, its mock server and its ledger.
 pub struct Site<'a> {
     pub options: &'a Options,
     pub pace: Pace,
@@ -72,11 +73,12 @@ impl<'a> Place<'a> {
         Ok(Self { installation, home, cli: installation.program(CLI)?, host, folder })
     }
 
-    /// A file that is not on the home's disk.
+    /// Returns the path of a file that is not on the home's disk.
     pub fn beside(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
 
+    /// Returns a `bellglass` command that works in this home.
     pub fn bellglass(&self, words: &[&str]) -> Command {
         let mut command = Command::new(&self.cli);
         command.args(words).stdin(Stdio::null()).current_dir(self.folder.path());
@@ -120,6 +122,7 @@ impl Drop for Place<'_> {
 }
 
 impl<'a> Site<'a> {
+    /// Makes a new home, and starts a daemon in it.
     pub fn open(installation: &'a Installation, options: &'a Options, task: Task) -> Result<Self> {
         let Task { scenario, count } = task;
         let place = Place::new(installation, options.host, scenario == Scenario::Exhaustion)?;
@@ -153,16 +156,17 @@ impl<'a> Site<'a> {
         lock(&self.daemon).client
     }
 
-    /// One that nothing else here has.
+    /// Returns a name that nothing else here has.
     pub fn name(&self) -> String {
         format!("job-{}", self.names.fetch_add(1, Relaxed))
     }
 
-    /// Whether this is the one time to plant that fault.
+    /// Returns whether this is the one time to plant that fault.
     pub fn plants(&self, plant: Plant) -> bool {
         self.options.plant == Some(plant) && !self.is_planted.swap(true, Relaxed)
     }
 
+    /// Adds a figure to the scenario's report.
     pub fn report(&self, figure: String) {
         lock(&self.figures).push(figure);
     }
@@ -174,12 +178,14 @@ impl<'a> Site<'a> {
         Ok(())
     }
 
+    /// Returns whether the host has memory to spare for another VM.
     pub fn has_memory(&self) -> Result<bool> {
         Ok(baseline::available_mib()? > self.options.reserve_mib())
     }
 
-    /// For scenarios of a steady load, under which the daemon's memory must not keep growing.
-    pub fn weigh_daemon(&self) -> Result<()> {
+    /// Samples the daemon's memory, for scenarios of a steady load, under which it must not keep
+    /// growing.
+    pub fn sample_daemon_memory(&self) -> Result<()> {
         let pid = lock(&self.daemon).pid().as_raw_pid().cast_unsigned();
         lock(&self.daemon_kib).push(private_kib(pid)?);
         Ok(())

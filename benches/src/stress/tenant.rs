@@ -8,6 +8,7 @@ use super::requests::{Job, numbers};
 use super::site::Site;
 use crate::client::{Refusal, Sandbox};
 
+/// One client's sandbox and snapshot, with the files that each must hold.
 #[derive(Default)]
 pub struct Tenant {
     sandbox: Option<Sandbox>,
@@ -22,6 +23,7 @@ pub struct Files(Vec<u32>);
 impl Files {
     const LINES: u32 = 500;
 
+    /// Writes a random file in `sandbox`, and remembers it.
     pub fn add(&mut self, site: &Site, sandbox: &Sandbox, rng: &mut Rng) -> Result<()> {
         let name = rng.u32(..1 << 29);
         let script = format!("{} | dd of=/{name} conv=fsync 2>&1", numbers(name, Self::LINES).0);
@@ -34,7 +36,7 @@ impl Files {
         Ok(())
     }
 
-    /// They are read from the disk, not from the guest's cache.
+    /// Checks the files, which are read from the disk and not from the guest's cache.
     pub fn check(&self, site: &Site, sandbox: &Sandbox) -> Result<()> {
         let paths = String::from_iter(self.0.iter().map(|name| format!(" /{name}")));
         let contents = Vec::from_iter(self.0.iter().flat_map(|name| numbers(*name, Self::LINES).1));
@@ -42,6 +44,7 @@ impl Files {
         site.check(sandbox, &Job::printing(script, contents))
     }
 
+    /// Checks the files in a sandbox that is restored from `snapshot`.
     pub fn check_in_snapshot(&self, site: &Site, snapshot: &str) -> Result<()> {
         let copy = site.restore(snapshot)?;
         self.check(site, &copy)?;
@@ -50,6 +53,7 @@ impl Files {
 }
 
 impl Tenant {
+    /// Does one random thing with the tenant's sandbox.
     pub fn step(&mut self, site: &Site, rng: &mut Rng) -> Result<()> {
         let sandbox = self.ensure_sandbox(site, rng)?;
         match rng.u8(..20) {
@@ -76,7 +80,7 @@ impl Tenant {
         }
     }
 
-    /// Its sandbox, which is made if it has none.
+    /// Returns the tenant's sandbox, which is made if it has none.
     pub fn ensure_sandbox(&mut self, site: &Site, rng: &mut Rng) -> Result<Sandbox> {
         if let Some(sandbox) = &self.sandbox {
             return Ok(sandbox.clone());
@@ -91,7 +95,11 @@ impl Tenant {
 
     /// After a fault, all that each was promised must hold, and whatever else is listed must work.
     /// Only the sandbox `doomed` may be gone.
-    pub fn take_stock(tenants: &mut [Self], site: &Site, doomed: Option<&str>) -> Result<()> {
+    pub fn check_after_fault(
+        tenants: &mut [Self],
+        site: &Site,
+        doomed: Option<&str>,
+    ) -> Result<()> {
         for tenant in &mut *tenants {
             let Some(Sandbox { id, .. }) = tenant.sandbox.take() else { continue };
             match site
@@ -110,12 +118,13 @@ impl Tenant {
         clear_snapshots(site, &snapshots)
     }
 
+    /// Checks the files of the tenant's snapshot, if it has one.
     pub fn check_snapshot(&self, site: &Site) -> Result<()> {
         self.snapshot.iter().try_for_each(|(id, files)| files.check_in_snapshot(site, id))
     }
 }
 
-/// Every sandbox but those that are `kept` is tried and killed. It must work unless it `may_be_gone`.
+/// Tries and kills every sandbox but those that are `kept`. Each must work unless it `may_be_gone`.
 pub fn clear_sandboxes(
     site: &Site,
     kept: &[&str],
@@ -130,7 +139,8 @@ pub fn clear_sandboxes(
     Ok(())
 }
 
-/// Those that are `kept` must be there. Any other must be whole, acknowledged or not, and is deleted.
+/// Checks that the `kept` snapshots are there. Any other must be whole, acknowledged or not, and is
+/// deleted.
 pub fn clear_snapshots(site: &Site, kept: &[&str]) -> Result<()> {
     let (known, strays): (Vec<_>, _) =
         site.snapshots()?.into_iter().partition(|id| kept.contains(&id.as_str()));

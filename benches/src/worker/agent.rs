@@ -13,6 +13,7 @@ use crate::wait::LIMIT;
 
 const MAX_OUTPUT: usize = 16 << 20;
 
+/// A blocking connection to a guest's agent.
 pub struct Channel {
     stream: BufReader<UnixStream>,
     decoder: Decoder,
@@ -35,6 +36,7 @@ impl Channel {
         Ok(channel)
     }
 
+    /// Waits for the agent's next message.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         loop {
             if let Some(message) = self.decoder.pop()? {

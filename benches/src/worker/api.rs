@@ -35,12 +35,12 @@ impl Call {
 /// Tells when a VMM's socket appears, at no cost to the VMM in the meantime.
 ///
 /// Closing it takes the kernel milliseconds, so it is kept until no span is open.
-pub struct Lookout {
+pub struct SocketWatch {
     inotify: OwnedFd,
     socket: PathBuf,
 }
 
-impl Lookout {
+impl SocketWatch {
     pub fn post(folder: &Path) -> Result<Self> {
         let inotify = inotify::init(CreateFlags::CLOEXEC).context("cannot watch a folder")?;
         inotify::add_watch(&inotify, folder, WatchFlags::CREATE)?;
@@ -59,6 +59,7 @@ impl Lookout {
     }
 }
 
+/// A connection to a VMM's API socket.
 pub struct Api(BufReader<UnixStream>);
 
 impl Api {
@@ -79,6 +80,7 @@ impl Api {
         }
     }
 
+    /// Makes one call. An error names its route.
     pub fn call(&mut self, Call { route, text }: &Call) -> Result<()> {
         self.exchange(text).with_context(|| route.clone())
     }

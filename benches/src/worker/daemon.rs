@@ -17,14 +17,15 @@ use crate::wait::LIMIT;
 /// Lets a daemon admit guests with more memory than the host has. Ours touch little of theirs.
 pub const ANY_MEMORY: &str = "--max-memory=2000000";
 
+/// A daemon that is being measured.
 pub struct Daemon {
     process: Process,
     client: Client,
-    wish: Value,
+    request_body: Value,
 }
 
 impl Daemon {
-    /// With `is_warm` it has a pool of the rig's shape, and otherwise none at all.
+    /// Starts a daemon. With `is_warm` it has a pool of the rig's shape, and otherwise none at all.
     pub fn start(rig: &Rig, trial: &mut Trial, is_warm: bool) -> Result<Self> {
         let home = rig.installation.home.root();
         let (cpus, memory, url) = (rig.case.cpus, rig.case.memory_mib, home.join("serve/url"));
@@ -43,13 +44,13 @@ impl Daemon {
             ensure!(process.child.try_wait()?.is_none(), "the daemon ended");
             Ok(fs::read_to_string(&url).ok())
         })?;
-        let wish = json!({ "templateID": "minimal", "cpuCount": cpus, "memoryMB": memory, "timeout": 3600 });
-        Ok(Self { process, client: Client::at(&url)?, wish })
+        let request_body = json!({ "templateID": "minimal", "cpuCount": cpus, "memoryMB": memory, "timeout": 3600 });
+        Ok(Self { process, client: Client::at(&url)?, request_body })
     }
 
     /// Creates a sandbox and runs a command in it, as `commands.run("echo")` does. Gives its id.
     pub fn create_and_run(&self) -> Result<String> {
-        let sandbox = Sandbox::of(self.client.call("POST /v2/sandboxes", &self.wish)?)?;
+        let sandbox = Sandbox::of(self.client.call("POST /v2/sandboxes", &self.request_body)?)?;
         let ran = self.client.run(&sandbox, "/bin/bash", &["-l", "-c", "echo"])?;
         ensure!(ran.stdout == b"\n" && ran.status == 0, "the command gave status {}", ran.status);
         Ok(sandbox.id)
@@ -59,11 +60,13 @@ impl Daemon {
         self.client.call(&format!("DELETE /sandboxes/{id}"), &Value::Null).map(drop)
     }
 
+    /// Returns how many creates were served from the warm pool.
     pub fn hits(&self) -> Result<u32> {
         self.client.metric(r#"pool_requests_total{outcome="hit"}"#)
     }
 
-    pub fn await_spares(&self, count: u32) -> Result<()> {
+    /// Waits until the pool holds `count` warm VMs.
+    pub fn await_warm_vms(&self, count: u32) -> Result<()> {
         wait_for("a full pool", || Ok((self.client.metric("spare_vms")? >= count).then_some(())))
     }
 
@@ -84,7 +87,8 @@ impl Drop for Daemon {
     }
 }
 
-/// A process's heap and stacks. The rest of the daemon is its code, which no sandbox adds to.
+/// Returns a process's heap and stacks. The rest of the daemon is its code, which no sandbox adds
+/// to.
 pub fn private_kib(pid: u32) -> Result<f64> {
     status_kib(pid, "RssAnon")
 }
@@ -97,6 +101,7 @@ pub fn status_kib(pid: u32, field: &str) -> Result<f64> {
     Ok(line.trim_end_matches("kB").trim().parse()?)
 }
 
+/// Calls `probe` until it gives a value, or [`LIMIT`] has passed.
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let deadline = now() + LIMIT;
     loop {

@@ -25,6 +25,7 @@ impl Mapping {
     }
 }
 
+/// Returns a VMM's resident memory, without its guest's RAM.
 pub fn resident_beside_guest_kib(pid: u32, guest_mib: u32) -> Result<u64> {
     let smaps = fs::read_to_string(format!("/proc/{pid}/smaps")).context("cannot read smaps")?;
     beside_guest(&parse(&smaps)?, u64::from(guest_mib) * 1024)
@@ -73,7 +74,8 @@ fn beside_guest(mappings: &[Mapping], guest_kib: u64) -> Option<u64> {
     })
 }
 
-/// The host's memory that nothing holds on to. All that its kernel has allocated counts as held.
+/// Returns the host's memory that nothing holds on to. All that its kernel has allocated counts as
+/// held.
 pub fn unheld_kib() -> Result<u64> {
     let read = |path| fs::read_to_string(path).with_context(|| format!("cannot read {path}"));
     Ok(unheld(&read("/proc/meminfo")?, &read("/proc/zoneinfo")?))

@@ -23,7 +23,7 @@ use bellglass_setup::Installation;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::tracer::Tracer;
-use self::trial::{Trial, abreast};
+use self::trial::{Trial, run_concurrently};
 use self::vm::Rig;
 use crate::manifest::machine_facts;
 use crate::message::{Message, note, record, send};
@@ -60,7 +60,7 @@ pub fn run(plan: &Plan) -> Result<()> {
             let rig = Rig::new(&installation, plan, vmm, case)?;
             let unprepared = match case.scenario {
                 scenario if scenario.needs_tap() => no_network.clone(),
-                _ => abreast(1, |trial| scenario::prepare(&rig, trial)).remove(0).1,
+                _ => run_concurrently(1, |trial| scenario::prepare(&rig, trial)).remove(0).1,
             };
             rigs.push((rig, unprepared));
         }
@@ -95,7 +95,8 @@ fn run_batch(rigs: &[(Rig, Option<String>)], Batch { case, purpose, runs }: Batc
                 _ if purpose == Purpose::Initcalls => scenario::initcalls(rig, trial),
                 _ => scenario::measure(rig, trial),
             };
-            for (lane, (readings, error)) in (0..).zip(abreast(case.concurrency, measure)) {
+            for (lane, (readings, error)) in (0..).zip(run_concurrently(case.concurrency, measure))
+            {
                 let side = rig.vmm.side;
                 record(Record::Sample(Sample { case, side, purpose, run, lane, readings, error }))?;
             }

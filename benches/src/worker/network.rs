@@ -10,16 +10,17 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::interface;
 
+/// Returns the name of a lane's TAP device.
 pub fn tap(lane: u8) -> String {
     format!("tap{lane}")
 }
 
-/// The host's end of a lane's link. The guest's is the next address up.
+/// Returns the host's end of a lane's link. The guest's is the next address up.
 pub fn host_address(lane: u8) -> Ipv4Addr {
     Ipv4Addr::new(192, 0, 2, 4 * lane + 1)
 }
 
-/// The process must not yet have a second thread.
+/// Gives this process a network of its own. The process must not yet have a second thread.
 pub fn isolate(lanes: u8) -> Result<()> {
     let (user, group) = (geteuid(), getegid().as_raw());
     let mut flags = UnshareFlags::NEWNET;

@@ -22,7 +22,7 @@ const BULK: i64 = 4096;
 /// The second byte of every KVM ioctl's number.
 const KVMIO: u64 = 0xae;
 
-/// The tracepoints to turn on, each with its filter.
+/// Returns the tracepoints to turn on, each with its filter.
 pub fn events() -> [(&'static str, Option<String>); 5] {
     let calls = READS.iter().chain(&MAPS).chain(&[SYS_ioctl]);
     let calls = Vec::from_iter(calls.map(|id| format!("id == {id}"))).join(" || ");
@@ -57,7 +57,7 @@ impl<'a> Event<'a> {
     }
 }
 
-/// The phases of the process that was forked at `origin`, or why there are none.
+/// Returns the phases of the process that was forked at `origin`, or why there are none.
 pub fn find(trace: &str, origin: Duration) -> Result<Vec<(&'static str, Duration)>, &'static str> {
     let events: Vec<_> =
         trace.lines().filter_map(Event::parse).filter(|event| event.at >= origin).collect();

@@ -20,6 +20,7 @@ pub struct Tracer {
 }
 
 impl Tracer {
+    /// Sets up the kernel's tracing, which needs root.
     pub fn start() -> Result<Self> {
         let mount = mount().context("tracing needs root, and a kernel with tracefs")?;
         let instances = PathBuf::from(format!("/proc/self/fd/{}/instances", mount.as_raw_fd()));
@@ -47,7 +48,7 @@ impl Tracer {
         Ok(tracer)
     }
 
-    /// The trace of `work`.
+    /// Runs `work`, and returns its trace.
     pub fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<String> {
         self.set("trace", "")?;
         self.set("tracing_on", "1")?;

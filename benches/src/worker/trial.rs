@@ -22,13 +22,13 @@ const SETTLE: Duration = Duration::from_millis(50);
 /// The longest tick of a host's kernel. Waits there end on ticks, so runs start anywhere in one.
 const TICK_MICROS: u64 = 10_000;
 
-/// The clock that traces are stamped with too.
+/// Reads the clock that traces are stamped with too.
 pub fn now() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
 /// Runs `measure` so many times at once. Gives each one's readings, and why it failed if it did.
-pub fn abreast(
+pub fn run_concurrently(
     lanes: u8,
     measure: impl Fn(&mut Trial) -> Result<()> + Sync,
 ) -> Vec<(Vec<Reading>, Option<String>)> {
@@ -46,6 +46,7 @@ pub fn abreast(
     })
 }
 
+/// One guest's part in one run, which collects its readings.
 pub struct Trial<'a> {
     pub lane: u8,
     line: &'a Line,
@@ -82,7 +83,7 @@ impl Trial<'_> {
         self.spawn_ending_by(Signal::KILL, command)
     }
 
-    /// It gets `signal` if this process dies.
+    /// Starts a process, which gets `signal` if this one dies.
     pub fn spawn_ending_by(&mut self, signal: Signal, mut command: Command) -> Result<Child> {
         let log = self.log.insert(memfd_create("log", MemfdFlags::CLOEXEC)?.into());
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
@@ -94,10 +95,12 @@ impl Trial<'_> {
         })
     }
 
+    /// Returns the moment that the trial's times are counted from.
     pub fn origin(&self) -> Duration {
         self.origin
     }
 
+    /// Returns the time since the origin.
     pub fn age(&self) -> Duration {
         now() - self.origin
     }
@@ -107,14 +110,17 @@ impl Trial<'_> {
         self.time(name, self.age());
     }
 
+    /// Records a time.
     pub fn time(&mut self, name: &str, time: Duration) {
         self.record(name, Unit::Millisecond, time.as_nanos() as f64 / 1e6);
     }
 
+    /// Records a size, given in KiB.
     pub fn size(&mut self, name: &str, kib: f64) {
         self.record(name, Unit::Mebibyte, kib / 1024.0);
     }
 
+    /// Records a ratio.
     pub fn ratio(&mut self, name: &str, ratio: f64) {
         self.record(name, Unit::Ratio, ratio);
     }
@@ -129,7 +135,7 @@ impl Trial<'_> {
         self.readings.push(Reading { name: name.to_owned(), unit, value });
     }
 
-    /// The last lines that the latest process, and its guest, have printed.
+    /// Returns the last lines that the latest process, and its guest, have printed.
     pub fn printed(&self) -> Vec<String> {
         let mut tail = [0; 4096];
         let read = |log: &File| {
@@ -204,7 +210,7 @@ mod tests {
     #[test]
     fn lanes_start_a_span_together_and_one_that_fails_holds_up_none() {
         let arrived = AtomicU8::new(0);
-        let outcomes = abreast(4, |trial| {
+        let outcomes = run_concurrently(4, |trial| {
             trial.size("before", 1024.0);
             anyhow::ensure!(trial.lane != 2, "lane 2 broke");
             thread::sleep(Duration::from_millis(40) * trial.lane.into());

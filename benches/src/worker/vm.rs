@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::agent::Channel;
-use super::api::{self, Api, Call, Lookout};
+use super::api::{self, Api, Call, SocketWatch};
 use super::trial::Trial;
 use crate::plan::{Case, Plan, Vmm};
 use crate::wait::first_is_ready;
@@ -65,7 +65,7 @@ impl<'a> Rig<'a> {
         Ok(Self { installation, plan, vmm, case, initrd, template, snapshot: OnceLock::new() })
     }
 
-    /// A sandbox's config, less our additions to Firecracker's format.
+    /// Returns a sandbox's config, less our additions to Firecracker's format.
     pub fn config(&self) -> Value {
         json!({
             "machine-config": { "vcpu_count": self.case.cpus, "mem_size_mib": self.case.memory_mib },
@@ -93,7 +93,8 @@ impl<'a> Rig<'a> {
         Ok(staged)
     }
 
-    /// The VMM serves the API either way, as a sandbox's does so that it can be paused.
+    /// Stages a VMM that is to restore a snapshot. The VMM serves the API either way, as a
+    /// sandbox's does so that it can be paused.
     pub fn stage_restore(&self, snapshot: &Snapshot) -> Result<Staged> {
         self.stage_load(snapshot, false)
     }
@@ -126,14 +127,15 @@ impl<'a> Rig<'a> {
         Ok(Staged { command, calls: Vec::new(), greetings, folder })
     }
 
-    /// A guest that has booted and run one command.
+    /// Returns a guest that has booted and run one command.
     pub fn boot(&self, route: Route, trial: &mut Trial) -> Result<Vm> {
         let mut vm = self.stage_boot(&self.config(), route)?.arm()?.start(trial)?;
         vm.first_command(|_| {})?;
         Ok(vm)
     }
 
-    /// A snapshot as a sandbox's template has, or as much of that as the VMM is to be given.
+    /// Returns a snapshot as a sandbox's template has, or as much of that as the VMM is to be
+    /// given.
     pub fn new_snapshot(&self, trial: &mut Trial) -> Result<Snapshot> {
         let mut prepare = || {
             let mut snapshot = self.boot(Route::FileAndApi, trial)?.into_snapshot(|take| take())?;
@@ -152,6 +154,7 @@ impl<'a> Rig<'a> {
     }
 }
 
+/// Returns the configuration of one drive.
 pub fn drive(id: &str, path: &str, read_only: bool) -> Value {
     json!({ "drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only })
 }
@@ -182,7 +185,7 @@ impl Staged {
         self.folder.path().join(name)
     }
 
-    /// Where the guest arrives when it dials this vsock port.
+    /// Listens where the guest arrives when it dials this vsock port.
     pub fn listen(&self, port: u32) -> Result<UnixListener> {
         Ok(UnixListener::bind(self.file(&format!("{VSOCK}_{port}")))?)
     }
@@ -197,23 +200,25 @@ impl Staged {
         self.calls = calls;
     }
 
-    /// The last step before the start. It is apart because a user may watch only so many folders.
+    /// Takes the last step before the start. The step is apart because a user may watch only so
+    /// many folders.
     pub fn arm(self) -> Result<Armed> {
-        let lookout = (!self.calls.is_empty()).then(|| Lookout::post(self.folder.path()));
-        Ok(Armed(self, lookout.transpose()?))
+        let socket_watch = (!self.calls.is_empty()).then(|| SocketWatch::post(self.folder.path()));
+        Ok(Armed(self, socket_watch.transpose()?))
     }
 }
 
-pub struct Armed(Staged, Option<Lookout>);
+/// A staged VMM that is ready to be started.
+pub struct Armed(Staged, Option<SocketWatch>);
 
 impl Armed {
     /// Starts the trial's clock and the VMM, and returns once any requests have been answered.
     pub fn start(self, trial: &mut Trial) -> Result<Vm> {
-        let Self(Staged { command, calls, greetings, folder }, lookout) = self;
+        let Self(Staged { command, calls, greetings, folder }, socket_watch) = self;
         let process = Process::new(trial.spawn(command)?)?;
-        let mut vm = Vm { process, requests: None, api: None, lookout, greetings, folder };
-        if let Some(lookout) = &vm.lookout {
-            let Some(api) = lookout.connect(vm.process.ended.as_fd())? else {
+        let mut vm = Vm { process, requests: None, api: None, socket_watch, greetings, folder };
+        if let Some(socket_watch) = &vm.socket_watch {
+            let Some(api) = socket_watch.connect(vm.process.ended.as_fd())? else {
                 bail!("the VMM ended before it served its API ({})", vm.process.child.wait()?);
             };
             let (api, connected) = (vm.api.insert(api), trial.age());
@@ -267,17 +272,18 @@ pub enum Step {
     Exited,
 }
 
+/// A VMM that has been started, with its working directory.
 pub struct Vm {
     pub process: Process,
     pub requests: Option<Requests>,
     api: Option<Api>,
-    lookout: Option<Lookout>,
+    socket_watch: Option<SocketWatch>,
     greetings: UnixListener,
     folder: TempDir,
 }
 
 impl Vm {
-    /// One of the files in the VMM's working directory.
+    /// Returns one of the files in the VMM's working directory.
     pub fn file(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -301,6 +307,7 @@ impl Vm {
         Ok(())
     }
 
+    /// Starts a shell script in the guest.
     pub fn exec(&self, script: &str) -> Result<Channel> {
         Channel::request(&self.file(VSOCK), &Request::Exec(Exec::new(["sh", "-c", script])))
     }

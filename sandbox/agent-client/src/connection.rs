@@ -13,6 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
+/// Returns the error for an event that is not the one awaited.
 pub fn unexpected(event: Event) -> anyhow::Error {
     match event {
         Event::Failed(Failure { kind, message }) => Failure::new(kind, printable(&message)).into(),
@@ -27,6 +28,7 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Wraps a stream that leads to the agent.
     pub fn new(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> Self {
         let (stream, writer) = tokio::io::split(stream);
         Self {
@@ -39,10 +41,12 @@ impl Connection {
         }
     }
 
+    /// Encodes `message` and sends it.
     pub async fn send(&mut self, message: &impl Serialize) -> Result<()> {
         self.send_frames(&encode(message)?).await
     }
 
+    /// Sends frames that are encoded already.
     pub async fn send_frames(&mut self, frames: &[u8]) -> Result<()> {
         Ok(self.writer.write_all(frames).await?)
     }
@@ -56,6 +60,7 @@ impl Connection {
         }
     }
 
+    /// Waits for the agent's next event.
     pub async fn receive(&mut self) -> Result<Event> {
         self.reader.next().await
     }
@@ -85,6 +90,7 @@ impl Connection {
     }
 }
 
+/// The half of a connection that decodes the agent's events.
 pub struct Reader {
     stream: Box<dyn AsyncRead + Send + Unpin>,
     decoder: Decoder,
@@ -93,6 +99,7 @@ pub struct Reader {
 }
 
 impl Reader {
+    /// Limits each read from the stream to `len` bytes.
     pub fn limit_reads(&mut self, len: usize) {
         self.read_len = len.min(MAX_CHUNK);
     }

@@ -15,15 +15,18 @@ const EXIT_LIMIT: Duration = Duration::from_secs(3);
 pub struct ExitWatch(watch::Receiver<Option<String>>);
 
 impl ExitWatch {
+    /// Returns a watch, and the sender by which the exit and its reason are announced.
     pub fn channel() -> (watch::Sender<Option<String>>, Self) {
         let (sender, receiver) = watch::channel(None);
         (sender, Self(receiver))
     }
 
+    /// Returns whether the exit has been announced.
     pub fn has_exited(&self) -> bool {
         self.0.borrow().is_some()
     }
 
+    /// Waits for the exit, and returns its reason as an error.
     pub async fn wait(&self) -> Error {
         let mut news = self.0.clone();
         let reason = news.wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone());

@@ -16,6 +16,7 @@ use rustix::fs::{Access, access};
 pub use self::filter::ExportFilter;
 pub use self::staging::Staged;
 
+/// The limits on a copy out of a guest.
 #[derive(Clone, Copy, Debug)]
 pub struct ExportLimits {
     /// The limit on the sizes of all files together, holes included.
@@ -40,7 +41,8 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// The path is the caller's own, so links in it are followed, now.
+    /// Resolves the destination of a copy. The path is the caller's own, so links in it are
+    /// followed, now.
     pub fn new(given: &Path) -> Result<Self> {
         Self::check(given).with_context(|| format!("cannot put an output at {}", given.display()))
     }

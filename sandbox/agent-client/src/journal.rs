@@ -28,6 +28,7 @@ const CATCH_UP_LIMIT: Duration = Duration::from_secs(2);
 /// How often a log that cannot be written is tried again.
 pub const LOG_RETRY_DELAY: Duration = Duration::from_secs(1);
 
+/// The host's handle on the guest's journal of the programs that it runs.
 #[derive(Default)]
 pub struct Journal {
     /// Whether a batch that the log refuses is kept until the log works again.
@@ -44,6 +45,7 @@ pub struct Journal {
 pub struct Mark(Discriminant<Entry>, Timestamp, u64);
 
 impl Mark {
+    /// Returns the mark that identifies `entry`, if it has one.
     pub fn of(entry: &Entry) -> Option<Self> {
         match *entry {
             Entry::ProgramStarted { at, program, .. }
@@ -74,6 +76,7 @@ pub struct Feed(Connection);
 pub type Hold = OwnedMutexGuard<Option<Mark>>;
 
 impl Journal {
+    /// Returns a journal that carries on after the entry `last_logged`.
     pub fn after(last_logged: Option<Mark>, waits_for_log: bool) -> Self {
         Self { turn: Arc::new(last_logged.into()), waits_for_log, ..Self::default() }
     }

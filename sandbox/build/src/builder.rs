@@ -29,6 +29,7 @@ use crate::steps::{self, Action, Step};
 /// the build's log must not show.
 type Planner = Box<dyn FnOnce(&mut Settings, &mut Mask) -> Result<Vec<Step>> + Send + Sync>;
 
+/// The description of one build of a template.
 pub struct Build {
     pub name: Name,
     pub origin: Origin,
@@ -54,8 +55,10 @@ pub struct Build {
 }
 
 impl Build {
+    /// The default time limit of each step.
     pub const STEP_LIMIT: Duration = Duration::from_secs(3600);
 
+    /// Describes a build from `origin` that has no steps and the default settings.
     pub fn new(name: Name, origin: Origin) -> Self {
         Self {
             name,
@@ -75,7 +78,8 @@ impl Build {
         }
     }
 
-    /// `start` is called only if there are steps to run, or a service to snapshot.
+    /// Builds the template. `start` is called only if there are steps to run, or a service to
+    /// snapshot.
     pub async fn run(
         self,
         installation: &Installation,
@@ -204,7 +208,8 @@ impl Build {
     }
 }
 
-/// The template that stands for an image. It is built the first time, and then kept as it is.
+/// Returns the template that stands for an image. It is built the first time, and then kept as it
+/// is.
 pub async fn for_image(installation: &Installation, reference: Reference) -> Result<Template> {
     let readable = reference.short_name().to_ascii_lowercase();
     let digest = Sha256::digest(reference.to_string());

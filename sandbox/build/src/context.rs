@@ -14,6 +14,7 @@ use crate::pattern::Pattern;
 /// The most paths that the wildcards in one source of `COPY` may match.
 const MAX_MATCHES: usize = 100_000;
 
+/// A build context: the folder that `COPY` reads from, with its ignore rules.
 #[derive(Clone)]
 pub struct Context {
     root: PathBuf,
@@ -30,7 +31,8 @@ impl Context {
         Ok(Self { root, rules })
     }
 
-    /// The files and folders that a source of `COPY` names. None of them is outside the context.
+    /// Returns the files and folders that a source of `COPY` names. None of them is outside the
+    /// context.
     pub fn find(&self, source: &str) -> Result<Vec<PathBuf>> {
         let mut found = vec![self.root.clone()];
         for part in parts(source)? {
@@ -71,7 +73,8 @@ impl Context {
         Ok(found)
     }
 
-    /// Whether `path` is in the context. An ignored folder is, if an exception keeps something in it.
+    /// Returns whether `path` is in the context. An ignored folder is, if an exception keeps
+    /// something in it.
     pub fn wants(&self, path: &Path, is_folder: bool) -> bool {
         let relative = path.strip_prefix(&self.root).unwrap_or(path);
         if relative.as_os_str().is_empty() {

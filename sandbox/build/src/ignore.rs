@@ -11,6 +11,7 @@ use crate::pattern::Pattern;
 
 const MAX_FILE_SIZE: Size = Size(256 << 10);
 
+/// The rules of a `.dockerignore` file, in order.
 #[derive(Default)]
 pub struct IgnoreRules(Vec<Rule>);
 
@@ -52,7 +53,8 @@ impl IgnoreRules {
         Ok(Self(rules))
     }
 
-    /// The last rule that matches `path`, or a folder that it is in, decides.
+    /// Decides whether `path` is ignored. The last rule that matches `path`, or a folder that it is
+    /// in, decides.
     pub fn judge(&self, path: &[u8]) -> Verdict {
         let mut has_exception_below = false;
         for rule in self.0.iter().rev() {

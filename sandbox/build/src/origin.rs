@@ -19,6 +19,7 @@ use crate::steps::Fault;
 const TRANSPORTS: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];
 const ARCHIVES: [&str; 4] = [".tar", ".tar.gz", ".tgz", ".tar.zst"];
 
+/// The template or image that a build starts from.
 #[derive(Clone, Debug)]
 pub enum Origin {
     Scratch,
@@ -52,7 +53,8 @@ impl Origin {
         }
     }
 
-    /// A template's name hides an image's, except from the build of that template itself.
+    /// Resolves the name of a template or an image. A template's name hides an image's, except from
+    /// the build of that template itself.
     pub fn parse_name(text: &str, home: &Home, building: &Name) -> Result<Self> {
         if text == "scratch" {
             return Ok(Self::Scratch);

@@ -9,6 +9,7 @@ use std::str::Chars;
 
 use anyhow::{Context, Result, bail, ensure};
 
+/// A parsed pattern for paths.
 pub struct Pattern(Vec<Token>);
 
 enum Token {
@@ -36,6 +37,7 @@ pub struct Match {
 }
 
 impl Pattern {
+    /// Parses a pattern. The error quotes `text`.
     pub fn parse(text: &str) -> Result<Self> {
         tokens(text).map(Self).with_context(|| format!("{text:?} is not a valid pattern"))
     }

@@ -12,6 +12,7 @@ const LONGEST_LINE: usize = 4096;
 /// Takes each line of a build's progress, fit for a terminal.
 pub type Show = Arc<dyn Fn(String) + Send + Sync>;
 
+/// The log of a build, which hides the values of its variables.
 pub struct BuildLog {
     pub show: Show,
     pub mask: Mask,
@@ -20,7 +21,8 @@ pub struct BuildLog {
 }
 
 impl BuildLog {
-    /// `text` as one line that holds no hidden value, and nothing that a terminal would act on.
+    /// Returns `text` as one line that holds no hidden value, and nothing that a terminal would act
+    /// on.
     pub fn clean(&self, text: &str) -> String {
         printable(&self.mask.apply(text))
     }
@@ -44,6 +46,7 @@ pub struct StepOutput<'a> {
 }
 
 impl StepOutput<'_> {
+    /// Takes the next piece of a step's output.
     pub fn push(&mut self, bytes: &[u8]) {
         if let Some(filter) = &mut self.filter {
             eprint!("{}", filter.push(bytes));

@@ -18,6 +18,7 @@ use tokio::task::spawn_blocking;
 
 use crate::progress::BuildLog;
 
+/// One step of a build.
 pub struct Step {
     /// Where it was asked for, such as a file and a line.
     pub place: String,
@@ -25,6 +26,7 @@ pub struct Step {
     pub action: Action,
 }
 
+/// The work that a step does.
 pub enum Action {
     Run { exec: Exec, secrets: Vec<String> },
     Copy(Vec<Import>),
@@ -66,6 +68,7 @@ impl Fault {
     }
 }
 
+/// Runs the steps in the guest, in order.
 pub async fn run(
     home: &Home,
     guest: &Guest,

@@ -13,6 +13,7 @@ pub enum Command {
     Completions { shell: Shell },
 }
 
+/// Prints a shell's completion script, and returns the exit status.
 pub fn completions(Command::Completions { shell }: Command, mut root: clap::Command) -> Result<u8> {
     let mut script = Vec::new();
     generate(shell, &mut root, "bellglass", &mut script);

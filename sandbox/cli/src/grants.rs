@@ -20,10 +20,12 @@ pub struct Grants {
 }
 
 impl Grants {
+    /// Returns whether the command line names a policy file or allows any host.
     pub fn are_given(&self) -> bool {
         self.policy.is_some() || !self.allow.is_empty()
     }
 
+    /// Returns the policy that the command line grants.
     pub fn load(&self) -> Result<Policy> {
         let Some(path) = &self.policy else { return Ok(Policy::allowing(self.allow.clone())) };
         let policy = Policy::read(path)?;
@@ -34,6 +36,7 @@ impl Grants {
     }
 }
 
+/// Tells the user of the sandbox's denials as they happen.
 pub async fn show_denials(mut denials: Denials) {
     // The terminal may be raw.
     let end = if io::stderr().is_terminal() { "\r" } else { "" };

@@ -16,12 +16,14 @@ pub enum HostChoice {
     Emulated,
 }
 
+/// The kind of host that runs the guests, once the user's choice is resolved.
 pub enum Host {
     Native,
     Emulated { because: String },
 }
 
 impl HostChoice {
+    /// Decides which kind of host runs the guests.
     pub async fn resolve(self, installation: &Installation) -> Result<Host> {
         if self == Self::Emulated {
             return Ok(Host::Emulated { because: "as asked".to_owned() });

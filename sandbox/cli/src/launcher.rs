@@ -11,6 +11,7 @@ use crate::grants::show_denials;
 use crate::host::{Host, HostChoice};
 use crate::stdio;
 
+/// Starts sandboxes for the commands that need no daemon.
 pub struct Launcher<'a> {
     installation: &'a Installation,
     emulated: bool,
@@ -67,7 +68,8 @@ impl<'a> Launcher<'a> {
     }
 }
 
-/// The quick ones come first, so that their failures do too.
+/// Returns the artifacts that must be built. The quick ones come first, so that their failures do
+/// too.
 pub fn needed(emulated: bool) -> Vec<Artifact> {
     emulated.then_some(Artifact::StockKernel).into_iter().chain(Artifact::SANDBOX).collect()
 }

@@ -79,6 +79,7 @@ enum Command {
     Tunnel,
 }
 
+/// Parses the command line, runs the command, and returns its exit status.
 pub fn main() -> ExitCode {
     let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,

@@ -36,6 +36,7 @@ pub enum Command {
     },
 }
 
+/// Runs a subcommand of `bellglass policy`, and returns the exit status.
 pub async fn policy(command: Command) -> Result<u8> {
     match command {
         Command::Check { grants, target: None, .. } => {

@@ -36,6 +36,7 @@ const DOUBLE_INTERRUPT: Duration = Duration::from_secs(2);
 /// How long a command has to obey SIGTERM or SIGHUP.
 const TERMINATION_GRACE: Duration = Duration::from_secs(10);
 
+/// The way in which a relayed command ended.
 pub struct Ended {
     /// The status to exit with.
     pub status: u8,
@@ -44,6 +45,7 @@ pub struct Ended {
     pub abandoned: bool,
 }
 
+/// Connects a command to this process's streams and signals until the command ends.
 pub async fn relay(execution: Execution, signals: &mut Signals, tty: bool) -> Result<Ended> {
     let Execution { stdin, controls, mut events } = execution;
     let (deadline, mut limits_reached) = (events.deadline(), Vec::new());

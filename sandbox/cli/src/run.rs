@@ -28,6 +28,7 @@ use crate::signals::Signals;
 use crate::transfers::{Plan, Transfers};
 use crate::{stdio, terminal};
 
+/// An environment variable's name and value.
 pub type Variable = (Vec<u8>, Vec<u8>);
 
 /// The status for bellglass's own failures, which a command is unlikely to exit with.
@@ -76,6 +77,7 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
+/// Runs `bellglass run`, and returns the exit status.
 pub async fn run(
     installation: &Installation,
     choice: HostChoice,
@@ -220,6 +222,7 @@ fn report(limit: Limit, memory_mib: u32, disk: Size) {
     stdio::report(format_args!("the command reached its {limit} limit{consequence}"));
 }
 
+/// Parses one value of `--env`.
 pub fn parse_variable(text: &OsStr) -> Result<Variable> {
     let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
     match (parts.next().unwrap_or_default(), parts.next()) {

@@ -34,6 +34,7 @@ pub struct Arguments {
     no_jail: bool,
 }
 
+/// Runs `bellglass setup`, and returns the exit status.
 pub async fn setup(
     installation: &Installation,
     choice: HostChoice,

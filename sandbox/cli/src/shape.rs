@@ -59,6 +59,7 @@ pub struct LimitOptions {
 }
 
 impl Rates {
+    /// Returns these rates as a sandbox's limits.
     pub fn limits(&self) -> Limits {
         let Self { cpu_share, disk_rate, disk_iops, net_rate } = *self;
         Limits { cpu_share, disk_rate, disk_iops, net_rate, ..Limits::default() }
@@ -66,11 +67,13 @@ impl Rates {
 }
 
 impl LimitOptions {
+    /// Returns all the limits of the command line, with `disk_size` as the disk's.
     pub fn with_disk(&self, disk_size: Option<Size>) -> Limits {
         Limits { disk_size, output: self.max_output, ..self.rates.limits() }
     }
 }
 
+/// Parses a duration that is given in seconds.
 pub fn parse_seconds(text: &str) -> Result<Duration> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.filter(|limit| !limit.is_zero()).context("give a number of seconds above 0")

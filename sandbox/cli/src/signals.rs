@@ -18,19 +18,22 @@ const TAKEN_OVER: [Signal; 8] = [
     Signal::WINCH,
 ];
 
+/// The signals that this process handles itself.
 pub struct Signals(Vec<(Signal, unix::Signal)>);
 
+/// A signal that has arrived.
 #[derive(Clone, Copy)]
 pub struct Received(pub Signal);
 
 impl Received {
-    /// The status of a process that this signal ended.
+    /// Returns the status of a process that this signal ended.
     pub fn status(self) -> u8 {
         u8::try_from(128 + self.0.as_raw()).unwrap_or(u8::MAX)
     }
 }
 
 impl Signals {
+    /// Installs the handlers, in place of the signals' default actions.
     pub fn take_over() -> io::Result<Self> {
         let wanted =
             TAKEN_OVER.into_iter().filter(|signal| *signal != Signal::HUP || !under_nohup());
@@ -39,6 +42,7 @@ impl Signals {
         wanted.map(listen).collect::<io::Result<_>>().map(Self)
     }
 
+    /// Waits for the next signal.
     pub async fn next(&mut self) -> Received {
         poll_fn(|context| {
             let arrived = |(signal, stream): &mut (Signal, unix::Signal)| {
@@ -49,7 +53,7 @@ impl Signals {
         .await
     }
 
-    /// The next signal that would end a process that had not taken it over.
+    /// Returns the next signal that would end a process that had not taken it over.
     pub async fn next_fatal(&mut self) -> Received {
         loop {
             let received = self.next().await;

@@ -24,7 +24,7 @@ pub struct Chunk {
     pub _room: OwnedSemaphorePermit,
 }
 
-/// Standard input, up to its end or its first error.
+/// Reads standard input, up to its end or its first error.
 pub fn reader() -> mpsc::Receiver<io::Result<Vec<u8>>> {
     let (sender, chunks) = mpsc::channel(1);
     thread::spawn(move || {

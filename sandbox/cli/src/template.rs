@@ -86,6 +86,7 @@ pub struct BuildArguments {
     shape: Shape,
 }
 
+/// Runs a subcommand of `bellglass template`, and returns the exit status.
 pub async fn template(
     installation: &Installation,
     choice: HostChoice,

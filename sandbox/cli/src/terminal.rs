@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use bellglass_protocol::TerminalSize;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
-/// The terminal's size, or the traditional one if there is none.
+/// Returns the terminal's size, or the traditional one if there is none.
 pub fn size() -> TerminalSize {
     let sizes = [tcgetwinsize(io::stdout()), tcgetwinsize(io::stdin())];
     let size = sizes.into_iter().flatten().find(|size| size.ws_row > 0 && size.ws_col > 0);

@@ -35,7 +35,8 @@ pub struct Plan {
 }
 
 impl Transfers {
-    /// A path of the host's may hold colons, and one of the guest's may not.
+    /// Checks the copies that were asked for. A path of the host's may hold colons, and one of the
+    /// guest's may not.
     pub fn check(&self, home: &Home) -> Result<Plan> {
         Staged::sweep(home);
         let usual = ExportLimits::default();

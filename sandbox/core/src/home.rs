@@ -24,6 +24,7 @@ pub struct Home {
 }
 
 impl Home {
+    /// Opens the state folder that the environment names.
     pub fn from_env() -> Result<Self> {
         Self::open(&Self::named_by_env()?.root)
     }
@@ -44,6 +45,7 @@ impl Home {
         Ok(home)
     }
 
+    /// Returns the path of the state folder itself.
     pub fn root(&self) -> &Path {
         &self.root
     }
@@ -64,57 +66,66 @@ impl Home {
         Self { is_detached: true, ..self }
     }
 
+    /// Returns whether this home's VMMs outlive the process that starts them.
     pub fn is_detached(&self) -> bool {
         self.is_detached
     }
 
-    /// A detached home's are out of a sweep's reach.
+    /// Returns the folder of the VMMs' jails. A detached home's jails are out of a sweep's reach.
     pub fn jails(&self) -> PathBuf {
         if self.is_detached { self.daemon().join("jails") } else { self.runs() }
     }
 
+    /// Returns the folder of the initrds that hold the guest agent.
     pub fn initrds(&self) -> PathBuf {
         self.root.join("agent-initrds")
     }
 
+    /// Returns the folder of cached snapshots.
     pub fn snapshots(&self) -> PathBuf {
         self.root.join("snapshots")
     }
 
     // These five are made by whoever first writes to them.
+    /// Returns the folder of the daemon's own state.
     pub fn daemon(&self) -> PathBuf {
         self.root.join("serve")
     }
 
+    /// Returns the folder of the templates' names.
     pub fn templates(&self) -> PathBuf {
         self.root.join("templates")
     }
 
+    /// Returns the folder of the templates' builds, which are called generations.
     pub fn generations(&self) -> PathBuf {
         self.root.join("generations")
     }
 
+    /// Returns the folder of downloaded image layers.
     pub fn layers(&self) -> PathBuf {
         self.root.join("layers")
     }
 
+    /// Returns the folder of blank disks of other sizes than the usual one.
     pub fn blank_disks(&self) -> PathBuf {
         self.root.join("blank-disks")
     }
 
-    /// Every sandbox's audit log.
+    /// Returns the store of every sandbox's audit log.
     pub fn audit_logs(&self) -> Result<Store> {
         let store = Store::open(&self.root.join("audit"), &self.audit_key())?;
         let store = store.with_bookmarks(self.daemon().join("otlp"));
         Ok(if self.is_detached { store.for_daemon() } else { store })
     }
 
-    /// Where that store has one log, for a reader that must not end any.
+    /// Returns where that store has one log, for a reader that must not end any.
     pub fn audit_log(&self, log: SandboxId) -> PathBuf {
         Store::path_in(&self.root.join("audit"), log)
     }
 
-    /// The key that signs this installation's logs, if there is one yet. Nothing is created.
+    /// Returns the key that signs this installation's logs, if there is one yet. Nothing is
+    /// created.
     pub fn existing_audit_key() -> Result<Option<PublicKey>> {
         let path =
             Self::named_by_env().map(|home| home.audit_key()).ok().filter(|key| key.exists());
@@ -125,12 +136,12 @@ impl Home {
         self.keys().join("audit.pem")
     }
 
-    /// The key of the authority that guests trust where their TLS is inspected.
+    /// Returns the key of the authority that guests trust where their TLS is inspected.
     pub fn authority_key(&self) -> PathBuf {
         self.keys().join("authority.pem")
     }
 
-    /// The key that projects' secrets are encrypted with.
+    /// Returns the key that projects' secrets are encrypted with.
     pub fn secrets_key(&self) -> PathBuf {
         self.keys().join("secrets.key")
     }
@@ -178,7 +189,7 @@ impl Home {
     }
 }
 
-/// The folder that `variable` names, or else ours under an XDG base folder.
+/// Returns the folder that `variable` names, or else ours under an XDG base folder.
 pub fn locate(variable: &str, xdg: &str, under_home: &str) -> Result<PathBuf> {
     let read = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     if let Some(folder) = read(variable) {

@@ -24,7 +24,7 @@ impl Mask {
         }
     }
 
-    /// The length in bytes of the longest text that is hidden.
+    /// Returns the length in bytes of the longest text that is hidden.
     pub fn longest(&self) -> usize {
         self.longest
     }

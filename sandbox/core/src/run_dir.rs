@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 /// `BELLGLASS_HOME` may name a folder whose `run` holds other things, which a sweep must spare.
 const PREFIX: &str = "bellglass.";
 
+/// A scratch folder for one run, which is removed when its owner drops it.
 #[derive(Debug)]
 pub struct RunDir {
     path: PathBuf,
@@ -21,6 +22,7 @@ pub struct RunDir {
 }
 
 impl RunDir {
+    /// Makes a folder with a new name in `parent`.
     pub fn create_in(parent: &Path) -> io::Result<Self> {
         loop {
             let path = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?.keep();
@@ -44,6 +46,7 @@ impl RunDir {
         lock.lock().map(|()| Self { path, lock, is_owned: false })
     }
 
+    /// Makes this value responsible for removing the folder.
     pub fn take_ownership(&mut self) {
         self.is_owned = true;
     }
@@ -52,7 +55,7 @@ impl RunDir {
         &self.path
     }
 
-    /// A path to `name` that fits a socket address, however long the folder's own path is.
+    /// Returns a path to `name` that fits a socket address, however long the folder's own path is.
     pub fn short_path(&self, name: impl AsRef<Path>) -> PathBuf {
         descriptor_path(&self.lock).join(name)
     }
@@ -67,7 +70,7 @@ impl Drop for RunDir {
     }
 }
 
-/// A path to what this process has open as `fd`.
+/// Returns a path to what this process has open as `fd`.
 pub fn descriptor_path(fd: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }

@@ -21,6 +21,7 @@ use crate::recipe::{self, Recipe, digest_file, digest_text};
 /// About how many lines a whole build of the guest kernel prints.
 const KERNEL_BUILD_LINES: u64 = 1750;
 
+/// A file that `setup` builds and keeps in the cache, such as the guest kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Artifact {
     Kernel,
@@ -108,6 +109,7 @@ impl Artifact {
     /// The artifacts that are built only when they are asked for.
     pub const FROM_DEBIAN: [Self; 2] = [Self::BaseTemplate, Self::InterpreterTemplate];
 
+    /// Returns the artifact's name.
     pub fn name(self) -> &'static str {
         match self {
             Self::Kernel => "kernel",
@@ -119,6 +121,7 @@ impl Artifact {
         }
     }
 
+    /// Returns the name of the artifact's main file.
     pub fn file(self) -> &'static str {
         match self {
             Self::Kernel | Self::StockKernel => "vmlinux",
@@ -161,6 +164,7 @@ impl Artifact {
         }
     }
 
+    /// Returns the source that this artifact would be built from.
     pub fn source(self, sources: &Sources) -> Result<Source> {
         match (self, sources) {
             (Self::Kernel, Sources { kernel: Some(path), .. }) => Source::file(path.clone()),
@@ -180,6 +184,7 @@ impl Artifact {
         }
     }
 
+    /// Builds this artifact from `source`, in the folders of `job`.
     pub fn make(self, job: &Job, source: &Source) -> Result<()> {
         self.recipe().files.extract(&job.recipe)?;
         let mut script = Command::new("bash");
@@ -215,7 +220,8 @@ impl Artifact {
     }
 }
 
-/// The packed form of a blank disk of another size, made in `folder`. It is too quick to show.
+/// Returns the packed form of a blank disk of another size, made in `folder`. It is too quick to
+/// show.
 pub fn blank_disk_of(size: Size, folder: &Path) -> Result<Vec<u8>> {
     Tool::DISK_BUILD.iter().try_for_each(|tool| tool.require().map(drop))?;
     Artifact::BlankDisk.recipe().files.extract(folder)?;

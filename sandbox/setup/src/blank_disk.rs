@@ -11,7 +11,7 @@ use crate::cache::Cache;
 use crate::disk;
 use crate::installation::Installation;
 
-/// The packed disk of that size, made on first use, or else the usual one.
+/// Returns the packed disk of that size, made on first use, or else the usual one.
 pub fn find(installation: &Installation, size: Option<Size>) -> Result<PathBuf> {
     let Installation { cache, home, .. } = installation;
     let Some(size) = size else { return cache.require(Artifact::BlankDisk) };

@@ -16,12 +16,12 @@ use crate::prune::remove_unused;
 use crate::qemu;
 use crate::recipe::digest_file;
 
-/// Whether the artifact is built, and still as its build left it.
+/// Returns whether the artifact is built, and still as its build left it.
 pub fn is_intact(cache: &Cache, artifact: Artifact) -> bool {
     is_whole(&cache.entry(artifact), artifact)
 }
 
-/// Whether the artifact is intact and made from the source on offer, if one is.
+/// Returns whether the artifact is intact and made from the source on offer, if one is.
 pub fn is_current(cache: &Cache, artifact: Artifact, sources: &Sources) -> bool {
     let same_source = |source: Source| {
         fs::read_link(cache.entry(artifact)).is_ok_and(|link| link == build_name(artifact, &source))

@@ -14,11 +14,12 @@ use crate::packages::{BUSYBOX_PACKAGE, Busybox, Packages, Tool, is_static};
 use crate::progress::Step;
 
 impl Busybox {
+    /// Finds a static BusyBox, or fails with advice on how to install one.
     pub fn require() -> Result<Self> {
         Self::find().with_context(|| Packages::lacking([Tool::StaticBusybox]).advice())
     }
 
-    /// The path of the program, which lasts as long as `job` does.
+    /// Returns the path of the program, which lasts as long as `job` does.
     pub fn obtain(self, job: &Job) -> Result<PathBuf> {
         match self {
             Self::Installed(path) => Ok(path),

@@ -28,10 +28,12 @@ pub struct Cache {
 }
 
 impl Cache {
+    /// Returns the cache that the environment names.
     pub fn from_env() -> Result<Self> {
         Ok(Self::at(locate("BELLGLASS_CACHE", "XDG_CACHE_HOME", ".cache")?))
     }
 
+    /// Returns the cache in the folder `root`.
     pub fn at(root: impl Into<PathBuf>) -> Self {
         Self { root: root.into(), prebuilt: None }
     }
@@ -45,16 +47,17 @@ impl Cache {
         &self.root
     }
 
-    /// The artifact's main file, whether or not it has been built.
+    /// Returns the artifact's main file, whether or not it has been built.
     pub fn path(&self, artifact: Artifact) -> PathBuf {
         self.entry(artifact).join(artifact.file())
     }
 
+    /// Returns whether the artifact has been built.
     pub fn has(&self, artifact: Artifact) -> bool {
         self.path(artifact).is_file()
     }
 
-    /// The artifact's main file, which must have been built.
+    /// Returns the artifact's main file, which must have been built.
     pub fn require(&self, artifact: Artifact) -> Result<PathBuf> {
         let path = self.path(artifact);
         fs::metadata(&path).with_context(|| {
@@ -69,12 +72,12 @@ impl Cache {
         [self.path(artifact), self.entry(artifact).join(DIGEST)]
     }
 
-    /// Debian's kernel as it ships.
+    /// Returns debian's kernel as it ships.
     pub fn stock_bzimage(&self) -> PathBuf {
         self.entry(Artifact::StockKernel).join("bzImage")
     }
 
-    /// The files to load, in order, to give Debian's kernel these modules.
+    /// Returns the files to load, in order, to give Debian's kernel these modules.
     pub fn stock_modules(&self, names: &[&str]) -> Result<Vec<PathBuf>> {
         let folder = self.entry(Artifact::StockKernel).join("modules");
         let mut files = Vec::new();
@@ -90,17 +93,17 @@ impl Cache {
         Ok(files)
     }
 
-    /// A static BusyBox, the one that the emulated host runs.
+    /// Returns a static BusyBox, the one that the emulated host runs.
     pub fn busybox(&self) -> PathBuf {
         self.entry(Artifact::StockKernel).join("busybox")
     }
 
-    /// Everything to do with one artifact.
+    /// Returns the folder that holds everything to do with one artifact.
     pub fn folder(&self, artifact: Artifact) -> PathBuf {
         self.root.join(artifact.name())
     }
 
-    /// The link to the build in use.
+    /// Returns the link to the build in use.
     pub fn entry(&self, artifact: Artifact) -> PathBuf {
         let own = self.own_entry(artifact);
         let prebuilt = self.prebuilt.as_ref().map(|root| Self::at(root).own_entry(artifact));

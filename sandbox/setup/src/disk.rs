@@ -35,6 +35,7 @@ fn unpack(packed: &[u8], disk: &File) -> Result<()> {
     Ok(())
 }
 
+/// Returns the packed form of the disk in the file `image`.
 pub fn pack(image: &Path) -> Result<Vec<u8>> {
     let image = File::open(image)?;
     let len = image.metadata()?.len();

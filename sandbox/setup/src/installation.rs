@@ -8,14 +8,19 @@ use bellglass_core::Home;
 
 use crate::cache::Cache;
 
+/// The file name of the command line's program.
 pub const CLI: &str = "bellglass";
+/// The file name of the VMM.
 pub const VMM: &str = "bellglass-vmm";
+/// The file name of the jailer.
 pub const JAILER: &str = "bellglass-jailer";
+/// The file name of the guest agent.
 pub const AGENT: &str = "bellglass-agent";
 
 /// Every program that running a sandbox takes.
 pub const PROGRAMS: &[&str] = &[CLI, VMM, JAILER, AGENT];
 
+/// The places of bellglass's programs, its cache and its state.
 #[derive(Clone, Debug)]
 pub struct Installation {
     /// The folder in which our programs stand side by side.
@@ -25,18 +30,19 @@ pub struct Installation {
 }
 
 impl Installation {
-    /// The programs beside this one, with the cache and state that the environment names.
+    /// Returns the programs beside this one, with the cache and state that the environment names.
     pub fn from_env() -> Result<Self> {
         let program = env::current_exe().context("cannot find this program's own path")?;
         Self::with_programs(program.parent().unwrap_or(Path::new("/")))
     }
 
+    /// Works like [`Installation::from_env`], but takes the programs from `folder`.
     pub fn with_programs(folder: &Path) -> Result<Self> {
         let cache = Cache::from_env()?.beside(folder);
         Ok(Self { programs: folder.to_owned(), cache, home: Home::from_env()? })
     }
 
-    /// The path of one of our programs.
+    /// Returns the path of one of our programs.
     pub fn program(&self, name: &str) -> Result<PathBuf> {
         let path = self.programs.join(name);
         fs::metadata(&path).with_context(|| {

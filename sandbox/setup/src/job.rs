@@ -20,12 +20,14 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
+    /// Makes the folders that one build works in.
     pub fn prepare(folder: &'a Path, partial: &Path, lock: &'a File) -> Result<Self> {
         let [recipe, temporary, out] = ["recipe", "tmp", "out"].map(|name| partial.join(name));
         [&recipe, &temporary, &out].into_iter().try_for_each(fs::create_dir_all)?;
         Ok(Self { folder, lock, recipe, temporary, out })
     }
 
+    /// Runs one command of the build, and shows its progress as `step`.
     pub fn run(&self, command: &mut Command, step: Step) -> Result<()> {
         command.env("TMPDIR", &self.temporary);
         script::run(command, self.lock, &self.folder.join("build.log"), step)

@@ -41,6 +41,7 @@ const fn program(name: &'static str, package: &'static str) -> Tool {
 }
 
 impl Tool {
+    /// The emulator that runs the emulated host.
     pub const QEMU: Self = program("qemu-system-x86_64", "qemu-system-x86");
     const BINUTILS: Self = program("objcopy", "binutils");
     const GCC: Self = program("gcc", "gcc");
@@ -66,6 +67,7 @@ impl Tool {
         program("fakechroot", "fakechroot"),
         program("fakeroot", "fakeroot"),
     ];
+    /// The tools that make a blank disk.
     pub const DISK_BUILD: &[Self] = &[program("mke2fs", "e2fsprogs")];
     pub(crate) const STOCK_KERNEL_BUILD: &[Self] = &[
         program("zstd", "zstd"),
@@ -77,6 +79,7 @@ impl Tool {
         Self::StaticBusybox,
     ];
 
+    /// Returns the tool's path, if it is installed.
     pub fn find(self) -> Option<PathBuf> {
         let file = |path: &str| Some(PathBuf::from(path)).filter(|path| path.exists());
         match self {
@@ -88,6 +91,7 @@ impl Tool {
         }
     }
 
+    /// Returns the tool's path, or fails with advice on how to install it.
     pub fn require(self) -> Result<PathBuf> {
         self.find().with_context(|| Packages::lacking([self]).advice())
     }
@@ -109,25 +113,29 @@ pub struct Packages {
 }
 
 impl Packages {
+    /// Returns the packages for those of `tools` that are not installed.
     pub fn lacking(tools: impl IntoIterator<Item = Tool>) -> Self {
         Self { lacking: tools.into_iter().filter(|tool| tool.find().is_none()).collect() }
     }
 
-    /// Debian's source of the guest kernel, if it is installed and apt knows of a newer one.
+    /// Returns debian's source of the guest kernel, if it is installed and apt knows of a newer
+    /// one.
     pub fn kernel_source_upgrade() -> Option<Self> {
         let Versions { installed, candidate } = Versions::of(KERNEL_SOURCE);
         (installed? != candidate?).then(|| Self { lacking: vec![Tool::KernelSource] })
     }
 
+    /// Returns whether nothing needs installing.
     pub fn is_empty(&self) -> bool {
         self.lacking.is_empty()
     }
 
+    /// Returns whether this host has `apt-get` to install packages with.
     pub fn can_install() -> bool {
         programs_named("apt-get").next().is_some()
     }
 
-    /// The command line that [`Packages::install`] amounts to.
+    /// Returns the command line that [`Packages::install`] amounts to.
     pub fn command_line(&self) -> String {
         let sudo = if geteuid().is_root() { "" } else { "sudo " };
         let update = format!("{sudo}apt-get update");
@@ -203,7 +211,7 @@ pub(crate) struct Versions {
 }
 
 impl Versions {
-    /// Both are absent where there is no apt.
+    /// Asks apt for a package's versions. Both are absent where there is no apt.
     pub fn of(package: &str) -> Self {
         let answer = apt_cache(&["policy", package]).unwrap_or_default();
         let field = |label| {
@@ -247,7 +255,7 @@ pub(crate) fn programs_named(name: &str) -> impl Iterator<Item = PathBuf> {
     candidates.filter(|path| path.is_absolute() && path.is_file())
 }
 
-/// Whether this is a 64-bit ELF program that asks for no dynamic loader.
+/// Returns whether this is a 64-bit ELF program that asks for no dynamic loader.
 pub fn is_static(program: &Path) -> bool {
     const PT_INTERP: [u8; 4] = 3u32.to_le_bytes();
     const PROGRAM_HEADER: usize = 56;
@@ -269,6 +277,7 @@ pub(crate) enum Busybox {
 }
 
 impl Busybox {
+    /// Looks for a static BusyBox.
     pub fn find() -> Option<Self> {
         if let Some(path) = programs_named("busybox").find(|path| is_static(path)) {
             return Some(Self::Installed(path));

@@ -5,13 +5,15 @@ use std::time::Duration;
 use bellglass_core::text::printable;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+/// The progress display of one step of a build.
 pub struct Step {
     title: String,
     bar: ProgressBar,
 }
 
 impl Step {
-    /// `lines` is about how many lines of output the step will give, if that is known.
+    /// Starts showing a step. `lines` is about how many lines of output the step will give, if that
+    /// is known.
     pub fn start(title: String, lines: Option<u64>) -> Self {
         let (bar, template) = match lines {
             Some(lines) => {
@@ -32,6 +34,7 @@ impl Step {
         Self { title, bar }
     }
 
+    /// Shows `line` as the step's latest output.
     pub fn advance(&mut self, line: &str) {
         self.bar.set_message(printable(line.trim()));
         let (Some(total), done) = (self.bar.length(), self.bar.position() + 1) else { return };
@@ -44,6 +47,7 @@ impl Step {
         }
     }
 
+    /// Ends the display of a step that has succeeded.
     pub fn finish(self) {
         self.bar.finish_and_clear();
         eprintln!("{}: done in {:.0} s", self.title, self.bar.elapsed().as_secs_f64());

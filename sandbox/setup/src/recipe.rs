@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use include_dir::{Dir, include_dir};
 use sha2::{Digest, Sha256};
 
+/// The embedded files from which an artifact is built.
 pub struct Recipe {
     pub files: Dir<'static>,
     /// Covers the name and contents of every file. `build.rs` works it out.
@@ -39,8 +40,10 @@ pub static STOCK_KERNEL: Recipe = Recipe {
     digest: env!("DIGEST:rootfs/stock-kernel"),
 };
 
+/// The digest of the guest kernel's patches, taken when this crate was compiled.
 pub const KERNEL_PATCHES_DIGEST: &str = env!("DIGEST:guest-kernel/patches");
 
+/// Returns a shortened SHA-256 digest of a file.
 pub fn digest_file(path: &Path) -> Result<String> {
     let mut hash = Sha256::new();
     File::open(path)
@@ -49,6 +52,7 @@ pub fn digest_file(path: &Path) -> Result<String> {
     Ok(shorten(hash))
 }
 
+/// Returns a shortened SHA-256 digest of `text`.
 pub fn digest_text(text: &str) -> String {
     shorten(Sha256::new_with_prefix(text))
 }

@@ -25,7 +25,7 @@ impl Drop for Watchdog {
     }
 }
 
-/// `lock` stays held until the last of the script's processes has gone.
+/// Runs a build's script. `lock` stays held until the last of the script's processes has gone.
 pub fn run(command: &mut Command, lock: &File, log: &Path, mut step: Step) -> Result<()> {
     let mut watchdog = Command::new("/bin/sh");
     watchdog.args(["-c", WATCHDOG]).env("PATH", search_path()).process_group(0);

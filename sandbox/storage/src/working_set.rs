@@ -26,6 +26,7 @@ const MAX_WRITTEN: u64 = 16 << 20;
 /// The guest's kernel lies lowest in memory, so it is always among these.
 const MAX_HUGE_PAGES: usize = 16;
 
+/// The parts of a snapshot's memory that a clone needs for its first command.
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkingSet {
     /// Offsets and lengths in the memory file, as the VMM's `prefault` takes them.
@@ -35,7 +36,8 @@ pub struct WorkingSet {
 }
 
 impl WorkingSet {
-    /// `diff` is the memory of a diff snapshot of a clone that has run its first command.
+    /// Works out a snapshot's working set. `diff` is the memory of a diff snapshot of a clone that
+    /// has run its first command.
     pub fn learn(memory: &File, diff: &File) -> io::Result<Self> {
         let len = memory.metadata()?.len();
         let (mut written, mut total) = (Vec::new(), 0);
@@ -53,7 +55,8 @@ impl WorkingSet {
         Ok(Self { shared: offsets.take(MAX_HUGE_PAGES).collect(), written })
     }
 
-    /// That of the snapshot in `folder`, which is empty if it has had no trial run.
+    /// Returns the working set of the snapshot in `folder`, which is empty if it has had no trial
+    /// run.
     pub fn of(folder: &Path) -> io::Result<Self> {
         match fs::read(folder.join(WORKING_SET)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
@@ -61,12 +64,14 @@ impl WorkingSet {
         }
     }
 
+    /// Works out the working set from `diff`, and stores it with the snapshot in `folder`.
     pub fn add_to(folder: &Path, diff: &File) -> io::Result<()> {
         let set = Self::learn(&File::open(folder.join(MEMORY))?, diff)?;
         fs::write(folder.join(WORKING_SET), serde_json::to_vec(&set)?)
     }
 
-    /// [`Self::gather_huge_pages`] for the snapshot in `folder`. Its restore will meet any error.
+    /// Calls [`Self::gather_huge_pages`] for the snapshot in `folder`. Errors are left for its
+    /// restore to meet.
     pub fn warm(folder: &Path) {
         if let (Ok(set), Ok(memory)) = (Self::of(folder), File::open(folder.join(MEMORY))) {
             set.gather_huge_pages(&memory);

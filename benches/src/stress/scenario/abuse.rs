@@ -23,7 +23,7 @@ const ABUSES: [(&str, &[i64]); 5] = [
 
 pub fn run(site: &Site) -> Result<()> {
     let (neighbour, is_over) = (site.create()?, AtomicBool::new(false));
-    site.pace.abreast([true, false], |is_abuser, rng| {
+    site.pace.run_concurrently([true, false], |is_abuser, rng| {
         if is_abuser {
             let outcome = abuse(site);
             is_over.store(true, Relaxed);

@@ -59,8 +59,8 @@ impl Attacker {
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
         let client = Client { key: make_project(site)?.leak(), ..site.client() };
         let create = || {
-            let wish = json!({ "templateID": "minimal", "timeout": 86400 });
-            Sandbox::of(client.call("POST /sandboxes", &wish)?)
+            let request_body = json!({ "templateID": "minimal", "timeout": 86400 });
+            Sandbox::of(client.call("POST /sandboxes", &request_body)?)
         };
         let (sandbox, with_large_log) = (create()?, create()?);
         let script = "mkdir /www; echo page >/www/index.html; truncate -s 1G /www/large; \
@@ -160,8 +160,9 @@ fn open_silent_connections(attacker: &Attacker, _: Instant) -> Result<()> {
 
 /// The daemon must read the whole policy to find that it lacks this host.
 fn create_under_policy(attacker: &Attacker, _: Instant) -> Result<()> {
-    let wish = json!({ "templateID": "minimal", "network": { "allowOut": ["other.example.com"] } });
-    attacker.client.call("POST /sandboxes", &wish).map(drop)
+    let request_body =
+        json!({ "templateID": "minimal", "network": { "allowOut": ["other.example.com"] } });
+    attacker.client.call("POST /sandboxes", &request_body).map(drop)
 }
 
 fn flood_without_key(attacker: &Attacker, _: Instant) -> Result<()> {

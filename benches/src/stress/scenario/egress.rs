@@ -17,12 +17,13 @@ use crate::stress::site::Site;
 const HOSTS: [&str; 2] = ["a.example.com", "b.example.com"];
 
 pub fn run(site: &Site) -> Result<()> {
-    let wish = json!({ "templateID": "minimal", "envVars": { "CANARY": "${e2b.secrets.CANARY}" } });
-    let lanes = site.pace.abreast(0..4, |_, rng| {
-        let (sandbox, mut passed) = (site.create_with(wish.clone())?, Vec::new());
+    let request_body =
+        json!({ "templateID": "minimal", "envVars": { "CANARY": "${e2b.secrets.CANARY}" } });
+    let lanes = site.pace.run_concurrently(0..4, |_, rng| {
+        let (sandbox, mut passed) = (site.create_with(request_body.clone())?, Vec::new());
         while let count @ 1.. = iter::from_fn(|| site.pace.turn()).take(10).count() {
             passed.extend(ask(site, &sandbox, count, rng)?);
-            site.weigh_daemon()?;
+            site.sample_daemon_memory()?;
         }
         ensure!(site.output_of(&sandbox, "echo $CANARY")?.len() > 1, "it has no placeholder");
         site.pause(&sandbox)?;

@@ -89,7 +89,7 @@ fn make_turn(
         attacks.iter().flat_map(|attack| (0..attack.clients).map(move |_| Role::Attacker(attack)));
     let roles = [Role::Probe, Role::Neighbour].into_iter().chain(lanes);
     let (ends_at, has_failed) = (Instant::now() + TURN, AtomicBool::new(false));
-    let mut times = site.pace.abreast(roles, |role, rng| {
+    let mut times = site.pace.run_concurrently(roles, |role, rng| {
         if let Role::Attacker(_) = role {
             // On Linux this is for the calling thread alone.
             setpriority_process(None, ATTACKERS_NICENESS)?;

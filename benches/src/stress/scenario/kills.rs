@@ -60,7 +60,7 @@ fn amid_work(
             is_struck.store(true, Relaxed);
             strike()
         });
-        site.pace.abreast(tenants, |tenant, rng| {
+        site.pace.run_concurrently(tenants, |tenant, rng| {
             while !is_struck.load(Relaxed) {
                 match tenant.step(site, rng) {
                     outcome if is_struck.load(Relaxed) => _ = unless_refused(outcome)?,
@@ -83,7 +83,7 @@ fn kill_vmm(site: &Site, tenants: &mut [Tenant], sandbox: &Sandbox, delay: Durat
                 .is_some_and(|vmm| kill_process(vmm, Signal::KILL).is_ok());
             Ok(())
         })?;
-        Tenant::take_stock(tenants, site, is_hit.then_some(&doomed))?;
+        Tenant::check_after_fault(tenants, site, is_hit.then_some(&doomed))?;
         if is_hit {
             return Ok(());
         }
@@ -94,7 +94,7 @@ fn kill_vmm(site: &Site, tenants: &mut [Tenant], sandbox: &Sandbox, delay: Durat
 fn kill_daemon(site: &Site, tenants: &mut [Tenant], delay: Duration) -> Result<()> {
     amid_work(site, tenants, delay, || lock(&site.daemon).end(Signal::KILL).map(drop))?;
     *lock(&site.daemon) = site.place.start_daemon()?;
-    Tenant::take_stock(tenants, site, None)
+    Tenant::check_after_fault(tenants, site, None)
 }
 
 fn kill_exec(site: &Site, sandbox: &Sandbox, delay: Duration, rng: &mut Rng) -> Result<()> {

@@ -46,7 +46,7 @@ pub fn restores(site: &Site) -> Result<()> {
     let seen = Mutex::new(BTreeSet::new());
     // The widest comes first, so that the daemon's memory has no reason to grow.
     for (quarter, lanes) in (1..).zip([32, 8, 2, 1]) {
-        site.pace.abreast(0..lanes, |_, _| {
+        site.pace.run_concurrently(0..lanes, |_, _| {
             while site.pace.turn_within(quarter, 4).is_some() {
                 let sandbox = site.create()?;
                 let identity = site.output_of(&sandbox, IDENTITY)?;
@@ -58,7 +58,7 @@ pub fn restores(site: &Site) -> Result<()> {
                     jails <= 2 * (lanes + SPARES as usize),
                     "{jails} jails for {lanes} clients"
                 );
-                site.weigh_daemon()?;
+                site.sample_daemon_memory()?;
             }
             Ok(())
         })?;
@@ -68,8 +68,8 @@ pub fn restores(site: &Site) -> Result<()> {
 
 pub fn bursts(site: &Site) -> Result<()> {
     while let burst @ 1.. = iter::from_fn(|| site.pace.turn()).take(100).count() {
-        let started = site.pace.abreast(0..burst, |_, rng| start(site, rng))?;
-        site.pace.abreast(started, |sandbox, _| site.kill(&sandbox.id))?;
+        let started = site.pace.run_concurrently(0..burst, |_, rng| start(site, rng))?;
+        site.pace.run_concurrently(started, |sandbox, _| site.kill(&sandbox.id))?;
     }
     Ok(())
 }
@@ -154,10 +154,10 @@ pub fn soak(site: &Site) -> Result<()> {
     let mut tenants = [(); 20].map(|()| Tenant::default());
     let (mut rng, probe, times) = (site.pace.rng(), site.create()?, Mutex::new(Vec::new()));
     tenants.iter_mut().try_for_each(|tenant| tenant.step(site, &mut rng))?;
-    site.pace.abreast(tenants.chunks_mut(5), |tenants, rng| {
+    site.pace.run_concurrently(tenants.chunks_mut(5), |tenants, rng| {
         while let Some(turn) = site.pace.turn() {
             tenants[rng.usize(..tenants.len())].step(site, rng)?;
-            site.weigh_daemon()?;
+            site.sample_daemon_memory()?;
             if turn % 4 == 0 {
                 let began = Instant::now();
                 site.output_of(&probe, "true")?;
@@ -166,6 +166,6 @@ pub fn soak(site: &Site) -> Result<()> {
         }
         Ok(())
     })?;
-    Tenant::take_stock(&mut tenants, site, None)?;
+    Tenant::check_after_fault(&mut tenants, site, None)?;
     check_drift(site, &mut lock(&times))
 }

@@ -75,7 +75,7 @@ pub fn run(site: &Site) -> Result<()> {
             (sandbox, state) = (site.create()?, State::Running);
         }
         let requests = [(); 4].map(|()| CHOICES[rng.usize(..CHOICES.len())]);
-        let answers = site.pace.abreast(requests, |request, rng| {
+        let answers = site.pace.run_concurrently(requests, |request, rng| {
             thread::sleep(spread.mul_f64(rng.f64()));
             request.make(site, &sandbox, rng)
         })?;

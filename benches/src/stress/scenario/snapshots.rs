@@ -37,7 +37,7 @@ pub fn run(site: &Site) -> Result<()> {
         let count = site.output_of(&sandbox, &format!("last={last}; {READER}"))?.parse()?;
         ensure!(count > last, "the guest's count went from {last} to {count}");
         last = count;
-        site.weigh_daemon()?;
+        site.sample_daemon_memory()?;
     }
     site.report(format!(
         "the chain is {depth} deep, and the guest counted to {last} without a gap"

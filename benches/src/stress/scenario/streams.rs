@@ -18,10 +18,10 @@ const SMALL_FILES: usize = 40;
 
 pub fn commands(site: &Site) -> Result<()> {
     let sandboxes = [site.create()?, site.create()?];
-    site.pace.abreast(sandboxes.iter().cycle().take(32), |sandbox, rng| {
+    site.pace.run_concurrently(sandboxes.iter().cycle().take(32), |sandbox, rng| {
         while site.pace.turn().is_some() {
             site.check(sandbox, &Job::random(rng))?;
-            site.weigh_daemon()?;
+            site.sample_daemon_memory()?;
         }
         Ok(())
     })?;
@@ -45,7 +45,7 @@ pub fn transfers(site: &Site) -> Result<()> {
         }
         there_and_back(site, &sandbox, &folder, rng.u64(..))?;
         site.output_of(&sandbox, &format!("rm -r {folder}"))?;
-        site.weigh_daemon()?;
+        site.sample_daemon_memory()?;
     }
     let moved = site.pace.reached() * (LARGE >> 20) as u64;
     site.report(format!(

@@ -88,7 +88,8 @@ pub fn run(rig: &Rig, trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
-/// The first one with these CPUs and this memory also makes the template's snapshot.
+/// Runs `true` in a new sandbox. The first one with these CPUs and this memory also makes the
+/// template's snapshot.
 pub fn run_true(rig: &Rig, trial: &mut Trial) -> Result<()> {
     let mut command = Command::new(rig.installation.program(CLI)?);
     command.args(["--host=native", "run", &format!("--cpus={}", rig.case.cpus)]);

@@ -14,6 +14,7 @@ use crate::plan::Scenario;
 use crate::worker::trial::Trial;
 use crate::worker::vm::Rig;
 
+/// Runs the rig's scenario once, and records its readings in `trial`.
 pub fn measure(rig: &Rig, trial: &mut Trial) -> Result<()> {
     let measure = match rig.case.scenario {
         Scenario::Boot => lifecycle::boot,

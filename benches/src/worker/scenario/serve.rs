@@ -15,7 +15,7 @@ use crate::worker::vm::Rig;
 /// Long enough for each sandbox's usage to have been sampled.
 const IDLE: Duration = Duration::from_secs(6);
 
-/// The first sandbox makes the template's snapshot.
+/// Prepares the daemon's scenarios. The first sandbox makes the template's snapshot.
 pub fn prepare(rig: &Rig, trial: &mut Trial) -> Result<()> {
     Daemon::start(rig, trial, false)?.create_and_run().map(drop)
 }
@@ -24,9 +24,9 @@ pub fn first_result(rig: &Rig, trial: &mut Trial) -> Result<()> {
     for (is_warm, name) in [(true, "with a warm pool"), (false, "with an empty pool")] {
         let daemon = Daemon::start(rig, trial, is_warm)?;
         // A daemon's first request also pays for its own page faults.
-        daemon.await_spares(is_warm.into())?;
+        daemon.await_warm_vms(is_warm.into())?;
         daemon.kill(&daemon.create_and_run()?)?;
-        daemon.await_spares(is_warm.into())?;
+        daemon.await_warm_vms(is_warm.into())?;
         trial.span(name, || daemon.create_and_run())?;
         ensure!(daemon.hits()? == 2 * u32::from(is_warm), "the pool was not as it is named");
     }
@@ -37,7 +37,7 @@ pub fn burst(rig: &Rig, trial: &mut Trial) -> Result<()> {
     let daemon = Daemon::start(rig, trial, true)?;
     // The first meets a pool of one, which it teaches to expect the second.
     for (name, spares) in [("first burst", 1), ("second burst", BURST)] {
-        daemon.await_spares(spares.into())?;
+        daemon.await_warm_vms(spares.into())?;
         let hits = daemon.hits()?;
         trial.line_up();
         let mut results = all_at_once(&daemon)?;

@@ -25,12 +25,13 @@ const TIME_FOR_BYTE: Duration = Duration::from_micros(50);
 const TIME_TO_OVERWRITE_MIB: Duration = Duration::from_secs(2);
 
 impl AgentClient {
-    /// File operations with the rights of `user`, or else of the template's.
+    /// Returns file operations with the rights of `user`, or else of the template's.
     pub fn files(&self, user: Option<&str>) -> Files<'_> {
         Files::new(self, user.or(self.defaults.user.as_deref()))
     }
 }
 
+/// The file operations of one guest, with the rights of one user.
 pub struct Files<'a> {
     client: &'a AgentClient,
     user: Option<String>,
@@ -47,7 +48,7 @@ impl<'a> Files<'a> {
         Self { host_path: Some(path), ..self }
     }
 
-    /// A regular file's contents, from `offset` on.
+    /// Returns a regular file's contents, from `offset` on.
     pub async fn read(&self, path: &[u8], offset: u64) -> Result<ResponseStream<Vec<u8>>> {
         let data = |event| match event {
             Event::Piece(Piece::Data { bytes, .. }) => Ok(bytes),
@@ -64,11 +65,12 @@ impl<'a> Files<'a> {
         })
     }
 
+    /// Lists the entries of the folder at `path`.
     pub async fn list(&self, path: &[u8]) -> Result<ResponseStream<Entry>> {
         self.begin("list", path, FileOperation::List, entry).await
     }
 
-    /// A link is described, not followed.
+    /// Describes the entry at `path`. A link is described, not followed.
     pub async fn stat(&self, path: &[u8]) -> Result<Entry> {
         let mut answers = self.begin("examine", path, FileOperation::Stat, entry).await?;
         answers.next().await?.context("the guest's agent described no file")
@@ -79,15 +81,18 @@ impl<'a> Files<'a> {
         self.perform("make", path, FileOperation::MakeFolder { owner: None }).await
     }
 
+    /// Moves the entry at `path` to `to`.
     pub async fn rename(&self, path: &[u8], to: &[u8]) -> Result<()> {
         self.perform("move", path, FileOperation::Move { to: self.client.resolve(to) }).await
     }
 
+    /// Removes the entry at `path`, and its contents too if `recursive` is set.
     pub async fn remove(&self, path: &[u8], recursive: bool) -> Result<()> {
         self.perform("remove", path, FileOperation::Remove { recursive }).await
     }
 
-    /// Every change after this returns is reported, until the answers are dropped.
+    /// Watches for changes at `path`. Every change after this returns is reported, until the
+    /// answers are dropped.
     pub async fn watch(&self, path: &[u8], recursive: bool) -> Result<ResponseStream<Change>> {
         let change =
             |event| if let Event::Changed(change) = event { Ok(change) } else { Err(event) };
@@ -150,7 +155,7 @@ pub struct ResponseStream<T> {
 }
 
 impl<T> ResponseStream<T> {
-    /// `None` after the last.
+    /// Returns the next item, or `None` after the last.
     pub async fn next(&mut self) -> Result<Option<T>> {
         if self.done {
             return Ok(None);
@@ -209,6 +214,7 @@ pub struct FileWriter {
 }
 
 impl FileWriter {
+    /// Sends `bytes` as the next part of the file.
     pub async fn write(&mut self, bytes: &[u8]) -> Result<()> {
         for chunk in bytes.chunks(MAX_CHUNK) {
             let piece = Piece::Data { offset: self.offset, bytes: chunk.to_vec() };
@@ -221,6 +227,7 @@ impl FileWriter {
         Ok(())
     }
 
+    /// Ends the write, and waits for the guest to confirm it.
     pub async fn finish(mut self) -> Result<()> {
         let copying = TIME_TO_OVERWRITE_MIB * u32::try_from(self.offset >> 20)?;
         self.answers.time_left = self.answers.time_left.map(|left| left + copying);

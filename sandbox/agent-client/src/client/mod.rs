@@ -52,7 +52,7 @@ pub struct ReclaimedCommand {
 }
 
 impl AgentClient {
-    /// The agent at the far end of each stream that `dial` gives.
+    /// Returns the agent at the far end of each stream that `dial` gives.
     pub fn over<S, F>(dial: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         S: AsyncRead + AsyncWrite + Send + 'static,
@@ -73,6 +73,7 @@ impl AgentClient {
         }
     }
 
+    /// Returns the client that a sandbox uses for its own guest.
     pub fn of_sandbox(
         self,
         exit_watch: ExitWatch,
@@ -206,8 +207,9 @@ impl AgentClient {
         self.request(&command.kill_request()?).await.map(drop)
     }
 
-    /// A stream to a TCP port of the guest's, on which we must speak first. It is the caller's to
-    /// put on record. If nothing listens there, the error is a [`Failure`](bellglass_protocol::Failure).
+    /// Returns a stream to a TCP port of the guest's, on which we must speak first. It is the
+    /// caller's to put on record. If nothing listens there, the error is a
+    /// [`Failure`](bellglass_protocol::Failure).
     pub async fn dial(&self, port: u16) -> Result<impl AsyncRead + AsyncWrite + use<>> {
         match self.request(&Request::Dial { port }).await? {
             (Event::Done, connection) => Ok(connection.into_stream()),
@@ -248,6 +250,7 @@ impl AgentClient {
         }
     }
 
+    /// Opens a new connection to the agent, within the time limit.
     pub async fn connect(&self) -> Result<Connection> {
         self.in_time((self.dial)()).await
     }

@@ -37,6 +37,7 @@ pub struct Import {
 }
 
 impl Import {
+    /// Describes a copy of the host's `source` to the guest's `target`.
     pub fn new(source: impl Into<PathBuf>, target: impl Into<Vec<u8>>) -> Self {
         Self { source: source.into(), target: target.into(), owner: None, mode: None, filter: None }
     }
@@ -105,6 +106,7 @@ struct Batch {
 }
 
 impl AgentClient {
+    /// Copies a file or a tree from the host into the guest.
     pub async fn copy_in(&self, import: Import) -> Result<()> {
         let Import { source, target, owner, mode, filter } = import;
         let host_path = source.clone();

@@ -92,12 +92,12 @@ impl Events {
         }
     }
 
-    /// The guest's id for the command, which is never used again.
+    /// Returns the guest's id for the command, which is never used again.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// Whether the guest keeps the command's output until it is acknowledged.
+    /// Returns whether the guest keeps the command's output until it is acknowledged.
     pub fn is_kept(&self) -> bool {
         self.audit.as_ref().is_some_and(|audit| audit.is_kept())
     }
@@ -117,12 +117,13 @@ impl Events {
         self.pid
     }
 
-    /// When the command counts as timed out, whatever the guest says or fails to say.
+    /// Returns when the command counts as timed out, whatever the guest says or fails to say.
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
     }
 
-    /// The limits that the command has reached. The guest says so of memory and of its disk.
+    /// Returns the limits that the command has reached. The guest says so of memory and of its
+    /// disk.
     pub fn limits_reached(&self) -> &[Limit] {
         &self.reached
     }

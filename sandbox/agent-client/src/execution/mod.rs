@@ -46,12 +46,14 @@ pub(crate) enum Keeping {
     WithoutOutput(String),
 }
 
+/// One event of a running command: a piece of output, or its exit.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Progress {
     Output(Stream, Vec<u8>),
     Exited(Exit),
 }
 
+/// The collected result of a command that has ended.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Output {
     pub stdout: Vec<u8>,
@@ -168,6 +170,7 @@ impl Stdin {
         }
     }
 
+    /// Ends the command's input.
     pub async fn close(self) {
         let _ = self.input.send(Control::InputEnd).await;
     }

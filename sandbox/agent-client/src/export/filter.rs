@@ -46,6 +46,7 @@ struct IncomingFile {
 }
 
 impl ExportFilter {
+    /// Starts a copy that is staged beside `destination` and held to `limits`.
     pub fn new(destination: Destination, limits: ExportLimits) -> Result<Self> {
         let parent = destination.parent().display().to_string();
         let staged =
@@ -93,11 +94,13 @@ impl ExportFilter {
         }
     }
 
-    /// Whether a limit has ended the copy. What has arrived is complete, and no piece may follow.
+    /// Returns whether a limit has ended the copy. What has arrived is complete, and no piece may
+    /// follow.
     pub fn is_full(&self) -> bool {
         self.is_full
     }
 
+    /// Ends the copy, and returns the staged tree with a report on what was changed or left out.
     pub fn finish(mut self) -> Staged {
         self.staged.report = self.notes.into_result("entries were left out or renamed").err();
         self.staged

@@ -3,7 +3,7 @@
 use bellglass_core::text::is_unsafe;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 
-/// The name under which an entry is stored on the host.
+/// Returns the name under which an entry is stored on the host.
 ///
 /// A leading `-` would make the name an option in `rm *`, and a control character would split a
 /// list of names or reach a terminal. Each is written in percent-encoding, such as `%2D` and `%0A`.
@@ -24,7 +24,8 @@ pub fn safe_name(name: &[u8]) -> Vec<u8> {
     safe
 }
 
-/// A link's target with each name changed as by [`safe_name`], so that it leads to the same entry.
+/// Returns a link's target with each name changed as by [`safe_name`], so that it leads to the same
+/// entry.
 pub fn safe_target(target: &[u8]) -> Vec<u8> {
     Vec::from_iter(target.split(|&byte| byte == b'/').map(safe_name)).join(&b'/')
 }

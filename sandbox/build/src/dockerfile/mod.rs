@@ -25,6 +25,7 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 
 type Variables = BTreeMap<String, String>;
 
+/// A parsed Dockerfile, with its build context and arguments.
 pub struct Dockerfile {
     path: PathBuf,
     context: Context,
@@ -237,7 +238,7 @@ impl Dockerfile {
     }
 }
 
-/// `text` with the values of the variables that it names. `\$` is the only escape.
+/// Returns `text` with the values of the variables that it names. `\$` is the only escape.
 pub fn expand_variables(process: &ProcessDefaults, text: &str) -> Result<String> {
     let escaped = text.replace('\\', r"\\").replace(r"\\$", r"\$").replace('"', "\\\"");
     words::expand(&format!("\"{escaped}\""), &variables_of(process.env.clone()))

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use bellglass_core::text::printable;
 
+/// The kind of an instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Keyword {
     From,
@@ -29,6 +30,7 @@ const KEYWORDS: [(&str, Keyword, &[&str]); 8] = [
     ("CMD", Keyword::Cmd, &[]),
 ];
 
+/// One instruction of a Dockerfile, before its variables are expanded.
 pub struct Instruction {
     /// Where it begins.
     pub line: usize,
@@ -42,7 +44,7 @@ pub struct Instruction {
     pub rest: String,
 }
 
-/// An error comes with its line.
+/// Splits a Dockerfile into instructions. An error comes with the number of its line.
 pub fn parse(text: &str) -> Result<Vec<Instruction>, (usize, Error)> {
     let mut instructions = Vec::new();
     let mut open: Option<(usize, String)> = None;

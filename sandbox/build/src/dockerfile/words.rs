@@ -17,12 +17,12 @@ struct Lexer<'a> {
     nesting: usize,
 }
 
-/// All of `text` as one word.
+/// Expands all of `text` as one word.
 pub fn expand(text: &str, variables: &Variables) -> Result<String> {
     Lexer { text: text.chars().peekable(), variables, nesting: 0 }.word(|_| false)
 }
 
-/// A variable's value is never split.
+/// Expands `text`, and splits it into words. A variable's value is never split.
 pub fn split(text: &str, variables: &Variables) -> Result<Vec<String>> {
     let mut lexer = Lexer { text: text.chars().peekable(), variables, nesting: 0 };
     let mut words = Vec::new();

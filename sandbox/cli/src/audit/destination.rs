@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use bellglass_audit::LogFile;
 use tempfile::NamedTempFile;
 
+/// The place that an export is written to.
 pub enum Destination {
     /// Stdout, a pipe or a device, which is written as it is.
     Stream(File),
@@ -45,6 +46,7 @@ impl Destination {
         Ok(Self::Replacement { file, target })
     }
 
+    /// Returns the file to write to.
     pub fn file(&self) -> &File {
         match self {
             Self::Stream(file) => file,

@@ -56,6 +56,7 @@ struct Sending {
     follow: bool,
 }
 
+/// Runs `bellglass audit export`, and returns the exit status.
 pub fn export(arguments: Arguments) -> Result<u8> {
     let Arguments { log, output, key, sending, .. } = arguments;
     let collector = arguments.otlp.map(|url| sending.collector(&url)).transpose()?;

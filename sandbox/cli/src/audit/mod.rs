@@ -65,6 +65,7 @@ impl Key {
     }
 }
 
+/// Runs a subcommand of `bellglass audit`, and returns the exit status.
 pub fn audit(command: Command) -> Result<u8> {
     let outcome = match command {
         Command::Ls { json } => list(json).map(|()| 0),
@@ -140,7 +141,7 @@ fn verify(log: &Path, key: &Key, json: bool) -> Result<u8> {
     print(&if json { object.to_string() } else { sentence }).map(|()| status)
 }
 
-/// Only an id, or no name at all, needs the state folder.
+/// Opens the log that the user named. Only an id, or no name at all, needs the state folder.
 pub fn open(log: Option<&Path>) -> Result<Source> {
     let is_id = |name: &&str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_hexdigit());
     let path = match log {

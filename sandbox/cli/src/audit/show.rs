@@ -62,6 +62,7 @@ fn parse_program(text: &str) -> Result<u64> {
     Ok(text.trim_start_matches('#').parse()?)
 }
 
+/// Runs `bellglass audit show`, and returns the exit status.
 pub fn show(arguments: Arguments) -> Result<u8> {
     let Arguments { types, grep, since, until, denied, .. } = arguments;
     let by = arguments.by.map(|side| match side {

@@ -27,6 +27,7 @@ pub struct Arguments {
     max_export_entries: Option<u64>,
 }
 
+/// Runs `bellglass cp`, and returns the exit status.
 pub async fn copy(client: &Client, arguments: Arguments) -> Result<u8> {
     let Arguments { source, destination, user, max_export_size, max_export_entries } = arguments;
     match (in_sandbox(&source)?, in_sandbox(&destination)?) {

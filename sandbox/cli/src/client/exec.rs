@@ -54,6 +54,7 @@ struct Remote {
     pid: Value,
 }
 
+/// Runs `bellglass exec`, and returns the exit status.
 pub async fn exec(client: &Client, arguments: Arguments) -> Result<u8> {
     let start = arguments.message()?;
     let envd = Envd::open(client, &arguments.id, arguments.user)?;

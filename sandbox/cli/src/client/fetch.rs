@@ -16,14 +16,15 @@ use serde_json::json;
 use tokio::sync::oneshot;
 
 use super::concerns_one_file;
-use super::described::{Described, name_of};
 use super::envd::Envd;
+use super::guest_entry::{GuestEntry, name_of};
 use crate::signals::Signals;
 
 const NANOS_IN_A_SECOND: u64 = 1_000_000_000;
 
+/// Copies the guest's `source` to the host's `to`, and returns the exit status.
 pub async fn fetch(envd: Envd, source: &str, to: &Path, limits: ExportLimits) -> Result<u8> {
-    let mut root = Described::at(&envd, source)?;
+    let mut root = GuestEntry::at(&envd, source)?;
     // The name is the user's own. A guest that chose it could replace any file in the folder.
     let name = name_of(Path::new(source));
     root.name = name.unwrap_or_default().to_string_lossy().into_owned();
@@ -80,7 +81,7 @@ struct Walk {
 
 impl Walk {
     /// Fetches the root of the copy, which may be a link to what is meant.
-    fn root(&mut self, root: Described) -> Result<()> {
+    fn root(&mut self, root: GuestEntry) -> Result<()> {
         if root.leads_to_folder() {
             return self.folder(&root);
         }
@@ -96,13 +97,13 @@ impl Walk {
         })?;
         copy.rewind()?;
         let mode = if root.symlink_target.is_some() { 0o644 } else { root.mode };
-        if self.announce(&Described { mode, ..root }, Kind::File { size })? {
+        if self.announce(&GuestEntry { mode, ..root }, Kind::File { size })? {
             self.data(size, copy)?;
         }
         Ok(())
     }
 
-    fn entry(&mut self, entry: &Described) -> Result<()> {
+    fn entry(&mut self, entry: &GuestEntry) -> Result<()> {
         match &entry.symlink_target {
             Some(target) => {
                 self.announce(entry, Kind::Symlink { target: target.clone().into() }).map(drop)
@@ -116,7 +117,7 @@ impl Walk {
         }
     }
 
-    fn folder(&mut self, folder: &Described) -> Result<()> {
+    fn folder(&mut self, folder: &GuestEntry) -> Result<()> {
         let mut entries = match self.list(folder) {
             Ok(entries) => entries,
             Err(error) => return self.omit(folder, reason_to_leave_out(error)?),
@@ -153,13 +154,13 @@ impl Walk {
         self.send(Piece::Leave).map(drop)
     }
 
-    fn list(&self, folder: &Described) -> Result<Vec<Described>> {
+    fn list(&self, folder: &GuestEntry) -> Result<Vec<GuestEntry>> {
         let order = json!({ "path": folder.path, "depth": 1 });
         let listing = self.envd.call("filesystem.Filesystem/ListDir", &order)?;
         Ok(Vec::deserialize(&listing["entries"])?)
     }
 
-    fn file(&self, file: &Described) -> Result<()> {
+    fn file(&self, file: &GuestEntry) -> Result<()> {
         let size = file.size.parse()?;
         if !self.announce(file, Kind::File { size })? {
             return Ok(());
@@ -191,7 +192,7 @@ impl Walk {
         Ok(())
     }
 
-    fn announce(&self, entry: &Described, kind: Kind) -> Result<bool> {
+    fn announce(&self, entry: &GuestEntry, kind: Kind) -> Result<bool> {
         let time = entry.modified_time.0;
         let modified =
             ((time / NANOS_IN_A_SECOND).try_into()?, (time % NANOS_IN_A_SECOND).try_into()?);
@@ -199,7 +200,7 @@ impl Walk {
         self.send(Piece::Entry(Entry { name: entry.name.clone().into(), kind, attributes }.into()))
     }
 
-    fn omit(&self, entry: &Described, why: String) -> Result<()> {
+    fn omit(&self, entry: &GuestEntry, why: String) -> Result<()> {
         let name = entry.name.clone().into();
         self.send(Piece::Omitted { name, reason: why }).map(drop)
     }

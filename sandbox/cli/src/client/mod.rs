@@ -1,10 +1,10 @@
 //! The commands that act on a daemon's sandboxes, as an SDK would.
 
 mod copy;
-mod described;
 mod envd;
 mod exec;
 mod fetch;
+mod guest_entry;
 mod put;
 
 use std::time::Duration;
@@ -66,6 +66,7 @@ struct Client {
     key: String,
 }
 
+/// Runs one of the commands that talk to a daemon, and returns the exit status.
 pub async fn run(command: Command) -> Result<u8> {
     let client = Client::from_env()?;
     let act = |id: &str, verb, order| {

@@ -15,15 +15,15 @@ use bellglass_tree::MAX_DEPTH;
 use serde_json::json;
 use ureq::http::StatusCode;
 
-use super::described::{Described, name_of};
 use super::envd::Envd;
+use super::guest_entry::{GuestEntry, name_of};
 use super::{concerns_one_file, unless};
 
 /// The most paths given to one command. That many of the longest paths still fit.
 const PATHS_AT_ONCE: usize = 100;
 
 /// The most bytes kept of what a failed command has said.
-const LONGEST_COMPLAINT: usize = 4096;
+const MAX_ERROR_OUTPUT: usize = 4096;
 
 struct Item {
     source: PathBuf,
@@ -51,16 +51,17 @@ impl fmt::Display for EntryFailure {
 
 impl error::Error for EntryFailure {}
 
+/// Copies the host's `source` to the guest's `destination`.
 pub fn put(envd: &Envd, source: &Path, destination: &str) -> Result<()> {
-    let mut survey = Survey::default();
+    let mut survey = CopyPlan::default();
     let metadata =
         source.metadata().with_context(|| format!("cannot read {}", source.display()))?;
     survey
         .add(source, String::new(), &metadata)
         .with_context(|| format!("cannot copy {}", source.display()))?;
-    let Survey { items, mut notes } = survey;
+    let CopyPlan { items, mut notes } = survey;
 
-    let existing = unless(StatusCode::NOT_FOUND, Described::at(envd, destination))?;
+    let existing = unless(StatusCode::NOT_FOUND, GuestEntry::at(envd, destination))?;
     let folder = match &existing {
         Some(existing) => existing.leads_to_folder().then_some(&*existing.path),
         None => (destination.ends_with('/') && !metadata.is_dir()).then_some(destination),
@@ -93,7 +94,7 @@ pub fn put(envd: &Envd, source: &Path, destination: &str) -> Result<()> {
         };
         if place.is_empty() {
             // A command would not know `~`.
-            root = Described::at(envd, &root)?.path;
+            root = GuestEntry::at(envd, &root)?.path;
         }
         if usual_mode.is_some_and(|usual| usual != mode) {
             modes.entry(mode).or_default().push(format!("{root}{place}"));
@@ -115,12 +116,12 @@ fn left_out(source: &Path, why: &anyhow::Error) -> String {
 
 /// The entries that a copy is to make, each folder before its contents, and those that it cannot.
 #[derive(Default)]
-struct Survey {
+struct CopyPlan {
     items: Vec<Item>,
     notes: Notes,
 }
 
-impl Survey {
+impl CopyPlan {
     /// Adds `source` and all below it. Links below it are not followed, and sockets are left out.
     fn add(&mut self, source: &Path, place: String, metadata: &Metadata) -> Result<()> {
         let mut children = Vec::new();
@@ -181,7 +182,7 @@ fn run(envd: &Envd, program: &str, args: &[String]) -> Result<()> {
         match process.next()? {
             Progress::Output(_, bytes) => {
                 said.extend(bytes);
-                said.truncate(LONGEST_COMPLAINT);
+                said.truncate(MAX_ERROR_OUTPUT);
             }
             Progress::Exited(exit) => {
                 let words = quote("It said", &last_lines(&said, 3));

@@ -67,6 +67,7 @@ impl Check {
     }
 }
 
+/// Runs `bellglass doctor`, and returns the exit status.
 pub async fn doctor(
     installation: &Installation,
     choice: HostChoice,

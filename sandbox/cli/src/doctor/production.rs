@@ -8,7 +8,7 @@ use super::Check;
 /// The result of one check: what was found and, if that is bad, its fix.
 type Finding = Result<String, (String, &'static str)>;
 
-/// `/proc` and `/sys` are read below `root`.
+/// Checks the host's settings. `/proc` and `/sys` are read below `root`.
 pub fn checks(root: &Path) -> Vec<Check> {
     let host = Host(root);
     let findings = [

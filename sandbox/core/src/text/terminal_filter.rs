@@ -115,7 +115,8 @@ fn colours_and_styles(params: &Params) -> Vec<String> {
     kept
 }
 
-/// Whether `text` holds only what the filter may write. The tests and the fuzz target check this.
+/// Returns whether `text` holds only what the filter may write. The tests and the fuzz target check
+/// this.
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn is_text_and_colours(text: &str) -> bool {
     let is_text = |text: &str| !text.replace(['\t', '\n', '\r'], "").contains(is_unsafe);

@@ -17,6 +17,7 @@ use super::{BLOCK, Builder, TooLarge, decompress};
 
 const MAX_ENTRIES: usize = 200_000;
 
+/// The tree of a tar archive, from which parts can be copied into a guest.
 pub struct Bundle {
     builder: Builder,
     _folder: RunDir,
@@ -31,7 +32,7 @@ pub struct Source {
 type Send<'a> = &'a mut dyn FnMut(Piece) -> io::Result<()>;
 
 impl Bundle {
-    /// `tar` may be compressed.
+    /// Reads the archive `tar`, which may be compressed.
     pub fn read(home: &Home, tar: impl Read, max_size: Size) -> Result<Self> {
         let folder = home.create_run_dir()?;
         let mut builder = Builder::create(&folder.path().join("contents"), max_size)?;
@@ -63,6 +64,7 @@ impl Bundle {
         Ok(found)
     }
 
+    /// Sends `source`, and all that lies below it, to `send`.
     pub fn pack(&self, source: &Source, send: Send) -> io::Result<()> {
         self.visit(source, 0, send)?;
         send(Piece::End)

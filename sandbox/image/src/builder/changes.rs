@@ -9,6 +9,7 @@ use super::{Builder, Extent};
 /// Every sandbox writes its own.
 const IDENTITY: [&[u8]; 3] = [b"./etc/hostname", b"./etc/machine-id", b"./etc/resolv.conf"];
 
+/// Applies the changes that a build made in its guest to an image, as one more layer.
 pub struct Changes {
     builder: Builder,
     folders: Vec<Vec<u8>>,
@@ -17,6 +18,7 @@ pub struct Changes {
 }
 
 impl Changes {
+    /// Begins a new layer on top of `builder`'s.
     pub fn new(mut builder: Builder) -> Self {
         builder.tree.begin_layer();
         Self { builder, folders: Vec::new(), file: Some(Extent::default()) }
@@ -50,6 +52,7 @@ impl Changes {
         Ok(())
     }
 
+    /// Returns the builder, with the changes applied.
     pub fn into_builder(self) -> Builder {
         self.builder
     }

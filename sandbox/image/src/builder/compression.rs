@@ -8,7 +8,7 @@ use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 const BUFFER: usize = 256 << 10;
 
-/// `source` as it was before it was compressed, and whether it was.
+/// Returns `source` as it was before it was compressed, and whether it was.
 pub fn decompress<'a>(source: impl Read + 'a) -> io::Result<(Box<dyn Read + 'a>, bool)> {
     let mut source = BufReader::with_capacity(BUFFER, source);
     let decoder: Box<dyn Read> = match source.fill_buf()? {

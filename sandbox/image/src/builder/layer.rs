@@ -13,7 +13,8 @@ const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 
 impl Builder {
-    /// `tar` is not compressed. What follows its end is left unread.
+    /// Applies one layer from the uncompressed archive `tar`. Anything after the archive's end is
+    /// left unread.
     pub fn add_layer(&mut self, tar: impl Read) -> Result<()> {
         self.tree.begin_layer();
         let (mut archive, mut buffer) = (Archive::new(tar), vec![0; 256 << 10]);

@@ -37,6 +37,7 @@ const MAX_METADATA: usize = 256 << 20;
 /// About what keeping one more name costs, beside its bytes.
 const OVERHEAD: usize = 64;
 
+/// A writer of an EROFS image, to which layers are added in order.
 pub struct Builder {
     file: File,
     tree: Tree,
@@ -54,7 +55,8 @@ struct Extent {
 }
 
 impl Builder {
-    /// `max_size` bounds the sizes of all the files that are added, even those later removed.
+    /// Starts an empty image. `max_size` bounds the sizes of all the files that are added, even
+    /// those later removed.
     pub fn create(path: &Path, max_size: Size) -> Result<Self> {
         let file = File::create_new(path)?;
         // The folder keeps others out. A jailed VMM is shown the file itself, as another user.
@@ -74,15 +76,18 @@ impl Builder {
         self.tree.ensure_folder(path).with_context(|| path_text(path))
     }
 
+    /// Returns whether `folder` exists in the image and holds anything.
     pub fn has_contents(&mut self, folder: &[u8]) -> bool {
         self.tree.has_contents(folder)
     }
 
+    /// Returns the tree of the files added so far.
     #[cfg(feature = "fuzzing")]
     pub fn tree(&self) -> &Tree {
         &self.tree
     }
 
+    /// Writes the metadata, which completes the image.
     pub fn finish(self) -> Result<()> {
         erofs::write(&self.file, &self.tree, self.next_block).context("cannot write the image")
     }
@@ -150,6 +155,7 @@ impl Builder {
     }
 }
 
+/// The error for an image that unpacks to more than this size.
 #[derive(Debug)]
 pub struct TooLarge(pub Size);
 

@@ -18,6 +18,7 @@ const MAX_EXTENSIONS: u64 = 1 << 20;
 
 const MAX_PATH: usize = 4096;
 
+/// The header of one entry of an archive.
 pub struct Member {
     pub path: Vec<u8>,
     pub kind: Kind,
@@ -34,15 +35,17 @@ pub struct Archive<R> {
 type Extensions = BTreeMap<Vec<u8>, Vec<u8>>;
 
 impl<R: Read> Archive<R> {
+    /// Starts reading the archive in `source`.
     pub fn new(source: R) -> Self {
         Self { source, position: 0, unread: 0 }
     }
 
-    /// How far into the archive it has read.
+    /// Returns how far into the archive it has read.
     pub fn position(&self) -> u64 {
         self.position
     }
 
+    /// Returns the header of the next member, or `None` at the archive's end.
     pub fn next_member(&mut self) -> Result<Option<Member>> {
         let (mut extensions, mut room) = (Extensions::new(), MAX_EXTENSIONS);
         while let Some(header) = self.next_header()? {

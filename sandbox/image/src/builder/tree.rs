@@ -7,6 +7,7 @@ use bellglass_core::text::path_text;
 use bellglass_protocol::Attributes;
 use bellglass_tree::is_name;
 
+/// The index of the root folder's node.
 pub const ROOT: usize = 0;
 
 /// The most links followed in one path, which is as many as Linux follows.
@@ -15,17 +16,20 @@ const MAX_LINKS: usize = 40;
 /// Links could otherwise bury a folder so deep that its files' paths fill the memory.
 const LONGEST_PATH: usize = 4096;
 
+/// The folders and files of an image, kept in memory while its layers are applied.
 pub struct Tree {
     /// Some can no longer be reached from the root.
     pub nodes: Vec<Node>,
     layer: u32,
 }
 
+/// One inode of the tree.
 pub struct Node {
     pub attributes: Attributes,
     pub body: Body,
 }
 
+/// The type of a node, with the data that goes with that type.
 pub enum Body {
     File {
         block: u32,
@@ -40,6 +44,7 @@ pub enum Body {
     },
 }
 
+/// One entry of a folder.
 #[derive(Clone, Copy)]
 pub struct Child {
     pub node: usize,
@@ -48,14 +53,17 @@ pub struct Child {
 }
 
 impl Tree {
+    /// Returns a tree that has only its root.
     pub fn new() -> Self {
         Self { nodes: vec![implied_folder()], layer: 0 }
     }
 
+    /// Returns the number of nodes.
     pub fn len(&self) -> usize {
         self.nodes.len()
     }
 
+    /// Counts all later changes as part of a new layer.
     pub fn begin_layer(&mut self) {
         self.layer += 1;
     }
@@ -81,6 +89,7 @@ impl Tree {
         Ok(())
     }
 
+    /// Makes `path` a hard link to `target`.
     pub fn link(&mut self, path: &[u8], target: &[u8]) -> Result<()> {
         let describe = || format!("it is a hard link to {}", path_text(target));
         let found = self.find(target).with_context(describe)?;
@@ -143,15 +152,18 @@ impl Tree {
         Ok(false)
     }
 
+    /// Makes the folder `path` and its parents, where they are missing.
     pub fn ensure_folder(&mut self, path: &[u8]) -> Result<()> {
         self.make_way(&path.split(|&byte| byte == b'/').collect::<Vec<_>>()).map(drop)
     }
 
+    /// Returns whether `folder` exists and holds anything.
     pub fn has_contents(&mut self, folder: &[u8]) -> bool {
         let children = self.find(folder).ok().flatten().and_then(|node| self.children(node));
         children.is_some_and(|children| !children.is_empty())
     }
 
+    /// Returns the entries of `node`, if it is a folder.
     pub fn children(&self, node: usize) -> Option<&BTreeMap<Vec<u8>, Child>> {
         if let Body::Folder(children) = &self.nodes[node].body { Some(children) } else { None }
     }

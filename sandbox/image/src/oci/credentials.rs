@@ -53,6 +53,7 @@ struct Stored {
     identitytoken: String,
 }
 
+/// Returns the path of Docker's configuration file.
 pub fn config_path() -> PathBuf {
     let folder = env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty());
     let folder =
@@ -60,6 +61,7 @@ pub fn config_path() -> PathBuf {
     folder.join("config.json")
 }
 
+/// Returns the login that Docker's configuration has for `registry`, if it has one.
 pub fn find(registry: &str) -> Result<Option<Login>> {
     let path = config_path();
     let found = read_if_present(&path, MAX_CONFIG_SIZE)

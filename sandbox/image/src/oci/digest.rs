@@ -9,6 +9,7 @@ use bellglass_core::text::printable;
 use serde::Deserialize;
 use sha2::{Digest as _, Sha256};
 
+/// A SHA-256 digest, which names a blob.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Digest {
@@ -16,14 +17,17 @@ pub struct Digest {
 }
 
 impl Digest {
+    /// Returns the digest of `bytes`.
     pub fn of(bytes: &[u8]) -> Self {
         Self { hex: format!("{:x}", Sha256::digest(bytes)) }
     }
 
+    /// Returns the digest in hexadecimal, without the algorithm's name.
     pub fn hex(&self) -> &str {
         &self.hex
     }
 
+    /// Fails unless `found` is this digest.
     pub fn check(&self, found: &Self) -> Result<()> {
         ensure!(self == found, "its digest is wrong: it should be {self}, but is {found}");
         Ok(())
@@ -62,10 +66,12 @@ impl fmt::Display for Digest {
 pub struct Hashing<R>(R, Sha256);
 
 impl<R> Hashing<R> {
+    /// Wraps `source`, to hash all that is read from it.
     pub fn new(source: R) -> Self {
         Self(source, Sha256::new())
     }
 
+    /// Returns the digest of all that was read.
     pub fn finish(self) -> Digest {
         Digest { hex: format!("{:x}", self.1.finalize()) }
     }

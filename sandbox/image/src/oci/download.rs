@@ -30,6 +30,7 @@ const IDLE_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 /// The most that the cache holds after a pull. The layers that were used longest ago go first.
 const MAX_CACHE_SIZE: Size = Size(16 << 30);
 
+/// Downloads an image from its registry.
 pub fn pull(
     home: &Home,
     reference: &Reference,

@@ -42,6 +42,7 @@ enum Member {
     Link(String),
 }
 
+/// Opens an image that lies in local files.
 pub fn open(
     home: &Home,
     mut path: PathBuf,

@@ -12,11 +12,13 @@ use serde_json::Value;
 
 use super::digest::Digest;
 
+/// The kinds of manifest that are understood, as the value of an `Accept` header.
 pub const MEDIA_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
 
+/// The most bytes in a manifest or a config.
 pub const MAX_DOCUMENT: u64 = 8 << 20;
 const MAX_LAYERS: usize = 256;
 const MAX_NESTING: usize = 4;
@@ -30,6 +32,7 @@ pub struct Document {
     layers: Option<Vec<Descriptor>>,
 }
 
+/// A reference from one document to a blob or to another document.
 #[derive(Clone, Deserialize)]
 pub struct Descriptor {
     pub digest: Digest,
@@ -47,6 +50,7 @@ struct Platform {
     variant: Option<String>,
 }
 
+/// An image's configuration document.
 #[derive(Deserialize)]
 pub struct Config {
     #[serde(flatten)]
@@ -55,6 +59,7 @@ pub struct Config {
     pub rootfs: RootFs,
 }
 
+/// The digests of an image's uncompressed layers.
 #[derive(Deserialize)]
 pub struct RootFs {
     r#type: Option<String>,
@@ -62,6 +67,7 @@ pub struct RootFs {
     pub diff_ids: Vec<Digest>,
 }
 
+/// The part of an image's configuration that says how commands run in it.
 #[derive(Clone, Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct RunConfig {
@@ -106,6 +112,7 @@ impl fmt::Display for Platform {
 }
 
 impl Config {
+    /// Parses an image's configuration, and checks it.
     pub fn parse(json: &[u8]) -> Result<Self> {
         let config: Self = parse(json).context("its config is not a container image's")?;
         let platform = &config.platform;
@@ -167,11 +174,13 @@ fn choose(choices: &[Descriptor]) -> Result<&Descriptor> {
     })
 }
 
+/// Parses one of an image's JSON documents.
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     serde_json::from_slice(json)
         .map_err(|error| anyhow!("its JSON is malformed: {}", printable(&error.to_string())))
 }
 
+/// Reads a document of at most [`MAX_DOCUMENT`] bytes.
 pub fn read_document(source: impl Read) -> Result<Vec<u8>> {
     let mut json = Vec::new();
     source.take(MAX_DOCUMENT + 1).read_to_end(&mut json)?;

@@ -75,8 +75,9 @@ impl Blob {
 }
 
 impl Image {
-    /// `max_size` is as for [`Image::max_size`]. A pull for a `tenant` is quiet, reaches only what
-    /// that policy allows, and uses neither the operator's logins nor the cache of layers.
+    /// Pulls an image from its registry. `max_size` is as for [`Image::max_size`]. A pull for a
+    /// `tenant` is quiet, reaches only what that policy allows, and uses neither the operator's
+    /// logins nor the cache of layers.
     pub fn pull(
         home: &Home,
         reference: &Reference,
@@ -96,6 +97,7 @@ impl Image {
         local::open(home, path, tag, max_size)
     }
 
+    /// Returns the image's settings for commands, or the defaults if it has none.
     pub fn run_config(&self) -> RunConfig {
         self.config.config.clone().unwrap_or_default()
     }
@@ -106,6 +108,7 @@ impl Image {
         plausible_size(self.layers.iter().map(|layer| layer.len).sum(), chosen)
     }
 
+    /// Applies the image's layers to `builder`, in order.
     pub fn unpack_into(&self, builder: &mut Builder, max_size: Size) -> Result<()> {
         let (count, digests) = (self.layers.len(), &self.config.rootfs.diff_ids);
         ensure!(

@@ -9,7 +9,7 @@ use bellglass_policy::Size;
 const PERIOD: Duration = Duration::from_secs(60);
 const LEAST_IN_A_PERIOD: Size = Size(256 << 10);
 
-/// The time that a body of `len` bytes takes at the slowest pace that is allowed.
+/// Returns the time that a body of `len` bytes takes at the slowest pace that is allowed.
 ///
 /// [`Paced`] sees only the reads that return, and a server can stretch a single read by trickling
 /// its framing. This limit on the whole body covers that.
@@ -26,6 +26,7 @@ pub struct Paced<R> {
 }
 
 impl<R> Paced<R> {
+    /// Wraps `source`, and starts timing it now.
     pub fn new(source: R) -> Self {
         Self { source, period_began: Instant::now(), received: 0 }
     }

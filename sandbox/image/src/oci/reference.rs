@@ -12,6 +12,7 @@ use super::digest::Digest;
 /// The registry of a reference that names none.
 pub const DEFAULT_REGISTRY: &str = "docker.io";
 
+/// The name of an image in a registry.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reference {
     pub(super) registry: String,
@@ -21,7 +22,7 @@ pub struct Reference {
 }
 
 impl Reference {
-    /// The repository's last part and the tag, such as `python-3.12`.
+    /// Returns the repository's last part and the tag, such as `python-3.12`.
     pub fn short_name(&self) -> String {
         format!("{}-{}", self.repository.rsplit('/').next().unwrap_or_default(), self.tag)
     }
@@ -74,7 +75,7 @@ fn parse(text: &str) -> Result<Reference> {
     Ok(Reference { registry, repository, tag: tag.to_owned(), digest })
 }
 
-/// One name for each registry. The default one goes by three.
+/// Returns one name for each registry. The default one goes by three.
 pub fn canonical_registry(registry: &str) -> String {
     let registry = registry.to_ascii_lowercase();
     match registry.strip_suffix(DEFAULT_REGISTRY) {
@@ -83,6 +84,7 @@ pub fn canonical_registry(registry: &str) -> String {
     }
 }
 
+/// Returns whether `authority`, a host with an optional port, is this machine's loopback.
 pub fn is_loopback(authority: &str) -> bool {
     let (host, _) = split_port(authority);
     host == "localhost" || address(host).is_some_and(|address| address.is_loopback())

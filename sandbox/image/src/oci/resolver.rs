@@ -16,6 +16,7 @@ use ureq::unversioned::transport::NextTimeout;
 /// The most addresses that the HTTP client takes for one name.
 const MAX_ADDRESSES: usize = 16;
 
+/// A resolver that gives a pull only the addresses that a policy allows.
 #[derive(Debug)]
 pub struct PolicyResolver(pub Arc<Policy>);
 

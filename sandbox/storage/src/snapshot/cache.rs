@@ -62,6 +62,7 @@ pub struct CachedSnapshot {
 }
 
 impl CachedSnapshot {
+    /// Returns whether the snapshot's files are still as they were when it was sealed.
     pub fn is_intact(&self) -> bool {
         let folder = descriptor_path(&self.folder);
         let sealed = fs::read_to_string(folder.join(SEAL));
@@ -70,6 +71,7 @@ impl CachedSnapshot {
 }
 
 impl<'a> SnapshotCacheEntry<'a> {
+    /// Returns the cache's entry for `key` and `fingerprint`, whether or not it is filled.
     pub fn find(installation: &'a Installation, key: SnapshotKey, fingerprint: &str) -> Self {
         let SnapshotKey { template, cpus, memory_mib, disk_size, emulated } = key;
         let host = if emulated { "-emulated" } else { "" };
@@ -97,7 +99,8 @@ impl<'a> SnapshotCacheEntry<'a> {
         Some(CachedSnapshot { folder, was_idle: idle.is_ok_and(|idle| idle > CACHE_LIFE) })
     }
 
-    /// If so it has all along, since a folder that has left an entry never comes back.
+    /// Returns whether the entry holds this snapshot. If so it has all along, since a folder that
+    /// has left an entry never comes back.
     pub fn holds(&self, cached: &CachedSnapshot) -> bool {
         let (then, now) = (cached.folder.metadata(), fs::metadata(&self.path));
         matches!((then, now), (Ok(then), Ok(now)) if then.ino() == now.ino())

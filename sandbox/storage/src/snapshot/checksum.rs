@@ -14,7 +14,7 @@ use bellglass_core::sparse::{self, BLOCK};
 /// How many images' checksums this process remembers.
 const REMEMBERED_IMAGES: usize = 1024;
 
-/// The CRC-32 of a file's length, and of each block that is not all zeros with its offset.
+/// Returns the CRC-32 of a file's length, and of each block that is not all zeros with its offset.
 ///
 /// Zeros count as holes, so that a copy made by a tool that fills or makes holes still matches.
 pub fn of_file(path: &Path) -> io::Result<u32> {

@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 /// The lines of `/proc/cpuinfo` that decide what a guest is offered.
 const CPU_FIELDS: &[&str] = &["vendor_id", "cpu family", "model", "stepping", "microcode", "flags"];
 
-/// A digest of `files`' identities, `settings`, and this machine's CPU and kernel.
+/// Returns a digest of `files`' identities, `settings`, and this machine's CPU and kernel.
 pub fn of(files: &[&Path], settings: &str) -> Result<String> {
     let cpuinfo = File::open("/proc/cpuinfo").context("cannot read /proc/cpuinfo")?;
     let mut digest = Sha256::new()
@@ -22,7 +22,7 @@ pub fn of(files: &[&Path], settings: &str) -> Result<String> {
     Ok(format!("{:.32x}", digest.finalize()))
 }
 
-/// A line for each file, which changes when the file is written to or replaced.
+/// Returns a line for each file, which changes when the file is written to or replaced.
 pub fn describe_files(files: &[impl AsRef<Path>]) -> io::Result<String> {
     let line = |path| {
         let file = fs::metadata(path)?;

@@ -20,9 +20,13 @@ pub use self::cache::{SnapshotCacheEntry, SnapshotKey};
 pub use self::snapshotter::{Snapshotter, copy};
 
 // Each file has the same name in a snapshot's folder and in a jail.
+/// The name of the file with the VMM's saved state.
 pub const STATE: &str = "state";
+/// The name of the file with the guest's memory.
 pub const MEMORY: &str = "memory";
+/// The name of the file with the guest's private disk.
 pub const DISK: &str = "disk";
+/// The name of the file with the template's image.
 pub const IMAGE: &str = "template";
 
 /// Only a template's snapshot has this, and never shows it to a VMM.
@@ -32,6 +36,7 @@ pub const WORKING_SET: &str = "working-set";
 /// snapshot.
 pub const STORE: &str = "store";
 
+/// A snapshot's folder, with the image and the settings that restoring it needs.
 pub struct Snapshot<'a> {
     pub folder: &'a Path,
     /// The read-only disk that the guest has mounted.
@@ -40,6 +45,7 @@ pub struct Snapshot<'a> {
 }
 
 impl<'a> Snapshot<'a> {
+    /// Describes a snapshot whose folder also holds its image.
     pub fn with_own_image(folder: &'a Path, spec: VmSpec) -> Self {
         Self { folder, image: folder.join(IMAGE), spec }
     }

@@ -72,6 +72,7 @@ pub struct Paused<S> {
 }
 
 impl<S> Paused<S> {
+    /// Returns the snapshot from which the guest is restored.
     pub fn snapshot(&self) -> Snapshot<'_> {
         let folder = self.copies.as_ref().map_or(&*self.folder, RunDir::path);
         Snapshot { folder, image: self.folder.join(IMAGE), spec: self.spec.clone() }

@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, CWD, linkat};
 
 use super::IMAGE;
 
+/// The operations on a running VM that saving it needs.
 pub trait Snapshotter {
     /// The image that the guest has open, which may be gone from where it was found.
     fn image(&self) -> &File;

@@ -47,6 +47,7 @@ enum Image {
     Borrowed(PathBuf),
 }
 
+/// The settings of a template: its default command, its service and the size of its guests.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
     pub process: ProcessDefaults,
@@ -109,6 +110,7 @@ impl Template {
         Self { name: Name::of_built_in(artifact), image: Image::BuiltIn(artifact), settings }
     }
 
+    /// Returns a template whose image is a file or a device that the store does not keep.
     pub fn borrowed(name: Name, image: PathBuf, settings: Settings) -> Self {
         Self { name, image: Image::Borrowed(image), settings }
     }
@@ -142,6 +144,7 @@ impl Template {
         })
     }
 
+    /// Returns the path of the template's image.
     pub fn image(&self, cache: &Cache) -> Result<PathBuf> {
         match &self.image {
             Image::BuiltIn(artifact) => cache.require(*artifact),
@@ -150,7 +153,7 @@ impl Template {
         }
     }
 
-    /// Where its snapshots are kept. A generation's go when it does.
+    /// Returns where its snapshots are kept. A generation's go when it does.
     pub fn snapshots(&self, Installation { home, .. }: &Installation) -> PathBuf {
         match &self.image {
             Image::Generation { folder, .. } => folder.join(SNAPSHOTS),

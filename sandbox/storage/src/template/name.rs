@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 const MAX_LEN: usize = 100;
 
+/// A template's name, which has been checked to be valid.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Name(String);

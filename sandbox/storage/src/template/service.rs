@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 /// Where E2B's SDKs look for the service that runs cells.
 pub const INTERPRETER_PORT: u16 = 49999;
 
+/// The commands that start a template's service, and tell when it is ready.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Service {
     /// The command that starts the service. It may run for ever, or leave a daemon behind and
@@ -29,12 +30,14 @@ pub struct ServiceVariables {
 }
 
 impl ServiceVariables {
+    /// Returns whether neither command has any variable.
     pub fn is_empty(&self) -> bool {
         self.start.is_empty() && self.ready.is_empty()
     }
 }
 
-/// A JSON array of strings is the program and its arguments. Anything else is for the shell.
+/// Parses a command. A JSON array of strings is the program and its arguments. Anything else is for
+/// the shell.
 pub fn parse_command(text: &str) -> Vec<String> {
     serde_json::from_str(text).unwrap_or_else(|_| ["/bin/sh", "-c", text].map(str::to_owned).into())
 }

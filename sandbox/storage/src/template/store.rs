@@ -71,6 +71,7 @@ impl Manifest {
     }
 }
 
+/// The description of one template in a listing.
 #[derive(Debug, Serialize)]
 pub struct Summary {
     pub name: Name,
@@ -86,7 +87,7 @@ pub struct Summary {
 }
 
 impl Template {
-    /// The template of that name, as it is now.
+    /// Returns the template of that name, as it is now.
     pub fn open(home: &Home, name: &Name) -> Result<Self> {
         Self::find(home, name)?.with_context(|| {
             format!(
@@ -96,6 +97,7 @@ impl Template {
         })
     }
 
+    /// Returns the built-in or stored template of that name, if there is one.
     pub fn find(home: &Home, name: &Name) -> Result<Option<Self>> {
         match Self::built_ins().into_iter().find(|built_in| built_in.name == *name) {
             None => open(home, name).with_context(|| format!("cannot open the template {name}")),
@@ -123,7 +125,7 @@ fn open(home: &Home, name: &Name) -> Result<Option<Template>> {
     }
 }
 
-/// A generation that is being built in `folder`, whose own lock protects it.
+/// Returns a generation that is being built in `folder`, whose own lock protects it.
 pub fn draft(folder: &RunDir, name: &Name, settings: Settings) -> io::Result<Template> {
     fs::create_dir_all(folder.path().join(SNAPSHOTS))?;
     let image = Image::Generation { folder: folder.path().to_owned(), _lock: None };
@@ -151,6 +153,7 @@ pub fn publish(home: &Home, folder: RunDir, draft: Template, source: String) -> 
     Ok(collect(home)?)
 }
 
+/// Fails if `name` is reserved, as those of the built-in templates are.
 pub fn refuse_built_in(name: &Name) -> Result<()> {
     let is_taken = Template::built_ins().iter().any(|built_in| built_in.name == *name)
         || name.as_str() == "scratch";
@@ -169,6 +172,7 @@ pub fn remove(home: &Home, name: &Name) -> Result<()> {
     Ok(collect(home)?)
 }
 
+/// Lists the templates, after collecting the generations that are no longer used.
 pub fn list(Installation { home, cache, .. }: &Installation) -> Result<Vec<Summary>> {
     collect(home)?;
     let summary = |name, folder: Option<PathBuf>, source| {

@@ -17,6 +17,7 @@ pub use self::read::read;
 pub use self::write::write;
 use super::tree::Body;
 
+/// The size of a block of the image, in bytes.
 pub const BLOCK: u64 = 1 << BLOCK_BITS;
 const BLOCK_BITS: u8 = 12;
 const SUPERBLOCK_AT: u64 = 1024;
@@ -63,6 +64,7 @@ pub fn fit(attributes: &mut Attributes) -> Result<()> {
     Ok(())
 }
 
+/// Returns the node of a special file, such as a device.
 pub fn special(kind: &Kind) -> Result<Body> {
     let (format, major, minor) = match *kind {
         Kind::Fifo => (FIFO, 0, 0),
@@ -75,7 +77,7 @@ pub fn special(kind: &Kind) -> Result<Body> {
     Ok(Body::Special { format, device: minor & 0xff | major << 8 | (minor & !0xff) << 12 })
 }
 
-/// The first free block after `size` bytes from `block`.
+/// Returns the first free block after `size` bytes from `block`.
 pub fn advance(block: u32, size: u64) -> Result<u32> {
     let blocks = u32::try_from(size.div_ceil(BLOCK)).ok();
     blocks.and_then(|blocks| block.checked_add(blocks)).context("the image is too large for EROFS")

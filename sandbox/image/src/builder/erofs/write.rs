@@ -21,7 +21,7 @@ struct Place {
     parent: usize,
 }
 
-/// `inodes_at` is the first block after the contents.
+/// Writes the metadata of `tree` into the image. `inodes_at` is the first block after the contents.
 pub fn write(image: &File, tree: &Tree, inodes_at: u32) -> Result<()> {
     let (order, places, inodes_len) = place(tree);
     let mut next_block = advance(inodes_at, inodes_len)?;

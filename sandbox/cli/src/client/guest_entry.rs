@@ -13,7 +13,7 @@ use super::envd::Envd;
 /// A file as the daemon describes it, from the guest's words.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Described {
+pub struct GuestEntry {
     pub name: String,
     pub path: String,
     pub r#type: String,
@@ -25,12 +25,14 @@ pub struct Described {
     pub symlink_target: Option<String>,
 }
 
-impl Described {
+impl GuestEntry {
+    /// Asks the daemon to describe the guest's file at `path`.
     pub fn at(envd: &Envd, path: &str) -> Result<Self> {
         let answer = envd.call("filesystem.Filesystem/Stat", &json!({ "path": path }))?;
         Ok(Self::deserialize(&answer["entry"])?)
     }
 
+    /// Returns whether the entry is a folder, or a link to one.
     pub fn leads_to_folder(&self) -> bool {
         self.r#type == "FILE_TYPE_DIRECTORY"
     }
