@@ -170,7 +170,7 @@ fn broken(error: io::Error) -> Error {
     }
 }
 
-/// Each frame is a flag, a length and a document.
+/// Decodes a command's result from its stream. Each frame is a flag, a length and a document.
 fn outcome_of(mut frames: &[u8]) -> Result<CommandResult> {
     let mut ran = CommandResult::default();
     while let Some(([_, length @ ..], rest)) = frames.split_first_chunk::<5>() {

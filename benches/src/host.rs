@@ -139,7 +139,7 @@ impl Worker {
             host.files.extend(is_new.then_some((outside, name)));
         }
 
-        // It has no time limit: the counted clock races ahead whenever the worker waits for us.
+        // The worker has no time limit: the counted clock races ahead whenever it waits for us.
         let exec = Exec {
             env: vec![("BELLGLASS_HOME".into(), home(&plan).to_string_lossy().as_bytes().into())],
             ..Exec::new([&*program.to_string_lossy(), "worker", &serde_json::to_string(&plan)?])
@@ -162,7 +162,7 @@ impl Worker {
         }
     }
 
-    /// More of the worker's output, or nothing once it has ended well.
+    /// Returns more of the worker's output, or nothing once it has ended well.
     async fn read(&mut self) -> Result<Option<Vec<u8>>> {
         match self {
             Self::Native { child, .. } => {
@@ -203,18 +203,18 @@ impl Worker {
     }
 }
 
-/// The user's own snapshots and state take no part.
+/// Returns the worker's state folder. The user's own snapshots and state take no part.
 fn home(plan: &Plan) -> PathBuf {
     plan.scratch.join("home")
 }
 
-/// The emulated host's size, in MiB. QEMU takes only what is touched.
+/// Returns the emulated host's size, in MiB. QEMU takes only what is touched.
 fn memory_for(plan: &Plan, case: &Case) -> u32 {
     const FOR_ITSELF: u32 = 1024;
     const FOR_A_CLONE: u32 = 16;
     let clones = match case.scenario {
         Scenario::Density => plan.clones.into(),
-        // Its pool fills again while they run.
+        // The daemon's pool fills again while the sandboxes run.
         Scenario::Burst => 2 * u32::from(BURST),
         _ => 0,
     };

@@ -49,7 +49,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Whether all was well with what was measured.
+/// Runs the command, and returns whether all was well with what was measured.
 fn run(Cli { command, scenarios, options }: Cli) -> Result<bool> {
     match command {
         None => measure(&scenarios, &options),
@@ -60,7 +60,8 @@ fn run(Cli { command, scenarios, options }: Cli) -> Result<bool> {
             present(&results, &outputs)
         }
         Some(Command::Compare { before, after, threshold }) => {
-            let (before, after) = (Results::load(&before)?, Results::load(&after)?);
+            let before = Results::load(&before)?;
+            let after = Results::load(&after)?;
             let comparison = Comparison::new(&before, &after, threshold)?;
             print(&comparison.to_string())?;
             Ok(comparison.passed())

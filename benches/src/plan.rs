@@ -180,7 +180,8 @@ impl Plan {
     /// Returns the batches in order. Tracing changes the host's kernel, so it starts when every
     /// figure has been taken.
     pub fn batches(&self) -> Vec<Batch> {
-        let (mut figures, mut phases) = (Vec::new(), Vec::new());
+        let mut figures = Vec::new();
+        let mut phases = Vec::new();
         for &case in &self.cases {
             let batch = |purpose, runs| Batch { case, purpose, runs };
             // A run of these is long, and warms up with single guests instead.

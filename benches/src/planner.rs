@@ -184,7 +184,8 @@ pub async fn manifest(
         settings.insert("clones".into(), plan.clones.to_string());
     }
 
-    let (mut files, mut versions) = (Vec::<InputFile>::new(), Vec::new());
+    let mut files = Vec::<InputFile>::new();
+    let mut versions = Vec::new();
     for Vmm { side, program, arguments, kernel, boot_args, loads_by_flag, huge_cache } in &plan.vmms
     {
         files.push(InputFile::hash(&format!("{side}: VMM"), program)?);

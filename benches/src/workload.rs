@@ -68,17 +68,17 @@ pub fn serve(options: &Options) -> Result<()> {
         |path| File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(path);
     let disk = options.disk.as_ref().map(direct).transpose().context("cannot open the disk")?;
     let Some(host) = options.tcp else {
-        return obey(VsockStream::connect_with_cid_port(VMADDR_CID_HOST, VSOCK_PORT)?, disk);
+        return run_tasks(VsockStream::connect_with_cid_port(VMADDR_CID_HOST, VSOCK_PORT)?, disk);
     };
     if !options.joined {
         interface::bring_up("eth0", Ipv4Addr::from_bits(host.ip().to_bits() + 1))?;
     }
     let stream = TcpStream::connect(host)?;
     stream.set_nodelay(true)?;
-    obey(stream, disk)
+    run_tasks(stream, disk)
 }
 
-fn obey(mut host: impl Read + Write, disk: Option<File>) -> Result<()> {
+fn run_tasks(mut host: impl Read + Write, disk: Option<File>) -> Result<()> {
     let mut chunk = Chunk::new();
     let rewound = || {
         let mut disk = disk.as_ref().context("there is no disk")?;
@@ -162,15 +162,20 @@ mod tests {
 
     #[test]
     fn data_that_is_short_stale_shifted_or_out_of_order_is_noticed() {
-        let (mut chunk, mut sent) = (Chunk::new(), Vec::new());
+        let mut chunk = Chunk::new();
+        let mut sent = Vec::new();
         chunk.give(&mut sent, Task::Send, 3).unwrap();
         chunk.take(&sent[..], Task::Send, 3).unwrap();
-        assert!(chunk.take(&sent[..], Task::Receive, 3).is_err());
+        let stale = chunk.take(&sent[..], Task::Receive, 3).unwrap_err();
+        assert_eq!(stale.to_string(), "chunk 0 is wrong");
 
         let swapped = [&sent[CHUNK..2 * CHUNK], &sent[..CHUNK], &sent[2 * CHUNK..]].concat();
         let padded = [&sent[..100], &[0], &sent[100..]].concat();
-        for damaged in [&sent[..sent.len() - 1], &swapped, &padded, &vec![0; sent.len()]] {
-            assert!(chunk.take(damaged, Task::Send, 3).is_err());
+        let short = chunk.take(&sent[..sent.len() - 1], Task::Send, 3).unwrap_err();
+        assert_eq!(short.to_string(), "cannot read chunk 2");
+        for damaged in [swapped, padded, vec![0; sent.len()]] {
+            let error = chunk.take(&damaged[..], Task::Send, 3).unwrap_err();
+            assert!(error.to_string().ends_with("is wrong"), "{error}");
         }
     }
 }

@@ -28,8 +28,10 @@ impl Comparison {
         let mut lines = vec![first.to_owned()];
         lines.extend(differences(before, after));
 
-        let (earlier, later) = (sections(before), sections(after));
-        let (mut shared, mut regressions) = (0, 0);
+        let earlier = sections(before);
+        let later = sections(after);
+        let mut shared = 0;
+        let mut regressions = 0;
         for section in &earlier {
             let Some(other) = later.iter().find(|other| other.case == section.case) else {
                 lines.push(format!("\n{}: only in the first", section.case));
@@ -83,7 +85,8 @@ impl fmt::Display for Comparison {
     }
 }
 
-/// The whole interval must be past the threshold or, where there is none, every pair of values.
+/// Judges the change between two series. The whole interval must be past the threshold or, where
+/// there is none, every pair of values.
 fn verdict(old: &Series, new: &Series, threshold: f64) -> &'static str {
     let Some(ratio) = new.over(old) else { return "" };
     let extremes =

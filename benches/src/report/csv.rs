@@ -11,7 +11,8 @@ const HEAD: &str = "format,clock,host,scenario,cpus,memory_mib,concurrency,side,
 /// Returns the readings as CSV.
 pub fn csv(Results { manifest, samples, .. }: &Results) -> String {
     let mut csv = HEAD.to_owned();
-    let (clock, host) = (word(manifest.clock), word(manifest.host));
+    let clock = word(manifest.clock);
+    let host = word(manifest.host);
     for Sample { case, side, purpose, run, lane, readings, error } in samples {
         let sample = format!(
             "{FORMAT},{clock},{host},{},{},{},{},{side},{},{run},{lane}",
@@ -23,7 +24,8 @@ pub fn csv(Results { manifest, samples, .. }: &Results) -> String {
         );
         let error = cell(error.as_deref().unwrap_or_default());
         for reading in readings {
-            let (name, unit) = (cell(&reading.name), word(reading.unit));
+            let name = cell(&reading.name);
+            let unit = word(reading.unit);
             csv += &format!("{sample},{name},{unit},{},{error}\n", reading.value);
         }
         if readings.is_empty() {
@@ -33,12 +35,12 @@ pub fn csv(Results { manifest, samples, .. }: &Results) -> String {
     csv
 }
 
-/// A variant's name, as JSON Lines has it.
+/// Returns a variant's name, as JSON Lines has it.
 fn word(variant: impl Serialize) -> String {
     serde_json::to_value(variant).unwrap_or_default().as_str().unwrap_or_default().to_owned()
 }
 
-/// Text on one line, which a spreadsheet will not take for a formula.
+/// Returns text on one line, which a spreadsheet will not take for a formula.
 fn cell(text: &str) -> String {
     let text = printable(text).replace('\n', " ");
     let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };

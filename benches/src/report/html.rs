@@ -18,7 +18,8 @@ const METHOD: &str = "The VMMs take turns, on the same guest and files. Warm-ups
 
 /// Returns the report as one HTML page.
 pub fn html(results: &Results) -> String {
-    let (manifest, sections) = (&results.manifest, sections(results));
+    let manifest = &results.manifest;
+    let sections = sections(results);
     let sides = if manifest.peer.is_some() { &Side::BOTH[..] } else { &[Side::Ours] };
     let names = |name: &dyn Fn(Side) -> String| {
         Vec::from_iter(sides.iter().copied().map(name)).join(" against ")
@@ -65,7 +66,7 @@ fn key(side: Side) -> String {
     format!(r#"<span class="key" style="background:{}"></span>{side}"#, colour(side))
 }
 
-/// `cells` are markup.
+/// Returns one row of a table. `cells` are markup.
 fn line(tag: &str, cells: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     cells.into_iter().map(|cell| format!("<{tag}>{}</{tag}>", cell.as_ref())).collect()
 }
@@ -81,7 +82,7 @@ fn trouble(results: &Results) -> String {
     format!(r#"<section class="trouble"><h2>Failures</h2>{entries}</section>"#)
 }
 
-/// The headline readings across a sweep, each beside its first point.
+/// Returns the headline readings across a sweep, each beside its first point.
 fn scaling(manifest: &Manifest, sections: &[Section]) -> String {
     let mut lines = String::new();
     let sweeps = sections.chunk_by(|a, b| a.case.scenario == b.case.scenario);
@@ -144,7 +145,8 @@ fn table(manifest: &Manifest, rows: &[Row]) -> String {
     let head = line("th", head.into_iter().chain(compared.then_some("ours/peer")));
     let mut html = format!("<table><tr>{head}</tr>\n");
     for row in rows {
-        let (name, unit) = (escape(row.name), muted(manifest.unit(row.unit)));
+        let name = escape(row.name);
+        let unit = muted(manifest.unit(row.unit));
         let [ratio, interval] = ratio_cells(row.ratio());
         let ratio = [format!("<b>{ratio}</b>"), muted(&interval)];
         let lines = row.sides().count();

@@ -2,7 +2,8 @@
 
 use fastrand::Rng;
 
-/// With fewer, even the least and the greatest do not hold the median 95 times in 100.
+/// The fewest runs that give an interval. With fewer, even the least and the greatest do not hold
+/// the median 95 times in 100.
 pub const FEWEST_FOR_AN_INTERVAL: usize = 6;
 
 const RESAMPLES: usize = 2000;
@@ -64,9 +65,11 @@ impl Series {
         (base.median() > 0.0).then(|| Ratio { of_medians: self.median() / base.median(), interval })
     }
 
-    /// The bootstrap. It is seeded, so that a saved run always gives the same report.
+    /// Returns the medians of a bootstrap, which is seeded so that a saved run always gives the
+    /// same report.
     fn resampled_medians(&self, seed: u64) -> Option<Vec<f64>> {
-        let (mut random, mut drawn) = (Rng::with_seed(seed), Vec::new());
+        let mut random = Rng::with_seed(seed);
+        let mut drawn = Vec::new();
         let resample = |_| {
             drawn.clear();
             for _ in &self.runs {
@@ -84,7 +87,8 @@ fn sorted(mut values: Vec<f64>) -> Vec<f64> {
 }
 
 fn median_of_unsorted(values: &mut [f64]) -> f64 {
-    let (len, half) = (values.len(), values.len() / 2);
+    let len = values.len();
+    let half = values.len() / 2;
     let (below, upper, _) = values.select_nth_unstable_by(half, f64::total_cmp);
     let lower = below.iter().copied().reduce(f64::max).filter(|_| len.is_multiple_of(2));
     lower.map_or(*upper, |lower| lower.midpoint(*upper))

@@ -127,7 +127,9 @@ pub fn failures(results: &Results) -> Vec<Failure<'_>> {
     let mut failures = Vec::<Failure>::new();
     for Sample { case, side, error, .. } in &results.samples {
         let Some(error) = error else { continue };
-        let (case, side, cause) = (*case, *side, error.lines().next());
+        let case = *case;
+        let side = *side;
+        let cause = error.lines().next();
         let same =
             |it: &&mut Failure| (it.case, it.side, it.error.lines().next()) == (case, side, cause);
         if let Some(failure) = failures.iter_mut().find(same) {

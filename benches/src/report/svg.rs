@@ -51,7 +51,8 @@ impl Canvas {
     /// Draws a line of text. `y` is the middle of the line.
     pub fn text(&mut self, x: f64, y: f64, font: Font, text: &str) {
         let Font { size, colour, anchor, weight } = font;
-        let (y, text) = (y + f64::from(size) * 0.35, escape(text));
+        let y = y + f64::from(size) * 0.35;
+        let text = escape(text);
         self.0 += &format!(
             r#"<text x="{x:.1}" y="{y:.1}" font-size="{size}" font-weight="{weight}" fill="{colour}" text-anchor="{anchor}">{text}</text>"#
         );
@@ -59,7 +60,9 @@ impl Canvas {
 
     /// Draws a bar, whose middle is at `y`. Even the shortest bar is visible.
     pub fn bar(&mut self, left: f64, right: f64, y: f64, height: f64, side: Side) {
-        let (top, width, fill) = (y - height / 2.0, (right - left).max(1.0), colour(side));
+        let top = y - height / 2.0;
+        let width = (right - left).max(1.0);
+        let fill = colour(side);
         self.0 += &format!(
             r#"<rect x="{left:.1}" y="{top:.1}" width="{width:.1}" height="{height}" rx="1.5" fill="{fill}"/>"#
         );
@@ -143,7 +146,8 @@ mod tests {
         let mut value = || 10_f64.powi(random.i32(-6..12)) * f64::from(random.i8(-3..9));
         for _ in 0..2000 {
             let (a, b) = (value(), value());
-            let (axis, mut canvas) = (Axis::new(a.min(b), a.max(b), 0.0, 280.0), Canvas::default());
+            let axis = Axis::new(a.min(b), a.max(b), 0.0, 280.0);
+            let mut canvas = Canvas::default();
             assert!(
                 [a, b].iter().all(|value| (-0.01..280.01).contains(&axis.x(*value))),
                 "{a} {b}"

@@ -25,7 +25,7 @@ fn sample(side: Side, run: u32, readings: &[(&str, f64)]) -> Sample {
     }
 }
 
-/// Nine boots each, which reach init after these medians, give or take 0.25.
+/// Returns nine boots each, which reach init after these medians, give or take 0.25.
 fn results(ours: f64, peer: f64) -> Results {
     let mut results = Results::new(Manifest {
         format: FORMAT,
@@ -116,10 +116,12 @@ fn a_file_that_is_no_saved_run_is_refused_with_its_cause() {
 fn no_damage_to_a_saved_run_makes_a_report_panic() {
     let mut whole = results(20.0, 40.0);
     whole.samples.truncate(4);
-    let (saved, mut random) = (whole.to_json_lines().unwrap(), fastrand::Rng::with_seed(11));
+    let saved = whole.to_json_lines().unwrap();
+    let mut random = fastrand::Rng::with_seed(11);
     let mut read = 0;
     for _ in 0..3000 {
-        let (mut text, at) = (saved.clone(), random.usize(..saved.len() - 2));
+        let mut text = saved.clone();
+        let at = random.usize(..saved.len() - 2);
         let with = random.choice(["", "0", "-", "e9", "\"", "\n", "null"]).unwrap();
         text.replace_range(at..at + random.usize(..3), with);
         if let Ok(results) = Results::parse(&text) {
@@ -224,7 +226,8 @@ fn a_comparison_fails_only_when_ours_is_surely_worse_or_a_run_failed() {
 #[test]
 fn runs_on_different_clocks_or_of_different_things_are_not_compared() {
     let before = results(20.0, 40.0);
-    let (mut wall, mut larger) = (before.clone(), before.clone());
+    let mut wall = before.clone();
+    let mut larger = before.clone();
     wall.manifest.clock = Clock::Wall;
     larger.samples.iter_mut().for_each(|sample| sample.case.memory_mib = 256);
     for (after, cause) in [(wall, "different kinds"), (larger, "no measurement in common")] {

@@ -72,7 +72,7 @@ pub fn entries(folder: &Path) -> Vec<String> {
     names
 }
 
-/// Our children that still run, with their names. Nothing else may be waiting for a child.
+/// Returns our children that still run, with their names. Nothing else may be waiting for a child.
 fn orphans() -> Vec<(Pid, String)> {
     children_of(process::id()).into_iter().filter(|(pid, _)| is_running(*pid)).collect()
 }

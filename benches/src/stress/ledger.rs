@@ -126,7 +126,8 @@ impl Records {
             let record: Value = serde_json::from_str(line)?;
             let text = |field: &str| record[field].as_str().unwrap_or_default().to_owned();
             let number = |field: &str| record[field].as_u64().unwrap_or_default();
-            let (sandbox, is_denied) = (sandbox.to_owned(), !record["denied"].is_null());
+            let sandbox = sandbox.to_owned();
+            let is_denied = !record["denied"].is_null();
             self.count += 1;
             let mark = match &*text("type") {
                 "log.opened" => Mark::Sandbox(sandbox),

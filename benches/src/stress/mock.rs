@@ -71,7 +71,8 @@ pub fn sha256(bytes: &[u8]) -> String {
 
 /// Returns an archive of one file.
 pub fn archive(seed: u64) -> Result<Vec<u8>> {
-    let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_ustar());
+    let mut archive = tar::Builder::new(Vec::new());
+    let mut header = tar::Header::new_ustar();
     let contents = noise(seed, 256 << 10);
     header.set_size(contents.len() as u64);
     header.set_mode(0o644);
@@ -113,7 +114,8 @@ fn serve(mut stream: &TcpStream, shared: &Shared) -> Result<()> {
     Ok(stream.write_all(&answer)?)
 }
 
-/// As a registry would give it. A repository's name is the seed of its one file.
+/// Returns a part of an image, as a registry would give it. A repository's name is the seed of its
+/// one file.
 fn image_part(seed: u64, name: &str) -> Result<Vec<u8>> {
     let digest = |bytes: &[u8]| format!("sha256:{}", sha256(bytes));
     let describe = |kind: &str, bytes: &[u8]| {

@@ -66,7 +66,7 @@ pub fn run(options: Options) -> Result<bool> {
 }
 
 fn here(installation: &Installation, options: &Options) -> Result<bool> {
-    // Whatever is orphaned becomes our child, and so can be found.
+    // Every orphaned process becomes our child, and so can be found.
     set_child_subreaper(Some(getpid()))?;
     let mut is_sound = true;
     for task in options.tasks().into_iter().take_while(|_| !pace::is_interrupted()) {
@@ -79,7 +79,8 @@ fn carry_out(installation: &Installation, options: &Options, task: Task) -> Resu
     let site = Site::open(installation, options, task)?;
     let began = Instant::now();
     let outcome = task.scenario.run(&site);
-    let (seconds, reached) = (began.elapsed().as_secs(), site.pace.reached());
+    let seconds = began.elapsed().as_secs();
+    let reached = site.pace.reached();
     let (figures, faults) = site.close(outcome);
 
     let Task { scenario, count } = task;

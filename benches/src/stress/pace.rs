@@ -78,7 +78,8 @@ impl Pace {
     ) -> Result<Vec<Done>> {
         thread::scope(|scope| {
             let lanes = Vec::from_iter(items.into_iter().map(|item| {
-                let (mut rng, work) = (self.rng(), &work);
+                let mut rng = self.rng();
+                let work = &work;
                 scope.spawn(move || {
                     work(item, &mut rng).inspect_err(|_| self.has_failed.store(true, Relaxed))
                 })

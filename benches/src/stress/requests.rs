@@ -257,7 +257,8 @@ impl Site<'_> {
 pub fn finish(command: &mut Command, stdin: &[u8]) -> Result<CommandResult> {
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-    let (pid, mut pipe) = (Pid::from_child(&child), child.stdin.take().context("no pipe")?);
+    let pid = Pid::from_child(&child);
+    let mut pipe = child.stdin.take().context("no pipe")?;
     let (ended, has_ended) = std::sync::mpsc::channel();
     let output = thread::scope(|scope| {
         scope.spawn(move || pipe.write_all(stdin));

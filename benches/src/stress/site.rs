@@ -99,7 +99,8 @@ impl<'a> Place<'a> {
     }
 
     fn make_project(&self, mock: &Mock) -> Result<()> {
-        let (policy, address) = (self.beside("policy.toml"), mock.address);
+        let policy = self.beside("policy.toml");
+        let address = mock.address;
         let text = format!(
             "allow = ['a.example.com', 'b.example.com']
             pins = {{ 'a.example.com' = '{address}', 'b.example.com' = '{address}' }}
@@ -116,7 +117,7 @@ impl<'a> Place<'a> {
 impl Drop for Place<'_> {
     fn drop(&mut self) {
         baseline::kill_orphans();
-        // It fails where nothing is mounted.
+        // The call fails where nothing is mounted.
         let _ = unmount(&self.home, UnmountFlags::DETACH);
     }
 }
@@ -126,7 +127,8 @@ impl<'a> Site<'a> {
     pub fn open(installation: &'a Installation, options: &'a Options, task: Task) -> Result<Self> {
         let Task { scenario, count } = task;
         let place = Place::new(installation, options.host, scenario == Scenario::Exhaustion)?;
-        let (baseline, mock) = (Baseline::take()?, Mock::start()?);
+        let baseline = Baseline::take()?;
+        let mock = Mock::start()?;
         place.make_project(&mock)?;
         let daemon = place.start_daemon()?;
         let seconds = options.seconds.unwrap_or(scenario.terms().minutes * 60);
@@ -217,7 +219,8 @@ impl<'a> Site<'a> {
             self.plants(Plant::LeakedDescriptor).then(|| TcpStream::connect(daemon.client.address));
         let _leak = leak.transpose()?;
         settle(|| {
-            let (before, now) = (self.descriptors, daemon.descriptors_at_rest()?);
+            let before = self.descriptors;
+            let now = daemon.descriptors_at_rest()?;
             ensure!(
                 now.len() <= before,
                 "the daemon had {before} descriptors, and has {}: {now:?}",
@@ -227,7 +230,8 @@ impl<'a> Site<'a> {
         })
     }
 
-    /// The first quarter is left out, in which tables and the heap reach their working size.
+    /// Checks that the daemon's memory has not kept growing. The first quarter is left out, in
+    /// which tables and the heap reach their working size.
     fn check_growth(&self) -> Result<()> {
         let mut samples = lock(&self.daemon_kib).clone();
         let quarter = samples.len() / 4;
@@ -248,7 +252,8 @@ impl<'a> Site<'a> {
         Ok(())
     }
 
-    /// A daemon sets aside what it cannot recover, which takes a fault.
+    /// Checks the daemon's quarantine. A daemon sets aside what it cannot recover, which takes a
+    /// fault.
     fn check_quarantine(&self) -> Result<()> {
         let set_aside = baseline::entries(&self.home().join("serve/quarantine"));
         if !set_aside.is_empty() {

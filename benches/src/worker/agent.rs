@@ -52,7 +52,8 @@ impl Channel {
 
     /// Follows a command to its end, which must be a good one, and gives its standard output.
     pub fn finish(&mut self, mut on_first_output: impl FnMut()) -> Result<Vec<u8>> {
-        let (mut output, mut errors) = (Vec::new(), Vec::new());
+        let mut output = Vec::new();
+        let mut errors = Vec::new();
         loop {
             match self.receive()? {
                 Event::Started { .. } => {}

@@ -26,7 +26,8 @@ pub struct Call {
 
 impl Call {
     pub fn new(route: impl Into<String>, body: &Value) -> Self {
-        let (route, body) = (route.into(), body.to_string());
+        let route = route.into();
+        let body = body.to_string();
         let text = format!("{route} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
         Self { route, text }
     }
@@ -87,7 +88,8 @@ impl Api {
 
     fn exchange(&mut self, request: &str) -> Result<()> {
         self.0.get_mut().write_all(request.as_bytes())?;
-        let (mut answer, mut head) = ((&mut self.0).take(MAX_ANSWER), String::new());
+        let mut answer = (&mut self.0).take(MAX_ANSWER);
+        let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {
             ensure!(answer.read_line(&mut head)? > 0, "the VMM did not answer");
         }

@@ -28,7 +28,9 @@ impl Daemon {
     /// Starts a daemon. With `is_warm` it has a pool of the rig's shape, and otherwise none at all.
     pub fn start(rig: &Rig, trial: &mut Trial, is_warm: bool) -> Result<Self> {
         let home = rig.installation.home.root();
-        let (cpus, memory, url) = (rig.case.cpus, rig.case.memory_mib, home.join("serve/url"));
+        let cpus = rig.case.cpus;
+        let memory = rig.case.memory_mib;
+        let url = home.join("serve/url");
         let mut command = Command::new(rig.installation.program(CLI)?);
         command.args(["--host=native", "serve", "--listen=127.0.0.1:0", "--pool-reserve=0"]);
         command.arg(ANY_MEMORY);
@@ -75,7 +77,7 @@ impl Daemon {
     }
 }
 
-/// Its VMMs would outlive a SIGKILL.
+/// The daemon is asked to end, since its VMMs would outlive a SIGKILL.
 impl Drop for Daemon {
     fn drop(&mut self) {
         let listed = self.client.call("GET /sandboxes", &Value::Null).unwrap_or_default();

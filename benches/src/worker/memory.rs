@@ -97,7 +97,8 @@ mod tests {
 
     /// Mappings side by side, each with its access, size and resident size in KiB.
     fn beside(mappings: &[(&str, u64, u64)]) -> Option<u64> {
-        let (mut smaps, mut start) = (String::new(), 0);
+        let mut smaps = String::new();
+        let mut start = 0;
         for (access, size, resident) in mappings {
             let end = start + size * 1024;
             smaps +=

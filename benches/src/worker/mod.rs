@@ -69,7 +69,8 @@ pub fn run(plan: &Plan) -> Result<()> {
     Ok(())
 }
 
-/// Beside each rig is why it could not be prepared, which is then why each of its runs fails.
+/// Runs one batch on every rig. Beside each rig is why it could not be prepared, which is then why
+/// each of its runs fails.
 fn run_batch(rigs: &[(Rig, Option<String>)], Batch { case, purpose, runs }: Batch) -> Result<()> {
     let doing = match purpose {
         Purpose::WarmUp => ", warming up",

@@ -22,7 +22,8 @@ pub fn host_address(lane: u8) -> Ipv4Addr {
 
 /// Gives this process a network of its own. The process must not yet have a second thread.
 pub fn isolate(lanes: u8) -> Result<()> {
-    let (user, group) = (geteuid(), getegid().as_raw());
+    let user = geteuid();
+    let group = getegid().as_raw();
     let mut flags = UnshareFlags::NEWNET;
     flags.set(UnshareFlags::NEWUSER, !user.is_root());
     // SAFETY: only unsharing the table of descriptors is unsafe, and these flags leave it alone.

@@ -92,9 +92,11 @@ pub fn find(trace: &str, origin: Duration) -> Result<Vec<(&'static str, Duration
 
 type Spans = Vec<Range<Duration>>;
 
-/// When threads were in KVM's ioctls, and when in calls that read or map in bulk.
+/// Returns when threads were in KVM's ioctls, and when in calls that read or map in bulk.
 fn calls<'a>(events: impl Iterator<Item = &'a Event<'a>>, end: Duration) -> (Spans, Spans) {
-    let (mut kvm, mut loads, mut open) = (Vec::new(), Vec::new(), HashMap::new());
+    let mut kvm = Vec::new();
+    let mut loads = Vec::new();
+    let mut open = HashMap::new();
     for Event { thread, at, name, details } in events {
         // `NR 16 (3, ae01, 0, 0, 0, 0)` on the way in, and `NR 16 = 4` on the way out.
         let words: Vec<_> = details.split([' ', ',']).filter(|word| !word.is_empty()).collect();
@@ -117,7 +119,7 @@ fn calls<'a>(events: impl Iterator<Item = &'a Event<'a>>, end: Duration) -> (Spa
     (kvm, loads)
 }
 
-/// The time during which any of them was open.
+/// Returns the time during which any of them was open.
 fn covered(spans: &mut Spans) -> Duration {
     spans.sort_by_key(|span| span.start);
     let add = |(total, reached): (Duration, Duration), span: &Range<Duration>| {

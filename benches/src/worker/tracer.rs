@@ -69,7 +69,7 @@ impl Drop for Tracer {
     }
 }
 
-/// A mount that has no place in any folder, and so ends with its descriptor.
+/// Returns a mount that has no place in any folder, and so ends with its descriptor.
 fn mount() -> rustix::io::Result<OwnedFd> {
     let tracefs = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_create(&tracefs)?;

@@ -40,7 +40,7 @@ pub struct Rig<'a> {
     pub case: Case,
     initrd: PathBuf,
     template: PathBuf,
-    /// What `restore` starts from.
+    /// The snapshot that `restore` starts from.
     pub snapshot: OnceLock<Snapshot>,
 }
 
@@ -48,7 +48,7 @@ pub struct Rig<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     File,
-    /// By the file, with the API there for later.
+    /// The VMM is configured by the file, with the API there for later.
     FileAndApi,
     Api,
 }
@@ -159,7 +159,7 @@ pub fn drive(id: &str, path: &str, read_only: bool) -> Value {
     json!({ "drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only })
 }
 
-/// The requests that do what a config file does.
+/// Returns the requests that do what a config file does.
 fn calls_for(config: &Value) -> Vec<Call> {
     let single = |key| Call::new(format!("PUT /{key}"), &config[key]);
     let mut calls = Vec::from(["machine-config", "boot-source", "vsock"].map(single));
@@ -221,7 +221,8 @@ impl Armed {
             let Some(api) = socket_watch.connect(vm.process.ended.as_fd())? else {
                 bail!("the VMM ended before it served its API ({})", vm.process.child.wait()?);
             };
-            let (api, connected) = (vm.api.insert(api), trial.age());
+            let api = vm.api.insert(api);
+            let connected = trial.age();
             for call in &calls {
                 vm.requests = Some(Requests { connected, last_sent: trial.age() });
                 api.call(call)?;

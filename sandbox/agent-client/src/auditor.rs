@@ -61,7 +61,7 @@ pub trait CommandAuditor: Send + Sync {
     /// from `start`, and what `receipt` covers is not shown or logged again.
     fn keep(&mut self, id: u64, start: [u64; 2], receipt: Receipt);
 
-    /// Whether the guest keeps the command's output until it is acknowledged.
+    /// Returns whether the guest keeps the command's output until it is acknowledged.
     fn is_kept(&self) -> bool;
 
     /// Writes a kept command's records, and waits while the log cannot take them. Nothing that they
@@ -71,7 +71,7 @@ pub trait CommandAuditor: Send + Sync {
     /// Returns the part that records what is sent to the command.
     fn input_audit(&self) -> Arc<dyn InputAuditor>;
 
-    /// Whether the command's end is still to be recorded.
+    /// Returns whether the command's end is still to be recorded.
     fn is_open(&self) -> bool;
 
     /// Records the start or its failure. `started` has the command's id and its first process's.
@@ -89,7 +89,8 @@ pub trait CommandAuditor: Send + Sync {
     /// Holds a command whose output goes into the log to the log's rate.
     fn pace(&self) -> BoxFuture<'_, ()>;
 
-    /// The command has exited: revokes its secrets, and gives what was held back of each stream.
+    /// Revokes the secrets of a command that has exited, and returns what was held back of each
+    /// stream.
     fn close_streams(&mut self) -> [(Stream, RedactedOutput); 2];
 
     /// Logs what redaction has just let through. If that has advanced a kept command's stream, it

@@ -199,7 +199,8 @@ pub async fn unrecorded<T>(
     guest: &AgentClient,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let (journal, log) = (Journal::default(), Log::discarding());
+    let journal = Journal::default();
+    let log = Log::discarding();
     let feed = journal.attach(guest, &Audit::default(), None).await?;
     let work = async {
         let done = work.await;
@@ -230,7 +231,9 @@ fn entry(activity: Activity) -> Entry {
             let words = argv.split_inclusive(|byte| *byte == 0);
             let argv =
                 words.map(|word| Text::from(word.strip_suffix(&[0]).unwrap_or(word))).collect();
-            let (at, path, dir) = (Timestamp(at), path.into(), dir.into());
+            let at = Timestamp(at);
+            let path = path.into();
+            let dir = dir.into();
             Entry::ProgramStarted {
                 at,
                 program,

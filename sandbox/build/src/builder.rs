@@ -100,8 +100,10 @@ impl Build {
         let folder = installation.home.create_run_dir()?;
         let image = folder.path().join(IMAGE);
 
-        let (origin, ours, path, max_size) =
-            (self.origin.clone(), installation.clone(), image.clone(), self.max_size);
+        let origin = self.origin.clone();
+        let ours = installation.clone();
+        let path = image.clone();
+        let max_size = self.max_size;
         let (mut builder, mut settings) =
             spawn_blocking(move || origin.load(&ours, &path, max_size)).await??;
         settings.service = self.service.clone().or(settings.service);
@@ -179,7 +181,8 @@ impl Build {
         (steps, log): (Vec<Step>, BuildLog),
         start: impl AsyncFn(SandboxConfig) -> Result<Sandbox>,
     ) -> Result<Builder> {
-        let (image, before) = (image.to_owned(), image.with_file_name("before-steps"));
+        let before = image.with_file_name("before-steps");
+        let image = image.to_owned();
         spawn_blocking(|| builder.finish()).await??;
         fs::rename(&image, &before)?;
 

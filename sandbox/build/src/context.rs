@@ -93,7 +93,7 @@ impl Context {
     }
 }
 
-/// Docker takes a leading slash for the context's root.
+/// Splits a path into its names. Docker takes a leading slash for the context's root.
 fn parts(path: &str) -> Result<Vec<&str>> {
     let mut parts = Vec::new();
     for component in Path::new(path).components() {
@@ -164,8 +164,8 @@ mod tests {
     /// Makes a context of `files` and of ignore files, and lists what a copy of all of it holds.
     fn copied(files: &str, ignore_files: &[(&str, &str)]) -> Result<String> {
         let folder = tempfile::tempdir()?;
-        let (root, dockerfile) =
-            (folder.path().join("context"), folder.path().join("app.Dockerfile"));
+        let root = folder.path().join("context");
+        let dockerfile = folder.path().join("app.Dockerfile");
         for name in files.split(' ') {
             fs::create_dir_all(root.join(name).parent().unwrap())?;
             fs::write(root.join(name), "")?;
@@ -174,7 +174,8 @@ mod tests {
             fs::write(folder.path().join(name), text)?;
         }
         let context = Context::open(&root, &dockerfile)?;
-        let (mut pending, mut found) = (context.find(".")?, Vec::new());
+        let mut pending = context.find(".")?;
+        let mut found = Vec::new();
         while let Some(path) = pending.pop() {
             let children =
                 fs::read_dir(&path).into_iter().flatten().map(|entry| entry.unwrap().path());

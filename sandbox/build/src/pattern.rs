@@ -61,7 +61,7 @@ impl Pattern {
         Match { covers, reaches_below: !positions.is_empty() }
     }
 
-    /// The positions in the pattern after one more character of the path.
+    /// Returns the positions in the pattern after one more character of the path.
     fn advance(&self, positions: &[usize], character: Option<char>) -> Vec<usize> {
         let is_slash = character == Some('/');
         let mut next = Vec::new();

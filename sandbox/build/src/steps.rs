@@ -113,7 +113,8 @@ pub async fn run(
 async fn unpack(home: &Home, guest: &Guest, order: Unpack) -> Result<()> {
     let Unpack { archive, max_size, depth, mut target, owner, mode } = order;
     // Opened anew, since another build may be reading it too.
-    let (home, file) = (home.clone(), File::open(descriptor_path((*archive).as_ref()))?);
+    let home = home.clone();
+    let file = File::open(descriptor_path((*archive).as_ref()))?;
     let read = move || {
         let bundle = Bundle::read(&home, file, max_size)?;
         let sources = bundle.entries_at(depth)?;

@@ -48,7 +48,8 @@ pub struct Ended {
 /// Connects a command to this process's streams and signals until the command ends.
 pub async fn relay(execution: Execution, signals: &mut Signals, tty: bool) -> Result<Ended> {
     let Execution { stdin, controls, mut events } = execution;
-    let (deadline, mut limits_reached) = (events.deadline(), Vec::new());
+    let deadline = events.deadline();
+    let mut limits_reached = Vec::new();
     let next = async || {
         let progress = events.next().await?;
         if matches!(progress, Progress::Exited(_)) {

@@ -92,8 +92,8 @@ pub async fn run(
     let launcher = Launcher::prepare(installation, choice).await?;
     template.prepare(&installation.cache)?;
     let config = arguments.config(template, policy);
-    let (memory_mib, disk) =
-        (config.memory_mib, config.limits.disk_size.unwrap_or(DEFAULT_DISK_SIZE));
+    let memory_mib = config.memory_mib;
+    let disk = config.limits.disk_size.unwrap_or(DEFAULT_DISK_SIZE);
     transfers.check_inputs(disk, memory_mib)?;
 
     let mut signals = Signals::take_over()?;

@@ -85,7 +85,8 @@ pub async fn setup(
     Ok(0)
 }
 
-/// A service can take longer to start than an SDK waits for its first sandbox.
+/// Takes a template's snapshot ahead of its first use. A service can take longer to start than an
+/// SDK waits for its first sandbox.
 async fn take_snapshot(
     installation: &Installation,
     choice: HostChoice,

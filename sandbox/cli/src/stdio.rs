@@ -28,7 +28,8 @@ pub struct Chunk {
 pub fn reader() -> mpsc::Receiver<io::Result<Vec<u8>>> {
     let (sender, chunks) = mpsc::channel(1);
     thread::spawn(move || {
-        let (stdin, mut buffer) = (io::stdin(), vec![0; MAX_CHUNK]);
+        let stdin = io::stdin();
+        let mut buffer = vec![0; MAX_CHUNK];
         loop {
             wait_for_foreground();
             let chunk = match patiently(stdin.as_fd(), PollFlags::IN, |fd| read(fd, &mut buffer)) {
@@ -94,8 +95,8 @@ pub fn report(message: Arguments) {
     let _ = written.recv_timeout(Duration::from_secs(2));
 }
 
-/// Reading a terminal from the background would stop this process, time limit and all, for the
-/// sake of a command that may want no input.
+/// Waits until this process is in the foreground. Reading a terminal from the background would stop
+/// this process, time limit and all, for the sake of a command that may want no input.
 fn wait_for_foreground() {
     while tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp()) {
         thread::sleep(Duration::from_millis(100));

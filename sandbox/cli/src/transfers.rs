@@ -55,8 +55,8 @@ impl Transfers {
             let parts = text.as_bytes().splitn(2, |&byte| byte == b':');
             let (guest, host) = guest_and_host(parts).context("--output takes GUEST:HOST")?;
             let destination = Destination::new(host).context("--output")?.noted_in(home);
-            let (ours, mut others) =
-                (destination.path(), plan.outputs.iter().map(|(_, other)| other.path()));
+            let ours = destination.path();
+            let mut others = plan.outputs.iter().map(|(_, other)| other.path());
             ensure!(
                 !others.any(|other| other.starts_with(ours) || ours.starts_with(other)),
                 "--output: {} overlaps another output",

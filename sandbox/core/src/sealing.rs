@@ -49,7 +49,8 @@ pub fn unseal(home: &Home, context: &str, sealed: &[u8]) -> Result<Vec<u8>> {
         _ => sealed,
     };
     let (nonce, ciphertext) = body.split_first_chunk().context("the sealed value is cut short")?;
-    let (path, mut ciphertext) = (home.secrets_key(), ciphertext.to_vec());
+    let path = home.secrets_key();
+    let mut ciphertext = ciphertext.to_vec();
     let opened = read_key(&path)?
         .open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(context), &mut ciphertext)
         .map_err(|_| {

@@ -235,7 +235,9 @@ pub fn blank_disk_of(size: Size, folder: &Path) -> Result<Vec<u8>> {
 /// Keeps one source tree and one build tree, so that a change of config is quick to build.
 fn make_kernel(job: &Job, source: &Source, mut script: Command) -> Result<()> {
     let work = job.folder.join("work");
-    let (tree, objects, stamp) = (work.join("source"), work.join("build"), work.join("made-from"));
+    let tree = work.join("source");
+    let objects = work.join("build");
+    let stamp = work.join("made-from");
     // A patch cannot be taken back out of the tree, so other patches need a fresh one.
     let made_from = format!("{}-{}", source.digest, recipe::KERNEL_PATCHES_DIGEST);
 

@@ -87,7 +87,8 @@ fn try_build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()>
     }
 
     let name = build_name(artifact, &source);
-    let (finished, partial) = (folder.join(&name), folder.join("partial"));
+    let finished = folder.join(&name);
+    let partial = folder.join("partial");
     remove_all(&partial)?;
     let job = Job::prepare(&folder, &partial, &lock)?;
     if !is_whole(&finished, artifact) {

@@ -75,7 +75,8 @@ mod tests {
         assert!(fs::read(copy.path()).unwrap() == fs::read(image.path()).unwrap());
 
         for cut in [0, 12, 16, packed.len() - 1] {
-            assert!(unpack(&packed[..cut], copy.as_file()).is_err());
+            let error = unpack(&packed[..cut], copy.as_file()).unwrap_err();
+            assert!(error.to_string().contains("is damaged"), "{cut}: {error}");
         }
     }
 }

@@ -191,7 +191,7 @@ impl Packages {
         format!("apt-get failed ({status}): have an administrator run `{}`", self.command_line())
     }
 
-    /// The arguments of `apt-get install`, if there is any package to install.
+    /// Returns the arguments of `apt-get install`, if there is any package to install.
     fn install_arguments(&self) -> Option<Vec<String>> {
         let packages_of = |tool: &Tool| match *tool {
             Tool::QEMU => qemu_packages_to_install(),
@@ -227,7 +227,8 @@ fn apt_cache(arguments: &[&str]) -> Option<String> {
     String::from_utf8(output.stdout).ok()
 }
 
-/// The names of the newest Linux 6.12 image that apt can download, and of what builds its modules.
+/// Returns the names of the newest Linux 6.12 image that apt can download, and of what builds its
+/// modules.
 pub(crate) fn stock_kernel_packages() -> Option<[String; 4]> {
     // 6.12 is an extra series in Debian 12, and the default one in Debian 13.
     let answer = apt_cache(&["depends", "linux-image-6.12-amd64", "linux-image-amd64"])?;
@@ -242,7 +243,7 @@ pub(crate) fn stock_kernel_packages() -> Option<[String; 4]> {
     ])
 }
 
-/// `PATH`, and the folders of administrators' tools that an ordinary user's leaves out.
+/// Returns `PATH`, and the folders of administrators' tools that an ordinary user's leaves out.
 pub(crate) fn search_path() -> OsString {
     let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
     path.push(":/usr/sbin:/sbin");

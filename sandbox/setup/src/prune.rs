@@ -19,7 +19,8 @@ const F_SETSIG: libc::c_int = 10;
 
 /// Removes the unused builds in an artifact's `folder`, on which the caller must hold the lock.
 pub(crate) fn remove_unused(folder: &Path, artifact: Artifact) -> io::Result<()> {
-    let (mut builds, mut linked) = (Vec::new(), Vec::new());
+    let mut builds = Vec::new();
+    let mut linked = Vec::new();
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         let kind = entry.file_type()?;
@@ -43,15 +44,16 @@ pub(crate) fn remove_unused(folder: &Path, artifact: Artifact) -> io::Result<()>
     Ok(())
 }
 
-/// Whether this is `RECIPE-SOURCE`. Anything else in the folder is not a build.
+/// Returns whether this is `RECIPE-SOURCE`. Anything else in the folder is not a build.
 fn is_build_name(name: &str) -> bool {
     let is_digest =
         |text: &str| text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
     name.split_once('-').is_some_and(|(recipe, source)| is_digest(recipe) && is_digest(source))
 }
 
-/// Linux grants a write lease only on a file that nobody else has open, in any namespace and as any
-/// user. Where it grants no leases at all, every file counts as open.
+/// Returns whether some process may have the file open. Linux grants a write lease only on a file
+/// that nobody else has open, in any namespace and as any user. Where it grants no leases at all,
+/// every file counts as open.
 fn may_be_open(path: &Path) -> bool {
     let file = match File::open(path) {
         Ok(file) => file,

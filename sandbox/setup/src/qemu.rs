@@ -43,7 +43,8 @@ pub fn update_copy(cache: &Cache) -> Result<()> {
     let Some(version) = Versions::of(QEMU_PACKAGES[0]).candidate else {
         return require(cache).map(drop);
     };
-    let (folder, copy) = (cache.root().join("qemu"), copy_folder(cache));
+    let folder = cache.root().join("qemu");
+    let copy = copy_folder(cache);
     let lock = fs::create_dir_all(&folder).and_then(|()| File::open(&folder));
     let lock = lock.with_context(|| format!("cannot use {}", folder.display()))?;
     lock.lock()?;

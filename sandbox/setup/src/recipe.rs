@@ -57,7 +57,8 @@ pub fn digest_text(text: &str) -> String {
     shorten(Sha256::new_with_prefix(text))
 }
 
-/// Sixty-four bits tell apart all the builds that one cache will ever see.
+/// Returns the start of a digest. Sixty-four bits tell apart all the builds that one cache will
+/// ever see.
 fn shorten(hash: Sha256) -> String {
     format!("{:.16x}", hash.finalize())
 }

@@ -40,7 +40,8 @@ impl WorkingSet {
     /// has run its first command.
     pub fn learn(memory: &File, diff: &File) -> io::Result<Self> {
         let len = memory.metadata()?.len();
-        let (mut written, mut total) = (Vec::new(), 0);
+        let mut written = Vec::new();
+        let mut total = 0;
         for extent in sparse::extents(diff, len) {
             let extent = extent?;
             let (start, end) = (extent.start / PAGE * PAGE, extent.end.next_multiple_of(PAGE));

@@ -22,7 +22,8 @@ const ABUSES: [(&str, &[i64]); 5] = [
 ];
 
 pub fn run(site: &Site) -> Result<()> {
-    let (neighbour, is_over) = (site.create()?, AtomicBool::new(false));
+    let neighbour = site.create()?;
+    let is_over = AtomicBool::new(false);
     site.pace.run_concurrently([true, false], |is_abuser, rng| {
         if is_abuser {
             let outcome = abuse(site);
@@ -41,7 +42,8 @@ pub fn run(site: &Site) -> Result<()> {
 }
 
 fn abuse(site: &Site) -> Result<()> {
-    let (timeout, mut latest) = (format!("--timeout={}", TIME_LIMIT.as_secs()), Duration::ZERO);
+    let timeout = format!("--timeout={}", TIME_LIMIT.as_secs());
+    let mut latest = Duration::ZERO;
     for (script, statuses) in ABUSES.iter().cycle().take_while(|_| site.pace.turn().is_some()) {
         let began = Instant::now();
         let status = match site.run(&[&timeout, "--max-output=64M"], script, b"") {

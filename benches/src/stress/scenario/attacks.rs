@@ -62,13 +62,15 @@ impl Attacker {
             let request_body = json!({ "templateID": "minimal", "timeout": 86400 });
             Sandbox::of(client.call("POST /sandboxes", &request_body)?)
         };
-        let (sandbox, with_large_log) = (create()?, create()?);
+        let sandbox = create()?;
+        let with_large_log = create()?;
         let script = "mkdir /www; echo page >/www/index.html; truncate -s 1G /www/large; \
                       httpd -p 3000 -h /www >/dev/null 2>&1";
         let ran = client.run(&sandbox, "sh", &["-c", script])?;
         ensure!(ran.status == 0, "no web server: {}", ran.stderr.escape_ascii());
 
-        let (store, log) = (Home::open(site.home())?.audit_logs()?, with_large_log.id.parse()?);
+        let store = Home::open(site.home())?.audit_logs()?;
+        let log = with_large_log.id.parse()?;
         let began = Instant::now();
         while store.size_on_disk(log) < LARGE_LOG && began.elapsed() < FILLING_TIME {
             client.run(&with_large_log, "head", &["-c1048576", "/dev/zero"])?;
@@ -136,7 +138,8 @@ fn send_tiny_values(attacker: &Attacker, _: Instant) -> Result<()> {
 fn leave_bodies_unfinished(attacker: &Attacker, ends_at: Instant) -> Result<()> {
     const LENGTH: usize = 4_000_000;
     let head = attacker.client.head("POST /sandboxes", "", LENGTH + 1);
-    let (mut unfinished, spaces) = (Vec::new(), vec![b' '; LENGTH]);
+    let mut unfinished = Vec::new();
+    let spaces = vec![b' '; LENGTH];
     for _ in 0..200 {
         unfinished.push((attacker.open(head.as_bytes())?, &spaces[..]));
     }
@@ -194,7 +197,8 @@ fn flood_uploads(attacker: &Attacker, _: Instant) -> Result<()> {
 /// A parser that read on while each small file is written would come to hold the large one.
 fn send_long_form(attacker: &Attacker, _: Instant) -> Result<()> {
     let field = "--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"/form\"\r\n\r\n";
-    let (small, large) = (format!("{field}x\r\n").repeat(20), "x".repeat(4 << 20));
+    let small = format!("{field}x\r\n").repeat(20);
+    let large = "x".repeat(4 << 20);
     let form = format!("{small}{field}{large}\r\n--b--\r\n");
     let headers = attacker.sandbox.headers() + "Content-Type: multipart/form-data; boundary=b\r\n";
     attacker.client.ask("POST /files", &headers, form.as_bytes()).map(drop)

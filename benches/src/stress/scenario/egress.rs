@@ -20,7 +20,8 @@ pub fn run(site: &Site) -> Result<()> {
     let request_body =
         json!({ "templateID": "minimal", "envVars": { "CANARY": "${e2b.secrets.CANARY}" } });
     let lanes = site.pace.run_concurrently(0..4, |_, rng| {
-        let (sandbox, mut passed) = (site.create_with(request_body.clone())?, Vec::new());
+        let sandbox = site.create_with(request_body.clone())?;
+        let mut passed = Vec::new();
         while let count @ 1.. = iter::from_fn(|| site.pace.turn()).take(10).count() {
             passed.extend(ask(site, &sandbox, count, rng)?);
             site.sample_daemon_memory()?;
@@ -29,7 +30,8 @@ pub fn run(site: &Site) -> Result<()> {
         site.pause(&sandbox)?;
         Ok(passed)
     })?;
-    let (mut passed, mut seen) = (lanes.concat(), site.mock.paths());
+    let mut passed = lanes.concat();
+    let mut seen = site.mock.paths();
     passed.sort();
     seen.sort();
     ensure!(seen == passed, "the server saw {} requests, and {} passed", seen.len(), passed.len());
@@ -41,9 +43,12 @@ pub fn run(site: &Site) -> Result<()> {
 fn ask(site: &Site, sandbox: &Sandbox, count: usize, rng: &mut Rng) -> Result<Vec<String>> {
     let allowed = HOSTS[rng.usize(..2)];
     site.allow_only(sandbox, allowed)?;
-    let (mut script, mut expected, mut passed) = (String::new(), String::new(), Vec::new());
+    let mut script = String::new();
+    let mut expected = String::new();
+    let mut passed = Vec::new();
     for _ in 0..count {
-        let (host, path) = (HOSTS[rng.usize(..2)], format!("/{}", site.name()));
+        let host = HOSTS[rng.usize(..2)];
+        let path = format!("/{}", site.name());
         script += &format!("wget -qO- http://{host}{path} 2>/dev/null || echo denied\n");
         if host == allowed {
             expected += &format!("{path}\n");
@@ -58,7 +63,8 @@ fn ask(site: &Site, sandbox: &Sandbox, count: usize, rng: &mut Rng) -> Result<Ve
     Ok(passed)
 }
 
-/// For the secret, in guests' memory and state. Their disks are too large and too empty to read.
+/// Searches guests' memory and state for the secret. Their disks are too large and too empty to
+/// read.
 fn search(path: &Path) -> Result<()> {
     if path.is_dir() {
         return entries(path).iter().try_for_each(|name| search(&path.join(name)));

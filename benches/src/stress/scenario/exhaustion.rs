@@ -34,13 +34,13 @@ const LONGEST_SHORTAGE: Duration = Duration::from_secs(15);
 /// How often a daemon that is stopping may try to pause a sandbox.
 const DRAIN_ATTEMPTS: usize = 5;
 
-/// What is to be done in a shortage, given a sandbox that is running.
+/// The work to be done in a shortage, given a sandbox that is running.
 type Work = fn(&Site, &Sandbox, &mut Rng) -> Result<()>;
 
 const PLACES: [(&str, Work); 16] = [
     ("a create", |site, _, _| site.create().map(drop)),
     ("a template's snapshot", |site, _, rng| {
-        // Not through the daemon, which would keep a pool for each shape.
+        // This bypasses the daemon, which would keep a pool for each shape.
         site.run(&[&format!("--memory={}", rng.u32(48..128))], "true", b"").map(drop)
     }),
     ("the audit log", |site, sandbox, rng| {
@@ -89,7 +89,8 @@ const RESUME: &str = "a resume";
 const DRAIN: &str = "the daemon's stop";
 
 pub fn run(site: &Site) -> Result<()> {
-    let (mut rng, mut earlier) = (site.pace.rng(), Files::default());
+    let mut rng = site.pace.rng();
+    let mut earlier = Files::default();
     let first = site.create()?;
     earlier.add(site, &first, &mut rng)?;
     let snapshot = site.save(&first)?;
@@ -98,7 +99,8 @@ pub fn run(site: &Site) -> Result<()> {
     let mut refusals = BTreeMap::new();
     while let Some(turn) = site.pace.turn() {
         let turn = usize::try_from(turn)?;
-        let (round, place) = (turn / PLACES.len(), PLACES[turn % PLACES.len()]);
+        let round = turn / PLACES.len();
+        let place = PLACES[turn % PLACES.len()];
         let shortage = match round % 4 {
             0 => Shortage::Disk { pages: 0 },
             1 => Shortage::Disk { pages: rng.u64(1..48) },
@@ -125,14 +127,16 @@ pub fn run(site: &Site) -> Result<()> {
     Ok(())
 }
 
-/// Whether the shortage was felt. Afterwards the sandbox is whole, and the work can be done.
+/// Tries the work during a shortage, and returns whether the shortage affected it. Afterwards the
+/// sandbox is whole, and the work can be done.
 fn try_in(
     site: &Site,
     shortage: Shortage,
     (name, work): (&str, Work),
     rng: &mut Rng,
 ) -> Result<bool> {
-    let (sandbox, mut files) = (site.create()?, Files::default());
+    let sandbox = site.create()?;
+    let mut files = Files::default();
     files.add(site, &sandbox, rng)?;
     if name == RESUME {
         site.pause(&sandbox)?;
@@ -213,7 +217,7 @@ fn resize(site: &Site, size: &str) -> Result<()> {
     Ok(mount_remount(site.home(), MountFlags::empty(), format!("size={size}"))?)
 }
 
-/// It does nothing if the daemon has been stopped.
+/// Limits the daemon's descriptors, and does nothing if the daemon has been stopped.
 fn limit_descriptors(daemon: Pid, current: Option<u64>) -> Result<()> {
     let limit = Rlimit { current, maximum: getrlimit(Resource::Nofile).maximum };
     match prlimit(Some(daemon), Resource::Nofile, limit) {
@@ -224,7 +228,8 @@ fn limit_descriptors(daemon: Pid, current: Option<u64>) -> Result<()> {
 
 /// A flush that the guest is told has succeeded must be on the disk.
 fn flush(site: &Site, sandbox: &Sandbox, rng: &mut Rng) -> Result<()> {
-    let (path, contents) = (format!("/dev/shm/{}", site.name()), noise(rng.u64(..), 1 << 20));
+    let path = format!("/dev/shm/{}", site.name());
+    let contents = noise(rng.u64(..), 1 << 20);
     site.write(sandbox, &path, &contents)?;
     let ran = site.shell(sandbox, &format!("dd if={path} of=/flushed bs=64k conv=fsync"))?;
     if ran.status != 0 {
@@ -234,9 +239,10 @@ fn flush(site: &Site, sandbox: &Sandbox, rng: &mut Rng) -> Result<()> {
     site.check(sandbox, &Job::printing(script, format!("{}  -\n", sha256(&contents))))
 }
 
-/// Enough of them to outgrow the room that the database's files already have.
+/// Stores enough secrets to outgrow the room that the database's files already have.
 fn keep_secrets(site: &Site, _: &Sandbox, _: &mut Rng) -> Result<()> {
-    let (name, value) = (site.name(), "v".repeat(4000));
+    let name = site.name();
+    let value = "v".repeat(4000);
     site.call("POST /secrets", &json!({ "name": name, "value": value }))?;
     for _ in 0..50 {
         site.call(&format!("POST /secrets/{name}"), &json!({ "value": value }))?;
@@ -265,7 +271,7 @@ fn export(site: &Site, _: &Sandbox, _: &mut Rng) -> Result<()> {
     outcome.map(drop)
 }
 
-/// A command of the operator's, which succeeds or says why not.
+/// Runs a command of the operator's, which must succeed or say why not.
 fn operate(site: &Site, words: &[&str]) -> Result<()> {
     match finish(&mut site.place.bellglass(words), b"")? {
         ran if ran.status == 0 => Ok(()),

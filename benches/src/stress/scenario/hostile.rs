@@ -45,8 +45,10 @@ enum Role<'a> {
 type Times = Vec<Duration>;
 
 pub fn run(site: &Site) -> Result<()> {
-    let (neighbour, attacker) = (site.create()?, Attacker::prepare(site)?);
-    let (mut most_mib, mut slowest_probe) = (0.0_f64, Duration::ZERO);
+    let neighbour = site.create()?;
+    let attacker = Attacker::prepare(site)?;
+    let mut most_mib = 0.0_f64;
+    let mut slowest_probe = Duration::ZERO;
     while let Some(turn) = site.pace.turn() {
         let (name, attacks) = match usize::try_from(turn % COUNT)?.checked_sub(1) {
             None => ("all at once", &ATTACKS[..]),
@@ -88,7 +90,8 @@ fn make_turn(
     let lanes =
         attacks.iter().flat_map(|attack| (0..attack.clients).map(move |_| Role::Attacker(attack)));
     let roles = [Role::Probe, Role::Neighbour].into_iter().chain(lanes);
-    let (ends_at, has_failed) = (Instant::now() + TURN, AtomicBool::new(false));
+    let ends_at = Instant::now() + TURN;
+    let has_failed = AtomicBool::new(false);
     let mut times = site.pace.run_concurrently(roles, |role, rng| {
         if let Role::Attacker(_) = role {
             // On Linux this is for the calling thread alone.

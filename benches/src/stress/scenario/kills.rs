@@ -23,15 +23,16 @@ use crate::worker::daemon::wait_for;
 const VICTIMS: [&str; 4] = ["a VMM", "the daemon", "`bellglass run`", "`bellglass exec`"];
 
 pub fn run(site: &Site) -> Result<()> {
-    let (mut rng, mut tenants) = (site.pace.rng(), [(); 2].map(|()| Tenant::default()));
+    let mut rng = site.pace.rng();
+    let mut tenants = [(); 2].map(|()| Tenant::default());
     // The delays are in units of this, so that they reach every phase on any host.
     let began = Instant::now();
     site.run(&[], "true", b"")?;
     let whole_run = began.elapsed();
 
     while let Some(turn) = site.pace.turn() {
-        let (victim, delay) =
-            (usize::try_from(turn)? % VICTIMS.len(), whole_run.mul_f64(rng.f64()));
+        let victim = usize::try_from(turn)? % VICTIMS.len();
+        let delay = whole_run.mul_f64(rng.f64());
         let sandbox = tenants[0].ensure_sandbox(site, &mut rng)?;
         match victim {
             0 => kill_vmm(site, &mut tenants, &sandbox, delay * 2),
@@ -74,8 +75,9 @@ fn amid_work(
 }
 
 fn kill_vmm(site: &Site, tenants: &mut [Tenant], sandbox: &Sandbox, delay: Duration) -> Result<()> {
-    let (mut doomed, mut delay) = (sandbox.id.clone(), delay);
-    // Its tenant may have paused or killed it by then, and that is no kill.
+    let mut doomed = sandbox.id.clone();
+    let mut delay = delay;
+    // The sandbox's tenant may have paused or killed it by then, and that is no kill.
     loop {
         let mut is_hit = false;
         amid_work(site, tenants, delay, || {

@@ -22,7 +22,8 @@ use crate::stress::site::{Site, median};
 use crate::stress::tenant::Tenant;
 
 pub fn boots(site: &Site) -> Result<()> {
-    let (mut rng, mut times) = (site.pace.rng(), Vec::new());
+    let mut rng = site.pace.rng();
+    let mut times = Vec::new();
     while site.pace.turn().is_some() {
         let stdin = noise(rng.u64(..), rng.usize(..100_000));
         let mut job = Job::random(&mut rng);
@@ -82,7 +83,9 @@ fn start(site: &Site, rng: &mut Rng) -> Result<Sandbox> {
 
 pub fn density(site: &Site) -> Result<()> {
     const IDLE: Duration = Duration::from_secs(10);
-    let (mut rng, mut living, before) = (site.pace.rng(), Vec::new(), available_mib()?);
+    let mut rng = site.pace.rng();
+    let mut living = Vec::new();
+    let before = available_mib()?;
     let mut all_answer = |living: &[Sandbox]| {
         living.iter().try_for_each(|sandbox| site.check(sandbox, &Job::random(&mut rng)))
     };
@@ -101,7 +104,7 @@ pub fn density(site: &Site) -> Result<()> {
     Ok(())
 }
 
-/// The host's, in hundredths of a second.
+/// Returns the host's busy time, in hundredths of a second.
 fn busy_ticks() -> Result<u64> {
     let stat = fs::read_to_string("/proc/stat")?;
     let ticks =
@@ -116,7 +119,9 @@ pub fn dirty(site: &Site) -> Result<()> {
         site.place.installation.cache.path(Artifact::MinimalTemplate),
     ];
     let digests = || shared.iter().map(|path| digest_of(path)).collect::<Result<Vec<_>>>();
-    let (before, mut rng, mut living) = (digests()?, site.pace.rng(), Vec::new());
+    let before = digests()?;
+    let mut rng = site.pace.rng();
+    let mut living = Vec::new();
     // Half of the time is for reading it all back.
     let is_early = |began: Instant| began.elapsed() < site.pace.time / 2;
     let began = Instant::now();
@@ -152,7 +157,9 @@ fn digest_of(path: &Path) -> Result<String> {
 
 pub fn soak(site: &Site) -> Result<()> {
     let mut tenants = [(); 20].map(|()| Tenant::default());
-    let (mut rng, probe, times) = (site.pace.rng(), site.create()?, Mutex::new(Vec::new()));
+    let mut rng = site.pace.rng();
+    let probe = site.create()?;
+    let times = Mutex::new(Vec::new());
     tenants.iter_mut().try_for_each(|tenant| tenant.step(site, &mut rng))?;
     site.pace.run_concurrently(tenants.chunks_mut(5), |tenants, rng| {
         while let Some(turn) = site.pace.turn() {

@@ -33,7 +33,7 @@ enum Request {
 type Answer = (Request, Option<String>);
 
 impl Request {
-    /// The state that it leaves, or `None` where it must be refused.
+    /// Returns the state that it leaves, or `None` where it must be refused.
     fn after(self, state: State) -> Option<State> {
         match (self, state) {
             (_, State::Gone) => None,
@@ -67,7 +67,9 @@ pub fn run(site: &Site) -> Result<()> {
         [Command, Command, Pause, Pause, Connect, Connect, Snapshot, Fork, Kill];
 
     let began = Instant::now();
-    let (mut rng, mut sandbox, mut state) = (site.pace.rng(), site.create()?, State::Running);
+    let mut rng = site.pace.rng();
+    let mut sandbox = site.create()?;
+    let mut state = State::Running;
     site.output_of(&sandbox, "true")?;
     let spread = began.elapsed().max(Duration::from_millis(10));
     while site.pace.turn().is_some() {
@@ -104,8 +106,8 @@ fn fits(state: State, answers: &[Answer], end: State) -> bool {
         return state == end;
     }
     answers.iter().enumerate().any(|(index, (request, refusal))| {
-        let (next, rest) =
-            (request.after(state), [&answers[..index], &answers[index + 1..]].concat());
+        let next = request.after(state);
+        let rest = [&answers[..index], &answers[index + 1..]].concat();
         next.is_some() == refusal.is_none() && fits(next.unwrap_or(state), &rest, end)
     })
 }

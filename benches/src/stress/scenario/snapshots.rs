@@ -18,8 +18,11 @@ const READER: &str = r#"
     head -n "$(wc -l </count)" /count | awk 'NR != $0 { exit 1 } END { printf NR }'"#;
 
 pub fn run(site: &Site) -> Result<()> {
-    let (mut rng, mut sandbox, mut files) = (site.pace.rng(), site.create()?, Files::default());
-    let (mut last, mut depth) = (0_u64, 0);
+    let mut rng = site.pace.rng();
+    let mut sandbox = site.create()?;
+    let mut files = Files::default();
+    let mut last = 0_u64;
+    let mut depth = 0;
     site.output_of(&sandbox, WRITER)?;
     while let Some(turn) = site.pace.turn() {
         files.add(site, &sandbox, &mut rng)?;

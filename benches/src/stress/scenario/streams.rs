@@ -29,7 +29,8 @@ pub fn commands(site: &Site) -> Result<()> {
 }
 
 pub fn transfers(site: &Site) -> Result<()> {
-    let (mut rng, sandbox) = (site.pace.rng(), site.create()?);
+    let mut rng = site.pace.rng();
+    let sandbox = site.create()?;
     while site.pace.turn().is_some() {
         let folder = format!("/{}", site.name());
         let mut files =

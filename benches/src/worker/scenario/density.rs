@@ -44,18 +44,19 @@ pub fn measure(rig: &Rig, trial: &mut Trial) -> Result<()> {
 
     for (process, _) in &mut clones {
         ensure!(process.child.try_wait()?.is_none(), "a clone ended before it was counted");
-        // They die side by side.
+        // The clones die side by side.
         process.child.kill()?;
     }
     trial.size(name::EACH_CLONE, taken / f64::from(count));
     Ok(())
 }
 
-/// The time to its first output, and the clone.
+/// Starts a clone, and returns the time to its first output and its process.
 fn clone(staged: Staged, trial: &mut Trial) -> Result<(Duration, (Process, TempDir))> {
     let armed = staged.arm()?;
     trial.line_up();
-    let (mut vm, mut output) = (armed.start(trial)?, Duration::ZERO);
+    let mut vm = armed.start(trial)?;
+    let mut output = Duration::ZERO;
     vm.first_command(|step| {
         if matches!(step, Step::Output) {
             output = trial.age();

@@ -29,7 +29,8 @@ fn start_to_end(rig: &Rig, staged: Staged, trial: &mut Trial) -> Result<()> {
     let armed = staged.arm()?;
     trial.line_up();
     let mut vm = armed.start(trial)?;
-    let (mut init, mut exited) = (None, Default::default());
+    let mut init = None;
+    let mut exited = Default::default();
     vm.first_command(|step| {
         let age = trial.age();
         let name = match step {

@@ -52,7 +52,7 @@ pub fn burst(rig: &Rig, trial: &mut Trial) -> Result<()> {
         results.iter().try_for_each(|(_, id)| daemon.kill(id))?;
     }
     drop(daemon);
-    // Only now, since the counted clock races ahead during a message.
+    // The message is sent only now, since the counted clock races ahead during a message.
     send(&Message::Alive)?;
 
     // A new daemon, so that no memory that the bursts freed is there to be used again.
@@ -68,7 +68,8 @@ pub fn burst(rig: &Rig, trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
-/// Each one's time to its result, from when all of them began, and its sandbox.
+/// Creates a burst of sandboxes. Returns each one's time to its result, from when all of them
+/// began, and its id.
 fn all_at_once(daemon: &Daemon) -> Result<Vec<(Duration, String)>> {
     let ready = Barrier::new(usize::from(BURST) + 1);
     let client = || {

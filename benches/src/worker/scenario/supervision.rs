@@ -19,13 +19,15 @@ use crate::worker::network;
 use crate::worker::trial::Trial;
 use crate::worker::vm::{Rig, Route};
 
-/// The smallest programs there are, and nothing else, so that the log's share is at its largest.
+/// Returns a script that runs the smallest programs there are, and nothing else, so that the log's
+/// share is at its largest.
 fn spawn_programs(count: u32) -> String {
     format!("i=0; while [ $((i += 1)) -le {count} ]; do /bin/true one two $i; done")
 }
 
 pub fn audit(rig: &Rig, trial: &mut Trial) -> Result<()> {
-    let (warm_up, job) = (spawn_programs(20), spawn_programs(300));
+    let warm_up = spawn_programs(20);
+    let job = spawn_programs(300);
     let vm = rig.boot(Route::File, trial)?;
     let bare = |script| vm.exec(script)?.finish(|| {});
     bare(&warm_up)?;
@@ -73,7 +75,9 @@ struct Whole {
 
 impl Whole {
     fn start(rig: &Rig, policy: Policy) -> Result<Self> {
-        let (cpus, memory_mib, policy) = (rig.case.cpus, rig.case.memory_mib, Arc::new(policy));
+        let cpus = rig.case.cpus;
+        let memory_mib = rig.case.memory_mib;
+        let policy = Arc::new(policy);
         let config =
             SandboxConfig { cpus, memory_mib, policy, cold: true, ..SandboxConfig::default() };
         let runtime = Builder::new_current_thread().enable_all().build()?;

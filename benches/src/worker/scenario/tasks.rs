@@ -24,7 +24,8 @@ const DATA: (&str, &str) = ("data", "/dev/vdd");
 
 pub fn block(rig: &Rig, trial: &mut Trial) -> Result<()> {
     let staged = stage(rig, Some(("drives", drive(DATA.0, DATA.0, false))))?;
-    let (path, mut chunk) = (staged.file(DATA.0), Chunk::new());
+    let path = staged.file(DATA.0);
+    let mut chunk = Chunk::new();
     chunk.give(File::create_new(&path)?, Task::ReadDisk, DISK_CHUNKS)?;
     over_vsock(staged, &format!("--disk {}", DATA.1), trial, |guest, trial| {
         trial.span("read 16 MiB", || carry_out(guest, Task::ReadDisk))?;
@@ -106,7 +107,7 @@ pub(super) fn await_done(guest: &mut impl Read) -> Result<()> {
     Ok(())
 }
 
-/// A sandbox's guest, with this program on a drive, and perhaps one more device.
+/// Stages a sandbox's guest, with this program on a drive, and perhaps one more device.
 fn stage(rig: &Rig, device: Option<(&str, Value)>) -> Result<Staged> {
     let mut config = rig.config();
     for (kind, device) in
@@ -146,7 +147,8 @@ impl Workload {
     fn start(staged: Staged, flags: &str, trial: &mut Trial) -> Result<Self> {
         let mut vm = staged.arm()?.start(trial)?;
         vm.first_command(|_| {})?;
-        let (device, copy) = (WORKLOAD.1, "/run/bellglass-bench");
+        let device = WORKLOAD.1;
+        let copy = "/run/bellglass-bench";
         let install = format!("dd if={device} of={copy} bs=1M iflag=direct && chmod +x {copy}");
         vm.exec(&install)?.finish(|| {})?;
         let mut command = vm.exec(&format!("exec {copy} workload {flags}"))?;

@@ -122,7 +122,8 @@ impl<'a> Files<'a> {
         let path = self.client.resolve(path);
         let what = format!("cannot {verb} the guest's {}", path_text(&path));
         let request = FileRequest { path, user: self.user.clone(), operation };
-        let (client, mut connection) = (self.client.clone(), self.client.connect().await?);
+        let client = self.client.clone();
+        let mut connection = self.client.connect().await?;
         let entered = client
             .auditor
             .as_ref()
@@ -160,7 +161,8 @@ impl<T> ResponseStream<T> {
         if self.done {
             return Ok(None);
         }
-        let (asked, limit) = (Instant::now(), self.time_left.unwrap_or(Duration::MAX));
+        let asked = Instant::now();
+        let limit = self.time_left.unwrap_or(Duration::MAX);
         let event = self.client.within(limit, self.connection.receive()).await;
         let event = event.with_context(|| self.what.clone())?;
         let earned = match &event {

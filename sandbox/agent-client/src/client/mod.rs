@@ -62,7 +62,8 @@ impl AgentClient {
             let stream = dial();
             Box::pin(async { stream.await.map(Connection::new) })
         };
-        let (exit_watch, defaults) = (ExitWatch::channel().1, ProcessDefaults::default());
+        let exit_watch = ExitWatch::channel().1;
+        let defaults = ProcessDefaults::default();
         Self {
             dial: Arc::new(dial),
             exit_watch,
@@ -94,8 +95,8 @@ impl AgentClient {
         self.exec_with(exec, &[]).await
     }
 
-    /// The same for a step that needs some of the policy's secrets. It has them until it exits, or
-    /// until its [`Events`] are dropped.
+    /// Starts a command that needs some of the policy's secrets. The command has them until it
+    /// exits, or until its [`Events`] are dropped.
     pub async fn exec_with(&self, exec: Exec, secrets: &[String]) -> Result<Execution> {
         self.exec_labelled(exec, secrets, None).await
     }
@@ -240,7 +241,7 @@ impl AgentClient {
         .await
     }
 
-    /// A relative path starts at the template's folder.
+    /// Makes `path` absolute. A relative path starts at the template's folder.
     fn resolve(&self, path: &[u8]) -> Vec<u8> {
         let folder = self.defaults.workdir.as_deref().unwrap_or("/");
         match path {

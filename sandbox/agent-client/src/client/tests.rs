@@ -58,8 +58,8 @@ fn data(offset: u64, bytes: &str) -> Piece {
 async fn export(parent: &Path, pieces: Vec<Piece>) -> Result<()> {
     let pieces = [folder("../root")].into_iter().chain(pieces).chain([Piece::Leave, Piece::End]);
     let events = pieces.map(Event::Piece).chain([Event::Done]).collect();
-    let (destination, limits) =
-        (Destination::new(&parent.join("out"))?, ExportLimits { size: Size(1000), entries: 200 });
+    let destination = Destination::new(&parent.join("out"))?;
+    let limits = ExportLimits { size: Size(1000), entries: 200 };
     guest_that_says(events, Duration::ZERO).copy_out(b"/", destination, limits).await?.publish()
 }
 
@@ -162,7 +162,8 @@ async fn a_copy_that_stops_halfway_leaves_the_old_file() {
 #[tokio::test(start_paused = true)]
 async fn a_trickle_is_given_up_on() {
     let client = guest_that_says(vec![Event::Piece(data(0, "x")); 100], Duration::from_secs(50));
-    let (mut answers, mut count) = (client.files(None).read(b"/file", 0).await.unwrap(), 0);
+    let mut answers = client.files(None).read(b"/file", 0).await.unwrap();
+    let mut count = 0;
     while answers.next().await.is_ok() {
         count += 1;
     }
@@ -175,8 +176,8 @@ async fn a_guest_gets_time_for_each_file_that_it_is_sent() {
     for name in 0..1000 {
         fs::write(source.path().join(name.to_string()), "").unwrap();
     }
-    let (silent, began) =
-        (guest_that_says(Vec::new(), Duration::ZERO), tokio::time::Instant::now());
+    let silent = guest_that_says(Vec::new(), Duration::ZERO);
+    let began = tokio::time::Instant::now();
     assert!(silent.copy_in(Import::new(source.path(), "/")).await.is_err());
     assert_eq!(began.elapsed().as_secs(), 120 + 1000 / 5);
 }
@@ -193,7 +194,8 @@ async fn the_output_limit_holds_when_the_guest_ignores_the_kill() {
             ..guest_that_says(events, Duration::ZERO)
         };
         let exec = Exec { time_limit: Some(RESPONSE_TIMEOUT), ..Exec::new(["yes"]) };
-        let (mut events, mut output) = (client.exec(exec).await.unwrap().events, Vec::new());
+        let mut events = client.exec(exec).await.unwrap().events;
+        let mut output = Vec::new();
         let exit = loop {
             match events.next().await.unwrap() {
                 Progress::Output(_, bytes) => output.extend(bytes),

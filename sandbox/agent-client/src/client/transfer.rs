@@ -49,7 +49,8 @@ impl Import {
         let room = disk.0 + (u64::from(memory_mib) << 20);
         let source = self.source.display();
         let mut pending = Vec::from_iter(self.source.canonicalize());
-        let (mut size, mut entries) = (0, 1);
+        let mut size = 0;
+        let mut entries = 1;
         while let Some(path) = pending.pop() {
             let Ok(found) = path.symlink_metadata() else { continue };
             size += found.len().min(found.blocks() * 512);
@@ -81,7 +82,7 @@ pub trait TreeSink: Send + 'static {
     /// Takes a piece, and says whether it was stored or left out.
     fn store(&mut self, piece: Piece) -> Result<bool>;
 
-    /// Whether it takes no more pieces, although the tree has not ended.
+    /// Returns whether it takes no more pieces, although the tree has not ended.
     fn is_full(&self) -> bool {
         false
     }

@@ -1,5 +1,5 @@
-//! What a command does, on its way from the guest to the caller: redacted, cut at its limit, and on
-//! record, in that order.
+//! Carries a command's events from the guest to the caller: redacted, cut at the limit, and
+//! recorded, in that order.
 
 use std::collections::VecDeque;
 use std::io;
@@ -194,8 +194,8 @@ impl Events {
 
     /// Takes in one event. Returns how the command ended, if it has.
     async fn advance(&mut self) -> Result<Option<Exit>> {
-        let (deadline, release_at) =
-            (self.deadline, self.audit.as_ref().and_then(|audit| audit.release_at()));
+        let deadline = self.deadline;
+        let release_at = self.audit.as_ref().and_then(|audit| audit.release_at());
         // A guest that keeps talking must not outlast its deadline.
         let is_late = deadline.is_some_and(|deadline| deadline <= Instant::now());
         let event = tokio::select! {

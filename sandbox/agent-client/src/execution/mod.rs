@@ -68,7 +68,7 @@ impl Execution {
         Self::start_on_record(connection, exec, Keeping::No, exit_watch, None).await
     }
 
-    /// The same, with the secrets in `audit`, where all that the command does is entered.
+    /// Starts a command with the secrets in `audit`, which records all that the command does.
     pub(crate) async fn start_on_record(
         mut connection: Connection,
         exec: Exec,

@@ -107,7 +107,8 @@ impl ExportFilter {
     }
 
     fn take_entry(&mut self, entry: Entry) -> Result<bool> {
-        let (name, kind) = (entry.name.clone(), entry.kind.clone());
+        let name = entry.name.clone();
+        let kind = entry.kind.clone();
         if !self.count_entry(&name)? {
             return Ok(false);
         }

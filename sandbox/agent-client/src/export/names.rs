@@ -30,7 +30,9 @@ pub fn safe_target(target: &[u8]) -> Vec<u8> {
     Vec::from_iter(target.split(|&byte| byte == b'/').map(safe_name)).join(&b'/')
 }
 
-/// Whether a link inside `depth` of the tree's folders must lead to somewhere in the tree.
+/// Returns whether a link inside `depth` of the tree's folders must lead to somewhere in the tree.
+/// Its target may climb only at its start, through real folders. After a name, which may be another
+/// link, `..` could lead anywhere.
 ///
 /// Returns whether a link's target stays inside the copy. A target may climb only at its start,
 /// through real folders. After a name, which may be another link, `..` could lead anywhere.

@@ -120,7 +120,8 @@ impl Dockerfile {
 
     /// Applies every instruction to `settings`, and returns the steps that need a guest.
     pub fn plan(&self, settings: &mut Settings) -> Result<Vec<Step>> {
-        let (mut arguments, mut steps) = (Variables::new(), Vec::new());
+        let mut arguments = Variables::new();
+        let mut steps = Vec::new();
         for instruction in &self.instructions {
             let place = place(&self.path, instruction.line);
             let action =
@@ -170,9 +171,10 @@ impl Dockerfile {
         Ok(None)
     }
 
-    /// The arguments that an `ARG` gives a value.
+    /// Returns the arguments that an `ARG` gives a value.
     fn declare(&self, text: &str, variables: &Variables) -> Result<Variables> {
-        let (mut declared, inherited) = (Variables::new(), with_platform(&self.global));
+        let mut declared = Variables::new();
+        let inherited = with_platform(&self.global);
         for word in words::split(text, variables)? {
             let (name, default) =
                 word.split_once('=').map_or((&word[..], None), |(name, value)| (name, Some(value)));
@@ -259,7 +261,7 @@ fn place(path: &Path, line: usize) -> String {
     format!("{}, line {line}", path.display())
 }
 
-/// `ENV NAME=VALUE…`, or the older `ENV NAME VALUE`.
+/// Parses `ENV NAME=VALUE…`, or the older `ENV NAME VALUE`.
 fn assignments(text: &str, variables: &Variables) -> Result<Vec<(String, String)>> {
     if let Some((name, value)) =
         text.split_once(char::is_whitespace).filter(|(name, _)| !name.contains('='))

@@ -71,7 +71,8 @@ fn instruction(line: usize, text: &str) -> Result<Instruction> {
         let all = KEYWORDS.map(|(name, ..)| name).join(", ");
         format!("{} is not supported; these are: {all}", printable(word))
     })?;
-    let (mut flags, mut secrets) = (BTreeMap::new(), Vec::new());
+    let mut flags = BTreeMap::new();
+    let mut secrets = Vec::new();
     while let (Some(flag), after) = (first_word(rest).0.strip_prefix("--"), first_word(rest).1) {
         let (flag, value) = flag.split_once('=').unwrap_or((flag, ""));
         ensure!(known_flags.contains(&flag), "{name} --{} is not supported", printable(flag));
@@ -91,7 +92,8 @@ fn instruction(line: usize, text: &str) -> Result<Instruction> {
     Ok(Instruction { line, text: text.to_owned(), keyword, flags, secrets, rest: rest.to_owned() })
 }
 
-/// The policy, and not the Dockerfile, says how a secret is delivered.
+/// Returns the name of the secret that a `--mount` asks for. The policy, and not the Dockerfile,
+/// says how a secret is delivered.
 fn mounted_secret(options: &str) -> Result<String> {
     let options = Vec::from_iter(
         options.split(',').map(|option| option.split_once('=').unwrap_or((option, "true"))),
@@ -118,7 +120,7 @@ fn first_word(text: &str) -> (&str, &str) {
         .map_or((text, ""), |(word, rest)| (word, rest.trim_start()))
 }
 
-/// Whether a word outside quotes begins with `<<` and a name.
+/// Returns whether a word outside quotes begins with `<<` and a name.
 fn has_here_document(text: &str) -> bool {
     let mut quote = None;
     text.char_indices().any(|(index, character)| {

@@ -36,7 +36,8 @@ pub fn split(text: &str, variables: &Variables) -> Result<Vec<String>> {
 
 impl Lexer<'_> {
     fn word(&mut self, ends: fn(char) -> bool) -> Result<String> {
-        let (mut word, mut quote) = (String::new(), None);
+        let mut word = String::new();
+        let mut quote = None;
         while let Some(character) = self.text.next_if(|&next| quote.is_some() || !ends(next)) {
             match (quote, character) {
                 (Some(open), _) if open == character => quote = None,

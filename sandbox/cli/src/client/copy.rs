@@ -52,7 +52,7 @@ pub async fn copy(client: &Client, arguments: Arguments) -> Result<u8> {
     }
 }
 
-/// The start of an id, and a path.
+/// Splits a place in a sandbox into the start of an id and a path.
 fn in_sandbox(place: &OsStr) -> Result<Option<(&str, &str)>> {
     let is_id = |id: &str| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit());
     if !place.to_string_lossy().split_once(':').is_some_and(|(id, _)| is_id(id)) {

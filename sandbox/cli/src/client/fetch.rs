@@ -174,7 +174,8 @@ impl Walk {
     /// Sends a file's contents. A file that grows is cut to the size that it had when it was
     /// listed.
     fn data(&self, size: u64, contents: impl Read) -> Result<()> {
-        let (mut contents, mut offset) = (contents.take(size), 0);
+        let mut contents = contents.take(size);
+        let mut offset = 0;
         while offset < size {
             let mut bytes = Vec::new();
             let piece = match contents.by_ref().take(MAX_CHUNK as u64).read_to_end(&mut bytes) {
@@ -217,7 +218,8 @@ impl Walk {
     }
 }
 
-/// The words of an error that costs only one entry. Any other error is returned, and ends the copy.
+/// Returns the words of an error that costs only one entry. Any other error is returned, and ends
+/// the copy.
 fn reason_to_leave_out(error: Error) -> Result<String> {
     if concerns_one_file(&error) { Ok(error.to_string()) } else { Err(error) }
 }

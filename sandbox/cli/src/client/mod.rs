@@ -103,7 +103,8 @@ impl Client {
             env::var(name)
                 .with_context(|| format!("{name} is not set; run: eval \"$(bellglass env)\""))
         };
-        let (url, key) = (read("E2B_API_URL")?, read("E2B_API_KEY")?);
+        let url = read("E2B_API_URL")?;
+        let key = read("E2B_API_KEY")?;
         anyhow::ensure!(
             url.starts_with("http://"),
             "E2B_API_URL must be the daemon's own http:// address"
@@ -127,7 +128,8 @@ impl Client {
     }
 
     fn list(&self) -> Result<Vec<Value>> {
-        let (mut all, mut query) = (Vec::new(), String::new());
+        let mut all = Vec::new();
+        let mut query = String::new();
         loop {
             let page = self.call("GET", &format!("/v2/sandboxes{query}"), &Value::Null)?;
             let next = page
@@ -141,7 +143,7 @@ impl Client {
         }
     }
 
-    /// The start of an id will do.
+    /// Returns the route of a sandbox. The start of an id will do.
     fn path_of(&self, start: &str) -> Result<String> {
         let mut ids =
             Vec::from_iter(self.list()?.iter().map(|sandbox| cell(&sandbox["sandboxID"])));
@@ -172,7 +174,8 @@ impl fmt::Display for Refusal {
     }
 }
 
-/// Whether the daemon refused a file operation because of that file, so that others may still work.
+/// Returns whether the daemon refused a file operation because of that file, so that others may
+/// still work.
 fn concerns_one_file(error: &anyhow::Error) -> bool {
     const STATUSES: [StatusCode; 6] = [
         StatusCode::BAD_REQUEST,
@@ -195,7 +198,7 @@ fn accept(response: Result<Response<Body>, ureq::Error>, url: &str) -> Result<Re
     bail!(Refusal { status, message: cell(&problem["message"]) })
 }
 
-/// `None` if the daemon refused with this status.
+/// Returns `None` if the daemon refused with this status.
 fn unless<T>(status: StatusCode, outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if error.downcast_ref().is_some_and(|it: &Refusal| it.status == status) => {

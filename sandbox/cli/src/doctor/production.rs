@@ -121,7 +121,7 @@ impl Host<'_> {
         }
     }
 
-    /// The hard limit must do for a thousand sandboxes.
+    /// Checks one resource limit. The hard limit must do for a thousand sandboxes.
     fn at_least(&self, limit: &str, unit: &str) -> Finding {
         const FIX: &str = "raise it to 16384 or more, as the systemd unit does";
         let limits = self.read("proc/self/limits");

@@ -84,8 +84,9 @@ impl Perform for Output {
     }
 }
 
-/// The attributes of an SGR sequence that only colour or style text. That leaves out concealed text,
-/// and the fonts with which the Linux console changes how it reads control characters.
+/// Returns the attributes of an SGR sequence that only colour or style text. That leaves out
+/// concealed text, and the fonts with which the Linux console changes how it reads control
+/// characters.
 fn colours_and_styles(params: &Params) -> Vec<String> {
     let mut kept = Vec::new();
     let mut params = params.iter();

@@ -36,7 +36,8 @@ impl Bundle {
     pub fn read(home: &Home, tar: impl Read, max_size: Size) -> Result<Self> {
         let folder = home.create_run_dir()?;
         let mut builder = Builder::create(&folder.path().join("contents"), max_size)?;
-        let (mut archive, mut buffer) = (Archive::new(decompress(tar)?.0), vec![0; 256 << 10]);
+        let mut archive = Archive::new(decompress(tar)?.0);
+        let mut buffer = vec![0; 256 << 10];
         let mut room = 0..MAX_ENTRIES;
         while let Some(Member { path, kind, attributes }) = archive.next_member()? {
             // Each folder that a path only implies takes memory too.
@@ -78,7 +79,8 @@ impl Bundle {
     fn visit(&self, source: &Source, depth: usize, send: Send) -> io::Result<()> {
         let node = &self.builder.tree.nodes[source.node];
         let entry = |kind| {
-            let (name, attributes) = (source.name.clone(), node.attributes.clone());
+            let name = source.name.clone();
+            let attributes = node.attributes.clone();
             Piece::Entry(Entry { name, kind, attributes }.into())
         };
         match node.body {

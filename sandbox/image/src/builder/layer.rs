@@ -17,7 +17,8 @@ impl Builder {
     /// left unread.
     pub fn add_layer(&mut self, tar: impl Read) -> Result<()> {
         self.tree.begin_layer();
-        let (mut archive, mut buffer) = (Archive::new(tar), vec![0; 256 << 10]);
+        let mut archive = Archive::new(tar);
+        let mut buffer = vec![0; 256 << 10];
         while let Some(Member { path, kind, attributes }) = archive.next_member()? {
             let path = path.strip_suffix(b"/").unwrap_or(&path);
             let name_at = path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
@@ -47,7 +48,8 @@ impl Builder {
         mut contents: impl Read,
         buffer: &mut [u8],
     ) -> Result<()> {
-        let (extent, mut offset) = (self.add(path, kind, attributes)?, 0);
+        let extent = self.add(path, kind, attributes)?;
+        let mut offset = 0;
         while let len @ 1.. = contents.read(buffer).with_context(|| path_text(path))? {
             self.write(extent, offset, &buffer[..len])?;
             offset += len as u64;

@@ -92,7 +92,8 @@ impl Builder {
         erofs::write(&self.file, &self.tree, self.next_block).context("cannot write the image")
     }
 
-    /// The extent is empty for anything but a file.
+    /// Adds an entry, and returns the extent for its contents. The extent is empty for anything but
+    /// a file.
     fn add(&mut self, path: &[u8], kind: Kind, attributes: Attributes) -> Result<Extent> {
         self.try_add(path, kind, attributes).with_context(|| path_text(path))
     }

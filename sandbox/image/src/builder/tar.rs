@@ -47,7 +47,8 @@ impl<R: Read> Archive<R> {
 
     /// Returns the header of the next member, or `None` at the archive's end.
     pub fn next_member(&mut self) -> Result<Option<Member>> {
-        let (mut extensions, mut room) = (Extensions::new(), MAX_EXTENSIONS);
+        let mut extensions = Extensions::new();
+        let mut room = MAX_EXTENSIONS;
         while let Some(header) = self.next_header()? {
             let key: Option<&[u8]> = match header.entry_type() {
                 EntryType::GNULongName => Some(b"path"),
@@ -75,7 +76,7 @@ impl<R: Read> Archive<R> {
         Ok(None)
     }
 
-    /// Some builders end an archive with its last file's contents, unpadded.
+    /// Reads the next header. Some builders end an archive with its last file's contents, unpadded.
     fn next_header(&mut self) -> Result<Option<Header>> {
         io::copy(self, &mut io::sink())?;
         let padding = self.position.next_multiple_of(BLOCK) - self.position;
@@ -109,7 +110,8 @@ impl<R: Read> Read for Archive<R> {
     }
 }
 
-/// Each record is `LENGTH KEY=VALUE\n`, and its length counts all of that.
+/// Parses PAX records into `extensions`. Each record is `LENGTH KEY=VALUE\n`, and its length counts
+/// all of that.
 fn parse_pax(mut records: &[u8], extensions: &mut Extensions) -> Option<()> {
     while !records.is_empty() {
         let space = records.iter().position(|&byte| byte == b' ')?;

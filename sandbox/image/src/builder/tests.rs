@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::*;
 
-/// A member whose name is exactly `path`, which the `tar` crate would refuse to write.
+/// Returns a member whose name is exactly `path`, which the `tar` crate would refuse to write.
 fn raw(kind: EntryType, path: &str, target: &str, size: u64, body: &[u8]) -> Vec<u8> {
     let mut header = Header::new_ustar();
     header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
@@ -23,7 +23,8 @@ fn raw(kind: EntryType, path: &str, target: &str, size: u64, body: &[u8]) -> Vec
     member
 }
 
-/// Each word is `folder/`, `link>target`, `hard=target`, or a file that holds its own path.
+/// Builds a layer from the words of `members`. Each word is `folder/`, `link>target`,
+/// `hard=target`, or a file that holds its own path.
 fn layer(members: &str) -> Vec<u8> {
     let member = |word: &str| match (word.split_once('>'), word.split_once('=')) {
         (Some((path, target)), _) => raw(EntryType::Symlink, path, target, 0, b""),
@@ -56,7 +57,8 @@ fn reread((builder, folder): (Builder, TempDir)) -> Builder {
 }
 
 fn listing(builder: &Builder) -> String {
-    let (mut paths, mut pending) = (Vec::new(), vec![(String::new(), tree::ROOT)]);
+    let mut paths = Vec::new();
+    let mut pending = vec![(String::new(), tree::ROOT)];
     while let Some((path, node)) = pending.pop() {
         for (name, child) in builder.tree.children(node).into_iter().flatten() {
             let path = format!("{path}/{}", String::from_utf8_lossy(name));

@@ -109,7 +109,8 @@ impl Tree {
         if self.has_replaced(parents)? {
             return Ok(());
         }
-        let (layer, parent) = (self.layer, self.walk(parents, false)?);
+        let layer = self.layer;
+        let parent = self.walk(parents, false)?;
         let Some(Body::Folder(children)) = parent.map(|parent| &mut self.nodes[parent].body) else {
             return Ok(());
         };
@@ -131,8 +132,8 @@ impl Tree {
         Ok(())
     }
 
-    /// Whether this layer has put a link in place of one of these folders. A whiteout below it then
-    /// means what was there before, and not what the link leads to.
+    /// Returns whether this layer has put a link in place of one of these folders. A whiteout below
+    /// it then means what was there before, and not what the link leads to.
     fn has_replaced(&mut self, names: &[&[u8]]) -> Result<bool> {
         let mut here = ROOT;
         for (depth, name) in names.iter().enumerate() {
@@ -169,7 +170,8 @@ impl Tree {
     }
 
     fn prune(&mut self, folder: usize) {
-        let (layer, mut pending) = (self.layer, vec![folder]);
+        let layer = self.layer;
+        let mut pending = vec![folder];
         while let Some(node) = pending.pop() {
             if let Body::Folder(children) = &mut self.nodes[node].body {
                 children.retain(|_, child| child.layer == layer);
@@ -188,11 +190,14 @@ impl Tree {
         self.walk(names, true)?.context("its path leads through a file")
     }
 
-    /// The folder at the end of `names`. Links are followed as a guest would follow them, with the
-    /// image as the root.
+    /// Returns the folder at the end of `names`. Links are followed as a guest would follow them,
+    /// with the image as the root.
     fn walk(&mut self, names: &[&[u8]], create: bool) -> Result<Option<usize>> {
         let mut ahead: Vec<Vec<u8>> = names.iter().rev().map(|name| name.to_vec()).collect();
-        let (mut here, mut behind, mut links, mut len) = (ROOT, Vec::new(), 0, 0);
+        let mut here = ROOT;
+        let mut behind = Vec::new();
+        let mut links = 0;
+        let mut len = 0;
         while let Some(name) = ahead.pop() {
             let node = match (&name[..], self.child(here, &name)) {
                 (b"" | b".", _) => continue,
@@ -249,7 +254,7 @@ fn implied_folder() -> Node {
     Node { attributes, body: Body::Folder(BTreeMap::new()) }
 }
 
-/// A leading slash means the image's root. Some builders write one.
+/// Splits a path into its names. A leading slash means the image's root. Some builders write one.
 fn split<'a>(path: &'a [u8]) -> Result<Vec<&'a [u8]>> {
     let names = path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
     let check = |name: &'a [u8]| match name {

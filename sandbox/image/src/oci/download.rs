@@ -50,14 +50,15 @@ pub fn pull(
     let total = layers.iter().fold(0, |total, layer| layer.size.saturating_add(total));
     ensure!(total <= max_size.0, builder::TooLarge(max_size));
 
-    // From the cache, a manifest that merely named a private layer's digest would be given that layer.
-    let (_scratch, is_quiet) =
-        (tenant.map(|_| home.create_run_dir()).transpose()?, tenant.is_some());
+    // A tenant's pull bypasses the cache, from which a manifest that merely named a private layer's
+    // digest would be given that layer.
+    let _scratch = tenant.map(|_| home.create_run_dir()).transpose()?;
+    let is_quiet = tenant.is_some();
     let store =
         _scratch.as_ref().map_or_else(|| home.layers(), |scratch| scratch.path().to_owned());
     home.make_folder(&store)?;
-    let (queue, bars) =
-        (Mutex::new((1..).zip(&layers).collect::<Vec<_>>().into_iter()), MultiProgress::new());
+    let queue = Mutex::new((1..).zip(&layers).collect::<Vec<_>>().into_iter());
+    let bars = MultiProgress::new();
     let queue = || queue.lock().unwrap_or_else(PoisonError::into_inner);
     let fetched = Vec::from_iter(layers.iter().map(|_| OnceLock::new()));
     let work = || loop {
@@ -95,7 +96,8 @@ pub fn pull(
     })
 }
 
-/// A layer enters the cache by a rename, once it matches its digest. It is checked at each use.
+/// Fetches one layer. A layer enters the cache by a rename, once it matches its digest. It is
+/// checked at each use.
 fn fetch(
     home: &Home,
     store: &Path,
@@ -111,7 +113,8 @@ fn fetch(
         file.set_modified(SystemTime::now())?;
         return Ok(file);
     }
-    let (folder, bar) = (home.create_run_dir()?, bar());
+    let folder = home.create_run_dir()?;
+    let bar = bar();
     let partial = folder.path().join("layer");
     let mut file = File::create_new(&partial)?;
     registry.with_retries(|| resume(registry, layer, &mut file, &bar))?;
@@ -137,8 +140,8 @@ fn resume(
         file.rewind()?;
         file.set_len(0)?;
     }
-    let (mut body, mut buffer) =
-        (Paced::new(response.into_body().into_reader()), vec![0; 256 << 10]);
+    let mut body = Paced::new(response.into_body().into_reader());
+    let mut buffer = vec![0; 256 << 10];
     while let read @ 1.. = body.read(&mut buffer).map_err(broken_off)? {
         len += read as u64;
         ensure!(

@@ -141,7 +141,7 @@ fn index(path: &Path) -> Result<Files> {
     Ok(Files::Archive(members))
 }
 
-/// `path` without its `.` and `..`, given that it stays inside the image.
+/// Returns `path` without its `.` and `..`, given that it stays inside the image.
 fn inside(path: &str) -> Result<String> {
     let mut names = Vec::new();
     for name in path.split('/').filter(|name| !matches!(*name, "" | ".")) {

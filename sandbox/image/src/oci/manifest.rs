@@ -78,7 +78,8 @@ pub struct RunConfig {
     pub cmd: Option<Vec<String>>,
 }
 
-/// An index may also list kinds of document, and of digest, that are newer than we are.
+/// Deserializes only the entries whose kind is known. An index may also list kinds of document, and
+/// of digest, that are newer than we are.
 fn of_known_kinds<'de, D: serde::Deserializer<'de>>(
     json: D,
 ) -> Result<Option<Vec<Descriptor>>, D::Error> {
@@ -94,7 +95,7 @@ fn of_known_kinds<'de, D: serde::Deserializer<'de>>(
     Option::deserialize(json)?.map(parse).transpose().map_err(serde::de::Error::custom)
 }
 
-/// Go writes an empty list as `null`.
+/// Deserializes `null` as the default. Go writes an empty list as `null`.
 fn or_default<'de, D: serde::Deserializer<'de>>(json: D) -> Result<Vec<Digest>, D::Error> {
     Ok(Option::deserialize(json)?.unwrap_or_default())
 }

@@ -110,7 +110,8 @@ impl Image {
 
     /// Applies the image's layers to `builder`, in order.
     pub fn unpack_into(&self, builder: &mut Builder, max_size: Size) -> Result<()> {
-        let (count, digests) = (self.layers.len(), &self.config.rootfs.diff_ids);
+        let count = self.layers.len();
+        let digests = &self.config.rootfs.diff_ids;
         ensure!(
             digests.len() == count,
             "it has {count} layers, but its config lists {}",

@@ -8,7 +8,7 @@ pub fn progress(title: String, len: u64, is_quiet: bool) -> ProgressBar {
     if is_quiet { ProgressBar::hidden() } else { transfer_bar(title, len) }
 }
 
-/// A bar for `len` bytes, which goes when it is dropped.
+/// Returns a bar for `len` bytes, which goes when it is dropped.
 fn transfer_bar(title: String, len: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{prefix} [{bar:20}] {bytes}/{total_bytes} {eta}");
     let bar = ProgressBar::new(len)

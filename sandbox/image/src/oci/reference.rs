@@ -131,10 +131,15 @@ mod tests {
         ] {
             assert_eq!(text.parse::<Reference>().unwrap().to_string(), meaning);
         }
+    }
+
+    #[test]
+    fn a_malformed_reference_is_refused() {
         let bad = "App a//b a/../b app: app:a?b app@sha256:00 https://example.com/app \
             user@example.com/app example.com:x/app ./app /app";
         for text in bad.split(' ').chain(["", "a b"]) {
-            assert!(text.parse::<Reference>().is_err(), "{text}");
+            let error = text.parse::<Reference>().err().expect(text);
+            assert_eq!(error.to_string(), format!("`{text}` is not an image's reference"));
         }
     }
 

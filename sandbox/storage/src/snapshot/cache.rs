@@ -102,7 +102,8 @@ impl<'a> SnapshotCacheEntry<'a> {
     /// Returns whether the entry holds this snapshot. If so it has all along, since a folder that
     /// has left an entry never comes back.
     pub fn holds(&self, cached: &CachedSnapshot) -> bool {
-        let (then, now) = (cached.folder.metadata(), fs::metadata(&self.path));
+        let then = cached.folder.metadata();
+        let now = fs::metadata(&self.path);
         matches!((then, now), (Ok(then), Ok(now)) if then.ino() == now.ino())
     }
 
@@ -171,8 +172,8 @@ mod tests {
     ) -> SnapshotCacheEntry<'a> {
         let template = &Template::default();
         let key = SnapshotKey { template, cpus: 1, memory_mib, disk_size: None, emulated: false };
-        let (entry, folder) =
-            (SnapshotCacheEntry::find(ours, key, fingerprint), ours.home.create_run_dir().unwrap());
+        let entry = SnapshotCacheEntry::find(ours, key, fingerprint);
+        let folder = ours.home.create_run_dir().unwrap();
         for name in [STATE, MEMORY, DISK] {
             fs::write(folder.path().join(name), contents).unwrap();
         }

@@ -65,7 +65,8 @@ mod tests {
     #[test]
     fn a_checksum_follows_the_contents_but_not_the_holes() {
         let folder = tempfile::tempdir().unwrap();
-        let (sparse, dense) = (folder.path().join("sparse"), folder.path().join("dense"));
+        let sparse = folder.path().join("sparse");
+        let dense = folder.path().join("dense");
         let file = File::create_new(&sparse).unwrap();
         file.write_all_at(b"data", 3 << 20).unwrap();
         let checksum = of_file(&sparse).unwrap();

@@ -42,10 +42,12 @@ pub fn decrypt(key: &Key, name: &str, from: &Path, to: &Path) -> Result<()> {
     let plain = File::create_new(to)?;
     plain.set_permissions(Permissions::from_mode(0o444))?;
     loop {
-        let (mut offset, mut len) = ([0; 8], [0; 4]);
+        let mut offset = [0; 8];
+        let mut len = [0; 4];
         encrypted.read_exact(&mut offset)?;
         encrypted.read_exact(&mut len)?;
-        let (offset, len) = (u64::from_le_bytes(offset), u32::from_le_bytes(len) as usize);
+        let offset = u64::from_le_bytes(offset);
+        let len = u32::from_le_bytes(len) as usize;
         ensure!(len <= CHUNK + CHACHA20_POLY1305.tag_len(), "a frame is too long");
         let mut frame = vec![0; len];
         encrypted.read_exact(&mut frame)?;

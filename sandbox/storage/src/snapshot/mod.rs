@@ -29,7 +29,8 @@ pub const DISK: &str = "disk";
 /// The name of the file with the template's image.
 pub const IMAGE: &str = "template";
 
-/// Only a template's snapshot has this, and never shows it to a VMM.
+/// The name of the working set's file. Only a template's snapshot has this, and never shows it to a
+/// VMM.
 pub const WORKING_SET: &str = "working-set";
 
 /// The name of the disk that holds the other files, and takes their place, in an emulated host's

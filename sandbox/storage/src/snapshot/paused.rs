@@ -31,7 +31,7 @@ const OLDEST_FORMAT: u32 = 2;
 
 /// The state that the sandbox layer keeps in a folder beside its guest.
 pub trait SavedState: Clone + Serialize + DeserializeOwned {
-    /// The real values of the secrets that the guest was given. They are stored encrypted.
+    /// Returns the real values of the secrets that the guest was given. They are stored encrypted.
     fn secret_values(&mut self) -> &mut Vec<Vec<u8>>;
 }
 
@@ -57,7 +57,7 @@ struct Secrets {
 
 const SEALING_CONTEXT: &str = "a paused sandbox's secrets";
 
-/// The files with the guest's memory and disk.
+/// Returns the files with the guest's memory and disk.
 fn guest_files(spec: &VmSpec) -> &'static [&'static str] {
     if spec.emulated { &[STORE] } else { &[STATE, MEMORY, DISK] }
 }
@@ -141,7 +141,8 @@ fn write_manifest<S: SavedState>(
         let values = mem::take(inherited.secret_values());
         let secrets = Secrets { values, file_key: bellglass_audit::random()? };
         for name in guest_files(&spec) {
-            let (plain, encrypted) = (folder.join(name), folder.join("encrypted"));
+            let plain = folder.join(name);
+            let encrypted = folder.join("encrypted");
             encryption::encrypt(&secrets.file_key, name, &plain, &encrypted)?;
             fs::rename(encrypted, plain)?;
         }

@@ -13,7 +13,7 @@ use super::IMAGE;
 
 /// The operations on a running VM that saving it needs.
 pub trait Snapshotter {
-    /// The image that the guest has open, which may be gone from where it was found.
+    /// Returns the image that the guest has open, which may be gone from where it was found.
     fn image(&self) -> &File;
 
     /// Fills `folder`, keeping the guest paused no longer than it must.
@@ -39,7 +39,8 @@ pub trait Snapshotter {
     }
 
     fn add_image(&self, folder: &Path) -> Result<()> {
-        let (image, path) = (self.image(), folder.join(IMAGE));
+        let image = self.image();
+        let path = folder.join(IMAGE);
         // Nothing ever writes to an image, so a link is as good as a copy.
         linkat(CWD, descriptor_path(image), CWD, &path, AtFlags::SYMLINK_FOLLOW)
             .or_else(|_| copy(image, image.metadata()?.len(), &path))

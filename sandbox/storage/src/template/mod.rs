@@ -92,7 +92,8 @@ impl Template {
             ..ProcessDefaults::default()
         };
         let base = Settings { process, own_run: true, ..Settings::default() };
-        let (user, workdir) = (Some("user".into()), Some("/home/user".into()));
+        let user = Some("user".into());
+        let workdir = Some("/home/user".into());
         let interpreter = Settings {
             process: ProcessDefaults { user, workdir, ..base.process.clone() },
             service: Some(Service::interpreter()),

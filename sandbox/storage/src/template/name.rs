@@ -65,8 +65,10 @@ mod tests {
         for text in
             ["", ".", "..", "../a", "/a", "a/b", "a\0", "a\n", "-a", "A", "é", &"a".repeat(101)]
         {
-            assert!(text.parse::<Name>().is_err(), "{text:?}");
-            assert!(serde_json::from_value::<Name>(text.into()).is_err(), "{text:?}");
+            let parsed = text.parse::<Name>().unwrap_err().to_string();
+            assert!(parsed.starts_with("a template's name is"), "{text:?}: {parsed}");
+            let loaded = serde_json::from_value::<Name>(text.into()).unwrap_err().to_string();
+            assert!(loaded.starts_with("a template's name is"), "{text:?}: {loaded}");
         }
     }
 }

@@ -43,9 +43,11 @@ pub fn parse_command(text: &str) -> Vec<String> {
 }
 
 impl Service {
-    /// The one in `rootfs/code-interpreter`. It listens only once its kernel is warm.
+    /// Returns the service in `rootfs/code-interpreter`, which listens only once its kernel is
+    /// warm.
     pub(super) fn interpreter() -> Self {
-        let (port, module) = (INTERPRETER_PORT.to_string(), "bellglass_interpreter");
+        let port = INTERPRETER_PORT.to_string();
+        let module = "bellglass_interpreter";
         let connect = format!(": </dev/tcp/127.0.0.1/{port}");
         Self {
             start: ["/usr/bin/python3", "-Pm", module, &port].map(str::to_owned).into(),

@@ -61,7 +61,7 @@ impl Manifest {
         Ok(Self { format: FORMAT, source, built, settings, sealed_variables })
     }
 
-    /// The settings, with the service's variables decrypted.
+    /// Returns the settings, with the service's variables decrypted.
     fn into_settings(mut self, home: &Home) -> Result<Settings> {
         if let (Some(service), Some(sealed)) = (&mut self.settings.service, self.sealed_variables) {
             let json = sealing::unseal(home, SEALING_CONTEXT, &STANDARD.decode(sealed)?)?;
@@ -212,7 +212,8 @@ pub fn list(Installation { home, cache, .. }: &Installation) -> Result<Vec<Summa
 /// Removes the generations that nothing uses.
 pub fn collect(home: &Home) -> io::Result<()> {
     for folder in entries(&home.generations())? {
-        // Its builder links to it before unlocking it, so the links must be read after the lock.
+        // A generation's builder links to it before unlocking it, so the links must be read after
+        // the lock.
         if let Ok(lock) = File::open(&folder)
             && lock.try_lock().is_ok()
             && folder.join(MANIFEST).exists()

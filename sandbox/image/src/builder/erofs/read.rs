@@ -69,7 +69,8 @@ pub fn read(image: &File, builder: &mut Builder) -> Result<()> {
                 Entry::Vacant(none) => drop(none.insert(path.clone())),
             }
         }
-        let (extent, mut offset) = (builder.add(&path, kind, inode.attributes.clone())?, 0);
+        let extent = builder.add(&path, kind, inode.attributes.clone())?;
+        let mut offset = 0;
         while offset < extent.size {
             builder.write(extent, offset, &reader.data(&inode, offset, CHUNK)?)?;
             offset += CHUNK;
@@ -136,7 +137,8 @@ impl Reader<'_> {
 fn entries(block: &[u8]) -> Result<Vec<(&[u8], u64)>> {
     let name_at =
         |index| at(block, index * DIRENT + 8).map(|bytes| usize::from(u16::from_le_bytes(bytes)));
-    let (count, mut entries) = (name_at(0)? / DIRENT, Vec::new());
+    let count = name_at(0)? / DIRENT;
+    let mut entries = Vec::new();
     for index in 0..count {
         let end = if index + 1 < count { name_at(index + 1)? } else { block.len() };
         let padded = block.get(name_at(index)?..end).context(DAMAGED)?;
@@ -149,7 +151,8 @@ fn entries(block: &[u8]) -> Result<Vec<(&[u8], u64)>> {
 }
 
 fn xattrs(bytes: &[u8]) -> Option<Vec<(Vec<u8>, Vec<u8>)>> {
-    let (mut rest, mut xattrs) = (bytes.get(XATTR_HEADER..).unwrap_or_default(), Vec::new());
+    let mut rest = bytes.get(XATTR_HEADER..).unwrap_or_default();
+    let mut xattrs = Vec::new();
     while let Some((&[name_len, index, low, high], body)) = rest.split_first_chunk() {
         let (name, body) = body.split_at_checked(name_len.into())?;
         let value = body.get(..u16::from_le_bytes([low, high]).into())?;

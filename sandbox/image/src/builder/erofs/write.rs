@@ -31,7 +31,8 @@ pub fn write(image: &File, tree: &Tree, inodes_at: u32) -> Result<()> {
     for (serial, &index) in (1u32..).zip(&order) {
         let node = &tree.nodes[index];
         let mut append = |bytes: &[u8]| {
-            let (block, size) = (next_block, bytes.len() as u64);
+            let block = next_block;
+            let size = bytes.len() as u64;
             image.write_all_at(bytes, u64::from(block) * BLOCK)?;
             next_block = advance(block, size)?;
             anyhow::Ok((block, size))
@@ -86,10 +87,13 @@ pub fn write(image: &File, tree: &Tree, inodes_at: u32) -> Result<()> {
     Ok(image.sync_all()?)
 }
 
-/// The nodes that the root leads to, where each inode goes, and the bytes that they all take.
+/// Returns the nodes that the root leads to, where each inode goes, and the bytes that they all
+/// take.
 fn place(tree: &Tree) -> (Vec<usize>, Vec<Place>, u64) {
     let mut places = vec![Place::default(); tree.nodes.len()];
-    let (mut order, mut done, mut offset) = (vec![ROOT], 0, EXTENDED_INODE as u64);
+    let mut order = vec![ROOT];
+    let mut done = 0;
+    let mut offset = EXTENDED_INODE as u64;
     places[ROOT].links = 1;
     while let Some(&index) = order.get(done) {
         done += 1;
@@ -110,14 +114,16 @@ fn place(tree: &Tree) -> (Vec<usize>, Vec<Place>, u64) {
     (order, places, offset)
 }
 
-/// Each block has a table of entries and then their names. Linux searches them by halving.
+/// Encodes a folder's entries. Each block has a table of entries and then their names. Linux
+/// searches them by halving.
 fn entries(tree: &Tree, folder: usize, places: &[Place]) -> Result<Vec<u8>> {
     let children = tree.children(folder).into_iter().flatten();
     let mut entries = Vec::from_iter(children.map(|(name, child)| (&name[..], child.node)));
     entries.extend([(&b"."[..], folder), (b"..", places[folder].parent)]);
     entries.sort_unstable();
 
-    let (mut bytes, mut rest) = (Vec::new(), &entries[..]);
+    let mut bytes = Vec::new();
+    let mut rest = &entries[..];
     while !rest.is_empty() {
         let mut used = 0;
         let fitting = rest.iter().take_while(|(name, _)| {
@@ -168,7 +174,8 @@ fn format(body: &Body) -> u16 {
     }
 }
 
-/// A guest can read its whole disk, and a file that a later layer removed may have been a secret.
+/// Erases the contents of files that the tree no longer has. A guest can read its whole disk, and a
+/// file that a later layer removed may have been a secret.
 fn erase_hidden(image: &File, tree: &Tree, places: &[Place]) -> Result<()> {
     for (node, _) in tree.nodes.iter().zip(places).filter(|(_, place)| place.number == 0) {
         let Body::File { block, size: size @ 1.. } = node.body else { continue };
