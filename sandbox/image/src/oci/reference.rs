@@ -138,7 +138,7 @@ mod tests {
         let bad = "App a//b a/../b app: app:a?b app@sha256:00 https://example.com/app \
             user@example.com/app example.com:x/app ./app /app";
         for text in bad.split(' ').chain(["", "a b"]) {
-            let error = text.parse::<Reference>().err().expect(text);
+            let error = text.parse::<Reference>().expect_err(text);
             assert_eq!(error.to_string(), format!("`{text}` is not an image's reference"));
         }
     }
