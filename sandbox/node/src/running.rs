@@ -36,8 +36,10 @@ pub struct RunningSandbox {
     /// These two bound the calls at once that each hold much memory.
     pub listings: Semaphore,
     pub inputs: Semaphore,
-    /// How many requests are under way, and when the last one ended.
+    /// How many requests inside the sandbox are under way, and when the last one ended.
     usage: Mutex<(usize, Instant)>,
+    /// When it was last used in any other way, which did not reach the guest.
+    other_use: Mutex<Instant>,
     is_over: watch::Sender<bool>,
 }
 
@@ -62,6 +64,7 @@ impl RunningSandbox {
             listings: Semaphore::new(2),
             inputs: Semaphore::new(8),
             usage: Mutex::new((0, Instant::now())),
+            other_use: Mutex::new(Instant::now()),
             is_over: watch::Sender::default(),
         })
     }
@@ -100,10 +103,16 @@ impl RunningSandbox {
 
     /// Starts the idle limit anew.
     pub fn note_use(&self) {
-        lock(&self.usage).1 = Instant::now();
+        *lock(&self.other_use) = Instant::now();
     }
 
+    /// Returns when the sandbox was last used in any way.
     pub fn idle_since(&self) -> Instant {
+        self.last_request_inside().max(*lock(&self.other_use))
+    }
+
+    /// Returns when a request last reached the guest.
+    pub fn last_request_inside(&self) -> Instant {
         let (users, last_use) = *lock(&self.usage);
         if users == 0 { last_use } else { Instant::now() }
     }

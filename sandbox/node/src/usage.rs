@@ -56,7 +56,8 @@ impl Samples {
 pub async fn keep_sampling(live: Arc<RunningSandbox>, vmm: Option<u32>, cpus: u8) {
     let used = || cpu_seconds(&File::open(format!("/proc/{}/stat", vmm?)).ok()?).ok();
     let has_slept = |(asked_at, then): (Instant, f64)| {
-        live.idle_since() < asked_at && used().is_some_and(|now| now - then < STIRRING_SECONDS)
+        live.last_request_inside() < asked_at
+            && used().is_some_and(|now| now - then < STIRRING_SECONDS)
     };
     let sampling = async {
         let mut last = None;
