@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use crate::kit::policy_file;
 use crate::native_agent::{peak_kib, write_mib};
 use crate::support::cli::{Outcome, Running, assert_no_run_folder, bellglass, home, piped};
 use crate::support::images::{Layout, bash, build, entries, fixture, layer};
@@ -14,7 +15,10 @@ use crate::support::{self, exits_within, scratch};
 tests![
     a_python_project_is_tested_in_base_and_its_report_comes_back => 600,
 ];
-tests![long: postgresql_answers_at_once_in_two_clones_that_share_no_rows => 900];
+tests![long:
+    postgresql_answers_at_once_in_two_clones_that_share_no_rows => 900,
+    a_command_with_a_secret_can_use_sudo => 300,
+];
 tests![on request: the_commands_memory_stays_flat_for_a_file_of_50_and_of_500_mib => 3600];
 
 const PYTHON_TESTS: &str = "
@@ -45,6 +49,15 @@ fn a_python_project_is_tested_in_base_and_its_report_comes_back() {
     assert!(report.contains("Ran 2 tests") && report.contains("6 != 5"), "{report}");
     // Python's caches stayed in the guest.
     assert_eq!(entries(&folder.join("project")).len(), 2);
+}
+
+fn a_command_with_a_secret_can_use_sudo() {
+    let policy = policy_file("secrets.TOKEN = { command = 'echo ten-digits', deliver = 'file' }");
+    let script = "id; sudo -E sh -c 'id -u; wc -c <$TOKEN_FILE; mount -t tmpfs none /mnt'";
+    let mut run = bellglass(&["run", "--template=base", "--cold", "--memory=96", "--user=user"]);
+    run.args(["--secret=TOKEN", "--policy"]).arg(policy);
+    let output = Outcome::of(run.args(["--", "sh", "-c", script])).success();
+    assert_eq!(output, "uid=1000(user) gid=1000(user) groups=1000(user)\n0\n10\n");
 }
 
 fn postgresql_answers_at_once_in_two_clones_that_share_no_rows() {

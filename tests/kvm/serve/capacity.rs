@@ -56,7 +56,9 @@ fn a_full_disk_freezes_only_the_sandbox_that_fills_it() {
     eventually("the second freeze", || (times_frozen(&hog) == 2).then_some(()));
     request(&daemon, &hogs_key, json!({})).expect(507, "share of the host's disk");
     neighbour.shell(&daemon, "echo kept >/note; dd if=/dev/zero of=/small bs=1M count=2; sync");
-    assert_eq!((times_frozen(&neighbour), hog.state(&daemon)), (0, json!("running")));
+    assert_eq!(times_frozen(&neighbour), 0);
+    let info = daemon.call(&hogs_key, &format!("GET /sandboxes/{}", hog.id), json!({}));
+    assert_eq!(info.expect(200, "")["state"], "running");
     daemon.call(&hogs_key, &format!("DELETE /sandboxes/{}", hog.id), json!({})).expect(204, "");
 
     // A disk that something else has filled costs no sandbox its life either.

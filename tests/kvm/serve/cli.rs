@@ -177,9 +177,10 @@ fn copies(shell: &Shell) {
     shell.copy(&here, "--user user tree ID:~").success();
     assert_eq!(shell.run("cd /home/user/tree; deep/link; stat -c %U:%a key"), "ran\nuser:600\n");
 
-    shell.copy(&here, "ID:/home/user/tree back").success();
+    shell.copy(&here, "ID:/home/user/tree back").failure(125, &["has arrived", "is renamed"]);
     let back = here.join("back");
     for (name, contents, mode) in &files {
+        let name = &name.replace('\n', "%0A");
         assert!(fs::read(back.join(name)).unwrap() == *contents, "{name}");
         assert_eq!(back.join(name).metadata().unwrap().permissions().mode() & 0o777, *mode);
     }

@@ -18,7 +18,6 @@ tests![long:
     a_crash_keeps_the_sandbox_and_its_redaction_and_revokes_what_was_minted => 300,
     the_next_run_revokes_what_a_killed_one_minted => 200,
     a_mark_tells_the_operator_which_value_a_tenant_hid => 200,
-    a_command_with_a_secret_can_use_sudo => 300,
 ];
 
 const MINTED: &str = "minted-7c41e0b95a";
@@ -108,10 +107,11 @@ fn mark_of(label: &str, value: &str) -> String {
 }
 
 fn a_mark_tells_the_operator_which_value_a_tenant_hid() {
+    const PROGRAM: &str = "/usr/bin/busybox";
     let policy = policy_file("allow = 'a.example.com'");
     operate(&format!("project set default --policy={}", policy.display()));
     let daemon = Daemon::start(&[]);
-    let secrets = [("words", "my own words"), ("path", "/bin/uname"), ("short", "echo")];
+    let secrets = [("words", "my own words"), ("path", PROGRAM), ("short", "echo")];
     let mut headers = json!({});
     for (name, value) in secrets {
         daemon.call(KEY, "POST /secrets", json!({ "name": name, "value": value })).expect(201, "");
@@ -119,24 +119,14 @@ fn a_mark_tells_the_operator_which_value_a_tenant_hid() {
     }
     let rules = json!({ "a.example.com": [{ "transform": { "headers": headers } }] });
     let sandbox = Sandbox::create(&daemon, KEY, json!({ "network": { "rules": rules } }));
-    assert_eq!(sandbox.shell(&daemon, "/bin/uname; echo my own words"), "Linux\n[REDACTED]\n");
+    let script = format!("{PROGRAM} uname; echo my own words");
+    assert_eq!(sandbox.shell(&daemon, &script), "Linux\n[REDACTED]\n");
 
     let log = sandbox.log();
     let (path, words) =
-        (mark_of("project.path", "/bin/uname"), mark_of("project.words", "my own words"));
-    assert_eq!(log.one("command.requested")["argv"][2], format!("{path}; echo {words}"));
+        (mark_of("project.path", PROGRAM), mark_of("project.words", "my own words"));
+    assert_eq!(log.one("command.requested")["argv"][2], format!("{path} uname; echo {words}"));
     assert_eq!(log.table("command.output", "data").concat(), format!("Linux\n{words}\n"));
     let programs = log.table("program.started", "path");
-    assert!(programs.iter().any(|path| path.ends_with("/bin/uname")), "{programs:?}");
-}
-
-fn a_command_with_a_secret_can_use_sudo() {
-    let script = "id; sudo -E sh -c 'id -u; wc -c <$TOKEN_FILE; mount -t tmpfs none /mnt'";
-    let mut run = bellglass(&["run", "--template=base", "--cold", "--memory=96", "--user=user"]);
-    run.args(["--secret=TOKEN", "--policy"]).arg(minting_policy());
-    let output = Outcome::of(run.args(["--", "sh", "-c", script])).success();
-    assert_eq!(
-        output,
-        format!("uid=1000(user) gid=1000(user) groups=1000(user)\n0\n{}\n", MINTED.len())
-    );
+    assert_eq!(programs, [PROGRAM; 2]);
 }
