@@ -1,5 +1,7 @@
-//! Decides the fate of child processes when this one is killed outright: they die, or can be found
-//! again.
+//! Controls what happens to a child process, such as a VMM, when this process is killed.
+//!
+//! The child either dies too ([`die_with_parent`]), or writes a record by which a later process can
+//! find it ([`outlive_parent`], [`DetachedProcess`]).
 #![allow(unsafe_code, reason = "a child must set itself up between fork and exec")]
 
 use std::fs::{self, File};
@@ -18,8 +20,8 @@ use rustix::process::{
     set_parent_process_death_signal, setsid,
 };
 
-/// Has the kernel kill the child when the thread that spawns it ends, so that thread must be one
-/// that lasts: a runtime's own, never one from its blocking pool.
+/// Makes the kernel kill the child when the thread that spawns it ends. That thread must therefore
+/// be long-lived: one of a runtime's own, never one from its blocking pool.
 ///
 /// The child also gets a process group of its own, out of reach of the terminal's Ctrl-C.
 pub fn die_with_parent(command: &mut Command) {
@@ -38,8 +40,8 @@ pub fn signal_at_parents_death(command: &mut Command, signal: Signal) {
     unsafe { command.process_group(0).pre_exec(arm) };
 }
 
-/// Has the child say in `record` who it is, before it can do anything else. So however soon we die,
-/// it can be found as a [`DetachedProcess`].
+/// Makes the child write its identity to the new file `record` before it executes. However soon
+/// this process dies, the child can then be found as a [`DetachedProcess`].
 ///
 /// The record has two lines: the boot's id with the record's format, and the child's `/proc` stat.
 pub fn outlive_parent(command: &mut Command, record: &Path) -> io::Result<()> {
@@ -47,7 +49,8 @@ pub fn outlive_parent(command: &mut Command, record: &Path) -> io::Result<()> {
     let boot = fs::read_to_string(BOOT_ID)?;
     record.write_all(format!("{} {RECORD_FORMAT}\n", boot.trim_end()).as_bytes())?;
     let write_record = move || {
-        // In our session, a child that is stopped when we die would get SIGHUP, and end.
+        // The child needs its own session. In ours, it would die of SIGHUP if it were stopped when
+        // this process died.
         setsid()?;
         let stat = rustix::fs::open(c"/proc/self/stat", OFlags::CLOEXEC, Mode::empty())?;
         let mut line = [0; 1024];
@@ -59,6 +62,7 @@ pub fn outlive_parent(command: &mut Command, record: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// The file with the kernel's random id for this boot. A record from another boot is stale.
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 /// The version of what [`outlive_parent`] writes. A record that names none has this one.
@@ -81,28 +85,28 @@ impl DetachedProcess {
         let record = String::from_utf8_lossy(&record);
         let Some((head, stat)) = record.split_once('\n') else { return Ok(None) };
         let (boot, format) = head.split_once(' ').unwrap_or((head, RECORD_FORMAT));
-        ensure!(format == RECORD_FORMAT, "the record of its process has the format {format:?}");
+        ensure!(
+            format == RECORD_FORMAT,
+            "the process record has format {format:?}, but this build reads format {RECORD_FORMAT}"
+        );
         if boot != fs::read_to_string(BOOT_ID)?.trim_end() {
             return Ok(None);
         }
-        let Some(pid) = stat.split(' ').next().and_then(|pid| Pid::from_raw(pid.parse().ok()?))
-        else {
-            return Ok(None);
-        };
+        let pid = stat.split(' ').next().and_then(|field| field.parse().ok());
+        let Some(pid) = pid.and_then(Pid::from_raw) else { return Ok(None) };
         let handle = match pidfd_open(pid, PidfdFlags::empty()) {
-            // The number is free, or is a thread's.
+            // The pid is unused, or now belongs to a thread.
             Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => return Ok(None),
             handle => handle?,
         };
         let process = Self { pid: pid.as_raw_pid().cast_unsigned(), handle };
-        // The number may be another process's by now, but not together with the start time.
-        let now = match fs::read(format!("/proc/{}/stat", process.pid)) {
+        // Another process may have the pid by now, but it cannot also have the same start time.
+        let current_stat = match fs::read(format!("/proc/{}/stat", process.pid)) {
             Err(_) if process.has_ended() => return Ok(None),
-            now => now?,
+            read => read?,
         };
-        let started_at =
-            |stat: &str| stat.rsplit_once(") ")?.1.split(' ').nth(19)?.parse::<u64>().ok();
-        Ok((started_at(stat) == started_at(&String::from_utf8_lossy(&now))).then_some(process))
+        let is_same = start_time(stat) == start_time(&String::from_utf8_lossy(&current_stat));
+        Ok(is_same.then_some(process))
     }
 
     /// Returns a second handle to the same process.
@@ -122,10 +126,20 @@ impl DetachedProcess {
     }
 }
 
-/// Leaves `descriptors` open in this child, under their present numbers, and in no other.
+/// Returns the `starttime` field of a line of `/proc/PID/stat`.
+fn start_time(stat: &str) -> Option<u64> {
+    // The program's name, in parentheses, may hold spaces, so the fields are counted from its end.
+    let (_, fields) = stat.rsplit_once(") ")?;
+    fields.split(' ').nth(19)?.parse().ok()
+}
+
+/// Leaves `descriptors` open in this child, under their present numbers, and in no other child.
 pub fn inherit(command: &mut Command, descriptors: Vec<OwnedFd>) {
     let keep = move || -> io::Result<()> {
-        Ok(descriptors.iter().try_for_each(|fd| fcntl_setfd(fd, FdFlags::empty()))?)
+        for descriptor in &descriptors {
+            fcntl_setfd(descriptor, FdFlags::empty())?;
+        }
+        Ok(())
     };
     // SAFETY: `keep` makes one system call for each descriptor, and neither allocates nor takes
     // a lock. It owns the descriptors, so they are open for as long as `command` can spawn.
@@ -135,34 +149,59 @@ pub fn inherit(command: &mut Command, descriptors: Vec<OwnedFd>) {
 #[cfg(test)]
 mod tests {
     use std::os::unix::process::ExitStatusExt;
+    use std::process::Child;
 
     use super::*;
 
-    #[test]
-    fn a_detached_process_is_found_but_never_another_with_its_number() {
+    /// Starts a detached child, and returns it with the text of its record.
+    fn spawn_detached() -> (Child, String) {
         let folder = tempfile::tempdir().unwrap();
         let record = folder.path().join("record");
-        let forged = folder.path().join("forged");
         let mut command = Command::new("sleep");
         outlive_parent(command.arg("60"), &record).unwrap();
-        let mut child = command.spawn().unwrap();
+        let child = command.spawn().unwrap();
+        (child, fs::read_to_string(&record).unwrap())
+    }
 
-        let text = fs::read_to_string(&record).unwrap();
+    /// Looks for the process of a record that holds `text`.
+    fn find(text: &str) -> Result<Option<DetachedProcess>> {
+        let record = tempfile::NamedTempFile::new().unwrap();
+        fs::write(record.path(), text).unwrap();
+        DetachedProcess::find(record.path())
+    }
+
+    #[test]
+    fn a_detached_process_is_found_even_if_its_record_names_no_format() {
+        let (mut child, text) = spawn_detached();
+        let process = find(&text.replacen(" 1\n", "\n", 1)).unwrap().unwrap();
+        assert_eq!(process.pid, child.id());
+        assert!(!process.has_ended());
+        process.signal(Signal::KILL);
+        assert_eq!(child.wait().unwrap().signal(), Some(Signal::KILL.as_raw()));
+    }
+
+    #[test]
+    fn another_process_with_the_same_pid_is_not_found() {
+        let (mut child, text) = spawn_detached();
         let (head, fields) = text.rsplit_once(") ").unwrap();
         let mut fields = Vec::from_iter(fields.split(' '));
         fields[19] = "1";
-        for other in [format!("{head}) {}", fields.join(" ")), format!("0{text}"), String::new()] {
-            fs::write(&forged, other).unwrap();
-            assert!(DetachedProcess::find(&forged).unwrap().is_none());
-        }
-        fs::write(&forged, text.replacen(" 1\n", " 2\n", 1)).unwrap();
-        let refusal = DetachedProcess::find(&forged).err().unwrap();
-        assert!(refusal.to_string().contains("format"), "{refusal}");
+        let other_start_time = format!("{head}) {}", fields.join(" "));
+        let other_boot = format!("0{text}");
+        assert!(find(&other_start_time).unwrap().is_none());
+        assert!(find(&other_boot).unwrap().is_none());
+        child.kill().unwrap();
+        child.wait().unwrap();
+    }
 
-        fs::write(&record, text.replacen(" 1\n", "\n", 1)).unwrap();
-        let process = DetachedProcess::find(&record).unwrap().unwrap();
-        assert_eq!((process.pid, process.has_ended()), (child.id(), false));
-        process.signal(Signal::KILL);
-        assert_eq!(child.wait().unwrap().signal(), Some(Signal::KILL.as_raw()));
+    #[test]
+    fn an_empty_record_names_no_process() {
+        assert!(find("").unwrap().is_none());
+    }
+
+    #[test]
+    fn a_record_of_another_format_is_refused() {
+        let error = find("boot 2\n").err().unwrap();
+        assert!(error.to_string().contains("has format \"2\""), "{error}");
     }
 }

@@ -1,4 +1,5 @@
-//! Where bellglass keeps its files.
+//! Lays out the state folder, in which bellglass keeps templates, snapshots, logs and keys. The
+//! other crates get their paths from a [`Home`].
 
 use std::env;
 use std::fs::{self, DirBuilder, Permissions};
@@ -29,6 +30,7 @@ impl Home {
         Self::open(&Self::named_by_env()?.root)
     }
 
+    /// Returns the home that the environment names, without touching the disk.
     fn named_by_env() -> Result<Self> {
         Ok(Self {
             root: locate("BELLGLASS_HOME", "XDG_DATA_HOME", ".local/share")?,
@@ -36,7 +38,8 @@ impl Home {
         })
     }
 
-    /// Creates the folder if need be, and clears away what killed sandboxes left in it.
+    /// Opens the state folder at `root`. Creates the folder if need be, and removes what killed
+    /// sandboxes left in it.
     pub fn open(root: &Path) -> Result<Self> {
         let home = Self { root: path::absolute(root)?, is_detached: false };
         home.prepare().with_context(|| {
@@ -50,7 +53,8 @@ impl Home {
         &self.root
     }
 
-    /// Holds a folder for each live sandbox.
+    /// Returns the folder that holds a [`RunDir`] for each live sandbox and each piece of work in
+    /// progress.
     pub fn runs(&self) -> PathBuf {
         self.root.join("run")
     }
@@ -60,8 +64,8 @@ impl Home {
         RunDir::create_in(&self.runs())
     }
 
-    /// Makes sandboxes outlive this process. If the daemon is killed, its VMMs and their logs then
-    /// wait for the next one.
+    /// Returns a home whose sandboxes outlive this process. If the daemon is killed, its VMMs and
+    /// their logs then wait for the next daemon.
     pub fn detached(self) -> Self {
         Self { is_detached: true, ..self }
     }
@@ -86,8 +90,8 @@ impl Home {
         self.root.join("snapshots")
     }
 
-    // These five are made by whoever first writes to them.
-    /// Returns the folder of the daemon's own state.
+    /// Returns the folder of the daemon's own state. This folder and the next four are not made by
+    /// [`Home::open`], but by the code that first writes to them.
     pub fn daemon(&self) -> PathBuf {
         self.root.join("serve")
     }
@@ -119,7 +123,8 @@ impl Home {
         Ok(if self.is_detached { store.for_daemon() } else { store })
     }
 
-    /// Returns where that store has one log, for a reader that must not end any.
+    /// Returns the path of one audit log without opening the store, for a reader that must not end
+    /// any log.
     pub fn audit_log(&self, log: SandboxId) -> PathBuf {
         Store::path_in(&self.root.join("audit"), log)
     }
@@ -127,21 +132,25 @@ impl Home {
     /// Returns the key that signs this installation's logs, if there is one yet. Nothing is
     /// created.
     pub fn existing_audit_key() -> Result<Option<PublicKey>> {
-        let path =
-            Self::named_by_env().map(|home| home.audit_key()).ok().filter(|key| key.exists());
-        path.map(|path| Ok(SigningKey::open(&path)?.public())).transpose()
+        let Ok(home) = Self::named_by_env() else { return Ok(None) };
+        let path = home.audit_key();
+        if !path.exists() {
+            return Ok(None);
+        }
+        Ok(Some(SigningKey::open(&path)?.public()))
     }
 
     fn audit_key(&self) -> PathBuf {
         self.keys().join("audit.pem")
     }
 
-    /// Returns the key of the authority that guests trust where their TLS is inspected.
+    /// Returns the path of the key of the certificate authority that guests trust when their TLS is
+    /// inspected.
     pub fn authority_key(&self) -> PathBuf {
         self.keys().join("authority.pem")
     }
 
-    /// Returns the key that projects' secrets are encrypted with.
+    /// Returns the path of the key that [`crate::sealing`] encrypts stored secrets with.
     pub fn secrets_key(&self) -> PathBuf {
         self.keys().join("secrets.key")
     }
@@ -150,7 +159,7 @@ impl Home {
         self.root.join("keys")
     }
 
-    /// Makes one of the folders above, closed to other users.
+    /// Makes `folder` and its missing parents, closed to other users.
     pub fn make_folder(&self, folder: &Path) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)
     }
@@ -168,12 +177,14 @@ impl Home {
         Ok(())
     }
 
+    /// Checks the folder's format, makes the standard subfolders, and removes abandoned run
+    /// folders.
     fn prepare(&self) -> Result<()> {
         let stamp = self.root.join("format");
         match fs::read_to_string(&stamp) {
             Ok(found) => ensure!(
                 found.trim() == FORMAT,
-                "it has format {:?}, but this build reads format {FORMAT}",
+                "the folder has format {:?}, but this build reads format {FORMAT}",
                 found.trim()
             ),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -189,7 +200,8 @@ impl Home {
     }
 }
 
-/// Returns the folder that `variable` names, or else ours under an XDG base folder.
+/// Returns the folder that `variable` names, or else `bellglass` in the XDG base folder that the
+/// variable `xdg` names. `under_home` is that base folder's default, below the user's home.
 pub fn locate(variable: &str, xdg: &str, under_home: &str) -> Result<PathBuf> {
     let read = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     if let Some(folder) = read(variable) {

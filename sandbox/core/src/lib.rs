@@ -1,6 +1,6 @@
-//! The plain data and small helpers that all the sandbox's crates share.
+//! Holds the plain data and small helpers that all the sandbox's crates share.
 //!
-//! This is a leaf: it starts no VM and talks to no guest. It has the state folder ([`Home`]), the
+//! This crate starts no VM and talks to no guest. It has the state folder ([`Home`]), the
 //! description of a VM ([`VmSpec`], [`limits`]), and helpers for stored files, for child processes
 //! and for showing a guest's text safely.
 

@@ -1,4 +1,5 @@
-//! The limits on a sandbox's resources. The host enforces all of them, and needs no root to.
+//! Describes the limits on a sandbox's resources. The crates above enforce all of them on the host,
+//! and need no root to do so.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -21,11 +22,11 @@ pub struct Limits {
     /// How many of the host's cores the VMM may keep busy, for its vCPUs and its devices together.
     pub cpu_share: Option<f64>,
     pub disk_size: Option<Size>,
-    /// Bytes read from and written to the private disk in a second.
+    /// The most bytes that may be read from and written to the private disk in a second.
     pub disk_rate: Option<Size>,
-    /// Requests to the private disk in a second.
+    /// The most requests that may be made to the private disk in a second.
     pub disk_iops: Option<u64>,
-    /// Bytes sent to and received from other hosts in a second.
+    /// The most bytes that may be sent to and received from other hosts in a second.
     pub net_rate: Option<Size>,
     /// The limit on each command's two output streams together.
     pub output: Option<Size>,

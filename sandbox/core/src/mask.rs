@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-/// Shorter values, such as `1`, `true` and `8080`, are no secrets, and hiding them garbles a log.
+/// The length of the shortest value that is hidden. Shorter ones, such as `1`, `true` and `8080`,
+/// are no secrets, and hiding them garbles a log.
 const SHORTEST_HIDDEN: usize = 6;
 
+/// The text that stands in for a hidden value.
 const MARK: &str = "[REDACTED]";
 
-/// The texts to hide.
+/// A set of values to hide, which [`Mask::apply`] replaces in a text.
 #[derive(Default)]
 pub struct Mask {
     values: BTreeSet<String>,

@@ -1,4 +1,4 @@
-//! A folder that lasts as long as its owner, however the owner ends.
+//! Provides scratch folders that last as long as their owner, however the owner ends.
 //!
 //! The owner holds a lock on the folder. The kernel releases it when the owner dies, and any
 //! later command then removes the folder.
@@ -9,7 +9,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// `BELLGLASS_HOME` may name a folder whose `run` holds other things, which a sweep must spare.
+/// The start of every run folder's name. `BELLGLASS_HOME` may name a folder whose `run` holds other
+/// things, which a sweep must spare.
 const PREFIX: &str = "bellglass.";
 
 /// A scratch folder for one run, which is removed when its owner drops it.
@@ -38,12 +39,15 @@ impl RunDir {
         }
     }
 
-    /// Locks a dead owner's folder, which stays when this is dropped, until
-    /// [`RunDir::take_ownership`]. A child that the owner had just forked holds the lock until it
-    /// executes.
+    /// Locks the folder of an owner that has died. Dropping the result leaves the folder in place,
+    /// unless [`RunDir::take_ownership`] is called.
+    ///
+    /// This waits for the lock, because a child that the owner had just forked holds it until that
+    /// child executes.
     pub fn inherit(path: PathBuf) -> io::Result<Self> {
         let lock = File::open(&path)?;
-        lock.lock().map(|()| Self { path, lock, is_owned: false })
+        lock.lock()?;
+        Ok(Self { path, lock, is_owned: false })
     }
 
     /// Makes this value responsible for removing the folder.
@@ -51,6 +55,7 @@ impl RunDir {
         self.is_owned = true;
     }
 
+    /// Returns the folder's path.
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -21,6 +21,7 @@ use crate::home::Home;
 
 /// The bytes that begin a sealed value of any version but the first. The version's byte follows.
 const MAGIC: &[u8] = b"bgsealed";
+/// The version that [`seal`] writes.
 const VERSION: u8 = 2;
 
 /// Encrypts `value`. The `context` says what the value is and whose, and [`unseal`] must be given
@@ -29,12 +30,9 @@ pub fn seal(home: &Home, context: &str, value: &[u8]) -> Result<Vec<u8>> {
     prepare_key(home)?;
     let nonce = random::<NONCE_LEN>()?;
     let mut ciphertext = value.to_vec();
-    read_key(&home.secrets_key())?
-        .seal_in_place_append_tag(
-            Nonce::assume_unique_for_key(nonce),
-            Aad::from(context),
-            &mut ciphertext,
-        )
+    let key = read_key(&home.secrets_key())?;
+    let unique_nonce = Nonce::assume_unique_for_key(nonce);
+    key.seal_in_place_append_tag(unique_nonce, Aad::from(context), &mut ciphertext)
         .map_err(|_| anyhow!("the value is too long to encrypt"))?;
     Ok([MAGIC, &[VERSION], &nonce, &ciphertext].concat())
 }
@@ -85,8 +83,8 @@ fn read_key(path: &Path) -> Result<LessSafeKey> {
     key.map(LessSafeKey::new).map_err(|_| anyhow!("{} is not a key of 32 bytes", path.display()))
 }
 
-/// Makes the key, and syncs it before anything depends on it. If another process makes one at the
-/// same time, the first key stays.
+/// Writes a new random key to `path`, and syncs it before anything depends on it. If another
+/// process makes one at the same time, the first key stays.
 pub fn make_key(home: &Home, path: &Path) -> Result<()> {
     let folder = path.parent().context("the key has no folder")?;
     home.make_folder(folder)?;
@@ -107,34 +105,65 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_value_opens_only_whole_under_its_key_and_for_its_context() {
+    /// Returns a new home, and the value `hush` sealed in it for the context `ours`.
+    fn sealed_value() -> (tempfile::TempDir, Home, Vec<u8>) {
         let scratch = tempfile::tempdir().unwrap();
         let home = Home::open(scratch.path()).unwrap();
         let sealed = seal(&home, "ours", b"hush").unwrap();
-        let key = home.secrets_key();
-        assert_eq!(fs::metadata(&key).unwrap().permissions().mode() & 0o777, 0o600);
-        assert_ne!(sealed, seal(&home, "ours", b"hush").unwrap());
-        assert_eq!(unseal(&home, "ours", &sealed).unwrap(), b"hush");
-
-        let refusal = |context, sealed: &[u8]| unseal(&home, context, sealed).unwrap_err();
-        assert!(refusal("theirs", &sealed).to_string().contains("damaged"));
-        for place in 0..sealed.len() {
-            let mut changed = sealed.clone();
-            changed[place] ^= 1;
-            refusal("ours", &changed);
-            refusal("ours", &sealed[..place]);
-        }
-        fs::write(&key, [7; 32]).unwrap();
-        assert!(refusal("ours", &sealed).to_string().contains("secrets.key"));
+        (scratch, home, sealed)
     }
 
     #[test]
-    fn the_first_version_opens_and_a_later_one_is_refused() {
-        let scratch = tempfile::tempdir().unwrap();
-        let home = Home::open(scratch.path()).unwrap();
-        let mut sealed = seal(&home, "ours", b"hush").unwrap();
+    fn the_key_is_private() {
+        let (_scratch, home, _) = sealed_value();
+        let mode = fs::metadata(home.secrets_key()).unwrap().permissions().mode();
+        assert_eq!(mode & 0o777, 0o600);
+    }
+
+    #[test]
+    fn a_value_is_sealed_differently_each_time() {
+        let (_scratch, home, sealed) = sealed_value();
+        assert_ne!(sealed, seal(&home, "ours", b"hush").unwrap());
+    }
+
+    #[test]
+    fn a_value_opens_only_for_its_context() {
+        let (_scratch, home, sealed) = sealed_value();
+        assert_eq!(unseal(&home, "ours", &sealed).unwrap(), b"hush");
+        let error = unseal(&home, "theirs", &sealed).unwrap_err();
+        assert!(error.to_string().contains("damaged"), "{error}");
+    }
+
+    #[test]
+    fn a_changed_or_truncated_value_is_refused() {
+        let (_scratch, home, sealed) = sealed_value();
+        for place in 0..sealed.len() {
+            let mut changed = sealed.clone();
+            changed[place] ^= 1;
+            for damaged in [&changed[..], &sealed[..place]] {
+                let error = unseal(&home, "ours", damaged).unwrap_err();
+                assert!(error.to_string().starts_with("the sealed value"), "{place}: {error}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_value_does_not_open_under_another_key() {
+        let (_scratch, home, sealed) = sealed_value();
+        fs::write(home.secrets_key(), [7; 32]).unwrap();
+        let error = unseal(&home, "ours", &sealed).unwrap_err();
+        assert!(error.to_string().contains("secrets.key"), "{error}");
+    }
+
+    #[test]
+    fn the_first_version_opens() {
+        let (_scratch, home, sealed) = sealed_value();
         assert_eq!(unseal(&home, "ours", &sealed[MAGIC.len() + 1..]).unwrap(), b"hush");
+    }
+
+    #[test]
+    fn a_later_version_is_refused() {
+        let (_scratch, home, mut sealed) = sealed_value();
         sealed[MAGIC.len()] = VERSION + 1;
         let refusal = unseal(&home, "ours", &sealed).unwrap_err();
         assert!(refusal.to_string().contains("has version 3"), "{refusal}");

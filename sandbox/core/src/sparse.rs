@@ -19,12 +19,16 @@ pub const CHUNK: usize = 1 << 20;
 pub fn extents(file: &File, len: u64) -> impl Iterator<Item = io::Result<Range<u64>>> {
     let mut end = 0;
     std::iter::from_fn(move || {
-        let start = match seek(file, SeekFrom::Data(std::mem::replace(&mut end, len))) {
+        // Unless an extent is found below, the next call starts at `len` and ends the iteration.
+        let from = end;
+        end = len;
+        let start = match seek(file, SeekFrom::Data(from)) {
             Ok(start) if start < len => start,
             Ok(_) | Err(Errno::NXIO) => return None,
             Err(error) => return Some(Err(error.into())),
         };
-        // Whoever else has the file open may be punching holes, and must not hold us here.
+        // Another process may be punching holes. Each extent is at least one byte long, so that the
+        // iteration still ends.
         let hole = seek(file, SeekFrom::Hole(start)).map(|hole| hole.clamp(start + 1, len));
         match hole {
             Ok(hole) => {
@@ -85,7 +89,8 @@ mod tests {
     #[test]
     fn a_copy_keeps_data_and_holes_and_stops_at_its_length() {
         const LEN: u64 = 1 << 30;
-        let [from, to] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        let from = tempfile::tempfile().unwrap();
+        let to = tempfile::tempfile().unwrap();
         for offset in [0, 5 * 4096 - 2, LEN - 4, LEN, 2 * LEN] {
             from.write_all_at(b"data", offset).unwrap();
         }

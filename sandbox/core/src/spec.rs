@@ -1,4 +1,4 @@
-//! The plain data that describes a VM and the commands that run in it.
+//! Describes a VM and the commands that run in it, as plain data that is stored with a snapshot.
 
 use bellglass_protocol::Exec;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,8 @@ pub struct VmSpec {
     pub memory_mib: u32,
     pub process: ProcessDefaults,
     pub limits: Limits,
-    /// Only the kind of host that took a snapshot can restore it.
+    /// Whether the VM runs on an emulated host. Only the kind of host that took a snapshot can
+    /// restore it.
     #[serde(default)]
     pub emulated: bool,
 }
@@ -35,13 +36,17 @@ impl ProcessDefaults {
         self.env.push((name, value));
     }
 
-    /// Returns `path` as an absolute one with no `.` or `..`.
+    /// Returns `path` as an absolute one with no `.` or `..`. A relative path starts at `workdir`.
     pub fn locate(&self, path: &str) -> String {
-        let start = self.workdir.as_deref().filter(|_| !path.starts_with('/')).unwrap_or_default();
+        let start = match &self.workdir {
+            Some(workdir) if !path.starts_with('/') => workdir.as_str(),
+            _ => "",
+        };
         clean_path(start, path)
     }
 
-    /// Returns a command that has these settings and `variables`.
+    /// Returns a command that has this user and folder. Its variables are `variables` alone, and
+    /// `self.env` is not added.
     pub fn exec(
         &self,
         argv: Vec<String>,

@@ -25,7 +25,7 @@ impl Tail {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// Reads `stream` to its end.
+    /// Reads `stream` until it ends or fails, and keeps its last bytes.
     pub async fn fill(&self, stream: Option<impl AsyncRead + Unpin>) {
         let Some(mut stream) = stream else { return };
         let mut buffer = [0; 1024];

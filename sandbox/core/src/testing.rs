@@ -1,4 +1,4 @@
-//! Helpers for the unit tests of the sandbox's crates.
+//! Provides helpers for the unit tests of the sandbox's crates.
 
 use proptest::test_runner::{Config, RngSeed};
 

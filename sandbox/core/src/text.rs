@@ -1,4 +1,4 @@
-//! Makes a guest's words safe to show, and reads the text files that users write.
+//! Makes text from a guest safe to show, and reads the text files that users write.
 
 mod notes;
 pub mod terminal_filter;
@@ -53,8 +53,8 @@ pub fn read_if_present(path: &Path, limit: Size) -> Result<Option<String>> {
     };
     let mut bytes = Vec::new();
     file.take(limit.0 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= limit.0, "it is over the limit of {limit}");
-    let text = str::from_utf8(&bytes).context("save it as UTF-8")?;
+    ensure!(bytes.len() as u64 <= limit.0, "the file is over the limit of {limit}");
+    let text = str::from_utf8(&bytes).context("the file is not valid text; save it as UTF-8")?;
     Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
 }
 
@@ -69,7 +69,8 @@ pub fn printable_up_to(line: &str, longest: usize) -> String {
     let mut safe = String::new();
     while let Some(character) = characters.next() {
         match character {
-            // Any other sequence is harmless once it has lost its escape.
+            // A CSI sequence is dropped up to its final byte. Any other sequence is harmless once
+            // it has lost its escape character.
             '\x1b' if characters.as_str().starts_with('[') => {
                 characters.by_ref().skip(1).find(|end| ('@'..='~').contains(end));
             }
@@ -84,7 +85,7 @@ pub fn printable_up_to(line: &str, longest: usize) -> String {
     safe
 }
 
-/// Returns a path of a guest's or an archive's, quoted and escaped.
+/// Returns a path from a guest or an archive, quoted and escaped for a message.
 pub fn path_text(path: &[u8]) -> String {
     printable(&format!("{:?}", OsStr::from_bytes(path)))
 }
@@ -102,7 +103,7 @@ pub fn clean_path(start: &str, path: &str) -> String {
     format!("/{}", names.join("/"))
 }
 
-/// Returns the last `count` lines that say something, each made [`printable`].
+/// Returns the last `count` lines that are not blank, each made [`printable`].
 pub fn last_lines(bytes: &[u8], count: usize) -> Vec<String> {
     let text = String::from_utf8_lossy(bytes);
     let lines = text.lines().rev().map(printable).filter(|line| !line.trim().is_empty());

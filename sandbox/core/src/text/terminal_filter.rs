@@ -6,13 +6,13 @@
 //! streams cannot together form a sequence.
 
 use anstyle_parse::{Params, Parser, Perform};
+use bellglass_audit::is_unsafe;
 
-use super::is_unsafe;
-
-/// A sequence that has not ended after this many bytes is given up, and what follows is text. The
+/// The most bytes in one escape sequence. A longer one is given up, and what follows is text. The
 /// parser keeps a sequence's bytes, so this bounds its memory.
 const LONGEST_SEQUENCE: usize = 64 << 10;
 
+/// The sequence that restores the terminal's default colours and styles.
 const RESET: &str = "\x1b[0m";
 
 /// The filter of one stream. It keeps its state between chunks, which may be cut anywhere.
@@ -25,7 +25,7 @@ pub struct TerminalFilter {
 }
 
 impl TerminalFilter {
-    /// Takes the stream's next bytes, and returns what the terminal may have of them.
+    /// Takes the stream's next bytes, and returns the text and colours among them.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         let mut output =
             Output { text: String::new(), is_coloured: self.is_coloured, is_idle: false };
@@ -49,7 +49,7 @@ impl TerminalFilter {
     }
 }
 
-/// Receives what the parser finds. Whatever has no method here is dropped.
+/// The receiver of the parser's callbacks. A kind of sequence that has no method here is dropped.
 struct Output {
     text: String,
     is_coloured: bool,
