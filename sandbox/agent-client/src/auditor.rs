@@ -1,4 +1,4 @@
-//! The hooks through which a sandbox records what is asked of its agent, before it is asked.
+//! Defines the hooks through which a sandbox records each request to its agent before it is sent.
 //!
 //! The client calls them and knows nothing of how they work. A client without an [`Auditor`]
 //! records nothing and redacts nothing.
@@ -29,7 +29,8 @@ pub trait Auditor: Send + Sync {
         secrets: &'a [String],
     ) -> BoxFuture<'a, Result<Box<dyn CommandAuditor>>>;
 
-    /// Records `request`. There is a transfer to follow if the request moves contents.
+    /// Records `request`. If the request moves files' contents, returns the auditor of that
+    /// transfer.
     fn record_file_request(
         &self,
         request: &FileRequest,
@@ -39,7 +40,7 @@ pub trait Auditor: Send + Sync {
     /// Waits until the records so far are on the disk, if the policy asks for that.
     fn wait_for_disk(&self) -> BoxFuture<'_, Result<()>>;
 
-    /// Makes an error that may hold the guest's words fit to show.
+    /// Redacts an error that may hold text from the guest, so that it is safe to show.
     fn redact_error(&self, error: Error) -> Error;
 }
 
@@ -57,8 +58,9 @@ pub trait CommandAuditor: Send + Sync {
     /// Returns the real values that the command is to get, or `None` if it has no secrets at all.
     fn take_values(&mut self) -> Option<Vec<SecretValue>>;
 
-    /// Follows the positions of a command whose output the guest keeps. The guest's streams go on
-    /// from `start`, and what `receipt` covers is not shown or logged again.
+    /// Starts tracking the stream positions of a kept command, which is one whose output the guest
+    /// keeps until it is acknowledged. The guest's streams go on from `start`, and what `receipt`
+    /// covers is not shown or logged again.
     fn keep(&mut self, id: u64, start: [u64; 2], receipt: Receipt);
 
     /// Returns whether the guest keeps the command's output until it is acknowledged.
@@ -77,16 +79,17 @@ pub trait CommandAuditor: Send + Sync {
     /// Records the start or its failure. `started` has the command's id and its first process's.
     fn record_start(&mut self, started: Result<(u64, u32)>) -> Result<(u64, u32)>;
 
-    /// Gives as much of the stream as is now known to be fit to show.
+    /// Takes the next `bytes` of `stream`, and returns as much as is now known to be safe to show.
+    /// Bytes that may begin a secret are held back.
     fn redact(&mut self, stream: Stream, bytes: &[u8]) -> RedactedOutput;
 
     /// Returns when to call [`Self::release`], if no more output comes.
     fn release_at(&self) -> Option<Instant>;
 
-    /// Gives the end of a terminal's output, which was held back in case it began a secret.
+    /// Returns the end of a terminal's output, which was held back in case it began a secret.
     fn release(&mut self) -> RedactedOutput;
 
-    /// Holds a command whose output goes into the log to the log's rate.
+    /// Waits as long as the log's rate limit requires, if the command's output goes into the log.
     fn pace(&self) -> BoxFuture<'_, ()>;
 
     /// Revokes the secrets of a command that has exited, and returns what was held back of each
@@ -106,7 +109,8 @@ pub trait CommandAuditor: Send + Sync {
     /// Returns once the log has every program that ran before the command's exit.
     fn wait_for_programs(&self) -> BoxFuture<'_, ()>;
 
-    /// Gives `outcome` back fit to show, unless it cannot be put on record.
+    /// Records the command's end, and returns `outcome` redacted. Fails if the end cannot be
+    /// recorded.
     fn record_end(&mut self, outcome: Result<Exit>) -> Result<Exit>;
 }
 

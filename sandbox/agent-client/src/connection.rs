@@ -1,4 +1,5 @@
-//! Frames to and from a guest's agent, over any byte stream.
+//! Sends frames to a guest's agent and receives its frames, over any byte stream. Every request of
+//! the client travels on a [`Connection`].
 
 use std::future::poll_fn;
 use std::io;
@@ -75,8 +76,8 @@ impl Connection {
         }
     }
 
-    /// Turns the connection into a stream of unframed bytes. Any that came before their turn are
-    /// dropped.
+    /// Turns the connection into a stream of unframed bytes. Bytes that were read but not yet
+    /// decoded are dropped.
     pub fn into_stream(self) -> impl AsyncRead + AsyncWrite {
         tokio::io::join(self.reader.stream, self.writer)
     }
@@ -104,7 +105,7 @@ impl Reader {
         self.read_len = len.min(MAX_CHUNK);
     }
 
-    /// Loses nothing if cancelled.
+    /// Waits for the next message and decodes it. Cancelling the call loses nothing.
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<T> {
         loop {
             if let Some(message) = self.decoder.pop()? {
@@ -114,7 +115,8 @@ impl Reader {
         }
     }
 
-    /// Reads through the stack, so that a connection that is quiet holds no buffer.
+    /// Reads more bytes into the decoder. The read buffer is on the stack, so that an idle
+    /// connection holds none.
     fn poll_fill(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
         let mut space = [MaybeUninit::uninit(); MAX_CHUNK];
         let mut buffer = ReadBuf::uninit(&mut space[..self.read_len]);

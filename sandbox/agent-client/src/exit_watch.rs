@@ -10,7 +10,7 @@ use tokio::time::timeout;
 /// How long after a connection breaks its machine may take to exit.
 const EXIT_LIMIT: Duration = Duration::from_secs(3);
 
-/// News of why the far end of a connection has gone.
+/// A watch on the exit of the machine at the far end of a connection, and on its reason.
 #[derive(Clone)]
 pub struct ExitWatch(watch::Receiver<Option<String>>);
 
@@ -28,8 +28,11 @@ impl ExitWatch {
 
     /// Waits for the exit, and returns its reason as an error.
     pub async fn wait(&self) -> Error {
-        let mut news = self.0.clone();
-        let reason = news.wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone());
+        let mut receiver = self.0.clone();
+        let reason = match receiver.wait_for(Option::is_some).await {
+            Ok(reason) => reason.clone(),
+            Err(_) => None,
+        };
         Error::msg(reason.unwrap_or_else(|| "the guest has stopped".to_owned()))
     }
 
@@ -38,7 +41,9 @@ impl ExitWatch {
         if !error.is::<io::Error>() {
             return error;
         }
-        let lost = |_| error.context("lost the connection to the guest");
-        timeout(EXIT_LIMIT, self.wait()).await.unwrap_or_else(lost)
+        match timeout(EXIT_LIMIT, self.wait()).await {
+            Ok(reason) => reason,
+            Err(_) => error.context("lost the connection to the guest"),
+        }
     }
 }

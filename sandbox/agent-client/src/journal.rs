@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use crate::client::AgentClient;
 use crate::connection::{Connection, unexpected};
 
-/// More than the agent's buffer can give.
+/// The most activities in one batch, which is more than the agent's buffer can hold.
 const MAX_ACTIVITIES: usize = 8192;
 
 /// How long a guest gets to send what it has, when it is about to be copied or killed.
@@ -34,13 +34,15 @@ pub struct Journal {
     /// Whether a batch that the log refuses is kept until the log works again.
     pub waits_for_log: bool,
     state: watch::Sender<State>,
+    /// Tells [`Journal::pump`] to ask the agent for all that it has, at once.
     hurry: Notify,
-    /// Is taken to write a batch. Until the first, it holds the last entry that an earlier host wrote,
-    /// which may have died before it could tell the agent so.
-    turn: Arc<Mutex<Option<Mark>>>,
+    /// The lock that is held to write a batch. Until the first batch, it holds the last entry that
+    /// an earlier host process wrote, which may have died before it could tell the agent so.
+    write_lock: Arc<Mutex<Option<Mark>>>,
 }
 
-/// Tells one of the guest's entries from its others, however it was redacted.
+/// The identity of one of the guest's log entries, which redaction does not change: its kind, its
+/// time and its program.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Mark(Discriminant<Entry>, Timestamp, u64);
 
@@ -58,13 +60,16 @@ impl Mark {
     }
 }
 
+/// The progress of the journal, which its waiters watch.
 #[derive(Clone, Copy, Default)]
 struct State {
-    /// All before this position is in the log.
+    /// The position in the guest's journal before which everything is in the log.
     logged: u64,
-    /// How often the agent has been hurried, how often it has answered, and its last answer.
+    /// How many `Hurry` requests have been sent to the agent.
     asked: u64,
+    /// How many of those the agent has answered.
     answered: u64,
+    /// The end of the guest's journal, as the last answer gave it.
     end: u64,
     is_closed: bool,
 }
@@ -72,13 +77,13 @@ struct State {
 /// The connection on which the batches come.
 pub struct Feed(Connection);
 
-/// While it lasts, nothing of the guest's is logged.
+/// A guard that keeps the guest's entries out of the log until it is dropped.
 pub type Hold = OwnedMutexGuard<Option<Mark>>;
 
 impl Journal {
     /// Returns a journal that carries on after the entry `last_logged`.
     pub fn after(last_logged: Option<Mark>, waits_for_log: bool) -> Self {
-        Self { turn: Arc::new(last_logged.into()), waits_for_log, ..Self::default() }
+        Self { write_lock: Arc::new(last_logged.into()), waits_for_log, ..Self::default() }
     }
 
     /// Starts reading the guest's journal. Without `since`, what the guest has done so far is
@@ -104,87 +109,93 @@ impl Journal {
         }
     }
 
-    /// Returns only if the guest or the log fails.
+    /// Copies batches from the guest into `log`. Returns only if the guest or the log fails.
     pub async fn pump(&self, Feed(mut agent): Feed, log: &Log) -> Error {
         let _closed = CloseOnDrop(&self.state);
         loop {
-            let step = async {
-                tokio::select! {
-                                    () = self.hurry.notified() => {
-                                        self.state.send_modify(|state| state.asked += 1);
-                                        agent.send(&JournalControl::Hurry).await
-                                    }
-                                    event = agent.receive() => match event? {
-                                        Event::Journal(batch) => {
-                                            self.write(batch, log).await?;
-                                            log.pace().await;
-                                            agent.send(&JournalControl::Logged).await
-                                        }
-                                        Event::JournalAt(end) => {
-                                            self.state.send_modify(|state| {
-                state.answered += 1;
-                state.end = end;
-                });
-                                            Ok(())
-                                        }
-                                        event => Err(unexpected(event)),
-                                    },
-                                }
-            };
-            if let Err(error) = step.await {
+            if let Err(error) = self.step(&mut agent, log).await {
                 return error;
             }
             tokio::task::coop::consume_budget().await;
         }
     }
 
-    /// Returns once the log has all before `position`, or never will.
-    pub async fn wait_for(&self, position: u64) {
-        let _ = self
-            .state
-            .subscribe()
-            .wait_for(|state| state.is_closed || state.logged >= position)
-            .await;
+    /// Sends one `Hurry` request or handles one event, whichever is due first.
+    async fn step(&self, agent: &mut Connection, log: &Log) -> Result<()> {
+        let event = tokio::select! {
+            () = self.hurry.notified() => {
+                self.state.send_modify(|state| state.asked += 1);
+                return agent.send(&JournalControl::Hurry).await;
+            }
+            event = agent.receive() => event?,
+        };
+        match event {
+            Event::Journal(batch) => {
+                self.write(batch, log).await?;
+                log.pace().await;
+                agent.send(&JournalControl::Logged).await
+            }
+            Event::JournalAt(end) => {
+                self.state.send_modify(|state| {
+                    state.answered += 1;
+                    state.end = end;
+                });
+                Ok(())
+            }
+            event => Err(unexpected(event)),
+        }
     }
 
-    /// Waits a little for all that has happened so far to be logged. Says whether it is.
+    /// Waits until the log has everything before `position`, or until the journal has closed.
+    pub async fn wait_for(&self, position: u64) {
+        let mut state = self.state.subscribe();
+        let _ = state.wait_for(|state| state.is_closed || state.logged >= position).await;
+    }
+
+    /// Waits briefly for all that has happened so far to be logged, and returns whether it is.
     pub async fn catch_up(&self) -> bool {
         let asked = self.state.borrow().asked;
         self.hurry.notify_one();
-        let is_level = |state: &State| state.answered > asked && state.logged >= state.end;
+        let is_caught_up = |state: &State| state.answered > asked && state.logged >= state.end;
         let mut state = self.state.subscribe();
         let waited =
-            timeout(CATCH_UP_LIMIT, state.wait_for(|state| state.is_closed || is_level(state)));
-        matches!(waited.await, Ok(Ok(state)) if is_level(&state))
+            timeout(CATCH_UP_LIMIT, state.wait_for(|state| state.is_closed || is_caught_up(state)));
+        matches!(waited.await, Ok(Ok(state)) if is_caught_up(&state))
     }
 
-    /// Gives the position that the log has reached, and will stay at.
+    /// Returns the position that the log has reached, and a guard that keeps it there.
     pub async fn hold(&self) -> (u64, Hold) {
-        let hold = self.turn.clone().lock_owned().await;
+        let hold = self.write_lock.clone().lock_owned().await;
         (self.state.borrow().logged, hold)
     }
 
+    /// Logs a batch, without the entries that an earlier host process has logged already.
     async fn write(&self, Batch { through, activities }: Batch, log: &Log) -> Result<()> {
-        ensure!(activities.len() <= MAX_ACTIVITIES, "it sent over {MAX_ACTIVITIES} events at once");
+        ensure!(
+            activities.len() <= MAX_ACTIVITIES,
+            "the guest's agent sent over {MAX_ACTIVITIES} events at once"
+        );
         let entries = Vec::from_iter(activities.into_iter().map(entry));
         loop {
-            let mut turn = self.turn.lock().await;
-            let last = turn
-                .and_then(|last| entries.iter().position(|entry| Mark::of(entry) == Some(last)));
-            match log.write_all(entries[last.map_or(0, |last| last + 1)..].iter().cloned()) {
+            let mut last_logged = self.write_lock.lock().await;
+            let last_index = last_logged
+                .and_then(|mark| entries.iter().position(|entry| Mark::of(entry) == Some(mark)));
+            let first_new = last_index.map_or(0, |index| index + 1);
+            match log.write_all(entries[first_new..].iter().cloned()) {
                 Ok(_) => {
-                    *turn = None;
+                    *last_logged = None;
                     self.state.send_modify(|state| state.logged = through);
                     return Ok(());
                 }
                 Err(refusal) if !self.waits_for_log => return Err(refusal.into()),
-                Err(_) => drop(turn),
+                Err(_) => drop(last_logged),
             }
             sleep(LOG_RETRY_DELAY).await;
         }
     }
 }
 
+/// Marks the journal as closed when the pump ends or is cancelled, which releases its waiters.
 struct CloseOnDrop<'a>(&'a watch::Sender<State>);
 
 impl Drop for CloseOnDrop<'_> {
@@ -193,8 +204,8 @@ impl Drop for CloseOnDrop<'_> {
     }
 }
 
-/// Does `work` while the guest reports as a sandbox's would, but to nobody. So a snapshot that is
-/// taken afterwards has in memory what reporting takes.
+/// Does `work` while the guest's journal runs as it would in a sandbox, but discards the entries. A
+/// snapshot that is taken afterwards then has in memory what the journal needs.
 pub async fn unrecorded<T>(
     guest: &AgentClient,
     work: impl Future<Output = Result<T>>,
@@ -213,6 +224,7 @@ pub async fn unrecorded<T>(
     }
 }
 
+/// Converts an activity that the guest reported into an entry of the audit log.
 fn entry(activity: Activity) -> Entry {
     match activity {
         Activity::Started {

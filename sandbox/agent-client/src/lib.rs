@@ -1,8 +1,8 @@
-//! The host's client of the agent that runs in every guest.
+//! Provides the host's client of the agent that runs in every guest.
 //!
 //! An [`AgentClient`] runs commands, each an [`Execution`], and moves files, over any byte stream.
 //! It knows nothing of VMs: `bellglass-machine` gives it the streams, and `bellglass-sandbox` gives
-//! it an [`auditor`] that records each request. Whatever comes from a guest is bounded, and is
+//! it an [`auditor`] that records each request. All data from a guest is bounded, and is
 //! cleaned before it goes into a message.
 
 pub mod auditor;

@@ -1,5 +1,5 @@
-//! The request that gives every guest new entropy, the time and its identity before its first
-//! command.
+//! Builds the request that gives every guest new entropy, the time and its identity before its
+//! first command.
 
 use std::time::UNIX_EPOCH;
 
@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 /// Whether a guest is a new sandbox, or an old one that carries on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Identity {
+    /// The guest gets a new host name and machine id.
     #[serde(rename = "New")]
     Regenerate,
+    /// The guest keeps its host name and machine id.
     #[serde(rename = "Kept")]
     Preserve,
 }
@@ -21,7 +23,7 @@ pub enum Identity {
 pub fn request(identity: Identity) -> Result<Request> {
     let identity = match identity {
         Identity::Regenerate => {
-            // Apart from the machine id, which unlike a host name is meant to stay private.
+            // The host name is not derived from the machine id, which is meant to stay private.
             let hostname = format!("sandbox-{:016x}", u64::from_le_bytes(random()?));
             Some(GuestIdentity { hostname, machine_id: u128::from_le_bytes(random()?) })
         }

@@ -1,6 +1,7 @@
-//! Operations on a guest's files. What is long comes and goes in pieces, so memory stays flat.
+//! Reads, writes, lists and watches a guest's files. Long contents travel in pieces, so the host's
+//! use of memory stays constant.
 //!
-//! If the guest refuses one, the error is a [`Failure`](bellglass_protocol::Failure).
+//! If the guest refuses an operation, the error is a [`Failure`](bellglass_protocol::Failure).
 
 use std::path::Path;
 use std::time::Duration;
@@ -16,16 +17,18 @@ use super::{AgentClient, RESPONSE_TIMEOUT};
 use crate::auditor::TransferAuditor;
 use crate::connection::{Connection, unexpected};
 
-/// A guest earns this much more of our patience with each entry, and with each byte. So one that
-/// trickles cannot hold a transfer open for longer than its size allows.
+/// The time that each entry adds to a guest's allowance. Time is earned only by progress, so a
+/// guest that trickles cannot hold a transfer open for longer than its size allows.
 const TIME_FOR_ENTRY: Duration = Duration::from_millis(200);
+
+/// The time that each byte adds to a guest's allowance.
 const TIME_FOR_BYTE: Duration = Duration::from_micros(50);
 
 /// A guest gets this long for each MiB that it copies over an old file, at the end of a write.
 const TIME_TO_OVERWRITE_MIB: Duration = Duration::from_secs(2);
 
 impl AgentClient {
-    /// Returns file operations with the rights of `user`, or else of the template's.
+    /// Returns file operations with the rights of `user`, or else of the template's user.
     pub fn files(&self, user: Option<&str>) -> Files<'_> {
         Files::new(self, user.or(self.defaults.user.as_deref()))
     }
@@ -57,12 +60,10 @@ impl<'a> Files<'a> {
         self.begin("read", path, FileOperation::Read { offset }, data).await
     }
 
-    /// Overwrites or makes a file, and makes its missing parents.
+    /// Starts to overwrite or create a file, and makes its missing parents.
     pub async fn write(&self, path: &[u8]) -> Result<FileWriter> {
-        Ok(FileWriter {
-            answers: self.begin("write", path, FileOperation::Write, Err).await?,
-            offset: 0,
-        })
+        let answers = self.begin("write", path, FileOperation::Write, Err).await?;
+        Ok(FileWriter { answers, offset: 0 })
     }
 
     /// Lists the entries of the folder at `path`.
@@ -76,7 +77,7 @@ impl<'a> Files<'a> {
         answers.next().await?.context("the guest's agent described no file")
     }
 
-    /// Makes its parents too. It is no error if the folder exists.
+    /// Makes the folder at `path` and its missing parents. A folder that exists is no error.
     pub async fn make_folder(&self, path: &[u8]) -> Result<()> {
         self.perform("make", path, FileOperation::MakeFolder { owner: None }).await
     }
@@ -92,26 +93,36 @@ impl<'a> Files<'a> {
     }
 
     /// Watches for changes at `path`. Every change after this returns is reported, until the
-    /// answers are dropped.
+    /// stream is dropped.
     pub async fn watch(&self, path: &[u8], recursive: bool) -> Result<ResponseStream<Change>> {
-        let change =
-            |event| if let Event::Changed(change) = event { Ok(change) } else { Err(event) };
+        let change = |event| match event {
+            Event::Changed(change) => Ok(change),
+            other => Err(other),
+        };
         let mut answers =
             self.begin("watch", path, FileOperation::Watch { recursive }, change).await?;
+        // The first answer says that the watch is in place. Changes may take any time to come.
         answers.next().await?;
         answers.time_left = None;
         Ok(answers)
     }
 
+    /// Carries out an operation whose only answer is that it is done.
     pub(super) async fn perform(
         &self,
         verb: &str,
         path: &[u8],
         operation: FileOperation,
     ) -> Result<()> {
-        self.begin::<()>(verb, path, operation, Err).await?.next().await.map(drop)
+        let mut answers = self.begin::<()>(verb, path, operation, Err).await?;
+        answers.next().await?;
+        Ok(())
     }
 
+    /// Records and sends a request, and returns the stream of its answers.
+    ///
+    /// `verb` names the operation in errors. `accept` turns an event into an item, or hands it back
+    /// as unexpected, so `Err` stands for an operation that yields no items.
     pub(super) async fn begin<T>(
         &self,
         verb: &str,
@@ -120,26 +131,35 @@ impl<'a> Files<'a> {
         accept: fn(Event) -> Result<T, Event>,
     ) -> Result<ResponseStream<T>> {
         let path = self.client.resolve(path);
-        let what = format!("cannot {verb} the guest's {}", path_text(&path));
+        let error_context = format!("cannot {verb} the guest's {}", path_text(&path));
         let request = FileRequest { path, user: self.user.clone(), operation };
         let client = self.client.clone();
         let mut connection = self.client.connect().await?;
-        let entered = client
-            .auditor
-            .as_ref()
-            .map(|auditor| auditor.record_file_request(&request, self.host_path));
-        let transfer = entered.transpose()?.flatten();
+        let mut transfer = None;
         if let Some(auditor) = &client.auditor {
+            transfer = auditor.record_file_request(&request, self.host_path)?;
             auditor.wait_for_disk().await?;
         }
         client.in_time(connection.send(&Request::File(request))).await?;
         let time_left = Some(RESPONSE_TIMEOUT);
-        Ok(ResponseStream { connection, client, what, accept, time_left, done: false, transfer })
+        Ok(ResponseStream {
+            connection,
+            client,
+            error_context,
+            accept,
+            time_left,
+            done: false,
+            transfer,
+        })
     }
 }
 
+/// Accepts an event that describes an entry.
 fn entry(event: Event) -> Result<Entry, Event> {
-    if let Event::Piece(Piece::Entry(entry)) = event { Ok(*entry) } else { Err(event) }
+    match event {
+        Event::Piece(Piece::Entry(entry)) => Ok(*entry),
+        other => Err(other),
+    }
 }
 
 /// The items that a file operation yields, as the guest reports them. Dropping the stream ends the
@@ -147,11 +167,12 @@ fn entry(event: Event) -> Result<Entry, Event> {
 pub struct ResponseStream<T> {
     connection: Connection,
     client: AgentClient,
-    what: String,
+    error_context: String,
     accept: fn(Event) -> Result<T, Event>,
+    /// How much longer the guest may keep the host waiting. A watch has no limit.
     time_left: Option<Duration>,
     done: bool,
-    /// A tree's is taken by the thread that handles its pieces.
+    /// The auditor of the contents. For a tree, the thread that handles its pieces takes it away.
     pub(super) transfer: Option<Box<dyn TransferAuditor>>,
 }
 
@@ -164,41 +185,45 @@ impl<T> ResponseStream<T> {
         let asked = Instant::now();
         let limit = self.time_left.unwrap_or(Duration::MAX);
         let event = self.client.within(limit, self.connection.receive()).await;
-        let event = event.with_context(|| self.what.clone())?;
+        let event = event.with_context(|| self.error_context.clone())?;
         let earned = match &event {
             Event::Piece(Piece::Data { bytes, .. }) => TIME_FOR_BYTE * u32::try_from(bytes.len())?,
             _ => TIME_FOR_ENTRY,
         };
-        self.time_left = self
-            .time_left
-            .map(|left| (left.saturating_sub(asked.elapsed()) + earned).min(RESPONSE_TIMEOUT));
+        if let Some(left) = &mut self.time_left {
+            *left = (left.saturating_sub(asked.elapsed()) + earned).min(RESPONSE_TIMEOUT);
+        }
         self.done = event == Event::Done;
         match (&event, &mut self.transfer) {
             (Event::Piece(Piece::Data { bytes, .. }), Some(transfer)) => transfer.append(bytes),
             (Event::Done, transfer) => {
-                return transfer
-                    .take()
-                    .map_or(Ok(()), |transfer| transfer.complete())
-                    .map(|()| None);
+                if let Some(transfer) = transfer.take() {
+                    transfer.complete()?;
+                }
+                return Ok(None);
             }
             _ => {}
         }
-        let refusal = |event| self.client.explain(unexpected(event).context(self.what.clone()));
-        (self.accept)(event).map(Some).map_err(refusal)
+        match (self.accept)(event) {
+            Ok(item) => Ok(Some(item)),
+            Err(event) => {
+                let error = unexpected(event).context(self.error_context.clone());
+                Err(self.client.redact(error))
+            }
+        }
     }
 
-    /// Thousands of small files fit in the buffers on the way, and the guest is silent until it has
-    /// stored them all.
+    /// Gives the guest more time for `entries` that are being sent. Thousands of small files fit in
+    /// the buffers on the way, and the guest is silent until it has stored them all.
     pub(super) fn allow_for(&mut self, entries: u32) {
         self.time_left = self.time_left.map(|left| left + TIME_FOR_ENTRY * entries);
     }
 
     /// Sends frames, unless the guest has given up, in which case that is the error.
     pub(super) async fn feed(&mut self, frames: &[u8]) -> Result<()> {
-        let fed = self
-            .client
-            .within(self.time_left.unwrap_or(RESPONSE_TIMEOUT), self.connection.feed(frames));
-        fed.await.with_context(|| self.what.clone())
+        let limit = self.time_left.unwrap_or(RESPONSE_TIMEOUT);
+        let sent = self.client.within(limit, self.connection.feed(frames)).await;
+        sent.with_context(|| self.error_context.clone())
     }
 
     /// Sends the last frames, and waits for the guest to have stored them all.
@@ -209,7 +234,8 @@ impl<T> ResponseStream<T> {
     }
 }
 
-/// The file changes only in [`FileWriter::finish`]. Dropping the writer leaves the old file whole.
+/// A write to a guest's file that is in progress. The file changes only in [`FileWriter::finish`],
+/// so dropping the writer leaves the old file whole.
 pub struct FileWriter {
     answers: ResponseStream<()>,
     offset: u64,

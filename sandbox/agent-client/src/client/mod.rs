@@ -1,4 +1,5 @@
-//! The client of a sandbox's agent, however that is reached: commands, files and whole trees.
+//! Defines [`AgentClient`], which opens connections to a guest's agent and starts commands. The
+//! submodules add its operations on files and on whole trees.
 
 pub(crate) mod files;
 pub(crate) mod transfer;
@@ -24,18 +25,22 @@ use crate::connection::{Connection, unexpected};
 use crate::execution::{Events, Execution, Keeping};
 use crate::exit_watch::ExitWatch;
 
-/// How long a guest may keep us waiting. Far above any real answer, even on an emulated host.
+/// How long a guest may take to answer. The limit is far above any real answer's time, even on an
+/// emulated host.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// The future of a connection that is being opened.
 type Dialling = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
 
 /// Makes requests of one guest's agent, each on a connection of its own.
 #[derive(Clone)]
 pub struct AgentClient {
     dial: Arc<dyn Fn() -> Dialling + Send + Sync>,
+    /// The watch that says why the guest has gone, when a connection breaks.
     pub exit_watch: ExitWatch,
     /// The defaults that commands and file operations start from.
     defaults: ProcessDefaults,
+    /// The limit on each command's two output streams together.
     pub output_limit: Option<Size>,
     /// The auditor records what is asked through this client. Only a sandbox sets one.
     auditor: Option<Arc<dyn Auditor>>,
@@ -43,16 +48,17 @@ pub struct AgentClient {
     revision: Arc<OnceCell<u32>>,
 }
 
-/// A command that an earlier host left in the guest. All of it is the guest's word.
+/// A command that an earlier host process left running in the guest. The guest reports all of it,
+/// so none of it can be trusted.
 pub struct ReclaimedCommand {
     pub found: Reclaimed,
-    /// An agent of revision 1 sends no output again.
+    /// Where the output that the guest sends again starts. An agent of revision 1 sends none again.
     pub replay: Option<Replay>,
     connection: Connection,
 }
 
 impl AgentClient {
-    /// Returns the agent at the far end of each stream that `dial` gives.
+    /// Returns a client that calls `dial` to open each stream to the agent.
     pub fn over<S, F>(dial: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         S: AsyncRead + AsyncWrite + Send + 'static,
@@ -89,8 +95,8 @@ impl AgentClient {
         Self { auditor: Some(auditor), ..self.clone() }
     }
 
-    /// Starts a command, beside any that are running already. Where `exec` is silent, it has the
-    /// template's variables, user and folder.
+    /// Starts a command, beside any that are running already. The template's variables, user and
+    /// folder apply unless `exec` sets its own.
     pub async fn exec(&self, exec: Exec) -> Result<Execution> {
         self.exec_with(exec, &[]).await
     }
@@ -101,8 +107,8 @@ impl AgentClient {
         self.exec_labelled(exec, secrets, None).await
     }
 
-    /// Starts a command. If it has a label and its connection is cut, it waits for
-    /// [`AgentClient::reclaim`].
+    /// Starts a command like [`AgentClient::exec_with`]. If the command has a label and its
+    /// connection is cut, the guest keeps it for [`AgentClient::reclaim`].
     pub async fn exec_labelled(
         &self,
         mut exec: Exec,
@@ -111,8 +117,8 @@ impl AgentClient {
     ) -> Result<Execution> {
         let ProcessDefaults { env, user, .. } = &self.defaults;
         let template = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        let trust = self.auditor.iter().flat_map(|auditor| auditor.extra_variables());
-        let defaults = template.chain(trust.copied());
+        let extra = self.auditor.iter().flat_map(|auditor| auditor.extra_variables());
+        let defaults = template.chain(extra.copied());
         exec.env.splice(..0, defaults.map(|(name, value)| (name.into(), value.into())));
         exec.user = exec.user.or_else(|| user.clone());
         exec.dir = Some(self.resolve(exec.dir.as_deref().unwrap_or_default()));
@@ -128,16 +134,13 @@ impl AgentClient {
         let mut audit = None;
         match &self.auditor {
             Some(auditor) => {
-                audit = Some(
-                    Arc::clone(auditor)
-                        .open_command(CommandKind::Program, &mut exec, secrets)
-                        .await?,
-                )
+                let auditor = Arc::clone(auditor);
+                audit = Some(auditor.open_command(CommandKind::Program, &mut exec, secrets).await?);
             }
             None => ensure!(secrets.is_empty(), "only a sandbox has secrets"),
         }
         let mut execution =
-            Execution::start_on_record(connection, exec, keeping, self.exit_watch.clone(), audit)
+            Execution::start_audited(connection, exec, keeping, self.exit_watch.clone(), audit)
                 .await?;
         execution.events.limit_output(self.output_limit);
         Ok(execution)
@@ -164,8 +167,8 @@ impl AgentClient {
         Ok(Some(ReclaimedCommand { found, replay, connection }))
     }
 
-    /// Takes over that command. `exec` goes on record, and what `receipt` covers is left out of its
-    /// output.
+    /// Takes over a command that [`AgentClient::reclaim`] found. `exec` is recorded as the command,
+    /// and what `receipt` covers is left out of its output.
     pub async fn reattach(
         &self,
         ReclaimedCommand { found, replay, connection }: ReclaimedCommand,
@@ -208,8 +211,8 @@ impl AgentClient {
         self.request(&command.kill_request()?).await.map(drop)
     }
 
-    /// Returns a stream to a TCP port of the guest's, on which we must speak first. It is the
-    /// caller's to put on record. If nothing listens there, the error is a
+    /// Returns a stream to a TCP port of the guest's, on which the host must send first. The caller
+    /// must record the connection itself. If nothing listens there, the error is a
     /// [`Failure`](bellglass_protocol::Failure).
     pub async fn dial(&self, port: u16) -> Result<impl AsyncRead + AsyncWrite + use<>> {
         match self.request(&Request::Dial { port }).await? {
@@ -231,7 +234,7 @@ impl AgentClient {
         self.in_time(self.connect().await?.ask(request)).await
     }
 
-    /// Gives the first answer, and the connection for the rest.
+    /// Sends `request`, and returns the first answer with the connection on which any others come.
     pub async fn request(&self, request: &Request) -> Result<(Event, Connection)> {
         let mut connection = self.connect().await?;
         self.in_time(async move {
@@ -256,23 +259,25 @@ impl AgentClient {
         self.in_time((self.dial)()).await
     }
 
+    /// Runs `step` within the usual time limit for an answer.
     async fn in_time<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
         self.within(RESPONSE_TIMEOUT, step).await
     }
 
+    /// Runs `step` within `limit`. If the step fails, its error is explained and redacted.
     async fn within<T>(&self, limit: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
         match timeout(limit, step).await {
             Ok(Ok(value)) => Ok(value),
-            Ok(Err(error)) => Err(self.explain(self.exit_watch.explain(error).await)),
+            Ok(Err(error)) => Err(self.redact(self.exit_watch.explain(error).await)),
             Err(_) => {
                 Err(anyhow!("the guest's agent has stopped answering, or answers too slowly"))
             }
         }
     }
 
-    /// Prepares an error for the caller. Every error that may hold the guest's words must pass
+    /// Hides secrets in an error. Every error that may hold text from the guest must pass through
     /// here.
-    fn explain(&self, error: Error) -> Error {
+    fn redact(&self, error: Error) -> Error {
         match &self.auditor {
             Some(auditor) => auditor.redact_error(error),
             None => error,

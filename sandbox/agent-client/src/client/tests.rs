@@ -1,4 +1,4 @@
-//! Plays a guest whose root has taken the agent's place.
+//! Tests the client against a mock guest whose root user has replaced the agent.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -19,7 +19,8 @@ use crate::export::{Destination, ExportLimits};
 /// falls silent.
 fn guest_that_says(events: Vec<Event>, pause: Duration) -> AgentClient {
     AgentClient::over(move || {
-        let ((ours, mut theirs), events) = (tokio::io::duplex(1 << 20), events.clone());
+        let (ours, mut theirs) = tokio::io::duplex(1 << 20);
+        let events = events.clone();
         tokio::spawn(async move {
             for event in events {
                 let _ = theirs.write_all(&encode(&event).unwrap()).await;
@@ -164,9 +165,13 @@ async fn a_trickle_is_given_up_on() {
     let client = guest_that_says(vec![Event::Piece(data(0, "x")); 100], Duration::from_secs(50));
     let mut answers = client.files(None).read(b"/file", 0).await.unwrap();
     let mut count = 0;
-    while answers.next().await.is_ok() {
-        count += 1;
-    }
+    let error = loop {
+        match answers.next().await {
+            Ok(_) => count += 1,
+            Err(error) => break error,
+        }
+    };
+    assert!(format!("{error:#}").contains("too slowly"), "{error:#}");
     assert_eq!(count, 3);
 }
 
@@ -178,7 +183,8 @@ async fn a_guest_gets_time_for_each_file_that_it_is_sent() {
     }
     let silent = guest_that_says(Vec::new(), Duration::ZERO);
     let began = tokio::time::Instant::now();
-    assert!(silent.copy_in(Import::new(source.path(), "/")).await.is_err());
+    let error = silent.copy_in(Import::new(source.path(), "/")).await.unwrap_err();
+    assert!(format!("{error:#}").contains("stopped answering"), "{error:#}");
     assert_eq!(began.elapsed().as_secs(), 120 + 1000 / 5);
 }
 

@@ -1,4 +1,5 @@
-//! Whole trees, into a guest and out of it. The host's files are handled on a blocking thread.
+//! Copies whole trees into a guest and out of it. The host's files are handled on a blocking
+//! thread.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -26,13 +27,15 @@ type Filter = Box<dyn Fn(&Path, bool) -> bool + Send>;
 /// A file or a folder to copy into a guest. Links below it are copied, never followed.
 pub struct Import {
     pub source: PathBuf,
-    /// A folder is merged with one that is here. A file goes inside one.
+    /// The path in the guest. A source folder is merged with a folder at this path, and a source
+    /// file goes inside it.
     pub target: Vec<u8>,
-    /// `USER[:GROUP]`. Root by default.
+    /// The owner of the copies, as `USER[:GROUP]`. The default is root.
     pub owner: Option<String>,
     /// The mode to give every entry, in place of its own.
     pub mode: Option<u16>,
-    /// Is asked about each path below the source, and told whether it is a folder's.
+    /// The test of which paths below the source are copied. Its second argument says whether the
+    /// path is a folder's.
     pub filter: Option<Filter>,
 }
 
@@ -42,8 +45,9 @@ impl Import {
         Self { source: source.into(), target: target.into(), owner: None, mode: None, filter: None }
     }
 
-    /// Refuses a source that could not fit in a guest with this disk and memory, without reading any
-    /// file. Holes are free. Whatever cannot be examined is left for the copy to report. Blocks.
+    /// Refuses a source that could not fit in a guest with this disk and memory. Blocks, but reads
+    /// no file's contents. Holes do not count, and an entry that cannot be examined is left for the
+    /// copy to report.
     pub fn check_size(&self, disk: Size, memory_mib: u32) -> Result<()> {
         // Files in `/run` and `/dev/shm` take memory instead of the disk.
         let room = disk.0 + (u64::from(memory_mib) << 20);
@@ -82,7 +86,7 @@ pub trait TreeSink: Send + 'static {
     /// Takes a piece, and says whether it was stored or left out.
     fn store(&mut self, piece: Piece) -> Result<bool>;
 
-    /// Returns whether it takes no more pieces, although the tree has not ended.
+    /// Returns whether the sink takes no more pieces, although the tree has not ended.
     fn is_full(&self) -> bool {
         false
     }
@@ -98,7 +102,7 @@ impl TreeSink for ExportFilter {
     }
 }
 
-/// Small files share packets.
+/// Encoded pieces that are sent together, so that small files share packets.
 #[derive(Default)]
 struct Batch {
     frames: Vec<u8>,
@@ -127,7 +131,10 @@ impl AgentClient {
         pack: impl FnOnce(&mut dyn FnMut(Piece) -> io::Result<()>) -> io::Result<()> + Send + 'static,
     ) -> Result<()> {
         let operation = FileOperation::Unpack { owner };
-        let files = host_path.into_iter().fold(self.as_agent(), Files::with_host_path);
+        let mut files = self.as_agent();
+        if let Some(host_path) = host_path {
+            files = files.with_host_path(host_path);
+        }
         let mut answers = files.begin::<()>("write", target, operation, Err).await?;
         let mut transfer = answers.transfer.take();
         let (sender, mut batches) = mpsc::channel(QUEUE);
@@ -138,10 +145,9 @@ impl AgentClient {
                     entry.attributes.mode = mode.unwrap_or(entry.attributes.mode);
                     batch.entries += 1;
                 }
-                transfer
-                    .iter_mut()
-                    .try_for_each(|transfer| transfer.follow(&piece))
-                    .map_err(io::Error::other)?;
+                if let Some(transfer) = &mut transfer {
+                    transfer.follow(&piece).map_err(io::Error::other)?;
+                }
                 batch.frames.extend(encode(&piece).map_err(io::Error::other)?);
                 batch.is_last = piece == Piece::End;
                 if batch.frames.len() >= MAX_CHUNK || batch.is_last {
@@ -178,19 +184,21 @@ impl AgentClient {
         limits: ExportLimits,
     ) -> Result<Staged> {
         let fetch = async |operation| {
-            let screen = ExportFilter::new(destination.clone(), limits)?;
+            let filter = ExportFilter::new(destination.clone(), limits)?;
             let files = self.as_agent().with_host_path(destination.path());
-            self.receive_tree(files, path, operation, screen).await
+            self.receive_tree(files, path, operation, filter).await
         };
         let is_unknown_request = |error: &anyhow::Error| {
-            error.downcast_ref().is_some_and(|it: &Failure| it.kind == FailureKind::BadRequest)
+            error
+                .downcast_ref()
+                .is_some_and(|failure: &Failure| failure.kind == FailureKind::BadRequest)
         };
-        let screen = match fetch(FileOperation::PackWithin { max_size: limits.size.0 }).await {
+        let filter = match fetch(FileOperation::PackWithin { max_size: limits.size.0 }).await {
             // A guest that was paused under version 0.1.0 has an agent that knows only `Pack`.
             Err(error) if is_unknown_request(&error) => fetch(FileOperation::Pack).await?,
             fetched => fetched?,
         };
-        Ok(screen.finish().map_report(|report| self.explain(report)))
+        Ok(filter.finish().map_report(|report| self.redact(report)))
     }
 
     /// Gives `sink` all that the guest has changed in its template.
@@ -198,6 +206,7 @@ impl AgentClient {
         self.receive_tree(self.as_agent(), b"/", FileOperation::Changes, sink).await
     }
 
+    /// Asks the guest for a tree, and hands each piece to `sink` on a blocking thread.
     async fn receive_tree<S: TreeSink>(
         &self,
         files: Files<'_>,
@@ -225,7 +234,7 @@ impl AgentClient {
         let received = async move {
             while let Some(piece) = answers.next().await? {
                 let is_last = piece == Piece::End;
-                // If the thread has given up, it says why.
+                // If the storing thread has stopped, its result below says why.
                 if sender.send(piece).await.is_err() || is_last {
                     return Ok(true);
                 }
@@ -233,9 +242,11 @@ impl AgentClient {
             anyhow::Ok(false)
         };
         let received = received.await;
-        let (sink, transfer) = storing.await?.map_err(|error| self.explain(error))?;
+        let (sink, transfer) = storing.await?.map_err(|error| self.redact(error))?;
         ensure!(sink.is_full() || received?, "the guest's agent cut the copy short");
-        transfer.map_or(Ok(()), |transfer| transfer.complete())?;
+        if let Some(transfer) = transfer {
+            transfer.complete()?;
+        }
         Ok(sink)
     }
 

@@ -1,4 +1,4 @@
-//! The queue of signals, sizes and receipts that are on their way to a command.
+//! Queues the signals, terminal sizes and receipts that are on their way to a command.
 
 use std::collections::VecDeque;
 use std::mem::discriminant;
@@ -14,10 +14,17 @@ const MAX_REPEATS: usize = 64;
 /// Sends signals, sizes and the like, ahead of any input that is waiting. The queue stays short even
 /// if the guest reads none of it.
 #[derive(Clone, Default)]
-pub struct Controls(Arc<(Mutex<VecDeque<Control>>, Notify)>);
+pub struct Controls(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<VecDeque<Control>>,
+    /// Wakes the sending task when a control is queued.
+    queued: Notify,
+}
 
 impl Controls {
-    /// Does nothing once the command has ended.
+    /// Queues `control` for the command. It has no effect once the command has ended.
     pub fn send(&self, control: Control) {
         let mut queue = self.queue();
         // Only the latest size or receipt matters.
@@ -26,22 +33,22 @@ impl Controls {
         }
         if queue.len() < MAX_REPEATS || !queue.contains(&control) {
             queue.push_back(control);
-            self.0.1.notify_one();
+            self.0.queued.notify_one();
         }
     }
 
-    /// Loses nothing if cancelled.
+    /// Waits for the next control. Cancelling the call loses nothing.
     pub(super) async fn next(&self) -> Control {
         loop {
             if let Some(control) = self.queue().pop_front() {
                 return control;
             }
-            self.0.1.notified().await;
+            self.0.queued.notified().await;
         }
     }
 
     fn queue(&self) -> MutexGuard<'_, VecDeque<Control>> {
-        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 
-use super::{Controls, Progress};
+use super::controls::Controls;
 use crate::auditor::{CommandAuditor, RedactedOutput};
 use crate::connection::{Reader, unexpected};
 use crate::exit_watch::ExitWatch;
@@ -26,12 +26,15 @@ const TIME_LIMIT_GRACE: Duration = Duration::from_secs(2);
 /// How long a guest may take to confirm that it has forgotten a command.
 const FORGET_LIMIT: Duration = Duration::from_secs(30);
 
+/// The exit that is reported for a command that went past its output limit.
 const KILLED: Exit = Exit::Signal(9);
 
-/// The command's connection.
+/// The connection of one command. Dropping it ends the command's input.
 pub(super) struct CommandConnection {
     pub reader: Reader,
+    /// The task that writes input and controls to the guest.
     pub sender: JoinHandle<io::Result<()>>,
+    /// The flow-control window, with a permit for each byte of input that may still be sent.
     pub window: Arc<Semaphore>,
     pub controls: Controls,
     pub exit_watch: ExitWatch,
@@ -44,9 +47,17 @@ impl Drop for CommandConnection {
     }
 }
 
+/// One event of a running command: a piece of output, or its exit.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Progress {
+    Output(Stream, Vec<u8>),
+    Exited(Exit),
+}
+
 /// A [`Progress`] with its place in the guest's stream.
 pub enum Piece {
-    /// `end` is 0 unless the command is kept. If it is, `bytes` may be empty.
+    /// A piece of output. For a kept command, `end` is the stream's position after it, and `bytes`
+    /// may be empty. Otherwise `end` is 0.
     Output {
         stream: Stream,
         bytes: Vec<u8>,
@@ -62,11 +73,12 @@ pub struct Events {
     connection: CommandConnection,
     deadline: Option<Instant>,
     /// How much more output is allowed.
-    room: Option<u64>,
+    output_left: Option<u64>,
     reached: Vec<Limit>,
     audit: Option<Box<dyn CommandAuditor>>,
-    /// Output that is on record, and then how the command ended.
+    /// The output that has been recorded, and waits for the caller.
     ready: VecDeque<Piece>,
+    /// How the command ended. The caller gets this after all of `ready`.
     outcome: Option<Result<Exit>>,
 }
 
@@ -84,7 +96,7 @@ impl Events {
             pid,
             connection,
             deadline,
-            room: None,
+            output_left: None,
             reached: Vec::new(),
             audit,
             ready: VecDeque::new(),
@@ -122,13 +134,13 @@ impl Events {
         self.deadline
     }
 
-    /// Returns the limits that the command has reached. The guest says so of memory and of its
-    /// disk.
+    /// Returns the limits that the command has reached. Those on memory and on the disk's size are
+    /// as the guest reports them.
     pub fn limits_reached(&self) -> &[Limit] {
         &self.reached
     }
 
-    /// Puts on record, and gives, a request that works even after the command's exit.
+    /// Records a kill, and returns the request for it, which works even after the command's exit.
     pub(crate) fn kill_request(&self) -> Result<Request> {
         if let Some(audit) = &self.audit {
             audit.input_audit().record(&Control::Kill)?;
@@ -137,11 +149,14 @@ impl Events {
     }
 
     pub(crate) fn limit_output(&mut self, limit: Option<Size>) {
-        self.room = limit.map(|limit| limit.0);
+        self.output_left = limit.map(|limit| limit.0);
     }
 
-    /// Loses nothing if cancelled. [`Progress::Exited`] is the last. What it returns is in the
-    /// audit log by then, and so is every program that ran before an exit.
+    /// Waits for the command's next event, of which [`Progress::Exited`] is the last. Cancelling
+    /// the call loses nothing.
+    ///
+    /// An event is in the audit log before it is returned, and so is every program that ran before
+    /// an exit.
     pub async fn next(&mut self) -> Result<Progress> {
         loop {
             match self.next_piece().await? {
@@ -170,19 +185,21 @@ impl Events {
             tokio::select! {
                 biased;
                 () = audit.wait_for_programs() => {}
-                // In time for a caller who would take the deadline for a time-out.
+                // The wait ends before the deadline, which a caller would take for a time-out.
                 () = until(self.deadline.map(|deadline| deadline - TIME_LIMIT_GRACE / 2)) => {}
             }
         }
-        // Even if it finished first, output that was cut must not pass for a success.
-        let outcome = self.outcome.take().expect("the loop ended for it");
+        // A command whose output was cut must not pass for a success, even if it exited before the
+        // kill.
+        let outcome =
+            self.outcome.take().expect("with no output ready, the loop ends only on an outcome");
         let outcome = outcome.map(|exit| if self.is_over_output_limit() { KILLED } else { exit });
         self.outcome = Some(match &mut self.audit {
             Some(audit) => audit.record_end(outcome),
             None => outcome,
         });
         self.flush().await?;
-        self.outcome.take().expect("it has just been set").map(Piece::Exited)
+        self.outcome.take().expect("the outcome has just been set").map(Piece::Exited)
     }
 
     async fn flush(&mut self) -> Result<()> {
@@ -204,20 +221,20 @@ impl Events {
             () = until(deadline) => Event::Exited(Exit::TimedOut),
             () = until(release_at) => {
                 let released = self.audit.as_mut().map(|audit| audit.release()).unwrap_or_default();
-                return self.pass_on(Stream::Stdout, released).map(|()| None);
+                return self.queue_output(Stream::Stdout, released).map(|()| None);
             }
         };
         match event {
-            Event::Stdout(bytes) => self.take(Stream::Stdout, bytes)?,
-            Event::Stderr(bytes) => self.take(Stream::Stderr, bytes)?,
+            Event::Stdout(bytes) => self.handle_output(Stream::Stdout, bytes)?,
+            Event::Stderr(bytes) => self.handle_output(Stream::Stderr, bytes)?,
             Event::Exited(exit) => {
                 if exit == Exit::TimedOut && !self.is_over_output_limit() {
-                    self.note(Limit::Time)?;
+                    self.record_limit(Limit::Time)?;
                 }
                 return Ok(Some(exit));
             }
-            Event::RanOut(Shortage::Memory) => self.note(Limit::Memory)?,
-            Event::RanOut(Shortage::Disk) => self.note(Limit::DiskSize)?,
+            Event::RanOut(Shortage::Memory) => self.record_limit(Limit::Memory)?,
+            Event::RanOut(Shortage::Disk) => self.record_limit(Limit::DiskSize)?,
             Event::JournalAt(position) => {
                 if let Some(audit) = &mut self.audit {
                     audit.expect_programs(position);
@@ -243,36 +260,48 @@ impl Events {
         }
     }
 
-    fn take(&mut self, stream: Stream, bytes: Vec<u8>) -> Result<()> {
+    /// Redacts a piece of output from the guest, and queues what may be shown.
+    fn handle_output(&mut self, stream: Stream, bytes: Vec<u8>) -> Result<()> {
         let output = match &mut self.audit {
             Some(audit) => audit.redact(stream, &bytes),
             None => RedactedOutput { shown: bytes, recorded: Vec::new() },
         };
-        self.pass_on(stream, output)
+        self.queue_output(stream, output)
     }
 
     /// Ends the command's input and secrets, and passes on what redaction had held back.
     fn close_streams(&mut self) -> Result<()> {
         self.connection.window.close();
-        // The next host gets those bytes again, with what follows them.
+        // A kept command's held-back bytes stay unsent. The next host process gets them again, with
+        // what follows them.
         if self.is_kept() && matches!(self.outcome, Some(Err(_))) {
             return Ok(());
         }
-        let rests = self.audit.as_mut().map(|audit| audit.close_streams());
-        rests.into_iter().flatten().try_for_each(|(stream, rest)| self.pass_on(stream, rest))
+        let Some(audit) = &mut self.audit else { return Ok(()) };
+        for (stream, held_back) in audit.close_streams() {
+            self.queue_output(stream, held_back)?;
+        }
+        Ok(())
     }
 
-    /// Cuts `output` at the output limit, and kills a command that goes past it.
-    fn pass_on(&mut self, stream: Stream, output: RedactedOutput) -> Result<()> {
+    /// Records `output` and queues it for the caller, cut at the output limit. Kills a command that
+    /// goes past that limit.
+    fn queue_output(&mut self, stream: Stream, output: RedactedOutput) -> Result<()> {
         let RedactedOutput { shown: mut bytes, mut recorded } = output;
         if self.is_over_output_limit() {
             return Ok(());
         }
-        let room = self.room;
-        self.room = room.and_then(|room| room.checked_sub(bytes.len() as u64));
-        let last_room = room.filter(|_| self.room.is_none());
-        if let Some(len) = last_room.and_then(|room| room.try_into().ok()) {
-            // The log's marks are longer than a client's.
+        // If this piece crosses the limit, `cut_at` is how many of its bytes still fit.
+        let mut cut_at = None;
+        if let Some(left) = self.output_left {
+            self.output_left = left.checked_sub(bytes.len() as u64);
+            if self.output_left.is_none() {
+                cut_at = Some(left);
+            }
+        }
+        if let Some(len) = cut_at.and_then(|len| usize::try_from(len).ok()) {
+            // The log marks a secret with a longer text than the caller sees, so its copy is cut by
+            // the same number of bytes, and not to the same length.
             recorded.truncate(recorded.len().saturating_sub(bytes.len() - len));
             bytes.truncate(len);
         }
@@ -283,8 +312,8 @@ impl Events {
         if !bytes.is_empty() || advance.is_some() {
             self.ready.push_back(Piece::Output { stream, bytes, end: advance.unwrap_or(0) });
         }
-        if last_room.is_some() {
-            self.note(Limit::Output)?;
+        if cut_at.is_some() {
+            self.record_limit(Limit::Output)?;
             self.connection.controls.send(Control::Kill);
             let soon = Instant::now() + TIME_LIMIT_GRACE;
             self.deadline = Some(self.deadline.map_or(soon, |deadline| deadline.min(soon)));
@@ -296,7 +325,8 @@ impl Events {
         self.reached.contains(&Limit::Output)
     }
 
-    fn note(&mut self, limit: Limit) -> Result<()> {
+    /// Records that the command has reached `limit`, unless that is recorded already.
+    fn record_limit(&mut self, limit: Limit) -> Result<()> {
         if self.reached.contains(&limit) {
             return Ok(());
         }
@@ -310,13 +340,16 @@ impl Events {
 
 impl Drop for Events {
     fn drop(&mut self) {
-        // The caller has given up, and we may know more than it did.
+        // The caller has stopped reading, but an outcome that is known by now must still be
+        // recorded.
         let is_late = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
         let is_open = self.audit.as_ref().is_some_and(|audit| audit.is_open());
         if is_open && is_late && self.outcome.is_none() && !self.is_over_output_limit() {
-            self.outcome = Some(self.note(Limit::Time).map(|()| Exit::TimedOut));
+            self.outcome = Some(self.record_limit(Limit::Time).map(|()| Exit::TimedOut));
         }
-        if let Some((audit, outcome)) = self.audit.as_mut().zip(self.outcome.take()) {
+        if let Some(outcome) = self.outcome.take()
+            && let Some(audit) = &mut self.audit
+        {
             let _ = audit.record_end(outcome);
         }
     }

@@ -1,4 +1,5 @@
-//! The host's end of a command that an agent runs, over any byte stream.
+//! Starts a command in a guest, and gives the host its input, its controls and its events.
+//! [`AgentClient`](crate::AgentClient) returns an [`Execution`] for each command.
 
 mod controls;
 mod events;
@@ -18,8 +19,7 @@ use tokio::time::timeout;
 
 pub use self::controls::Controls;
 use self::events::CommandConnection;
-pub use self::events::Events;
-pub use self::events::Piece;
+pub use self::events::{Events, Piece, Progress};
 use crate::auditor::{CommandAuditor, InputAuditor};
 use crate::connection::{Connection, unexpected};
 use crate::exit_watch::ExitWatch;
@@ -39,18 +39,12 @@ pub struct Execution {
 
 /// Whether a command waits for another host when its connection is cut.
 pub(crate) enum Keeping {
+    /// The agent does not keep the command.
     No,
     /// The agent keeps the command under this label, with the output that is not yet acknowledged.
     WithOutput(String),
     /// An agent of revision 1 keeps the command under this label, but no output that it has sent.
     WithoutOutput(String),
-}
-
-/// One event of a running command: a piece of output, or its exit.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Progress {
-    Output(Stream, Vec<u8>),
-    Exited(Exit),
 }
 
 /// The collected result of a command that has ended.
@@ -62,14 +56,14 @@ pub struct Output {
 }
 
 impl Execution {
-    /// Returns once the program is running. If the guest refuses, the error is a
-    /// [`Failure`](bellglass_protocol::Failure).
+    /// Starts a command without auditing it, and returns once its program is running. If the guest
+    /// refuses, the error is a [`Failure`](bellglass_protocol::Failure).
     pub async fn start(connection: Connection, exec: Exec, exit_watch: ExitWatch) -> Result<Self> {
-        Self::start_on_record(connection, exec, Keeping::No, exit_watch, None).await
+        Self::start_audited(connection, exec, Keeping::No, exit_watch, None).await
     }
 
     /// Starts a command with the secrets in `audit`, which records all that the command does.
-    pub(crate) async fn start_on_record(
+    pub(crate) async fn start_audited(
         mut connection: Connection,
         exec: Exec,
         keeping: Keeping,
@@ -92,7 +86,7 @@ impl Execution {
             Some(audit) => audit.record_start(started)?,
             None => started?,
         };
-        if let Some(audit) = audit.as_mut().filter(|_| is_kept) {
+        if is_kept && let Some(audit) = &mut audit {
             audit.keep(ids.0, [0; 2], Receipt::default());
         }
         Ok(Self::over(connection, ids, time_limit, exit_watch, audit))
@@ -135,7 +129,8 @@ impl Execution {
             std::future::pending().await
         };
         let collect = async {
-            let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+            let mut stdout = Vec::new();
+            let mut stderr = Vec::new();
             loop {
                 match events.next().await? {
                     Progress::Output(Stream::Stdout, bytes) => stdout.extend(bytes),
@@ -159,7 +154,8 @@ pub struct Stdin {
 }
 
 impl Stdin {
-    /// Waits while the command is not reading. Once it has ended, input is dropped.
+    /// Sends `bytes` to the command, and waits while the command is not reading. Once the command
+    /// has ended, input is dropped.
     pub async fn write(&self, bytes: &[u8]) {
         for chunk in bytes.chunks(MAX_CHUNK) {
             let len = u32::try_from(chunk.len()).expect("a chunk is small");
@@ -176,7 +172,7 @@ impl Stdin {
     }
 }
 
-/// Returns the command's id and its first process's.
+/// Sends the request that starts a command, and returns the command's id and its first process's.
 async fn request_start(
     connection: &mut Connection,
     request: Request,
@@ -194,7 +190,8 @@ async fn request_start(
     }
 }
 
-/// One task owns the writing half, so that no cancelled caller can leave half a frame.
+/// Records and writes a command's controls and input. This one task owns the writing half, so that
+/// no cancelled caller can leave half a frame.
 async fn send(
     mut writer: Box<dyn AsyncWrite + Send + Unpin>,
     controls: Controls,

@@ -1,4 +1,4 @@
-//! Plays a guest that lies, stalls or vanishes.
+//! Tests commands against a mock guest that lies, stalls or vanishes.
 
 use bellglass_protocol::{Failure, FailureKind};
 use tokio::io::DuplexStream;
@@ -73,12 +73,15 @@ async fn a_broken_connection_is_explained_by_the_machines_end() {
 }
 
 #[tokio::test]
-async fn nonsense_is_an_error() {
+async fn an_event_out_of_turn_is_an_error() {
     let (execution, mut guest) = start(None, STARTED).await;
     guest.say(STARTED).await;
     let error = execution.unwrap().output(b"").await.unwrap_err();
     assert!(error.to_string().contains("out of turn"), "{error}");
+}
 
+#[tokio::test]
+async fn an_oversized_frame_is_an_error() {
     let (execution, mut guest) = start(None, STARTED).await;
     guest.stream.write_all(&[1, 0xff, 0xff, 0xff, 0xff]).await.unwrap();
     let error = execution.unwrap().output(b"").await.unwrap_err();

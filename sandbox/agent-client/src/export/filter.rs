@@ -13,21 +13,36 @@ use bellglass_policy::Size;
 use bellglass_protocol::{Entry, Kind, MAX_CHUNK, Piece};
 use bellglass_tree::{Existing, MAX_DEPTH, Unpacker, is_name};
 
+use super::destination::Destination;
 use super::names::{safe_name, safe_target, stays_inside};
 use super::staging::{STAGED, Staged};
-use super::{Destination, ExportLimits};
 
 /// The most data that is read and dropped for entries that were refused. The copy ends there.
 const MAX_DROPPED: Size = Size(16 << 30);
 
 const OUT_OF_TURN: &str = "a piece of the tree came out of turn";
 
+/// The limits on a copy out of a guest.
+#[derive(Clone, Copy, Debug)]
+pub struct ExportLimits {
+    /// The limit on the sizes of all files together, holes included.
+    pub size: Size,
+    /// The limit on the number of files, folders and links.
+    pub entries: u64,
+}
+
+impl Default for ExportLimits {
+    fn default() -> Self {
+        Self { size: Size(1 << 30), entries: 100_000 }
+    }
+}
+
 /// Lets through only files, folders, and links that stay inside the tree, within its limits.
 pub struct ExportFilter {
     unpacker: Unpacker,
     staged: Staged,
     limits: ExportLimits,
-    /// The sizes of the files that were let through, together.
+    /// The total size of the files that were let through.
     size: u64,
     /// The guest's names for the folders that are open.
     folders: Vec<Vec<u8>>,
@@ -35,6 +50,7 @@ pub struct ExportFilter {
     file: Option<IncomingFile>,
     /// How many folders are open inside one that was refused, that one included.
     refused_depth: usize,
+    /// How much data has been dropped for refused files, which [`MAX_DROPPED`] bounds.
     dropped: u64,
     notes: Notes,
     is_full: bool,
@@ -106,6 +122,7 @@ impl ExportFilter {
         self.staged
     }
 
+    /// Counts an entry and stores it if it may be. Returns whether it was stored.
     fn take_entry(&mut self, entry: Entry) -> Result<bool> {
         let name = entry.name.clone();
         let kind = entry.kind.clone();
@@ -122,7 +139,7 @@ impl ExportFilter {
         Ok(is_stored)
     }
 
-    /// Takes the guest's word that it has left an entry out.
+    /// Notes an entry that the guest says it has left out.
     fn take_omission(&mut self, name: &[u8], why: String) -> Result<bool> {
         if self.count_entry(name)? && self.refused_depth == 0 {
             self.leave_out(name, why)?;
@@ -143,6 +160,8 @@ impl ExportFilter {
         Ok(!self.is_full)
     }
 
+    /// Stores an entry under a safe name, or notes why it is left out. Returns whether it was
+    /// stored.
     fn store_entry(&mut self, mut entry: Entry) -> Result<bool> {
         let name = entry.name.clone();
         let is_first = self.staged.entries == 1;
@@ -161,11 +180,13 @@ impl ExportFilter {
         if keeps_name && entry.name != name {
             changes.push(format!("is renamed to {}", path_text(&entry.name)));
         }
-        if let Err(why) = self.admit(&mut entry, &mut changes) {
-            return self.leave_out(&name, why).map(|()| false);
+        if let Err(why) = self.sanitize(&mut entry, &mut changes) {
+            self.leave_out(&name, why)?;
+            return Ok(false);
         }
         if let Err(error) = self.unpacker.push(Piece::Entry(entry.into())) {
-            return self.leave_out(&name, storage_failure(error)?).map(|()| false);
+            self.leave_out(&name, storage_failure(error)?)?;
+            return Ok(false);
         }
         for change in changes {
             self.notes.add(format!("{} {change}", self.path_of(&name)));
@@ -174,10 +195,11 @@ impl ExportFilter {
     }
 
     /// Makes an entry harmless, or says why it is refused. `changes` gets what the user must be told.
-    fn admit(&mut self, entry: &mut Entry, changes: &mut Vec<String>) -> Result<()> {
+    fn sanitize(&mut self, entry: &mut Entry, changes: &mut Vec<String>) -> Result<()> {
         let Entry { name, kind, attributes } = entry;
-        ensure!(is_name(name), "its name is too long once its unsafe characters are escaped");
-        // No setuid, setgid or sticky bit, and nobody else may write. We must be able to clean up.
+        ensure!(is_name(name), "the name is too long once its unsafe characters are escaped");
+        // The mode loses its setuid, setgid and sticky bits, and only the owner may write. The
+        // owner gains below the rights that syncing and cleaning up need.
         attributes.mode &= 0o755;
         match kind {
             Kind::Folder => {
@@ -206,6 +228,7 @@ impl ExportFilter {
         Ok(())
     }
 
+    /// Stores a piece of the current file, or drops it if that file was refused.
     fn take_data(&mut self, piece: Piece) -> Result<bool> {
         let file = self.file.as_ref().context(OUT_OF_TURN)?;
         if !file.is_stored {
@@ -257,6 +280,7 @@ impl ExportFilter {
         format!("it would pass the output's size limit of {} (--max-export-size)", self.limits.size)
     }
 
+    /// Returns the guest's path of `name` within the tree, quoted for a message.
     fn path_of(&self, name: &[u8]) -> String {
         let names = self.folders.iter().map(Vec::as_slice).chain([name]);
         path_text(&Vec::from_iter(names).join(&b'/'))

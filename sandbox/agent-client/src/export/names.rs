@@ -33,9 +33,6 @@ pub fn safe_target(target: &[u8]) -> Vec<u8> {
 /// Returns whether a link inside `depth` of the tree's folders must lead to somewhere in the tree.
 /// Its target may climb only at its start, through real folders. After a name, which may be another
 /// link, `..` could lead anywhere.
-///
-/// Returns whether a link's target stays inside the copy. A target may climb only at its start,
-/// through real folders. After a name, which may be another link, `..` could lead anywhere.
 pub fn stays_inside(target: &[u8], depth: usize) -> bool {
     let names = Vec::from_iter(
         target.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b".")),

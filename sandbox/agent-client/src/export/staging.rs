@@ -1,7 +1,7 @@
-//! The folder in which an output is put together, beside its destination.
+//! Manages the staging folder, in which an output is put together beside its destination.
 //!
-//! Its owner holds a lock on it, which the kernel releases if the owner is killed. A folder with no
-//! lock is removed by the next copy to the same place, or by [`Staged::sweep`].
+//! The folder's owner holds a lock on it, which the kernel releases if the owner is killed. A
+//! folder with no lock is removed by the next copy to the same place, or by [`Staged::sweep`].
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
@@ -15,8 +15,9 @@ use bellglass_protocol::Kind;
 use bellglass_tree::{describe, names};
 use rustix::fs::{Mode, OFlags, fsync, openat, syncfs};
 
-use super::Destination;
+use super::destination::Destination;
 
+/// The start of every staging folder's name.
 const PREFIX: &str = ".bellglass-partial.";
 
 /// The tree's name inside the staging folder.
@@ -41,9 +42,12 @@ pub struct Staged {
 }
 
 impl Staged {
+    /// Makes a staging folder beside `destination`, after removing any abandoned ones there.
     pub(super) fn create(destination: Destination) -> io::Result<Self> {
         let siblings = fs::read_dir(destination.parent()).into_iter().flatten().flatten();
-        siblings.for_each(|sibling| remove_if_abandoned(&sibling.path()));
+        for sibling in siblings {
+            remove_if_abandoned(&sibling.path());
+        }
 
         let (path, folder) = create_locked_folder(destination.parent())?;
         let staged = Self { path, folder, destination, entries: 0, report: None };
@@ -79,11 +83,13 @@ impl Staged {
         }
     }
 
+    /// Applies `change` to the report, if there is one.
     pub(crate) fn map_report(mut self, change: impl FnOnce(Error) -> Error) -> Self {
         self.report = self.report.take().map(change);
         self
     }
 
+    /// Syncs the tree and renames it to its destination, or else to a new name beside that.
     fn deliver(&self) -> Result<()> {
         if self.entries <= MAX_SINGLE_SYNCS {
             sync_tree(self.folder.as_fd(), STAGED.as_bytes())?;
@@ -97,7 +103,9 @@ impl Staged {
             let kept = self.destination.parent().join(format!("bellglass-output.{suffix}"));
             fs::rename(tree, &kept)?;
             self.sync_parent()?;
-            return Err(Error::new(error).context(format!("it is at {} instead", kept.display())));
+            return Err(
+                Error::new(error).context(format!("the output is at {} instead", kept.display()))
+            );
         }
         Ok(self.sync_parent()?)
     }
@@ -110,6 +118,7 @@ impl Staged {
         }
     }
 
+    /// Returns the path of the link by which `home` knows of this staging folder.
     fn note_in(&self, home: &Home) -> PathBuf {
         home.root().join(NOTES).join(self.path.file_name().unwrap_or_default())
     }
