@@ -7,34 +7,40 @@ use std::{fs, io};
 use sha2::{Digest, Sha256};
 
 fn main() -> io::Result<()> {
-    // They are embedded whole folders at a time, which cargo cannot see for itself.
+    // The recipes are embedded as whole folders, whose changes cargo cannot see for itself.
     println!("cargo::rerun-if-changed=../../guest-kernel");
     println!("cargo::rerun-if-changed=../../rootfs");
 
     let kernel = Path::new("../../guest-kernel");
-    publish("guest-kernel", kernel, kernel)?;
-    publish("guest-kernel/patches", kernel, &kernel.join("patches"))?;
+    export_digest("guest-kernel", kernel, kernel)?;
+    export_digest("guest-kernel/patches", kernel, &kernel.join("patches"))?;
     for entry in fs::read_dir("../../rootfs")? {
         let entry = entry?;
-        publish(&format!("rootfs/{}", entry.file_name().display()), &entry.path(), &entry.path())?;
+        export_digest(
+            &format!("rootfs/{}", entry.file_name().display()),
+            &entry.path(),
+            &entry.path(),
+        )?;
     }
     Ok(())
 }
 
-/// The digest covers each file in `folder`: its contents, and its name within `recipe`.
-fn publish(name: &str, recipe: &Path, folder: &Path) -> io::Result<()> {
+/// Sets `DIGEST:name` for the compiler. The digest covers each file in `folder`: its contents, and
+/// its name within `recipe`.
+fn export_digest(name: &str, recipe: &Path, folder: &Path) -> io::Result<()> {
     let mut hash = Sha256::new();
-    absorb(&mut hash, recipe, folder)?;
+    hash_tree(&mut hash, recipe, folder)?;
     println!("cargo::rustc-env=DIGEST:{name}={:.16x}", hash.finalize());
     Ok(())
 }
 
-fn absorb(hash: &mut Sha256, recipe: &Path, path: &Path) -> io::Result<()> {
+/// Adds the file or the folder at `path` to `hash`, in the order of the names.
+fn hash_tree(hash: &mut Sha256, recipe: &Path, path: &Path) -> io::Result<()> {
     if path.is_dir() {
         let entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path()));
         let mut paths = entries.collect::<io::Result<Vec<_>>>()?;
         paths.sort();
-        return paths.iter().try_for_each(|path| absorb(hash, recipe, path));
+        return paths.iter().try_for_each(|path| hash_tree(hash, recipe, path));
     }
     let name = path.strip_prefix(recipe).map_err(io::Error::other)?;
     for part in [name.as_os_str().as_bytes(), &fs::read(path)?] {

@@ -1,4 +1,5 @@
-//! The things that `setup` builds, and how.
+//! Lists the artifacts that `setup` builds, with the tools, the source and the steps of each. The
+//! `builds` module puts the results into the cache.
 
 use std::ffi::OsString;
 use std::fmt::{self, Display};
@@ -30,7 +31,7 @@ pub enum Artifact {
     /// Debian's own kernel, which the emulated host runs.
     StockKernel,
     BaseTemplate,
-    /// `base`, with what `run_code` takes.
+    /// The `base` template, with the service that `run_code` needs.
     InterpreterTemplate,
 }
 
@@ -57,7 +58,8 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// Fails now for a file that a build would fail on later.
+    /// Makes the paths absolute, and fails now for an unreadable file that a build would fail on
+    /// later.
     pub fn checked(mut self) -> Result<Self> {
         for path in self.kernel.iter_mut().chain(&mut self.host_kernel) {
             File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -69,7 +71,7 @@ impl Sources {
 
 /// The input that an artifact is made from, besides its recipe.
 pub struct Source {
-    /// Paths, or packages' names.
+    /// The paths of the source's files, or the names of its packages.
     locations: Vec<OsString>,
     pub digest: String,
 }
@@ -94,6 +96,7 @@ impl Source {
 }
 
 impl Artifact {
+    /// Every artifact that `setup` can build.
     pub const ALL: [Self; 6] = [
         Self::Kernel,
         Self::MinimalTemplate,
@@ -109,7 +112,7 @@ impl Artifact {
     /// The artifacts that are built only when they are asked for.
     pub const FROM_DEBIAN: [Self; 2] = [Self::BaseTemplate, Self::InterpreterTemplate];
 
-    /// Returns the artifact's name.
+    /// Returns the artifact's name, which is that of its folder in the cache.
     pub fn name(self) -> &'static str {
         match self {
             Self::Kernel => "kernel",
@@ -220,10 +223,12 @@ impl Artifact {
     }
 }
 
-/// Returns the packed form of a blank disk of another size, made in `folder`. It is too quick to
-/// show.
+/// Returns the packed form of a blank disk of `size`, made in `folder`. The build is too quick to
+/// need a progress display.
 pub fn blank_disk_of(size: Size, folder: &Path) -> Result<Vec<u8>> {
-    Tool::DISK_BUILD.iter().try_for_each(|tool| tool.require().map(drop))?;
+    for tool in Tool::DISK_BUILD {
+        tool.require()?;
+    }
     Artifact::BlankDisk.recipe().files.extract(folder)?;
     let mut script = Command::new("bash");
     script.arg(folder.join("build.sh")).arg(folder).arg((size.0 / 4096 * 4096).to_string());
@@ -232,7 +237,8 @@ pub fn blank_disk_of(size: Size, folder: &Path) -> Result<Vec<u8>> {
     disk::pack(&folder.join("disk.ext4"))
 }
 
-/// Keeps one source tree and one build tree, so that a change of config is quick to build.
+/// Builds the guest kernel. One source tree and one build tree are kept between builds, so that a
+/// change of config is quick to build.
 fn make_kernel(job: &Job, source: &Source, mut script: Command) -> Result<()> {
     let work = job.folder.join("work");
     let tree = work.join("source");
@@ -242,7 +248,7 @@ fn make_kernel(job: &Job, source: &Source, mut script: Command) -> Result<()> {
     let made_from = format!("{}-{}", source.digest, recipe::KERNEL_PATCHES_DIGEST);
 
     if fs::read_to_string(&stamp).ok().as_ref() != Some(&made_from) {
-        // Unpacked aside first, so that a bad tarball costs nothing.
+        // The tarball is unpacked aside first, so that a bad one does not cost the old tree.
         let unpacked = job.temporary.join("source");
         fs::create_dir(&unpacked)?;
         let mut tar = Command::new("tar");

@@ -1,4 +1,5 @@
-//! Blank disks of any size. A guest cannot write past the end of its drive, whoever it is.
+//! Provides a blank disk of any size for a new sandbox. The size is a hard limit, since not even
+//! the guest's root can write past the end of its drive.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -11,7 +12,8 @@ use crate::cache::Cache;
 use crate::disk;
 use crate::installation::Installation;
 
-/// Returns the packed disk of that size, made on first use, or else the usual one.
+/// Returns the path of the packed disk of `size`, which is made on first use. Without a size, it
+/// returns the cache's usual disk.
 pub fn find(installation: &Installation, size: Option<Size>) -> Result<PathBuf> {
     let Installation { cache, home, .. } = installation;
     let Some(size) = size else { return cache.require(Artifact::BlankDisk) };

@@ -1,4 +1,4 @@
-//! Builds what the cache lacks.
+//! Builds the artifacts that the cache lacks, checks those that it has, and prunes old builds.
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -21,7 +21,8 @@ pub fn is_intact(cache: &Cache, artifact: Artifact) -> bool {
     is_whole(&cache.entry(artifact), artifact)
 }
 
-/// Returns whether the artifact is intact and made from the source on offer, if one is.
+/// Returns whether the artifact is intact and was built from the present source. If no source can
+/// be found, an intact build counts as current.
 pub fn is_current(cache: &Cache, artifact: Artifact, sources: &Sources) -> bool {
     let same_source = |source: Source| {
         fs::read_link(cache.entry(artifact)).is_ok_and(|link| link == build_name(artifact, &source))
@@ -36,8 +37,8 @@ pub fn build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()>
     try_build(cache, artifact, sources).with_context(|| format!("cannot build {artifact}"))
 }
 
-/// Builds those that have never been built, as long as no package is missing for them, or for
-/// the emulated host if it `needs_qemu`.
+/// Builds those of `artifacts` that the cache lacks, and provides QEMU if `needs_qemu` is set.
+/// Fails with advice if a system package is missing for any of that.
 pub fn build_missing(
     cache: &Cache,
     artifacts: impl IntoIterator<Item = Artifact>,
@@ -45,20 +46,24 @@ pub fn build_missing(
 ) -> Result<()> {
     let sources = Sources::default();
     let missing = Vec::from_iter(artifacts.into_iter().filter(|artifact| !cache.has(*artifact)));
-    let tools = missing.iter().flat_map(|artifact| artifact.tools(&sources));
-    let packages =
-        Packages::lacking(tools.chain(needs_qemu.then(|| qemu::lacking(cache)).flatten()));
+    let mut tools = Vec::from_iter(missing.iter().flat_map(|artifact| artifact.tools(&sources)));
+    if needs_qemu {
+        tools.extend(qemu::lacking(cache));
+    }
+    let packages = Packages::lacking(tools);
     ensure!(packages.is_empty(), packages.advice());
     if needs_qemu && qemu::find(cache).is_none() {
         qemu::update_copy(cache)?;
     }
-    missing.into_iter().try_for_each(|artifact| build(cache, artifact, &sources))
+    for artifact in missing {
+        build(cache, artifact, &sources)?;
+    }
+    Ok(())
 }
 
 /// Removes the builds that newer ones have replaced, and that nothing uses any more.
 ///
-/// Prunes the cache, but passes over an artifact that is being built, or whose folder this user may
-/// not change.
+/// An artifact is skipped if it is being built, or if this user may not change its folder.
 pub fn prune(cache: &Cache) -> Result<()> {
     for artifact in Artifact::ALL {
         let folder = cache.folder(artifact);
@@ -105,11 +110,13 @@ fn try_build(cache: &Cache, artifact: Artifact, sources: &Sources) -> Result<()>
     Ok(remove_all(&partial)?)
 }
 
+/// Returns `RECIPE-SOURCE`, the name of a finished build's folder.
 fn build_name(artifact: Artifact, source: &Source) -> PathBuf {
     format!("{}-{}", artifact.recipe_digest(), source.digest).into()
 }
 
-/// Records the main file's digest. With it a build that a power cut tore is found, and redone.
+/// Makes the main file readable and records its digest, by which a build that a power cut damaged
+/// is found and redone.
 fn seal(build: &Path, artifact: Artifact) -> Result<()> {
     let file = build.join(artifact.file());
     // A jailed VMM reads it as another user, whatever our umask is.
@@ -117,6 +124,7 @@ fn seal(build: &Path, artifact: Artifact) -> Result<()> {
     Ok(fs::write(build.join(DIGEST), digest_file(&file)?)?)
 }
 
+/// Returns whether the main file in the folder `build` still has its recorded digest.
 fn is_whole(build: &Path, artifact: Artifact) -> bool {
     let recorded = fs::read_to_string(build.join(DIGEST)).ok();
     recorded.is_some() && recorded == digest_file(&build.join(artifact.file())).ok()

@@ -28,6 +28,7 @@ impl Busybox {
     }
 }
 
+/// Downloads and unpacks `package` in `folder`, and returns the path of its BusyBox.
 fn download(package: &str, job: &Job, folder: &Path) -> Result<PathBuf> {
     const SCRIPT: &str = r#"apt-get download "$1" && dpkg-deb --extract ./*.deb unpacked"#;
     fs::create_dir(folder)?;
@@ -37,7 +38,7 @@ fn download(package: &str, job: &Job, folder: &Path) -> Result<PathBuf> {
         "cannot download BusyBox (if apt's lists are old, run `apt-get update` as root)",
     )?;
 
-    // Debian 13 has moved it to /usr.
+    // Debian 13 has moved the program to /usr.
     let candidates =
         ["unpacked/usr/bin/busybox", "unpacked/bin/busybox"].map(|path| folder.join(path));
     let program = candidates.into_iter().find(|path| is_static(path));

@@ -1,4 +1,4 @@
-//! The cache of artifacts, which are slow to build but can always be built again.
+//! Finds artifacts in the cache. They are slow to build, but can always be built again.
 //!
 //! ```text
 //! NAME/RECIPE-SOURCE/   a finished build, named by digests of its recipe and its source
@@ -18,6 +18,7 @@ use bellglass_core::locate;
 
 use crate::artifact::Artifact;
 
+/// The name of the file in a build that holds the digest of its main file.
 pub(crate) const DIGEST: &str = "digest";
 
 /// The cache folder, `BELLGLASS_CACHE`. Using it never writes to it.
@@ -43,6 +44,7 @@ impl Cache {
         Self { prebuilt: Some(programs.join("prebuilt")).filter(|folder| folder.is_dir()), ..self }
     }
 
+    /// Returns the path of the cache folder.
     pub fn root(&self) -> &Path {
         &self.root
     }
@@ -72,7 +74,7 @@ impl Cache {
         [self.path(artifact), self.entry(artifact).join(DIGEST)]
     }
 
-    /// Returns debian's kernel as it ships.
+    /// Returns the path of Debian's kernel as it ships, compressed.
     pub fn stock_bzimage(&self) -> PathBuf {
         self.entry(Artifact::StockKernel).join("bzImage")
     }
@@ -103,13 +105,14 @@ impl Cache {
         self.root.join(artifact.name())
     }
 
-    /// Returns the link to the build in use.
+    /// Returns the link to the build in use: the cache's own, or else a package's prebuilt one.
     pub fn entry(&self, artifact: Artifact) -> PathBuf {
         let own = self.own_entry(artifact);
         let prebuilt = self.prebuilt.as_ref().map(|root| Self::at(root).own_entry(artifact));
         prebuilt.filter(|entry| entry.exists() && !own.exists()).unwrap_or(own)
     }
 
+    /// Returns the link in this cache itself, whether or not it exists.
     pub(crate) fn own_entry(&self, artifact: Artifact) -> PathBuf {
         self.folder(artifact).join(artifact.recipe_digest())
     }

@@ -1,4 +1,4 @@
-//! Blank writable disks.
+//! Packs a blank disk for the cache, and unpacks it into each sandbox's writable disk.
 //!
 //! An empty file system is gigabytes of zeros around a few blocks. The cache keeps only those
 //! blocks, so a new disk costs a few writes and the image can travel where holes cannot.
@@ -73,7 +73,14 @@ mod tests {
         let copy = NamedTempFile::new().unwrap();
         unpack(&packed, copy.as_file()).unwrap();
         assert!(fs::read(copy.path()).unwrap() == fs::read(image.path()).unwrap());
+    }
 
+    #[test]
+    fn a_truncated_disk_is_refused() {
+        let image = NamedTempFile::new().unwrap();
+        image.as_file().write_all_at(&[1; BLOCK], 0).unwrap();
+        let packed = pack(image.path()).unwrap();
+        let copy = NamedTempFile::new().unwrap();
         for cut in [0, 12, 16, packed.len() - 1] {
             let error = unpack(&packed[..cut], copy.as_file()).unwrap_err();
             assert!(error.to_string().contains("is damaged"), "{cut}: {error}");

@@ -1,4 +1,5 @@
-//! The three places that a sandbox is made from.
+//! Locates the three places that a sandbox is made from: the programs, the cache and the state
+//! folder.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};

@@ -1,4 +1,4 @@
-//! The folders that one build works in, and the scripts that it runs there.
+//! Prepares the folders that one build works in, and runs its scripts there.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,18 +12,25 @@ use crate::script;
 
 /// The places that one build works in.
 pub struct Job<'a> {
+    /// The artifact's folder in the cache, which outlasts the build.
     pub folder: &'a Path,
     lock: &'a File,
+    /// The folder into which the recipe's files are extracted.
     pub recipe: PathBuf,
     pub temporary: PathBuf,
+    /// The folder that becomes the finished build.
     pub out: PathBuf,
 }
 
 impl<'a> Job<'a> {
     /// Makes the folders that one build works in.
     pub fn prepare(folder: &'a Path, partial: &Path, lock: &'a File) -> Result<Self> {
-        let [recipe, temporary, out] = ["recipe", "tmp", "out"].map(|name| partial.join(name));
-        [&recipe, &temporary, &out].into_iter().try_for_each(fs::create_dir_all)?;
+        let recipe = partial.join("recipe");
+        let temporary = partial.join("tmp");
+        let out = partial.join("out");
+        for path in [&recipe, &temporary, &out] {
+            fs::create_dir_all(path)?;
+        }
         Ok(Self { folder, lock, recipe, temporary, out })
     }
 

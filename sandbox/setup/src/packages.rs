@@ -1,4 +1,5 @@
-//! The tools that builds need from the system, and the Debian packages that provide them.
+//! Finds the tools that builds need from the system, and installs the Debian packages that provide
+//! them.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -21,7 +22,8 @@ pub(crate) const BUSYBOX_PACKAGE: &str = "busybox-static";
 pub(crate) const QEMU_PACKAGES: [&str; 5] =
     ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios", "ipxe-qemu"];
 
-/// Tools are looked for by their files, so that those of any distribution will do.
+/// Something that a build needs from the system. A tool is looked for by its files, so that any
+/// distribution's will do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tool {
     Program {
@@ -30,9 +32,9 @@ pub enum Tool {
     },
     ElfHeaders,
     KernelSource,
-    /// One on `PATH`, or lists from which apt can download one. It is never installed.
+    /// A static BusyBox on `PATH`, or lists from which apt can download one. It is never installed.
     StaticBusybox,
-    /// Lists recent enough for apt to download Debian's kernel.
+    /// Package lists that are recent enough for apt to download Debian's kernel.
     PackageLists,
 }
 
@@ -79,7 +81,8 @@ impl Tool {
         Self::StaticBusybox,
     ];
 
-    /// Returns the tool's path, if it is installed.
+    /// Returns the tool's path if it is installed. A tool that apt downloads gives its package's
+    /// name.
     pub fn find(self) -> Option<PathBuf> {
         let file = |path: &str| Some(PathBuf::from(path)).filter(|path| path.exists());
         match self {
@@ -118,8 +121,8 @@ impl Packages {
         Self { lacking: tools.into_iter().filter(|tool| tool.find().is_none()).collect() }
     }
 
-    /// Returns debian's source of the guest kernel, if it is installed and apt knows of a newer
-    /// one.
+    /// Returns the package of the guest kernel's source, if it is installed and apt offers another
+    /// version.
     pub fn kernel_source_upgrade() -> Option<Self> {
         let Versions { installed, candidate } = Versions::of(KERNEL_SOURCE);
         (installed? != candidate?).then(|| Self { lacking: vec![Tool::KernelSource] })
@@ -163,7 +166,7 @@ impl Packages {
         format!("this system has no apt-get, so `bellglass setup` must be given: {remedies}")
     }
 
-    /// Installs or upgrades them. It fails where apt would have to remove another package.
+    /// Installs or upgrades the packages. Fails if apt would have to remove another package.
     pub fn install(&self) -> Result<()> {
         let status = self.apt_get(&["update".to_owned()])?;
         // One unreachable repository fails an update, and may not be one that matters.
@@ -250,6 +253,7 @@ pub(crate) fn search_path() -> OsString {
     path
 }
 
+/// Returns each file of that name on [`search_path`], in order.
 pub(crate) fn programs_named(name: &str) -> impl Iterator<Item = PathBuf> {
     let folders: Vec<_> = env::split_paths(&search_path()).collect();
     let candidates = folders.into_iter().map(move |folder| folder.join(name));
@@ -262,6 +266,7 @@ pub fn is_static(program: &Path) -> bool {
     const PROGRAM_HEADER: usize = 56;
     let check = |elf: Vec<u8>| {
         elf.strip_prefix(b"\x7fELF\x02")?;
+        // These two fields of the ELF header are `e_phoff` and `e_phnum`.
         let table = usize::from_le_bytes(*elf.get(0x20..)?.first_chunk()?);
         let count = u16::from_le_bytes(*elf.get(0x38..)?.first_chunk()?);
         let mut headers = elf.get(table..)?.chunks(PROGRAM_HEADER).take(count.into());
@@ -287,7 +292,7 @@ impl Busybox {
         Some(Self::Package(format!("{BUSYBOX_PACKAGE}={version}")))
     }
 
-    /// Returns the tool's path, or its package.
+    /// Returns the program's path, or the package that holds it.
     pub fn location(self) -> OsString {
         match self {
             Self::Installed(path) => path.into(),

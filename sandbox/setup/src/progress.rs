@@ -37,10 +37,12 @@ impl Step {
     /// Shows `line` as the step's latest output.
     pub fn advance(&mut self, line: &str) {
         self.bar.set_message(printable(line.trim()));
-        let (Some(total), done) = (self.bar.length(), self.bar.position() + 1) else { return };
+        let Some(total) = self.bar.length() else { return };
+        let done = self.bar.position() + 1;
         // The total is an estimate, so only finishing fills the bar.
         if done * 100 < total * 99 {
             self.bar.inc(1);
+            // A log gets one line for each tenth of the work.
             if self.bar.is_hidden() && done * 10 % total < 10 {
                 eprintln!("{}: {}%", self.title, done * 100 / total);
             }

@@ -60,7 +60,8 @@ fn may_be_open(path: &Path) -> bool {
         Err(error) => return error.kind() != ErrorKind::NotFound,
     };
     let descriptor = file.as_raw_fd();
-    // Whoever opens the file before we close it sends us a signal. The usual one would end us.
+    // If another process opens the file while the lease is held, the kernel sends this process a
+    // signal. The default, SIGIO, would end it, whereas SIGURG is ignored.
     // SAFETY: both commands take an integer, and `descriptor` is open.
     unsafe {
         libc::fcntl(descriptor, F_SETSIG, libc::SIGURG) < 0

@@ -1,4 +1,5 @@
-//! The recipes, embedded so that an installed `bellglass` needs no checkout.
+//! Embeds the recipes from which artifacts are built, so that an installed `bellglass` needs no
+//! checkout.
 
 use std::fs::File;
 use std::io;
@@ -11,7 +12,7 @@ use sha2::{Digest, Sha256};
 /// The embedded files from which an artifact is built.
 pub struct Recipe {
     pub files: Dir<'static>,
-    /// Covers the name and contents of every file. `build.rs` works it out.
+    /// The digest of every file's name and contents, which `build.rs` works out.
     pub digest: &'static str,
 }
 

@@ -1,4 +1,5 @@
-//! Runs a build script, with all its descendants ending when we do.
+//! Runs a build's script and logs its output. A watchdog ends all of the script's processes if this
+//! process dies.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
@@ -12,15 +13,17 @@ use bellglass_core::text::{last_lines, quote};
 use crate::packages::search_path;
 use crate::progress::Step;
 
-/// Waits for its input to close, which our death causes too, and ends its process group. SIGTERM
-/// comes first so that `make` deletes the files that it had half written.
+/// The watchdog's script, which waits for its input to close and then ends its process group. The
+/// input closes if this process dies. SIGTERM comes first so that `make` deletes the files that it
+/// had half written.
 const WATCHDOG: &str = "trap '' TERM; read -r _; kill -TERM 0; sleep 1; kill -KILL 0";
 
+/// The process that runs [`WATCHDOG`]. Dropping it ends the script's processes.
 struct Watchdog(Child);
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        // Closes the watchdog's input, unless it has been dismissed.
+        // Waiting closes the watchdog's input, which sets it off unless it has been killed already.
         let _ = self.0.wait();
     }
 }
@@ -56,7 +59,7 @@ pub fn run(command: &mut Command, lock: &File, log: &Path, mut step: Step) -> Re
 
     ensure!(
         status.success(),
-        "its script failed ({status}){}",
+        "the build script failed ({status}){}",
         quote(&format!("The last lines of {}", log.display()), &last_lines(&fs::read(log)?, 15))
     );
     step.finish();
