@@ -1,5 +1,5 @@
-//! The working set, which makes a snapshot quick to restore. Nearly all of a clone's start goes to
-//! page faults.
+//! Records a snapshot's working set, which makes it quick to restore. Nearly all of a clone's start
+//! goes to page faults.
 //!
 //! Clones of one snapshot all write much the same pages first. One trial run shows which, and every
 //! later VMM copies those before its guest runs. What they only read can be shared in huge pages.
@@ -21,9 +21,11 @@ use crate::snapshot::{MEMORY, WORKING_SET};
 const PAGE: u64 = 4096;
 const HUGE_PAGE: u64 = 2 << 20;
 
-/// Past this, copying ahead would cost a clone that does something else more than it could gain.
+/// The most bytes that are copied ahead. More would cost a clone that does something else more than
+/// it could gain.
 const MAX_WRITTEN: u64 = 16 << 20;
-/// The guest's kernel lies lowest in memory, so it is always among these.
+/// The most huge pages that are shared. The lowest are chosen, so the guest's kernel is always
+/// among them.
 const MAX_HUGE_PAGES: usize = 16;
 
 /// The parts of a snapshot's memory that a clone needs for its first command.
@@ -44,7 +46,8 @@ impl WorkingSet {
         let mut total = 0;
         for extent in sparse::extents(diff, len) {
             let extent = extent?;
-            let (start, end) = (extent.start / PAGE * PAGE, extent.end.next_multiple_of(PAGE));
+            let start = extent.start / PAGE * PAGE;
+            let end = extent.end.next_multiple_of(PAGE);
             total += end - start;
             if total > MAX_WRITTEN {
                 break;
@@ -86,6 +89,7 @@ impl WorkingSet {
     }
 }
 
+/// Returns how many bytes of data each huge page of `file` holds, by the page's offset.
 fn bytes_in_each_huge_page(file: &File, len: u64) -> io::Result<BTreeMap<u64, u64>> {
     let mut counts = BTreeMap::new();
     for extent in sparse::extents(file, len) {
@@ -100,6 +104,7 @@ fn bytes_in_each_huge_page(file: &File, len: u64) -> io::Result<BTreeMap<u64, u6
     Ok(counts)
 }
 
+/// Asks the kernel to cache the 2 MiB of `file` at `offset` as one huge page.
 fn collapse(file: &File, offset: u64) -> io::Result<()> {
     const LEN: usize = 2 << 20;
     // SAFETY: the file is mapped inside a reservation that was just made for it, nothing reads the

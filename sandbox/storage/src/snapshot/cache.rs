@@ -1,4 +1,4 @@
-//! Where a template's snapshot is kept: `snapshots/TEMPLATE-CPUS-MIB.FINGERPRINT/`.
+//! Caches the snapshots of templates, each in `snapshots/TEMPLATE-CPUS-MIB.FINGERPRINT/`.
 //!
 //! A snapshot is made in a run folder, and comes and goes by one rename. Nobody takes a lock, so
 //! nobody waits: two that find an entry empty each make a snapshot, and the first to finish keeps it.
@@ -16,10 +16,11 @@ use bellglass_policy::Size;
 use bellglass_setup::Installation;
 
 use super::fingerprint::describe_files;
-use super::{DISK, MEMORY, STATE, STORE, sync};
+use super::layout::{DISK, MEMORY, STATE, STORE, sync};
 use crate::template::Template;
 
-/// Describes the other files as they were made, which shows a change without reading them.
+/// The name of the file that describes the other files as they were made, which shows a change
+/// without reading them.
 const SEAL: &str = "seal";
 
 /// The version of the folder's layout.
@@ -32,7 +33,8 @@ const IDLE_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 /// shapes.
 const MAX_SNAPSHOTS: usize = 32;
 
-/// Less than a restart of the host takes.
+/// How long after its last use a snapshot is assumed to be in the host's page cache. This is less
+/// than a restart of the host takes.
 const CACHE_LIFE: Duration = Duration::from_secs(30);
 
 /// The settings that each need a snapshot of their own.
@@ -57,7 +59,7 @@ pub struct SnapshotCacheEntry<'a> {
 /// The folder that an entry held when it was opened.
 pub struct CachedSnapshot {
     folder: File,
-    /// Whether the host may since have dropped it from its cache.
+    /// Whether the snapshot was unused for so long that the host's page cache may have dropped it.
     pub was_idle: bool,
 }
 
@@ -86,15 +88,16 @@ impl<'a> SnapshotCacheEntry<'a> {
         }
     }
 
+    /// Returns the path of the entry's folder, whether or not it is filled.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Counts as a use.
+    /// Opens the entry's snapshot, if it has one, and marks it as used now.
     pub fn open(&self) -> Option<CachedSnapshot> {
         let folder = File::open(&self.path).ok()?;
         let idle = folder.metadata().ok()?.modified().ok()?.elapsed();
-        // At worst it is collected early, and made again.
+        // If this fails, the snapshot is at worst collected early, and made again.
         let _ = folder.set_modified(SystemTime::now());
         Some(CachedSnapshot { folder, was_idle: idle.is_ok_and(|idle| idle > CACHE_LIFE) })
     }
@@ -114,6 +117,7 @@ impl<'a> SnapshotCacheEntry<'a> {
     }
 
     /// Moves a sealed snapshot in, unless another has got there first, and removes outdated ones.
+    /// `broken` is a snapshot that failed, which is discarded if the entry still holds it.
     pub fn fill(&self, snapshot: &RunDir, broken: Option<&CachedSnapshot>) -> io::Result<()> {
         if broken.is_some_and(|broken| self.holds(broken)) {
             self.discard(&self.path)?;
@@ -126,6 +130,12 @@ impl<'a> SnapshotCacheEntry<'a> {
                 ) => {}
             renamed => renamed?,
         }
+        self.remove_outdated()
+    }
+
+    /// Removes the other snapshots of this shape, those that have long been idle, and the least
+    /// recently used beyond [`MAX_SNAPSHOTS`].
+    fn remove_outdated(&self) -> io::Result<()> {
         // `BELLGLASS_HOME` may name a folder whose `snapshots` holds other things.
         let paths = fs::read_dir(&self.folder)?.flatten().map(|entry| entry.path());
         let paths = paths.filter(|path| *path != self.path && path.join(SEAL).exists());
@@ -144,16 +154,18 @@ impl<'a> SnapshotCacheEntry<'a> {
         Ok(())
     }
 
-    /// Guests that run from it are not disturbed. If we are killed, a sweep finishes the job.
+    /// Removes a snapshot, without disturbing the guests that run from it. The folder is first
+    /// moved into a run folder, so that a sweep finishes the job if this process is killed.
     fn discard(&self, snapshot: &Path) -> io::Result<()> {
-        let bin = self.home.create_run_dir()?;
-        match fs::rename(snapshot, bin.path().join("outdated")) {
+        let run_dir = self.home.create_run_dir()?;
+        match fs::rename(snapshot, run_dir.path().join("outdated")) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             renamed => renamed,
         }
     }
 }
 
+/// Returns the text of the seal for the snapshot in `folder`, from either kind of host.
 fn describe(folder: &Path) -> io::Result<String> {
     let files = describe_files(&[STATE, MEMORY, DISK].map(|name| folder.join(name)))
         .or_else(|_| describe_files(&[folder.join(STORE)]))?;
@@ -182,24 +194,41 @@ mod tests {
         entry
     }
 
-    #[test]
-    fn the_first_of_two_is_kept_and_only_outdated_ones_are_collected() {
+    fn installation() -> (tempfile::TempDir, Installation) {
         let scratch = tempfile::tempdir().unwrap();
         let home = Home::open(scratch.path()).unwrap();
-        let ours =
-            Installation { programs: "".into(), cache: bellglass_setup::Cache::at(""), home };
-        let [superseded, other, idle] = [128, 1280, 64].map(|mib| fill(&ours, mib, "old", ""));
-        idle.open().unwrap().folder.set_modified(SystemTime::now() - 2 * IDLE_LIFE).unwrap();
+        let cache = bellglass_setup::Cache::at("");
+        (scratch, Installation { programs: "".into(), cache, home })
+    }
 
+    #[test]
+    fn the_first_of_two_snapshots_is_kept() {
+        let (_scratch, ours) = installation();
         fill(&ours, 128, "new", "first");
         let entry = fill(&ours, 128, "new", "second");
         assert_eq!(fs::read(entry.path().join(DISK)).unwrap(), b"first");
         assert!(entry.open().unwrap().is_intact());
+        assert_eq!(fs::read_dir(ours.home.runs()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn only_outdated_snapshots_are_collected() {
+        let (_scratch, ours) = installation();
+        let [superseded, other, idle] = [128, 1280, 64].map(|mib| fill(&ours, mib, "old", ""));
+        idle.open().unwrap().folder.set_modified(SystemTime::now() - 2 * IDLE_LIFE).unwrap();
+
+        fill(&ours, 128, "new", "");
         assert!(other.path().exists());
         assert!(!superseded.path().exists());
         assert!(!idle.path().exists());
         assert_eq!(fs::read_dir(ours.home.runs()).unwrap().count(), 0);
+    }
 
+    #[test]
+    fn a_full_cache_loses_its_least_recently_used_snapshot() {
+        let (_scratch, ours) = installation();
+        let other = fill(&ours, 1280, "old", "");
+        other.open().unwrap().folder.set_modified(SystemTime::now() - IDLE_LIFE / 2).unwrap();
         for mib in 200..240 {
             fill(&ours, mib, "new", "");
         }

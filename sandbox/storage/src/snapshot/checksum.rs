@@ -1,4 +1,5 @@
-//! Checksums of a saved sandbox's files, which show that a file has decayed or been cut short.
+//! Computes the checksums of a saved sandbox's files, which show that a file has decayed or been
+//! cut short.
 //!
 //! A checksum is no signature: whoever can change a file can change its checksum too.
 

@@ -17,7 +17,8 @@ use ring::hmac;
 /// A random key that is used for one folder only.
 pub type Key = [u8; 32];
 
-/// Writes the new file `to`. The `name` tells this file from the others under the same key.
+/// Encrypts `from` into the new file `to`. The `name` tells this file from the others under the
+/// same key.
 pub fn encrypt(key: &Key, name: &str, from: &Path, to: &Path) -> Result<()> {
     let cipher = cipher_for(key, name);
     let plain = File::open(from)?;
@@ -35,7 +36,8 @@ pub fn encrypt(key: &Key, name: &str, from: &Path, to: &Path) -> Result<()> {
     Ok(write_frame(plain.metadata()?.len(), &[])?)
 }
 
-/// Writes the new file `to`, which a jailed VMM can read. Its folder must keep other users out.
+/// Decrypts `from` into the new file `to`, which a jailed VMM can read. The folder of `to` must
+/// therefore keep other users out.
 pub fn decrypt(key: &Key, name: &str, from: &Path, to: &Path) -> Result<()> {
     let cipher = cipher_for(key, name);
     let mut encrypted = BufReader::new(File::open(from)?);
@@ -48,7 +50,10 @@ pub fn decrypt(key: &Key, name: &str, from: &Path, to: &Path) -> Result<()> {
         encrypted.read_exact(&mut len)?;
         let offset = u64::from_le_bytes(offset);
         let len = u32::from_le_bytes(len) as usize;
-        ensure!(len <= CHUNK + CHACHA20_POLY1305.tag_len(), "a frame is too long");
+        ensure!(
+            len <= CHUNK + CHACHA20_POLY1305.tag_len(),
+            "a frame is too long: {len} bytes at offset {offset}"
+        );
         let mut frame = vec![0; len];
         encrypted.read_exact(&mut frame)?;
         let data = cipher
@@ -111,7 +116,10 @@ mod tests {
             fs::write(path("changed"), &encrypted).unwrap();
             for name in ["cut", "changed"] {
                 let output = path(&format!("{name}.plain"));
-                prop_assert!(decrypt(&[1; 32], "memory", &path(name), &output).is_err(), "{}", name);
+                let error = decrypt(&[1; 32], "memory", &path(name), &output).unwrap_err();
+                let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+                let is_cut_short = kind == Some(io::ErrorKind::UnexpectedEof);
+                prop_assert!(is_cut_short || error.to_string().contains("frame"), "{}: {}", name, error);
             }
         }
     }

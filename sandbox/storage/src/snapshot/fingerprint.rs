@@ -31,7 +31,8 @@ pub fn describe_files(files: &[impl AsRef<Path>]) -> io::Result<String> {
     files.iter().map(line).collect()
 }
 
-/// Reads only the first CPU's part, since the kernel makes each part on demand.
+/// Returns the [`CPU_FIELDS`] of the first CPU. The rest is not read, since the kernel generates
+/// each CPU's part on demand.
 fn describe_cpu(cpuinfo: impl BufRead) -> io::Result<String> {
     let mut description = String::new();
     for line in cpuinfo.lines() {

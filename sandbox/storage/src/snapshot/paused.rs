@@ -1,4 +1,5 @@
-//! The folder of a paused or saved sandbox: a snapshot with its own image and a manifest.
+//! Writes and reads the folder of a paused or saved sandbox: a snapshot with its own image and a
+//! manifest.
 //!
 //! The manifest has a checksum of each other file. If the guest has held a secret's real value,
 //! its memory, its disk and those values are encrypted, and the folder needs its home's key.
@@ -9,14 +10,15 @@ use std::mem;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bellglass_core::run_dir::RunDir;
 use bellglass_core::{Home, VmSpec, sealing, versioned};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::layout::{DISK, IMAGE, MEMORY, STATE, STORE, Snapshot, sync};
 use super::snapshotter::{Snapshotter, copy};
-use super::{DISK, IMAGE, MEMORY, STATE, STORE, Snapshot, checksum, encryption, sync};
+use super::{checksum, encryption};
 
 const MANIFEST: &str = "sandbox.json";
 
@@ -35,6 +37,7 @@ pub trait SavedState: Clone + Serialize + DeserializeOwned {
     fn secret_values(&mut self) -> &mut Vec<Vec<u8>>;
 }
 
+/// The contents of `sandbox.json`.
 #[derive(Serialize, Deserialize)]
 struct Manifest<S> {
     #[serde(flatten)]
@@ -48,6 +51,7 @@ struct Manifest<S> {
     sealed: Option<String>,
 }
 
+/// The part of a manifest that is encrypted with the home's key.
 #[derive(Serialize, Deserialize)]
 struct Secrets {
     /// The real values that the guest was given, which must still be redacted after a resume.
@@ -55,9 +59,11 @@ struct Secrets {
     file_key: encryption::Key,
 }
 
+/// The context that tells these secrets from other values that are encrypted with the home's key.
+/// Stored folders depend on its spelling.
 const SEALING_CONTEXT: &str = "a paused sandbox's secrets";
 
-/// Returns the files with the guest's memory and disk.
+/// Returns the names of the files that hold the guest's state, memory and disk.
 fn guest_files(spec: &VmSpec) -> &'static [&'static str] {
     if spec.emulated { &[STORE] } else { &[STATE, MEMORY, DISK] }
 }
@@ -68,6 +74,7 @@ pub struct Paused<S> {
     /// Plain copies of the guest's files, where a VMM could not read those in the folder.
     copies: Option<RunDir>,
     spec: VmSpec,
+    /// The state that the sandbox layer saved with the guest.
     pub inherited: S,
 }
 
@@ -96,8 +103,10 @@ pub fn write<S: SavedState>(
 ) -> Result<()> {
     let folder = path::absolute(folder)?;
     let is_new = folder.symlink_metadata().is_err();
-    let parent = (folder.parent().filter(|_| is_new))
-        .with_context(|| format!("{} exists already; name a new folder", folder.display()))?;
+    let parent = match folder.parent() {
+        Some(parent) if is_new => parent,
+        _ => bail!("{} exists already; name a new folder", folder.display()),
+    };
     let mut staging = tempfile::Builder::new()
         .prefix(PARTIAL)
         .permissions(Permissions::from_mode(0o700))
@@ -111,9 +120,10 @@ pub fn write<S: SavedState>(
         sync(partial)?;
         fs::rename(partial, &folder)?;
         // The guest runs on after a failure, so no folder may be left that says that it is paused.
-        File::open(parent)
-            .and_then(|parent| parent.sync_all())
-            .inspect_err(|_| _ = fs::rename(&folder, partial))?;
+        if let Err(error) = File::open(parent).and_then(|parent| parent.sync_all()) {
+            let _ = fs::rename(&folder, partial);
+            return Err(error.into());
+        }
         anyhow::Ok(())
     };
     let finish = || publish().with_context(|| format!("cannot write {}", folder.display()));
@@ -160,13 +170,15 @@ pub fn read<S: SavedState>(home: &Home, folder: &Path) -> Result<Paused<S>> {
     let Manifest { spec, mut inherited, checksums, sealed } = read_manifest::<S>(&folder)?;
     let names = guest_files(&spec);
     for name in names.iter().chain(&[IMAGE]) {
-        ensure!(folder.join(name).is_file(), "its {name} file is missing");
+        ensure!(folder.join(name).is_file(), "the folder's {name} file is missing");
     }
 
     let mut copies = None;
     if let Some(sealed) = sealed {
         let Secrets { values, file_key } = sealing::unseal_json(home, SEALING_CONTEXT, &sealed)
-            .context("it has held a secret, and needs the key of the home that paused it")?;
+            .context(
+                "the sandbox has held a secret, and needs the key of the home that paused it",
+            )?;
         *inherited.secret_values() = values;
         let plain = copies.insert(home.create_run_dir()?).path();
         for name in names {
@@ -188,14 +200,16 @@ pub fn read<S: SavedState>(home: &Home, folder: &Path) -> Result<Paused<S>> {
 }
 
 fn read_manifest<S: SavedState>(folder: &Path) -> Result<Manifest<S>> {
-    let json = fs::read(folder.join(MANIFEST))
-        .with_context(|| format!("it is not a paused sandbox: cannot read its {MANIFEST}"))?;
-    let unusable = || format!("its {MANIFEST} is damaged or too new");
+    let json = fs::read(folder.join(MANIFEST)).with_context(|| {
+        format!("the folder is not a paused sandbox: cannot read its {MANIFEST}")
+    })?;
+    let unusable = || format!("the folder's {MANIFEST} is damaged or too new");
     let format = versioned::format_of(FORMAT, &json).with_context(unusable)?;
-    ensure!(format >= OLDEST_FORMAT, "it has format {format}, which no release wrote");
+    ensure!(format >= OLDEST_FORMAT, "the folder has format {format}, which no release wrote");
     serde_json::from_slice(&json).with_context(unusable)
 }
 
+/// Checks that each of the snapshot's files has the checksum that the manifest gives.
 fn verify(snapshot: &Snapshot, checksums: &BTreeMap<String, u32>) -> Result<()> {
     for (name, expected) in checksums {
         let found = match name.as_str() {
@@ -204,7 +218,8 @@ fn verify(snapshot: &Snapshot, checksums: &BTreeMap<String, u32>) -> Result<()> 
         };
         ensure!(
             found.with_context(|| format!("cannot read its {name} file"))? == *expected,
-            "its {name} file has changed since it was written; restore the folder from a backup"
+            "the folder is damaged: its {name} file has changed since it was written; \
+             restore the folder from a backup"
         );
     }
     Ok(())

@@ -1,4 +1,5 @@
-//! Filling a folder with a running guest's snapshot, on either host. All of it blocks.
+//! Defines how a running guest's snapshot is written to a folder. `bellglass-machine` implements
+//! [`Snapshotter`] for each kind of host. Every function here blocks.
 
 use std::fs::{File, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -9,7 +10,7 @@ use bellglass_core::run_dir::descriptor_path;
 use bellglass_core::sparse;
 use rustix::fs::{AtFlags, CWD, linkat};
 
-use super::IMAGE;
+use super::layout::IMAGE;
 
 /// The operations on a running VM that saving it needs.
 pub trait Snapshotter {
@@ -30,14 +31,15 @@ pub trait Snapshotter {
 
     /// Fills `folder` and calls `finish`. The guest runs again only if either fails.
     fn snapshot_and_finish(&self, folder: &Path, finish: &dyn Fn() -> Result<()>) -> Result<()> {
-        self.snapshot_and_stay_paused(folder).and_then(|()| finish()).map_err(|error| {
-            match self.resume_vcpus() {
-                Ok(()) => error,
-                Err(stuck) => error.context(format!("{stuck:#}")),
-            }
-        })
+        let result = self.snapshot_and_stay_paused(folder).and_then(|()| finish());
+        let Err(error) = result else { return Ok(()) };
+        match self.resume_vcpus() {
+            Ok(()) => Err(error),
+            Err(resume_error) => Err(error.context(format!("{resume_error:#}"))),
+        }
     }
 
+    /// Puts the guest's image into `folder`, as a hard link if possible, and otherwise as a copy.
     fn add_image(&self, folder: &Path) -> Result<()> {
         let image = self.image();
         let path = folder.join(IMAGE);
@@ -47,7 +49,8 @@ pub trait Snapshotter {
     }
 }
 
-/// Makes one of a snapshot's files.
+/// Copies the first `len` bytes of `from` to the new, read-only snapshot file `to`, and keeps the
+/// holes.
 pub fn copy(from: &File, len: u64, to: &Path) -> Result<()> {
     let copy = || {
         let file = File::create_new(to)?;

@@ -1,4 +1,5 @@
-//! A template's name, which is safe as a file's name, in a message and on a command line.
+//! Validates a template's name, so that it is safe as a file's name, in a message and on a command
+//! line.
 
 use std::fmt;
 use std::str::FromStr;
@@ -19,6 +20,7 @@ impl Name {
         Self(artifact.name().to_owned())
     }
 
+    /// Returns the name as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -60,8 +62,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_name_may_have_dots_dashes_and_underscores() {
+        assert_eq!("python-3.12_a".parse::<Name>().unwrap().as_str(), "python-3.12_a");
+    }
+
+    #[test]
     fn a_name_is_never_a_path() {
-        assert!("python-3.12_a".parse::<Name>().is_ok());
         for text in
             ["", ".", "..", "../a", "/a", "a/b", "a\0", "a\n", "-a", "A", "é", &"a".repeat(101)]
         {

@@ -1,10 +1,11 @@
-//! The service that a template has running before its snapshot is taken, and so in every clone.
+//! Describes the service that a template starts before its snapshot is taken, and that therefore
+//! runs in every clone.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Where E2B's SDKs look for the service that runs cells.
+/// The port on which E2B's SDKs look for the service that runs cells.
 pub const INTERPRETER_PORT: u16 = 49999;
 
 /// The commands that start a template's service, and tell when it is ready.
@@ -13,10 +14,12 @@ pub struct Service {
     /// The command that starts the service. It may run for ever, or leave a daemon behind and
     /// succeed.
     pub start: Vec<String>,
-    /// Is run again and again until it succeeds.
+    /// The command that tells whether the service is ready. It is run repeatedly until it succeeds.
     pub ready: Vec<String>,
+    /// How long the service may take to become ready.
     pub limit: Duration,
-    /// These may be secrets. The store keeps them encrypted, apart from the other settings.
+    /// The two commands' variables. They may be secrets, so the store keeps them encrypted, apart
+    /// from the other settings.
     #[serde(default, skip_serializing_if = "ServiceVariables::is_empty")]
     pub variables: ServiceVariables,
 }
@@ -52,7 +55,7 @@ impl Service {
         Self {
             start: ["/usr/bin/python3", "-Pm", module, &port].map(str::to_owned).into(),
             ready: ["/bin/bash", "-c", &connect].map(str::to_owned).into(),
-            // Seconds on hardware, but minutes on a busy emulated host.
+            // The start takes seconds on hardware, but minutes on a busy emulated host.
             limit: Duration::from_secs(1200),
             variables: ServiceVariables::default(),
         }

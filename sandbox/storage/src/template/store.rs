@@ -1,4 +1,4 @@
-//! Where built templates are kept.
+//! Stores, lists and removes the templates that users build.
 //!
 //! ```text
 //! templates/NAME     a link to the generation in use
@@ -25,19 +25,20 @@ use bellglass_core::{Home, sealing};
 use bellglass_setup::Installation;
 use serde::{Deserialize, Serialize};
 
+use super::definition::{IMAGE, Image, SNAPSHOTS, Settings, Template};
 use super::name::Name;
-use super::{IMAGE, Image, SNAPSHOTS, Settings, Template};
 
 const MANIFEST: &str = "template.json";
 
 /// The version of a generation's layout.
 const FORMAT: u32 = 1;
 
+/// The contents of `template.json`.
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     format: u32,
     source: String,
-    /// Seconds since the Unix epoch.
+    /// When the template was built, in seconds since the Unix epoch.
     built: u64,
     settings: Settings,
     /// The service's variables, as encrypted JSON in base64. `settings` is stored without them.
@@ -51,8 +52,8 @@ const SEALING_CONTEXT: &str = "the variables of a template's service";
 impl Manifest {
     fn new(home: &Home, source: String, mut settings: Settings) -> Result<Self> {
         let mut sealed_variables = None;
-        if let Some(service) =
-            settings.service.as_mut().filter(|service| !service.variables.is_empty())
+        if let Some(service) = &mut settings.service
+            && !service.variables.is_empty()
         {
             let json = serde_json::to_vec(&mem::take(&mut service.variables))?;
             sealed_variables = Some(STANDARD.encode(sealing::seal(home, SEALING_CONTEXT, &json)?));
@@ -75,14 +76,14 @@ impl Manifest {
 #[derive(Debug, Serialize)]
 pub struct Summary {
     pub name: Name,
-    /// `None` for a built-in template that has not been built.
+    /// The generation's id, or `None` for a built-in template that has not been built.
     pub generation: Option<String>,
     pub source: String,
-    /// Seconds since the Unix epoch.
+    /// When the template was built, in seconds since the Unix epoch.
     pub built: Option<u64>,
     /// The bytes that its image takes on the disk.
     pub size: Option<u64>,
-    /// `None` if it cannot be read, and `source` then says why.
+    /// The settings, or `None` if the manifest cannot be read. `source` then says why.
     pub settings: Option<Settings>,
 }
 
@@ -106,19 +107,21 @@ impl Template {
     }
 }
 
+/// Opens and locks the generation that the stored template `name` links to.
 fn open(home: &Home, name: &Name) -> Result<Option<Template>> {
     let link = home.templates().join(name.as_str());
     loop {
         let Some(folder) = generation_of(home, &link)? else { return Ok(None) };
         let opened = File::open(&folder).map_err(Into::into).and_then(|lock| {
             lock.lock_shared()?;
-            let settings = read_manifest(&folder)?
-                .into_settings(home)
-                .context("its start command's variables cannot be decrypted; build it again")?;
+            let settings = read_manifest(&folder)?.into_settings(home).context(
+                "the start command's variables cannot be decrypted; build the template again",
+            )?;
             let image = Image::Generation { folder: folder.clone(), _lock: Some(Arc::new(lock)) };
             Ok(Some(Template { name: name.clone(), image, settings }))
         });
-        // A rebuild may have replaced it and collected it meanwhile.
+        // A rebuild may have replaced and collected the generation meanwhile. If so, the loop tries
+        // the new one.
         if opened.is_ok() || generation_of(home, &link)? == Some(folder) {
             return opened;
         }
@@ -139,9 +142,8 @@ pub fn publish(home: &Home, folder: RunDir, draft: Template, source: String) -> 
     File::open(folder.path())?.sync_all()?;
 
     let id = format!("{:016x}", u64::from_le_bytes(bellglass_audit::random()?));
-    [home.templates(), home.generations()]
-        .iter()
-        .try_for_each(|folder| home.make_folder(folder))?;
+    home.make_folder(&home.templates())?;
+    home.make_folder(&home.generations())?;
     fs::rename(folder.path(), home.generations().join(&id))?;
     File::open(home.generations())?.sync_all()?;
     let staging = home.create_run_dir()?;
@@ -161,7 +163,7 @@ pub fn refuse_built_in(name: &Name) -> Result<()> {
     Ok(())
 }
 
-/// Sandboxes that run from it carry on.
+/// Removes the stored template `name`. Sandboxes that run from it carry on.
 pub fn remove(home: &Home, name: &Name) -> Result<()> {
     refuse_built_in(name)?;
     let link = home.templates().join(name.as_str());
@@ -226,6 +228,7 @@ pub fn collect(home: &Home) -> io::Result<()> {
     Ok(())
 }
 
+/// Returns each stored template's name with its generation's folder, sorted by name.
 fn links(home: &Home) -> io::Result<Vec<(Name, PathBuf)>> {
     let mut links = Vec::new();
     for link in entries(&home.templates())? {
@@ -243,6 +246,7 @@ fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
     }
 }
 
+/// Returns the folder of the generation that `link` leads to, or `None` if it is not a link.
 fn generation_of(home: &Home, link: &Path) -> io::Result<Option<PathBuf>> {
     match fs::read_link(link) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {
@@ -253,14 +257,14 @@ fn generation_of(home: &Home, link: &Path) -> io::Result<Option<PathBuf>> {
 }
 
 fn read_manifest(folder: &Path) -> Result<Manifest> {
-    const DAMAGED: &str = "it is damaged; build it again";
+    const DAMAGED: &str = "the template is damaged; build it again";
     let json: serde_json::Value =
         serde_json::from_slice(&fs::read(folder.join(MANIFEST)).context(DAMAGED)?)
             .context(DAMAGED)?;
     let format = json["format"].as_u64().context(DAMAGED)?;
     ensure!(
         format == u64::from(FORMAT),
-        "it has format {format}, but this build reads format {FORMAT}"
+        "the template has format {format}, but this build reads format {FORMAT}"
     );
     serde_json::from_value(json).context(DAMAGED)
 }
