@@ -2,7 +2,7 @@
 //!
 //! [`oci`] gets container images from registries and files, and a [`Builder`] turns their layers
 //! into an image. `bellglass-setup` uses this crate for the built-in templates, and
-//! `bellglass-build` for all others. All of it blocks, and all its input may be hostile.
+//! `bellglass-build` for all others. Every call blocks, and all input may be hostile.
 
 mod builder;
 #[cfg(feature = "fuzzing")]

@@ -1,4 +1,5 @@
-//! An archive's files on their way into a guest. As with a layer, no name reaches the host's file system.
+//! Holds the files of an uploaded archive until a build's step copies them into a guest. As with a
+//! layer, no name from the archive reaches the host's file system.
 
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
@@ -11,9 +12,11 @@ use bellglass_policy::Size;
 use bellglass_protocol::{Attributes, Entry, Kind, MAX_CHUNK, Piece};
 use bellglass_tree::MAX_DEPTH;
 
+use super::compression::decompress;
+use super::erofs::format::BLOCK;
+use super::image_builder::{Builder, TooLarge};
 use super::tar::{Archive, Member};
 use super::tree::{Body, ROOT};
-use super::{BLOCK, Builder, TooLarge, decompress};
 
 const MAX_ENTRIES: usize = 200_000;
 
@@ -29,7 +32,8 @@ pub struct Source {
     node: usize,
 }
 
-type Send<'a> = &'a mut dyn FnMut(Piece) -> io::Result<()>;
+/// The receiver of a tree's pieces.
+type Sink<'a> = &'a mut dyn FnMut(Piece) -> io::Result<()>;
 
 impl Bundle {
     /// Reads the archive `tar`, which may be compressed.
@@ -38,10 +42,11 @@ impl Bundle {
         let mut builder = Builder::create(&folder.path().join("contents"), max_size)?;
         let mut archive = Archive::new(decompress(tar)?.0);
         let mut buffer = vec![0; 256 << 10];
-        let mut room = 0..MAX_ENTRIES;
+        let mut members = 0;
         while let Some(Member { path, kind, attributes }) = archive.next_member()? {
+            members += 1;
             // Each folder that a path only implies takes memory too.
-            let has_room = room.next().is_some() && builder.tree.len() <= MAX_ENTRIES;
+            let has_room = members <= MAX_ENTRIES && builder.tree.len() <= MAX_ENTRIES;
             ensure!(has_room, "the archive has more than {MAX_ENTRIES} entries");
             ensure!(archive.position() <= max_size.0, TooLarge(max_size));
             if matches!(kind, Kind::Fifo | Kind::CharDevice { .. } | Kind::BlockDevice { .. }) {
@@ -66,7 +71,7 @@ impl Bundle {
     }
 
     /// Sends `source`, and all that lies below it, to `send`.
-    pub fn pack(&self, source: &Source, send: Send) -> io::Result<()> {
+    pub fn pack(&self, source: &Source, send: Sink) -> io::Result<()> {
         self.visit(source, 0, send)?;
         send(Piece::End)
     }
@@ -76,7 +81,8 @@ impl Bundle {
         children.map(|(name, child)| Source { name: name.clone(), node: child.node })
     }
 
-    fn visit(&self, source: &Source, depth: usize, send: Send) -> io::Result<()> {
+    /// Sends the pieces of `source`, which lies `depth` levels below the root of the copy.
+    fn visit(&self, source: &Source, depth: usize, send: Sink) -> io::Result<()> {
         let node = &self.builder.tree.nodes[source.node];
         let entry = |kind| {
             let name = source.name.clone();
@@ -105,7 +111,7 @@ impl Bundle {
                 Ok(())
             }
             Body::Symlink(ref target) => send(entry(Kind::Symlink { target: target.clone() })),
-            Body::Special { .. } => unreachable!("none is let in"),
+            Body::Special { .. } => unreachable!("`Bundle::read` refuses special files"),
         }
     }
 }

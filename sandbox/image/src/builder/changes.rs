@@ -4,16 +4,17 @@ use anyhow::{Context, Result, bail, ensure};
 use bellglass_protocol::{Entry, Kind, Piece};
 use bellglass_tree::{MAX_DEPTH, is_name};
 
-use super::{Builder, Extent};
+use super::image_builder::{Builder, Extent};
 
-/// Every sandbox writes its own.
+/// The files that are left out of the image, because every sandbox writes its own.
 const IDENTITY: [&[u8]; 3] = [b"./etc/hostname", b"./etc/machine-id", b"./etc/resolv.conf"];
 
 /// Applies the changes that a build made in its guest to an image, as one more layer.
 pub struct Changes {
     builder: Builder,
+    /// The names of the folders that lead to the next entry, from the root.
     folders: Vec<Vec<u8>>,
-    /// `None` for a file that is left out.
+    /// The extent of the latest entry's contents, or `None` if that entry is left out.
     file: Option<Extent>,
 }
 
@@ -24,7 +25,8 @@ impl Changes {
         Self { builder, folders: Vec::new(), file: Some(Extent::default()) }
     }
 
-    /// Pieces may be hostile.
+    /// Applies the next piece of the guest's changes. Each piece is checked, since the guest may be
+    /// hostile.
     pub fn push(&mut self, piece: Piece) -> Result<()> {
         match piece {
             Piece::Entry(entry) => {
@@ -36,12 +38,16 @@ impl Changes {
                 if kind != Kind::Folder {
                     self.folders.pop();
                 }
-                let is_kept = !IDENTITY.contains(&&path[..]);
-                self.file =
-                    is_kept.then(|| self.builder.add(&path, kind, attributes)).transpose()?;
+                self.file = if IDENTITY.contains(&&path[..]) {
+                    None
+                } else {
+                    Some(self.builder.add(&path, kind, attributes)?)
+                };
             }
             Piece::Data { offset, bytes } => {
-                self.file.map_or(Ok(()), |file| self.builder.write(file, offset, &bytes))?;
+                if let Some(file) = self.file {
+                    self.builder.write(file, offset, &bytes)?;
+                }
             }
             Piece::Leave => drop(self.folders.pop().context("the guest left the root")?),
             Piece::End => ensure!(self.folders.is_empty(), "the guest's changes are cut short"),

@@ -1,4 +1,5 @@
-//! Undoes gzip and zstd. A stream's first bytes say which, since media types are often wrong.
+//! Decompresses layers and archives in gzip or zstd. A stream's first bytes say which, since media
+//! types are often wrong.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -8,7 +9,7 @@ use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 const BUFFER: usize = 256 << 10;
 
-/// Returns `source` as it was before it was compressed, and whether it was.
+/// Returns a reader of the decompressed contents of `source`, and whether `source` was compressed.
 pub fn decompress<'a>(source: impl Read + 'a) -> io::Result<(Box<dyn Read + 'a>, bool)> {
     let mut source = BufReader::with_capacity(BUFFER, source);
     let decoder: Box<dyn Read> = match source.fill_buf()? {
@@ -17,14 +18,17 @@ pub fn decompress<'a>(source: impl Read + 'a) -> io::Result<(Box<dyn Read + 'a>,
             Box::new(Zstd::new(source)?)
         }
         [0xfd, b'7', b'z', b'X', b'Z', ..] | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => {
-            return Err(io::Error::other("it is compressed with xz or bzip2; use gzip or zstd"));
+            return Err(io::Error::other(
+                "the archive is compressed with xz or bzip2; use gzip or zstd",
+            ));
         }
         _ => return Ok((Box::new(source), false)),
     };
     Ok((Box::new(BufReader::with_capacity(BUFFER, decoder)), true))
 }
 
-/// Any number of frames. Layers that can be fetched in parts have many, some of them skippable.
+/// A reader of a zstd stream with any number of frames. Layers that can be fetched in parts have
+/// many frames, some of them skippable.
 struct Zstd<R> {
     source: R,
     frame: FrameDecoder,
@@ -33,6 +37,7 @@ struct Zstd<R> {
 impl<R: BufRead> Zstd<R> {
     fn new(source: R) -> io::Result<Self> {
         // The decoder bounds the window, and so its memory, only from its second frame on.
+        // So an empty frame is decoded first.
         let mut empty: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd, 0x20, 0, 1, 0, 0];
         let mut frame = FrameDecoder::new();
         frame.reset(&mut empty).map_err(damaged)?;
@@ -53,10 +58,10 @@ impl<R: BufRead> Read for Zstd<R> {
                 match self.frame.reset(&mut self.source) {
                     Err(FrameDecoderError::ReadFrameHeaderError(
                         ReadFrameHeaderError::SkipFrame { length, .. },
-                    )) => drop(io::copy(
-                        &mut (&mut self.source).take(length.into()),
-                        &mut io::sink(),
-                    )?),
+                    )) => {
+                        let mut skipped = (&mut self.source).take(length.into());
+                        io::copy(&mut skipped, &mut io::sink())?;
+                    }
                     began => began.map_err(damaged)?,
                 }
             }
@@ -66,5 +71,5 @@ impl<R: BufRead> Read for Zstd<R> {
 }
 
 fn damaged(error: FrameDecoderError) -> io::Error {
-    io::Error::other(format!("its zstd stream cannot be read: {error}"))
+    io::Error::other(format!("the zstd stream cannot be read: {error}"))
 }

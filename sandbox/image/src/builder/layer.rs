@@ -2,14 +2,16 @@
 
 use std::io::Read;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bellglass_core::text::path_text;
 use bellglass_protocol::{Attributes, Kind};
 
-use super::Builder;
+use super::image_builder::Builder;
 use super::tar::{Archive, Member};
 
+/// The prefix of a whiteout, which removes the entry that the rest of its name names.
 const WHITEOUT: &[u8] = b".wh.";
+/// The name of an opaque whiteout, which removes what earlier layers put in its folder.
 const OPAQUE: &[u8] = b".wh..wh..opq";
 
 impl Builder {
@@ -27,11 +29,7 @@ impl Builder {
                 self.charge(path.len())?;
                 self.tree.hide_contents(folder).with_context(|| path_text(path))?;
             } else if let Some(hidden) = name.strip_prefix(WHITEOUT) {
-                anyhow::ensure!(
-                    bellglass_tree::is_name(hidden),
-                    "{} hides no name",
-                    path_text(path)
-                );
+                ensure!(bellglass_tree::is_name(hidden), "{} hides no name", path_text(path));
                 self.add(&[folder, hidden].concat(), Kind::Removed, attributes)?;
             } else {
                 self.add_member(path, kind, attributes, &mut archive, &mut buffer)?;
@@ -40,6 +38,7 @@ impl Builder {
         Ok(())
     }
 
+    /// Adds one member of an archive, and copies its contents into the image through `buffer`.
     pub(super) fn add_member(
         &mut self,
         path: &[u8],

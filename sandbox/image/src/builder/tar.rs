@@ -25,13 +25,15 @@ pub struct Member {
     pub attributes: Attributes,
 }
 
-/// Reading from it gives the contents of the latest member.
+/// A tar archive that is read in order. Its `Read` gives the contents of the latest member.
 pub struct Archive<R> {
     source: R,
     position: u64,
+    /// The number of bytes that are left of the latest member's contents.
     unread: u64,
 }
 
+/// The keys and values that extended headers give for the next member.
 type Extensions = BTreeMap<Vec<u8>, Vec<u8>>;
 
 impl<R: Read> Archive<R> {
@@ -40,7 +42,7 @@ impl<R: Read> Archive<R> {
         Self { source, position: 0, unread: 0 }
     }
 
-    /// Returns how far into the archive it has read.
+    /// Returns the number of bytes of the archive that have been read.
     pub fn position(&self) -> u64 {
         self.position
     }
@@ -128,32 +130,36 @@ fn number<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
     str::from_utf8(text).ok()?.parse().ok()
 }
 
+/// Decodes a member from its header and its extended headers, which take precedence.
 fn member(header: &Header, mut extensions: Extensions) -> Result<Member> {
     let path = extensions.remove(&b"path"[..]).unwrap_or_else(|| header.path_bytes().into());
     ensure!(path.len() <= MAX_PATH, "a path is longer than {MAX_PATH} bytes");
-    let described = kind(header, &path, &extensions).and_then(|kind| {
-        Ok((kind, attributes(header, &extensions).context("its header is malformed")?))
-    });
-    let (kind, attributes) = described.with_context(|| path_text(&path))?;
+    let kind = kind(header, &path, &extensions).with_context(|| path_text(&path))?;
+    let attributes = attributes(header, &extensions)
+        .context("the member's header is malformed")
+        .with_context(|| path_text(&path))?;
     Ok(Member { path, kind, attributes })
 }
 
 fn kind(header: &Header, path: &[u8], extensions: &Extensions) -> Result<Kind> {
-    let plain = header.entry_size().ok().context("its size is malformed")?;
+    let plain = header.entry_size().ok().context("the member's size is malformed")?;
     let size = extensions.get(&b"size"[..]).map_or(Some(plain), |text| number(text));
-    let size = size.context("its size is malformed")?;
+    let size = size.context("the member's size is malformed")?;
     // Readers that believe different sizes see different members. Zero stands for "see PAX".
-    ensure!(plain == size || plain == 0, "its PAX and ustar headers disagree about its size");
+    ensure!(
+        plain == size || plain == 0,
+        "the PAX and ustar headers disagree about the member's size: {size} and {plain} bytes"
+    );
     let target = || match extensions.get(&b"linkpath"[..]) {
         Some(target) => target.clone(),
         None => header.link_name_bytes().unwrap_or_default().into(),
     };
     let device = || Some((header.device_major().ok()??, header.device_minor().ok()??));
-    let device = || device().context("its device number is malformed");
+    let device = || device().context("the member's device number is malformed");
     let is_sparse = extensions.keys().any(|key| key.starts_with(b"GNU.sparse."));
     let kind = match header.entry_type() {
         other if is_sparse || other == EntryType::GNUSparse => {
-            bail!("it is stored sparse, which layers may not be; pack it without --sparse")
+            bail!("the member is stored sparse, which layers may not be; pack it without --sparse")
         }
         EntryType::Regular if path.ends_with(b"/") => Kind::Folder,
         EntryType::Regular | EntryType::Continuous => return Ok(Kind::File { size }),
@@ -163,12 +169,14 @@ fn kind(header: &Header, path: &[u8], extensions: &Extensions) -> Result<Kind> {
         EntryType::Fifo => Kind::Fifo,
         EntryType::Char => device().map(|(major, minor)| Kind::CharDevice { major, minor })?,
         EntryType::Block => device().map(|(major, minor)| Kind::BlockDevice { major, minor })?,
-        other => bail!("it has the unknown type {:?}", char::from(other.as_byte())),
+        other => bail!("the member has the unknown type {:?}", char::from(other.as_byte())),
     };
-    // Such a member has no contents, whatever size it gives. Container engines read it so too.
+    // Only a file has contents, whatever size another member gives. Container engines agree.
     Ok(kind)
 }
 
+/// Decodes a member's mode, owner, time and extended attributes. Returns `None` if one is
+/// malformed.
 fn attributes(header: &Header, extensions: &Extensions) -> Option<Attributes> {
     // A field that is left blank means zero.
     let field = |bytes: &[u8], value: io::Result<u64>| {

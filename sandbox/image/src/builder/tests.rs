@@ -1,9 +1,13 @@
-//! Layers, sound and hostile. What a real kernel makes of the result is tested end to end.
+//! Tests the builder with valid and hostile layers. The end-to-end tests check what a real kernel
+//! makes of the result.
 
 use std::fs;
 use std::io::{Read, Write};
 
 use ::tar::{EntryType, Header};
+use anyhow::Result;
+use bellglass_policy::Size;
+use bellglass_protocol::Attributes;
 use proptest::prelude::*;
 use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 use tempfile::TempDir;
@@ -190,27 +194,54 @@ fn a_removed_file_cannot_be_read_off_the_disk() {
     assert!(!blocks().any(|block| block.starts_with(b"a-secret")));
 }
 
-#[test]
-fn a_compressed_stream_may_come_in_parts() {
-    let plain = |stream: &[u8]| {
-        let mut plain = Vec::new();
-        decompress(stream)?.0.read_to_end(&mut plain).map(|_| plain)
-    };
+fn decompressed(stream: &[u8]) -> std::io::Result<Vec<u8>> {
+    let mut plain = Vec::new();
+    decompress(stream)?.0.read_to_end(&mut plain)?;
+    Ok(plain)
+}
+
+/// Returns "one two" as a zstd stream with a skippable frame in its middle.
+fn zstd_in_parts() -> Vec<u8> {
     let zstd = |part: &[u8]| compress_to_vec(part, CompressionLevel::Fastest);
+    let skippable = b"\x50\x2a\x4d\x18\x02\0\0\0..".to_vec();
+    [zstd(b"one "), skippable, zstd(b"two")].concat()
+}
+
+/// Returns "one two" as a gzip stream of two members.
+fn gzip_in_parts() -> Vec<u8> {
     let gzip = |part: &[u8]| {
         let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
         encoder.write_all(part).unwrap();
         encoder.finish().unwrap()
     };
-    let skippable = b"\x50\x2a\x4d\x18\x02\0\0\0..".to_vec();
-    for stream in
-        [[zstd(b"one "), skippable, zstd(b"two")].concat(), [gzip(b"one "), gzip(b"two")].concat()]
-    {
-        assert_eq!(plain(&stream).unwrap(), b"one two");
-        assert!(plain(&stream[..stream.len() - 5]).is_err());
+    [gzip(b"one "), gzip(b"two")].concat()
+}
+
+#[test]
+fn a_compressed_stream_may_come_in_parts() {
+    for stream in [zstd_in_parts(), gzip_in_parts()] {
+        assert_eq!(decompressed(&stream).unwrap(), b"one two");
     }
-    let vast_window = b"\x28\xb5\x2f\xfd\x00\xa0\x01\0\0";
-    assert!(plain(vast_window).unwrap_err().to_string().contains("window"));
+}
+
+#[test]
+fn a_truncated_zstd_stream_is_refused() {
+    let stream = zstd_in_parts();
+    let error = decompressed(&stream[..stream.len() - 5]).unwrap_err();
+    assert!(error.to_string().starts_with("the zstd stream cannot be read"), "{error}");
+}
+
+#[test]
+fn a_truncated_gzip_stream_is_refused() {
+    let stream = gzip_in_parts();
+    let error = decompressed(&stream[..stream.len() - 5]).unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::UnexpectedEof);
+}
+
+#[test]
+fn a_zstd_frame_with_a_huge_window_is_refused() {
+    let error = decompressed(b"\x28\xb5\x2f\xfd\x00\xa0\x01\0\0").unwrap_err();
+    assert!(error.to_string().contains("window"), "{error}");
 }
 
 proptest! {

@@ -1,4 +1,5 @@
-//! An image's names, as layers add to them and hide them.
+//! Keeps an image's folders and files in memory, while layers add entries and hide them. The EROFS
+//! writer then turns the tree into the image's metadata.
 
 use std::collections::BTreeMap;
 
@@ -13,12 +14,13 @@ pub const ROOT: usize = 0;
 /// The most links followed in one path, which is as many as Linux follows.
 const MAX_LINKS: usize = 40;
 
-/// Links could otherwise bury a folder so deep that its files' paths fill the memory.
+/// The longest path of a folder, with links followed. Links could otherwise nest a folder so deep
+/// that its files' paths fill the memory.
 const LONGEST_PATH: usize = 4096;
 
 /// The folders and files of an image, kept in memory while its layers are applied.
 pub struct Tree {
-    /// Some can no longer be reached from the root.
+    /// All the nodes ever added, including those that the root no longer leads to.
     pub nodes: Vec<Node>,
     layer: u32,
 }
@@ -48,7 +50,8 @@ pub enum Body {
 #[derive(Clone, Copy)]
 pub struct Child {
     pub node: usize,
-    /// The last layer that added it, or something below it. Whiteouts spare their own layer.
+    /// The last layer that added this entry, or something below it. A whiteout does not remove
+    /// what its own layer added.
     layer: u32,
 }
 
@@ -77,7 +80,7 @@ impl Tree {
             self.nodes[ROOT].attributes = attributes;
             return Ok(());
         };
-        let parent = self.make_way(parents)?;
+        let parent = self.make_folders(parents)?;
         let node = match self.child(parent, name) {
             Some(old) if is_folder && self.children(old).is_some() => {
                 self.nodes[old].attributes = attributes;
@@ -91,13 +94,13 @@ impl Tree {
 
     /// Makes `path` a hard link to `target`.
     pub fn link(&mut self, path: &[u8], target: &[u8]) -> Result<()> {
-        let describe = || format!("it is a hard link to {}", path_text(target));
+        let describe = || format!("the entry is a hard link to {}", path_text(target));
         let found = self.find(target).with_context(describe)?;
         let node = (found.filter(|node| self.children(*node).is_none()))
             .with_context(|| format!("{}, which is not a file of the image", describe()))?;
         let names = split(path)?;
         let (name, parents) = names.split_last().context("the root must be a folder")?;
-        let parent = self.make_way(parents)?;
+        let parent = self.make_folders(parents)?;
         self.attach(parent, name, node);
         Ok(())
     }
@@ -126,7 +129,7 @@ impl Tree {
         let is_link = self.find(folder)?.is_some_and(|node| self.children(node).is_none());
         let names = split(folder)?;
         if !is_link && !self.has_replaced(&names)? {
-            let folder = self.make_way(&names)?;
+            let folder = self.make_folders(&names)?;
             self.prune(folder);
         }
         Ok(())
@@ -155,7 +158,7 @@ impl Tree {
 
     /// Makes the folder `path` and its parents, where they are missing.
     pub fn ensure_folder(&mut self, path: &[u8]) -> Result<()> {
-        self.make_way(&path.split(|&byte| byte == b'/').collect::<Vec<_>>()).map(drop)
+        self.make_folders(&path.split(|&byte| byte == b'/').collect::<Vec<_>>()).map(drop)
     }
 
     /// Returns whether `folder` exists and holds anything.
@@ -169,6 +172,7 @@ impl Tree {
         if let Body::Folder(children) = &self.nodes[node].body { Some(children) } else { None }
     }
 
+    /// Removes everything below `folder` that the current layer did not add.
     fn prune(&mut self, folder: usize) {
         let layer = self.layer;
         let mut pending = vec![folder];
@@ -180,29 +184,32 @@ impl Tree {
         }
     }
 
+    /// Returns the node at `path`. A link at the end of the path is not followed.
     fn find(&mut self, path: &[u8]) -> Result<Option<usize>> {
         let names = split(path)?;
         let Some((name, parents)) = names.split_last() else { return Ok(Some(ROOT)) };
         Ok(self.walk(parents, false)?.and_then(|parent| self.child(parent, name)))
     }
 
-    fn make_way(&mut self, names: &[&[u8]]) -> Result<usize> {
-        self.walk(names, true)?.context("its path leads through a file")
+    /// Returns the folder at the end of `names`, and makes the folders that are missing.
+    fn make_folders(&mut self, names: &[&[u8]]) -> Result<usize> {
+        self.walk(names, true)?.context("the path leads through a file")
     }
 
-    /// Returns the folder at the end of `names`. Links are followed as a guest would follow them,
-    /// with the image as the root.
+    /// Returns the folder at the end of `names`, or `None` if a file is in the way. A missing
+    /// folder is made if `create` is set, and otherwise gives `None`. Links are followed as a guest
+    /// would follow them, with the image as the root.
     fn walk(&mut self, names: &[&[u8]], create: bool) -> Result<Option<usize>> {
-        let mut ahead: Vec<Vec<u8>> = names.iter().rev().map(|name| name.to_vec()).collect();
+        let mut remaining: Vec<Vec<u8>> = names.iter().rev().map(|name| name.to_vec()).collect();
         let mut here = ROOT;
-        let mut behind = Vec::new();
+        let mut ancestors = Vec::new();
         let mut links = 0;
         let mut len = 0;
-        while let Some(name) = ahead.pop() {
+        while let Some(name) = remaining.pop() {
             let node = match (&name[..], self.child(here, &name)) {
                 (b"" | b".", _) => continue,
                 (b"..", _) => {
-                    (here, len) = behind.pop().unwrap_or((ROOT, 0));
+                    (here, len) = ancestors.pop().unwrap_or((ROOT, 0));
                     continue;
                 }
                 (_, Some(node)) => node,
@@ -215,17 +222,20 @@ impl Tree {
                     if create {
                         self.attach(here, &name, node);
                     }
-                    behind.push((here, len));
-                    (here, len) = (node, len + 1 + name.len());
-                    ensure!(len <= LONGEST_PATH, "its path, with links followed, is too long");
+                    ancestors.push((here, len));
+                    here = node;
+                    len += 1 + name.len();
+                    ensure!(len <= LONGEST_PATH, "the path, with links followed, is too long");
                 }
                 Body::Symlink(target) => {
                     links += 1;
-                    ensure!(links <= MAX_LINKS, "its path leads through a loop of links");
+                    ensure!(links <= MAX_LINKS, "the path leads through a loop of links");
                     if target.starts_with(b"/") {
-                        (here, behind, len) = (ROOT, Vec::new(), 0);
+                        here = ROOT;
+                        ancestors.clear();
+                        len = 0;
                     }
-                    ahead.extend(target.rsplit(|&byte| byte == b'/').map(<[u8]>::to_vec));
+                    remaining.extend(target.rsplit(|&byte| byte == b'/').map(<[u8]>::to_vec));
                 }
                 _ => return Ok(None),
             }
@@ -242,6 +252,7 @@ impl Tree {
         self.nodes.len() - 1
     }
 
+    /// Enters `node` in `folder` under `name`, as part of the current layer.
     fn attach(&mut self, folder: usize, name: &[u8], node: usize) {
         if let Body::Folder(children) = &mut self.nodes[folder].body {
             children.insert(name.to_vec(), Child { node, layer: self.layer });
@@ -249,6 +260,7 @@ impl Tree {
     }
 }
 
+/// Returns the node of a folder that a path implies, but that no entry describes.
 fn implied_folder() -> Node {
     let attributes = Attributes { mode: 0o755, ..Attributes::default() };
     Node { attributes, body: Body::Folder(BTreeMap::new()) }

@@ -1,4 +1,5 @@
-//! Logins, as `docker login` leaves them: in Docker's config file, or with a helper that it names.
+//! Finds the login for a registry where `docker login` leaves it: in Docker's config file, or with
+//! a credential helper that the file names.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -42,6 +43,7 @@ struct DockerConfig {
     cred_helpers: BTreeMap<String, String>,
 }
 
+/// One login, as the config file or a credential helper gives it.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Stored {
@@ -69,13 +71,14 @@ pub fn find(registry: &str) -> Result<Option<Login>> {
     found.with_context(|| format!("cannot get a login from {}", path.display()))
 }
 
+/// Returns the login for `registry` from the config `json`, or else from the helper that it names.
 fn find_in(json: &str, registry: &str) -> Result<Option<Login>> {
     if json.trim().is_empty() {
         return Ok(None);
     }
     // The parser's own message could quote a password.
     let config: DockerConfig = serde_json::from_str(json).map_err(|error| {
-        anyhow!("it is malformed at line {}, column {}", error.line(), error.column())
+        anyhow!("the file is malformed at line {}, column {}", error.line(), error.column())
     })?;
     let is_ours = |key: &String| {
         let key = key.split_once("://").map_or(&key[..], |(_, rest)| rest);
@@ -87,13 +90,14 @@ fn find_in(json: &str, registry: &str) -> Result<Option<Login>> {
     match stored.find_map(|(_, stored)| stored.login().transpose()) {
         None if !helper.is_empty() => {
             let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(ask(&helper, registry))?.login()
+            runtime.block_on(ask_helper(&helper, registry))?.login()
         }
         login => login.transpose(),
     }
 }
 
-async fn ask(helper: &str, registry: &str) -> Result<Stored> {
+/// Gets the login for `registry` from the program `docker-credential-HELPER`.
+async fn ask_helper(helper: &str, registry: &str) -> Result<Stored> {
     ensure!(!helper.contains('/'), "a credential helper's name may not be a path");
     let program = format!("docker-credential-{helper}");
     let mut command = Command::new(&program);
@@ -111,7 +115,7 @@ async fn ask(helper: &str, registry: &str) -> Result<Stored> {
     } else {
         registry.to_owned()
     };
-    let (status, answer) = converse(child, &server).await.context(program.clone())?;
+    let (status, answer) = run_helper(child, &server).await.context(program.clone())?;
     if status.success() {
         return serde_json::from_slice(&answer)
             .ok()
@@ -123,41 +127,43 @@ async fn ask(helper: &str, registry: &str) -> Result<Stored> {
     }
 }
 
-/// Gives a helper its question, and returns its status and its answer, within their limits.
-async fn converse(mut helper: Child, question: &str) -> Result<(ExitStatus, Vec<u8>)> {
+/// Writes `question` to a helper, and returns the helper's exit status and output. Both the time
+/// and the size of the output are limited.
+async fn run_helper(mut helper: Child, question: &str) -> Result<(ExitStatus, Vec<u8>)> {
     let conversation = async {
         if let Some(mut stdin) = helper.stdin.take() {
             // A helper that does not read says why in its answer.
             let _ = stdin.write_all(question.as_bytes()).await;
         }
         let mut answer = Vec::new();
-        let stdout = helper.stdout.take().context("it has no output")?;
+        let stdout = helper.stdout.take().context("the helper has no output")?;
         stdout.take(MAX_ANSWER_SIZE.0 + 1).read_to_end(&mut answer).await?;
         ensure!(
             answer.len() as u64 <= MAX_ANSWER_SIZE.0,
-            "its answer is over the limit of {MAX_ANSWER_SIZE}"
+            "the helper's answer is over the limit of {MAX_ANSWER_SIZE}"
         );
         Ok((helper.wait().await?, answer))
     };
-    let late = || anyhow!("it did not answer within {} s", HELPER_TIME_LIMIT.as_secs());
+    let late = || anyhow!("the helper did not answer within {} s", HELPER_TIME_LIMIT.as_secs());
     timeout(HELPER_TIME_LIMIT, conversation).await.map_err(|_| late())?
 }
 
 impl Stored {
     fn login(self) -> Result<Option<Login>> {
         let basic = |pair: &[u8]| Login::Basic(format!("Basic {}", STANDARD.encode(pair)));
-        Ok(Some(if !self.identitytoken.is_empty() {
+        let login = if !self.identitytoken.is_empty() {
             Login::Identity(self.identitytoken)
         } else if self.username == "<token>" {
             Login::Identity(self.password)
         } else if !self.auth.is_empty() {
             let pair = STANDARD_PAD_INDIFFERENT.decode(self.auth.trim());
-            basic(&pair.ok().context("its `auth` is not USER:PASSWORD in base64")?)
+            basic(&pair.ok().context("the login's `auth` is not USER:PASSWORD in base64")?)
         } else if !self.username.is_empty() {
             basic(format!("{}:{}", self.username, self.password).as_bytes())
         } else {
             return Ok(None);
-        }))
+        };
+        Ok(Some(login))
     }
 }
 
@@ -186,14 +192,14 @@ mod tests {
     async fn a_helper_that_hangs_is_given_up_on() {
         let mut command = Command::new("sleep");
         let helper = command.arg("999").stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
-        let error = converse(helper, "example.com").await.unwrap_err();
-        assert_eq!(error.to_string(), "it did not answer within 120 s");
+        let error = run_helper(helper, "example.com").await.unwrap_err();
+        assert_eq!(error.to_string(), "the helper did not answer within 120 s");
     }
 
     #[test]
     fn an_error_never_quotes_the_file() {
         let error =
             find_in(r#"{"auths": {"example.com": "hunter2"}}"#, "example.com").err().unwrap();
-        assert_eq!(format!("{error:#}"), "it is malformed at line 1, column 35");
+        assert_eq!(format!("{error:#}"), "the file is malformed at line 1, column 35");
     }
 }

@@ -1,4 +1,5 @@
-//! Content digests. Only a checked one is ever made part of a path or a URL.
+//! Parses, computes and compares the digests that name an image's blobs. Only a digest whose form
+//! has been checked is ever made part of a path or a URL.
 
 use std::fmt;
 use std::io::{self, Read};
@@ -29,7 +30,7 @@ impl Digest {
 
     /// Fails unless `found` is this digest.
     pub fn check(&self, found: &Self) -> Result<()> {
-        ensure!(self == found, "its digest is wrong: it should be {self}, but is {found}");
+        ensure!(self == found, "the digest is wrong: it should be {self}, but is {found}");
         Ok(())
     }
 }
@@ -62,7 +63,7 @@ impl fmt::Display for Digest {
     }
 }
 
-/// Takes the digest of what is read through it.
+/// A reader that computes the digest of what is read through it.
 pub struct Hashing<R>(R, Sha256);
 
 impl<R> Hashing<R> {

@@ -15,17 +15,18 @@ use bellglass_policy::{Policy, Size};
 use indicatif::{MultiProgress, ProgressBar};
 
 use super::digest::Digest;
+use super::image::{Blob, Image};
 use super::manifest::{self, Descriptor, Part};
 use super::pace::Paced;
 use super::progress::progress;
+use super::reference::Reference;
 use super::registry::{Registry, broken_off};
-use super::{Blob, Image, Reference};
 use crate::builder;
 
-const AT_ONCE: usize = 3;
+const PARALLEL_DOWNLOADS: usize = 3;
 
-/// A layer that no pull has used for this long is removed by the next.
-const IDLE_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+/// The time that a layer may stay unused in the cache. The next pull after that removes it.
+const MAX_IDLE_TIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 /// The most that the cache holds after a pull. The layers that were used longest ago go first.
 const MAX_CACHE_SIZE: Size = Size(16 << 30);
@@ -41,7 +42,7 @@ pub fn pull(
     let name = reference.digest.as_ref().map_or(reference.tag.clone(), Digest::to_string);
     let json = registry.document(&format!("manifests/{name}"))?;
     if let Some(digest) = &reference.digest {
-        digest.check(&Digest::of(&json)).context("its manifest")?;
+        digest.check(&Digest::of(&json)).context("the reference does not match its manifest")?;
     }
     let (config, layers) = manifest::resolve(manifest::parse(&json)?, |part, digest| match part {
         Part::Manifest => registry.document(&format!("manifests/{digest}")),
@@ -52,10 +53,12 @@ pub fn pull(
 
     // A tenant's pull bypasses the cache, from which a manifest that merely named a private layer's
     // digest would be given that layer.
-    let _scratch = tenant.map(|_| home.create_run_dir()).transpose()?;
+    let scratch = tenant.map(|_| home.create_run_dir()).transpose()?;
     let is_quiet = tenant.is_some();
-    let store =
-        _scratch.as_ref().map_or_else(|| home.layers(), |scratch| scratch.path().to_owned());
+    let store = match &scratch {
+        Some(scratch) => scratch.path().to_owned(),
+        None => home.layers(),
+    };
     home.make_folder(&store)?;
     let queue = Mutex::new((1..).zip(&layers).collect::<Vec<_>>().into_iter());
     let bars = MultiProgress::new();
@@ -71,13 +74,14 @@ pub fn pull(
         match fetch(home, &store, &registry, layer, bar) {
             Ok(file) => drop(fetched[number - 1].set(file)),
             Err(error) => {
+                // An empty queue stops the other workers after their current layers.
                 *queue() = Vec::new().into_iter();
                 return Err(error.context(title));
             }
         }
     };
     let downloaded = thread::scope(|scope| {
-        let workers = [(); AT_ONCE].map(|()| scope.spawn(work));
+        let workers = [(); PARALLEL_DOWNLOADS].map(|()| scope.spawn(work));
         workers
             .into_iter()
             .try_for_each(|worker| worker.join().ok().context("a download failed")?)
@@ -90,14 +94,14 @@ pub fn pull(
     Ok(Image {
         config,
         layers: layers.collect::<Result<_, _>>()?,
-        _scratch,
+        _scratch: scratch,
         _open_layers: files,
         is_quiet,
     })
 }
 
-/// Fetches one layer. A layer enters the cache by a rename, once it matches its digest. It is
-/// checked at each use.
+/// Returns one layer, from the cache in `store` or else from the registry. A layer enters the cache
+/// by a rename, once it matches its digest, and is checked again at each use.
 fn fetch(
     home: &Home,
     store: &Path,
@@ -123,6 +127,8 @@ fn fetch(
     Ok(file)
 }
 
+/// Downloads the part of a layer that `file` lacks. Starts again from the first byte if the
+/// registry ignores the range.
 fn resume(
     registry: &Registry,
     layer: &Descriptor,
@@ -146,13 +152,17 @@ fn resume(
         len += read as u64;
         ensure!(
             len <= layer.size,
-            "it is longer than the {} bytes that its manifest gives",
+            "the layer is longer than the {} bytes that its manifest gives",
             layer.size
         );
-        file.write_all(&buffer[..read]).context("cannot store it")?;
+        file.write_all(&buffer[..read]).context("cannot store the layer")?;
         bar.set_position(len);
     }
-    if len < layer.size { Err(broken_off("it is shorter than its manifest says")) } else { Ok(()) }
+    if len < layer.size {
+        Err(broken_off("the layer is shorter than its manifest says"))
+    } else {
+        Ok(())
+    }
 }
 
 /// Removes the layers that have been idle for too long, and those past the cache's size limit.
@@ -171,7 +181,7 @@ fn trim_cache(home: &Home) {
     layers.sort_by_key(|(last_use, ..)| Reverse(*last_use));
     let mut room = MAX_CACHE_SIZE.0;
     for (last_use, len, path) in layers {
-        if len <= room && last_use.elapsed().unwrap_or_default() <= IDLE_LIFE {
+        if len <= room && last_use.elapsed().unwrap_or_default() <= MAX_IDLE_TIME {
             room -= len;
         } else {
             // Another pull may have got there first.

@@ -1,6 +1,6 @@
-//! Images in files: an OCI layout, a tar archive of one, or what `docker save` writes.
+//! Opens images in files: an OCI layout, a tar archive of one, or what `docker save` writes.
 //!
-//! An archive's members are read where they lie.
+//! An archive's members are read in place, and are never extracted.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -15,8 +15,9 @@ use bellglass_protocol::Kind;
 use serde::Deserialize;
 
 use super::digest::Digest;
+use super::image::{Blob, Image, plausible_size};
 use super::manifest::{self, Config, Descriptor, Document, read_document};
-use super::{Blob, Image, Reference, plausible_size};
+use super::reference::Reference;
 use crate::builder;
 use crate::builder::tar::Archive;
 
@@ -31,6 +32,7 @@ struct Saved {
     layers: Option<Vec<String>>,
 }
 
+/// The files that make up an image: those of a folder, or the members of an archive.
 enum Files {
     Folder(PathBuf),
     Archive(HashMap<String, Member>),
@@ -38,7 +40,7 @@ enum Files {
 
 enum Member {
     File(Blob),
-    /// A layer that an image has twice is saved once.
+    /// A link to another member. `docker save` writes one when an image has the same layer twice.
     Link(String),
 }
 
@@ -49,14 +51,14 @@ pub fn open(
     tag: Option<&str>,
     max_size: Option<Size>,
 ) -> Result<Image> {
-    let mut _scratch = None;
+    let mut scratch = None;
     let files = if path.metadata()?.is_dir() {
         Files::Folder(path)
     } else {
         let blob = Blob::whole(path.clone())?;
         if let (plain, true) = builder::decompress(blob.open()?)? {
             let max_size = plausible_size(blob.len, max_size);
-            path = _scratch.insert(home.create_run_dir()?).path().join("archive");
+            path = scratch.insert(home.create_run_dir()?).path().join("archive");
             let mut plain = plain.take(max_size.0.saturating_add(1));
             io::copy(&mut plain, &mut File::create_new(&path)?)?;
             ensure!(plain.limit() > 0, builder::TooLarge(max_size));
@@ -64,15 +66,17 @@ pub fn open(
         index(&path)?
     };
     // Newer Docker writes both, and leaves out the blobs of the index's other platforms.
-    let (config, layers) =
-        match ["manifest.json", "index.json"].map(|name| files.find(name).is_ok()) {
-            [true, _] => saved(&files, tag)?,
-            [_, true] => layout(&files, tag)?,
-            _ => bail!("it is neither an OCI layout nor what `docker save` writes"),
-        };
-    Ok(Image { config, layers, _scratch, _open_layers: Vec::new(), is_quiet: false })
+    let (config, layers) = if files.find("manifest.json").is_ok() {
+        saved(&files, tag)?
+    } else if files.find("index.json").is_ok() {
+        layout(&files, tag)?
+    } else {
+        bail!("the source is neither an OCI layout nor what `docker save` writes");
+    };
+    Ok(Image { config, layers, _scratch: scratch, _open_layers: Vec::new(), is_quiet: false })
 }
 
+/// Returns the config and the layers of the image that `tag` names in an OCI layout.
 fn layout(files: &Files, tag: Option<&str>) -> Result<(Config, Vec<Blob>)> {
     let mut index: Document = manifest::parse(&files.read("index.json")?)?;
     let name = |entry: &Descriptor| {
@@ -92,6 +96,7 @@ fn layout(files: &Files, tag: Option<&str>) -> Result<(Config, Vec<Blob>)> {
     Ok((config, layers.collect::<Result<_>>()?))
 }
 
+/// Returns the config and the layers of the image that `tag` names in the output of `docker save`.
 fn saved(files: &Files, tag: Option<&str>) -> Result<(Config, Vec<Blob>)> {
     let images: Vec<Saved> = manifest::parse(&files.read("manifest.json")?)?;
     let names = images.iter().map(|image| image.repo_tags.clone().unwrap_or_default());
@@ -107,7 +112,7 @@ fn choose(images: Vec<Vec<String>>, tag: Option<&str>) -> Result<usize> {
     let Some(tag) = tag else {
         ensure!(
             images.len() == 1,
-            "it holds {} images; add `:NAME` for one of: {all}",
+            "the source holds {} images; add `:NAME` for one of: {all}",
             images.len()
         );
         return Ok(0);
@@ -117,14 +122,15 @@ fn choose(images: Vec<Vec<String>>, tag: Option<&str>) -> Result<usize> {
         name == tag || meaning(name).is_some_and(|meant| Some(meant) == meaning(tag))
     };
     (images.iter().position(|names| names.iter().any(is_meant)))
-        .with_context(|| format!("it holds no image named {tag}, only: {all}"))
+        .with_context(|| format!("the source holds no image named {tag}, only: {all}"))
 }
 
+/// Records where each file and link lies in the uncompressed archive at `path`.
 fn index(path: &Path) -> Result<Files> {
     let mut archive = Archive::new(io::BufReader::with_capacity(256 << 10, File::open(path)?));
     let mut members = HashMap::new();
     while let Some(member) = archive.next_member()? {
-        ensure!(members.len() < MAX_MEMBERS, "it has more than {MAX_MEMBERS} members");
+        ensure!(members.len() < MAX_MEMBERS, "the archive has more than {MAX_MEMBERS} members");
         let name = String::from_utf8_lossy(&member.path);
         let found = match member.kind {
             Kind::File { size: len } => {
@@ -141,7 +147,7 @@ fn index(path: &Path) -> Result<Files> {
     Ok(Files::Archive(members))
 }
 
-/// Returns `path` without its `.` and `..`, given that it stays inside the image.
+/// Returns `path` without its `.` and `..`. Fails if the path leads out of the image's files.
 fn inside(path: &str) -> Result<String> {
     let mut names = Vec::new();
     for name in path.split('/').filter(|name| !matches!(*name, "" | ".")) {
@@ -160,7 +166,7 @@ impl Files {
         let blob = match self {
             Self::Folder(root) => {
                 let path = root.join(inside(name)?).canonicalize();
-                let path = path.with_context(|| format!("it lacks {}", printable(name)))?;
+                let path = path.with_context(|| format!("the source lacks {}", printable(name)))?;
                 ensure!(
                     path.starts_with(root.canonicalize()?),
                     "{} leads out of it",
@@ -176,7 +182,7 @@ impl Files {
                 if let Some(Member::File(blob)) = member { Some(blob.clone()) } else { None }
             }
         };
-        blob.with_context(|| format!("it lacks {}", printable(name)))
+        blob.with_context(|| format!("the source lacks {}", printable(name)))
     }
 
     fn read(&self, name: &str) -> Result<Vec<u8>> {

@@ -1,4 +1,5 @@
-//! The JSON that describes an image, in OCI's form and in Docker's, which differ only in labels.
+//! Parses the JSON that describes an image, for both pulls and local files. OCI's form and Docker's
+//! differ only in their media types.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -23,7 +24,8 @@ pub const MAX_DOCUMENT: u64 = 8 << 20;
 const MAX_LAYERS: usize = 256;
 const MAX_NESTING: usize = 4;
 
-/// An index has `manifests`, and an image's manifest has the other two.
+/// An index or an image's manifest. An index has `manifests`, and a manifest has the other two
+/// fields.
 #[derive(Deserialize)]
 pub struct Document {
     #[serde(default, deserialize_with = "of_known_kinds")]
@@ -79,7 +81,7 @@ pub struct RunConfig {
 }
 
 /// Deserializes only the entries whose kind is known. An index may also list kinds of document, and
-/// of digest, that are newer than we are.
+/// of digest, that are newer than this code.
 fn of_known_kinds<'de, D: serde::Deserializer<'de>>(
     json: D,
 ) -> Result<Option<Vec<Descriptor>>, D::Error> {
@@ -115,21 +117,26 @@ impl fmt::Display for Platform {
 impl Config {
     /// Parses an image's configuration, and checks it.
     pub fn parse(json: &[u8]) -> Result<Self> {
-        let config: Self = parse(json).context("its config is not a container image's")?;
+        let config: Self = parse(json).context("the image's config is not a container image's")?;
         let platform = &config.platform;
-        ensure!(platform.is_ours(), "its platform is {platform}, but sandboxes run linux/amd64");
+        ensure!(
+            platform.is_ours(),
+            "the image's platform is {platform}, but sandboxes run linux/amd64"
+        );
         let is_of_layers = config.rootfs.r#type.as_ref().is_none_or(|kind| kind == "layers");
-        ensure!(is_of_layers, "its root file system is not made of layers");
+        ensure!(is_of_layers, "the image's root file system is not made of layers");
         Ok(config)
     }
 }
 
+/// The kind of document that [`resolve`] asks for. A registry serves each kind at its own route.
 pub enum Part {
     Manifest,
     Config,
 }
 
-/// Follows indexes down to the image for our platform, and returns its config and its layers.
+/// Follows indexes down to the image for linux/amd64, and returns its config and its layers. Each
+/// document that `fetch` returns is checked against its digest.
 pub fn resolve(
     mut document: Document,
     mut fetch: impl FnMut(Part, &Digest) -> Result<Vec<u8>>,
@@ -142,50 +149,52 @@ pub fn resolve(
         match document {
             Document { manifests: Some(choices), .. } => {
                 let json = verified(Part::Manifest, &choose(&choices)?.digest);
-                document = json.and_then(|json| parse(&json)).context("its manifest")?;
+                document = json.and_then(|json| parse(&json)).context("the image's manifest")?;
             }
             Document { config: Some(config), layers, .. } => {
                 let layers = layers.unwrap_or_default();
-                ensure!(layers.len() <= MAX_LAYERS, "it has more than {MAX_LAYERS} layers");
-                let json = verified(Part::Config, &config.digest).context("its config")?;
+                ensure!(layers.len() <= MAX_LAYERS, "the image has more than {MAX_LAYERS} layers");
+                let json = verified(Part::Config, &config.digest).context("the image's config")?;
                 return Ok((Config::parse(&json)?, layers));
             }
             _ => bail!(
-                "its manifest is neither OCI's nor Docker's schema 2; push it again with a newer tool"
+                "the image's manifest is neither OCI's nor Docker's schema 2; push it again with a newer tool"
             ),
         }
     }
-    bail!("its indexes are nested more than {MAX_NESTING} deep")
+    bail!("the image's indexes are nested more than {MAX_NESTING} deep")
 }
 
-/// Picks this platform's entry. Among variants the plainest wins, since every CPU runs it. An entry
-/// that names no platform comes last.
+/// Picks the entry for linux/amd64. Among variants the lowest wins, since every CPU runs it. An
+/// entry that names no platform comes last.
 fn choose(choices: &[Descriptor]) -> Result<&Descriptor> {
     let ours =
         choices.iter().filter(|choice| choice.platform.as_ref().is_none_or(Platform::is_ours));
-    let best = ours
-        .min_by_key(|choice| choice.platform.as_ref().ok_or(()).map(|platform| &platform.variant));
+    let best = ours.min_by_key(|choice| match &choice.platform {
+        Some(platform) => (0, platform.variant.as_deref()),
+        None => (1, None),
+    });
     best.ok_or_else(|| {
         let platforms = choices.iter().flat_map(|choice| &choice.platform).take(16);
         let platforms = Vec::from_iter(platforms.map(Platform::to_string)).join(", ");
         if platforms.is_empty() {
-            return anyhow!("its index lists no image with a SHA-256 digest");
+            return anyhow!("the image's index lists no image with a SHA-256 digest");
         }
-        anyhow!("it has no image for the platform linux/amd64, only for: {platforms}")
+        anyhow!("the index has no image for the platform linux/amd64, only for: {platforms}")
     })
 }
 
 /// Parses one of an image's JSON documents.
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     serde_json::from_slice(json)
-        .map_err(|error| anyhow!("its JSON is malformed: {}", printable(&error.to_string())))
+        .map_err(|error| anyhow!("the JSON is malformed: {}", printable(&error.to_string())))
 }
 
 /// Reads a document of at most [`MAX_DOCUMENT`] bytes.
 pub fn read_document(source: impl Read) -> Result<Vec<u8>> {
     let mut json = Vec::new();
     source.take(MAX_DOCUMENT + 1).read_to_end(&mut json)?;
-    ensure!(json.len() as u64 <= MAX_DOCUMENT, "it is over the limit of 8 MiB");
+    ensure!(json.len() as u64 <= MAX_DOCUMENT, "the document is over the limit of 8 MiB");
     Ok(json)
 }
 
@@ -207,12 +216,19 @@ mod tests {
         assert_eq!(choose(&index.manifests.unwrap()).unwrap().digest.to_string(), wanted);
     }
 
+    fn config_with_root(kind: &str) -> Result<Config> {
+        let config = json!({ "os": "linux", "architecture": "amd64", "rootfs": { "type": kind } });
+        Config::parse(config.to_string().as_bytes())
+    }
+
     #[test]
-    fn a_root_must_be_of_layers() {
-        for (kind, is_ok) in [("layers", true), ("other", false)] {
-            let config =
-                json!({ "os": "linux", "architecture": "amd64", "rootfs": { "type": kind } });
-            assert_eq!(Config::parse(config.to_string().as_bytes()).is_ok(), is_ok);
-        }
+    fn a_root_of_layers_is_accepted() {
+        config_with_root("layers").unwrap();
+    }
+
+    #[test]
+    fn a_root_of_another_kind_is_refused() {
+        let error = config_with_root("other").err().unwrap();
+        assert_eq!(error.to_string(), "the image's root file system is not made of layers");
     }
 }

@@ -1,4 +1,5 @@
-//! Gives up on a download that trickles. A limit on each read alone would let one last for ever.
+//! Enforces a minimum speed on downloads from a registry. A time limit on each read alone would let
+//! a very slow download last for ever.
 
 use std::io::{self, ErrorKind, Read};
 use std::time::{Duration, Instant};
@@ -37,7 +38,8 @@ impl<R: Read> Read for Paced<R> {
         let len = self.source.read(buffer)?;
         self.received += len as u64;
         if self.received >= LEAST_IN_A_PERIOD.0 {
-            (self.period_began, self.received) = (Instant::now(), 0);
+            self.period_began = Instant::now();
+            self.received = 0;
         } else if len > 0 && self.period_began.elapsed() > PERIOD {
             let why = format!("less than {LEAST_IN_A_PERIOD} came in {} s", PERIOD.as_secs());
             return Err(io::Error::new(ErrorKind::TimedOut, why));

@@ -8,7 +8,8 @@ pub fn progress(title: String, len: u64, is_quiet: bool) -> ProgressBar {
     if is_quiet { ProgressBar::hidden() } else { transfer_bar(title, len) }
 }
 
-/// Returns a bar for `len` bytes, which goes when it is dropped.
+/// Returns a bar for `len` bytes, which is cleared when it is dropped. Where standard error cannot
+/// show a bar, prints the title once instead.
 fn transfer_bar(title: String, len: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{prefix} [{bar:20}] {bytes}/{total_bytes} {eta}");
     let bar = ProgressBar::new(len)

@@ -1,4 +1,5 @@
-//! Names of images in registries: `[HOST[:PORT]/]REPOSITORY[:TAG][@DIGEST]`, as Docker reads them.
+//! Parses the names of images in registries as Docker does:
+//! `[HOST[:PORT]/]REPOSITORY[:TAG][@DIGEST]`.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -47,12 +48,6 @@ fn parse(text: &str) -> Result<Reference> {
         .filter(|(host, _)| host.contains(['.', ':']) || *host == "localhost")
         .unwrap_or((DEFAULT_REGISTRY, name));
 
-    let is_word = |word: &str, letter: fn(&u8) -> bool| {
-        word.bytes()
-            .next()
-            .is_some_and(|first| letter(&first) || first.is_ascii_digit() || first == b'_')
-            && word.bytes().all(|byte| letter(&byte) || b"0123456789._-".contains(&byte))
-    };
     ensure!(
         repository.len() <= 255
             && repository.split('/').all(|part| is_word(part, u8::is_ascii_lowercase)),
@@ -75,7 +70,14 @@ fn parse(text: &str) -> Result<Reference> {
     Ok(Reference { registry, repository, tag: tag.to_owned(), digest })
 }
 
-/// Returns one name for each registry. The default one goes by three.
+/// Returns whether `word` holds only letters, digits and `._-`, and starts with neither `.` nor `-`.
+fn is_word(word: &str, is_letter: fn(&u8) -> bool) -> bool {
+    let is_allowed = |byte: u8| is_letter(&byte) || b"0123456789._-".contains(&byte);
+    !word.is_empty() && !word.starts_with(['.', '-']) && word.bytes().all(is_allowed)
+}
+
+/// Returns the canonical name of a registry. Docker Hub has three names, which all give the same
+/// one.
 pub fn canonical_registry(registry: &str) -> String {
     let registry = registry.to_ascii_lowercase();
     match registry.strip_suffix(DEFAULT_REGISTRY) {
@@ -150,15 +152,16 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(bellglass_core::testing::seeded())]
-            #[test]
-            fn what_is_accepted_is_safe_in_a_url(text in "[a-cA0./:@_?#% \\[\\]-]{0,12}") {
-                if let Ok(reference) = text.parse::<Reference>() {
-                    let shown = reference.to_string();
-                    prop_assert!(!shown.contains(['?', '#', '%', ' ', '@']));
-    prop_assert!(!shown.contains("/."));
-                    prop_assert_eq!(shown.parse::<Reference>().unwrap(), reference);
-                }
+        #![proptest_config(bellglass_core::testing::seeded())]
+
+        #[test]
+        fn what_is_accepted_is_safe_in_a_url(text in "[a-cA0./:@_?#% \\[\\]-]{0,12}") {
+            if let Ok(reference) = text.parse::<Reference>() {
+                let shown = reference.to_string();
+                prop_assert!(!shown.contains(['?', '#', '%', ' ', '@']));
+                prop_assert!(!shown.contains("/."));
+                prop_assert_eq!(shown.parse::<Reference>().unwrap(), reference);
             }
         }
+    }
 }

@@ -1,4 +1,4 @@
-//! Requests to one repository of a registry, with logins, tokens and retries.
+//! Makes a pull's requests to one repository of a registry, with logins, tokens and retries.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -36,7 +36,7 @@ pub struct Registry<'a> {
     is_for_tenant: bool,
 }
 
-/// Marks an error that another try may not meet, with the pause that the server asked for.
+/// An error that another try may not meet, with the pause that the server asked for.
 #[derive(Debug)]
 pub struct Retryable(pub String, pub Option<Duration>);
 
@@ -131,7 +131,7 @@ impl<'a> Registry<'a> {
             request.call().map_err(|error| self.unreachable(error))
         };
         let mut response = send(&url)?;
-        // This is also how a token that has expired is renewed, and a redirect within the registry
+        // This loop also renews a token that has expired, and is how a redirect within the registry
         // gets its authorization.
         for _ in 0..2 {
             if response.status() != 401 || !self.is_own(&response) {
@@ -157,7 +157,9 @@ impl<'a> Registry<'a> {
         let login =
             if self.is_for_tenant { None } else { credentials::find(&self.reference.registry)? };
         if scheme != "bearer" {
-            let Some(Login::Basic(value)) = login else { bail!(self.refusal("it needs a login")) };
+            let Some(Login::Basic(value)) = login else {
+                bail!(self.refusal("the registry needs a login"))
+            };
             return Ok(value);
         }
         let realm: Uri = (parameters.get("realm").and_then(|realm| realm.parse().ok()))
@@ -189,6 +191,7 @@ impl<'a> Registry<'a> {
         Ok(format!("Bearer {}", token.context("the registry's token service gave no token")?))
     }
 
+    /// Returns `response` if it is a success, and otherwise an error that quotes the registry.
     fn check_status(&self, response: Response<Body>) -> Result<Response<Body>> {
         let status = response.status();
         if status.is_success() {
@@ -208,6 +211,7 @@ impl<'a> Registry<'a> {
         }
     }
 
+    /// Returns the message for a refused pull. A tenant is not told about the operator's logins.
     fn refusal(&self, why: &str) -> String {
         if self.is_for_tenant {
             return format!("{why}; check the image's name, and that it is public");
@@ -220,12 +224,14 @@ impl<'a> Registry<'a> {
         )
     }
 
+    /// Turns a failed request into an error, which is [`Retryable`] if the failure may be
+    /// temporary.
     fn unreachable(&self, error: ureq::Error) -> Error {
         use ureq::Error::{ConnectionFailed, Io, Other, Protocol, Timeout};
         let message = printable(&format!("cannot reach {}: {error}", self.reference.registry));
         match error {
             Other(denial) => anyhow!("{}", printable_up_to(&denial.to_string(), 600)),
-            // That is how a certificate's failure arrives.
+            // A refused certificate arrives as this kind of error, and a retry cannot help.
             Io(ref error) if error.kind() == io::ErrorKind::InvalidData => anyhow!(message),
             Io(_) | Timeout(_) | ConnectionFailed | Protocol(_) => Retryable(message, None).into(),
             _ => anyhow!(message),
@@ -246,6 +252,7 @@ fn is_bad_certificate(error: &ureq::Error) -> bool {
     matches!(cause, Some(rustls::Error::InvalidCertificate(_)))
 }
 
+/// Reads a response's body as a document of limited size.
 fn body(response: Response<Body>) -> Result<Vec<u8>> {
     read_document(Paced::new(response.into_body().into_reader()))
         .map_err(|error| if error.is::<io::Error>() { broken_off(error) } else { error })

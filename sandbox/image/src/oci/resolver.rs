@@ -21,8 +21,10 @@ const MAX_ADDRESSES: usize = 16;
 pub struct PolicyResolver(pub Arc<Policy>);
 
 impl PolicyResolver {
+    /// Returns the addresses of the host in `uri`, or the reason why the policy refuses them.
     fn addresses(&self, uri: &Uri) -> Result<Vec<SocketAddr>> {
-        let (Self(policy), host) = (self, uri.host().context("a URL has no host")?.parse()?);
+        let policy = &self.0;
+        let host = uri.host().context("a URL has no host")?.parse()?;
         let port =
             uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
         let target = Target { host, port };

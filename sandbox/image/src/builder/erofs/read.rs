@@ -1,16 +1,21 @@
-//! Reads the images of templates: ours, and the compact ones that `mkfs.erofs` makes.
+//! Adds an existing template's image to a [`Builder`]. The image may be one that this crate wrote,
+//! or a compact one from `mkfs.erofs`.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::rc::Rc;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
 use bellglass_protocol::{Attributes, Kind};
 
-use super::*;
-use crate::builder::Builder;
+use super::format::{
+    BLOCK, BLOCK_BITS, BLOCK_DEVICE, CHAR_DEVICE, DIRENT, EXTENDED_INODE, FIFO, FILE, FOLDER,
+    MAGIC, SLOT, SOCKET, SUPERBLOCK_AT, SYMLINK, XATTR_HEADER, XATTR_PREFIXES,
+};
+use crate::builder::image_builder::Builder;
 
 const DAMAGED: &str = "the image is damaged; build its template again";
 const CHUNK: u64 = 64 * BLOCK;
@@ -25,27 +30,37 @@ struct Inode {
     size: u64,
     block_or_device: u32,
     has_other_names: bool,
-    /// Where the last part of its data is, if that follows the inode.
+    /// The offset of the last part of the data, if that part is stored inline after the inode.
     tail_at: Option<u64>,
     attributes: Attributes,
 }
 
+impl Builder {
+    /// Adds all that another template's image holds, as one layer.
+    pub fn add_image(&mut self, path: &Path) -> Result<()> {
+        self.tree.begin_layer();
+        add_entries(&File::open(path)?, self)
+            .with_context(|| format!("cannot read {}", path.display()))
+    }
+}
+
 /// Adds every entry of `image` to `builder`.
-pub fn read(image: &File, builder: &mut Builder) -> Result<()> {
+fn add_entries(image: &File, builder: &mut Builder) -> Result<()> {
     let mut reader = Reader { image, inodes_at: 0 };
     let superblock = reader.bytes(SUPERBLOCK_AT, 128)?;
     ensure!(superblock.starts_with(&MAGIC.to_le_bytes()) && superblock[12] == BLOCK_BITS, DAMAGED);
-    reader.inodes_at = u64::from(u32::from_le_bytes(at(&superblock, 40)?)) * BLOCK;
+    reader.inodes_at = u64::from(u32::from_le_bytes(field_at(&superblock, 40)?)) * BLOCK;
 
     // A folder's entries share its path, since none of them has been accounted for yet.
-    let root = u16::from_le_bytes(at(&superblock, 14)?).into();
+    let root = u16::from_le_bytes(field_at(&superblock, 14)?).into();
     let mut pending = vec![(Rc::<[u8]>::from([]), Vec::new(), root)];
     let mut first_names = HashMap::<u64, Vec<u8>>::new();
     while let Some((folder, name, number)) = pending.pop() {
         let path = [&folder[..], &name[..]].concat();
         let inode = reader.inode(number)?;
         let device = inode.block_or_device;
-        let (major, minor) = (device >> 8 & 0xfff, device & 0xff | device >> 12 & !0xff);
+        let major = (device >> 8) & 0xfff;
+        let minor = (device & 0xff) | ((device >> 12) & !0xff);
         let mut kind = match inode.format {
             FILE => Kind::File { size: inode.size },
             FOLDER => Kind::Folder,
@@ -86,35 +101,43 @@ impl Reader<'_> {
         let is_extended = self.bytes(start, 1)?[0] & 1 == 1;
         let len = if is_extended { EXTENDED_INODE as u64 } else { SLOT };
         let raw = self.bytes(start, len)?;
-        let half = |offset| at(&raw, offset).map(u16::from_le_bytes);
-        let word = |offset| at(&raw, offset).map(u32::from_le_bytes);
+        let u16_at = |offset| field_at(&raw, offset).map(u16::from_le_bytes);
+        let u32_at = |offset| field_at(&raw, offset).map(u32::from_le_bytes);
 
         let (size, uid, gid, links, modified) = if is_extended {
-            let modified = (i64::from_le_bytes(at(&raw, 32)?), word(40)?);
-            (u64::from_le_bytes(at(&raw, 8)?), word(24)?, word(28)?, word(44)?, modified)
+            let modified = (i64::from_le_bytes(field_at(&raw, 32)?), u32_at(40)?);
+            (
+                u64::from_le_bytes(field_at(&raw, 8)?),
+                u32_at(24)?,
+                u32_at(28)?,
+                u32_at(44)?,
+                modified,
+            )
         } else {
-            (word(8)?.into(), half(24)?.into(), half(26)?.into(), half(6)?.into(), (0, 0))
+            (u32_at(8)?.into(), u16_at(24)?.into(), u16_at(26)?.into(), u16_at(6)?.into(), (0, 0))
         };
-        let words = u64::from(half(2)?).checked_sub(1);
+        let words = u64::from(u16_at(2)?).checked_sub(1);
         let xattrs_len = words.map_or(0, |words| XATTR_HEADER as u64 + 4 * words);
         let xattrs = xattrs(&self.bytes(start + len, xattrs_len)?).context(DAMAGED)?;
-        let tail_at = match half(0)? >> 1 {
+        // Layout 0 keeps all the data in blocks, and layout 2 keeps the last part inline.
+        let tail_at = match u16_at(0)? >> 1 {
             0 => None,
             2 => Some(start + len + xattrs_len),
             _ => bail!(DAMAGED),
         };
-        let mode = half(4)?;
+        let mode = u16_at(4)?;
         Ok(Inode {
             format: mode & !0o7777,
             size,
-            block_or_device: word(16)?,
+            block_or_device: u32_at(16)?,
             has_other_names: links > 1,
             tail_at,
             attributes: Attributes { mode: mode & 0o7777, uid, gid, modified, xattrs },
         })
     }
 
-    /// Reads at most `len` bytes from `offset`. Both are whole blocks.
+    /// Reads at most `len` bytes of an inode's data from `offset`. Both are multiples of the block
+    /// size.
     fn data(&self, inode: &Inode, offset: u64, len: u64) -> Result<Vec<u8>> {
         let end = inode.size.min(offset + len);
         let in_blocks = match inode.tail_at {
@@ -134,9 +157,11 @@ impl Reader<'_> {
     }
 }
 
+/// Decodes one block of a folder into names and inode numbers, without `.` and `..`.
 fn entries(block: &[u8]) -> Result<Vec<(&[u8], u64)>> {
-    let name_at =
-        |index| at(block, index * DIRENT + 8).map(|bytes| usize::from(u16::from_le_bytes(bytes)));
+    let name_at = |index| {
+        field_at(block, index * DIRENT + 8).map(|bytes| usize::from(u16::from_le_bytes(bytes)))
+    };
     let count = name_at(0)? / DIRENT;
     let mut entries = Vec::new();
     for index in 0..count {
@@ -144,12 +169,13 @@ fn entries(block: &[u8]) -> Result<Vec<(&[u8], u64)>> {
         let padded = block.get(name_at(index)?..end).context(DAMAGED)?;
         let name = padded.split(|&byte| byte == 0).next().unwrap_or_default();
         if bellglass_tree::is_name(name) {
-            entries.push((name, u64::from_le_bytes(at(block, index * DIRENT)?)));
+            entries.push((name, u64::from_le_bytes(field_at(block, index * DIRENT)?)));
         }
     }
     Ok(entries)
 }
 
+/// Decodes an inode's extended attributes. Returns `None` if they are malformed.
 fn xattrs(bytes: &[u8]) -> Option<Vec<(Vec<u8>, Vec<u8>)>> {
     let mut rest = bytes.get(XATTR_HEADER..).unwrap_or_default();
     let mut xattrs = Vec::new();
@@ -163,6 +189,7 @@ fn xattrs(bytes: &[u8]) -> Option<Vec<(Vec<u8>, Vec<u8>)>> {
     Some(xattrs)
 }
 
-fn at<const LEN: usize>(bytes: &[u8], offset: usize) -> Result<[u8; LEN]> {
+/// Returns the `LEN` bytes at `offset`.
+fn field_at<const LEN: usize>(bytes: &[u8], offset: usize) -> Result<[u8; LEN]> {
     bytes.get(offset..).and_then(<[u8]>::first_chunk).copied().context(DAMAGED)
 }

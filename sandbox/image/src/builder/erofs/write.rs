@@ -1,4 +1,5 @@
-//! Turns a file that holds contents into a file system, by adding everything else.
+//! Completes an image that so far holds only files' contents, by adding the inodes, the folders,
+//! the links' targets and the superblock.
 
 use std::fs::File;
 use std::io::{BufWriter, Seek, SeekFrom, Write};
@@ -8,21 +9,26 @@ use anyhow::Result;
 use bellglass_protocol::Attributes;
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::*;
-use crate::builder::tree::{ROOT, Tree};
+use super::format::{
+    BLOCK, BLOCK_BITS, BLOCK_DEVICE, CHAR_DEVICE, DIRENT, EXTENDED_INODE, FIFO, FILE, FOLDER,
+    MAGIC, SLOT, SOCKET, SUPERBLOCK_AT, SYMLINK, XATTR_HEADER, XATTR_PREFIXES, advance,
+};
+use crate::builder::tree::{Body, ROOT, Tree};
 
 const BLOCK_LEN: usize = 1 << BLOCK_BITS;
 
+/// The position of one node in the image, and its links.
 #[derive(Clone, Copy, Default)]
 struct Place {
-    /// Zero for a node that the root does not lead to. `readdir` would skip such a number.
+    /// The inode's number, or zero for a node that the root does not lead to. No real inode gets
+    /// zero, since `readdir` would skip it.
     number: u64,
     links: u32,
     parent: usize,
 }
 
 /// Writes the metadata of `tree` into the image. `inodes_at` is the first block after the contents.
-pub fn write(image: &File, tree: &Tree, inodes_at: u32) -> Result<()> {
+pub fn write_metadata(image: &File, tree: &Tree, inodes_at: u32) -> Result<()> {
     let (order, places, inodes_len) = place(tree);
     let mut next_block = advance(inodes_at, inodes_len)?;
     let mut inodes = BufWriter::new(image);
@@ -47,10 +53,10 @@ pub fn write(image: &File, tree: &Tree, inodes_at: u32) -> Result<()> {
         let xattrs = xattrs(&node.attributes);
         let xattr_words = xattrs.len().checked_sub(XATTR_HEADER).map_or(0, |len| len / 4 + 1);
         let mut inode = [
-            // The extended form, with all its data in whole blocks.
+            // The inode has the extended form, with all its data in whole blocks.
             &1u16.to_le_bytes()[..],
             &u16::try_from(xattr_words)?.to_le_bytes(),
-            &(format(&node.body) | mode).to_le_bytes(),
+            &(file_type(&node.body) | mode).to_le_bytes(),
             &[0; 2],
             &size.to_le_bytes(),
             &block_or_device.to_le_bytes(),
@@ -71,12 +77,12 @@ pub fn write(image: &File, tree: &Tree, inodes_at: u32) -> Result<()> {
 
     let superblock = [
         &MAGIC.to_le_bytes()[..],
-        // No checksum, and no optional features.
+        // The image has no checksum, and no optional features.
         &[0; 8],
         &[BLOCK_BITS, 0],
         &u16::try_from(places[ROOT].number)?.to_le_bytes(),
         &(order.len() as u64).to_le_bytes(),
-        // No time of making, so that the same layers give the same image.
+        // The build time is left out, so that the same layers give the same image.
         &[0; 12],
         &next_block.to_le_bytes(),
         &inodes_at.to_le_bytes(),
@@ -114,8 +120,8 @@ fn place(tree: &Tree) -> (Vec<usize>, Vec<Place>, u64) {
     (order, places, offset)
 }
 
-/// Encodes a folder's entries. Each block has a table of entries and then their names. Linux
-/// searches them by halving.
+/// Encodes a folder's entries. Each block has a table of entries and then their names. The entries
+/// are sorted, because Linux does a binary search of them.
 fn entries(tree: &Tree, folder: usize, places: &[Place]) -> Result<Vec<u8>> {
     let children = tree.children(folder).into_iter().flatten();
     let mut entries = Vec::from_iter(children.map(|(name, child)| (&name[..], child.node)));
@@ -130,13 +136,14 @@ fn entries(tree: &Tree, folder: usize, places: &[Place]) -> Result<Vec<u8>> {
             used += DIRENT + name.len();
             used <= BLOCK_LEN
         });
-        let block;
-        (block, rest) = rest.split_at(fitting.count());
+        let (block, later) = rest.split_at(fitting.count());
+        rest = later;
         bytes.resize(bytes.len().next_multiple_of(BLOCK_LEN), 0);
         let mut name_at = block.len() * DIRENT;
         for &(name, node) in block {
             let kinds = [FILE, FOLDER, CHAR_DEVICE, BLOCK_DEVICE, FIFO, SOCKET, SYMLINK];
-            let kind = (1u8..).zip(kinds).find(|(_, it)| *it == format(&tree.nodes[node].body));
+            let kind =
+                (1u8..).zip(kinds).find(|(_, kind)| *kind == file_type(&tree.nodes[node].body));
             bytes.extend(places[node].number.to_le_bytes());
             bytes.extend(u16::try_from(name_at)?.to_le_bytes());
             bytes.extend([kind.map_or(0, |(number, _)| number), 0]);
@@ -147,11 +154,13 @@ fn entries(tree: &Tree, folder: usize, places: &[Place]) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Encodes an inode's extended attributes, with their header. The result is empty if there are
+/// none.
 fn xattrs(attributes: &Attributes) -> Vec<u8> {
     let mut bytes = Vec::new();
     for (name, value) in &attributes.xattrs {
         for (index, prefix) in XATTR_PREFIXES {
-            // `fit` has checked the lengths.
+            // `sanitize_attributes` has checked the lengths.
             if let Some(rest) = name.strip_prefix(prefix)
                 && let (Ok(name_len), Ok(value_len)) =
                     (u8::try_from(rest.len()), u16::try_from(value.len()))
@@ -165,7 +174,8 @@ fn xattrs(attributes: &Attributes) -> Vec<u8> {
     bytes
 }
 
-fn format(body: &Body) -> u16 {
+/// Returns a node's file type, as in `st_mode`.
+fn file_type(body: &Body) -> u16 {
     match body {
         Body::File { .. } => FILE,
         Body::Folder(_) => FOLDER,
@@ -182,8 +192,9 @@ fn erase_hidden(image: &File, tree: &Tree, places: &[Place]) -> Result<()> {
         let (start, len) = (u64::from(block) * BLOCK, size.next_multiple_of(BLOCK));
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         if fallocate(image, punch, start, len).is_err() {
-            let mut blocks = (start..start + len).step_by(BLOCK_LEN);
-            blocks.try_for_each(|offset| image.write_all_at(&[0; BLOCK_LEN], offset))?;
+            for offset in (start..start + len).step_by(BLOCK_LEN) {
+                image.write_all_at(&[0; BLOCK_LEN], offset)?;
+            }
         }
     }
     Ok(())
