@@ -1,4 +1,7 @@
-//! Makes a new generation of a template. Until its last step, nothing outside a run folder changes.
+//! Runs a build, which makes a new generation of a template.
+//!
+//! A build loads its origin into an image, runs its steps in a guest, takes the snapshot of its
+//! service, and publishes the result. Until it publishes, the store of templates does not change.
 
 use std::fs;
 use std::path::Path;
@@ -25,8 +28,8 @@ use crate::origin::Origin;
 use crate::progress::{BuildLog, Show};
 use crate::steps::{self, Action, Step};
 
-/// Changes the origin's settings, and gives the steps that need a guest. It adds to the mask what
-/// the build's log must not show.
+/// A function that changes the origin's settings, and returns the steps that need a guest. It adds
+/// to the mask what the build's log must not show.
 type Planner = Box<dyn FnOnce(&mut Settings, &mut Mask) -> Result<Vec<Step>> + Send + Sync>;
 
 /// The description of one build of a template.
@@ -36,7 +39,8 @@ pub struct Build {
     pub dockerfile: Option<Dockerfile>,
     /// The source of instructions that are not in a file. They follow the Dockerfile's.
     pub planner: Option<Planner>,
-    /// These four replace the origin's.
+    /// The service to start before the snapshot. If set, this and each of the next three fields
+    /// replaces the origin's setting.
     pub service: Option<Service>,
     pub cpus: Option<u8>,
     pub memory_mib: Option<u32>,
@@ -91,6 +95,7 @@ impl Build {
             .with_context(|| format!("cannot build the template {name}"))
     }
 
+    /// Does the work of [`Build::run`], whose error also names the template.
     async fn try_run(
         mut self,
         installation: &Installation,
@@ -101,27 +106,29 @@ impl Build {
         let image = folder.path().join(IMAGE);
 
         let origin = self.origin.clone();
-        let ours = installation.clone();
+        let owned_installation = installation.clone();
         let path = image.clone();
         let max_size = self.max_size;
         let (mut builder, mut settings) =
-            spawn_blocking(move || origin.load(&ours, &path, max_size)).await??;
+            spawn_blocking(move || origin.load(&owned_installation, &path, max_size)).await??;
         settings.service = self.service.clone().or(settings.service);
         settings.cpus = self.cpus.unwrap_or(settings.cpus);
         settings.memory_mib = self.memory_mib.unwrap_or(settings.memory_mib);
         settings.disk_size = self.disk_size.or(settings.disk_size);
 
-        let steps = self.dockerfile.as_ref().map(|file| file.plan(&mut settings)).transpose()?;
-        let mut steps = steps.unwrap_or_default();
+        let mut steps = match &self.dockerfile {
+            Some(dockerfile) => dockerfile.plan(&mut settings)?,
+            None => Vec::new(),
+        };
         let mut log =
             BuildLog { show: self.show.clone(), mask: Mask::default(), is_live: self.is_live };
         if let Some(plan) = self.planner.take() {
             steps.extend(plan(&mut settings, &mut log.mask)?);
         }
         if !steps.is_empty() {
-            steps.iter().try_for_each(|step| {
-                self.check_step(step, &settings).context(step.place.clone())
-            })?;
+            for step in &steps {
+                self.check_step(step, &settings).context(step.place.clone())?;
+            }
             builder = self
                 .add_steps(&installation.home, builder, &image, &settings, (steps, log), &start)
                 .await?;
@@ -138,7 +145,8 @@ impl Build {
             Some(dockerfile) => format!("{} on {}", dockerfile.path().display(), self.origin),
             None => self.origin.to_string(),
         };
-        // An origin that is a template may itself be waiting to be collected.
+        // An origin that is a template keeps its generation in use. It is released first, so that
+        // the generation can be deleted if it is obsolete.
         drop(self);
         store::publish(&installation.home, folder, draft, source)
     }
@@ -159,6 +167,7 @@ impl Build {
         }
     }
 
+    /// Refuses a secret that the policy lacks, or whose real value could end up in the template.
     fn check_secrets(&self, secrets: &[String]) -> Result<()> {
         for name in secrets {
             ensure!(
@@ -170,8 +179,8 @@ impl Build {
         Ok(())
     }
 
-    /// Runs the steps in a guest whose template is the image so far, and begins the image again
-    /// with that and the guest's changes.
+    /// Runs the steps in a guest that boots from the image so far. Returns the builder of a new
+    /// image, which holds that image and the guest's changes.
     async fn add_steps(
         &self,
         home: &Home,
@@ -186,7 +195,7 @@ impl Build {
         spawn_blocking(|| builder.finish()).await??;
         fs::rename(&image, &before)?;
 
-        // Each step brings its own variables, user and folder. What it puts in `/run` is kept.
+        // Each step brings its own variables, user and folder. What a step puts in `/run` is kept.
         let Settings { cpus, memory_mib, disk_size, .. } = *settings;
         let bare = Settings { own_run: true, cpus, memory_mib, disk_size, ..Settings::default() };
         let template = Template::borrowed(self.name.clone(), before.clone(), bare);
@@ -203,7 +212,8 @@ impl Build {
             });
             (self.show)("Collecting the changes".into());
             let sink = ChangesSink(Changes::new(builder.await??));
-            anyhow::Ok(sandbox.guest().receive_changes(sink).await?.0.into_builder())
+            let ChangesSink(changes) = sandbox.guest().receive_changes(sink).await?;
+            anyhow::Ok(changes.into_builder())
         };
         let built = built.await;
         sandbox.stop().await;
@@ -211,8 +221,8 @@ impl Build {
     }
 }
 
-/// Returns the template that stands for an image. It is built the first time, and then kept as it
-/// is.
+/// Returns the template for the image `reference`. The template is built at the first call, and is
+/// not updated afterwards.
 pub async fn for_image(installation: &Installation, reference: Reference) -> Result<Template> {
     let readable = reference.short_name().to_ascii_lowercase();
     let digest = Sha256::digest(reference.to_string());
@@ -226,11 +236,12 @@ pub async fn for_image(installation: &Installation, reference: Reference) -> Res
     Template::open(&installation.home, &name)
 }
 
-/// Adds to an image what a guest has changed in its template.
+/// The receiver of a guest's changes, which adds them to an image.
 struct ChangesSink(Changes);
 
 impl TreeSink for ChangesSink {
     fn store(&mut self, piece: Piece) -> Result<bool> {
-        self.0.push(piece).map(|()| true)
+        self.0.push(piece)?;
+        Ok(true)
     }
 }

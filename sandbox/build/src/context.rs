@@ -1,4 +1,5 @@
-//! The folder that `COPY` takes files from, less what its `.dockerignore` leaves out.
+//! Finds the files that a Dockerfile's `COPY` names in the build context, without those that
+//! `.dockerignore` leaves out.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -73,8 +74,8 @@ impl Context {
         Ok(found)
     }
 
-    /// Returns whether `path` is in the context. An ignored folder is, if an exception keeps
-    /// something in it.
+    /// Returns whether the ignore rules keep `path`. An ignored folder is kept if an exception
+    /// keeps something in it.
     pub fn wants(&self, path: &Path, is_folder: bool) -> bool {
         let relative = path.strip_prefix(&self.root).unwrap_or(path);
         if relative.as_os_str().is_empty() {
@@ -93,14 +94,15 @@ impl Context {
     }
 }
 
-/// Splits a path into its names. Docker takes a leading slash for the context's root.
+/// Splits a path into its names, and resolves `..`. As in Docker, a leading slash means the
+/// context's root.
 fn parts(path: &str) -> Result<Vec<&str>> {
     let mut parts = Vec::new();
     for component in Path::new(path).components() {
         match component {
             Component::Normal(part) => parts.extend(part.to_str()),
             Component::ParentDir => {
-                _ = parts.pop().with_context(|| format!("{path} is outside the context"))?
+                parts.pop().with_context(|| format!("{path} is outside the context"))?;
             }
             _ => {}
         }
@@ -114,8 +116,8 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn sources_stay_inside_and_obey_the_ignore_file() {
+    /// Makes a context that has ignore rules, links, and a file just outside it.
+    fn sample_context() -> (tempfile::TempDir, Context) {
         let folder = tempfile::tempdir().unwrap();
         let root = folder.path().canonicalize().unwrap().join("context");
         for name in [
@@ -137,12 +139,18 @@ mod tests {
         fs::write(root.join(".dockerignore"), rules).unwrap();
 
         let context = Context::open(&root, &root.join("Dockerfile")).unwrap();
+        (folder, context)
+    }
+
+    #[test]
+    fn a_source_names_the_files_that_match_and_are_not_ignored() {
+        let (_folder, context) = sample_context();
         let found = |source| {
-            let paths = context.find(source).unwrap().into_iter();
-            Vec::from_iter(
-                paths.map(|path| path.strip_prefix(&root).unwrap().display().to_string()),
-            )
-            .join(" ")
+            let mut names = Vec::new();
+            for path in context.find(source).unwrap() {
+                names.push(path.strip_prefix(&context.root).unwrap().display().to_string());
+            }
+            names.join(" ")
         };
         let expected = [
             ("*.py", "a.py b.py"),
@@ -155,9 +163,26 @@ mod tests {
         for (source, paths) in expected {
             assert_eq!(found(source), paths);
         }
-        assert!(context.wants(&root.join("docs"), true));
-        for source in ["../secret", "up/secret", "up", "u*/s*", "env"] {
-            assert!(context.find(source).is_err(), "{source}");
+    }
+
+    #[test]
+    fn an_ignored_folder_is_kept_for_an_exception_inside_it() {
+        let (_folder, context) = sample_context();
+        assert!(context.wants(&context.root.join("docs"), true));
+    }
+
+    #[test]
+    fn a_source_cannot_lead_out_of_the_context_or_to_an_ignored_file() {
+        let (_folder, context) = sample_context();
+        for (source, reason) in [
+            ("../secret", "is outside the context"),
+            ("up/secret", "is a link that leads out of the context"),
+            ("up", "is a link that leads out of the context"),
+            ("u*/s*", "is a link that leads out of the context"),
+            ("env", "is a link to what .dockerignore leaves out"),
+        ] {
+            let error = context.find(source).unwrap_err();
+            assert_eq!(error.to_string(), format!("{source} {reason}"));
         }
     }
 

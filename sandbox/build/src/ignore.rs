@@ -1,4 +1,5 @@
-//! The rules of a `.dockerignore` file, which say what is left out of a build's context.
+//! Reads and applies the rules of a `.dockerignore` file, which say what is left out of a build's
+//! context.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ pub struct IgnoreRules(Vec<Rule>);
 
 struct Rule {
     pattern: Pattern,
-    /// The line starts with `!`, and lets paths back in.
+    /// Whether the line starts with `!`, and so keeps paths that an earlier rule ignores.
     is_exception: bool,
 }
 
@@ -72,10 +73,11 @@ impl IgnoreRules {
 }
 
 impl Rule {
-    /// Returns `None` for a comment, and for a line that is blank once it has been cleaned.
+    /// Parses one line. Returns `None` for a comment, and for a line that is blank once it has been
+    /// cleaned.
     fn parse(line: &str) -> Result<Option<Self>> {
         // A file in UTF-16 would otherwise match nothing, and so leave nothing out.
-        ensure!(!line.contains('\0'), "it has a NUL character; save the file as UTF-8");
+        ensure!(!line.contains('\0'), "the line has a NUL character; save the file as UTF-8");
         if line.starts_with('#') {
             return Ok(None);
         }

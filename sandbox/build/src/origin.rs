@@ -1,4 +1,4 @@
-//! Works out which template or image a build starts from.
+//! Works out which template or image a build starts from, and loads it into the new image.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -22,15 +22,16 @@ const ARCHIVES: [&str; 4] = [".tar", ".tar.gz", ".tgz", ".tar.zst"];
 /// The template or image that a build starts from.
 #[derive(Clone, Debug)]
 pub enum Origin {
+    /// An empty image.
     Scratch,
+    /// A template of this installation.
     Template(Box<Template>),
+    /// An image in a registry, which is pulled with the operator's logins.
     Registry(Reference),
-    /// An image that a tenant names, and the policy that its pull is held to.
+    /// An image that a tenant names, with the policy that limits what its pull may reach.
     Granted(Reference, Arc<Policy>),
-    Files {
-        path: PathBuf,
-        tag: Option<String>,
-    },
+    /// An OCI layout or an archive on this host, with the tag of one image in it.
+    Files { path: PathBuf, tag: Option<String> },
 }
 
 impl Origin {
@@ -59,14 +60,18 @@ impl Origin {
         if text == "scratch" {
             return Ok(Self::Scratch);
         }
-        let name = text.parse().ok().filter(|name| name != building);
-        match name.map(|name| Template::find(home, &name)).transpose()?.flatten() {
-            Some(template) => Ok(Self::Template(template.into())),
-            None => text.strip_prefix("docker://").unwrap_or(text).parse().map(Self::Registry),
+        if let Ok(name) = text.parse::<Name>()
+            && name != *building
+            && let Some(template) = Template::find(home, &name)?
+        {
+            return Ok(Self::Template(template.into()));
         }
+        let reference = text.strip_prefix("docker://").unwrap_or(text);
+        Ok(Self::Registry(reference.parse()?))
     }
 
-    /// Begins an image at `path` with all that this holds. Blocks.
+    /// Creates an image at `path` that holds the origin's files, and returns its builder and the
+    /// origin's settings. This call blocks.
     pub fn load(
         &self,
         installation: &Installation,
@@ -97,16 +102,19 @@ impl Origin {
             image.unpack_into(&mut builder, max_size)?;
             let settings = settings_of(image.run_config());
             if let Some(workdir) = &settings.process.workdir {
-                builder.ensure_folder(workdir.as_bytes()).context("its WORKDIR")?;
+                builder
+                    .ensure_folder(workdir.as_bytes())
+                    .context("cannot make the image's WORKDIR")?;
             }
             anyhow::Ok((builder, settings))
         };
-        let blame =
+        let classify =
             |error| if matches!(self, Self::Granted(..)) { Fault::of_input(error) } else { error };
-        load().map_err(blame).with_context(|| format!("cannot use {self}"))
+        load().map_err(classify).with_context(|| format!("cannot use {self}"))
     }
 }
 
+/// Converts an image's configuration into a template's settings.
 fn settings_of(RunConfig { env, user, working_dir, entrypoint, cmd }: RunConfig) -> Settings {
     let pair = |text: String| {
         let (name, value) = text.split_once('=').filter(|(name, _)| !name.is_empty())?;

@@ -1,7 +1,7 @@
-//! The wildcards of `.dockerignore` and of `COPY`.
+//! Matches paths against the wildcards of `.dockerignore` and of `COPY`.
 //!
-//! They follow Go's `filepath.Match`, as Docker's documentation says, with Docker's `**`. Matching
-//! tracks every position that the pattern could have reached, so it never backtracks.
+//! The wildcards follow Go's `filepath.Match`, as Docker's documentation says, with Docker's `**`.
+//! Matching tracks every position that the pattern could have reached, so it never backtracks.
 
 use std::iter::Peekable;
 use std::ops::RangeInclusive;
@@ -19,15 +19,15 @@ enum Token {
         is_negated: bool,
         ranges: Vec<RangeInclusive<char>>,
     },
-    /// `*`: any characters but slashes.
+    /// A `*`, which matches any characters but slashes.
     Star,
-    /// `**`: any characters.
+    /// A `**`, which matches any characters.
     DoubleStar,
-    /// Comes before the two tokens of `**/`, and lets both be skipped, for zero folders.
+    /// A marker before the two tokens of `**/`. It lets both be skipped, to match zero folders.
     SkipFolders,
 }
 
-/// How a pattern relates to one path.
+/// The result of comparing a pattern with one path.
 #[derive(Clone, Copy)]
 pub struct Match {
     /// The pattern matches the path, or a folder that the path is in.
@@ -119,13 +119,16 @@ fn tokens(text: &str) -> Result<Vec<Token>> {
             '*' => Token::Star,
             '?' => Token::Class { is_negated: true, ranges: Vec::new() },
             '[' => class(&mut characters)?,
-            '\\' => Token::Literal(characters.next().context("it ends with a backslash")?),
+            '\\' => Token::Literal(characters.next().context("the pattern ends with a backslash")?),
             literal => Token::Literal(literal),
         };
         tokens.push(token);
     }
     let stars = tokens.iter().filter(|token| matches!(token, Token::Star | Token::DoubleStar));
-    ensure!(stars.count() <= MAX_STARS, "it is over the limit of {MAX_STARS} `*` and `**`");
+    ensure!(
+        stars.count() <= MAX_STARS,
+        "the pattern is over the limit of {MAX_STARS} `*` and `**`"
+    );
     Ok(tokens)
 }
 

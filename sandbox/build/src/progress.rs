@@ -1,4 +1,4 @@
-//! Shows what a build's steps are, and what they write.
+//! Writes a build's log: the title of each step, and the step's output with hidden values masked.
 
 use std::mem;
 use std::sync::Arc;
@@ -6,17 +6,18 @@ use std::sync::Arc;
 use bellglass_core::Mask;
 use bellglass_core::text::{TerminalFilter, printable};
 
-/// A line that has not ended by this length is shown all the same, and its rest is dropped.
+/// The length after which a line that has not ended is shown anyway. The rest of it is dropped.
 const LONGEST_LINE: usize = 4096;
 
-/// Takes each line of a build's progress, fit for a terminal.
+/// A function that receives each line of a build's progress. The lines are safe for a terminal.
 pub type Show = Arc<dyn Fn(String) + Send + Sync>;
 
 /// The log of a build, which hides the values of its variables.
 pub struct BuildLog {
     pub show: Show,
     pub mask: Mask,
-    /// Whether steps write to standard error as they go, which is a terminal, instead of to `show`.
+    /// Whether steps write straight to standard error, which is then a terminal, instead of to
+    /// `show`. Such output is filtered for the terminal, but is not masked.
     pub is_live: bool,
 }
 
@@ -37,7 +38,7 @@ impl BuildLog {
 /// One stream of a step. Dropping it ends the last line.
 pub struct StepOutput<'a> {
     log: &'a BuildLog,
-    /// Is set if the log is live.
+    /// The filter for the terminal, which is set only if the log is live.
     filter: Option<TerminalFilter>,
     /// The start of a line that has not been shown yet.
     line: Vec<u8>,
@@ -104,10 +105,10 @@ mod tests {
         };
 
         let mut output = log.stream();
-        format!("<{}>", values.join(">\n<"))
-            .as_bytes()
-            .chunks(3)
-            .for_each(|chunk| output.push(chunk));
+        let text = format!("<{}>", values.join(">\n<"));
+        for chunk in text.as_bytes().chunks(3) {
+            output.push(chunk);
+        }
         drop(output);
         let expected = [
             "<[REDACTED]>",

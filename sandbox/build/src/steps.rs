@@ -1,4 +1,5 @@
-//! Carries out a build's steps in a guest.
+//! Defines the steps of a build, and runs them in a guest. Steps are planned from a Dockerfile, or
+//! by a build's planner.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -20,17 +21,22 @@ use crate::progress::BuildLog;
 
 /// One step of a build.
 pub struct Step {
-    /// Where it was asked for, such as a file and a line.
+    /// The place that asked for the step, such as a file and a line. Errors start with it.
     pub place: String,
+    /// The step as the build's log shows it.
     pub text: String,
     pub action: Action,
 }
 
 /// The work that a step does.
 pub enum Action {
+    /// Runs a command, which is given the named secrets of the policy.
     Run { exec: Exec, secrets: Vec<String> },
+    /// Copies files and folders from the host.
     Copy(Vec<Import>),
+    /// Copies entries of an archive.
     Unpack(Unpack),
+    /// Makes a folder, if it is missing.
     Folder { path: String, owner: Option<String> },
 }
 
@@ -38,14 +44,14 @@ pub enum Action {
 pub struct Unpack {
     pub archive: Arc<dyn AsRef<File> + Send + Sync>,
     pub max_size: Size,
-    /// The sources are its entries that lie this far below its root.
+    /// The number of levels below the archive's root at which the entries to copy lie.
     pub depth: usize,
     pub target: String,
     pub owner: Option<String>,
     pub mode: Option<u16>,
 }
 
-/// A failure that comes of what a build was given, and tells nothing of the host.
+/// An error that is caused by a build's input. Its message reveals nothing about the host.
 #[derive(Debug)]
 pub struct Fault(pub String);
 
@@ -58,7 +64,8 @@ impl fmt::Display for Fault {
 impl error::Error for Fault {}
 
 impl Fault {
-    /// Marks an error in reading an image or an archive, unless the host's own files gave it.
+    /// Turns an error from reading an image or an archive into a [`Fault`]. An I/O error of the
+    /// host's is returned unchanged, and so is [`TooLarge`].
     pub fn of_input(error: Error) -> Error {
         use ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
         let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
@@ -82,7 +89,8 @@ pub async fn run(
         let done = async {
             match action {
                 Action::Run { exec, secrets } => {
-                    command(guest, Exec { time_limit: Some(limit), ..exec }, &secrets, log).await
+                    run_command(guest, Exec { time_limit: Some(limit), ..exec }, &secrets, log)
+                        .await
                 }
                 Action::Folder { path, owner } => {
                     guest.provide_folder(path.as_bytes(), owner).await
@@ -93,7 +101,7 @@ pub async fn run(
                     }
                     Ok(())
                 }
-                Action::Unpack(order) => unpack(home, guest, order).await,
+                Action::Unpack(step) => unpack(home, guest, step).await,
             }
         };
         // The error becomes text, so that a step's missing program does not give the build a
@@ -110,11 +118,13 @@ pub async fn run(
     Ok(())
 }
 
-async fn unpack(home: &Home, guest: &Guest, order: Unpack) -> Result<()> {
-    let Unpack { archive, max_size, depth, mut target, owner, mode } = order;
-    // Opened anew, since another build may be reading it too.
-    let home = home.clone();
+/// Reads a step's archive, and copies its entries into the guest.
+async fn unpack(home: &Home, guest: &Guest, step: Unpack) -> Result<()> {
+    let Unpack { archive, max_size, depth, mut target, owner, mode } = step;
+    // The archive is opened again to get an offset of its own, since another build may be reading
+    // it too.
     let file = File::open(descriptor_path((*archive).as_ref()))?;
+    let home = home.clone();
     let read = move || {
         let bundle = Bundle::read(&home, file, max_size)?;
         let sources = bundle.entries_at(depth)?;
@@ -135,10 +145,12 @@ async fn unpack(home: &Home, guest: &Guest, order: Unpack) -> Result<()> {
     Ok(())
 }
 
-async fn command(guest: &Guest, exec: Exec, secrets: &[String], log: &BuildLog) -> Result<()> {
+/// Runs one command with its output in the log, and fails unless it exits with 0.
+async fn run_command(guest: &Guest, exec: Exec, secrets: &[String], log: &BuildLog) -> Result<()> {
     let Execution { stdin, mut events, .. } = guest.exec_with(exec, secrets).await?;
     stdin.close().await;
-    let (mut stdout, mut stderr) = (log.stream(), log.stream());
+    let mut stdout = log.stream();
+    let mut stderr = log.stream();
     let exit = loop {
         match events.next().await? {
             Progress::Output(Stream::Stdout, bytes) => stdout.push(&bytes),

@@ -1,10 +1,11 @@
-//! Single-stage Dockerfiles: what their instructions do to a template's settings, and the steps
-//! that they leave for a guest.
+//! Reads a single-stage Dockerfile, and plans its build: the instructions change the template's
+//! settings, and those that need a guest become steps.
+//!
+//! `syntax` splits the file into instructions, and `words` expands their arguments.
 
 mod syntax;
 mod words;
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -15,15 +16,15 @@ use bellglass_core::ProcessDefaults;
 use bellglass_storage::template::{Settings, parse_command};
 
 use self::syntax::{Instruction, Keyword};
+use self::words::Variables;
 use crate::context::Context;
 use crate::steps::{Action, Step};
 
+/// The largest Dockerfile that is read, in bytes.
 const MAX_LEN: u64 = 1 << 20;
 
 /// The value of `$PATH` in an image that sets none. The agent's default is the same.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-type Variables = BTreeMap<String, String>;
 
 /// A parsed Dockerfile, with its build context and arguments.
 pub struct Dockerfile {
@@ -39,7 +40,9 @@ pub struct Dockerfile {
 }
 
 impl Dockerfile {
-    /// Refuses now whatever can be refused without the image. `context` is for `COPY`.
+    /// Reads and parses the Dockerfile at `path`, and reports each mistake that shows without the
+    /// image. `context` is the folder that `COPY` reads from, and `arguments` are the values of
+    /// `--build-arg`.
     pub fn read(path: &Path, context: &Path, arguments: Variables) -> Result<Self> {
         let mut text = String::new();
         File::open(path)
@@ -64,25 +67,22 @@ impl Dockerfile {
         for instruction in instructions {
             let line = instruction.line;
             if instruction.keyword == Keyword::Arg {
-                declared.extend(
-                    instruction
-                        .rest
-                        .split_whitespace()
-                        .map(|word| word.split('=').next().map(str::to_owned)),
-                );
+                for word in instruction.rest.split_whitespace() {
+                    let name = word.split_once('=').map_or(word, |(name, _)| name);
+                    declared.push(name.to_owned());
+                }
             }
-            file.take(instruction).with_context(|| place(path, line))?;
+            file.add_instruction(instruction).with_context(|| place(path, line))?;
         }
         ensure!(!file.from.is_empty(), "{} has no FROM", path.display());
-        if let Some(name) =
-            file.given.keys().find(|name| !declared.contains(&Some((*name).clone())))
-        {
+        if let Some(name) = file.given.keys().find(|name| !declared.contains(*name)) {
             bail!("--build-arg {name} is given, but {} has no such ARG", path.display());
         }
         Ok(file)
     }
 
-    fn take(&mut self, instruction: Instruction) -> Result<()> {
+    /// Evaluates `FROM` and each `ARG` before it. Any later instruction is kept for [`Self::plan`].
+    fn add_instruction(&mut self, instruction: Instruction) -> Result<()> {
         match (instruction.keyword, self.from.is_empty()) {
             (Keyword::Arg, true) => {
                 let declared = self.declare(&instruction.rest, &self.global)?;
@@ -91,7 +91,10 @@ impl Dockerfile {
             (Keyword::From, true) => {
                 for (name, value) in &instruction.flags {
                     let platform = words::expand(value, &with_platform(&self.global))?;
-                    ensure!(platform == "linux/amd64", "--{name} must be linux/amd64");
+                    ensure!(
+                        platform == "linux/amd64",
+                        "--{name} must be linux/amd64, not {platform:?}"
+                    );
                 }
                 self.from = match &words::split(&instruction.rest, &self.global)?[..] {
                     [image] => image.clone(),
@@ -109,6 +112,7 @@ impl Dockerfile {
         Ok(())
     }
 
+    /// Returns the path that the Dockerfile was read from.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -126,15 +130,15 @@ impl Dockerfile {
             let place = place(&self.path, instruction.line);
             let action =
                 self.apply(instruction, settings, &mut arguments).with_context(|| place.clone())?;
-            steps.extend(action.map(|action| Step {
-                place,
-                text: instruction.text.clone(),
-                action,
-            }));
+            if let Some(action) = action {
+                steps.push(Step { place, text: instruction.text.clone(), action });
+            }
         }
         Ok(steps)
     }
 
+    /// Applies one instruction to `settings` and to the build's `arguments`. Returns what is left
+    /// to do in a guest, if anything.
     fn apply(
         &self,
         instruction: &Instruction,
@@ -143,7 +147,7 @@ impl Dockerfile {
     ) -> Result<Option<Action>> {
         let Instruction { keyword, rest, .. } = instruction;
         let process = &mut settings.process;
-        let variables = variables_of(arguments.clone().into_iter().chain(process.env.clone()));
+        let variables = with_default_path(arguments.clone().into_iter().chain(process.env.clone()));
         match keyword {
             Keyword::Arg => arguments.extend(self.declare(rest, &variables)?),
             Keyword::Env => {
@@ -171,23 +175,27 @@ impl Dockerfile {
         Ok(None)
     }
 
-    /// Returns the arguments that an `ARG` gives a value.
+    /// Returns the arguments to which an `ARG` gives a value. A `--build-arg` comes first, then the
+    /// default in `text`, and then the value from before `FROM`.
     fn declare(&self, text: &str, variables: &Variables) -> Result<Variables> {
         let mut declared = Variables::new();
         let inherited = with_platform(&self.global);
         for word in words::split(text, variables)? {
-            let (name, default) =
-                word.split_once('=').map_or((&word[..], None), |(name, value)| (name, Some(value)));
+            let (name, default) = match word.split_once('=') {
+                Some((name, value)) => (name, Some(value)),
+                None => (word.as_str(), None),
+            };
             ensure!(!name.is_empty(), "ARG takes NAME or NAME=DEFAULT");
-            let [given, inherited] =
-                [&self.given, &inherited].map(|variables| variables.get(name).map(String::as_str));
-            declared.extend(
-                given.or(default).or(inherited).map(|value| (name.to_owned(), value.to_owned())),
-            );
+            let given = self.given.get(name).map(String::as_str);
+            let inherited = inherited.get(name).map(String::as_str);
+            if let Some(value) = given.or(default).or(inherited) {
+                declared.insert(name.to_owned(), value.to_owned());
+            }
         }
         Ok(declared)
     }
 
+    /// Plans a `COPY`, with one import for each file or folder that its sources match.
     fn copy(
         &self,
         instruction: &Instruction,
@@ -224,11 +232,7 @@ impl Dockerfile {
         let flag = |name| {
             instruction.flags.get(name).map(|value| words::expand(value, variables)).transpose()
         };
-        let octal =
-            |text: String| u16::from_str_radix(&text, 8).ok().filter(|mode| *mode <= 0o7777);
-        let mode = flag("chmod")?
-            .map(|text| octal(text).context("--chmod takes an octal mode"))
-            .transpose()?;
+        let mode = flag("chmod")?.as_deref().map(parse_mode).transpose()?;
         let owner = flag("chown")?;
         let import = |source| {
             let context = self.context.clone();
@@ -240,21 +244,33 @@ impl Dockerfile {
     }
 }
 
+/// Parses the value of `--chmod`.
+fn parse_mode(text: &str) -> Result<u16> {
+    let mode = u16::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o7777);
+    mode.with_context(|| format!("--chmod takes an octal mode, not {text:?}"))
+}
+
 /// Returns `text` with the values of the variables that it names. `\$` is the only escape.
 pub fn expand_variables(process: &ProcessDefaults, text: &str) -> Result<String> {
     let escaped = text.replace('\\', r"\\").replace(r"\\$", r"\$").replace('"', "\\\"");
-    words::expand(&format!("\"{escaped}\""), &variables_of(process.env.clone()))
+    words::expand(&format!("\"{escaped}\""), &with_default_path(process.env.clone()))
 }
 
-fn variables_of(set: impl IntoIterator<Item = (String, String)>) -> Variables {
+/// Returns the variables in `set`, and the default `PATH` if `set` has none.
+fn with_default_path(set: impl IntoIterator<Item = (String, String)>) -> Variables {
     [("PATH".to_owned(), DEFAULT_PATH.to_owned())].into_iter().chain(set).collect()
 }
 
-/// Adds the arguments that Docker sets by itself.
+/// Returns `variables` with the arguments that Docker sets by itself, such as `TARGETARCH`.
 fn with_platform(variables: &Variables) -> Variables {
-    let parts = [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64")];
-    let named = |side| parts.map(|(part, value)| (format!("{side}{part}"), value.to_owned()));
-    ["TARGET", "BUILD"].into_iter().flat_map(named).chain(variables.clone()).collect()
+    let mut all = Variables::new();
+    for side in ["TARGET", "BUILD"] {
+        for (part, value) in [("PLATFORM", "linux/amd64"), ("OS", "linux"), ("ARCH", "amd64")] {
+            all.insert(format!("{side}{part}"), value.to_owned());
+        }
+    }
+    all.extend(variables.clone());
+    all
 }
 
 fn place(path: &Path, line: usize) -> String {

@@ -1,4 +1,5 @@
-//! Cuts a Dockerfile into instructions.
+//! Splits a Dockerfile into instructions, and checks their keywords and flags. Variables are
+//! expanded later, when the build is planned.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +19,7 @@ pub enum Keyword {
     Cmd,
 }
 
-/// Each with the flags that it takes.
+/// The supported keywords, each with the flags that it takes.
 const KEYWORDS: [(&str, Keyword, &[&str]); 8] = [
     ("FROM", Keyword::From, &["platform"]),
     ("RUN", Keyword::Run, &["mount"]),
@@ -32,9 +33,9 @@ const KEYWORDS: [(&str, Keyword, &[&str]); 8] = [
 
 /// One instruction of a Dockerfile, before its variables are expanded.
 pub struct Instruction {
-    /// Where it begins.
+    /// The number of the line on which the instruction begins.
     pub line: usize,
-    /// All of it, with continued lines joined.
+    /// The whole instruction, with continued lines joined.
     pub text: String,
     pub keyword: Keyword,
     pub flags: BTreeMap<String, String>,
@@ -47,23 +48,27 @@ pub struct Instruction {
 /// Splits a Dockerfile into instructions. An error comes with the number of its line.
 pub fn parse(text: &str) -> Result<Vec<Instruction>, (usize, Error)> {
     let mut instructions = Vec::new();
-    let mut open: Option<(usize, String)> = None;
+    let mut unfinished: Option<(usize, String)> = None;
     for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
         if let Some(comment) = line.trim_start().strip_prefix('#') {
             let directive = comment.replace([' ', '\t'], "").to_ascii_lowercase();
-            if instructions.is_empty() && open.is_none() && directive == "escape=`" {
+            if instructions.is_empty() && unfinished.is_none() && directive == "escape=`" {
                 return Err((number, anyhow!("the escape directive is not supported")));
             }
         } else if !line.trim().is_empty() {
             let continued = line.trim_end().strip_suffix('\\');
-            open.get_or_insert((number, String::new())).1 += continued.unwrap_or(line);
-            instructions.extend(open.take_if(|_| continued.is_none()));
+            let (_, joined) = unfinished.get_or_insert((number, String::new()));
+            joined.push_str(continued.unwrap_or(line));
+            if continued.is_none() {
+                instructions.extend(unfinished.take());
+            }
         }
     }
-    let all = instructions.into_iter().chain(open);
+    let all = instructions.into_iter().chain(unfinished);
     all.map(|(line, text)| instruction(line, text.trim()).map_err(|error| (line, error))).collect()
 }
 
+/// Parses one instruction, whose continued lines have been joined.
 fn instruction(line: usize, text: &str) -> Result<Instruction> {
     let (word, mut rest) = first_word(text);
     let known = KEYWORDS.into_iter().find(|(name, ..)| name.eq_ignore_ascii_case(word));
@@ -73,7 +78,9 @@ fn instruction(line: usize, text: &str) -> Result<Instruction> {
     })?;
     let mut flags = BTreeMap::new();
     let mut secrets = Vec::new();
-    while let (Some(flag), after) = (first_word(rest).0.strip_prefix("--"), first_word(rest).1) {
+    loop {
+        let (word, after) = first_word(rest);
+        let Some(flag) = word.strip_prefix("--") else { break };
         let (flag, value) = flag.split_once('=').unwrap_or((flag, ""));
         ensure!(known_flags.contains(&flag), "{name} --{} is not supported", printable(flag));
         ensure!(!value.is_empty(), "--{flag} takes a value, after `=`");
@@ -123,18 +130,19 @@ fn first_word(text: &str) -> (&str, &str) {
 /// Returns whether a word outside quotes begins with `<<` and a name.
 fn has_here_document(text: &str) -> bool {
     let mut quote = None;
-    text.char_indices().any(|(index, character)| {
+    for (index, character) in text.char_indices() {
         match (quote, character) {
             (None, '"' | '\'') => quote = Some(character),
             (Some(open), _) if open == character => quote = None,
             (None, '<') if index == 0 || text[..index].ends_with(char::is_whitespace) => {
-                let name = text[index..]
-                    .strip_prefix("<<")
-                    .map(|word| word.trim_start_matches(['-', '"', '\'']));
-                return name.is_some_and(|name| name.starts_with(char::is_alphabetic));
+                if let Some(word) = text[index..].strip_prefix("<<")
+                    && word.trim_start_matches(['-', '"', '\'']).starts_with(char::is_alphabetic)
+                {
+                    return true;
+                }
             }
             _ => {}
         }
-        false
-    })
+    }
+    false
 }

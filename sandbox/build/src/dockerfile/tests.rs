@@ -1,4 +1,4 @@
-//! Tests of how a Dockerfile is parsed and turned into steps.
+//! Tests how a Dockerfile is parsed and turned into steps.
 
 use std::fs;
 
@@ -42,29 +42,48 @@ RUN echo "<<EOF" $((1<<2)) \
 CMD ["serve", "$A"]
 "#;
 
-#[test]
-fn instructions_mean_what_they_mean_to_docker_however_the_file_was_saved() {
+/// Plans the sample twice: as it is, and with a byte order mark, CRLF and stray white space.
+fn sample_plans() -> [(String, Settings, Vec<Step>); 2] {
     let sloppy =
         format!("\u{feff}{}", SAMPLE.replace('\n', " \r\n\r\n").replace("ENV ", "  env\t"));
-    for text in [SAMPLE, &sloppy] {
-        let (from, settings, steps) = plan(text, &[("TAG", "2"), ("SECRET", "s")]).unwrap();
+    [SAMPLE, &sloppy].map(|text| plan(text, &[("TAG", "2"), ("SECRET", "s")]).unwrap())
+}
+
+#[test]
+fn from_expands_the_arguments_before_it() {
+    for (from, ..) in sample_plans() {
         assert_eq!(from, "example.com/app:2");
+    }
+}
+
+#[test]
+fn env_workdir_and_cmd_change_the_settings() {
+    for (_, settings, _) in sample_plans() {
         assert_eq!(env(&settings), "IMAGE=own|A=x 2|B=$TAG|C=a b!$|OLD=two  words x 2");
         assert_eq!(settings.process.workdir.as_deref(), Some("/app"));
         assert_eq!(settings.cmd, ["serve", "$A"]);
+    }
+}
 
-        let [
-            ..,
-            Step { action: Action::Copy(imports), .. },
-            Step { action: Action::Run { exec: run, .. }, .. },
-        ] = &steps[..]
-        else {
-            panic!("the steps are wrong");
+#[test]
+fn copy_imports_each_match_with_its_owner_and_mode() {
+    for (.., steps) in sample_plans() {
+        let [.., Step { action: Action::Copy(imports), .. }, _] = &steps[..] else {
+            panic!("the last step but one is not a COPY");
         };
         let [_, Import { target, owner, mode, .. }] = &imports[..] else {
             panic!("two files match")
         };
         assert_eq!((&target[..], owner.as_deref(), *mode), (&b"/app/"[..], Some("2"), Some(0o750)));
+    }
+}
+
+#[test]
+fn run_gets_the_user_the_folder_and_the_variables() {
+    for (.., steps) in sample_plans() {
+        let [.., Step { action: Action::Run { exec: run, .. }, .. }] = &steps[..] else {
+            panic!("the last step is not a RUN");
+        };
         assert_eq!(run.argv[2], br#"echo "<<EOF" $((1<<2))   $SECRET"#);
         assert_eq!(
             (run.user.as_deref(), run.dir.as_deref()),
@@ -77,7 +96,7 @@ fn instructions_mean_what_they_mean_to_docker_however_the_file_was_saved() {
 }
 
 #[test]
-fn anything_else_is_refused_by_its_line() {
+fn an_unsupported_instruction_is_refused_by_its_line() {
     let doubling = format!("ENV A=x{}", "$IMAGE".repeat(50_000));
     let nested = format!("ENV A={}", "${a:-".repeat(99));
     for (line, words) in [
@@ -110,6 +129,10 @@ fn anything_else_is_refused_by_its_line() {
         assert!(error.starts_with("Dockerfile, line 5: "), "{error}");
         assert!(error.contains(words), "{error}");
     }
+}
+
+#[test]
+fn a_mistake_at_or_before_from_is_refused() {
     for (text, words) in [
         ("", "no FROM"),
         ("RUN true", "before FROM"),

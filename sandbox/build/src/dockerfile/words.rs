@@ -1,14 +1,18 @@
-//! The quotes, backslashes and variables of a Dockerfile's arguments.
+//! Expands the quotes, backslashes and variables in the arguments of a Dockerfile's instructions.
 
+use std::collections::BTreeMap;
 use std::iter::Peekable;
 use std::str::Chars;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Variables;
+/// The values of variables or of build arguments, by name.
+pub type Variables = BTreeMap<String, String>;
 
-/// Both bound what a short file can make of variables that hold each other.
+/// The deepest nesting of `${…}`, which bounds the lexer's recursion.
 const MAX_NESTING: usize = 16;
+/// The longest word after expansion, in bytes. Variables that hold each other could otherwise make
+/// a huge word from a short file.
 const MAX_WORD: usize = 128 << 10;
 
 struct Lexer<'a> {
@@ -35,6 +39,8 @@ pub fn split(text: &str, variables: &Variables) -> Result<Vec<String>> {
 }
 
 impl Lexer<'_> {
+    /// Reads and expands one word, up to the first character outside quotes for which `ends` is
+    /// true.
     fn word(&mut self, ends: fn(char) -> bool) -> Result<String> {
         let mut word = String::new();
         let mut quote = None;
@@ -56,20 +62,20 @@ impl Lexer<'_> {
         Ok(word)
     }
 
+    /// Reads a reference to a variable, from after its `$`, and returns what it expands to.
     fn variable(&mut self) -> Result<String> {
         let is_braced = self.text.next_if_eq(&'{').is_some();
         let letter = || self.text.next_if(|next| next.is_alphanumeric() || *next == '_');
         let name: String = std::iter::from_fn(letter).collect();
         let value = self.variables.get(&name).cloned();
-        if !is_braced || self.text.next_if_eq(&'}').is_some() {
-            return Ok(if name.is_empty() && !is_braced {
-                "$".to_owned()
-            } else {
-                value.unwrap_or_default()
-            });
+        if !is_braced && name.is_empty() {
+            return Ok("$".to_owned());
         }
-        let counts_empty = self.text.next_if_eq(&':').is_some();
-        let value = value.filter(|value| !counts_empty || !value.is_empty());
+        if !is_braced || self.text.next_if_eq(&'}').is_some() {
+            return Ok(value.unwrap_or_default());
+        }
+        let empty_is_unset = self.text.next_if_eq(&':').is_some();
+        let value = value.filter(|value| !empty_is_unset || !value.is_empty());
         let operator = self.text.next();
         self.nesting += 1;
         ensure!(self.nesting <= MAX_NESTING, "variables are nested more than {MAX_NESTING} deep");
