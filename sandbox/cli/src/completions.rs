@@ -1,11 +1,11 @@
-//! `bellglass completions`.
+//! Implements `bellglass completions`, which prints a shell's completion script.
 
 use anyhow::Result;
 use clap_complete::{Shell, generate};
 
 use crate::stdio::print;
 
-// Deferred, so that no other command waits for these arguments to be built.
+// These arguments are deferred, so that no other command waits for them to be built.
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 pub enum Command {

@@ -1,4 +1,5 @@
-//! The options that say what a sandbox may reach, and the report of what it was denied.
+//! Defines `--policy` and `--allow`, which say what a sandbox may reach, and reports what the
+//! sandbox is denied.
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
@@ -38,7 +39,7 @@ impl Grants {
 
 /// Tells the user of the sandbox's denials as they happen.
 pub async fn show_denials(mut denials: Denials) {
-    // The terminal may be raw.
+    // The terminal may be in raw mode, where a newline alone does not return the cursor.
     let end = if io::stderr().is_terminal() { "\r" } else { "" };
     while let Some(line) = denials.next().await {
         stdio::report(format_args!("{line}{end}"));

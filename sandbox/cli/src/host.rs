@@ -1,4 +1,5 @@
-//! The `--host` option: whose KVM runs the sandboxes.
+//! Defines the `--host` option, and decides whether guests run on this machine's KVM or on an
+//! emulated host.
 
 use anyhow::{Result, bail};
 use bellglass_machine::host::{Kvm, probe};

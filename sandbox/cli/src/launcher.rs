@@ -1,4 +1,5 @@
-//! Starts sandboxes on the chosen host, and looks into it when one does not start.
+//! Starts sandboxes on the chosen host for `run`, `template build` and `setup`, and diagnoses a
+//! failure to start.
 
 use std::cell::Cell;
 
@@ -11,16 +12,18 @@ use crate::grants::show_denials;
 use crate::host::{Host, HostChoice};
 use crate::stdio;
 
-/// Starts sandboxes for the commands that need no daemon.
+/// The starter of sandboxes for the commands that need no daemon.
 pub struct Launcher<'a> {
     installation: &'a Installation,
     emulated: bool,
-    /// Why the host is emulated, until that has been said.
+    /// The reason why the host is emulated. It is taken when the user is told, so that is done
+    /// once.
     reason: Cell<Option<String>>,
 }
 
 impl<'a> Launcher<'a> {
-    /// Builds what has never been built, as long as that needs nothing installed.
+    /// Chooses the host, and builds the artifacts that have never been built, as long as that needs
+    /// nothing installed.
     pub async fn prepare(installation: &'a Installation, choice: HostChoice) -> Result<Self> {
         let reason = match choice.resolve(installation).await? {
             Host::Native => None,
@@ -46,13 +49,14 @@ impl<'a> Launcher<'a> {
         Ok(sandbox)
     }
 
-    /// Looks for a cause that the user can mend. It is too slow to do beforehand.
+    /// Adds to `error` a cause that the user can mend, if there is one. These checks are too slow
+    /// to run before every start.
     fn diagnose(&self, config: &SandboxConfig, error: Error) -> Error {
         let cache = &self.installation.cache;
         let is_damaged = |built: &Artifact| !is_intact(cache, *built);
-        if let Some(artifact) =
-            needed(self.emulated).into_iter().chain(config.template.artifact()).find(is_damaged)
-        {
+        let mut artifacts = needed(self.emulated);
+        artifacts.extend(config.template.artifact());
+        if let Some(artifact) = artifacts.into_iter().find(is_damaged) {
             let path = cache.path(artifact);
             return error
                 .context(format!("{} is damaged (`bellglass setup` mends it)", path.display()));
@@ -68,8 +72,13 @@ impl<'a> Launcher<'a> {
     }
 }
 
-/// Returns the artifacts that must be built. The quick ones come first, so that their failures do
-/// too.
+/// Returns the artifacts that a sandbox needs. Those that are quick to build come first, so that
+/// their failures show early.
 pub fn needed(emulated: bool) -> Vec<Artifact> {
-    emulated.then_some(Artifact::StockKernel).into_iter().chain(Artifact::SANDBOX).collect()
+    let mut artifacts = Vec::new();
+    if emulated {
+        artifacts.push(Artifact::StockKernel);
+    }
+    artifacts.extend(Artifact::SANDBOX);
+    artifacts
 }

@@ -1,4 +1,4 @@
-//! The `bellglass` command line.
+//! Implements the `bellglass` command line.
 //!
 //! This is the top crate of the sandbox. It parses arguments, calls the crates below it and prints
 //! the result. Each subcommand has a module, and the `bellglass` binary only calls [`main`].

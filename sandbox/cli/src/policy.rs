@@ -1,4 +1,5 @@
-//! `bellglass policy`.
+//! Implements `bellglass policy`, which explains a policy's decisions and suggests rules from a
+//! log's denials.
 
 use std::path::{Path, PathBuf};
 
@@ -7,11 +8,11 @@ use bellglass_audit_views::Entry;
 use bellglass_egress::addresses_of;
 use bellglass_policy::{Denial, Policy, Suggestion, Target};
 
-use crate::audit;
+use crate::audit::input;
 use crate::grants::Grants;
 use crate::stdio::{self, print};
 
-// Deferred, so that no other command waits for these arguments to be built.
+// These arguments are deferred, so that no other command waits for them to be built.
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 pub enum Command {
@@ -56,9 +57,10 @@ pub async fn policy(command: Command) -> Result<u8> {
     }
 }
 
+/// The connection or the request that `policy check` is asked about.
 struct Question {
     target: Target,
-    /// The method and the path.
+    /// The method and the path, if a URL was given.
     request: Option<(String, String)>,
 }
 
@@ -84,12 +86,14 @@ impl Question {
         })
     }
 
-    /// Checks the target in the order that a sandbox's connection is decided on, and fails with the
-    /// first [`Denial`].
+    /// Checks the target in the order that a sandbox's connection is decided on. Returns the lines
+    /// that explain why it is allowed, or fails with the first [`Denial`].
     async fn ask(&self, policy: &Policy, resolve: bool) -> Result<Vec<String>> {
         let Self { target, request } = self;
         let name = target.host.name();
-        name.map(|name| policy.check_lookup(name)).transpose()?;
+        if let Some(name) = name {
+            policy.check_lookup(name)?;
+        }
         let passage = policy.check_target(target)?;
         let mut addresses = None;
         if resolve || name.is_none_or(|name| policy.pins.contains_key(name)) {
@@ -110,38 +114,32 @@ impl Question {
                 Vec::from_iter(all.iter().map(ToString::to_string)).join(", ")
             ),
         });
-        lines.extend(
-            policy
-                .proxy_for(target)
-                .map(|proxy| format!("It is reached through the proxy at {}.", proxy.target)),
-        );
-        let notes = [
-            (passage.inspect, "Its TLS is inspected, and each request is recorded."),
-            (
-                !passage.inspect,
-                "Its TLS passes unread, so the server may be asked for other sites.",
-            ),
-            (
-                passage.filters_requests && request.is_none(),
-                "Only some requests are allowed; give a URL to check one.",
-            ),
-            (passage.model_api, "Its calls are recorded as a model's."),
-        ];
-        lines.extend(
-            notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()),
-        );
-        let bound = policy
-            .secrets
-            .iter()
-            .filter(|secret| secret.hosts.iter().any(|host| host.matches(target)));
-        lines.extend(bound.map(|secret| format!("The secret {} may be used there.", secret.name)));
+        if let Some(proxy) = policy.proxy_for(target) {
+            lines.push(format!("It is reached through the proxy at {}.", proxy.target));
+        }
+        if passage.inspect {
+            lines.push("Its TLS is inspected, and each request is recorded.".into());
+        } else {
+            lines.push("Its TLS passes unread, so the server may be asked for other sites.".into());
+        }
+        if passage.filters_requests && request.is_none() {
+            lines.push("Only some requests are allowed; give a URL to check one.".into());
+        }
+        if passage.model_api {
+            lines.push("Its calls are recorded as a model's.".into());
+        }
+        for secret in policy.secrets.iter() {
+            if secret.hosts.iter().any(|host| host.matches(target)) {
+                lines.push(format!("The secret {} may be used there.", secret.name));
+            }
+        }
         Ok(lines)
     }
 }
 
 fn suggest(log: Option<&Path>) -> Result<u8> {
     let mut suggestion = Suggestion::default();
-    let flaws = audit::open(log)?.read(&mut |entry: &Entry| {
+    let flaws = input::open(log)?.read(&mut |entry: &Entry| {
         suggestion.add(&entry.record.event);
         Ok(())
     })?;
@@ -150,5 +148,5 @@ fn suggest(log: Option<&Path>) -> Result<u8> {
     } else {
         print(suggestion.to_string().trim_end())?;
     }
-    Ok(audit::conclude(flaws))
+    Ok(input::conclude(flaws))
 }

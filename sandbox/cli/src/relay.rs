@@ -1,4 +1,5 @@
-//! Joins a command in a guest to this process's streams, terminal and signals.
+//! Connects a command in a guest to this process's streams, terminal and signals. `bellglass run`
+//! and `bellglass exec` both use this module.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -20,20 +21,21 @@ use crate::signals::Signals;
 use crate::stdio::{self, Chunk};
 use crate::terminal::{self, RawMode};
 
-/// How much output may wait for a slow reader before the command is held back.
+/// The most output that may wait for a slow reader before the command is held back, in bytes.
 const BACKLOG: usize = 4 * MAX_CHUNK;
 
-/// News of a command's death queues behind its output. After a signal we make room for more than
-/// every buffer on the way can hold, so that the news arrives even if nobody reads the output.
+/// The extra backlog after a signal. A command's exit queues behind its output, so this is more
+/// than all the buffers on the way can hold. The exit then arrives even if nobody reads the output.
 const BACKLOG_AFTER_SIGNAL: usize = 16 << 20;
 
-/// How long the output of a command that our signal ended may wait for its reader.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// The time that the remaining output may wait for its reader, after a forwarded signal has ended
+/// the command or the relay has failed.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A second Ctrl-C within this time ends the sandbox, whatever the command made of the first.
 const DOUBLE_INTERRUPT: Duration = Duration::from_secs(2);
 
-/// How long a command has to obey SIGTERM or SIGHUP.
+/// The time that a command has to exit after SIGTERM or SIGHUP.
 const TERMINATION_GRACE: Duration = Duration::from_secs(10);
 
 /// The way in which a relayed command ended.
@@ -41,7 +43,7 @@ pub struct Ended {
     /// The status to exit with.
     pub status: u8,
     pub limits_reached: Vec<Limit>,
-    /// A signal asks for the sandbox's end, at once.
+    /// Whether a signal gave up on the command, so that the sandbox must end at once.
     pub abandoned: bool,
 }
 
@@ -68,7 +70,11 @@ pub async fn relay(execution: Execution, signals: &mut Signals, tty: bool) -> Re
     Ok(Ended { status: exit.status(), limits_reached, abandoned })
 }
 
-/// Relays a command, wherever it runs. Also says whether a signal has given up on it.
+/// Relays a command, whether it runs in this process's sandbox or in a daemon's. Returns the
+/// command's exit, and whether a signal gave up on the command.
+///
+/// `input` forwards standard input, `control` sends the command a control, and `next` waits for the
+/// command's next output or its exit.
 pub async fn join(
     input: impl Future<Output = Result<Infallible>>,
     control: &dyn Fn(Control),
@@ -103,7 +109,7 @@ struct Relay<'a> {
 }
 
 impl Relay<'_> {
-    /// Returns when the command has ended and its output has been written.
+    /// Writes the command's output, and returns its exit once that output has been written.
     async fn output(&self, next: impl AsyncFnMut() -> Result<Progress>) -> Result<Exit> {
         let (chunks, failures) = stdio::writer(self.tty);
         let mut written = std::pin::pin!(self.watch_writes(failures));
@@ -117,11 +123,13 @@ impl Relay<'_> {
         let killed = self.signalled.get() && exit.as_ref().is_ok_and(|exit| exit.status() > 128);
         tokio::select! {
             written = written => written?,
-            () = sleep(LAST_WORDS), if killed || exit.is_err() => {}
+            () = sleep(FLUSH_TIMEOUT), if killed || exit.is_err() => {}
         }
         exit
     }
 
+    /// Queues the command's output for the writer until the command exits. Waits while the backlog
+    /// is full.
     async fn queue(
         &self,
         mut next: impl AsyncFnMut() -> Result<Progress>,
@@ -140,6 +148,8 @@ impl Relay<'_> {
         }
     }
 
+    /// Waits until the writer has finished. When a stream's reader has gone, closes that stream of
+    /// the command's. Any other failure to write is an error.
     async fn watch_writes(
         &self,
         mut failures: mpsc::UnboundedReceiver<(Stream, io::Error)>,
@@ -156,12 +166,13 @@ impl Relay<'_> {
     /// Passes signals on. Returns a status if one of them gives up on the command.
     async fn signals(&self, signals: &mut Signals) -> u8 {
         let mut last_interrupt: Option<Instant> = None;
-        let mut ultimatum: Option<(Instant, u8)> = None;
+        // After SIGTERM or SIGHUP, this holds the deadline and the status to exit with.
+        let mut termination: Option<(Instant, u8)> = None;
         loop {
             let received = tokio::select! {
                 received = signals.next() => received,
-                () = until(ultimatum.map(|(time, _)| time)) => {
-                    return ultimatum.map_or(0, |(_, status)| status);
+                () = until(termination.map(|(time, _)| time)) => {
+                    return termination.map_or(0, |(_, status)| status);
                 }
             };
             match received.0 {
@@ -177,7 +188,7 @@ impl Relay<'_> {
                     }
                 }
                 Signal::TERM | Signal::HUP => {
-                    ultimatum
+                    termination
                         .get_or_insert((Instant::now() + TERMINATION_GRACE, received.status()));
                 }
                 _ => {}
@@ -196,7 +207,7 @@ impl Relay<'_> {
     }
 }
 
-/// Returns only if standard input fails.
+/// Forwards standard input to the command. Returns only if reading it fails.
 async fn input(stdin: Stdin) -> Result<Infallible> {
     let mut chunks = stdio::reader();
     while let Some(chunk) = chunks.recv().await {

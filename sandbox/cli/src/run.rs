@@ -1,4 +1,5 @@
-//! `bellglass run`.
+//! Implements `bellglass run`, which starts a sandbox, runs one command in it, copies the outputs
+//! out and ends the sandbox. It needs no daemon.
 
 use std::env;
 use std::ffi::{OsStr, OsString};
@@ -105,7 +106,7 @@ pub async fn run(
     let status = async {
         let guest = sandbox.guest();
         let start = async {
-            transfers.bring_in(guest, owner).await?;
+            transfers.copy_inputs(guest, owner).await?;
             guest.exec_with(exec, &arguments.secret).await
         };
         let execution = tokio::select! {
@@ -131,6 +132,7 @@ pub async fn run(
     status.and_then(|status| logged.map(|()| status))
 }
 
+/// Opens the template that `--template` names. A name with `/` or `:` is an image's reference.
 async fn open_template(installation: &Installation, text: Option<&str>) -> Result<Template> {
     match text {
         None => Ok(Template::default()),
@@ -146,13 +148,14 @@ async fn open_template(installation: &Installation, text: Option<&str>) -> Resul
     }
 }
 
-/// Names the limits that were reached, and fetches the outputs. A command's own failure is the
-/// likelier cause of any trouble with those, so its status stands.
+/// Reports the limits that were reached, copies the outputs out, and returns the exit status. A
+/// command's own failure is the likelier cause of any trouble with the outputs, so its status
+/// stands.
 async fn conclude(sandbox: &Sandbox, ended: Ended, transfers: Plan, report: impl Fn(Limit)) -> u8 {
     for limit in ended.limits_reached {
         report(limit);
     }
-    let mut errors = transfers.bring_out(sandbox.guest()).await;
+    let mut errors = transfers.copy_outputs(sandbox.guest()).await;
     match sandbox.limits_reached().await {
         Ok(slowing) => slowing.into_iter().for_each(report),
         Err(error) => errors.push(error),
@@ -164,6 +167,7 @@ async fn conclude(sandbox: &Sandbox, ended: Ended, transfers: Plan, report: impl
 }
 
 impl Arguments {
+    /// Loads the policy, and checks each `--secret` against it.
     fn policy(&self) -> Result<Policy> {
         let policy = self.grants.load()?;
         for name in &self.secret {
@@ -175,27 +179,28 @@ impl Arguments {
     }
 
     fn config(&self, template: Template, policy: Policy) -> SandboxConfig {
-        let (Shape { cpus, memory, disk, no_jail }, usual) =
-            (&self.shape, SandboxConfig::of(template));
+        let Shape { cpus, memory, disk, no_jail } = &self.shape;
+        let defaults = SandboxConfig::of(template);
         SandboxConfig {
-            cpus: cpus.unwrap_or(usual.cpus),
-            memory_mib: memory.unwrap_or(usual.memory_mib),
+            cpus: cpus.unwrap_or(defaults.cpus),
+            memory_mib: memory.unwrap_or(defaults.memory_mib),
             cold: self.cold,
             jailed: !no_jail,
-            limits: self.limits.with_disk(disk.or(usual.limits.disk_size)),
+            limits: self.limits.with_disk(disk.or(defaults.limits.disk_size)),
             policy: Arc::new(policy),
             audit_copy: self.audit.clone(),
-            ..usual
+            ..defaults
         }
     }
 
+    /// Describes the command to run, which is the template's own if the command line gives none.
     fn exec(&self, Settings { entrypoint, cmd, .. }: &Settings) -> Result<Exec> {
         let mut argv = Vec::from_iter(self.command.iter().map(|word| word.as_bytes().to_vec()));
         if argv.is_empty() {
             argv.extend(entrypoint.iter().chain(cmd).map(|word| word.clone().into()));
         }
         ensure!(!argv.is_empty(), "give a COMMAND, since the template has none of its own");
-        // A terminal needs one of this process's variables. `--env` comes later and so wins.
+        // A terminal needs this process's `TERM`. `--env` comes later and so wins.
         let term = env::var_os("TERM").filter(|_| self.tty);
         let term = term.map(|value| (b"TERM".to_vec(), value.into_vec()));
         Ok(Exec {
@@ -209,6 +214,7 @@ impl Arguments {
     }
 }
 
+/// Tells the user that the command reached a limit, and which option sets it.
 fn report(limit: Limit, memory_mib: u32, disk: Size) {
     let consequence = match limit {
         Limit::Time => String::new(),
@@ -228,8 +234,10 @@ pub fn parse_variable(text: &OsStr) -> Result<Variable> {
     match (parts.next().unwrap_or_default(), parts.next()) {
         ([], _) => Err(anyhow!("the variable has no name")),
         (name, Some(value)) => Ok((name.to_vec(), value.to_vec())),
-        (name, None) => env::var_os(text)
-            .map(|value| (name.to_vec(), value.into_vec()))
-            .ok_or_else(|| anyhow!("it has no value, and is not set here; write NAME=VALUE")),
+        (name, None) => {
+            env::var_os(text).map(|value| (name.to_vec(), value.into_vec())).ok_or_else(|| {
+                anyhow!("the variable has no value, and is not set here; write NAME=VALUE")
+            })
+        }
     }
 }

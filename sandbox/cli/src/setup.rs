@@ -1,4 +1,5 @@
-//! `bellglass setup`.
+//! Implements `bellglass setup`, which installs missing system packages, and builds the artifacts
+//! that are missing or out of date.
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
@@ -58,11 +59,11 @@ pub async fn setup(
     let cache = &installation.cache;
     let mut stale = needed(emulated);
     let asked = template.as_ref().and_then(Template::artifact);
-    stale.extend(
-        Artifact::FROM_DEBIAN
-            .iter()
-            .filter(|artifact| asked == Some(**artifact) || cache.has(**artifact)),
-    );
+    for artifact in Artifact::FROM_DEBIAN {
+        if asked == Some(artifact) || cache.has(artifact) {
+            stale.push(artifact);
+        }
+    }
     stale.retain(|artifact| !bellglass_setup::is_current(cache, *artifact, &sources));
     let tools = stale.iter().flat_map(|artifact| artifact.tools(&sources));
     let packages = Packages::lacking(tools.chain(qemu::lacking(cache).filter(|_| emulated)));
@@ -107,6 +108,7 @@ fn install(packages: &Packages, need: &str, yes: bool) -> Result<()> {
     packages.install()
 }
 
+/// Asks the user on the terminal whether to install `packages`, and fails unless the answer is yes.
 fn confirm(packages: &Packages, need: &str) -> Result<()> {
     let line = packages.command_line();
     ensure!(

@@ -1,4 +1,4 @@
-//! The options that size a guest and limit it.
+//! Defines and parses the options that size a guest and limit it, which several commands share.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use clap::value_parser;
 
 const DISK_SIZE: RangeInclusive<Size> = Size(16 << 20)..=Size(1 << 40);
 
-/// Below these, a guest is so slow to answer that it would be taken for dead.
+// Below these four minimums, a guest is so slow to answer that it would be taken for dead.
 const CPU_SHARE: RangeInclusive<f64> = 0.05..=32.0;
 const DISK_RATE: RangeInclusive<Size> = Size(64 << 10)..=Size(1 << 40);
 const NET_RATE: RangeInclusive<Size> = Size(16 << 10)..=Size(1 << 40);
@@ -32,7 +32,8 @@ pub struct Shape {
     pub no_jail: bool,
 }
 
-// The limits that slow a sandbox down. `run` gives them to one, and `project set` to each of a project's.
+// These options are the limits that slow a sandbox down. `run` gives them to one sandbox, and
+// `project set` to each of a project's.
 #[derive(clap::Args)]
 pub struct Rates {
     /// Let the sandbox keep at most this many of the host's cores busy, such as 0.5

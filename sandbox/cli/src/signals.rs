@@ -1,4 +1,5 @@
-//! The signals that `run` passes on to its command.
+//! Receives the signals that would otherwise end this process, so that a command can pass them on
+//! to a guest, or clean up before it exits.
 
 use std::future::poll_fn;
 use std::task::Poll;
@@ -33,22 +34,28 @@ impl Received {
 }
 
 impl Signals {
-    /// Installs the handlers, in place of the signals' default actions.
+    /// Installs the handlers, in place of the signals' default actions. SIGHUP stays ignored if it
+    /// was.
     pub fn take_over() -> io::Result<Self> {
-        let wanted =
-            TAKEN_OVER.into_iter().filter(|signal| *signal != Signal::HUP || !under_nohup());
-        let listen =
-            |signal: Signal| Ok((signal, unix::signal(SignalKind::from(signal.as_raw()))?));
-        wanted.map(listen).collect::<io::Result<_>>().map(Self)
+        let mut streams = Vec::new();
+        for signal in TAKEN_OVER {
+            if signal == Signal::HUP && under_nohup() {
+                continue;
+            }
+            streams.push((signal, unix::signal(SignalKind::from(signal.as_raw()))?));
+        }
+        Ok(Self(streams))
     }
 
     /// Waits for the next signal.
     pub async fn next(&mut self) -> Received {
         poll_fn(|context| {
-            let arrived = |(signal, stream): &mut (Signal, unix::Signal)| {
-                stream.poll_recv(context).is_ready().then_some(Received(*signal))
-            };
-            self.0.iter_mut().find_map(arrived).map_or(Poll::Pending, Poll::Ready)
+            for (signal, stream) in &mut self.0 {
+                if stream.poll_recv(context).is_ready() {
+                    return Poll::Ready(Received(*signal));
+                }
+            }
+            Poll::Pending
         })
         .await
     }
@@ -64,6 +71,8 @@ impl Signals {
     }
 }
 
+/// Returns whether this process ignores SIGHUP, as it does under `nohup`. SIGHUP is the mask's
+/// lowest bit.
 fn under_nohup() -> bool {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));

@@ -1,4 +1,4 @@
-//! This process's standard streams, served by threads that may block for ever.
+//! Reads and writes this process's standard streams, on threads that may block for ever.
 //!
 //! The streams are shared with other processes, so they cannot be made non-blocking. Nothing waits
 //! for these threads, which is how a signal or a time limit gets past a stuck reader.
@@ -24,7 +24,8 @@ pub struct Chunk {
     pub _room: OwnedSemaphorePermit,
 }
 
-/// Reads standard input, up to its end or its first error.
+/// Starts a thread that reads standard input to its end, and returns the channel of its chunks and
+/// errors. The thread also ends once the channel is dropped.
 pub fn reader() -> mpsc::Receiver<io::Result<Vec<u8>>> {
     let (sender, chunks) = mpsc::channel(1);
     thread::spawn(move || {
@@ -32,12 +33,14 @@ pub fn reader() -> mpsc::Receiver<io::Result<Vec<u8>>> {
         let mut buffer = vec![0; MAX_CHUNK];
         loop {
             wait_for_foreground();
-            let chunk = match patiently(stdin.as_fd(), PollFlags::IN, |fd| read(fd, &mut buffer)) {
-                // A terminal that has hung up, and the write-only input that nohup gives.
-                Ok(0) | Err(Errno::IO | Errno::BADF) => return,
-                Ok(len) => Ok(buffer[..len].to_vec()),
-                Err(error) => Err(error.into()),
-            };
+            let chunk =
+                match retry_until_ready(stdin.as_fd(), PollFlags::IN, |fd| read(fd, &mut buffer)) {
+                    // A terminal that has hung up gives EIO, and nohup's write-only input gives EBADF.
+                    // Both count as the end of the input.
+                    Ok(0) | Err(Errno::IO | Errno::BADF) => return,
+                    Ok(len) => Ok(buffer[..len].to_vec()),
+                    Err(error) => Err(error.into()),
+                };
             if sender.blocking_send(chunk).is_err() {
                 return;
             }
@@ -46,8 +49,9 @@ pub fn reader() -> mpsc::Receiver<io::Result<Vec<u8>>> {
     chunks
 }
 
-/// Writes chunks in order. The second channel has each stream's first error, after which that
-/// stream is dropped, and closes when the last chunk is out.
+/// Starts a thread that writes the chunks from the first channel, in order. The second channel has
+/// each stream's first error, after which that stream's chunks are discarded. That channel closes
+/// when the last chunk has been written.
 ///
 /// A stream that is a terminal gets only text and colours, unless the user has given the command
 /// that terminal with `--tty`. A pipe or a file gets the bytes unchanged.
@@ -86,8 +90,8 @@ pub fn writer(
     (sender, failures)
 }
 
-/// Says something of our own on standard error, and moves on if that is stuck. The message may
-/// quote an image or a guest, so it is escaped here, whichever error it came from.
+/// Writes a message of bellglass's own to standard error, and waits at most two seconds for that.
+/// The message may quote an image or a guest, so it is escaped here, whichever error it came from.
 pub fn report(message: Arguments) {
     let line = format!("bellglass: {}\n", escape_unsafe(&message.to_string()));
     let (done, written) = std::sync::mpsc::channel();
@@ -104,16 +108,19 @@ fn wait_for_foreground() {
 }
 
 fn write_all(stream: Stream, mut bytes: &[u8]) -> io::Result<()> {
-    let (stdout, stderr) = (io::stdout(), io::stderr());
+    let stdout = io::stdout();
+    let stderr = io::stderr();
     let fd = if stream == Stream::Stdout { stdout.as_fd() } else { stderr.as_fd() };
     while !bytes.is_empty() {
-        bytes = &bytes[patiently(fd, PollFlags::OUT, |fd| write(fd, bytes))?..];
+        let written = retry_until_ready(fd, PollFlags::OUT, |fd| write(fd, bytes))?;
+        bytes = &bytes[written..];
     }
     Ok(())
 }
 
-/// Blocks, even on a descriptor that was handed to us non-blocking.
-fn patiently(
+/// Calls `transfer` until it neither would block nor is interrupted. The descriptor may have been
+/// inherited in non-blocking mode.
+fn retry_until_ready(
     fd: BorrowedFd,
     readiness: PollFlags,
     mut transfer: impl FnMut(BorrowedFd) -> Result<usize, Errno>,

@@ -1,4 +1,5 @@
-//! `bellglass template`.
+//! Implements `bellglass template`, which builds, lists and removes templates. The build itself is
+//! in `bellglass-build`.
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
@@ -99,7 +100,9 @@ pub async fn template(
             print(&if json { json_text(&all)? } else { table(&all) })?;
         }
         Command::Rm { names } => {
-            names.iter().try_for_each(|name| template::remove(&installation.home, name))?
+            for name in &names {
+                template::remove(&installation.home, name)?;
+            }
         }
     }
     Ok(0)
@@ -110,7 +113,8 @@ async fn build(
     choice: HostChoice,
     arguments: BuildArguments,
 ) -> Result<()> {
-    let dockerfile = arguments.dockerfile.as_ref().map(|path| arguments.read(path)).transpose()?;
+    let dockerfile =
+        arguments.dockerfile.as_ref().map(|path| arguments.read_dockerfile(path)).transpose()?;
     ensure!(
         dockerfile.is_some() || !arguments.grants.are_given(),
         "--policy and --allow are for a Dockerfile's steps; give --dockerfile"
@@ -155,7 +159,8 @@ async fn build(
         ..Build::new(name.clone(), origin)
     };
     // An image alone needs no guest, and so no host.
-    let (launcher, (started, mut sandboxes)) = (OnceCell::new(), mpsc::unbounded_channel());
+    let launcher = OnceCell::new();
+    let (started, mut sandboxes) = mpsc::unbounded_channel();
     let start = async |config| {
         let launcher = launcher.get_or_try_init(|| Launcher::prepare(installation, choice)).await?;
         let sandbox = launcher.start(SandboxConfig { jailed: !shape.no_jail, ..config }).await?;
@@ -181,7 +186,9 @@ fn announce(name: &Name) {
 }
 
 impl BuildArguments {
-    fn read(&self, path: &Path) -> Result<Dockerfile> {
+    /// Reads the Dockerfile at `path`, with the context and the build arguments of the command
+    /// line.
+    fn read_dockerfile(&self, path: &Path) -> Result<Dockerfile> {
         let folder =
             path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
         let text = |(name, value): Variable| {
@@ -201,19 +208,18 @@ fn table(all: &[Summary]) -> String {
     let row = |name: &str, size: &str, built: &str, source: &str| {
         format!("{name:width$}  {size:>10}  {built:16}  {source}")
     };
-    let rows = all.iter().map(|Summary { name, source, built, size, .. }| {
-        let age = |built| {
-            UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(Duration::from_secs(built))
+    let mut rows = vec![row("NAME", "SIZE", "BUILT", "FROM")];
+    for Summary { name, source, built, size, .. } in all {
+        let built = match *built {
+            Some(seconds) => {
+                let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+                let age = now.saturating_sub(Duration::from_secs(seconds));
+                format!("{} ago", HumanDuration(age))
+            }
+            None => "at first use".to_owned(),
         };
-        let built = built.map_or("at first use".to_owned(), |built| {
-            format!("{} ago", HumanDuration(age(built)))
-        });
-        row(
-            name.as_str(),
-            &size.map(|size| Size(size).to_string()).unwrap_or_default(),
-            &built,
-            &printable(source),
-        )
-    });
-    Vec::from_iter([row("NAME", "SIZE", "BUILT", "FROM")].into_iter().chain(rows)).join("\n")
+        let size = size.map(|size| Size(size).to_string()).unwrap_or_default();
+        rows.push(row(name.as_str(), &size, &built, &printable(source)));
+    }
+    rows.join("\n")
 }

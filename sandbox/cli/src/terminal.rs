@@ -1,11 +1,11 @@
-//! The user's terminal.
+//! Reads the size of the user's terminal and puts it in raw mode, for a command that has `--tty`.
 
 use std::io::{self, IsTerminal};
 
 use bellglass_protocol::TerminalSize;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
-/// Returns the terminal's size, or the traditional one if there is none.
+/// Returns the terminal's size, or 24 rows of 80 columns if there is none.
 pub fn size() -> TerminalSize {
     let sizes = [tcgetwinsize(io::stdout()), tcgetwinsize(io::stdin())];
     let size = sizes.into_iter().flatten().find(|size| size.ws_row > 0 && size.ws_col > 0);
@@ -15,11 +15,12 @@ pub fn size() -> TerminalSize {
     })
 }
 
-/// While it lives, every key goes to the guest as typed, Ctrl-C included.
+/// A guard that keeps the terminal in raw mode, in which every key goes to the guest as typed,
+/// Ctrl-C included. Dropping the guard restores the terminal.
 pub struct RawMode(Termios);
 
 impl RawMode {
-    /// Does nothing unless standard input is a terminal.
+    /// Puts the terminal in raw mode. Returns `None` if standard input is not a terminal.
     pub fn enter() -> io::Result<Option<Self>> {
         if !io::stdin().is_terminal() {
             return Ok(None);

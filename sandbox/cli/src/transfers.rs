@@ -1,4 +1,5 @@
-//! `run --input` and `run --output`.
+//! Implements `run --input` and `run --output`, which copy files into the guest before the command,
+//! and out of it afterwards.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -39,10 +40,10 @@ impl Transfers {
     /// guest's may not.
     pub fn check(&self, home: &Home) -> Result<Plan> {
         Staged::sweep(home);
-        let usual = ExportLimits::default();
+        let defaults = ExportLimits::default();
         let limits = ExportLimits {
-            size: self.max_export_size.unwrap_or(usual.size),
-            entries: self.max_export_entries.unwrap_or(usual.entries),
+            size: self.max_export_size.unwrap_or(defaults.size),
+            entries: self.max_export_entries.unwrap_or(defaults.entries),
         };
         let mut plan = Plan { inputs: Vec::new(), outputs: Vec::new(), limits };
         for text in &self.input {
@@ -68,6 +69,8 @@ impl Transfers {
     }
 }
 
+/// Takes the guest's path and then the host's from `parts`. Returns `None` if either is missing or
+/// empty.
 fn guest_and_host<'a>(mut parts: impl Iterator<Item = &'a [u8]>) -> Option<(Vec<u8>, &'a Path)> {
     let mut part = || parts.next().filter(|part| !part.is_empty());
     Some((part()?.to_vec(), Path::new(OsStr::from_bytes(part()?))))
@@ -82,8 +85,9 @@ impl Plan {
         Ok(())
     }
 
-    /// Copies the inputs into the guest. Everything that is made there belongs to `owner`.
-    pub async fn bring_in(&self, guest: &Guest, owner: Option<String>) -> Result<()> {
+    /// Copies the inputs into the guest, and makes each output folder that ends with a slash.
+    /// Everything that is made there belongs to `owner`.
+    pub async fn copy_inputs(&self, guest: &Guest, owner: Option<String>) -> Result<()> {
         for (host, path) in &self.inputs {
             let import = Import { owner: owner.clone(), ..Import::new(host, path.clone()) };
             guest.copy_in(import).await.context("--input")?;
@@ -95,7 +99,7 @@ impl Plan {
     }
 
     /// Delivers each output, whatever became of the others, and returns the errors of all.
-    pub async fn bring_out(self, guest: &Guest) -> Vec<anyhow::Error> {
+    pub async fn copy_outputs(self, guest: &Guest) -> Vec<anyhow::Error> {
         let mut errors = Vec::new();
         for (path, destination) in self.outputs {
             let delivered = async {

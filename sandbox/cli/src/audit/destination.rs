@@ -1,4 +1,5 @@
-//! Where an export is written. A file is replaced only by an export that is whole and on the disk.
+//! Opens the place that `bellglass audit export` writes to. A file is replaced only by an export
+//! that is whole and on the disk.
 
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -12,7 +13,7 @@ use tempfile::NamedTempFile;
 
 /// The place that an export is written to.
 pub enum Destination {
-    /// Stdout, a pipe or a device, which is written as it is.
+    /// Standard output, a pipe or a device, which is written directly.
     Stream(File),
     /// A new file beside `target`. Only its owner can read it, since it holds all that the log does.
     Replacement { file: NamedTempFile, target: PathBuf },
@@ -67,6 +68,7 @@ fn folder_of(absolute: &Path) -> &Path {
     absolute.parent().unwrap_or(absolute)
 }
 
+/// Fails if `file` is one of the segments of the log that is being exported.
 fn ensure_is_not_log(file: &Metadata, log: &LogFile) -> Result<()> {
     let later = log.later_paths()?.into_iter().map(fs::metadata);
     for segment in later.chain([log.first().metadata()]) {

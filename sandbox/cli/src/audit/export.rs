@@ -1,4 +1,5 @@
-//! `bellglass audit export`.
+//! Implements `bellglass audit export`, which converts a log to HTML or OCSF, or sends it to an
+//! OTLP collector.
 
 use std::ffi::OsString;
 use std::io::{BufWriter, Write};
@@ -11,7 +12,7 @@ use bellglass_audit_views::otlp::{Collector, Delivery, Exporter, RetryPolicy};
 use bellglass_audit_views::{Check, Entry, Source, html, ocsf};
 
 use super::destination::Destination;
-use super::{Key, conclude, open, warn};
+use super::input::{Key, conclude, open, warn};
 
 const RETRIES: u32 = 8;
 
@@ -61,15 +62,18 @@ pub fn export(arguments: Arguments) -> Result<u8> {
     let Arguments { log, output, key, sending, .. } = arguments;
     let collector = arguments.otlp.map(|url| sending.collector(&url)).transpose()?;
     let mut source = open(log.as_deref())?;
-    let check = match sending.follow && source.is_pipe() {
-        true => Check::Impossible("a pipe that is followed is read only once".to_owned()),
-        false => source.check(key.load()?.as_ref())?,
+    let check = if sending.follow && source.is_pipe() {
+        Check::Impossible("a pipe that is followed is read only once".to_owned())
+    } else {
+        source.check(key.load()?.as_ref())?
     };
     let is_growing = matches!(
         check,
         Check::Made(Report { verdict: Verdict::Unfinished { .. } | Verdict::Torn { .. }, .. })
     );
-    if !(check.is_intact() || sending.follow && is_growing) {
+    // A log that is followed is expected to be unfinished.
+    let is_as_expected = check.is_intact() || (sending.follow && is_growing);
+    if !is_as_expected {
         warn(&check.sentence());
     }
     if let Some(collector) = collector {
@@ -80,12 +84,13 @@ pub fn export(arguments: Arguments) -> Result<u8> {
     source.named_key().context("cannot read the log")?;
     let destination = Destination::open(output.as_deref(), source.log())?;
     let mut out = BufWriter::with_capacity(1 << 16, destination.file());
-    let flaws = match arguments.html {
-        true => html::write(&mut source, &check, &mut out)?,
-        false => source.read(&mut |entry: &Entry| {
+    let flaws = if arguments.html {
+        html::write(&mut source, &check, &mut out)?
+    } else {
+        source.read(&mut |entry: &Entry| {
             inert_json(&mut out, &ocsf::event(entry))?;
             Ok(writeln!(out)?)
-        })?,
+        })?
     };
     out.flush().context("cannot write the export")?;
     drop(out);
@@ -98,6 +103,8 @@ impl Sending {
         Collector::new(url, &Vec::from_iter(self.header.iter().map(|header| header.as_bytes())))
     }
 
+    /// Sends the log to the collector, and returns the exit status, which is 1 if any record was
+    /// rejected.
     fn send(&self, collector: Collector, source: &mut Source) -> Result<u8> {
         let retry_policy = RetryPolicy::Retries(self.retries.unwrap_or(RETRIES));
         let mut exporter = Exporter::new(collector, retry_policy, &warn);

@@ -1,23 +1,24 @@
-//! `bellglass audit`.
+//! Implements `bellglass audit`, which lists, shows, verifies, exports and prunes audit logs.
+//!
+//! `show` and `export` have modules of their own, and `input` has what they share.
 
 mod destination;
 mod export;
+pub mod input;
 mod show;
 
-use std::fs;
-use std::io::{self, ErrorKind, IsTerminal};
-use std::os::fd::AsFd;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use bellglass_audit::{Expiry, PublicKey, Store, Timestamp, Verdict};
-use bellglass_audit_views::{Check, Flaws, Source, inert, listing};
-use bellglass_core::Home;
+use anyhow::{Context, Result, bail};
+use bellglass_audit::{Expiry, Timestamp, Verdict};
+use bellglass_audit_views::{Check, inert, listing};
 use serde_json::json;
 
-use crate::stdio::{self, print};
+use self::input::{Key, open, store};
+use crate::stdio::print;
 
-// Deferred, so that no other command waits for these arguments to be built.
+// These arguments are deferred, so that no other command waits for them to be built.
 #[derive(clap::Subcommand)]
 #[command(defer = true)]
 pub enum Command {
@@ -47,24 +48,6 @@ pub enum Command {
     Prune,
 }
 
-#[derive(clap::Args)]
-pub struct Key {
-    /// The public key to verify with [default: this installation's]
-    #[arg(long, value_name = "FILE_OR_BASE64")]
-    key: Option<PathBuf>,
-}
-
-impl Key {
-    fn load(&self) -> Result<Option<PublicKey>> {
-        let Some(path) = &self.key else { return Home::existing_audit_key() };
-        let key = match fs::read(path) {
-            Ok(bytes) => String::from_utf8_lossy(&bytes).parse(),
-            Err(error) => path.to_string_lossy().parse().with_context(|| error.to_string()),
-        };
-        key.map(Some).context("cannot use --key")
-    }
-}
-
 /// Runs a subcommand of `bellglass audit`, and returns the exit status.
 pub fn audit(command: Command) -> Result<u8> {
     let outcome = match command {
@@ -75,17 +58,15 @@ pub fn audit(command: Command) -> Result<u8> {
         Command::Key => print(store()?.key().public().to_pem().trim_end()).map(|()| 0),
         Command::Prune => prune().map(|()| 0),
     };
-    outcome.or_else(|error| match error.downcast_ref::<io::Error>().map(io::Error::kind) {
-        Some(ErrorKind::BrokenPipe) => Ok(0),
-        _ => Err(error),
-    })
+    match outcome {
+        // A reader that stops early, such as `head`, is no failure.
+        Err(error) if is_broken_pipe(&error) => Ok(0),
+        outcome => outcome,
+    }
 }
 
-/// Opens this installation's logs, and ends those whose writers have died.
-fn store() -> Result<Store> {
-    let store = Home::from_env()?.audit_logs()?;
-    store.tidy();
-    Ok(store)
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 fn list(json: bool) -> Result<()> {
@@ -94,7 +75,8 @@ fn list(json: bool) -> Result<()> {
         return print(&listing::table(&all));
     }
     let text = serde_json::to_string_pretty(&all)?;
-    print(&Vec::from_iter(text.lines().map(|line| inert::json(line.as_bytes()))).join("\n"))
+    let lines: Vec<_> = text.lines().map(|line| inert::json(line.as_bytes())).collect();
+    print(&lines.join("\n"))
 }
 
 fn prune() -> Result<()> {
@@ -111,6 +93,7 @@ fn prune() -> Result<()> {
     Ok(())
 }
 
+/// Checks a log, prints the verdict, and returns the exit status that stands for the verdict.
 fn verify(log: &Path, key: &Key, json: bool) -> Result<u8> {
     let mut source = open(Some(log))?;
     let key = key.load()?.context(
@@ -128,53 +111,15 @@ fn verify(log: &Path, key: &Key, json: bool) -> Result<u8> {
             (status, report.to_string(), json!(report))
         }
         Check::Impossible(why) => {
-            let named = source
-                .named_key()
-                .ok()
-                .flatten()
-                .ok_or_else(|| anyhow!("cannot verify the log: {why}"))?;
+            let Ok(Some(named)) = source.named_key() else {
+                bail!("cannot verify the log: {why}");
+            };
             let object =
                 json!({ "verdict": "other_key", "key": named.to_string(), "problem": why });
             (1, format!("OTHER KEY: {why}"), object)
         }
     };
-    print(&if json { object.to_string() } else { sentence }).map(|()| status)
-}
-
-/// Opens the log that the user named. Only an id, or no name at all, needs the state folder.
-pub fn open(log: Option<&Path>) -> Result<Source> {
-    let is_id = |name: &&str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let path = match log {
-        Some(path) if path == "-" => {
-            ensure!(!io::stdin().is_terminal(), "stdin is a terminal; pipe a log in, or name one");
-            return Ok(Source::new(io::stdin().as_fd().try_clone_to_owned()?.into()));
-        }
-        Some(path) => match path.to_str().filter(is_id).filter(|_| !path.is_file()) {
-            Some(start) => store().and_then(|store| Ok(store.path(store.find(start)?)))?,
-            None if path.is_dir() => bail!("{} is a folder; name a log in it", path.display()),
-            None => path.to_owned(),
-        },
-        None => {
-            let store = store()?;
-            store.path(
-                *store.list()?.first().context("there are no logs yet; each sandbox writes one")?,
-            )
-        }
-    };
-    Source::open(&path).with_context(|| format!("cannot read {}", path.display()))
-}
-
-fn warn(message: &str) {
-    stdio::report(format_args!("{message}"));
-}
-
-/// Says what a reading left out, and gives the exit status.
-pub fn conclude(flaws: Flaws) -> u8 {
-    if flaws.unreadable_lines > 0 {
-        warn(&format!("lines that are not records were left out: {}", flaws.unreadable_lines));
-    }
-    if flaws.writer_gone {
-        warn("the log has no end, and nothing is writing it: its writer died, or it was cut off");
-    }
-    if flaws.writer_gone { 2 } else { 0 }
+    let text = if json { object.to_string() } else { sentence };
+    print(&text)?;
+    Ok(status)
 }

@@ -1,4 +1,4 @@
-//! `bellglass audit show`.
+//! Implements `bellglass audit show`, which prints a log's process tree and timeline.
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use bellglass_audit_views::terminal::{self, LineFormat};
 use bellglass_audit_views::{Filter, Moment};
 use clap::ValueEnum;
 
-use super::{Key, conclude, open};
+use super::input::{Key, conclude, open};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -71,13 +71,13 @@ pub fn show(arguments: Arguments) -> Result<u8> {
     });
     let programs = arguments.program.into_iter().collect();
     let filter = Filter { types, by, grep, programs, since, until, denied };
-    let spelling = if arguments.json { LineFormat::Json } else { LineFormat::Words };
+    let format = if arguments.json { LineFormat::Json } else { LineFormat::Words };
     let mut source = open(arguments.log.as_deref())?;
     let out = &mut BufWriter::with_capacity(1 << 16, io::stdout().lock());
     let flaws = if arguments.follow {
-        source.follow(&mut terminal::lines(&filter, spelling, out))?
+        source.follow(&mut terminal::lines(&filter, format, out))?
     } else if arguments.json || arguments.timeline {
-        source.read(&mut terminal::lines(&filter, spelling, out))?
+        source.read(&mut terminal::lines(&filter, format, out))?
     } else if arguments.tree {
         terminal::tree(&mut source, &filter, out)?
     } else {

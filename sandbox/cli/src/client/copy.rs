@@ -1,4 +1,5 @@
-//! `bellglass cp`: which way a copy goes.
+//! Implements `bellglass cp`. This module decides which way a copy goes, and then `put` or `fetch`
+//! makes it.
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -7,8 +8,9 @@ use anyhow::{Result, bail, ensure};
 use bellglass_agent_client::ExportLimits;
 use bellglass_policy::Size;
 
+use super::api::Client;
 use super::envd::Envd;
-use super::{Client, fetch, put};
+use super::{fetch, put};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,10 +34,10 @@ pub async fn copy(client: &Client, arguments: Arguments) -> Result<u8> {
     let Arguments { source, destination, user, max_export_size, max_export_entries } = arguments;
     match (in_sandbox(&source)?, in_sandbox(&destination)?) {
         (Some((id, path)), None) => {
-            let usual = ExportLimits::default();
+            let defaults = ExportLimits::default();
             let limits = ExportLimits {
-                size: max_export_size.unwrap_or(usual.size),
-                entries: max_export_entries.unwrap_or(usual.entries),
+                size: max_export_size.unwrap_or(defaults.size),
+                entries: max_export_entries.unwrap_or(defaults.entries),
             };
             fetch::fetch(Envd::open(client, id, user)?, path, Path::new(&destination), limits).await
         }
@@ -52,7 +54,7 @@ pub async fn copy(client: &Client, arguments: Arguments) -> Result<u8> {
     }
 }
 
-/// Splits a place in a sandbox into the start of an id and a path.
+/// Splits `ID:PATH` into the start of an id and a path. Returns `None` for a path on this host.
 fn in_sandbox(place: &OsStr) -> Result<Option<(&str, &str)>> {
     let is_id = |id: &str| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit());
     if !place.to_string_lossy().split_once(':').is_some_and(|(id, _)| is_id(id)) {

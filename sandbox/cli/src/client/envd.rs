@@ -1,4 +1,5 @@
-//! A blocking client of the routes inside one sandbox, which E2B calls envd.
+//! Calls the daemon's routes for the commands and files inside one sandbox, which E2B calls envd.
+//! `bellglass exec` and `bellglass cp` use this blocking client.
 
 use std::io::Read;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use serde_json::Value;
 use ureq::http::{Request, Response, request};
 use ureq::{Agent, AsSendBody, Body, BodyReader};
 
-use super::{Client, accept, agent, cell, read};
+use super::api::{Client, agent, check_response, printable_value, read_json};
 
 const LONGEST_MESSAGE: u32 = 4 << 20;
 
@@ -35,29 +36,29 @@ pub struct Process {
 }
 
 impl Envd {
-    /// Looks the sandbox up without connecting, since a connect would resume it and lengthen its
-    /// timeout.
+    /// Makes a client of the running sandbox whose id begins with `start_of_id`. The sandbox is
+    /// looked up without a connect, which would resume it and lengthen its timeout.
     pub fn open(client: &Client, start_of_id: &str, user: Option<String>) -> Result<Self> {
         let has_group = user.as_ref().is_some_and(|user| user.contains(':'));
         ensure!(!has_group, "--user takes a name or a number here, and no group");
         let sandbox: Value =
-            read(client.call("GET", &client.path_of(start_of_id)?, &Value::Null)?)?;
-        let id = cell(&sandbox["sandboxID"]);
+            read_json(client.call("GET", &client.path_of(start_of_id)?, &Value::Null)?)?;
+        let id = printable_value(&sandbox["sandboxID"]);
         ensure!(sandbox["state"] != "paused", "the sandbox is paused; run: bellglass resume {id}");
         let token =
             sandbox["envdAccessToken"].as_str().context("the daemon gave no access token")?;
-        // A command may be silent, and a file long.
+        // There is no time limit, since a command may be silent for long, and a file may be large.
         Ok(Self { agent: agent(None), url: client.url.clone(), id, token: token.to_owned(), user })
     }
 
     /// Returns a copy of this client whose requests have a time limit.
-    pub fn within(&self, time_limit: Duration) -> Self {
+    pub fn with_time_limit(&self, time_limit: Duration) -> Self {
         Self { agent: agent(Some(time_limit)), ..self.clone() }
     }
 
     /// Calls the unary RPC `name`, and returns its reply.
     pub fn call(&self, name: &str, message: &Value) -> Result<Value> {
-        read(self.send(self.rpc(name, "application/json"), message.to_string())?)
+        read_json(self.send(self.rpc(name, "application/json"), message.to_string())?)
     }
 
     /// Opens the guest's file at `path` for reading.
@@ -68,7 +69,7 @@ impl Envd {
     /// Writes `contents` to the guest's file at `path`.
     pub fn upload(&self, path: &str, contents: impl AsSendBody) -> Result<()> {
         let request = self.file("POST", path).header("content-type", "application/octet-stream");
-        read::<Value>(self.send(request, contents)?).map(drop)
+        read_json::<Value>(self.send(request, contents)?).map(drop)
     }
 
     /// Starts the command that `message` describes, and waits for its process id.
@@ -81,6 +82,8 @@ impl Envd {
         Ok(Process { pid, remark: None, body })
     }
 
+    /// Begins a request for the RPC `name`, with the content type `kind`. The user's name travels
+    /// as Basic authorization.
     fn rpc(&self, name: &str, kind: &str) -> request::Builder {
         let user = STANDARD.encode(format!("{}:", self.user.as_deref().unwrap_or_default()));
         Request::post(format!("{}/{name}", self.url))
@@ -97,7 +100,7 @@ impl Envd {
     fn send(&self, request: request::Builder, body: impl AsSendBody) -> Result<Response<Body>> {
         let request =
             request.header("e2b-sandbox-id", &self.id).header("x-access-token", &self.token);
-        accept(self.agent.run(request.body(body)?), &self.url)
+        check_response(self.agent.run(request.body(body)?), &self.url)
     }
 }
 
@@ -114,20 +117,26 @@ impl Process {
                 }
             }
             if let Some(end) = event.get("end") {
-                let status = cell(&end["status"]);
-                let (how, remark) = status.split_once(", ").unzip();
+                let status = printable_value(&end["status"]);
+                let (how, remark) = match status.split_once(", ") {
+                    Some((how, remark)) => (how, Some(remark)),
+                    None => (status.as_str(), None),
+                };
                 self.remark = remark.map(str::to_owned);
-                let signal = || how.unwrap_or(&status).strip_prefix("signal: ")?.parse().ok();
-                let code = || end["exitCode"].as_u64()?.try_into().ok();
-                let exit = signal().map(Exit::Signal).or(code().map(Exit::Code));
-                return exit.map(Progress::Exited).context(status);
+                let signal = how.strip_prefix("signal: ").and_then(|number| number.parse().ok());
+                let code = end["exitCode"].as_u64().and_then(|code| code.try_into().ok());
+                return match (signal, code) {
+                    (Some(signal), _) => Ok(Progress::Exited(Exit::Signal(signal))),
+                    (None, Some(code)) => Ok(Progress::Exited(Exit::Code(code))),
+                    (None, None) => bail!(status),
+                };
             }
         }
     }
 }
 
-/// Reads a stream's next event. Each message follows a flag and its length. The last has no event,
-/// but may have an error.
+/// Reads a stream's next event. Each message follows a byte of flags and its length. The last
+/// message has no event, but may have an error.
 fn next_event(body: &mut impl Read) -> Result<Value> {
     const LOST: &str = "the daemon broke off; the command may still be running";
     let mut head = [0; 5];
@@ -139,7 +148,7 @@ fn next_event(body: &mut impl Read) -> Result<Value> {
     body.read_exact(&mut json).context(LOST)?;
     let mut message: Value = serde_json::from_slice(&json)?;
     if let Some(error) = message.get("error") {
-        bail!(failure(cell(&error["message"])));
+        bail!(failure(printable_value(&error["message"])));
     }
     message.get_mut("event").map(Value::take).context(LOST)
 }
@@ -162,16 +171,30 @@ mod tests {
 
     use super::*;
 
+    fn frame(event: &str) -> Vec<u8> {
+        let json = json!({ "event": event }).to_string();
+        let len = u32::try_from(json.len()).unwrap().to_be_bytes();
+        [&[0], &len[..], json.as_bytes()].concat()
+    }
+
     proptest! {
         #![proptest_config(bellglass_core::testing::seeded())]
 
         #[test]
-        fn an_event_is_whole_or_an_error(text: String, cut: prop::sample::Index, noise: Vec<u8>) {
-            let json = json!({ "event": text }).to_string();
-            let len = u32::try_from(json.len()).unwrap().to_be_bytes();
-            let frame = [&[0], &len[..], json.as_bytes()].concat();
-            prop_assert_eq!(next_event(&mut &frame[..]).unwrap(), json!(text));
-            prop_assert!(next_event(&mut &frame[..cut.index(frame.len())]).is_err());
+        fn a_whole_frame_gives_its_event(text: String) {
+            prop_assert_eq!(next_event(&mut &frame(&text)[..]).unwrap(), json!(text));
+        }
+
+        #[test]
+        fn a_truncated_frame_is_a_lost_connection(text: String, cut: prop::sample::Index) {
+            let frame = frame(&text);
+            let error = next_event(&mut &frame[..cut.index(frame.len())]).unwrap_err();
+            prop_assert!(error.to_string().starts_with("the daemon broke off"));
+        }
+
+        #[test]
+        fn noise_is_never_an_event(noise: Vec<u8>) {
+            // The kind of error depends on the noise.
             prop_assert!(next_event(&mut &noise[..]).is_err());
         }
     }

@@ -1,4 +1,7 @@
-//! `bellglass exec`. Each of a command's three flows has a thread, so that none holds up another.
+//! Implements `bellglass exec`, which runs a command in a daemon's sandbox.
+//!
+//! The command's input, its output and its controls each have a thread, so that none holds up
+//! another.
 
 use std::collections::BTreeMap;
 use std::future::pending;
@@ -17,13 +20,13 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 use ureq::http::StatusCode;
 
+use super::api::{Client, none_if_status};
 use super::envd::{Envd, Process};
-use super::{Client, unless};
 use crate::run::{Variable, parse_variable};
 use crate::signals::Signals;
 use crate::{relay, stdio, terminal};
 
-/// The time limit of the request that kills a command that we give up on.
+/// The time limit of the request that kills an abandoned command.
 const KILL_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -48,8 +51,8 @@ pub struct Arguments {
     command: Vec<String>,
 }
 
-/// A command that has started.
-struct Remote {
+/// A command that has started in the daemon's sandbox.
+struct RemoteCommand {
     envd: Envd,
     pid: Value,
 }
@@ -59,15 +62,15 @@ pub async fn exec(client: &Client, arguments: Arguments) -> Result<u8> {
     let start = arguments.message()?;
     let envd = Envd::open(client, &arguments.id, arguments.user)?;
     let process = envd.start(&start)?;
-    // Until here a signal ends us, however stuck the guest is.
+    // Until here a signal ends this process, however stuck the guest is.
     let mut signals = Signals::take_over()?;
-    let remote = Arc::new(Remote { envd, pid: process.pid.clone() });
+    let remote = Arc::new(RemoteCommand { envd, pid: process.pid.clone() });
 
-    let (fed, feeding) = oneshot::channel();
+    let (input_sender, input_result) = oneshot::channel();
     let feeder = remote.clone();
-    thread::spawn(move || fed.send(feeder.feed()));
+    thread::spawn(move || input_sender.send(feeder.forward_stdin()));
     let input = async {
-        feeding.await??;
+        input_result.await??;
         pending().await
     };
 
@@ -75,18 +78,23 @@ pub async fn exec(client: &Client, arguments: Arguments) -> Result<u8> {
     let controller = remote.clone();
     // If the daemon or the command has gone, the output says so.
     thread::spawn(move || {
-        queued.into_iter().for_each(|control| drop(controller.control(&control)))
+        for control in queued {
+            let _ = controller.control(&control);
+        }
     });
     let control = |control| drop(controls.send(control));
 
-    let (heard, mut news) = mpsc::channel(1);
-    let listener = thread::spawn(move || listen(process, &heard));
-    let next = async || news.recv().await.context("the command's output was lost")?;
+    let (progress_sender, mut progress_receiver) = mpsc::channel(1);
+    let listener = thread::spawn(move || listen(process, &progress_sender));
+    let next = async || progress_receiver.recv().await.context("the command's output was lost")?;
 
     let ended = relay::join(input, &control, next, &mut signals, arguments.tty).await;
     if !matches!(ended, Ok((_, false))) {
-        let hurried = Remote { envd: remote.envd.within(KILL_LIMIT), pid: remote.pid.clone() };
-        let _ = hurried.control(&Control::Kill);
+        let with_limit = RemoteCommand {
+            envd: remote.envd.with_time_limit(KILL_LIMIT),
+            pid: remote.pid.clone(),
+        };
+        let _ = with_limit.control(&Control::Kill);
     } else if let Ok(Some(remark)) = listener.join() {
         stdio::report(format_args!("the command ended {remark}"));
     }
@@ -94,8 +102,9 @@ pub async fn exec(client: &Client, arguments: Arguments) -> Result<u8> {
 }
 
 impl Arguments {
+    /// Returns the message of the RPC that starts the command.
     fn message(&self) -> Result<Value> {
-        // A terminal needs one of this process's variables. `--env` comes later and so wins.
+        // A terminal needs this process's `TERM`. `--env` comes later and so wins.
         let term = env::var("TERM").ok().filter(|_| self.tty);
         let mut envs = BTreeMap::from_iter(term.as_deref().map(|value| ("TERM", value)));
         for (name, value) in &self.env {
@@ -111,19 +120,24 @@ impl Arguments {
     }
 }
 
-/// Gives the daemon's remark on how it ended.
-fn listen(mut process: Process, heard: &mpsc::Sender<Result<Progress>>) -> Option<String> {
+/// Forwards the command's output and its exit to `progress_sender`. Returns the daemon's remark on
+/// how the command ended, if there is one.
+fn listen(
+    mut process: Process,
+    progress_sender: &mpsc::Sender<Result<Progress>>,
+) -> Option<String> {
     loop {
         let progress = process.next();
         let is_last = !matches!(progress, Ok(Progress::Output(..)));
-        if heard.blocking_send(progress).is_err() || is_last {
+        if progress_sender.blocking_send(progress).is_err() || is_last {
             return process.remark;
         }
     }
 }
 
-impl Remote {
-    fn feed(&self) -> Result<()> {
+impl RemoteCommand {
+    /// Sends this process's standard input to the command, until either of them ends.
+    fn forward_stdin(&self) -> Result<()> {
         let mut chunks = stdio::reader();
         while let Some(chunk) = chunks.blocking_recv() {
             let input = STANDARD.encode(chunk.context("cannot read standard input")?);
@@ -134,22 +148,24 @@ impl Remote {
         self.call("CloseStdin", json!({})).map(drop)
     }
 
+    /// Resizes the command's terminal or sends it a signal. Returns whether the command still
+    /// existed.
     fn control(&self, control: &Control) -> Result<bool> {
         let signal = match *control {
             Control::Resize(size) => return self.call("Update", json!({ "pty": pty(size) })),
             Control::Signal(number) => number,
-            // The protocol cannot close an output, but this is what comes of it.
+            // The protocol cannot close an output, so the command gets SIGPIPE instead.
             Control::CloseOutput(_) => Signal::PIPE.as_raw(),
             _ => Signal::KILL.as_raw(),
         };
         self.call("SendSignal", json!({ "signal": signal }))
     }
 
-    /// Says whether the command was still there.
+    /// Calls the RPC `name` for this command, and returns whether the command still existed.
     fn call(&self, name: &str, mut message: Value) -> Result<bool> {
         message["process"] = json!({ "pid": self.pid });
         let answer = self.envd.call(&format!("process.Process/{name}"), &message);
-        Ok(unless(StatusCode::NOT_FOUND, answer)?.is_some())
+        Ok(none_if_status(StatusCode::NOT_FOUND, answer)?.is_some())
     }
 }
 

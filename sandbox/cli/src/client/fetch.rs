@@ -1,5 +1,7 @@
-//! A copy out of a sandbox. It passes the same [`ExportFilter`] as `run --output`, so whatever the guest
-//! says, nothing lands outside its destination.
+//! Copies files out of a sandbox for `bellglass cp`.
+//!
+//! The copy passes through the same [`ExportFilter`] as `run --output`, so that nothing lands
+//! outside the destination, whatever the guest says.
 
 use std::io::{self, Read, Seek};
 use std::path::Path;
@@ -15,7 +17,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::oneshot;
 
-use super::concerns_one_file;
+use super::api::concerns_one_file;
 use super::envd::Envd;
 use super::guest_entry::{GuestEntry, name_of};
 use crate::signals::Signals;
@@ -43,39 +45,45 @@ pub async fn fetch(envd: Envd, source: &str, to: &Path, limits: ExportLimits) ->
         destination = destination.noted_in(&home);
     }
     let mut signals = Signals::take_over()?;
-    let screen = SharedScreen(Arc::new(Mutex::new(Some(ExportFilter::new(destination, limits)?))));
-    let mut walk = Walk { envd, screen: screen.clone(), limits, listed: 0 };
+    let filter = ExportFilter::new(destination, limits)?;
+    let filter = SharedFilter(Arc::new(Mutex::new(Some(filter))));
+    let mut walk = Walk { envd, filter: filter.clone(), limits, listed: 0 };
     let (sender, walked) = oneshot::channel();
     thread::spawn(move || sender.send(walk.root(root).and_then(|()| walk.send(Piece::End))));
     let outcome = tokio::select! {
         walked = walked => Ok(walked),
         signal = signals.next_fatal() => Err(signal),
     };
-    let screen = screen.lock().take().context(GIVEN_UP)?;
+    let filter = filter.lock().take().context(GIVEN_UP)?;
     match outcome {
-        Ok(walked) => walked.context(GIVEN_UP)?.and_then(|_| screen.finish().publish()).map(|()| 0),
+        Ok(walked) => {
+            walked.context(GIVEN_UP)??;
+            filter.finish().publish()?;
+            Ok(0)
+        }
         Err(signal) => Ok(signal.status()),
     }
 }
 
 const GIVEN_UP: &str = "the copy was given up";
 
-/// The walk blocks on the daemon, so it has a thread. At a signal, the main thread takes the screen
-/// away and drops it, which removes what has arrived.
+/// The export filter, shared with the walk, which has a thread because it blocks on the daemon. At
+/// a signal, the main thread takes the filter and drops it, which removes what has arrived.
 #[derive(Clone)]
-struct SharedScreen(Arc<Mutex<Option<ExportFilter>>>);
+struct SharedFilter(Arc<Mutex<Option<ExportFilter>>>);
 
-impl SharedScreen {
+impl SharedFilter {
     fn lock(&self) -> MutexGuard<'_, Option<ExportFilter>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// Turns listings and downloads into a tree's pieces.
+/// A walk of the guest's files, which turns listings and downloads into the pieces of a tree.
 struct Walk {
     envd: Envd,
-    screen: SharedScreen,
+    filter: SharedFilter,
     limits: ExportLimits,
+    /// The number of entries that have been kept from listings so far.
     listed: u64,
 }
 
@@ -88,7 +96,7 @@ impl Walk {
         if root.symlink_target.is_none() && root.size != "0" {
             return self.entry(&root);
         }
-        // Only its end tells the size of a link's file, or of one in /proc.
+        // The size of a link's target, or of a file in /proc, is known only once it has been read.
         let mut contents =
             self.envd.download(&root.path)?.take(self.limits.size.0.saturating_add(1));
         let mut copy = tempfile::tempfile().context("cannot make a temporary file")?;
@@ -97,8 +105,8 @@ impl Walk {
         })?;
         copy.rewind()?;
         let mode = if root.symlink_target.is_some() { 0o644 } else { root.mode };
-        if self.announce(&GuestEntry { mode, ..root }, Kind::File { size })? {
-            self.data(size, copy)?;
+        if self.send_entry(&GuestEntry { mode, ..root }, Kind::File { size })? {
+            self.send_contents(size, copy)?;
         }
         Ok(())
     }
@@ -106,12 +114,12 @@ impl Walk {
     fn entry(&mut self, entry: &GuestEntry) -> Result<()> {
         match &entry.symlink_target {
             Some(target) => {
-                self.announce(entry, Kind::Symlink { target: target.clone().into() }).map(drop)
+                self.send_entry(entry, Kind::Symlink { target: target.clone().into() }).map(drop)
             }
             None if entry.leads_to_folder() => self.folder(entry),
-            // The screen refuses it, whichever it is.
+            // The filter refuses every kind of special file, so any kind will do here.
             None if entry.permissions.starts_with('?') => {
-                self.announce(entry, Kind::Fifo).map(drop)
+                self.send_entry(entry, Kind::Fifo).map(drop)
             }
             None => self.file(entry),
         }
@@ -122,12 +130,13 @@ impl Walk {
             Ok(entries) => entries,
             Err(error) => return self.omit(folder, reason_to_leave_out(error)?),
         };
-        if !self.announce(folder, Kind::Folder)? {
+        if !self.send_entry(folder, Kind::Folder)? {
             return self.send(Piece::Leave).map(drop);
         }
-        // The listings of all open folders are held, long before the screen could count them.
-        let most = self.limits.entries;
-        let room = usize::try_from(most - self.listed).unwrap_or(usize::MAX);
+        // The entry limit is applied here too, since the listings of all open folders are held in
+        // memory long before the filter could count them.
+        let limit = self.limits.entries;
+        let room = usize::try_from(limit - self.listed).unwrap_or(usize::MAX);
         let first_over = entries.drain(room.min(entries.len())..).next();
         entries.shrink_to_fit();
         self.listed += entries.len() as u64;
@@ -147,7 +156,7 @@ impl Walk {
         }
         if let Some(entry) = first_over {
             let why = format!(
-                "it and the rest of its folder are over the entry limit of {most} (--max-export-entries)"
+                "this entry and the rest of its folder are over the entry limit of {limit} (--max-export-entries)"
             );
             self.omit(&entry, why)?;
         }
@@ -155,33 +164,33 @@ impl Walk {
     }
 
     fn list(&self, folder: &GuestEntry) -> Result<Vec<GuestEntry>> {
-        let order = json!({ "path": folder.path, "depth": 1 });
-        let listing = self.envd.call("filesystem.Filesystem/ListDir", &order)?;
+        let request = json!({ "path": folder.path, "depth": 1 });
+        let listing = self.envd.call("filesystem.Filesystem/ListDir", &request)?;
         Ok(Vec::deserialize(&listing["entries"])?)
     }
 
     fn file(&self, file: &GuestEntry) -> Result<()> {
         let size = file.size.parse()?;
-        if !self.announce(file, Kind::File { size })? {
+        if !self.send_entry(file, Kind::File { size })? {
             return Ok(());
         }
         match self.envd.download(&file.path) {
-            Ok(contents) => self.data(size, contents),
+            Ok(contents) => self.send_contents(size, contents),
             Err(error) => self.send(Piece::Abandoned(reason_to_leave_out(error)?)).map(drop),
         }
     }
 
     /// Sends a file's contents. A file that grows is cut to the size that it had when it was
     /// listed.
-    fn data(&self, size: u64, contents: impl Read) -> Result<()> {
+    fn send_contents(&self, size: u64, contents: impl Read) -> Result<()> {
         let mut contents = contents.take(size);
         let mut offset = 0;
         while offset < size {
             let mut bytes = Vec::new();
             let piece = match contents.by_ref().take(MAX_CHUNK as u64).read_to_end(&mut bytes) {
-                Ok(0) => Piece::Abandoned("it shrank while it was being copied".into()),
+                Ok(0) => Piece::Abandoned("the file shrank while it was being copied".into()),
                 Ok(_) => Piece::Data { offset, bytes },
-                Err(error) => Piece::Abandoned(format!("its download broke off: {error}")),
+                Err(error) => Piece::Abandoned(format!("the file's download broke off: {error}")),
             };
             offset = size - contents.limit();
             if !self.send(piece)? {
@@ -193,7 +202,8 @@ impl Walk {
         Ok(())
     }
 
-    fn announce(&self, entry: &GuestEntry, kind: Kind) -> Result<bool> {
+    /// Sends the name and the attributes of an entry, and returns whether the filter stored it.
+    fn send_entry(&self, entry: &GuestEntry, kind: Kind) -> Result<bool> {
         let time = entry.modified_time.0;
         let modified =
             ((time / NANOS_IN_A_SECOND).try_into()?, (time % NANOS_IN_A_SECOND).try_into()?);
@@ -201,25 +211,26 @@ impl Walk {
         self.send(Piece::Entry(Entry { name: entry.name.clone().into(), kind, attributes }.into()))
     }
 
+    /// Tells the filter that an entry is left out, and why.
     fn omit(&self, entry: &GuestEntry, why: String) -> Result<()> {
         let name = entry.name.clone().into();
         self.send(Piece::Omitted { name, reason: why }).map(drop)
     }
 
-    /// Gives the screen a piece, and says whether it was stored. A full screen stores no more.
+    /// Gives the filter a piece, and returns whether it was stored. A full filter stores no more.
     fn send(&self, piece: Piece) -> Result<bool> {
-        let mut screen = self.screen.lock();
-        let screen = screen.as_mut().context(GIVEN_UP)?;
-        if screen.is_full() { Ok(false) } else { screen.push(piece) }
+        let mut filter = self.filter.lock();
+        let filter = filter.as_mut().context(GIVEN_UP)?;
+        if filter.is_full() { Ok(false) } else { filter.push(piece) }
     }
 
     fn is_full(&self) -> bool {
-        self.screen.lock().as_ref().is_none_or(ExportFilter::is_full)
+        self.filter.lock().as_ref().is_none_or(ExportFilter::is_full)
     }
 }
 
-/// Returns the words of an error that costs only one entry. Any other error is returned, and ends
-/// the copy.
+/// Returns the message of an error that affects only one entry. Any other error is passed on, and
+/// ends the copy.
 fn reason_to_leave_out(error: Error) -> Result<String> {
     if concerns_one_file(&error) { Ok(error.to_string()) } else { Err(error) }
 }

@@ -1,4 +1,4 @@
-//! The description of a guest's file, which both directions of `bellglass cp` use.
+//! Describes a guest's file, for both directions of `bellglass cp`.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::envd::Envd;
 
-/// A file as the daemon describes it, from the guest's words.
+/// A file as the daemon describes it. The values come from the guest, and may be hostile.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GuestEntry {

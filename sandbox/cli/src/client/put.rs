@@ -1,5 +1,7 @@
-//! A copy into a sandbox. The protocol has no links and no modes, so where a tree has any but the
-//! usual, the guest's own `ln` and `chmod` make them.
+//! Copies files into a sandbox for `bellglass cp`.
+//!
+//! The daemon's protocol cannot make links or set modes, so the guest's own `ln` and `chmod` make
+//! each link, and set each mode that is not the default.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
@@ -15,20 +17,21 @@ use bellglass_tree::MAX_DEPTH;
 use serde_json::json;
 use ureq::http::StatusCode;
 
+use super::api::{concerns_one_file, none_if_status};
 use super::envd::Envd;
 use super::guest_entry::{GuestEntry, name_of};
-use super::{concerns_one_file, unless};
 
 /// The most paths given to one command. That many of the longest paths still fit.
 const PATHS_AT_ONCE: usize = 100;
 
-/// The most bytes kept of what a failed command has said.
+/// The most bytes that are kept of a failed command's output.
 const MAX_ERROR_OUTPUT: usize = 4096;
 
+/// One file, folder or link to make in the guest.
 struct Item {
     source: PathBuf,
-    /// Below the copy's root: empty, or from a slash on.
-    place: String,
+    /// The path below the copy's root. It is empty for the root, and otherwise starts with a slash.
+    relative_path: String,
     kind: Kind,
     mode: u32,
 }
@@ -39,7 +42,7 @@ enum Kind {
     Link(String),
 }
 
-/// An error that costs only one entry of a copy.
+/// An error that affects only one entry, after which the copy goes on.
 #[derive(Debug)]
 struct EntryFailure(String);
 
@@ -53,15 +56,14 @@ impl error::Error for EntryFailure {}
 
 /// Copies the host's `source` to the guest's `destination`.
 pub fn put(envd: &Envd, source: &Path, destination: &str) -> Result<()> {
-    let mut survey = CopyPlan::default();
+    let mut plan = CopyPlan::default();
     let metadata =
         source.metadata().with_context(|| format!("cannot read {}", source.display()))?;
-    survey
-        .add(source, String::new(), &metadata)
+    plan.add(source, String::new(), &metadata)
         .with_context(|| format!("cannot copy {}", source.display()))?;
-    let CopyPlan { items, mut notes } = survey;
+    let CopyPlan { items, mut notes } = plan;
 
-    let existing = unless(StatusCode::NOT_FOUND, GuestEntry::at(envd, destination))?;
+    let existing = none_if_status(StatusCode::NOT_FOUND, GuestEntry::at(envd, destination))?;
     let folder = match &existing {
         Some(existing) => existing.leads_to_folder().then_some(&*existing.path),
         None => (destination.ends_with('/') && !metadata.is_dir()).then_some(destination),
@@ -73,17 +75,17 @@ pub fn put(envd: &Envd, source: &Path, destination: &str) -> Result<()> {
 
     let mut modes = BTreeMap::<u32, Vec<String>>::new();
     let mut last_refused: Option<PathBuf> = None;
-    for Item { source, place, kind, mode } in items {
+    for Item { source, relative_path, kind, mode } in items {
         // A folder's contents follow it, and are left out with it.
         if last_refused.as_ref().is_some_and(|folder| source.starts_with(folder)) {
             continue;
         }
-        let path = format!("{root}{place}");
+        let path = format!("{root}{relative_path}");
         let failed =
             || format!("cannot copy {} to {}", source.display(), path_text(path.as_bytes()));
-        let usual_mode = match make(envd, &source, &path, &kind) {
+        let created_mode = match make(envd, &source, &path, &kind) {
             Err(error)
-                if !place.is_empty()
+                if !relative_path.is_empty()
                     && (concerns_one_file(&error) || error.is::<EntryFailure>()) =>
             {
                 notes.add(left_out(&source, &error));
@@ -92,12 +94,12 @@ pub fn put(envd: &Envd, source: &Path, destination: &str) -> Result<()> {
             }
             made => made.with_context(failed)?,
         };
-        if place.is_empty() {
-            // A command would not know `~`.
+        if relative_path.is_empty() {
+            // The daemon expands `~`, but `ln` and `chmod` would not, so they get the full path.
             root = GuestEntry::at(envd, &root)?.path;
         }
-        if usual_mode.is_some_and(|usual| usual != mode) {
-            modes.entry(mode).or_default().push(format!("{root}{place}"));
+        if created_mode.is_some_and(|created| created != mode) {
+            modes.entry(mode).or_default().push(format!("{root}{relative_path}"));
         }
     }
     for (mode, paths) in modes {
@@ -123,27 +125,32 @@ struct CopyPlan {
 
 impl CopyPlan {
     /// Adds `source` and all below it. Links below it are not followed, and sockets are left out.
-    fn add(&mut self, source: &Path, place: String, metadata: &Metadata) -> Result<()> {
+    fn add(&mut self, source: &Path, relative_path: String, metadata: &Metadata) -> Result<()> {
         let mut children = Vec::new();
         let kind = match metadata.file_type() {
-            it if it.is_file() => Kind::File,
-            it if it.is_dir() => {
-                let depth = place.matches('/').count();
+            file_type if file_type.is_file() => Kind::File,
+            file_type if file_type.is_dir() => {
+                let depth = relative_path.matches('/').count();
                 ensure!(depth < MAX_DEPTH, "the depth limit is {MAX_DEPTH} folders");
                 let names = fs::read_dir(source)?.map(|entry| Ok(entry?.file_name()));
                 children = names.collect::<Result<_>>()?;
                 Kind::Folder
             }
-            it if it.is_symlink() => Kind::Link(text(&source.read_link()?)?),
-            it if it.is_socket() && !place.is_empty() => return Ok(()),
+            file_type if file_type.is_symlink() => Kind::Link(text(&source.read_link()?)?),
+            file_type if file_type.is_socket() && !relative_path.is_empty() => return Ok(()),
             _ => bail!("only files, folders and symbolic links are copied"),
         };
         let mode = metadata.permissions().mode() & 0o755;
-        self.items.push(Item { source: source.to_owned(), place: place.clone(), kind, mode });
+        self.items.push(Item {
+            source: source.to_owned(),
+            relative_path: relative_path.clone(),
+            kind,
+            mode,
+        });
         for name in children {
             let child = source.join(&name);
             let added = text(name.as_ref()).and_then(|name| {
-                self.add(&child, format!("{place}/{name}"), &child.symlink_metadata()?)
+                self.add(&child, format!("{relative_path}/{name}"), &child.symlink_metadata()?)
             });
             if let Err(error) = added {
                 self.notes.add(left_out(&child, &error));
@@ -153,7 +160,8 @@ impl CopyPlan {
     }
 }
 
-/// Gives the mode that it then has, unless that is not ours to change.
+/// Makes one entry in the guest, and returns the mode that it was made with. Returns `None` for a
+/// link and for a folder that already existed, whose modes are left alone.
 fn make(envd: &Envd, source: &Path, path: &str, kind: &Kind) -> Result<Option<u32>> {
     match kind {
         Kind::File => {
@@ -162,7 +170,7 @@ fn make(envd: &Envd, source: &Path, path: &str, kind: &Kind) -> Result<Option<u3
         }
         Kind::Folder => {
             let made = envd.call("filesystem.Filesystem/MakeDir", &json!({ "path": path }));
-            Ok(unless(StatusCode::CONFLICT, made)?.map(|_| 0o755))
+            Ok(none_if_status(StatusCode::CONFLICT, made)?.map(|_| 0o755))
         }
         Kind::Link(target) => {
             run(envd, "ln", &["-sfT", "--", target, path].map(str::to_owned)).map(|()| None)
@@ -170,6 +178,7 @@ fn make(envd: &Envd, source: &Path, path: &str, kind: &Kind) -> Result<Option<u3
     }
 }
 
+/// Runs `program` in the guest, and fails unless it exits with 0.
 fn run(envd: &Envd, program: &str, args: &[String]) -> Result<()> {
     let start = json!({ "process": { "cmd": program, "args": args, "cwd": "/" }, "stdin": false });
     // The error is not a `Failure`, whose status would pass for that of a command of the user's.
@@ -177,15 +186,15 @@ fn run(envd: &Envd, program: &str, args: &[String]) -> Result<()> {
         Ok(process) => process,
         Err(error) => bail!(EntryFailure(format!("the copy needs the guest's {program}: {error}"))),
     };
-    let mut said = Vec::new();
+    let mut output = Vec::new();
     loop {
         match process.next()? {
             Progress::Output(_, bytes) => {
-                said.extend(bytes);
-                said.truncate(MAX_ERROR_OUTPUT);
+                output.extend(bytes);
+                output.truncate(MAX_ERROR_OUTPUT);
             }
             Progress::Exited(exit) => {
-                let words = quote("It said", &last_lines(&said, 3));
+                let words = quote("It said", &last_lines(&output, 3));
                 ensure!(
                     exit == Exit::Code(0),
                     EntryFailure(format!("the guest's {program} failed{words}"))

@@ -1,5 +1,7 @@
-//! `bellglass doctor`.
+//! Implements `bellglass doctor`, which reports whether this host can run sandboxes, which limits
+//! it can enforce, and how to fix what is wrong.
 
+mod check;
 mod production;
 
 use std::fmt::Write as _;
@@ -14,6 +16,7 @@ use bellglass_setup::installation::PROGRAMS;
 use bellglass_setup::{Artifact, Installation, Tool, is_intact, is_static, qemu};
 use serde::Serialize;
 
+use self::check::{Check, Finding};
 use crate::host::HostChoice;
 use crate::launcher::needed;
 use crate::stdio::print;
@@ -25,6 +28,7 @@ pub struct Arguments {
     json: bool,
 }
 
+/// All that `doctor` found. The fields' names are the keys of `--json`.
 #[derive(Serialize)]
 struct Report {
     /// Whether `run` would work now, with nothing to build first.
@@ -35,36 +39,17 @@ struct Report {
     kernel: Option<String>,
     checks: Vec<Check>,
     limits: Vec<Enforcement>,
-    /// Advice, none of which is required.
+    /// The checks for hostile code in production. They are advice, and none is required.
     production: Vec<Check>,
 }
 
+/// Whether this host can enforce one limit.
 #[derive(Serialize)]
 struct Enforcement {
     name: String,
     enforced: bool,
-    /// How, or why not.
+    /// The means by which the limit is enforced, or the reason why it is not.
     detail: String,
-}
-
-#[derive(Serialize)]
-struct Check {
-    name: &'static str,
-    ok: bool,
-    /// Whether `run` needs it on the host that it would use.
-    required: bool,
-    detail: String,
-    fix: Option<String>,
-}
-
-impl Check {
-    fn new(name: &'static str, outcome: Result<String, (String, &str)>) -> Self {
-        let (detail, fix) = match outcome {
-            Ok(detail) => (detail, None),
-            Err((detail, fix)) => (detail, Some(fix.to_owned())),
-        };
-        Self { name, ok: fix.is_none(), required: true, detail, fix }
-    }
 }
 
 /// Runs `bellglass doctor`, and returns the exit status.
@@ -75,14 +60,16 @@ pub async fn doctor(
 ) -> Result<u8> {
     let report = examine(installation, choice).await;
     let text = if arguments.json { serde_json::to_string_pretty(&report)? } else { table(&report) };
-    print(&text).map(|()| u8::from(!report.ready))
+    print(&text)?;
+    Ok(if report.ready { 0 } else { 1 })
 }
 
+/// Runs all the checks, for the host that `choice` leads to.
 async fn examine(installation: &Installation, choice: HostChoice) -> Report {
     let Installation { cache, home, .. } = installation;
     let probed = probe(installation).await;
-    let has_none = matches!(probed, Ok(Kvm::Unusable { .. }));
-    let emulated = choice == HostChoice::Emulated || (choice == HostChoice::Auto && has_none);
+    let lacks_kvm = matches!(probed, Ok(Kvm::Unusable { .. }));
+    let emulated = choice == HostChoice::Emulated || (choice == HostChoice::Auto && lacks_kvm);
     let kvm = match probed {
         Ok(Kvm::Works) => Ok("it boots Linux".to_owned()),
         Ok(Kvm::Unusable { reason, fix }) => Err((reason, fix)),
@@ -120,7 +107,7 @@ async fn examine(installation: &Installation, choice: HostChoice) -> Report {
 }
 
 fn enforcements(emulated: bool) -> Vec<Enforcement> {
-    // The emulated host has its own kernel, which has what it takes.
+    // The emulated host has its own kernel, which supports the limit on CPU share.
     let cpu = if emulated { Ok(()) } else { check_cpu_share() };
     let disk = Tool::DISK_BUILD.iter().try_for_each(|tool| tool.require().map(drop));
     let means = [
@@ -141,7 +128,8 @@ fn enforcements(emulated: bool) -> Vec<Enforcement> {
 
 const SETUP: &str = "run `bellglass setup`";
 
-fn programs(installation: &Installation) -> Result<String, (String, &'static str)> {
+/// Checks that each of bellglass's programs is installed, and is statically linked.
+fn programs(installation: &Installation) -> Finding {
     const FIX: &str = "install bellglass again with `cargo install`";
     for path in PROGRAMS.iter().map(|name| installation.programs.join(name)) {
         if !is_static(&path) {
@@ -151,6 +139,7 @@ fn programs(installation: &Installation) -> Result<String, (String, &'static str
     Ok(installation.programs.display().to_string())
 }
 
+/// Checks that an artifact is in the cache, and is not damaged.
 fn built(Installation { cache, .. }: &Installation, artifact: Artifact) -> Check {
     let path = cache.path(artifact);
     let outcome = if is_intact(cache, artifact) {

@@ -1,12 +1,10 @@
-//! Checks that a host is fit to run hostile code for several tenants.
+//! Checks that a host is fit to run hostile code for several tenants. `bellglass doctor` shows the
+//! results as advice.
 
 use std::fs;
 use std::path::Path;
 
-use super::Check;
-
-/// The result of one check: what was found and, if that is bad, its fix.
-type Finding = Result<String, (String, &'static str)>;
+use super::check::{Check, Finding};
 
 /// Checks the host's settings. `/proc` and `/sys` are read below `root`.
 pub fn checks(root: &Path) -> Vec<Check> {
@@ -25,9 +23,11 @@ pub fn checks(root: &Path) -> Vec<Check> {
     findings.map(|(name, finding)| Check { required: false, ..Check::new(name, finding) }).into()
 }
 
+/// The root below which the host's `/proc` and `/sys` are read.
 struct Host<'a>(&'a Path);
 
 impl Host<'_> {
+    /// Returns a file's trimmed text, which is empty if the file cannot be read.
     fn read(&self, path: &str) -> String {
         fs::read_to_string(self.0.join(path)).unwrap_or_default().trim().to_owned()
     }
@@ -56,7 +56,7 @@ impl Host<'_> {
     }
 
     fn user_namespaces(&self) -> Finding {
-        let bars = [
+        let restrictions = [
             ("user/max_user_namespaces", "0", "sysctl user.max_user_namespaces=65536"),
             ("kernel/unprivileged_userns_clone", "0", "sysctl kernel.unprivileged_userns_clone=1"),
             (
@@ -68,7 +68,10 @@ impl Host<'_> {
         if self.read("proc/sys/user/max_user_namespaces").is_empty() {
             return Err(("the kernel has no user namespaces".into(), "build it with USER_NS"));
         }
-        match bars.iter().find(|(name, bad, _)| self.read(&format!("proc/sys/{name}")) == *bad) {
+        match restrictions
+            .iter()
+            .find(|(name, bad, _)| self.read(&format!("proc/sys/{name}")) == *bad)
+        {
             Some((name, bad, fix)) => Err((format!("{name} is {bad}, so a jail needs root"), fix)),
             None => Ok("any user can make a jail".into()),
         }
@@ -111,8 +114,8 @@ impl Host<'_> {
 
     fn swap(&self) -> Finding {
         let swaps = self.read("proc/swaps");
-        let areas = swaps.lines().skip(1).filter_map(|line| line.split_whitespace().next());
-        match areas.into_iter().find(|area| !area.starts_with("/dev/zram")) {
+        let mut areas = swaps.lines().skip(1).filter_map(|line| line.split_whitespace().next());
+        match areas.find(|area| !area.starts_with("/dev/zram")) {
             Some(area) => Err((
                 format!("guests' memory, with its secrets, can reach {area}"),
                 "swapoff --all, unless that is encrypted",
@@ -121,7 +124,7 @@ impl Host<'_> {
         }
     }
 
-    /// Checks one resource limit. The hard limit must do for a thousand sandboxes.
+    /// Checks one resource limit. The hard limit must be enough for a thousand sandboxes.
     fn at_least(&self, limit: &str, unit: &str) -> Finding {
         const FIX: &str = "raise it to 16384 or more, as the systemd unit does";
         let limits = self.read("proc/self/limits");
@@ -160,8 +163,12 @@ mod tests {
     }
 
     #[test]
-    fn each_fault_of_a_host_fails_its_own_check_and_no_other() {
+    fn a_sound_host_passes_every_check() {
         assert_eq!(complaints(None), [""; 0]);
+    }
+
+    #[test]
+    fn each_fault_of_a_host_fails_its_own_check_and_no_other() {
         for (name, path, text) in [
             ("back-end", "sys/module/kvm_pvm/refcnt", "0"),
             ("cgroups", SOUND[1].0, "cpuset memory pids"),
