@@ -33,7 +33,7 @@ impl Daemon {
         bellglass.args(["serve", "--listen=127.0.0.1:0", "--idle-limit=86400", "--warm=minimal"]);
         bellglass.args(["min", "max"].map(|bound| format!("--pool-{bound}={SPARES}")));
         // The scenarios watch the host's memory themselves, and a shortage must reach the writes.
-        bellglass.args([ANY_MEMORY, "--disk-reserve=0"]);
+        bellglass.args([ANY_MEMORY, "--disk-reserve=1K"]);
         bellglass
             .arg("--pool-reserve=0")
             .stderr(File::options().append(true).create(true).open(log)?);
