@@ -1,10 +1,11 @@
 //! Starts, snapshots and stops microVMs, on this machine's KVM or on an emulated [`host`].
 //!
-//! An [`AnyVm`] is a jailed VMM with an agent in its guest. It has no log and no network until
+//! A [`MicroVm`] is a jailed VMM with an agent in its guest. It has no log and no network until
 //! `bellglass-sandbox` attaches them. The VMM is only ever executed, and driven as any other client
 //! would drive it.
 
-mod any_vm;
+mod backend;
+mod backends;
 mod config;
 pub mod cpio;
 pub mod cpu_limit;
@@ -19,7 +20,8 @@ pub mod vm;
 pub mod vmm_api;
 mod vmm_snapshotter;
 
-pub use self::any_vm::{AnyVm, NicStream};
+pub use self::backend::{MicroVm, NicStream, SnapshotJob, VmBackend};
+pub use self::backends::backend_for;
 pub use self::config::SandboxConfig;
 pub use self::freezer::{FreezeReason, Freezer};
 pub use self::initrd::agent_initrd;

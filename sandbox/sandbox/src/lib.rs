@@ -31,7 +31,7 @@ pub use bellglass_protocol as protocol;
 pub use bellglass_setup::{Cache, Installation};
 pub use bellglass_storage::template::Template;
 
-pub use self::context::SandboxContext;
+pub use self::context::{SandboxContext, SnapshotGuard};
 pub use self::denials::Denials;
 pub use self::guest::Guest;
 pub use self::sandbox::Sandbox;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use bellglass_audit::SandboxId;
 use bellglass_core::VmSpec;
 use bellglass_egress::Bindings;
-use bellglass_machine::AnyVm;
+
 use bellglass_machine::vm::{self, OrphanedJail};
 use bellglass_policy::Policy;
 use bellglass_setup::Installation;
@@ -37,13 +37,13 @@ impl Sandbox {
     /// Lets the next daemon adopt this sandbox, unless it is on an emulated host, which ends with
     /// this process.
     pub fn allow_adoption(&self) -> Result<()> {
-        let AnyVm::Native(vm) = &self.vm else { return Ok(()) };
-        vm.write_adoption_record(AdoptedState {
+        let state = AdoptedState {
             log: self.id(),
             spec: self.launch.spec.clone(),
             jailed: self.launch.jailed,
             bindings: self.first_bindings.clone(),
-        })
+        };
+        self.vm.allow_adoption(serde_json::to_value(state)?)
     }
 }
 
@@ -70,6 +70,6 @@ impl Orphan {
         let launch =
             LaunchContext { installation: installation.clone(), spec: spec.clone(), jailed };
         let supervisor = launch.supervisor(policy, Origin::Orphan(&recovered))?;
-        Sandbox::attach(supervisor, Ok(AnyVm::Native(vm.into())), launch).await
+        Sandbox::attach(supervisor, Ok(Box::new(vm)), launch).await
     }
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use bellglass_agent_client::refresh::Identity;
 use bellglass_audit::{Event, SandboxId};
 use bellglass_core::run_dir::RunDir;
-use bellglass_machine::AnyVm;
+use bellglass_machine::backend_for;
 use bellglass_storage::snapshot::Snapshot;
 use tokio::task::JoinSet;
 
@@ -39,24 +39,23 @@ impl Sandbox {
                  use a placeholder, or insist"
             );
             let ids = (0..count).map(|_| SandboxId::random()).collect::<Result<Vec<_>, _>>()?;
-            let folder = self.launch.installation.home.create_run_dir()?;
+            let folder = Arc::new(self.launch.installation.home.create_run_dir()?);
             let (inherited, guard) =
                 parent.prepare_snapshot(Event::Forked { children: ids.clone() }).await?;
             ensure!(
                 allow_secrets || !inherited.has_held_value(),
                 "it has just been given a secret's real value"
             );
-            let folder = self.run_snapshot_job(|snapshotter| {
-                snapshotter.snapshot_and_resume(folder.path())?;
-                snapshotter.add_image(folder.path())?;
-                Ok(folder)
-            });
-            let folder = folder.await?;
+            let target = folder.clone();
+            self.run_snapshot_job(move |snapshotter| {
+                snapshotter.snapshot_and_resume(target.path())?;
+                snapshotter.add_image(target.path())
+            })
+            .await?;
             drop(guard);
 
             let mut starting = JoinSet::new();
-            let children =
-                self.start_children(&ids, &inherited, Arc::new(folder), &mut starting).await;
+            let children = self.start_children(&ids, &inherited, folder, &mut starting).await;
             starting.shutdown().await;
             children
         };
@@ -82,7 +81,8 @@ impl Sandbox {
                 starting.spawn(async move {
                     let LaunchContext { installation, spec, jailed } = &launch;
                     let snapshot = Snapshot::with_own_image(folder.path(), spec.clone());
-                    let vm = AnyVm::restore(installation, &snapshot, *jailed, Identity::Regenerate)
+                    let vm = backend_for(spec)
+                        .restore(installation, &snapshot, *jailed, Identity::Regenerate)
                         .await;
                     Self::attach(supervisor, vm, launch).await
                 });

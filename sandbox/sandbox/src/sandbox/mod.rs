@@ -15,7 +15,7 @@ use bellglass_audit::{EndReason, SandboxId};
 use bellglass_core::VmSpec;
 use bellglass_core::limits::Limit;
 use bellglass_egress::Bindings;
-use bellglass_machine::{AnyVm, Freezer, Killer, SandboxConfig};
+use bellglass_machine::{Freezer, Killer, MicroVm, SandboxConfig, backend_for};
 use bellglass_policy::Policy;
 use bellglass_protocol::{Exec, Ready};
 use bellglass_setup::Installation;
@@ -28,7 +28,7 @@ use crate::supervisor::{Origin, Supervisor, SupervisorConfig};
 /// Dropping it ends the guest, deletes its disk and closes its log. [`Sandbox::stop`] also waits for
 /// that, and for the guest's last records.
 pub struct Sandbox {
-    vm: AnyVm,
+    vm: Box<dyn MicroVm>,
     guest: Guest,
     supervisor: Supervisor,
     freezer: Freezer,
@@ -63,7 +63,8 @@ impl Sandbox {
             LaunchContext { installation: installation.clone(), spec, jailed: config.jailed };
         let origin = Origin::Template { cold: config.cold, copy: config.audit_copy.as_deref() };
         let supervisor = launch.supervisor(config.policy.clone(), origin)?;
-        Self::attach(supervisor, AnyVm::start(installation, config).await, launch).await
+        let vm = backend_for(&launch.spec).start(installation, config).await;
+        Self::attach(supervisor, vm, launch).await
     }
 
     /// The name of its audit log.
@@ -139,14 +140,15 @@ impl Sandbox {
     /// Takes charge of a guest that has just started.
     async fn attach(
         mut supervisor: Supervisor,
-        vm: Result<AnyVm>,
+        vm: Result<Box<dyn MicroVm>>,
         launch: LaunchContext,
     ) -> Result<Self> {
         let mut vm = vm.map_err(|error| supervisor.fail(error))?;
         let freezer = vm.new_freezer();
         let first_bindings = supervisor.context().egress.bindings();
         let begin = async {
-            supervisor.begin(vm.nic().await?, vm.killer(), freezer.clone(), vm.agent()).await
+            let nic = vm.connect_nic().await?;
+            supervisor.begin(nic, vm.killer(), freezer.clone(), vm.agent()).await
         };
         match begin.await {
             Ok(guest) => {
@@ -162,10 +164,10 @@ impl Sandbox {
     }
 
     /// Runs a job that takes a snapshot. A guest that was frozen is frozen afterwards too.
-    async fn run_snapshot_job<T: Send + 'static>(
+    async fn run_snapshot_job(
         &self,
-        job: impl FnOnce(&dyn Snapshotter) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
+        job: impl FnOnce(&dyn Snapshotter) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
         let freezer = self.freezer.clone();
         let job = move |snapshotter: &dyn Snapshotter| {
             let outcome = job(snapshotter);
@@ -173,7 +175,7 @@ impl Sandbox {
             let _ = freezer.refreeze(snapshotter);
             outcome
         };
-        self.vm.run_snapshot_job(job).await
+        self.vm.run_snapshot_job(Box::new(job)).await
     }
 }
 

@@ -8,14 +8,14 @@ use anyhow::{Context, Error, Result, ensure};
 use bellglass_agent_client::refresh::Identity;
 use bellglass_audit::{Event, SandboxId};
 use bellglass_core::limits::Limits;
-use bellglass_machine::AnyVm;
+use bellglass_machine::backend_for;
 use bellglass_policy::Policy;
 use bellglass_setup::Installation;
 use bellglass_storage::snapshot::paused::{self, AfterSave};
 use tokio::task::spawn_blocking;
 
 use super::{LaunchContext, Sandbox};
-use crate::context::InheritedState;
+use crate::context::{InheritedState, SnapshotGuard};
 use crate::supervisor::Origin;
 
 /// Why a sandbox could not be paused, and the sandbox, which is still running.
@@ -51,9 +51,21 @@ pub struct RestoreOptions {
 impl Sandbox {
     /// Moves the sandbox into `folder`, which must not exist, and ends its VMM.
     ///
-    /// The guest need not answer. Commands that are running lose their connections and their secrets, and run on after
-    /// [`Sandbox::resume`].
+    /// The guest need not answer. Commands that are running lose their connections and their
+    /// secrets, and run on after [`Sandbox::resume`].
     pub async fn pause(self, folder: &Path) -> Result<(), NotPaused> {
+        match self.begin_pause(folder).await {
+            Ok(guard) => {
+                self.finish_pause(guard).await;
+                Ok(())
+            }
+            Err(cause) => Err(NotPaused { sandbox: Box::new(self), cause }),
+        }
+    }
+
+    /// Does the half of [`Sandbox::pause`] that can fail: it writes `folder`, and leaves the guest
+    /// stopped. It only borrows the sandbox, so a caller that runs it as a task cannot lose that.
+    pub async fn begin_pause(&self, folder: &Path) -> Result<SnapshotGuard> {
         let context = self.context();
         let written = async {
             self.limits_reached().await?;
@@ -61,17 +73,13 @@ impl Sandbox {
             self.write(folder, inherited, AfterSave::StayPaused).await?;
             Ok(guard)
         };
-        match written.await {
-            Ok(_guard_to_the_end) => {
-                self.supervisor.pause().await;
-                self.vm.stop().await;
-                Ok(())
-            }
-            Err(cause) => {
-                let cause = context.explain(cause);
-                Err(NotPaused { sandbox: Box::new(self), cause })
-            }
-        }
+        written.await.map_err(|error| context.explain(error))
+    }
+
+    /// Ends the VMM after [`Sandbox::begin_pause`], and leaves the log for whoever resumes it.
+    pub async fn finish_pause(self, _guard: SnapshotGuard) {
+        self.supervisor.pause().await;
+        self.vm.stop().await;
     }
 
     /// As [`Sandbox::resume_under`] a policy that denies everything.
@@ -170,7 +178,7 @@ impl Sandbox {
             Identity::Preserve => Origin::Pause(inherited, log.as_ref()),
         };
         let supervisor = launch.supervisor(policy, origin)?;
-        let vm = AnyVm::restore(installation, &snapshot, jailed, identity).await;
+        let vm = backend_for(&launch.spec).restore(installation, &snapshot, jailed, identity).await;
         Self::attach(supervisor, vm, launch).await
     }
 }

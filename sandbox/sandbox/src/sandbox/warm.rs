@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use bellglass_machine::{AnyVm, SandboxConfig};
+use bellglass_machine::{MicroVm, SandboxConfig, backend_for};
 use bellglass_policy::Policy;
 use bellglass_setup::Installation;
 
@@ -12,7 +12,7 @@ use crate::supervisor::Origin;
 
 /// Dropping it ends the guest.
 pub struct WarmVm {
-    vm: AnyVm,
+    vm: Box<dyn MicroVm>,
     launch: LaunchContext,
 }
 
@@ -21,7 +21,7 @@ impl WarmVm {
         let spec = config.vm_spec(&installation.cache);
         let launch =
             LaunchContext { installation: installation.clone(), spec, jailed: config.jailed };
-        let vm = AnyVm::start(installation, config).await?;
+        let vm = backend_for(&launch.spec).start(installation, config).await?;
         vm.pause_vcpus().await.map(|()| Self { vm, launch })
     }
 
