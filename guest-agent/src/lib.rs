@@ -58,6 +58,7 @@ bellglass-agent is PID 1 of a bellglass guest. You may be looking for `bellglass
 /// done.
 pub fn main() -> ExitCode {
     let init_at = uptime();
+    abort_at_panic();
     let is_init = rustix::process::getpid().is_init();
     let args: Vec<_> = std::env::args_os().skip(1).collect();
     match args.as_slice() {
@@ -122,4 +123,13 @@ fn report(result: io::Result<()>) -> ExitCode {
     // `eprintln!` would panic if a workload had hung up the console.
     let _ = writeln!(io::stderr(), "bellglass-agent: {error}");
     ExitCode::FAILURE
+}
+
+/// Makes a panic end the process at once. An agent that has lost a thread must not run on.
+fn abort_at_panic() {
+    let print_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        print_panic(panic);
+        std::process::abort();
+    }));
 }

@@ -29,6 +29,7 @@ const COMPATIBLE_VERSION: &str = "1.13.0";
 /// returns.
 pub fn main() -> ExitCode {
     let start = StartTime::now();
+    abort_at_panic();
     let mut args = env::args_os();
     let program = args.next().unwrap_or_default();
     let result = args::parse(args).and_then(|action| match action {
@@ -61,4 +62,13 @@ fn jail(config: &Config, start: StartTime) -> Result<()> {
     let root = root::build(config)?;
     root::pivot_into(&root)?;
     launch.run(&root)
+}
+
+/// Makes a panic end the process at once. Nothing may unwind through a half-built jail.
+fn abort_at_panic() {
+    let print_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        print_panic(panic);
+        std::process::abort();
+    }));
 }

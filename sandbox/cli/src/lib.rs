@@ -23,7 +23,8 @@ mod template;
 mod terminal;
 mod transfers;
 
-use std::process::ExitCode;
+use std::process::{self, ExitCode};
+use std::{io, panic};
 
 use anyhow::Result;
 use bellglass_machine::host::remote;
@@ -31,6 +32,7 @@ use bellglass_protocol::Failure;
 use bellglass_sandbox::secret_store;
 use bellglass_setup::Installation;
 use clap::{CommandFactory, Parser, Subcommand};
+use tokio::runtime::{Builder, Runtime};
 
 use self::host::HostChoice;
 use self::run::FAILED;
@@ -88,12 +90,27 @@ pub fn main() -> ExitCode {
             return ExitCode::from(if usage.use_stderr() { FAILED } else { 0 });
         }
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    // Every other command looks after at most one sandbox, and starts sooner on a single thread.
+    let runtime = match arguments.command {
+        Command::Serve(_) => bellglass_daemon::runtime(),
+        _ => single_thread_runtime(),
+    };
     let outcome = runtime.map_err(Into::into).and_then(|rt| rt.block_on(dispatch(arguments)));
     ExitCode::from(outcome.unwrap_or_else(|error| {
         stdio::report(format_args!("{error:#}"));
         error.downcast_ref().map_or(FAILED, Failure::status)
     }))
+}
+
+/// Makes the runtime of every command but `serve`. A panic in any of its tasks ends the process,
+/// so that no guest runs on without the task that records what it does.
+fn single_thread_runtime() -> io::Result<Runtime> {
+    let print_panic = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        print_panic(panic);
+        process::abort();
+    }));
+    Builder::new_current_thread().enable_all().build()
 }
 
 async fn dispatch(Arguments { host, command }: Arguments) -> Result<u8> {

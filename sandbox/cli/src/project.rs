@@ -10,7 +10,7 @@ use bellglass_core::limits::Limits;
 use bellglass_core::text::printable;
 use bellglass_node::database::keys::KeySummary;
 use bellglass_node::database::{DEFAULT_PROJECT, Database, Project};
-use bellglass_node::{templates, url_of};
+use bellglass_node::{remove_project, url_of};
 use bellglass_policy::{Policy, Size};
 use clap::value_parser;
 
@@ -124,7 +124,7 @@ pub fn project(command: Command) -> Result<u8> {
                 "the project {name} has no such key"
             );
         }
-        Command::Rm { name } => templates::remove_project(&home, &database, &name)?,
+        Command::Rm { name } => remove_project(&home, &database, &name)?,
     }
     Ok(0)
 }

@@ -1,11 +1,13 @@
-//! `bellglass serve`.
+//! `bellglass serve`, which turns its options into the daemon's and runs that.
 
 use std::env;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use bellglass_node::{Domain, Options};
+use bellglass_daemon::{Domain, Options, TlsOptions};
+use bellglass_node::{PoolOptions, WarmPool};
 use bellglass_policy::Size;
 use bellglass_setup::Installation;
 use clap::value_parser;
@@ -31,9 +33,9 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME[:PORT]", default_value = "localhost")]
     domain: Domain,
     #[command(flatten)]
-    tls: bellglass_node::tls::Options,
+    tls: TlsArguments,
     #[command(flatten)]
-    pools: bellglass_node::pool::Options,
+    pools: PoolArguments,
     /// Pause a sandbox that has done nothing for this long. Its next request wakes it
     #[arg(long, value_name = "SECONDS", default_value = "900", value_parser = parse_limit)]
     idle_limit: Duration,
@@ -49,10 +51,50 @@ pub struct Arguments {
     /// Run VMMs without the jailer, where the host forbids it. That gives up a layer of defence
     #[arg(long)]
     no_jail: bool,
-    #[command(flatten)]
-    otlp: bellglass_node::otlp::Options,
+    /// Send every audit log to this OTLP/HTTP collector as it grows, with the headers in
+    /// OTEL_EXPORTER_OTLP_HEADERS
+    #[arg(long, value_name = "URL")]
+    otlp: Option<String>,
 }
 
+#[derive(clap::Args)]
+#[group(skip)]
+struct TlsArguments {
+    /// Take TLS, with an authority of the daemon's own. Plain HTTP is then only for loopback
+    #[arg(long)]
+    tls: bool,
+    /// Take TLS with this chain, in PEM, which must cover *.DOMAIN
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// A proxy takes TLS for the daemon: take plain HTTP from any address, and trust X-Forwarded-Proto
+    #[arg(long)]
+    behind_proxy: bool,
+    /// Take plain HTTP from any address. Keys and tokens then cross the network in clear
+    #[arg(long)]
+    plain_http: bool,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+struct PoolArguments {
+    /// Keep a pool of this template from the start, and for good. It may be repeated
+    #[arg(long, value_name = "TEMPLATE[:CPUS:MiB]")]
+    warm: Vec<WarmPool>,
+    /// The fewest paused VMs to keep ready for each template and shape that is in use [default: 1]
+    #[arg(long, value_name = "N")]
+    pool_min: Option<usize>,
+    /// The most. 0 turns pools off [default: 64, or 2 on an emulated host]
+    #[arg(long, value_name = "N")]
+    pool_max: Option<usize>,
+    /// Pools give way when the host has less memory available than this
+    #[arg(long, value_name = "MiB", default_value = "512")]
+    pool_reserve: u32,
+}
+
+/// Runs the daemon until it gets a signal to stop.
 pub async fn serve(
     installation: Installation,
     choice: HostChoice,
@@ -70,6 +112,12 @@ pub async fn serve(
         no_jail,
         otlp,
     } = arguments;
+    let tls = TlsOptions {
+        has_own_authority: tls.tls,
+        certificate: tls.tls_cert.zip(tls.tls_key),
+        behind_proxy: tls.behind_proxy,
+        plain_http: tls.plain_http,
+    };
     tls.check_address(listen)?;
     let emulated = match choice.resolve(&installation).await? {
         Host::Native => false,
@@ -85,24 +133,26 @@ pub async fn serve(
 
     let first_key =
         env::var_os("BELLGLASS_API_KEY").map(|key| key.to_string_lossy().trim().to_owned());
-    let options = Options {
-        listen,
-        domain,
-        tls,
-        pools,
+    let node = bellglass_node::Options {
         emulated,
         jailed: !no_jail,
         idle_limit,
         max_lifetime,
         max_memory_mib: max_memory,
         disk_reserve,
-        first_key,
-        otlp,
+        pools: PoolOptions {
+            warm: pools.warm,
+            min: pools.pool_min,
+            max: pools.pool_max,
+            reserve_mib: pools.pool_reserve,
+        },
+        otlp_url: otlp,
     };
+    let options = Options { listen, domain, tls, first_key, node };
     let mut signals = Signals::take_over()?;
     // Other signals, such as a closed terminal's or a log rotation's, must not stop the daemon.
     let stop = async || while !STOP_SIGNALS.contains(&signals.next().await.0) {};
-    bellglass_node::serve(installation, options, stop).await.map(|()| 0)
+    bellglass_daemon::serve(installation, options, stop).await.map(|()| 0)
 }
 
 fn parse_limit(text: &str) -> Result<Duration> {

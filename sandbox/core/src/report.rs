@@ -1,18 +1,25 @@
-//! What the operator sees: a JSON line for each event, and metrics for Prometheus.
+//! The daemon's log, which has one line of JSON on stderr for each event.
+//!
+//! Code reports an event with one of `tracing`'s macros, and names it in the field `event`. The
+//! subscriber here writes the line from a thread of its own, and drops lines rather than wait.
 
-use std::collections::BTreeMap;
-use std::fmt::Write as _;
+use std::fmt::Debug;
 use std::io::{self, Write};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
 use bellglass_audit::{Timestamp, inert_json};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
+use tracing::field::{Field, Visit};
+use tracing::{Event, Metadata, Subscriber, span};
 
 /// Past this many, lines are dropped. A stuck reader of the log must not stop the daemon.
 const WAITING_LINES: usize = 4096;
+
+const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 
 enum Entry {
     Line(Vec<u8>),
@@ -22,63 +29,110 @@ enum Entry {
 static LINES: LazyLock<SyncSender<Entry>> = LazyLock::new(|| {
     let (sender, entries) = sync_channel(WAITING_LINES);
     thread::spawn(|| {
-        entries.into_iter().for_each(|entry| match entry {
-            Entry::Line(line) => drop(io::stderr().write_all(&line)),
-            Entry::Flushed(waiter) => drop(waiter.send(())),
-        });
+        for entry in entries {
+            match entry {
+                Entry::Line(line) => drop(io::stderr().write_all(&line)),
+                Entry::Flushed(waiter) => drop(waiter.send(())),
+            }
+        }
     });
     sender
 });
 
-/// Each counter by its name, and then by its labels.
-static COUNTERS: Mutex<BTreeMap<&str, BTreeMap<String, f64>>> = Mutex::new(BTreeMap::new());
+static DROPPED_LINES: AtomicU64 = AtomicU64::new(0);
 
-pub fn event(name: &str, mut fields: Value) {
-    (fields["time"], fields["event"]) = (json!(Timestamp::now()), json!(name));
-    let mut line = Vec::new();
-    inert_json(&mut line, &fields).expect("a vector takes any write");
-    line.push(b'\n');
-    if LINES.try_send(Entry::Line(line)).is_err() {
-        count("dropped_log_lines_total", "", 1.0);
-    }
+/// Sends this process's events to stderr, unless it has a subscriber already.
+pub fn start_logging() {
+    let _ = tracing::subscriber::set_global_default(JsonLines);
 }
 
-/// For a failure that no client hears of.
+/// Reports a failure that no client hears of.
 pub fn error(error: &anyhow::Error) {
-    event("error", json!({ "error": format!("{error:#}") }));
+    tracing::error!(event = "error", error = format!("{error:#}"));
 }
 
 /// Gives the lines so far a moment to be written.
 pub fn flush() {
     let (waiter, flushed) = sync_channel(1);
     if LINES.try_send(Entry::Flushed(waiter)).is_ok() {
-        let _ = flushed.recv_timeout(Duration::from_secs(2));
+        let _ = flushed.recv_timeout(FLUSH_LIMIT);
     }
 }
 
-/// `labels` are ours, and never a client's.
-pub fn count(name: &'static str, labels: &str, amount: f64) {
-    *counters().entry(name).or_default().entry(labels.to_owned()).or_default() += amount;
+/// Returns how many lines have been dropped because stderr was read too slowly.
+pub fn dropped_lines() -> u64 {
+    DROPPED_LINES.load(Ordering::Relaxed)
 }
 
-/// In Prometheus's text format. Nothing in it tells one project from another.
-pub fn metrics(running: usize, paused: usize, spares: usize) -> String {
-    let mut text = format!(
-        "# TYPE bellglass_sandboxes gauge\n\
-         bellglass_sandboxes{{state=\"running\"}} {running}\n\
-         bellglass_sandboxes{{state=\"paused\"}} {paused}\n\
-         # TYPE bellglass_spare_vms gauge\n\
-         bellglass_spare_vms {spares}\n"
-    );
-    for (name, series) in &*counters() {
-        let _ = writeln!(text, "# TYPE bellglass_{name} counter");
-        for (labels, value) in series {
-            let _ = writeln!(text, "bellglass_{name}{{{labels}}} {value}");
+/// Takes the events of our own crates. It ignores spans, and the events of libraries.
+struct JsonLines;
+
+impl Subscriber for JsonLines {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.is_event() && metadata.target().starts_with("bellglass")
+    }
+
+    fn event(&self, event: &Event) {
+        let mut fields = JsonFields(Map::new());
+        // A field that is `None` is not recorded, and so stays null.
+        for field in event.fields() {
+            fields.set(&field, Value::Null);
+        }
+        event.record(&mut fields);
+        fields.0.insert("time".to_owned(), json!(Timestamp::now()));
+
+        let mut line = Vec::new();
+        inert_json(&mut line, &fields.0).expect("a vector takes any write");
+        line.push(b'\n');
+        if LINES.try_send(Entry::Line(line)).is_err() {
+            DROPPED_LINES.fetch_add(1, Ordering::Relaxed);
         }
     }
-    text
+
+    fn new_span(&self, _: &span::Attributes) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record) {}
+
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+
+    fn enter(&self, _: &span::Id) {}
+
+    fn exit(&self, _: &span::Id) {}
 }
 
-fn counters() -> MutexGuard<'static, BTreeMap<&'static str, BTreeMap<String, f64>>> {
-    COUNTERS.lock().unwrap_or_else(PoisonError::into_inner)
+/// Collects an event's fields, and keeps numbers and booleans as such.
+struct JsonFields(Map<String, Value>);
+
+impl JsonFields {
+    fn set(&mut self, field: &Field, value: impl Into<Value>) {
+        self.0.insert(field.name().to_owned(), value.into());
+    }
+}
+
+impl Visit for JsonFields {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.set(field, value);
+    }
+
+    fn record_bool(&mut self, field: &Field, value: bool) {
+        self.set(field, value);
+    }
+
+    fn record_i64(&mut self, field: &Field, value: i64) {
+        self.set(field, value);
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        self.set(field, value);
+    }
+
+    fn record_f64(&mut self, field: &Field, value: f64) {
+        self.set(field, value);
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
+        self.set(field, format!("{value:?}"));
+    }
 }

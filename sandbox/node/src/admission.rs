@@ -9,9 +9,9 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 
-use super::database::Project;
-use super::error::{ApiError, ApiResult};
-use super::lock;
+use crate::database::Project;
+use crate::error::{ServiceError, ServiceResult};
+use crate::util::lock;
 
 /// A project may get this far ahead of its rate.
 const BURST: Duration = Duration::from_secs(2);
@@ -22,6 +22,7 @@ const QUEUE_LIMIT: Duration = Duration::from_secs(30);
 /// A pause writes all of a guest's memory, so more at once would only fill the disk sooner.
 const PAUSES_FOR_EACH: usize = 2;
 
+/// What every project has in use, and the queues that they share.
 pub struct Admission {
     tenants: Mutex<HashMap<String, Arc<Tenant>>>,
     starts: Arc<Semaphore>,
@@ -30,6 +31,8 @@ pub struct Admission {
     /// The memory of all projects' running sandboxes, and its cap.
     memory_mib: Counter,
     max_memory_mib: u64,
+    /// Is held for a whole reservation, so that one which is refused cannot make another fail.
+    reserving: Mutex<()>,
 }
 
 struct Tenant {
@@ -56,6 +59,7 @@ pub type Turn = [OwnedSemaphorePermit; 2];
 
 type Counter = Arc<AtomicU64>;
 
+/// An amount of what projects are capped in.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub sandboxes: u32,
@@ -96,6 +100,7 @@ impl Queue {
 }
 
 impl Admission {
+    /// Lets each project start `starts_for_each` guests at once, and all together twice as many.
     pub fn new(starts_for_each: usize, max_memory_mib: u64) -> Self {
         Self {
             tenants: Mutex::default(),
@@ -104,17 +109,20 @@ impl Admission {
             pauses: Arc::new(Semaphore::new(2 * PAUSES_FOR_EACH)),
             memory_mib: Counter::default(),
             max_memory_mib,
+            reserving: Mutex::default(),
         }
     }
 
-    pub fn count_request(&self, project: &Project) -> ApiResult<()> {
-        let (tenant, now) = (self.tenant(&project.name), Instant::now());
+    /// Counts a request against its project's rate, or refuses it.
+    pub fn count_request(&self, project: &Project) -> ServiceResult<()> {
+        let tenant = self.tenant(&project.name);
+        let now = Instant::now();
         let mut paid_at = lock(&tenant.paid_at);
         let next = paid_at.map_or(now, |at| at.max(now))
             + Duration::from_secs(1) / project.request_rate.max(1);
         if next > now + BURST {
             let rate = project.request_rate;
-            return Err(ApiError::overloaded(format!(
+            return Err(ServiceError::overloaded(format!(
                 "the project is over its rate of {rate} requests a second"
             )));
         }
@@ -122,18 +130,22 @@ impl Admission {
         Ok(())
     }
 
-    pub fn reserve(&self, project: &Project, wanted: Usage) -> ApiResult<QuotaReservation> {
+    /// Takes part of a project's caps and of the host's, or says which cap refuses that.
+    pub fn reserve(&self, project: &Project, wanted: Usage) -> ServiceResult<QuotaReservation> {
         self.reserve_with_cpus(project, wanted, 0)
     }
 
+    /// Does the same, and takes vCPUs too.
     pub fn reserve_with_cpus(
         &self,
         project: &Project,
         wanted: Usage,
         cpus: u8,
-    ) -> ApiResult<QuotaReservation> {
+    ) -> ServiceResult<QuotaReservation> {
         let Project { max_sandboxes, max_memory_mib, .. } = *project;
-        let (tenant, max_cpus) = (self.tenant(&project.name), project.cpu_cap());
+        let tenant = self.tenant(&project.name);
+        let max_cpus = project.cpu_cap();
+        let _only_one = lock(&self.reserving);
         let mut share = QuotaReservation::default();
         let cap = if share.add(&tenant.sandboxes, wanted.sandboxes.into(), max_sandboxes.into()) {
             format!("{max_sandboxes} sandboxes, running or paused; kill one")
@@ -146,12 +158,13 @@ impl Admission {
         } else {
             return Ok(share);
         };
-        Err(ApiError::over_cap(format!("that would pass the project's cap of {cap}")))
+        Err(ServiceError::over_cap(format!("that would pass the project's cap of {cap}")))
     }
 
     /// Counts what exists already, whatever the caps now are.
     pub fn occupy(&self, project: &str, usage: Usage, cpus: u8) -> QuotaReservation {
-        let (tenant, mut share) = (self.tenant(project), QuotaReservation::default());
+        let tenant = self.tenant(project);
+        let mut share = QuotaReservation::default();
         share.add(&tenant.sandboxes, usage.sandboxes.into(), u64::MAX);
         share.add(&tenant.memory_mib, usage.memory_mib, u64::MAX);
         share.add(&tenant.cpus, cpus.into(), u64::MAX);
@@ -160,10 +173,10 @@ impl Admission {
     }
 
     /// Waits for leave to start a guest.
-    pub async fn queue(&self, project: &str) -> ApiResult<Turn> {
+    pub async fn queue(&self, project: &str) -> ServiceResult<Turn> {
         let tenant = self.tenant(project);
         let turn = timeout(QUEUE_LIMIT, tenant.starts.wait_for(&self.starts)).await;
-        turn.map_err(|_| ApiError::overloaded("the host is busy starting other sandboxes"))
+        turn.map_err(|_| ServiceError::overloaded("the host is busy starting other sandboxes"))
     }
 
     /// Waits for leave to pause a guest, however long that takes.
@@ -171,15 +184,16 @@ impl Admission {
         self.tenant(project).pauses.wait_for(&self.pauses).await
     }
 
-    /// Other projects' sandboxes may end, so waiting can help, unless the host is too small anyway.
-    fn refuse_for_host_memory(&self, wanted_mib: u64) -> ApiError {
+    /// Words a refusal for lack of the host's memory. Waiting can help, unless the host is too
+    /// small anyway.
+    fn refuse_for_host_memory(&self, wanted_mib: u64) -> ServiceError {
         let most = self.max_memory_mib;
         if wanted_mib > most {
-            return ApiError::over_cap(format!(
+            return ServiceError::over_cap(format!(
                 "the host has only {most} MiB of memory for sandboxes; ask for less"
             ));
         }
-        ApiError::overloaded("the host's memory is taken by running sandboxes; try again later")
+        ServiceError::overloaded("the host's memory is taken by running sandboxes; try again later")
     }
 
     fn tenant(&self, project: &str) -> Arc<Tenant> {
@@ -251,7 +265,7 @@ mod tests {
         };
         let assert_refused = |project, memory_mib, cpus, words| {
             let refusal = reserve(project, memory_mib, cpus).err().unwrap();
-            assert!(refusal.message().contains(words), "{refusal:?}");
+            assert!(refusal.to_string().contains(words), "{refusal:?}");
         };
         let first = reserve(&ours, 200, 2).unwrap();
         assert_refused(&ours, 101, 1, "300 MiB of memory");

@@ -1,127 +1,160 @@
-//! Why a request failed, in words that its client may see.
+//! Why the service did not do what it was asked, in words that a tenant may see.
 
 use std::fmt::Display;
 
-use bellglass_core::report;
-use bellglass_core::text::printable_up_to;
+use bellglass_commands::CommandError;
+use bellglass_lifecycle::Refusal;
 use bellglass_protocol::{Failure, FailureKind};
 use bellglass_secrets::MintRateExceeded;
-use hyper::StatusCode;
-use hyper::header::{HeaderValue, RETRY_AFTER};
-use serde_json::{Value, json};
 
-use super::body::{Response, json_reply};
-use super::token;
+use crate::util::random_hex;
 
-/// The SDKs look for the last three words.
-const GONE: &str = "the sandbox is paused, has ended or was not found";
+/// The outcome of a call of the service.
+pub type ServiceResult<T> = Result<T, ServiceError>;
 
-pub type ApiResult<T = Response> = Result<T, ApiError>;
-
-#[derive(Clone, Debug)]
-pub struct ApiError {
-    pub status: StatusCode,
-    message: String,
-    /// Whether the same request would be refused again, however long its client waited.
-    is_detached: bool,
+/// The kinds of failure that a front must tell apart. No text here names the host's files.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ServiceError {
+    /// The request is malformed, or asks for what its policy does not allow.
+    #[error("{0}")]
+    Invalid(String),
+    /// The key, token or signature is missing or not valid.
+    #[error("{0}")]
+    Unauthenticated(String),
+    /// The caller is known, but may not do this.
+    #[error("{0}")]
+    Forbidden(String),
+    /// What was named does not exist, or is another project's.
+    #[error("{0}")]
+    NotFound(String),
+    /// The request does not fit the present state of what it names.
+    #[error("{0}")]
+    Conflict(String),
+    /// The request needs this feature, which does not exist.
+    #[error("bellglass does not support {0}")]
+    Unsupported(String),
+    /// What was sent is too large.
+    #[error("{0}")]
+    TooLarge(String),
+    /// A command has reached its time limit.
+    #[error("{0}")]
+    TimedOut(String),
+    /// A limit has been reached, and waiting may help.
+    #[error("{0}")]
+    Overloaded(String),
+    /// A cap has been reached, under which only the client or the operator can make room.
+    #[error("{0}")]
+    OverCap(String),
+    /// The sandbox or the daemon cannot serve the request at the moment.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The host, the project or the guest has no disk space for it.
+    #[error("{0}")]
+    NoSpace(String),
+    /// The request needs a running guest, and there is none. E2B's SDKs look for the last words.
+    #[error("the sandbox is paused, has ended or was not found")]
+    Gone,
+    /// The host has failed. The text has only the id under which the cause is logged.
+    #[error("{0}")]
+    Internal(String),
 }
 
-impl ApiError {
-    pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: printable_up_to(&message.to_string(), 1000), is_detached: false }
-    }
-
+impl ServiceError {
+    /// Makes [`ServiceError::Invalid`].
     pub fn invalid(message: impl Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, message)
+        Self::Invalid(message.to_string())
     }
 
+    /// Makes [`ServiceError::NotFound`].
     pub fn not_found(message: impl Display) -> Self {
-        Self::new(StatusCode::NOT_FOUND, message)
+        Self::NotFound(message.to_string())
     }
 
-    pub fn unsupported(what: impl Display) -> Self {
-        Self::new(StatusCode::NOT_IMPLEMENTED, format!("bellglass does not support {what}"))
+    /// Makes [`ServiceError::Unsupported`].
+    pub fn unsupported(feature: impl Display) -> Self {
+        Self::Unsupported(feature.to_string())
     }
 
-    pub fn overloaded(message: impl Display) -> Self {
-        Self::new(StatusCode::TOO_MANY_REQUESTS, message)
+    pub(crate) fn conflict(message: impl Display) -> Self {
+        Self::Conflict(message.to_string())
     }
 
-    /// A refusal at a cap that only the client or the operator can make room under. The SDKs are
-    /// told not to retry it.
-    pub fn over_cap(message: impl Display) -> Self {
-        Self { is_detached: true, ..Self::overloaded(message) }
+    pub(crate) fn overloaded(message: impl Display) -> Self {
+        Self::Overloaded(message.to_string())
     }
 
-    pub fn gone() -> Self {
-        Self::new(StatusCode::BAD_GATEWAY, GONE)
+    pub(crate) fn over_cap(message: impl Display) -> Self {
+        Self::OverCap(message.to_string())
     }
 
-    /// The cause may name the host's files or other tenants, so only the operator's log has it.
+    pub(crate) fn unavailable(message: impl Display) -> Self {
+        Self::Unavailable(message.to_string())
+    }
+
+    /// Logs a failure of the host's, and returns an error with only its id. The cause may name the
+    /// host's files or other tenants.
     pub fn internal(error: &anyhow::Error) -> Self {
-        let id = token::<8>().unwrap_or_default();
-        report::event("error", json!({ "error_id": id, "error": format!("{error:#}") }));
-        let message =
-            format!("the request failed on the host; its operator can look up error {id}");
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+        let error_id = random_hex::<8>().unwrap_or_default();
+        tracing::error!(event = "error", error_id, error = format!("{error:#}"));
+        Self::Internal(format!(
+            "the request failed on the host; its operator can look up error {error_id}"
+        ))
     }
 
-    pub fn message(&self) -> &str {
-        &self.message
-    }
-
-    /// As the control plane and the file routes spell it.
-    pub fn to_json(&self) -> Value {
-        json!({ "code": self.status.as_u16(), "message": self.message })
-    }
-
-    /// As the Connect protocol does.
-    pub fn to_rpc_json(&self) -> Value {
-        let code = match self.status.as_u16() {
-            400 | 413 | 415 => "invalid_argument",
-            401 => "unauthenticated",
-            403 => "permission_denied",
-            404 => "not_found",
-            408 => "deadline_exceeded",
-            409 => "already_exists",
-            429 | 507 => "resource_exhausted",
-            501 => "unimplemented",
-            502 | 503 => "unavailable",
-            _ => "internal",
-        };
-        json!({ "code": code, "message": self.message })
-    }
-
-    pub fn reply(&self, body: &Value) -> Response {
-        let mut response = json_reply(self.status, body);
-        if self.is_detached {
-            response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
-        } else if matches!(
-            self.status,
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
-        ) {
-            response.headers_mut().insert(RETRY_AFTER, 1.into());
+    /// Passes on a guest's refusal, which is about the tenant's own sandbox, and hides all else.
+    fn classify(error: &anyhow::Error) -> Self {
+        if let Some(classified) = error.downcast_ref::<Self>() {
+            return classified.clone();
         }
-        response
-    }
-}
-
-/// A guest's refusal is about the tenant's own sandbox, and is passed on. No other error is.
-impl From<anyhow::Error> for ApiError {
-    fn from(error: anyhow::Error) -> Self {
+        let message = format!("{error:#}");
         if error.is::<MintRateExceeded>() {
-            return Self::overloaded(format!("{error:#}"));
+            return Self::Overloaded(message);
         }
         let Some(Failure { kind, .. }) = error.downcast_ref() else {
-            return Self::internal(&error);
+            return Self::internal(error);
         };
-        let status = match kind {
-            FailureKind::NoSuchFile | FailureKind::NoSuchCommand => StatusCode::NOT_FOUND,
-            FailureKind::FileExists => StatusCode::CONFLICT,
-            FailureKind::Denied => StatusCode::FORBIDDEN,
-            FailureKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
-            _ => StatusCode::BAD_REQUEST,
-        };
-        Self::new(status, format!("{error:#}"))
+        match kind {
+            FailureKind::NoSuchFile | FailureKind::NoSuchCommand => Self::NotFound(message),
+            FailureKind::FileExists => Self::Conflict(message),
+            FailureKind::Denied => Self::Forbidden(message),
+            FailureKind::DiskFull => Self::NoSpace(message),
+            _ => Self::Invalid(message),
+        }
+    }
+}
+
+/// This conversion logs a failure of the host's, as [`ServiceError::internal`] does.
+impl From<anyhow::Error> for ServiceError {
+    fn from(error: anyhow::Error) -> Self {
+        Self::classify(&error)
+    }
+}
+
+impl From<CommandError> for ServiceError {
+    fn from(error: CommandError) -> Self {
+        match &error {
+            CommandError::Gone => Self::Gone,
+            CommandError::TimedOut => Self::TimedOut(error.to_string()),
+            CommandError::TooManyCommands(_)
+            | CommandError::TooManyClients(_)
+            | CommandError::TooManyWatches(_)
+            | CommandError::LostChanges => Self::overloaded(error),
+            CommandError::NoSuchProcess | CommandError::NoSuchWatch | CommandError::WatchEnded => {
+                Self::not_found(error)
+            }
+            CommandError::Failed(cause) => Self::classify(cause),
+        }
+    }
+}
+
+impl From<Refusal> for ServiceError {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Paused => Self::conflict("the sandbox is paused; connect to it first"),
+            Refusal::NotReady => Self::unavailable("the sandbox is not ready; try again"),
+            Refusal::NotFound => Self::not_found("the sandbox was not found"),
+            Refusal::GuestGone => Self::Gone,
+            Refusal::Panicked => Self::internal(&anyhow::anyhow!("a sandbox's task has panicked")),
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::running::RunningSandbox;
+use crate::running::RunningSandbox;
 
 /// The guest is examined so many times within the idle limit.
 const CHECKS_IN_A_LIMIT: u32 = 4;
@@ -66,7 +66,7 @@ pub async fn wait(live: &RunningSandbox, limit: Duration) {
 /// There is no reading of a sandbox that is plainly at work. A command or a watch that only waits
 /// counts as work too, since its client would notice a pause.
 async fn read(live: &RunningSandbox) -> Option<Reading> {
-    if !live.processes.running().is_empty() || !live.watchers.is_empty() {
+    if !live.commands.running().is_empty() || !live.watches.is_empty() {
         return None;
     }
     let asked_at = Instant::now();

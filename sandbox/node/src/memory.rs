@@ -1,11 +1,11 @@
-//! How much memory the daemon and its VMMs may take, and how much of it is left.
+//! Finds how much memory the daemon and its VMMs may take, and how much of it is left.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-/// How many MiB running guests may have together: all that the host and our cgroups allow, less a
+/// Returns how many MiB running guests may have together: all that the host and our cgroups allow, less a
 /// tenth for the host itself. If they had more, the host could have to kill one to free memory.
 pub fn for_sandboxes() -> Result<u64> {
     let total = total_under(Path::new("/"));
@@ -18,14 +18,14 @@ fn total_under(root: &Path) -> Option<u64> {
     limits.chain(host).min().map(|bytes| bytes >> 20)
 }
 
-/// The folders of our cgroup and of those above it.
+/// Lists the folders of our cgroup and of those above it.
 fn cgroups(root: &Path) -> Vec<PathBuf> {
     let membership = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let ours = membership.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
     Path::new(ours).ancestors().map(|cgroup| root.join("sys/fs/cgroup").join(cgroup)).collect()
 }
 
-/// In MiB: the least that the host, our cgroup and those above it have left.
+/// Returns the fewest MiB that the host, our cgroup and those above it have left.
 pub fn available() -> Option<u64> {
     available_under(Path::new("/"))
 }
@@ -41,7 +41,7 @@ fn available_under(root: &Path) -> Option<u64> {
     cgroups.chain(host).min().map(|bytes| bytes >> 20)
 }
 
-/// The first on the line that starts with `name`.
+/// Reads the first number on the line that starts with `name`.
 fn number(file: &Path, name: &str) -> Option<u64> {
     let text = fs::read_to_string(file).ok()?;
     text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use anyhow::{Context, Error};
 use bellglass_core::{Home, report};
-use serde_json::json;
+use bellglass_telemetry::metrics::METRICS;
 
-use super::token;
+use crate::util::random_hex;
 
 /// Moves a file or a folder into the quarantine, under its own name.
 pub fn set_aside(home: &Home, path: &Path, why: &Error) {
@@ -23,7 +23,7 @@ pub fn set_aside_as(home: &Home, path: &Path, name: &str, why: &Error) -> bool {
         home.make_folder(&folder)?;
         let mut target = folder.join(name);
         if target.symlink_metadata().is_ok() {
-            target = folder.join(format!("{name}-{}", token::<4>()?));
+            target = folder.join(format!("{name}-{}", random_hex::<4>()?));
         }
         fs::rename(path, &target)?;
         anyhow::Ok(target)
@@ -47,9 +47,11 @@ pub fn report_left(what: &str, why: &Error) {
 
 fn announce(what: &str, moved_to: Option<&Path>, why: &Error) {
     let moved_to = moved_to.map(Path::to_string_lossy);
-    report::event(
-        "set_aside",
-        json!({ "what": what, "moved_to": moved_to, "why": format!("{why:#}") }),
+    tracing::warn!(
+        event = "set_aside",
+        what,
+        moved_to = moved_to.as_deref(),
+        why = format!("{why:#}")
     );
-    report::count("set_aside_total", "", 1.0);
+    METRICS.set_aside.inc();
 }

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use bellglass_audit::Timestamp;
 use bellglass_core::{Home, report};
 
-use super::database::Database;
-use super::lock;
+use crate::database::Database;
+use crate::util::lock;
 
 /// The most logs that a project may have. No log is deleted early to stay within it.
 const MAX_LOGS: u32 = 1_000_000;
@@ -21,6 +21,7 @@ const COUNT_INTERVAL: Duration = Duration::from_secs(60);
 /// How often expired logs are deleted while no project is at its limit.
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 
+/// The handle of the thread that deletes and counts logs.
 pub struct Retention {
     /// The projects that had [`MAX_LOGS`] at the last count.
     full: Arc<Mutex<HashSet<String>>>,

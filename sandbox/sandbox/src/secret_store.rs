@@ -12,7 +12,7 @@ use bellglass_core::text::printable_up_to;
 use bellglass_core::{Home, report, sealing};
 use bellglass_secrets::{Notice, NoticeKind, Store, StoreBackend, Vault};
 use ring::hmac;
-use serde_json::json;
+
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
@@ -66,7 +66,7 @@ impl StoreBackend for HomeCustodian {
         };
         let text = printable_up_to(&text, LONGEST_NOTICE);
         if self.home.is_detached() {
-            report::event(event, json!({ "secret": secret, "text": text }));
+            tracing::info!(event, %secret, text);
         } else {
             let line = format!("bellglass: secret {secret}: {words}: {text}\n");
             // A stderr that nobody reads must not stop the sandbox.

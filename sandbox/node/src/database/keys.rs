@@ -7,7 +7,7 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::{DEFAULT_PROJECT, Database, Project};
-use crate::{lock, token};
+use crate::util::random_hex;
 
 const MAX_KEYS_IN_A_PROJECT: u32 = 10_000;
 
@@ -20,25 +20,30 @@ const VARIABLE: &str = "BELLGLASS_API_KEY";
 /// All that can be told of a key.
 #[derive(Serialize)]
 pub struct KeySummary {
+    /// The start of the key's hash, by which it can be revoked.
     pub id: String,
-    /// The command or the variable that made the key. The first release kept neither this nor a time.
+    /// The command or the variable that made the key, if that is stored.
     pub source: Option<String>,
+    /// When the key was made, if that is stored.
     pub created_at: Option<Timestamp>,
 }
 
+/// The note that a key has been revoked.
 pub struct Revocation {
     /// Each revocation has a higher number than those before it.
     pub number: u32,
+    /// The id of the key.
     pub key_id: String,
+    /// The name of the project that it opened.
     pub project: String,
 }
 
-/// A key is long and random, so a quick hash hides it as well as a slow one.
+/// Hashes a key. A key is long and random, so a quick hash hides it as well as a slow one.
 pub(super) fn hash(key: &str) -> String {
     hex(&Sha256::digest(key))
 }
 
-/// The name of a key that is safe to show and to store.
+/// Returns the name of a key that is safe to show and to store.
 pub fn id_of(key: &str) -> String {
     hash(key)[..ID_LEN].to_owned()
 }
@@ -60,7 +65,7 @@ pub(super) fn revoke_where(
 impl Database {
     /// Makes a key, which cannot be shown again. `source` names the command that asked for it.
     pub fn new_key(&self, project: &str, source: &str) -> Result<String> {
-        let key = format!("e2b_{}", token::<20>()?);
+        let key = format!("e2b_{}", random_hex::<20>()?);
         self.add_key(project, &key, source).map(|()| key)
     }
 
@@ -79,15 +84,15 @@ impl Database {
         let hash = hash(key);
         self.revoke("source = ?1 AND hash != ?2", [VARIABLE, &hash])?;
         let sql = "SELECT 1 FROM revoked_keys WHERE hash = ?";
-        if lock(&self.0).prepare(sql)?.exists([&hash])? {
+        if self.connection().prepare(sql)?.exists([&hash])? {
             return Ok(false);
         }
         self.add_key(DEFAULT_PROJECT, key, VARIABLE).map(|()| true)
     }
 
-    /// A project's keys, the oldest first.
+    /// Lists a project's keys, the oldest first.
     pub fn keys(&self, project: &str) -> Result<Vec<KeySummary>> {
-        let connection = lock(&self.0);
+        let connection = self.connection();
         let sql = "SELECT substr(hash, 1, ?), source, created_at FROM keys WHERE project = ?
             ORDER BY rowid";
         let mut select = connection.prepare(sql)?;
@@ -106,9 +111,9 @@ impl Database {
         self.revoke(&condition, [project, &hash(given), &given.to_ascii_lowercase()])
     }
 
-    /// The revocations whose numbers are above `number`, in order.
+    /// Lists the revocations whose numbers are above `number`, in order.
     pub fn revocations_after(&self, number: u32) -> Result<Vec<Revocation>> {
-        let connection = lock(&self.0);
+        let connection = self.connection();
         let sql = "SELECT number, hash, project FROM revoked_keys WHERE number > ? ORDER BY number";
         let mut select = connection.prepare(sql)?;
         let rows = select.query_map([number], |row| {
@@ -120,7 +125,7 @@ impl Database {
     }
 
     fn revoke(&self, condition: &str, params: impl Params + Copy) -> Result<usize> {
-        let mut connection = lock(&self.0);
+        let mut connection = self.connection();
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let count = revoke_where(&transaction, condition, params)?;
         transaction.commit()?;
@@ -135,7 +140,7 @@ impl Database {
             );
             self.put_project(&Project::new(project))?;
         }
-        let (connection, hash) = (lock(&self.0), hash(key));
+        let (connection, hash) = (self.connection(), hash(key));
         let others = "SELECT count(*) FROM keys WHERE project = ? AND hash != ?";
         let others: u32 = connection.query_row(others, [project, &hash], |row| row.get(0))?;
         ensure!(

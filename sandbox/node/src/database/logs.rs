@@ -1,4 +1,4 @@
-//! Whose each audit log is, which must be known long after its sandbox has ended.
+//! Records whose each audit log is, which must be known long after its sandbox has ended.
 
 use std::collections::HashSet;
 
@@ -6,8 +6,8 @@ use anyhow::Result;
 use bellglass_audit::SandboxId;
 
 use super::Database;
-use crate::lock;
 
+/// The migration that adds the table of logs.
 pub const SCHEMA: &str = "
     CREATE TABLE logs (
         id TEXT PRIMARY KEY,
@@ -22,26 +22,28 @@ pub const SCHEMA: &str = "
 const ROWS_AT_A_TIME: u32 = 200;
 
 impl Database {
-    /// A log has its sandbox's id, unless a resume had to begin a new one.
+    /// Notes whose a log is. A log has its sandbox's id, unless a resume had to begin a new one.
     pub fn note_log(&self, log: SandboxId, sandbox: &str, project: &str) -> Result<()> {
         let sql = "INSERT OR IGNORE INTO logs VALUES (?, ?, ?)";
-        lock(&self.0).execute(sql, [&log.to_string(), sandbox, project])?;
+        self.connection().execute(sql, [&log.to_string(), sandbox, project])?;
         Ok(())
     }
 
+    /// Says whether a log is the project's.
     pub fn owns_log(&self, project: &str, log: SandboxId) -> Result<bool> {
         let sql = "SELECT 1 FROM logs WHERE id = ? AND project = ?";
-        Ok(lock(&self.0).prepare(sql)?.exists([&log.to_string(), project])?)
+        Ok(self.connection().prepare(sql)?.exists([&log.to_string(), project])?)
     }
 
+    /// Returns the log that a sandbox writes to, or wrote to last.
     pub fn newest_log(&self, sandbox: &str) -> Result<SandboxId> {
         let sql = "SELECT coalesce(
                 (SELECT id FROM logs WHERE sandbox = ?1 ORDER BY rowid DESC LIMIT 1), ?1
             )";
-        lock(&self.0).query_row(sql, [sandbox], |row| row.get::<_, String>(0))?.parse()
+        self.connection().query_row(sql, [sandbox], |row| row.get::<_, String>(0))?.parse()
     }
 
-    /// Each of a project's sandboxes that runs or is paused, with its newest log.
+    /// Lists each of a project's sandboxes that runs or is paused, with its newest log.
     pub fn current_logs(&self, project: &str) -> Result<Vec<(String, String)>> {
         let sql = "SELECT id, coalesce(
                 (SELECT id FROM logs WHERE sandbox = sandboxes.id ORDER BY rowid DESC LIMIT 1), id
@@ -49,7 +51,8 @@ impl Database {
         self.pairs(sql, [project])
     }
 
-    /// The sandbox and the id of each of a project's other logs, from the last that was begun.
+    /// Lists the sandbox and the id of each of a project's other logs, from the last that was
+    /// begun.
     pub fn past_logs(&self, project: &str, most: u32) -> Result<Vec<(String, String)>> {
         let sql = "SELECT sandbox, id FROM logs WHERE project = ? AND (
                 sandbox NOT IN (SELECT id FROM sandboxes)
@@ -58,10 +61,10 @@ impl Database {
         self.pairs(sql, (project, most))
     }
 
-    /// The projects that have at least so many logs.
+    /// Lists the projects that have at least so many logs.
     pub fn projects_with_logs(&self, least: u32) -> Result<HashSet<String>> {
         let sql = "SELECT project FROM logs GROUP BY project HAVING count(*) >= ?";
-        let connection = lock(&self.0);
+        let connection = self.connection();
         let mut rows = connection.prepare(sql)?;
         Ok(rows.query_map([least], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
@@ -79,13 +82,13 @@ impl Database {
             let ids = rows.iter().map(|(id, _)| id);
             let gone = Vec::from_iter(ids.filter(|id| id.parse().is_ok_and(&is_gone)));
             if !gone.is_empty() {
-                lock(&self.0).execute(delete, [serde_json::to_string(&gone)?])?;
+                self.connection().execute(delete, [serde_json::to_string(&gone)?])?;
             }
         }
     }
 
     fn pairs(&self, sql: &str, values: impl rusqlite::Params) -> Result<Vec<(String, String)>> {
-        let connection = lock(&self.0);
+        let connection = self.connection();
         let mut rows = connection.prepare(sql)?;
         Ok(rows.query_map(values, |row| row.try_into())?.collect::<Result<_, _>>()?)
     }

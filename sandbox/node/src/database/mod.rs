@@ -13,7 +13,7 @@ pub mod templates;
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail, ensure};
 use bellglass_core::{Home, sealing, versioned};
@@ -24,9 +24,10 @@ use tokio::task::spawn_blocking;
 
 pub use self::projects::{DEFAULT_PROJECT, Project};
 pub use self::sandboxes::Creation;
-use super::lock;
+use crate::template_paths::is_projects;
+use crate::util::lock;
 
-/// Each takes the schema one version further. None is ever changed.
+/// The steps from an empty database to the present schema. None is ever changed.
 const MIGRATIONS: &[&str] =
     &[SCHEMA, logs::SCHEMA, templates::SCHEMA, secrets::SCHEMA, CAPS_AND_REVOCATIONS];
 
@@ -85,9 +86,13 @@ struct Sealed {
     sealed: String,
 }
 
-/// The daemon and the `project` commands may each have it open.
+/// A connection to a home's SQLite file, which the daemon and the `project` commands may each have
+/// open. Every method but [`Database::sync`] blocks.
 #[derive(Clone)]
-pub struct Database(Arc<Mutex<Connection>>, Arc<Storage>);
+pub struct Database {
+    connection: Arc<Mutex<Connection>>,
+    storage: Arc<Storage>,
+}
 
 struct Storage {
     home: Home,
@@ -114,7 +119,10 @@ impl Database {
             )?;
             migrate(&mut connection, MIGRATIONS)?;
             let storage = Storage { home: home.clone(), synced_changes: 0.into() };
-            anyhow::Ok(Self(Arc::new(Mutex::new(connection)), Arc::new(storage)))
+            anyhow::Ok(Self {
+                connection: Arc::new(Mutex::new(connection)),
+                storage: Arc::new(storage),
+            })
         };
         open().with_context(|| format!("cannot use the database {}", path.display()))
     }
@@ -124,38 +132,46 @@ impl Database {
     /// From here on a write outlasts the daemon at once, but a power cut only after
     /// [`Database::sync`]. Waiting for the disk at each write would stall every other request.
     pub fn prepare_for_daemon(&self) -> Result<()> {
-        let key = self.1.home.secrets_key();
+        let key = self.storage.home.secrets_key();
         let sql =
             "SELECT 1 FROM (SELECT facts FROM sandboxes UNION ALL SELECT facts FROM templates)
             WHERE json_valid(facts) AND facts ->> 'format' = ?";
         ensure!(
-            key.try_exists()? || !lock(&self.0).prepare(sql)?.exists([SEALED])?,
+            key.try_exists()? || !self.connection().prepare(sql)?.exists([SEALED])?,
             "{} is missing, and the records of sandboxes are encrypted with it; restore it",
             key.display()
         );
-        sealing::prepare_key(&self.1.home)?;
+        sealing::prepare_key(&self.storage.home)?;
         self.seal_plain_records().context("cannot encrypt the records of sandboxes")?;
-        Ok(lock(&self.0).pragma_update(None, "synchronous", "NORMAL")?)
+        Ok(self.connection().pragma_update(None, "synchronous", "NORMAL")?)
     }
 
     /// Returns once all that this connection has written is on the disk.
     pub async fn sync(&self) -> Result<()> {
-        let changes = lock(&self.0).total_changes();
-        let mut synced_changes = self.1.synced_changes.lock().await;
-        if *synced_changes < changes {
-            // A commit is durable once the write-ahead log is. SQLite keeps no lock on that file,
-            // so closing it here releases none.
-            let log = path_in(&self.1.home).with_extension("sqlite-wal");
-            let sync = spawn_blocking(move || File::open(log)?.sync_data());
-            sync.await?.context("cannot sync the database")?;
-            *synced_changes = changes;
-        }
+        let mut synced_changes = self.storage.synced_changes.lock().await;
+        let database = self.clone();
+        let known = *synced_changes;
+        let sync = spawn_blocking(move || {
+            let changes = database.connection().total_changes();
+            if known < changes {
+                // A commit is durable once the write-ahead log is. SQLite keeps no lock on that
+                // file, so closing it here releases none.
+                let log = path_in(&database.storage.home).with_extension("sqlite-wal");
+                File::open(log)?.sync_data()?;
+            }
+            std::io::Result::Ok(changes)
+        });
+        *synced_changes = sync.await?.context("cannot sync the database")?;
         Ok(())
+    }
+
+    fn connection(&self) -> MutexGuard<'_, Connection> {
+        lock(&self.connection)
     }
 
     /// Encrypts the records of the first format, and wipes the space that they took.
     fn seal_plain_records(&self) -> Result<()> {
-        let mut connection = lock(&self.0);
+        let mut connection = self.connection();
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let mut count = 0;
         for (table, holds_secrets) in [("sandboxes", "TRUE"), ("templates", "is_snapshot")] {
@@ -179,7 +195,7 @@ impl Database {
 
     /// Makes the encrypted `facts` column of the row `id`.
     fn seal(&self, id: &str, facts: &impl Serialize) -> Result<String> {
-        let sealed = sealing::seal_json(&self.1.home, &format!("the record {id}"), facts)?;
+        let sealed = sealing::seal_json(&self.storage.home, &format!("the record {id}"), facts)?;
         versioned::to_json(SEALED, &Sealed { sealed })
     }
 
@@ -190,7 +206,7 @@ impl Database {
                 return Ok(serde_json::from_str(column)?);
             }
             let Sealed { sealed } = serde_json::from_str(column)?;
-            sealing::unseal_json(&self.1.home, &format!("the record {id}"), &sealed)
+            sealing::unseal_json(&self.storage.home, &format!("the record {id}"), &sealed)
         };
         read().with_context(|| format!("cannot read the record of {id}"))
     }
@@ -205,8 +221,7 @@ fn refuse_to_start_afresh(home: &Home) -> Result<()> {
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
     let of_daemon = ["paused", "snapshots", "jails"].map(|name| home.daemon().join(name));
     let mut found = of_daemon.iter().flat_map(|folder| entries(folder)).chain(
-        entries(&home.templates())
-            .filter(|link| super::templates::is_projects(&link.file_name().to_string_lossy())),
+        entries(&home.templates()).filter(|link| is_projects(&link.file_name().to_string_lossy())),
     );
     match found.next() {
         Some(entry) => bail!(
@@ -285,8 +300,8 @@ mod tests {
         };
         assert_eq!(database.project("ours").unwrap(), Some(expected));
         let [damaged, good] = &database.sandboxes::<Value>().unwrap()[..] else { panic!() };
-        assert_eq!(good.facts.as_ref().unwrap(), &facts);
-        assert!(damaged.facts.as_ref().unwrap_err().to_string().contains("record of damaged"));
+        assert_eq!(good.record.as_ref().unwrap(), &facts);
+        assert!(damaged.record.as_ref().unwrap_err().to_string().contains("record of damaged"));
         assert_eq!(database.creation("ours", "once").unwrap().unwrap().0, "good");
         for file in fs::read_dir(home.daemon()).unwrap() {
             let bytes = fs::read(file.unwrap().path()).unwrap();

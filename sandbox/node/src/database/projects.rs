@@ -8,14 +8,16 @@ use rusqlite::{OptionalExtension, Params, Row, TransactionBehavior};
 use serde::Serialize;
 
 use super::{Database, PLAIN, keys};
-use crate::lock;
 
+/// The project that exists as soon as it has a key.
 pub const DEFAULT_PROJECT: &str = "default";
 
 const MAX_PROJECTS: u32 = 10_000;
 
+/// One tenant of the daemon, with its policy and its caps.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Project {
+    /// The name that the operator gave it.
     pub name: String,
     /// The absolute path of its policy file.
     pub policy: Option<String>,
@@ -34,6 +36,7 @@ pub struct Project {
 }
 
 impl Project {
+    /// Makes a project with the default caps, and no policy.
     pub fn new(name: &str) -> Self {
         Self {
             name: name.to_owned(),
@@ -47,8 +50,8 @@ impl Project {
         }
     }
 
-    /// Unless the operator has set one, the cap is two vCPUs for each sandbox, and never less than
-    /// the largest sandbox has.
+    /// Returns the cap on vCPUs. By default it is two for each sandbox, and never less than the
+    /// largest sandbox has.
     pub fn cpu_cap(&self) -> u32 {
         self.max_cpus.unwrap_or(self.max_sandboxes.saturating_mul(2).max((*CPUS.end()).into()))
     }
@@ -68,24 +71,27 @@ impl Project {
 }
 
 impl Database {
+    /// Lists all projects, by name.
     pub fn projects(&self) -> Result<Vec<Project>> {
-        let connection = lock(&self.0);
+        let connection = self.connection();
         let mut all = connection.prepare("SELECT * FROM projects ORDER BY name")?;
         all.query_and_then([], Project::from_row)?.collect()
     }
 
+    /// Reads the project with this name.
     pub fn project(&self, name: &str) -> Result<Option<Project>> {
         self.select_project("SELECT * FROM projects WHERE name = ?", [name])
     }
 
-    /// The project that `key` opens.
+    /// Reads the project that `key` opens.
     pub fn project_of(&self, key: &str) -> Result<Option<Project>> {
         let sql = "SELECT projects.* FROM projects JOIN keys ON project = name WHERE hash = ?";
         self.select_project(sql, [keys::hash(key)])
     }
 
+    /// Stores a new project, or the new settings of one that exists.
     pub fn put_project(&self, project: &Project) -> Result<()> {
-        let connection = lock(&self.0);
+        let connection = self.connection();
         let others = "SELECT count(*) FROM projects WHERE name != ?";
         let others: u32 = connection.query_row(others, [&project.name], |row| row.get(0))?;
         ensure!(others < MAX_PROJECTS, "there may be at most {MAX_PROJECTS} projects; remove one");
@@ -109,7 +115,7 @@ impl Database {
 
     /// Removes a project that has no sandboxes, and revokes its keys for good.
     pub fn remove_project(&self, name: &str) -> Result<()> {
-        let mut connection = lock(&self.0);
+        let mut connection = self.connection();
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let in_use =
             transaction.prepare("SELECT 1 FROM sandboxes WHERE project = ?")?.exists([name])?;
@@ -121,7 +127,7 @@ impl Database {
     }
 
     fn select_project(&self, sql: &str, params: impl Params) -> Result<Option<Project>> {
-        let found = lock(&self.0).query_row(sql, params, |row| Ok(Project::from_row(row)));
+        let found = self.connection().query_row(sql, params, |row| Ok(Project::from_row(row)));
         found.optional()?.transpose()
     }
 }

@@ -10,8 +10,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Database, PLAIN};
-use crate::lock;
 
+/// The migration that adds the tables of templates and builds.
 pub const SCHEMA: &str = "
     CREATE TABLE templates (
         id TEXT PRIMARY KEY,
@@ -36,61 +36,92 @@ pub const SCHEMA: &str = "
     ) STRICT, WITHOUT ROWID;
 ";
 
-/// Of one template's that are not running.
+/// How many builds of one template are kept, beside those that are running.
 const KEPT_BUILDS: u32 = 10;
 
 /// A template or a snapshot of a project's. They share one set of names.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TemplateRecord {
+    /// Its id, which never changes.
     pub id: String,
+    /// The name of its project.
     pub project: String,
+    /// Its name, which a snapshot need not have.
     pub name: Option<String>,
+    /// When it was first announced or saved.
     pub created_at: Timestamp,
+    /// What was saved, if it is a snapshot.
     pub snapshot: Option<Saved>,
+    /// How many builds of it have been announced.
     pub builds: u32,
+    /// How many sandboxes have started from it.
     pub starts: u64,
+    /// When the last of those started.
     pub last_started_at: Option<Timestamp>,
 }
 
+/// The part of a record that only a snapshot has.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Saved {
     /// Its folder's name, which is new each time that it is saved.
     pub version: String,
+    /// The id of the sandbox that was saved.
     pub sandbox: String,
-    pub traits: SandboxDefaults,
+    /// What new sandboxes take over from that one.
+    #[serde(rename = "traits")]
+    pub defaults: SandboxDefaults,
 }
 
 /// What a new sandbox takes over from whatever it starts from.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SandboxDefaults {
+    /// How many vCPUs it has.
     pub cpus: u8,
+    /// How much memory it has.
     pub memory_mib: u32,
+    /// The size of its private disk.
     pub disk_mib: u64,
+    /// Whom its commands run as.
     pub user: Option<String>,
-    pub folder: Option<String>,
+    /// Where its commands start.
+    #[serde(rename = "folder")]
+    pub workdir: Option<String>,
+    /// The variables that its commands get.
     pub env: BTreeMap<String, String>,
 }
 
+/// One attempt to build a template.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct BuildRecord {
+    /// The build's id.
     pub id: String,
+    /// The id of its template.
     pub template: String,
-    pub status: Status,
+    /// How far it has come.
+    pub status: BuildStatus,
+    /// When its status last changed.
     pub updated_at: Timestamp,
+    /// The vCPUs that its client asked for.
     pub cpus: Option<u8>,
+    /// The memory that its client asked for.
     pub memory_mib: Option<u32>,
 }
 
+/// How far a build has come.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Status {
+pub enum BuildStatus {
+    /// It has been announced, and not started.
     Waiting,
+    /// It is under way.
     Building,
+    /// Its template can be used.
     Ready,
+    /// It has failed, for this reason, and at this step if one is to blame.
     Failed { message: String, step: Option<String> },
 }
 
-impl Status {
-    /// As E2B has it.
+impl BuildStatus {
+    /// Returns the status as it is stored, which is also E2B's word for it.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Waiting => "waiting",
@@ -105,54 +136,59 @@ impl Status {
 pub type Line = (Timestamp, String);
 
 impl Database {
-    /// By its id, or else by its name.
-    pub fn holding(&self, project: &str, name: &str) -> Result<Option<TemplateRecord>> {
+    /// Reads a project's template or snapshot, by its id or else by its name.
+    pub fn template(&self, project: &str, name: &str) -> Result<Option<TemplateRecord>> {
         let sql = "SELECT id, facts FROM templates WHERE project = ?1 AND ?2 IN (id, name) ORDER BY id = ?2";
         self.select(sql, [project, name])?.pop().transpose()
     }
 
-    /// Those that can be read, the oldest first.
-    pub fn holdings(&self, project: &str) -> Result<Vec<TemplateRecord>> {
+    /// Lists a project's templates and snapshots that can be read, the oldest first.
+    pub fn templates(&self, project: &str) -> Result<Vec<TemplateRecord>> {
         let sql = "SELECT id, facts FROM templates WHERE project = ? ORDER BY rowid";
         Ok(self.select(sql, [project])?.into_iter().flatten().collect())
     }
 
-    /// Every project's templates and snapshots, each with the error that keeps it from being read.
-    pub fn all_holdings(&self) -> Result<Vec<Result<TemplateRecord>>> {
+    /// Lists every project's templates and snapshots, each with the error that keeps it from being
+    /// read.
+    pub fn all_templates(&self) -> Result<Vec<Result<TemplateRecord>>> {
         self.select("SELECT id, facts FROM templates", [])
     }
 
-    pub fn count_holdings(&self, project: &str, is_snapshot: bool) -> Result<u32> {
+    /// Counts a project's templates, or its snapshots.
+    pub fn count_templates(&self, project: &str, is_snapshot: bool) -> Result<u32> {
         let sql = "SELECT count(*) FROM templates WHERE project = ? AND is_snapshot = ?";
-        Ok(lock(&self.0).query_row(sql, (project, is_snapshot), |row| row.get(0))?)
+        Ok(self.connection().query_row(sql, (project, is_snapshot), |row| row.get(0))?)
     }
 
-    pub fn owner_of_holding(&self, id: &str) -> Result<Option<String>> {
+    /// Returns the project of a template or a snapshot that still exists.
+    pub fn project_of_template(&self, id: &str) -> Result<Option<String>> {
         let sql = "SELECT project FROM templates WHERE id = ?";
-        Ok(lock(&self.0).query_row(sql, [id], |row| row.get(0)).optional()?)
+        Ok(self.connection().query_row(sql, [id], |row| row.get(0)).optional()?)
     }
 
-    pub fn put_holding(&self, holding: &TemplateRecord) -> Result<()> {
-        let TemplateRecord { id, project, name, snapshot, .. } = holding;
+    /// Stores the record of a template or a snapshot.
+    pub fn put_template(&self, template: &TemplateRecord) -> Result<()> {
+        let TemplateRecord { id, project, name, snapshot, .. } = template;
         let sql = "INSERT INTO templates VALUES (?1, ?2, ?3, ?4, ?5)
             ON CONFLICT (id) DO UPDATE SET facts = ?5";
         // A snapshot's record has its sandbox's variables.
         let facts = match snapshot {
-            Some(_) => self.seal(id, holding)?,
-            None => versioned::to_json(PLAIN, holding)?,
+            Some(_) => self.seal(id, template)?,
+            None => versioned::to_json(PLAIN, template)?,
         };
-        lock(&self.0).execute(sql, (id, project, name, snapshot.is_some(), facts))?;
+        self.connection().execute(sql, (id, project, name, snapshot.is_some(), facts))?;
         Ok(())
     }
 
-    pub fn remove_holding(&self, id: &str) -> Result<()> {
-        lock(&self.0).execute("DELETE FROM templates WHERE id = ?", [id])?;
+    /// Deletes such a record, and its builds.
+    pub fn remove_template(&self, id: &str) -> Result<()> {
+        self.connection().execute("DELETE FROM templates WHERE id = ?", [id])?;
         Ok(())
     }
 
-    /// Forgets the template's oldest, to make room.
+    /// Stores a new build, and forgets its template's oldest to make room.
     pub fn add_build(&self, build: &BuildRecord) -> Result<()> {
-        let (connection, BuildRecord { id, template, status, .. }) = (lock(&self.0), build);
+        let (connection, BuildRecord { id, template, status, .. }) = (self.connection(), build);
         let prune = "DELETE FROM builds WHERE id IN (SELECT id FROM builds
             WHERE template = ? AND status != 'building' ORDER BY rowid DESC LIMIT -1 OFFSET ?)";
         connection.execute(prune, (template, KEPT_BUILDS - 1))?;
@@ -161,10 +197,15 @@ impl Database {
         Ok(())
     }
 
-    /// Nothing happens if its template has been removed.
-    pub fn advance_build(&self, build: &BuildRecord, status: Status, log: &[Line]) -> Result<()> {
+    /// Stores a build's new status and its log. Nothing happens if its template has been removed.
+    pub fn advance_build(
+        &self,
+        build: &BuildRecord,
+        status: BuildStatus,
+        log: &[Line],
+    ) -> Result<()> {
         let build = BuildRecord { status, updated_at: Timestamp::now(), ..build.clone() };
-        let mut connection = lock(&self.0);
+        let mut connection = self.connection();
         let transaction = connection.transaction()?;
         let row = (build.status.name(), versioned::to_json(PLAIN, &build)?, &build.id);
         if transaction.execute("UPDATE builds SET status = ?, facts = ? WHERE id = ?", row)? == 1 {
@@ -176,39 +217,41 @@ impl Database {
         Ok(transaction.commit()?)
     }
 
-    /// The oldest come first.
+    /// Lists a template's builds, the oldest first.
     pub fn builds_of(&self, template: &str) -> Result<Vec<BuildRecord>> {
         self.select_builds("template = ?", [template])
     }
 
+    /// Lists the builds that are waiting or under way.
     pub fn unfinished_builds(&self) -> Result<Vec<BuildRecord>> {
         self.select_builds("status IN ('waiting', 'building')", [])
     }
 
-    /// Only a finished build has any here.
+    /// Reads part of the log of a build that has ended.
     pub fn build_lines(&self, build: &str, offset: u32, limit: u32) -> Result<Vec<Line>> {
         let sql =
             "SELECT facts FROM build_lines WHERE build = ? AND number >= ? ORDER BY number LIMIT ?";
-        let connection = lock(&self.0);
+        let connection = self.connection();
         let mut statement = connection.prepare(sql)?;
         let rows = statement.query_map((build, offset, limit), |row| row.get::<_, String>(0))?;
         rows.map(|facts| Ok(serde_json::from_str(&facts?)?)).collect()
     }
 
-    /// The builds that meet an SQL `condition`. One that cannot be read is reported and left out.
+    /// Lists the builds that meet an SQL `condition`. One that cannot be read is reported and left
+    /// out.
     fn select_builds(&self, condition: &str, params: impl Params) -> Result<Vec<BuildRecord>> {
         let sql = format!("SELECT id, facts FROM builds WHERE {condition} ORDER BY rowid");
         let builds = self.select(&sql, params)?.into_iter();
         Ok(builds.filter_map(|build| build.inspect_err(report::error).ok()).collect())
     }
 
-    /// `sql` selects an id and facts. Each row is read, or fails to be, by itself.
+    /// Runs `sql`, which selects an id and a record. Each row is read, or fails to be, by itself.
     fn select<T: DeserializeOwned>(
         &self,
         sql: &str,
         params: impl Params,
     ) -> Result<Vec<Result<T>>> {
-        let connection = lock(&self.0);
+        let connection = self.connection();
         let mut statement = connection.prepare(sql)?;
         let rows = statement.query_map(params, |row| <(String, String)>::try_from(row))?;
         let read = |(id, facts): (String, String)| self.read_facts(&id, &facts);

@@ -2,29 +2,23 @@
 //!
 //! A project's room is what its cap leaves it, but never more than its part of the free space. So a
 //! project that fills the disk runs out of room while the others still have some. Without room, its
-//! requests that need space are refused here, and its guests that write are frozen by the [`monitor`].
+//! requests that need space are refused here, and its guests that write are frozen by `upkeep`.
 
 mod measure;
-pub mod monitor;
 
 use std::collections::HashMap;
-use std::fs;
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::{Context, Result, ensure};
 use bellglass_core::Home;
 use bellglass_policy::Size;
-use hyper::StatusCode;
 
 pub use self::measure::{size_of_folder, size_of_saved_guest};
-use super::database::Project;
-use super::error::{ApiError, ApiResult};
-use super::handle::SandboxHandle;
-use super::lock;
-use super::node::Node;
-use super::running::RunningSandbox;
+use crate::database::Project;
+use crate::error::{ServiceError, ServiceResult};
+use crate::util::lock;
 
 /// The reserve is a tenth of the file system, but at most this, unless the operator sets it.
 const LARGEST_DEFAULT_RESERVE: u64 = 2 << 30;
@@ -32,25 +26,26 @@ const LARGEST_DEFAULT_RESERVE: u64 = 2 << 30;
 /// Of the space that the reserve and the other projects leave, a project may take this many fifths.
 const FIFTHS_FOR_A_PROJECT: i128 = 4;
 
-/// How much memory a template's snapshot is assumed to hold. The reserve covers a larger one.
-pub const TEMPLATE_MEMORY: u64 = 128 << 20;
-
+/// The disk of the daemon's home, and what each project takes of it.
 pub struct Disk {
     folder: PathBuf,
-    reserve: u64,
+    /// How many bytes stay free for the daemon's own work.
+    pub reserve: u64,
     /// The bytes that pauses, forks and snapshots under way may still write.
-    claimed: AtomicU64,
-    /// What each project has stored, beside its sandboxes.
-    stored: Mutex<HashMap<String, Stored>>,
+    claimed: Arc<AtomicU64>,
+    projects: Mutex<HashMap<String, Stored>>,
 }
 
-#[derive(Clone, Copy, Default)]
+/// How many bytes one project takes.
+#[derive(Default)]
 struct Stored {
+    /// The size of each of its running and paused sandboxes.
+    sandboxes: Vec<Weak<AtomicU64>>,
     templates_and_snapshots: u64,
     ended_logs: u64,
 }
 
-/// For whom space is needed.
+/// Whom disk space is needed for.
 #[derive(Clone, Copy)]
 pub enum Asker<'a> {
     /// A client's request, which must fit within its project's room.
@@ -60,20 +55,20 @@ pub enum Asker<'a> {
 }
 
 /// Space that is set aside for a job until this is dropped.
-pub struct Claim<'a> {
-    disk: &'a Disk,
+pub struct Claim {
+    claimed: Arc<AtomicU64>,
     bytes: u64,
 }
 
-impl Drop for Claim<'_> {
+impl Drop for Claim {
     fn drop(&mut self) {
-        self.disk.claimed.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.claimed.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 
 /// How many more bytes a project may take. Either is negative once it has taken too many.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Room {
+pub struct Room {
     under_cap: i128,
     on_host: i128,
 }
@@ -85,12 +80,14 @@ impl Room {
         Self { under_cap: i128::from(cap.0) - used, on_host }
     }
 
-    fn bytes(self) -> i128 {
+    /// Returns the tighter of the two.
+    pub fn bytes(self) -> i128 {
         self.under_cap.min(self.on_host)
     }
 }
 
 impl Disk {
+    /// Measures the home's file system. `reserve` is the operator's, if one is set.
     pub fn new(home: &Home, reserve: Option<Size>) -> Result<Self> {
         let folder = home.daemon();
         let space =
@@ -102,39 +99,59 @@ impl Disk {
             "--disk-reserve must be less than the {} of the home's file system",
             Size(size)
         );
-        Ok(Self { folder, reserve, claimed: 0.into(), stored: Mutex::default() })
+        Ok(Self { folder, reserve, claimed: Arc::default(), projects: Mutex::default() })
     }
 
     /// Counts the log of a sandbox that has just ended, until all logs are next measured.
     pub fn count_ended_log(&self, project: &str, bytes: u64) {
-        lock(&self.stored).entry(project.to_owned()).or_default().ended_logs += bytes;
+        lock(&self.projects).entry(project.to_owned()).or_default().ended_logs += bytes;
     }
 
-    fn free(&self) -> Result<u64> {
+    /// Notes the size of all a project's ended logs.
+    pub fn set_ended_logs(&self, project: &str, bytes: u64) {
+        lock(&self.projects).entry(project.to_owned()).or_default().ended_logs = bytes;
+    }
+
+    /// Notes the size of all a project's templates and snapshots.
+    pub fn set_templates(&self, project: &str, bytes: u64) {
+        lock(&self.projects).entry(project.to_owned()).or_default().templates_and_snapshots = bytes;
+    }
+
+    /// Returns the place for a new sandbox's size, which counts until it is dropped.
+    pub fn track_sandbox(&self, project: &str) -> Arc<AtomicU64> {
+        let size = Arc::default();
+        let mut projects = lock(&self.projects);
+        let sandboxes = &mut projects.entry(project.to_owned()).or_default().sandboxes;
+        sandboxes.retain(|other| other.strong_count() > 0);
+        sandboxes.push(Arc::downgrade(&size));
+        size
+    }
+
+    /// Measures the free space. It blocks.
+    pub fn free(&self) -> Result<u64> {
         let space = rustix::fs::statvfs(&self.folder).context("cannot measure the free space")?;
         Ok(space.f_bavail.saturating_mul(space.f_frsize))
     }
 
-    /// `sandboxes` is how many bytes the project's running and paused sandboxes take.
-    fn room(&self, project: &Project, sandboxes: u64, free: u64) -> Room {
-        let stored = lock(&self.stored).get(&project.name).copied().unwrap_or_default();
-        let used = sandboxes + stored.templates_and_snapshots + stored.ended_logs;
+    /// Returns a project's room while so many bytes are free.
+    pub fn room(&self, project: &Project, free: u64) -> Room {
+        let used = lock(&self.projects).get(&project.name).map_or(0, |stored| {
+            let sizes = stored.sandboxes.iter().filter_map(Weak::upgrade);
+            let sandboxes: u64 = sizes.map(|size| size.load(Ordering::Relaxed)).sum();
+            sandboxes + stored.templates_and_snapshots + stored.ended_logs
+        });
         Room::of(used, project.max_disk, free, self.reserve)
     }
-}
 
-impl Node {
-    /// Sets `bytes` aside for a job, or refuses the job.
+    /// Sets `bytes` aside for a job, or refuses the job. It blocks.
     ///
     /// That is the most that the job may write, and often far more than it does. So a project needs
     /// only some room, and is held to its cap by what it turns out to have taken.
-    pub fn claim_disk(&self, asker: Asker, bytes: u64) -> ApiResult<Claim<'_>> {
-        let (disk, free) = (&self.disk, self.disk.free()?);
-        let mut floor = disk.reserve / 2;
+    pub fn claim(&self, asker: Asker, bytes: u64) -> ServiceResult<Claim> {
+        let free = self.free()?;
+        let mut floor = self.reserve / 2;
         if let Asker::Client(project) = asker {
-            let own = self.all().into_iter().filter(|entry| entry.project == project.name);
-            let sandboxes = own.map(|entry| entry.disk_use.load(Ordering::Relaxed)).sum();
-            let room = disk.room(project, sandboxes, free);
+            let room = self.room(project, free);
             if room.under_cap <= 0 {
                 return Err(no_space(&format!(
                     "the project has reached its disk cap of {}",
@@ -144,48 +161,21 @@ impl Node {
             if room.on_host <= 0 {
                 return Err(no_space("the project has taken its share of the host's disk"));
             }
-            floor = disk.reserve;
+            floor = self.reserve;
         }
-        if free < floor + disk.claimed.load(Ordering::Relaxed) + bytes {
-            return Err(no_space("the host has too little free disk space for that"));
+        let add_if_free = |claimed| (free >= floor + claimed + bytes).then_some(claimed + bytes);
+        match self.claimed.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add_if_free) {
+            Ok(_) => Ok(Claim { claimed: self.claimed.clone(), bytes }),
+            Err(_) => Err(no_space("the host has too little free disk space for that")),
         }
-        disk.claimed.fetch_add(bytes, Ordering::Relaxed);
-        Ok(Claim { disk, bytes })
-    }
-
-    /// Refuses a build or an upload unless its project has room. What those write is counted only
-    /// afterwards, so they stop while the host still has twice its reserve.
-    pub fn check_room_to_build(&self, project: &str) -> ApiResult<()> {
-        let project = self.database.project(project)?;
-        let project = project.ok_or_else(|| ApiError::not_found("the project has been removed"))?;
-        self.claim_disk(Asker::Client(&project), self.disk.reserve).map(drop)
-    }
-
-    /// The most that saving a running sandbox writes: its disk, and its memory twice, since the VMM's
-    /// file is copied out of the jail. An emulated host adds another copy of both.
-    pub fn room_to_save(&self, entry: &SandboxHandle, live: &RunningSandbox) -> u64 {
-        let whole = u64::from(lock(&entry.facts).memory_mib) << 20;
-        // Pages that the guest has never touched are holes in the file.
-        let touched =
-            live.vmm_pid.and_then(resident_bytes).map(|bytes| bytes + live.restored_bytes);
-        let memory = touched.unwrap_or(whole).min(whole);
-        let copies = if self.options.emulated { 2 } else { 1 };
-        copies * (live.disk_bytes() + memory) + memory
     }
 }
 
-fn resident_bytes(pid: u32) -> Option<u64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
-    line.split_whitespace().next()?.parse::<u64>().ok().map(|kib| kib << 10)
-}
-
-/// The refusal of whatever needs disk space that its project does not have.
-pub fn no_space(why: &str) -> ApiError {
-    ApiError::new(
-        StatusCode::INSUFFICIENT_STORAGE,
-        format!("{why}; kill a sandbox, delete a snapshot or a template, or ask the operator"),
-    )
+/// Returns the refusal of whatever needs disk space that its project does not have.
+pub fn no_space(why: &str) -> ServiceError {
+    ServiceError::NoSpace(format!(
+        "{why}; kill a sandbox, delete a snapshot or a template, or ask the operator"
+    ))
 }
 
 #[cfg(test)]

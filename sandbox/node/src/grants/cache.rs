@@ -1,4 +1,4 @@
-//! Projects' policy files, each parsed once for each change of it, and off the daemon's thread.
+//! Keeps projects' policy files, each parsed once for each change of it.
 
 use std::collections::HashMap;
 use std::fs;
@@ -12,14 +12,15 @@ use bellglass_policy::Policy;
 use tokio::task::spawn_blocking;
 
 use crate::database::Project;
-use crate::lock;
+use crate::util::lock;
 
 /// A file's times are no finer than this, so a file that is this new may change again unseen.
 const TIME_RESOLUTION: Duration = Duration::from_millis(50);
 
+/// The policy files as they were last read.
 #[derive(Default)]
 pub struct PolicyCache {
-    /// By the file's path.
+    /// Each file by its path.
     files: Mutex<HashMap<String, Cached>>,
     /// Is held while a file is read, so that many requests at once have it parsed only once.
     reading: tokio::sync::Mutex<()>,
@@ -56,18 +57,28 @@ impl Stamp {
 
 impl PolicyCache {
     /// Reads the project's policy file if it has changed. A request calls this before [`Self::get`].
-    pub async fn refresh(&self, project: &Project) {
-        let Some(path) = project.policy.clone().filter(|path| !self.is_fresh(path)) else { return };
-        let _reading = self.reading.lock().await;
-        if !self.is_fresh(&path) {
-            let file = path.clone();
-            if let Ok(cached) = spawn_blocking(move || read(&file)).await {
-                lock(&self.files).insert(path, cached);
-            }
+    pub async fn refresh(self: &Arc<Self>, project: &Project) {
+        let Some(path) = project.policy.clone() else { return };
+        let is_fresh = {
+            let cache = self.clone();
+            let path = path.clone();
+            spawn_blocking(move || cache.is_fresh(&path))
+        };
+        if is_fresh.await.unwrap_or(false) {
+            return;
         }
+        let _reading = self.reading.lock().await;
+        let cache = self.clone();
+        let reread = spawn_blocking(move || {
+            if !cache.is_fresh(&path) {
+                let cached = read(&path);
+                lock(&cache.files).insert(path, cached);
+            }
+        });
+        let _ = reread.await;
     }
 
-    /// The project's policy as it was last read. It is the same allocation until its file changes.
+    /// Returns the project's policy as it was last read. It is the same allocation until its file changes.
     pub fn get(&self, project: &Project) -> Result<Arc<Policy>> {
         // No file counts as an empty one, so that denials speak of a policy and not of `run`'s options.
         let path = project.policy.as_deref().unwrap_or_default();
@@ -76,7 +87,7 @@ impl PolicyCache {
         cached.policy.clone().map_err(Error::msg)
     }
 
-    /// Whether the project's policy file has not changed within `age`.
+    /// Says whether the project's policy file has not changed within `age`.
     pub fn has_settled(project: &Project, age: Duration) -> bool {
         project.policy.as_deref().and_then(Stamp::of).is_none_or(|stamp| stamp.is_older_than(age))
     }

@@ -5,9 +5,9 @@ use bellglass_core::{Home, sealing};
 use bellglass_policy::{Keyring, TenantSecret};
 
 use crate::database::Database;
-use crate::error::ApiError;
+use crate::error::ServiceError;
 
-/// The keyring of one project. It reads nothing until it is asked, and then always afresh.
+/// Returns the keyring of one project. It reads nothing until it is asked, and then always afresh.
 pub fn of(home: &Home, database: &Database, project: &str) -> Keyring {
     let (home, database, project) = (home.clone(), database.clone(), project.to_owned());
     Keyring::new(move |reference| {
@@ -19,7 +19,7 @@ pub fn of(home: &Home, database: &Database, project: &str) -> Keyring {
             let value = value.with_context(|| format!("cannot decrypt the secret {id}"))?;
             anyhow::Ok(Some(TenantSecret { name, value }))
         };
-        find().map_err(|error| Error::msg(ApiError::internal(&error).message().to_owned()))
+        find().map_err(|error| Error::msg(ServiceError::internal(&error).to_string()))
     })
 }
 

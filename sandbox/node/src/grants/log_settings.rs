@@ -6,6 +6,7 @@
 use bellglass_policy::Policy;
 use serde::{Deserialize, Serialize};
 
+/// The parts of a policy that are about redaction and the audit log.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LogSettings {
     redact: Vec<String>,
@@ -19,6 +20,7 @@ pub struct LogSettings {
 }
 
 impl LogSettings {
+    /// Copies these settings out of a policy.
     pub fn of(Policy { redact, audit, .. }: &Policy) -> Self {
         Self {
             redact: redact.clone(),
@@ -32,6 +34,7 @@ impl LogSettings {
         }
     }
 
+    /// Puts these settings into a policy.
     pub fn apply_to(&self, Policy { redact, audit, .. }: &mut Policy) {
         redact.clone_from(&self.redact);
         audit.file_threshold = self.file_threshold;

@@ -4,65 +4,53 @@
 mod cache;
 pub mod keyring;
 mod log_settings;
-mod review;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use bellglass_core::report;
+use bellglass_core::{Home, report};
 use bellglass_policy::{Policy, Reference, SecretTemplate, Transform};
-use hyper::StatusCode;
+
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 pub use self::cache::PolicyCache;
 pub use self::log_settings::LogSettings;
-pub use self::review::review_running;
-use super::database::Project;
-use super::error::{ApiError, ApiResult};
-use super::handle::SandboxRecord;
-use super::node::Node;
 
+use crate::database::{Database, Project};
+use crate::error::{ServiceError, ServiceResult};
+
+/// The headers that one rule sets, by their names.
 pub type Headers = BTreeMap<String, String>;
 
 /// What a request made of its project's policy. Nothing in it opens a host.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct NetworkOverrides {
+    /// The only hosts that it may reach, if its client has named any.
     pub only: Option<Vec<String>>,
+    /// The hosts that it may not reach.
     pub except: Vec<String>,
-    /// Its ports take only requests that have its traffic token.
+    /// Whether its ports take only requests that have its traffic token.
     #[serde(default)]
     pub is_private: bool,
-    /// For each host, the headers of each of its rules, with placeholders for secrets.
+    /// The headers of each rule of each host, with placeholders for secrets.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub rules: BTreeMap<String, Vec<Headers>>,
 }
 
 impl NetworkOverrides {
-    /// As a sandbox's `network`.
-    pub fn to_json(&self) -> Value {
-        let mut network = json!({ "denyOut": self.except, "allowPublicTraffic": !self.is_private });
-        self.only.iter().for_each(|only| network["allowOut"] = json!(only));
-        for (host, rules) in &self.rules {
-            let shown = |headers: &Headers| {
-                let mut headers = headers.clone();
-                headers.retain(|_, text| !has_random_placeholder(text));
-                json!({ "transform": { "headers": headers } })
-            };
-            network["rules"][host] = rules.iter().map(shown).collect();
-        }
-        network
-    }
-
+    /// Says whether any host is left that it may reach.
     pub fn allows_any(&self) -> bool {
         self.only.as_ref().is_none_or(|only| !only.is_empty())
     }
 
-    /// Without the hosts that `policy` has ceased to allow.
+    /// Leaves out the hosts that `policy` has ceased to allow.
     fn within(mut self, policy: &Policy) -> Self {
         let is_allowed = |host: &String| host.parse().is_ok_and(|it| policy.has_rule_for(&it));
-        self.only.iter_mut().for_each(|only| only.retain(is_allowed));
+        if let Some(only) = &mut self.only {
+            only.retain(is_allowed);
+        }
         self
     }
 
@@ -81,54 +69,73 @@ impl NetworkOverrides {
     }
 }
 
-fn has_random_placeholder(text: &str) -> bool {
-    SecretTemplate::parse(text).is_ok_and(|filling| filling.references().any(Reference::is_random))
+/// Works out the policy of each sandbox. Every method but [`Policies::refresh`] blocks.
+pub struct Policies {
+    /// The projects' own policies.
+    pub files: Arc<PolicyCache>,
+    home: Home,
+    database: Database,
 }
 
-fn policy_of(node: &Node, project: &Project) -> Result<Policy> {
-    Ok(with_keyring(node, project, (*node.policies.get(project)?).clone()))
-}
+impl Policies {
+    /// Starts with no file read. The home and the database have the projects' secrets.
+    pub fn new(home: &Home, database: &Database) -> Self {
+        Self { files: Arc::default(), home: home.clone(), database: database.clone() }
+    }
 
-fn with_keyring(node: &Node, project: &Project, mut policy: Policy) -> Policy {
-    policy.keyring = keyring::of(&node.installation.home, &node.database, &project.name);
-    policy
-}
+    /// Reads the project's policy file if it has changed. This comes before the methods below.
+    pub async fn refresh(&self, project: &Project) {
+        self.files.refresh(project).await;
+    }
 
-/// Refuses what the project's policy does not allow, and rules for secrets that it does not have.
-pub fn for_request(
-    node: &Node,
-    project: &Project,
-    narrowing: &NetworkOverrides,
-) -> ApiResult<Policy> {
-    let policy = narrowing.apply(policy_of(node, project)?);
-    let policy = policy.map_err(|error| ApiError::invalid(format!("{error:#}")))?;
-    policy.references().into_iter().try_for_each(|it| require(&policy, "rules", it))?;
-    Ok(policy)
-}
-
-/// For a sandbox that is resumed or adopted. It loses what the project has lost meanwhile.
-pub fn on_return(node: &Node, project: &Project, narrowing: &NetworkOverrides) -> Result<Policy> {
-    let policy = policy_of(node, project)?;
-    narrowing.clone().within(&policy).apply(policy)
-}
-
-/// As [`on_return`], where no client has asked for the return. A policy that cannot be read is then
-/// no reason to keep the sandbox from its clients, so it gets one that grants nothing.
-pub async fn on_unasked_return(
-    node: &Node,
-    project: &Project,
-    facts: &SandboxRecord,
-) -> Result<Policy> {
-    node.policies.refresh(project).await;
-    match (on_return(node, project, &facts.narrowing), &facts.log_settings) {
-        (Err(error), Some(log_settings)) => {
-            report::error(&error);
-            let mut policy = with_keyring(node, project, Policy::parse("", Path::new(""))?);
-            log_settings.apply_to(&mut policy);
-            // Its rules open no host. They name the tenant's secrets, which must still be redacted.
-            facts.narrowing.clone().within(&policy).apply(policy)
+    /// Returns the policy that a request asks for. It refuses what the project's policy does not
+    /// allow, and rules for secrets that the project does not have.
+    pub fn for_request(
+        &self,
+        project: &Project,
+        network: &NetworkOverrides,
+    ) -> ServiceResult<Policy> {
+        let policy = network.apply(self.of_project(project)?);
+        let policy = policy.map_err(|error| ServiceError::invalid(format!("{error:#}")))?;
+        for reference in policy.references() {
+            require(&policy, "rules", reference)?;
         }
-        (outcome, _) => outcome,
+        Ok(policy)
+    }
+
+    /// Returns the policy of a sandbox that comes back. It loses what the project has lost meanwhile.
+    pub fn on_return(&self, project: &Project, network: &NetworkOverrides) -> Result<Policy> {
+        let policy = self.of_project(project)?;
+        network.clone().within(&policy).apply(policy)
+    }
+
+    /// Does the same where no client has asked for the return. A policy that cannot be read is then
+    /// no reason to keep the sandbox from its clients, so it gets one that grants nothing.
+    pub fn on_unasked_return(
+        &self,
+        project: &Project,
+        network: &NetworkOverrides,
+        log_settings: Option<&LogSettings>,
+    ) -> Result<Policy> {
+        match (self.on_return(project, network), log_settings) {
+            (Err(error), Some(log_settings)) => {
+                report::error(&error);
+                let mut policy = self.with_keyring(project, Policy::parse("", Path::new(""))?);
+                log_settings.apply_to(&mut policy);
+                // Its rules open no host. They name the tenant's secrets, which must still be redacted.
+                network.clone().within(&policy).apply(policy)
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    fn of_project(&self, project: &Project) -> Result<Policy> {
+        Ok(self.with_keyring(project, (*self.files.get(project)?).clone()))
+    }
+
+    fn with_keyring(&self, project: &Project, mut policy: Policy) -> Policy {
+        policy.keyring = keyring::of(&self.home, &self.database, &project.name);
+        policy
     }
 }
 
@@ -137,7 +144,7 @@ pub async fn on_unasked_return(
 pub fn split_secrets(
     mut env: BTreeMap<String, String>,
     policy: &Policy,
-) -> ApiResult<(BTreeMap<String, String>, Vec<String>)> {
+) -> ServiceResult<(BTreeMap<String, String>, Vec<String>)> {
     let secrets = env.extract_if(.., |variable, text| {
         let name = text.strip_prefix(Reference::START).and_then(|it| it.strip_suffix('}'));
         name == Some(variable) && policy.secret(variable).is_ok()
@@ -145,7 +152,8 @@ pub fn split_secrets(
     let secrets = Vec::from_iter(secrets.map(|(variable, _)| variable));
     for (variable, text) in env.iter().filter(|(_, text)| text.contains(Reference::START)) {
         let filling = SecretTemplate::parse(text);
-        let filling = filling.map_err(|error| ApiError::invalid(format!("{variable}: {error}")))?;
+        let filling =
+            filling.map_err(|error| ServiceError::invalid(format!("{variable}: {error}")))?;
         // One that was deleted under a rule stops only the requests that need it.
         let named = policy.references();
         let mut unknown = filling.references().filter(|it| !named.contains(it));
@@ -155,14 +163,14 @@ pub fn split_secrets(
 }
 
 /// Refuses all but a secret of the project's own.
-fn require(policy: &Policy, place: &str, reference: &Reference) -> ApiResult<()> {
+fn require(policy: &Policy, place: &str, reference: &Reference) -> ServiceResult<()> {
     let found = policy.keyring.find(reference);
-    if found.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error))?.is_some() {
+    if found.map_err(|error| ServiceError::Internal(error.to_string()))?.is_some() {
         return Ok(());
     }
     let mut names = policy.secrets.iter().map(|secret| &secret.name);
     let operators = names.find(|name| name.eq_ignore_ascii_case(reference.as_str()));
-    Err(ApiError::invalid(match operators {
+    Err(ServiceError::invalid(match operators {
         Some(name) => format!(
             "{place}: {name} is a secret of the operator's, and can only be the whole value of a \
              variable of that name"

@@ -1,4 +1,4 @@
-//! How many spares a pool has lately been asked for in a short time.
+//! Tracks how many spares a pool has lately been asked for in a short time.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -11,6 +11,7 @@ const BURST: Duration = Duration::from_secs(5);
 /// How long a burst is remembered.
 const MEMORY: Duration = Duration::from_secs(300);
 
+/// The recent bursts of requests to one pool.
 #[derive(Default)]
 pub struct Demand {
     /// When each began, and its size. The oldest is first.
@@ -18,6 +19,7 @@ pub struct Demand {
 }
 
 impl Demand {
+    /// Counts a request.
     pub fn add(&mut self) {
         self.bursts.retain(|(began, _)| began.elapsed() < MEMORY);
         match self.bursts.back_mut() {
@@ -26,6 +28,7 @@ impl Demand {
         }
     }
 
+    /// Returns the size of the largest burst that is remembered.
     pub fn peak(&self) -> usize {
         let recent = self.bursts.iter().filter(|(began, _)| began.elapsed() < MEMORY);
         recent.map(|(_, size)| *size).max().unwrap_or(0)

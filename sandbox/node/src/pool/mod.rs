@@ -3,16 +3,17 @@
 //! A request only ever takes from a pool. The [`refill`] fills and empties them.
 
 mod demand;
-mod options;
+
 mod refill;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bellglass_core::limits::Limits;
-use bellglass_core::report;
+use bellglass_telemetry::metrics::METRICS;
+
 use bellglass_machine::SandboxConfig;
 use bellglass_sandbox::WarmVm;
 use bellglass_setup::Installation;
@@ -23,8 +24,8 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use self::demand::Demand;
-pub use self::options::Options;
-use super::lock;
+use crate::options::Options;
+use crate::util::lock;
 
 /// Tenants choose their shapes. Past this many, the pool that was drawn on longest ago goes.
 const MAX_POOLS: usize = 32;
@@ -32,15 +33,16 @@ const MAX_POOLS: usize = 32;
 /// A template's name, CPUs and memory, and the rates that its spares are held to, as JSON.
 type Key = (String, u8, u32, String);
 
+/// All the daemon's pools.
 pub struct Pools {
     installation: Installation,
     min: usize,
     max: usize,
     reserve_mib: u64,
     all: Mutex<BTreeMap<Key, Pool>>,
-    /// There may be work for the keeper.
-    news: Notify,
-    /// The keeper has the receiver, until it has stopped every spare.
+    /// Wakes the task that fills the pools.
+    has_work: Notify,
+    /// Tells that task to stop. It keeps the receiver until it has stopped every spare.
     is_closed: watch::Sender<bool>,
 }
 
@@ -48,13 +50,13 @@ struct Pool {
     /// What its spares start from. Its policy is nobody's.
     config: SandboxConfig,
     generation: Option<String>,
-    /// The oldest is first.
+    /// Its VMs, the oldest first.
     spares: VecDeque<WarmVm>,
     demand: Demand,
     drawn_at: Instant,
-    /// The operator asked for it.
+    /// Whether the operator asked for it.
     is_permanent: bool,
-    /// Until a start has made the snapshot, a second would only make it too.
+    /// Whether a start has made the snapshot. Until then, a spare would only make it too.
     has_snapshot: bool,
     is_filling: bool,
     /// How long the last failure to fill it put off the next try, and until when.
@@ -62,25 +64,33 @@ struct Pool {
     projects: BTreeSet<String>,
 }
 
+/// What a tenant may see of a pool.
 #[derive(Serialize)]
-pub struct Summary {
+pub struct PoolSummary {
+    /// The name of its template.
     pub template: String,
+    /// The vCPUs of each spare.
     pub cpus: u8,
+    /// The memory of each spare.
     pub memory_mib: u32,
+    /// How many spares it has.
     pub ready: usize,
+    /// How many it is being filled to.
     pub wanted: usize,
 }
 
 /// One request's dealings with its pool.
-pub struct PoolLease<'a> {
-    pools: &'a Pools,
+pub struct PoolLease {
+    pools: Arc<Pools>,
     key: Key,
 }
 
 impl Pools {
-    pub fn open(installation: &Installation, options: &super::Options) -> Result<Self> {
-        let super::Options { ref pools, emulated, jailed, .. } = *options;
-        let ((min, max), mut all) = (pools.bounds(emulated)?, BTreeMap::new());
+    /// Makes the pools that the operator has asked for, still empty. It blocks.
+    pub fn open(installation: &Installation, options: &Options) -> Result<Arc<Self>> {
+        let Options { ref pools, emulated, jailed, .. } = *options;
+        let (min, max) = pools.bounds(emulated)?;
+        let mut all = BTreeMap::new();
         ensure!(pools.warm.len() < MAX_POOLS, "--warm may be given {} times", MAX_POOLS - 1);
         for warm in &pools.warm {
             let template = Template::open(&installation.home, &warm.template).context("--warm")?;
@@ -91,19 +101,28 @@ impl Pools {
             let pool = Pool::new(&config, config.template.generation(&installation.cache));
             all.insert(key_of(&config), Pool { is_permanent: true, has_snapshot: true, ..pool });
         }
-        let (installation, reserve_mib) = (installation.clone(), pools.pool_reserve.into());
-        let (news, is_closed) = Default::default();
-        Ok(Self { installation, min, max, reserve_mib, all: all.into(), news, is_closed })
+        Ok(Arc::new(Self {
+            installation: installation.clone(),
+            min,
+            max,
+            reserve_mib: pools.reserve_mib.into(),
+            all: all.into(),
+            has_work: Notify::new(),
+            is_closed: watch::Sender::default(),
+        }))
     }
 
-    /// Counts a request for such a sandbox.
-    pub fn draw(&self, project: &str, config: &SandboxConfig) -> PoolLease<'_> {
-        let (key, mut all) = (key_of(config), lock(&self.all));
+    /// Counts a request for such a sandbox. It blocks.
+    pub fn draw(self: &Arc<Self>, project: &str, config: &SandboxConfig) -> PoolLease {
+        let key = key_of(config);
+        let mut all = lock(&self.all);
         if self.max > 0 && !*self.is_closed.borrow() {
             if all.len() == MAX_POOLS && !all.contains_key(&key) {
                 let stalest = all.iter().min_by_key(|(_, pool)| (pool.is_permanent, pool.drawn_at));
                 let stalest = stalest.map(|(key, _)| key.clone()).and_then(|key| all.remove(&key));
-                stalest.into_iter().for_each(|mut pool| pool.evict(0, "too many pools"));
+                if let Some(mut pool) = stalest {
+                    pool.evict(0, "too many pools");
+                }
             }
             let generation = config.template.generation(&self.installation.cache);
             let pool =
@@ -115,18 +134,19 @@ impl Pools {
             pool.drawn_at = Instant::now();
             pool.projects.insert(project.to_owned());
         }
-        PoolLease { pools: self, key }
+        PoolLease { pools: self.clone(), key }
     }
 
+    /// Counts the spares of all pools.
     pub fn spares(&self) -> usize {
         lock(&self.all).values().map(|pool| pool.spares.len()).sum()
     }
 
-    /// The operator's, and those that this project has drawn on.
-    pub fn seen_by(&self, project: &str) -> Vec<Summary> {
+    /// Lists the operator's pools, and those that this project has drawn on.
+    pub fn seen_by(&self, project: &str) -> Vec<PoolSummary> {
         let all = lock(&self.all);
         let seen = all.iter().filter(|(_, it)| it.is_permanent || it.projects.contains(project));
-        Vec::from_iter(seen.map(|((template, cpus, memory_mib, _), pool)| Summary {
+        Vec::from_iter(seen.map(|((template, cpus, memory_mib, _), pool)| PoolSummary {
             template: template.clone(),
             cpus: *cpus,
             memory_mib: *memory_mib,
@@ -146,47 +166,44 @@ impl Pools {
     }
 }
 
-impl PoolLease<'_> {
-    pub fn spare(&self) -> Option<WarmVm> {
+impl PoolLease {
+    /// Takes the pool's oldest spare, if it has one.
+    pub fn take_spare(&self) -> Option<WarmVm> {
         let mut all = lock(&self.pools.all);
         let spare = all.get_mut(&self.key).and_then(|pool| {
             pool.remove_exited();
             pool.spares.pop_front()
         });
         let outcome = if spare.is_some() { "hit" } else { "miss" };
-        report::count("pool_requests_total", &format!("outcome=\"{outcome}\""), 1.0);
+        METRICS.pool_requests.get_or_create(&[("outcome", outcome)]).inc();
         spare
     }
 
-    /// There was none, and the request has started a sandbox of its own.
-    pub fn has_started(&self) {
+    /// Notes that the request has started a sandbox of its own, and so made the snapshot.
+    pub fn note_started(&self) {
         lock(&self.pools.all).entry(self.key.clone()).and_modify(|it| it.has_snapshot = true);
     }
 }
 
-impl Drop for PoolLease<'_> {
+impl Drop for PoolLease {
     fn drop(&mut self) {
-        self.pools.news.notify_one();
+        self.pools.has_work.notify_one();
     }
 }
 
 impl Pool {
     fn new(config: &SandboxConfig, generation: Option<String>) -> Self {
-        let (spares, demand, is_permanent, has_snapshot, is_filling, delay, projects) =
-            Default::default();
-        let (config, drawn_at) =
-            (SandboxConfig { policy: Default::default(), ..config.clone() }, Instant::now());
         Self {
-            config,
+            config: SandboxConfig { policy: Arc::default(), ..config.clone() },
             generation,
-            spares,
-            demand,
-            drawn_at,
-            is_permanent,
-            has_snapshot,
-            is_filling,
-            delay,
-            projects,
+            spares: VecDeque::new(),
+            demand: Demand::default(),
+            drawn_at: Instant::now(),
+            is_permanent: false,
+            has_snapshot: false,
+            is_filling: false,
+            delay: None,
+            projects: BTreeSet::new(),
         }
     }
 
@@ -211,7 +228,7 @@ impl Pool {
     }
 
     /// Leaves at most `kept`.
-    fn evict(&mut self, kept: usize, cause: &str) {
+    fn evict(&mut self, kept: usize, cause: &'static str) {
         let excess = self.spares.len().saturating_sub(kept);
         count_evictions(self.spares.drain(..excess).count(), cause);
     }
@@ -222,8 +239,8 @@ fn key_of(config: &SandboxConfig) -> Key {
     (config.template.name().to_string(), config.cpus, config.memory_mib, rates)
 }
 
-fn count_evictions(count: usize, cause: &str) {
+fn count_evictions(count: usize, cause: &'static str) {
     if count > 0 {
-        report::count("pool_evictions_total", &format!("cause=\"{cause}\""), count as f64);
+        METRICS.pool_evictions.get_or_create(&[("cause", cause)]).inc_by(count as u64);
     }
 }

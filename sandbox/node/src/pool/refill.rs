@@ -1,30 +1,33 @@
 //! Brings each pool to its size, in the background.
 
 use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use bellglass_core::report;
 use bellglass_sandbox::WarmVm;
 use bellglass_storage::template::Template;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep};
 
 use super::{Key, Pool, Pools};
-use crate::{lock, memory};
+use crate::memory;
+use crate::util::lock;
 
 /// How often it looks at the host's memory and for new generations.
 const PERIOD: Duration = Duration::from_secs(1);
 
-/// A new sandbox's first command should not have to share the CPUs with its replacement's start.
-const COURTESY: Duration = Duration::from_millis(100);
+/// How long a refill waits, so that a new sandbox's first command need not share the CPUs with it.
+const REFILL_DELAY: Duration = Duration::from_millis(100);
 
 /// A pool that nobody has drawn on for this long goes.
 const IDLE_LIFE: Duration = Duration::from_secs(900);
 
 const LONGEST_DELAY: Duration = Duration::from_secs(300);
 
-/// One pool's may be slow, and more would take the host from requests.
+/// How many spares are started at once. One pool's may be slow, and more would take the host from
+/// requests.
 const FILLS_AT_ONCE: usize = 2;
 
 /// Spares' memory is counted as it is written, which is not yet when the next is started.
@@ -34,15 +37,22 @@ const HEADROOM_MIB: u64 = 64;
 type Fill = (Key, Option<String>, Result<WarmVm>);
 
 impl Pools {
-    /// Returns once the pools are closed and empty.
-    pub async fn keep(&self) {
-        let (mut is_closed, mut fills) = (self.is_closed.subscribe(), JoinSet::new());
+    /// Fills and empties the pools, and returns once they are closed and empty.
+    pub async fn keep_filled(self: Arc<Self>) {
+        let mut is_closed = self.is_closed.subscribe();
+        let mut fills = JoinSet::new();
         while !*is_closed.borrow() {
-            self.tend(&mut fills);
+            // Only the choice is made on the blocking thread. Each fill is a task of the runtime's.
+            let pools = self.clone();
+            let tended = spawn_blocking(move || {
+                pools.tend(&mut fills);
+                fills
+            });
+            fills = tended.await.unwrap_or_default();
             tokio::select! {
                 _ = is_closed.changed() => {}
                 Some(Ok(fill)) = fills.join_next() => self.receive(fill),
-                () = self.news.notified() => sleep(COURTESY).await,
+                () = self.has_work.notified() => sleep(REFILL_DELAY).await,
                 () = sleep(PERIOD) => {}
             }
         }

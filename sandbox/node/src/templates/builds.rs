@@ -1,120 +1,167 @@
-//! A build's routes. A client announces one, uploads its files, starts it, and asks how it is going.
+//! The steps of a build that a client takes: it announces one, starts it, and asks how it is going.
+//!
+//! Each runs on the store thread, so no two can start one build or take one name.
 
 use std::sync::Arc;
 
+use anyhow::Result;
 use bellglass_audit::Timestamp;
+use bellglass_build::steps::Step;
 use bellglass_build::{Build, Origin};
+use bellglass_core::Mask;
 use bellglass_storage::template::Settings;
-use hyper::StatusCode;
-use serde::Deserialize;
-use serde_json::json;
 
-use super::recipe::Recipe;
-use super::{catalog, check_shape, runner};
-use crate::body::{Request, json_reply, query, read_json, reply};
-use crate::control::UnknownFields;
+use super::catalog::{self, Found, check_shape};
+use super::runner;
+use super::state::Templates;
+use super::uploads::SharedArchive;
 use crate::database::Project;
-use crate::database::templates::{BuildRecord, Status, TemplateRecord};
-use crate::error::{ApiError, ApiResult};
-use crate::grants::{self, NetworkOverrides};
+use crate::database::templates::{BuildRecord, BuildStatus, Line, TemplateRecord};
+use crate::error::{ServiceError, ServiceResult};
+use crate::grants::NetworkOverrides;
 use crate::node::Node;
-use crate::paging::limit_of;
-use crate::token;
+use crate::template_paths::stored_name;
+use crate::util::random_hex;
 
-#[derive(Deserialize)]
-struct CreateTemplateRequest {
-    #[serde(alias = "alias")]
-    name: String,
-    #[serde(rename = "cpuCount")]
-    cpus: Option<u8>,
-    #[serde(rename = "memoryMB")]
-    memory_mib: Option<u32>,
-    #[serde(flatten)]
-    others: UnknownFields,
+/// Changes the base's settings, and returns the steps that need a guest. It adds to the mask what
+/// the build's log must not show.
+pub type Planner = Box<dyn FnOnce(&mut Settings, &mut Mask) -> Result<Vec<Step>> + Send + Sync>;
+
+/// What a client asks a build to do, in the format of its front.
+pub trait Recipe: Send + 'static {
+    /// Says what the build starts from.
+    fn base(&self) -> ServiceResult<BuildBase<'_>>;
+
+    /// Makes every check that needs no image. `upload` returns the archive that has a hash.
+    fn plan(
+        self,
+        origin: &Origin,
+        upload: &dyn Fn(&str) -> Option<SharedArchive>,
+    ) -> ServiceResult<Planner>;
 }
 
-pub async fn announce(node: &Node, project: &Project, request: Request) -> ApiResult {
-    let CreateTemplateRequest { name, cpus, memory_mib, others } = read_json(request).await?;
-    others.refuse(&json!({ "tags": ["default"] }))?;
+/// What a build starts from, which is never a file of the host's.
+pub enum BuildBase<'a> {
+    /// A template of the project's or of the operator's, by its name or id.
+    Template(&'a str),
+    /// An image in a registry that the project's policy allows.
+    Image(&'a str),
+}
+
+/// What a client says of a build before it uploads anything.
+pub struct NewBuild {
+    /// The name of the template.
+    pub name: String,
+    /// The template's vCPUs, in place of its base's.
+    pub cpus: Option<u8>,
+    /// The template's memory, in place of its base's.
+    pub memory_mib: Option<u32>,
+}
+
+/// How far a build has come.
+pub struct BuildProgress {
+    /// Its status.
+    pub status: BuildStatus,
+    /// The lines of its log that were asked for, each with its time.
+    pub lines: Vec<Line>,
+}
+
+/// Stores a build that waits to be started, and its template.
+pub fn create(
+    node: &Node,
+    project: &Project,
+    new: NewBuild,
+) -> ServiceResult<(TemplateRecord, BuildRecord)> {
+    let NewBuild { name, cpus, memory_mib } = new;
     check_shape(project, cpus, memory_mib)?;
     let mut template = catalog::claim(node, project, Some(&name), false)?;
     template.builds += 1;
-    node.database.put_holding(&template)?;
+    node.database.put_template(&template)?;
 
-    // The SDKs take it for a UUID.
-    let id = [token::<4>()?, token::<2>()?, token::<2>()?, token::<2>()?, token::<6>()?].join("-");
-    let (status, updated_at) = (Status::Waiting, Timestamp::now());
-    let build = BuildRecord { id, template: template.id, status, updated_at, cpus, memory_mib };
+    // E2B's SDKs take the id for a UUID.
+    let groups = [
+        random_hex::<4>()?,
+        random_hex::<2>()?,
+        random_hex::<2>()?,
+        random_hex::<2>()?,
+        random_hex::<6>()?,
+    ];
+    let build = BuildRecord {
+        id: groups.join("-"),
+        template: template.id.clone(),
+        status: BuildStatus::Waiting,
+        updated_at: Timestamp::now(),
+        cpus,
+        memory_mib,
+    };
     node.database.add_build(&build)?;
-    let names = template.name.as_slice();
-    let answer = json!({
-        "templateID": build.template, "buildID": build.id,
-        "names": names, "aliases": names, "tags": [], "public": false,
-    });
-    Ok(json_reply(StatusCode::ACCEPTED, &answer))
+    Ok((template, build))
 }
 
-pub async fn start(
+/// Checks a recipe, and starts the thread that builds it.
+pub fn start(
     node: &Arc<Node>,
+    templates: &Templates,
     project: &Project,
-    template: &TemplateRecord,
+    template: TemplateRecord,
     id: &str,
-    request: Request,
-) -> ApiResult {
-    let recipe: Recipe = read_json(request).await?;
-    // Nothing waits from here on, so it cannot be started twice.
-    let attempt = find(node, template, id)?;
-    if attempt.status != Status::Waiting {
-        let refusal = "the build has been started already, or its daemon has stopped";
-        return Err(ApiError::new(StatusCode::CONFLICT, refusal));
+    recipe: impl Recipe,
+) -> ServiceResult<()> {
+    let record = find(node, &template, id)?;
+    if record.status != BuildStatus::Waiting {
+        return Err(ServiceError::conflict(
+            "the build has been started already, or its daemon has stopped",
+        ));
     }
-    let policy = Arc::new(grants::for_request(node, project, &NetworkOverrides::default())?);
-    let origin = recipe.origin(node, project, &policy)?;
+    let policy = Arc::new(node.policies.for_request(project, &NetworkOverrides::default())?);
+    let origin = match recipe.base()? {
+        BuildBase::Image(image) => {
+            let reference =
+                image.parse().map_err(|error| ServiceError::invalid(format!("{error:#}")))?;
+            Origin::Granted(reference, policy.clone())
+        }
+        BuildBase::Template(name) => match catalog::find(node, project, name)? {
+            Found::Template(base) => Origin::Template(base.into()),
+            Found::Snapshot { .. } => {
+                return Err(ServiceError::unsupported("building on a snapshot"));
+            }
+        },
+    };
     let usual =
-        if let Origin::Template(it) = &origin { &it.settings } else { &Settings::default() };
-    let cpus = Some(attempt.cpus.unwrap_or(usual.cpus));
-    let memory_mib = Some(attempt.memory_mib.unwrap_or(usual.memory_mib));
+        if let Origin::Template(base) = &origin { &base.settings } else { &Settings::default() };
+    let cpus = Some(record.cpus.unwrap_or(usual.cpus));
+    let memory_mib = Some(record.memory_mib.unwrap_or(usual.memory_mib));
     check_shape(project, cpus, memory_mib)?;
 
-    let plan = recipe
-        .check(&origin, |hash| node.templates.uploads.take(template, hash).map(|it| it as _))?;
+    let planner = recipe.plan(&origin, &|hash| templates.uploads.take(&template, hash))?;
     let build = Build {
-        planner: Some(Box::new(|settings, mask| plan.apply(settings, mask))),
+        planner: Some(planner),
         cpus,
         memory_mib,
         policy,
-        ..Build::new(catalog::stored_name(&template.id), origin)
+        ..Build::new(stored_name(&template.id), origin)
     };
-    runner::start(node, project, template.clone(), attempt, build)?;
-    Ok(reply(StatusCode::ACCEPTED, "text/plain", ""))
+    runner::start(node, &templates.running, project, template, record, build)
 }
 
-pub fn status(node: &Node, template: &TemplateRecord, id: &str, request: &Request) -> ApiResult {
-    let (attempt, mut query) = (find(node, template, id)?, query(request));
-    let offset = query.remove("logsOffset").map_or(Ok(0), |text| text.parse());
-    let offset = offset.map_err(|_| ApiError::invalid("logsOffset is not a number of lines"))?;
-    let limit = limit_of(query)?;
-    let lines = match node.templates.running.lines(id, offset, limit) {
+/// Reads a build's status, and then part of its log.
+pub fn progress(
+    node: &Node,
+    templates: &Templates,
+    template: &TemplateRecord,
+    id: &str,
+    offset: u32,
+    limit: u32,
+) -> ServiceResult<BuildProgress> {
+    let status = find(node, template, id)?.status;
+    let lines = match templates.running.lines(id, offset, limit) {
         Some(lines) => lines,
         None => node.database.build_lines(id, offset, limit)?,
     };
-    let entries =
-        lines.iter().map(|(at, text)| json!({ "timestamp": at, "level": "info", "message": text }));
-    let mut answer = json!({
-        "templateID": template.id,
-        "buildID": id,
-        "status": attempt.status.name(),
-        "logs": Vec::from_iter(lines.iter().map(|(_, text)| text)),
-        "logEntries": Vec::from_iter(entries),
-    });
-    if let Status::Failed { message, step } = attempt.status {
-        answer["reason"] = json!({ "message": message });
-        step.into_iter().for_each(|step| answer["reason"]["step"] = step.into());
-    }
-    Ok(json_reply(StatusCode::OK, &answer))
+    Ok(BuildProgress { status, lines })
 }
 
-fn find(node: &Node, template: &TemplateRecord, id: &str) -> ApiResult<BuildRecord> {
+fn find(node: &Node, template: &TemplateRecord, id: &str) -> ServiceResult<BuildRecord> {
     let found = node.database.builds_of(&template.id)?.into_iter().find(|build| build.id == id);
-    found.ok_or_else(|| ApiError::not_found("the build was not found"))
+    found.ok_or_else(|| ServiceError::not_found("the build was not found"))
 }

@@ -1,4 +1,5 @@
-//! What a name means to a project, and where the files of its own templates and snapshots are.
+//! Works out what a name means to a project, and keeps the files of its own templates and snapshots
+//! in line with their records. All of it blocks.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -6,55 +7,56 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 use bellglass_audit::Timestamp;
-use bellglass_core::limits::DEFAULT_DISK_SIZE;
-use bellglass_core::{Home, ProcessDefaults, report};
+use bellglass_core::limits::{CPUS, MEMORY_MIB};
+use bellglass_core::{Home, ProcessDefaults};
 use bellglass_setup::Installation;
 use bellglass_storage::snapshot::paused::PARTIAL;
-use bellglass_storage::template::{self, Name, Template};
-use hyper::StatusCode;
-use serde_json::{Value, json};
-use tokio::task::spawn_blocking;
+use bellglass_storage::template::{self, Name, Settings, Template};
 
-use super::page;
-use crate::body::{Request, json_reply, no_content, query};
-use crate::control::describe::ENVD_VERSION;
-use crate::database::templates::{SandboxDefaults, Saved, TemplateRecord};
+use crate::database::templates::{BuildRecord, SandboxDefaults, Saved, TemplateRecord};
 use crate::database::{Database, Project};
-use crate::error::{ApiError, ApiResult};
+use crate::error::{ServiceError, ServiceResult};
 use crate::node::Node;
-use crate::{quarantine, token};
+use crate::template_paths::{ID_LEN, id_in, snapshots, stored_name, untagged};
+use crate::util::random_hex;
+use crate::{disk, quarantine};
 
-/// Of templates, and again of snapshots.
-const MAX_HOLDINGS: u32 = 50;
+/// How many templates a project may have, and again how many snapshots.
+const MAX_TEMPLATES: u32 = 50;
 
-/// With its id, this is the name of a project's template in the store.
-const STORED: &str = "project.";
-const ID_LEN: usize = 10;
+/// One of a project's templates, with what its builds have made of it.
+pub struct TemplateSummary {
+    /// Its record.
+    pub template: TemplateRecord,
+    /// Its latest build.
+    pub latest_build: Option<BuildRecord>,
+    /// Its settings, once a build has succeeded.
+    pub settings: Option<Settings>,
+}
 
-/// The only tag, which E2B gives whatever has no other.
-const USUAL_TAG: &str = ":default";
-
+/// What a name stands for.
 pub enum Found {
     Template(Template),
     /// The folder is not removed while the lock is held.
     Snapshot {
-        traits: SandboxDefaults,
+        defaults: SandboxDefaults,
         folder: PathBuf,
         lock: File,
     },
 }
 
-/// The project's own by that name or id, or else the operator's. A tenant cannot name an image here.
-pub fn find(node: &Node, project: &Project, name: &str) -> ApiResult<Found> {
+/// Finds the project's own template or snapshot by its name or id, or else the operator's template.
+/// A tenant cannot name an image here.
+pub fn find(node: &Node, project: &Project, name: &str) -> ServiceResult<Found> {
     let (home, name) = (&node.installation.home, untagged(name));
-    let own = match node.database.holding(&project.name, name)? {
+    let own = match node.database.template(&project.name, name)? {
         Some(TemplateRecord { snapshot: Some(saved), .. }) => {
             let folder = snapshots(home)?.join(&saved.version);
             let lock = File::open(&folder).and_then(|it| Ok(it.try_lock_shared().map(|()| it)?));
             let lock = lock.with_context(|| format!("cannot open {}", folder.display()))?;
-            return Ok(Found::Snapshot { traits: saved.traits, folder, lock });
+            return Ok(Found::Snapshot { defaults: saved.defaults, folder, lock });
         }
-        Some(holding) => Template::find(home, &stored_name(&holding.id))?,
+        Some(record) => Template::find(home, &stored_name(&record.id))?,
         None => None,
     };
     let shared = name.parse().ok().filter(|name| id_in(name).is_none());
@@ -65,7 +67,8 @@ pub fn find(node: &Node, project: &Project, name: &str) -> ApiResult<Found> {
     template.map(Found::Template).ok_or_else(|| missing(name))
 }
 
-/// Code that was written for E2B expects `base` to start as `user`, at home.
+/// Returns whom a template's commands run as, and where. Code that was written for E2B expects
+/// `base` to start as `user`, at home.
 pub fn usual_process(template: &Template) -> ProcessDefaults {
     let mut process = template.settings.process.clone();
     if template.name().as_str() == "base" {
@@ -76,52 +79,70 @@ pub fn usual_process(template: &Template) -> ProcessDefaults {
 }
 
 /// Counts a sandbox that has started from `name`, if that is the project's own.
-pub fn note_start(node: &Node, project: &Project, name: &str) {
-    let note = || {
-        let Some(old) = node.database.holding(&project.name, untagged(name))? else {
-            return Ok(());
-        };
-        let (starts, last_started_at) = (old.starts + 1, Some(Timestamp::now()));
-        node.database.put_holding(&TemplateRecord { starts, last_started_at, ..old })
+pub fn note_start(node: &Node, project: &Project, name: &str) -> Result<()> {
+    let Some(mut template) = node.database.template(&project.name, untagged(name))? else {
+        return Ok(());
     };
-    let _ = note().inspect_err(report::error);
+    template.starts += 1;
+    template.last_started_at = Some(Timestamp::now());
+    node.database.put_template(&template)
 }
 
-pub fn own(node: &Node, project: &Project, name: &str) -> ApiResult<TemplateRecord> {
-    node.database.holding(&project.name, untagged(name))?.ok_or_else(|| missing(name))
+/// Returns the project's own template or snapshot with this name or id.
+pub fn own(node: &Node, project: &Project, name: &str) -> Result<Option<TemplateRecord>> {
+    node.database.template(&project.name, untagged(name))
 }
 
-/// What the project has by that name, or else a new one that is not yet in the database.
+/// Refuses vCPUs or memory that no sandbox of the project's can have.
+pub fn check_shape(
+    project: &Project,
+    cpus: Option<u8>,
+    memory_mib: Option<u32>,
+) -> ServiceResult<()> {
+    let (least, most) = (*MEMORY_MIB.start(), project.max_memory_mib.min(*MEMORY_MIB.end()));
+    if cpus.is_none_or(|it| CPUS.contains(&it))
+        && memory_mib.is_none_or(|it| (least..=most).contains(&it))
+    {
+        return Ok(());
+    }
+    Err(ServiceError::invalid(format!(
+        "cpuCount must be from 1 to {}, and memoryMB from {least} to {most}",
+        CPUS.end()
+    )))
+}
+
+/// Returns the project's record with that name, or else a new one that is not yet in the database.
 pub fn claim(
     node: &Node,
     project: &Project,
     name: Option<&str>,
     is_snapshot: bool,
-) -> ApiResult<TemplateRecord> {
-    let (name, kinds) = (name.map(untagged), ["template", "snapshot"]);
-    let (kind, other) = (kinds[usize::from(is_snapshot)], kinds[usize::from(!is_snapshot)]);
+) -> ServiceResult<TemplateRecord> {
+    let name = name.map(untagged);
+    let (kind, other) =
+        if is_snapshot { ("snapshot", "template") } else { ("template", "snapshot") };
     if let Some(name) = name {
         if name.contains(':') {
-            return Err(ApiError::unsupported(format!("a {kind}'s tags")));
+            return Err(ServiceError::unsupported(format!("a {kind}'s tags")));
         }
-        name.parse::<Name>().map_err(ApiError::invalid)?;
-        match node.database.holding(&project.name, name)? {
+        name.parse::<Name>().map_err(ServiceError::invalid)?;
+        match node.database.template(&project.name, name)? {
             Some(old) if old.snapshot.is_some() == is_snapshot => return Ok(old),
             Some(_) => {
                 let taken =
                     format!("{name} is the name of a {other}; delete that, or choose another");
-                return Err(ApiError::new(StatusCode::CONFLICT, taken));
+                return Err(ServiceError::conflict(taken));
             }
             None => {}
         }
     }
-    if node.database.count_holdings(&project.name, is_snapshot)? >= MAX_HOLDINGS {
-        return Err(ApiError::over_cap(format!(
-            "that would pass the project's cap of {MAX_HOLDINGS} {kind}s; delete one"
+    if node.database.count_templates(&project.name, is_snapshot)? >= MAX_TEMPLATES {
+        return Err(ServiceError::over_cap(format!(
+            "that would pass the project's cap of {MAX_TEMPLATES} {kind}s; delete one"
         )));
     }
     Ok(TemplateRecord {
-        id: token::<ID_LEN>()?,
+        id: random_hex::<ID_LEN>()?,
         project: project.name.clone(),
         name: name.map(str::to_owned),
         created_at: Timestamp::now(),
@@ -132,83 +153,73 @@ pub fn claim(
     })
 }
 
-pub fn exists(node: &Node, project: &Project, name: &str) -> ApiResult {
-    let id = match find(node, project, name)? {
-        Found::Template(it) if id_in(it.name()).is_none() => {
-            json!({ "templateID": it.name(), "public": true })
+/// Returns the id of what a name means to a project, and whether that is the operator's.
+pub fn resolve(node: &Node, project: &Project, name: &str) -> ServiceResult<(String, bool)> {
+    match find(node, project, name)? {
+        Found::Template(template) if id_in(template.name()).is_none() => {
+            Ok((template.name().to_string(), true))
         }
-        _ => json!({ "templateID": own(node, project, name)?.id, "public": false }),
-    };
-    Ok(json_reply(StatusCode::OK, &id))
+        _ => Ok((own(node, project, name)?.ok_or_else(|| missing(name))?.id, false)),
+    }
 }
 
-pub fn list(node: &Node, project: &Project, request: &Request) -> ApiResult {
-    let all = node.database.holdings(&project.name)?.into_iter();
-    page(all.filter(|it| it.snapshot.is_none()), query(request), |it| describe(node, it))
-}
-
-/// One that has never been built has no shape.
-fn describe(node: &Node, holding: &TemplateRecord) -> Result<Value> {
-    let latest = node.database.builds_of(&holding.id)?.pop();
-    let settings = Template::find(&node.installation.home, &stored_name(&holding.id))?;
-    let (cpus, memory_mib, disk) = settings.map_or((0, 0, 0), |Template { settings, .. }| {
-        (settings.cpus, settings.memory_mib, settings.disk_size.unwrap_or(DEFAULT_DISK_SIZE).0)
-    });
-    Ok(json!({
-        "templateID": holding.id,
-        "names": holding.name.as_slice(),
-        "aliases": holding.name.as_slice(),
-        "public": false,
-        "buildID": latest.as_ref().map_or("", |build| &build.id),
-        "buildStatus": latest.as_ref().map_or("waiting", |build| build.status.name()),
-        "buildCount": holding.builds,
-        "cpuCount": cpus,
-        "memoryMB": memory_mib,
-        "diskSizeMB": disk >> 20,
-        "envdVersion": ENVD_VERSION,
-        "createdAt": holding.created_at,
-        "createdBy": null,
-        "updatedAt": latest.as_ref().map_or(holding.created_at, |build| build.updated_at),
-        "spawnCount": holding.starts,
-        "lastSpawnedAt": holding.last_started_at,
-    }))
-}
-
-/// Sandboxes that run from it carry on. Its builds notice, and stop.
-pub async fn delete(node: &Node, project: &Project, name: &str) -> ApiResult {
-    let holding = match own(node, project, name) {
-        Err(_) if find(node, project, name).is_ok() => {
-            let refusal = format!("the template {name} is the operator's");
-            return Err(ApiError::new(StatusCode::FORBIDDEN, refusal));
+/// Lists a project's templates, without its snapshots.
+pub fn summaries(node: &Node, project: &Project) -> Result<Vec<TemplateSummary>> {
+    let mut summaries = Vec::new();
+    for template in node.database.templates(&project.name)? {
+        if template.snapshot.is_none() {
+            let latest_build = node.database.builds_of(&template.id)?.pop();
+            let stored = Template::find(&node.installation.home, &stored_name(&template.id))?;
+            summaries.push(TemplateSummary {
+                template,
+                latest_build,
+                settings: stored.map(|stored| stored.settings),
+            });
         }
-        holding => holding?,
-    };
-    node.database.remove_holding(&holding.id)?;
-    node.database.sync().await?;
-    node.templates.uploads.discard(&holding);
-    report::event("template_removed", json!({ "template": holding.id, "project": project.name }));
-    let home = node.installation.home.clone();
-    spawn_blocking(move || discard(&home, &holding)).await.context("the removal failed")??;
-    node.measure_templates(&project.name).await?;
-    Ok(no_content())
+    }
+    Ok(summaries)
+}
+
+/// Deletes the record of a project's template or snapshot, and returns it for [`discard`].
+pub fn remove_record(node: &Node, project: &Project, name: &str) -> ServiceResult<TemplateRecord> {
+    match own(node, project, name)? {
+        Some(template) => {
+            node.database.remove_template(&template.id)?;
+            Ok(template)
+        }
+        None if find(node, project, name).is_ok() => {
+            Err(ServiceError::Forbidden(format!("the template {name} is the operator's")))
+        }
+        None => Err(missing(name)),
+    }
+}
+
+/// Measures how much of the disk a project's templates and snapshots take. It may take long.
+pub fn measure(node: &Node, project: &str) -> Result<()> {
+    let mut bytes = 0;
+    for template in node.database.templates(project)? {
+        bytes += disk::size_of_folder(&folder_of(&node.installation.home, &template)?);
+    }
+    node.disk.set_templates(project, bytes);
+    Ok(())
 }
 
 /// Removes a project that has no sandboxes, and its templates and snapshots. Blocks.
 pub fn remove_project(home: &Home, database: &Database, name: &str) -> Result<()> {
-    let holdings = database.holdings(name)?;
+    let records = database.templates(name)?;
     database.remove_project(name)?;
-    holdings.iter().try_for_each(|holding| discard(home, holding))
+    records.iter().try_for_each(|record| discard(home, record))
 }
 
 /// Removes its files, once no sandbox is just starting from them. Blocks.
-pub fn discard(home: &Home, holding: &TemplateRecord) -> Result<()> {
-    if let Some(Saved { version, .. }) = &holding.snapshot {
+pub fn discard(home: &Home, record: &TemplateRecord) -> Result<()> {
+    if let Some(Saved { version, .. }) = &record.snapshot {
         let folder = snapshots(home)?.join(version);
         let lock = File::open(&folder)?;
         lock.lock()?;
         return Ok(fs::remove_dir_all(folder)?);
     }
-    let name = stored_name(&holding.id);
+    let name = stored_name(&record.id);
     let is_stored = || home.templates().join(name.as_str()).is_symlink();
     // It may never have been built, or its build may be removing it too.
     template::remove(home, &name).or_else(|error| if is_stored() { Err(error) } else { Ok(()) })
@@ -219,8 +230,8 @@ pub fn discard(home: &Home, holding: &TemplateRecord) -> Result<()> {
 pub fn sweep(installation: &Installation, database: &Database) -> Result<()> {
     let (home, mut kept) = (&installation.home, HashSet::new());
     let mut has_unreadable = false;
-    for holding in database.all_holdings()? {
-        match holding {
+    for record in database.all_templates()? {
+        match record {
             Ok(it) => _ = kept.insert(it.snapshot.map_or(it.id, |saved| saved.version)),
             Err(error) => {
                 quarantine::report_left("a template or a snapshot", &error);
@@ -247,38 +258,15 @@ pub fn sweep(installation: &Installation, database: &Database) -> Result<()> {
     Ok(())
 }
 
-/// The folder with the files of a snapshot, or of a template's present generation.
-pub fn folder_of(home: &Home, holding: &TemplateRecord) -> Result<PathBuf> {
-    Ok(match &holding.snapshot {
+/// Returns the folder with the files of a snapshot, or of a template's present generation.
+fn folder_of(home: &Home, record: &TemplateRecord) -> Result<PathBuf> {
+    Ok(match &record.snapshot {
         Some(saved) => snapshots(home)?.join(&saved.version),
-        None => home.templates().join(stored_name(&holding.id).as_str()),
+        None => home.templates().join(stored_name(&record.id).as_str()),
     })
 }
 
-/// Whether a name in the store of templates is that of a project's template.
-pub fn is_projects(stored: &str) -> bool {
-    stored.parse().is_ok_and(|name| id_in(&name).is_some())
-}
-
-pub fn snapshots(home: &Home) -> Result<PathBuf> {
-    let folder = home.daemon().join("snapshots");
-    home.make_folder(&folder)?;
-    Ok(folder)
-}
-
-pub fn stored_name(id: &str) -> Name {
-    format!("{STORED}{id}").parse().expect("an id is letters and digits")
-}
-
-fn id_in(stored: &Name) -> Option<&str> {
-    let is_id = |id: &&str| id.len() == 2 * ID_LEN && id.bytes().all(|it| it.is_ascii_hexdigit());
-    stored.as_str().strip_prefix(STORED).filter(is_id)
-}
-
-pub fn untagged(name: &str) -> &str {
-    name.strip_suffix(USUAL_TAG).unwrap_or(name)
-}
-
-fn missing(name: &str) -> ApiError {
-    ApiError::not_found(format!("there is no template named {name:?}"))
+/// Returns the refusal of a name that means nothing to a project.
+pub fn missing(name: &str) -> ServiceError {
+    ServiceError::not_found(format!("there is no template named {name:?}"))
 }

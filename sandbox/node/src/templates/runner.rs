@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::thread;
 use std::time::Duration;
+use std::{fmt, thread};
 
 use anyhow::{Context, Error, Result, bail};
 use bellglass_build::Build;
@@ -16,21 +16,21 @@ use bellglass_image::TooLarge;
 use bellglass_machine::SandboxConfig;
 use bellglass_policy::Size;
 use bellglass_sandbox::Sandbox;
-use serde_json::json;
-use tokio::runtime::{self, Handle};
+
+use tokio::runtime;
 use tokio::time::{Instant, sleep};
 
 use super::catalog;
-use super::recipe::Place;
+
 use super::transcript::Transcript;
 use crate::admission::Usage;
 use crate::database::Project;
-use crate::database::templates::{BuildRecord, Line, Status, TemplateRecord};
-use crate::error::{ApiError, ApiResult};
-use crate::lock;
+use crate::database::templates::{BuildRecord, BuildStatus, Line, TemplateRecord};
+use crate::error::{ServiceError, ServiceResult};
 use crate::node::Node;
+use crate::util::lock;
 
-/// For each project.
+/// How many builds each project may have under way.
 const AT_ONCE: usize = 2;
 
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
@@ -39,25 +39,45 @@ const LARGEST_IMAGE: Size = Size(8 << 30);
 /// How soon a build notices that it is no longer wanted.
 const BETWEEN_CHECKS: Duration = Duration::from_millis(250);
 
+/// The failure of a build whose daemon has stopped.
 pub const STOPPED: &str = "the daemon stopped before the build had ended; build it again";
 
 /// How a service's own failures begin. From an emulated host, they arrive only as text.
 const SERVICE_FAULTS: [&str; 2] = ["the start command ended with", "the ready check did not pass"];
 
-/// By their ids.
+/// An instruction's number, from 1. The SDKs turn it into the line of the caller's code.
+#[derive(Debug)]
+pub struct Place(pub usize);
+
+impl Place {
+    const WORD: &str = "instruction ";
+
+    /// Reads a place back from the text that a failed step is named by.
+    pub fn parse(text: &str) -> Option<Self> {
+        text.strip_prefix(Self::WORD)?.parse().ok().map(Self)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", Self::WORD, self.0)
+    }
+}
+
+/// The builds that are under way, by their ids.
 #[derive(Default)]
-pub struct Running(Mutex<HashMap<String, Arc<Job>>>);
+pub struct RunningBuilds(Mutex<HashMap<String, Arc<Job>>>);
 
 struct Job {
     template: TemplateRecord,
-    attempt: BuildRecord,
+    record: BuildRecord,
     /// The project's rates, which bind the build's sandboxes too.
     limits: Limits,
     transcript: Arc<Mutex<Transcript>>,
-    daemon: Handle,
 }
 
-impl Running {
+impl RunningBuilds {
+    /// Returns part of the log of a build that is under way.
     pub fn lines(&self, build: &str, offset: u32, limit: u32) -> Option<Vec<Line>> {
         let job = lock(&self.0).get(build)?.clone();
         let lines = &lock(&job.transcript).lines;
@@ -65,51 +85,51 @@ impl Running {
     }
 }
 
-/// From here to its end, it counts as one of the project's sandboxes.
+/// Starts a build's thread. From here to its end, the build counts as one of the project's
+/// sandboxes.
 pub fn start(
     node: &Arc<Node>,
+    builds: &Arc<RunningBuilds>,
     project: &Project,
     template: TemplateRecord,
-    attempt: BuildRecord,
+    record: BuildRecord,
     build: Build,
-) -> ApiResult<()> {
-    let (_open, mut running) = (node.shutdown_guard()?, lock(&node.templates.running.0));
+) -> ServiceResult<()> {
+    let _not_draining = node.shutdown_guard()?;
+    let mut running = lock(&builds.0);
     if running.values().filter(|job| job.template.project == project.name).count() >= AT_ONCE {
-        return Err(ApiError::overloaded(format!(
+        return Err(ServiceError::overloaded(format!(
             "that would pass the project's cap of {AT_ONCE} builds at once"
         )));
     }
     node.check_room_to_build(&project.name)?;
     let memory_mib = build.memory_mib.unwrap_or_default().into();
     let share = node.admission.reserve(project, Usage { sandboxes: 1, memory_mib })?;
-    node.database.advance_build(&attempt, Status::Building, &[])?;
+    node.database.advance_build(&record, BuildStatus::Building, &[])?;
 
-    let job = Arc::new(Job {
-        template,
-        attempt,
-        limits: project.limits,
-        transcript: Arc::default(),
-        daemon: Handle::current(),
-    });
-    let (ours, its) = (node.clone(), job.clone());
+    let job =
+        Arc::new(Job { template, record, limits: project.limits, transcript: Arc::default() });
+    let thread_node = node.clone();
+    let thread_job = job.clone();
+    let builds = builds.clone();
     let spawned = thread::Builder::new().name("build".into()).spawn(move || {
         let runtime = runtime::Builder::new_current_thread().enable_all().build();
         // A drain waits for the build's end to be on record.
-        let open = ours.shutdown_guard();
+        let open = thread_node.shutdown_guard();
         let built = match &runtime {
-            Ok(runtime) => runtime.block_on(its.run(&ours, build)),
+            Ok(runtime) => runtime.block_on(thread_job.run(&thread_node, build)),
             Err(error) => Err(Error::msg(format!("cannot start a build: {error}"))),
         };
         drop(share);
-        its.finish(&ours, built);
+        thread_job.finish(&thread_node, built);
         // What an abandoned build still has running counts until it ends.
         drop((open, runtime));
-        lock(&ours.templates.running.0).remove(&its.attempt.id);
+        lock(&builds.0).remove(&thread_job.record.id);
     });
     if let Err(error) = spawned.context("cannot start a build") {
         job.finish(node, Err(error));
     } else {
-        running.insert(job.attempt.id.clone(), job);
+        running.insert(job.record.id.clone(), job);
     }
     Ok(())
 }
@@ -119,7 +139,7 @@ impl Job {
         let transcript = self.transcript.clone();
         let show = Arc::new(move |line| lock(&transcript).push(line));
         let build = Build { show, max_size: Some(LARGEST_IMAGE), step_limit: TIME_LIMIT, ..build };
-        self.announce("build_started", json!({ "from": build.origin.to_string() }));
+        tracing::info!(event = "build_started", project = self.template.project, template = self.template.id, build = self.record.id, from = %build.origin);
         (build.show)(format!("Starting from {}", build.origin));
 
         let closings = RefCell::new(Vec::new());
@@ -159,7 +179,7 @@ impl Job {
         let log = sandbox.id();
         node.database.note_log(log, &log.to_string(), project)?;
         lock(&self.transcript).push(format!("Its sandbox has the audit log {log}"));
-        let _on_the_daemons_thread = self.daemon.enter();
+
         node.otlp.follow(log);
         Ok(sandbox)
     }
@@ -172,8 +192,8 @@ impl Job {
                 bail!(Fault("its template was deleted".into()));
             } else if began.elapsed() > TIME_LIMIT {
                 bail!(Fault(format!("the build took more than {} s", TIME_LIMIT.as_secs())));
-            } else if let Err(problem) = node.check_room_to_build(&self.template.project) {
-                bail!(Fault(problem.message().to_owned()));
+            } else if let Err(refusal) = node.check_room_to_build(&self.template.project) {
+                bail!(Fault(refusal.to_string()));
             }
             sleep(BETWEEN_CHECKS).await;
         }
@@ -181,26 +201,26 @@ impl Job {
     }
 
     fn is_removed(&self, node: &Node) -> Result<bool> {
-        Ok(node.database.owner_of_holding(&self.template.id)?.is_none())
+        Ok(node.database.project_of_template(&self.template.id)?.is_none())
     }
 
     fn finish(&self, node: &Node, built: Result<()>) {
-        let status = built.map_or_else(|error| explain(&error), |()| Status::Ready);
+        let status = built.map_or_else(|error| explain(&error), |()| BuildStatus::Ready);
         let (name, lines) = (status.name(), lock(&self.transcript).finish());
         let _ =
-            node.database.advance_build(&self.attempt, status, &lines).inspect_err(report::error);
-        self.announce("build_ended", json!({ "status": name }));
-    }
-
-    fn announce(&self, event: &str, mut fields: serde_json::Value) {
-        fields["project"] = json!(self.template.project);
-        (fields["template"], fields["build"]) = (json!(self.template.id), json!(self.attempt.id));
-        report::event(event, fields);
+            node.database.advance_build(&self.record, status, &lines).inspect_err(report::error);
+        tracing::info!(
+            event = "build_ended",
+            project = self.template.project,
+            template = self.template.id,
+            build = self.record.id,
+            status = name
+        );
     }
 }
 
-/// Only what comes of the tenant's own input is told to it.
-fn explain(error: &Error) -> Status {
+/// Words a build's failure for its tenant, who is told only what comes of its own input.
+fn explain(error: &Error) -> BuildStatus {
     let place = error.chain().find_map(|cause| Place::parse(&cause.to_string()));
     let words = format!("{error:#}");
     let of_service = SERVICE_FAULTS.iter().filter_map(|start| words.find(start)).min();
@@ -208,14 +228,15 @@ fn explain(error: &Error) -> Status {
         (Some(Fault(why)), ..) => (why.clone(), false),
         (_, Some(TooLarge(size)), _) => (format!("the files unpack to more than {size}"), false),
         (.., Some(start)) => (words[start..].replace(" (--ready-timeout)", ""), true),
-        _ => (ApiError::internal(error).message().to_owned(), false),
+        _ => (ServiceError::internal(error).to_string(), false),
     };
     // It may quote an image's settings, and the SDKs print it.
     let why = escape_unsafe(&why);
     match place {
-        Some(place) => {
-            Status::Failed { message: format!("{place}: {why}"), step: Some(place.0.to_string()) }
-        }
-        None => Status::Failed { message: why, step: is_service.then(|| "finalize".into()) },
+        Some(place) => BuildStatus::Failed {
+            message: format!("{place}: {why}"),
+            step: Some(place.0.to_string()),
+        },
+        None => BuildStatus::Failed { message: why, step: is_service.then(|| "finalize".into()) },
     }
 }

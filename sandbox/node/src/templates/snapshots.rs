@@ -1,99 +1,109 @@
-//! Running sandboxes, saved for new ones to start from.
+//! Saves a running sandbox as a snapshot, for new ones to start from.
 
 use std::fs;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use bellglass_core::report;
-use hyper::StatusCode;
-use serde::Deserialize;
-use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
-use super::{catalog, page};
-use crate::body::{Request, json_reply, query, read_json};
-use crate::control::UnknownFields;
+use super::catalog;
 use crate::database::Project;
 use crate::database::templates::{SandboxDefaults, Saved, TemplateRecord};
 use crate::disk::Asker;
-use crate::error::{ApiError, ApiResult};
-use crate::handle::{SandboxHandle, SandboxRecord, SandboxState};
-use crate::node::{Node, not_running};
-use crate::token;
+use crate::error::{ServiceError, ServiceResult};
+use crate::handle::SandboxHandle;
+use crate::node::Node;
+use crate::record::SandboxRecord;
+use crate::running::OwnedGuest;
+use crate::template_paths;
+use crate::util::random_hex;
 
-#[derive(Deserialize)]
-struct CreateSnapshotRequest {
-    name: Option<String>,
-    #[serde(flatten)]
-    others: UnknownFields,
+/// A snapshot's folder, which no record names yet.
+struct Written {
+    /// The id that the snapshot gets, unless it replaces another.
+    id: String,
+    version: String,
+    folder: PathBuf,
 }
 
-/// One with the name of an earlier one takes its place, and keeps its id.
-pub async fn snapshot(
+/// Writes a snapshot, records it, and deletes any earlier one with its name.
+pub async fn take(
     node: Arc<Node>,
     project: Project,
-    entry: Arc<SandboxHandle>,
-    request: Request,
-) -> ApiResult {
-    let wish: CreateSnapshotRequest = read_json(request).await?;
-    wish.others.refuse(&json!({ "memory": true }))?;
-    let claim = || catalog::claim(&node, &project, wish.name.as_deref(), true);
-
-    let (_open, life) = (node.shutdown_guard()?, entry.life.lock().await);
-    let (SandboxState::Running { sandbox, .. }, Some(live)) = (&*life, entry.live()) else {
-        return Err(not_running(&life));
+    sandbox: Arc<SandboxHandle>,
+    name: Option<String>,
+) -> ServiceResult<TemplateRecord> {
+    let _not_draining = node.shutdown_guard()?;
+    let job = {
+        let node = node.clone();
+        let project = project.clone();
+        let name = name.clone();
+        move |guest| write(node, project, guest, name)
     };
-    live.refuse_if_frozen()?;
-    if sandbox.context().has_held_value() {
-        let refusal = "the sandbox has held a secret's real value, and cannot be saved";
-        return Err(ApiError::new(StatusCode::CONFLICT, refusal));
-    }
-    let (first, version) = (claim()?, token::<8>()?);
-    let folder = catalog::snapshots(&node.installation.home)?.join(&version);
-    let turn = node.admission.queue(&project.name).await?;
-    let space = node.claim_disk(Asker::Client(&project), node.room_to_save(&entry, &live))?;
-    let saved = sandbox.save(&folder, first.name.as_ref().unwrap_or(&first.id)).await;
-    saved.map_err(|error| ApiError::internal(&error))?;
-    drop((turn, space, life));
+    let Written { id, version, folder } = sandbox.owner.run(job).await?;
 
-    let SandboxRecord { cpus, memory_mib, disk_mib, user, folder: workdir, env, .. } =
-        SandboxRecord::clone(&entry.facts());
-    let traits = SandboxDefaults { cpus, memory_mib, disk_mib, user, folder: workdir, env };
-    let saved = Saved { version, sandbox: entry.id.clone(), traits };
+    let SandboxRecord { cpus, memory_mib, disk_mib, user, workdir, env, .. } =
+        SandboxRecord::clone(&sandbox.record());
+    let defaults = SandboxDefaults { cpus, memory_mib, disk_mib, user, workdir, env };
+    let saved = Saved { version, sandbox: sandbox.id.clone(), defaults };
     // Its name, or the last place under the cap, may have been taken meanwhile.
-    let recorded = claim().and_then(|now| {
-        let id = if now.snapshot.is_some() { now.id.clone() } else { first.id };
-        let new = TemplateRecord { id, snapshot: Some(saved), ..now.clone() };
-        node.database.put_holding(&new)?;
-        Ok((now, new))
+    let recorded = node.blocking(move |node| {
+        let old = catalog::claim(node, &project, name.as_deref(), true)?;
+        let id = if old.snapshot.is_some() { old.id.clone() } else { id };
+        let new = TemplateRecord { id, snapshot: Some(saved), ..old.clone() };
+        node.database.put_template(&new)?;
+        Ok((old, new))
     });
-    let (old, new) =
-        recorded.inspect_err(|_| drop(spawn_blocking(|| fs::remove_dir_all(folder))))?;
+    let (old, new) = match recorded.await {
+        Ok(records) => records,
+        Err(error) => {
+            spawn_blocking(|| fs::remove_dir_all(folder));
+            return Err(error);
+        }
+    };
     node.database.sync().await?;
+
     if old.snapshot.is_some() {
         let home = node.installation.home.clone();
         spawn_blocking(move || catalog::discard(&home, &old).inspect_err(report::error));
     }
-    let _ = node.measure_templates(&project.name).await.inspect_err(report::error);
-    report::event(
-        "saved",
-        json!({ "sandbox": entry.id, "project": project.name, "snapshot": new.id }),
-    );
-    Ok(json_reply(StatusCode::CREATED, &describe(&new)))
+    let project = new.project.clone();
+    let _ =
+        spawn_blocking(move || catalog::measure(&node, &project).inspect_err(report::error)).await;
+    tracing::info!(event = "saved", sandbox = sandbox.id, project = new.project, snapshot = new.id);
+    Ok(new)
 }
 
-pub fn list(node: &Node, project: &Project, request: &Request) -> ApiResult {
-    let mut query = query(request);
-    let (sandbox, name) = (query.remove("sandboxID"), query.remove("name"));
-    let name = name.as_deref().map(catalog::untagged);
-    let is_wanted = |it: &TemplateRecord| {
-        let is_of = |saved: &Saved| sandbox.as_ref().is_none_or(|id| *id == saved.sandbox);
-        it.snapshot.as_ref().is_some_and(is_of)
-            && name.is_none_or(|name| name == it.id || Some(name) == it.name.as_deref())
-    };
-    let all = node.database.holdings(&project.name)?.into_iter();
-    page(all.filter(is_wanted), query, |it| Ok(describe(it)))
-}
+/// Saves the guest into a new folder. It runs as a job of the sandbox's owner.
+async fn write(
+    node: Arc<Node>,
+    project: Project,
+    guest: Arc<OwnedGuest>,
+    name: Option<String>,
+) -> ServiceResult<Written> {
+    guest.live.refuse_if_frozen()?;
+    if guest.live.context().has_held_value() {
+        return Err(ServiceError::conflict(
+            "the sandbox has held a secret's real value, and cannot be saved",
+        ));
+    }
+    let asker = project.clone();
+    let claim_name = node.blocking(move |node| {
+        let record = catalog::claim(node, &asker, name.as_deref(), true)?;
+        Ok((record, template_paths::snapshots(&node.installation.home)?))
+    });
+    let (record, snapshots) = claim_name.await?;
+    let version = random_hex::<8>()?;
+    let folder = snapshots.join(&version);
 
-fn describe(holding: &TemplateRecord) -> Value {
-    json!({ "snapshotID": holding.id, "names": holding.name.as_slice() })
+    let _turn = node.admission.queue(&project.name).await?;
+    let live = guest.live.clone();
+    let claim_space = node.blocking(move |node| {
+        node.disk.claim(Asker::Client(&project), live.room_to_save(node.options.emulated))
+    });
+    let _space = claim_space.await?;
+    let saved = guest.sandbox.save(&folder, record.name.as_ref().unwrap_or(&record.id)).await;
+    saved.map_err(|error| ServiceError::internal(&error))?;
+    Ok(Written { id: record.id, version, folder })
 }

@@ -11,6 +11,7 @@ const FIRST_LINES: usize = 3000;
 /// These say why a step failed, however much it wrote before.
 const LAST_LINES: usize = 50;
 
+/// The start and the end of a build's log.
 #[derive(Default)]
 pub struct Transcript {
     pub lines: Vec<Line>,
@@ -19,6 +20,7 @@ pub struct Transcript {
 }
 
 impl Transcript {
+    /// Adds a line.
     pub fn push(&mut self, text: String) {
         if self.lines.len() < FIRST_LINES {
             return self.lines.push((Timestamp::now(), text));
@@ -30,6 +32,7 @@ impl Transcript {
         }
     }
 
+    /// Appends the last lines, and returns the whole log.
     pub fn finish(&mut self) -> Vec<Line> {
         if let (Some((at, _)), 1..) = (self.latest.front(), self.left_out) {
             self.lines.push((*at, format!("({} lines are left out)", self.left_out)));

@@ -1,0 +1,88 @@
+//! Reads a guest's users and groups, for their homes and for the names of files' owners.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use bellglass_protocol::Failure;
+use bellglass_sandbox::Guest;
+
+/// The most bytes that are read of each file.
+const LONGEST: usize = 64 << 10;
+
+/// The longest name that is kept, since a listing repeats a name for every file.
+const LONGEST_NAME: usize = 64;
+
+/// The users and groups of a guest, as they were when they were read.
+pub struct Accounts {
+    /// Each user's home, by the user's name and by the user's number.
+    homes: HashMap<String, String>,
+    users: HashMap<String, String>,
+    groups: HashMap<String, String>,
+}
+
+impl Accounts {
+    /// Reads the guest's `/etc/passwd` and `/etc/group`, either of which may be missing.
+    pub async fn read(guest: &Guest) -> Result<Self> {
+        Ok(Self::parse(&read(guest, "/etc/passwd").await?, &read(guest, "/etc/group").await?))
+    }
+
+    fn parse(passwd: &str, group: &str) -> Self {
+        let names =
+            |file| index(file, 2, 0).filter(|(_, name)| name.len() <= LONGEST_NAME).collect();
+        let homes = index(passwd, 2, 5).chain(index(passwd, 0, 5)).collect();
+        Self { homes, users: names(passwd), groups: names(group) }
+    }
+
+    /// Returns a user's home, or `/` for a user who has none.
+    pub fn home_of(&self, user: &str) -> &str {
+        let home = self.homes.get(user.split(':').next().unwrap_or_default());
+        home.filter(|home| home.starts_with('/')).map_or("/", String::as_str)
+    }
+
+    /// Returns the names of a user and a group. One that has no name is given as its number.
+    pub fn owner(&self, uid: u32, gid: u32) -> (String, String) {
+        let name =
+            |names: &HashMap<String, String>, id: String| names.get(&id).cloned().unwrap_or(id);
+        (name(&self.users, uid.to_string()), name(&self.groups, gid.to_string()))
+    }
+}
+
+/// Picks two fields of each line. The first line comes last, so that it wins in a map.
+fn index(file: &str, key: usize, value: usize) -> impl Iterator<Item = (String, String)> {
+    let field = |line: &str, place| line.split(':').nth(place).map(str::to_owned);
+    file.lines().rev().filter_map(move |line| field(line, key).zip(field(line, value)))
+}
+
+async fn read(guest: &Guest, path: &str) -> Result<String> {
+    let (mut parts, mut bytes) =
+        (guest.files(Some("0")).read(path.as_bytes(), 0).await?, Vec::new());
+    while bytes.len() < LONGEST {
+        match parts.next().await {
+            Ok(Some(part)) => bytes.extend(part),
+            // An image need not have the file.
+            Err(error) if !error.is::<Failure>() => return Err(error),
+            _ => break,
+        }
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_line_counts_and_a_huge_name_does_not() {
+        let passwd = format!(
+            "root:x:0:0::/root:sh\n\nother:x:0:0::/other:sh\n{}:x:7:7::nowhere:",
+            "n".repeat(999)
+        );
+        let accounts = Accounts::parse(&passwd, "staff:x:50:");
+        assert_eq!(
+            ["root:staff", "0", "other", "7", "8"].map(|it| accounts.home_of(it)),
+            ["/root", "/root", "/other", "/", "/"]
+        );
+        assert_eq!(accounts.owner(0, 50), ("root".into(), "staff".into()));
+        assert_eq!(accounts.owner(7, 7), ("7".into(), "7".into()));
+    }
+}

@@ -1,0 +1,73 @@
+//! Describes a sandbox in E2B's words.
+
+use bellglass_http::ApiResult;
+use bellglass_node::{Headers, NetworkOverrides, SandboxHandle, SandboxRecord};
+use bellglass_policy::{Reference, SecretTemplate};
+use serde_json::{Value, json};
+
+use super::context::Call;
+
+/// The version by which the SDKs decide what they may ask of a guest. Later ones add file metadata.
+pub const ENVD_VERSION: &str = "0.5.7";
+
+/// Describes a sandbox with its tokens. Revoking the caller's key takes those away again.
+pub async fn credentials(call: &Call, sandbox: &SandboxHandle) -> ApiResult<Value> {
+    let record = call.service.grant_tokens(&call.caller, sandbox).await?;
+    let mut described = details(call, sandbox, &record);
+    described["envdAccessToken"] = record.access_token.as_str().into();
+    described["trafficAccessToken"] = record.traffic_token.as_str().into();
+    Ok(described)
+}
+
+/// Describes a sandbox without its tokens.
+pub fn details(call: &Call, sandbox: &SandboxHandle, record: &SandboxRecord) -> Value {
+    json!({
+        "sandboxID": sandbox.id,
+        "templateID": record.template,
+        "alias": record.template,
+        "clientID": "bellglass",
+        // Without one, an SDK would make up hosts in E2B's own domain.
+        "domain": &*call.domain,
+        "envdVersion": ENVD_VERSION,
+        "state": state(sandbox),
+        "startedAt": record.started_at,
+        "endAt": record.schedule.ends_at,
+        "cpuCount": record.cpus,
+        "memoryMB": record.memory_mib,
+        "diskSizeMB": record.disk_mib,
+        "metadata": record.metadata,
+        "allowInternetAccess": record.network.allows_any(),
+        "network": describe_network(&record.network),
+        "lifecycle": { "autoResume": false, "onTimeout": if record.schedule.pauses_at_deadline { "pause" } else { "kill" } },
+        "pausedRetentionSeconds": null,
+        "expiresAt": null,
+    })
+}
+
+/// Returns E2B's word for a sandbox's state.
+pub fn state(sandbox: &SandboxHandle) -> &'static str {
+    if sandbox.is_running() { "running" } else { "paused" }
+}
+
+fn describe_network(network: &NetworkOverrides) -> Value {
+    let mut described =
+        json!({ "denyOut": network.except, "allowPublicTraffic": !network.is_private });
+    if let Some(only) = &network.only {
+        described["allowOut"] = json!(only);
+    }
+    for (host, rules) in &network.rules {
+        described["rules"][host] = rules.iter().map(describe_rule).collect();
+    }
+    described
+}
+
+/// Describes a rule without the headers that have a random placeholder, which is a secret too.
+fn describe_rule(headers: &Headers) -> Value {
+    let has_random_placeholder = |text: &str| {
+        SecretTemplate::parse(text)
+            .is_ok_and(|parsed| parsed.references().any(Reference::is_random))
+    };
+    let mut headers = headers.clone();
+    headers.retain(|_, text| !has_random_placeholder(text));
+    json!({ "transform": { "headers": headers } })
+}

@@ -1,0 +1,229 @@
+//! The routes for templates, their builds and uploads, and snapshots.
+
+use std::collections::BTreeMap;
+
+use bellglass_core::limits::DEFAULT_DISK_SIZE;
+use bellglass_http::body::{
+    Request, header, in_time, json_reply, next_part, no_content, query, reply,
+};
+use bellglass_http::{ApiError, ApiResult, Params, read_json};
+use bellglass_node::{
+    BuildProgress, BuildStatus, NewBuild, SandboxService, TemplateRecord, TemplateSummary,
+    UploadOffer,
+};
+use hyper::body::Body;
+use hyper::{Method, StatusCode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::context::{Call, UnknownFields};
+use super::describe::ENVD_VERSION;
+use super::recipe::SdkRecipe;
+use crate::paging::{limit_of, page};
+
+/// How the path of an upload starts. An upload carries no key, but a signature in its path.
+pub const UPLOADS: &str = "/template-uploads/";
+
+#[derive(Deserialize)]
+struct CreateTemplateRequest {
+    #[serde(alias = "alias")]
+    name: String,
+    #[serde(rename = "cpuCount")]
+    cpus: Option<u8>,
+    #[serde(rename = "memoryMB")]
+    memory_mib: Option<u32>,
+    #[serde(flatten)]
+    others: UnknownFields,
+}
+
+#[derive(Deserialize)]
+struct CreateSnapshotRequest {
+    name: Option<String>,
+    #[serde(flatten)]
+    others: UnknownFields,
+}
+
+/// Lists a page of the project's templates.
+pub async fn list(call: Call, request: Request) -> ApiResult {
+    let all = call.service.templates(&call.caller).await?;
+    newest_first(all, query(&request), |summary| &summary.template, describe_template)
+}
+
+/// Says which template a name stands for.
+pub async fn resolve(call: Call, Params(name): Params<String>) -> ApiResult {
+    let (id, is_public) = call.service.resolve_template(&call.caller, name).await?;
+    Ok(json_reply(StatusCode::OK, &json!({ "templateID": id, "public": is_public })))
+}
+
+/// Deletes a template or a snapshot.
+pub async fn delete(call: Call, Params(name): Params<String>) -> ApiResult {
+    call.service.delete_template(&call.caller, name).await?;
+    Ok(no_content())
+}
+
+/// Announces a build, which then waits for its uploads and its start.
+pub async fn create_build(call: Call, request: Request) -> ApiResult {
+    let CreateTemplateRequest { name, cpus, memory_mib, others } = read_json(request).await?;
+    others.refuse(&json!({ "tags": ["default"] }))?;
+    let (template, build) =
+        call.service.create_build(&call.caller, NewBuild { name, cpus, memory_mib }).await?;
+    let names = template.name.as_slice();
+    let answer = json!({
+        "templateID": template.id, "buildID": build.id,
+        "names": names, "aliases": names, "tags": [], "public": false,
+    });
+    Ok(json_reply(StatusCode::ACCEPTED, &answer))
+}
+
+/// Says whether an archive for a build is here, and where to put it.
+pub async fn offer_upload(
+    call: Call,
+    Params((name, hash)): Params<(String, String)>,
+    request: Request,
+) -> ApiResult {
+    let template = call.service.template(&call.caller, name).await?;
+    let UploadOffer { is_present, signed } = call.service.offer_upload(&template, &hash)?;
+    let host = header(&request, "host").ok_or_else(|| ApiError::invalid("give a Host header"))?;
+    // The listener has set this header, whether the TLS is ours or a proxy's.
+    let scheme =
+        if header(&request, "x-forwarded-proto") == Some("https") { "https" } else { "http" };
+    let url = format!("{scheme}://{host}{UPLOADS}{signed}");
+    Ok(json_reply(StatusCode::CREATED, &json!({ "present": is_present, "url": url })))
+}
+
+/// Takes an archive at a URL from [`offer_upload`].
+pub async fn upload(service: &SandboxService, request: Request) -> ApiResult {
+    let (head, mut body) = request.into_parts();
+    let grant = service.check_upload(&head.uri.path()[UPLOADS.len()..]).await?;
+    if head.method != Method::PUT {
+        return Err(ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "an upload is a PUT"));
+    }
+    let len = body.size_hint().exact();
+    let len =
+        len.ok_or_else(|| ApiError::new(StatusCode::LENGTH_REQUIRED, "give a Content-Length"))?;
+    let mut upload = service.begin_upload(grant, len).await?;
+    while let Some(part) = in_time(next_part(&mut body)).await? {
+        upload = upload.append(part).await?;
+    }
+    upload.finish();
+    Ok(reply(StatusCode::OK, "text/plain", ""))
+}
+
+/// Starts a build that has been announced.
+pub async fn start_build(
+    call: Call,
+    Params((name, build)): Params<(String, String)>,
+    request: Request,
+) -> ApiResult {
+    let template = call.service.template(&call.caller, name).await?;
+    let recipe: SdkRecipe = read_json(request).await?;
+    call.service.start_build(&call.caller, template, build, recipe).await?;
+    Ok(reply(StatusCode::ACCEPTED, "text/plain", ""))
+}
+
+/// Says how a build is going, with part of its log.
+pub async fn build_status(
+    call: Call,
+    Params((name, build)): Params<(String, String)>,
+    request: Request,
+) -> ApiResult {
+    let template = call.service.template(&call.caller, name).await?;
+    let mut query = query(&request);
+    let offset = query.remove("logsOffset").map_or(Ok(0), |text| text.parse());
+    let offset = offset.map_err(|_| ApiError::invalid("logsOffset is not a number of lines"))?;
+    let limit = limit_of(query)?;
+    let progress = call.service.build_progress(template.clone(), build.clone(), offset, limit);
+    let BuildProgress { status, lines } = progress.await?;
+    let entries =
+        lines.iter().map(|(at, text)| json!({ "timestamp": at, "level": "info", "message": text }));
+    let mut answer = json!({
+        "templateID": template.id,
+        "buildID": build,
+        "status": status.name(),
+        "logs": Vec::from_iter(lines.iter().map(|(_, text)| text)),
+        "logEntries": Vec::from_iter(entries),
+    });
+    if let BuildStatus::Failed { message, step } = status {
+        answer["reason"] = json!({ "message": message });
+        if let Some(step) = step {
+            answer["reason"]["step"] = step.into();
+        }
+    }
+    Ok(json_reply(StatusCode::OK, &answer))
+}
+
+/// Saves a running sandbox as a snapshot.
+pub async fn create_snapshot(
+    call: Call,
+    Params(id): Params<String>,
+    request: Request,
+) -> ApiResult {
+    let sandbox = call.awake_sandbox(&id).await?;
+    let CreateSnapshotRequest { name, others } = read_json(request).await?;
+    others.refuse(&json!({ "memory": true }))?;
+    let snapshot = call.service.snapshot(&call.caller, &sandbox, name).await?;
+    Ok(json_reply(StatusCode::CREATED, &describe_snapshot(&snapshot)))
+}
+
+/// Lists a page of the project's snapshots.
+pub async fn list_snapshots(call: Call, request: Request) -> ApiResult {
+    let mut query = query(&request);
+    let name = query.remove("name");
+    let mut all = call.service.snapshots(&call.caller, name.as_deref()).await?;
+    if let Some(sandbox) = query.remove("sandboxID") {
+        all.retain(|record| record.snapshot.as_ref().is_some_and(|saved| saved.sandbox == sandbox));
+    }
+    newest_first(all, query, |record| record, describe_snapshot)
+}
+
+/// Answers with the part of `all` that the query asks for.
+fn newest_first<T>(
+    all: Vec<T>,
+    mut query: BTreeMap<String, String>,
+    record_of: fn(&T) -> &TemplateRecord,
+    describe: fn(&T) -> Value,
+) -> ApiResult {
+    let last = query.remove("nextToken");
+    let limit = limit_of(query)?;
+    let mut found = Vec::new();
+    for item in all {
+        // This is a place in the order, which stays one when its template has gone.
+        let record = record_of(&item);
+        let place = format!("{:020}{}", record.created_at.0, record.id);
+        if last.as_ref().is_none_or(|last| place < *last) {
+            found.push((place, item));
+        }
+    }
+    found.sort_by(|(a, _), (b, _)| b.cmp(a));
+    page(&found, limit, describe)
+}
+
+fn describe_snapshot(snapshot: &TemplateRecord) -> Value {
+    json!({ "snapshotID": snapshot.id, "names": snapshot.name.as_slice() })
+}
+
+/// Describes a template. One that has never been built has zeros for its size.
+fn describe_template(summary: &TemplateSummary) -> Value {
+    let TemplateSummary { template, latest_build: latest, settings } = summary;
+    let (cpus, memory_mib, disk) = settings.as_ref().map_or((0, 0, 0), |settings| {
+        (settings.cpus, settings.memory_mib, settings.disk_size.unwrap_or(DEFAULT_DISK_SIZE).0)
+    });
+    json!({
+        "templateID": template.id,
+        "names": template.name.as_slice(),
+        "aliases": template.name.as_slice(),
+        "public": false,
+        "buildID": latest.as_ref().map_or("", |build| &build.id),
+        "buildStatus": latest.as_ref().map_or("waiting", |build| build.status.name()),
+        "buildCount": template.builds,
+        "cpuCount": cpus,
+        "memoryMB": memory_mib,
+        "diskSizeMB": disk >> 20,
+        "envdVersion": ENVD_VERSION,
+        "createdAt": template.created_at,
+        "createdBy": null,
+        "updatedAt": latest.as_ref().map_or(template.created_at, |build| build.updated_at),
+        "spawnCount": template.starts,
+        "lastSpawnedAt": template.last_started_at,
+    })
+}

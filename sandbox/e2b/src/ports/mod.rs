@@ -1,0 +1,8 @@
+//! HTTP to a port of the guest's, for a client or for the daemon itself.
+
+mod credentials;
+mod exchange;
+mod proxy;
+
+pub use self::exchange::{Unanswered, exchange};
+pub use self::proxy::{answer, record_size};
