@@ -13,8 +13,11 @@ use bellglass_storage::template::{Settings, Template};
 /// The template, resources and policy that a sandbox is started with.
 #[derive(Clone, Debug)]
 pub struct SandboxConfig {
+    /// The image that the guest starts from, with its default settings.
     pub template: Template,
+    /// How many vCPUs the guest has.
     pub cpus: u8,
+    /// How much memory the guest has.
     pub memory_mib: u32,
     /// Boots the guest instead of restoring the template's snapshot.
     pub cold: bool,
@@ -22,6 +25,7 @@ pub struct SandboxConfig {
     pub jailed: bool,
     /// Runs it on an emulated host of its own, which is slow and no security boundary.
     pub emulated: bool,
+    /// The size of its disk, and the rates that it is held to.
     pub limits: Limits,
     /// What it may reach, which secrets it may use, and what its log holds.
     pub policy: Arc<Policy>,
@@ -30,13 +34,22 @@ pub struct SandboxConfig {
 }
 
 impl SandboxConfig {
-    /// With the template's own CPUs, memory and disk, and a policy that denies everything.
+    /// Makes a config with the template's own CPUs, memory and disk, and a policy that denies
+    /// everything.
     pub fn of(template: Template) -> Self {
         let Settings { cpus, memory_mib, disk_size, .. } = template.settings;
         let limits = Limits { disk_size, ..Limits::default() };
-        let (policy, audit_copy) = Default::default();
-        let (cold, jailed, emulated) = (false, true, false);
-        Self { template, cpus, memory_mib, cold, jailed, emulated, limits, policy, audit_copy }
+        Self {
+            template,
+            cpus,
+            memory_mib,
+            cold: false,
+            jailed: true,
+            emulated: false,
+            limits,
+            policy: Arc::default(),
+            audit_copy: None,
+        }
     }
 
     /// Returns what a VM that starts from this keeps through a pause and passes on to its forks.

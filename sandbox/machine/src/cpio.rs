@@ -21,15 +21,17 @@ pub struct Archive<W> {
 }
 
 impl<W: Write> Archive<W> {
+    /// Starts an archive.
     pub fn new(out: W) -> Self {
         Self { out, folders: HashSet::new(), alignment: 4 }
     }
 
-    /// An archive whose first file starts on a page boundary, where our kernel need not copy it.
+    /// Starts an archive whose first file is on a page boundary, where our kernel need not copy it.
     pub fn with_first_file_in_place(out: W) -> Self {
         Self { alignment: 4096, ..Self::new(out) }
     }
 
+    /// Adds a folder.
     pub fn folder(&mut self, path: impl AsRef<Path>, mode: u32) -> io::Result<()> {
         if self.folders.insert(path.as_ref().to_owned()) {
             self.entry(path.as_ref(), FOLDER | mode, 0, io::empty())?;
@@ -37,6 +39,7 @@ impl<W: Write> Archive<W> {
         Ok(())
     }
 
+    /// Adds a regular file.
     pub fn file(&mut self, path: impl AsRef<Path>, mode: u32, contents: &[u8]) -> io::Result<()> {
         self.entry(path.as_ref(), FILE | mode, contents.len() as u64, contents)
     }
@@ -52,10 +55,12 @@ impl<W: Write> Archive<W> {
         self.entry(path.as_ref(), FILE | mode, metadata.len(), contents).map_err(named)
     }
 
+    /// Adds a symbolic link.
     pub fn symlink(&mut self, path: impl AsRef<Path>, target: &str) -> io::Result<()> {
         self.entry(path.as_ref(), SYMLINK | 0o777, target.len() as u64, target.as_bytes())
     }
 
+    /// Ends the archive, and returns what it was written to.
     pub fn finish(mut self) -> io::Result<W> {
         self.entry(Path::new("TRAILER!!!"), 0, 0, io::empty())?;
         self.out.flush()?;

@@ -23,12 +23,14 @@ const SAVINGS: Duration = Duration::from_millis(500);
 /// The unit of `/proc/PID/stat`.
 const TICK_SECONDS: f64 = 0.01;
 
-/// Its thread ends with the process, or when this is dropped.
+/// The thread that holds one process to its share. It ends with the process, or when this is
+/// dropped.
 pub struct Throttle {
     has_stopped: Arc<AtomicBool>,
 }
 
 impl Throttle {
+    /// Holds the process `pid` to `share` of one CPU.
     pub fn start(pid: u32, share: f64) -> Result<Self> {
         ensure!(share.is_normal() && share > 0.0, "a CPU share must be above 0");
         let target = Target::open(pid)?;
@@ -43,17 +45,20 @@ impl Throttle {
         Ok(Self { has_stopped })
     }
 
+    /// Says whether the process has had to be stopped.
     pub fn has_slowed_it(&self) -> bool {
         self.has_stopped.load(Ordering::Relaxed)
     }
 }
 
+/// A process that is measured and signalled.
 pub struct Target {
     process: OwnedFd,
     stat: File,
 }
 
 impl Target {
+    /// Opens the process `pid`.
     pub fn open(pid: u32) -> Result<Self> {
         let open = || {
             let process = Pid::from_raw(pid.cast_signed()).context("it has no id")?;
@@ -80,6 +85,8 @@ impl Target {
         Ok(())
     }
 
+    /// Reads user and system time from a `/proc/PID/stat`. The first includes the time in the
+    /// guest.
     fn cpu_seconds(&self) -> Result<f64> {
         cpu_seconds(&self.stat)
     }

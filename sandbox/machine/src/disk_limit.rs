@@ -14,6 +14,7 @@ use crate::vmm_api;
 /// The most that is read at once of a file that a subverted VMM could make endless.
 const MAX_METRICS: u64 = 64 << 20;
 
+/// The rate limit of one VM's private disk.
 pub struct DiskMeter {
     api: OwnedFd,
     metrics: File,
@@ -21,7 +22,7 @@ pub struct DiskMeter {
 }
 
 impl DiskMeter {
-    /// The limit is set on the running VM, so that one snapshot serves every rate.
+    /// Sets the limit on a running VM, so that one snapshot serves every rate.
     pub fn start(api: OwnedFd, metrics: File, limits: &Limits) -> Result<Self> {
         let each_second =
             |size: Option<u64>| size.map(|size| json!({ "size": size, "refill_time": 1000 }));
@@ -31,6 +32,7 @@ impl DiskMeter {
         Ok(Self { api, metrics, was_slowed: false })
     }
 
+    /// Says whether the VMM has had to delay a request.
     pub fn has_slowed_it(&mut self) -> Result<bool> {
         vmm_api::flush_metrics(&descriptor_path(&self.api))?;
         let mut lines = Vec::new();

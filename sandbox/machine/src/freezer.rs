@@ -12,6 +12,7 @@ use bellglass_agent_client::refresh::{self, Identity};
 use bellglass_storage::snapshot::Snapshotter;
 use tokio::task::spawn_blocking;
 
+/// Why a guest may not run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FreezeReason {
     /// The guest went on writing to its disk when there was no room for it.
@@ -24,7 +25,7 @@ pub enum FreezeReason {
     Saved,
 }
 
-/// Clones act on the same guest, and none keeps it alive.
+/// Freezes and thaws one guest. Clones act on the same guest, and none keeps it alive.
 #[derive(Clone)]
 pub struct Freezer {
     reasons: Arc<Mutex<BTreeSet<FreezeReason>>>,
@@ -34,20 +35,22 @@ pub struct Freezer {
 }
 
 impl Freezer {
+    /// Makes the freezer of a guest that is running.
     pub fn new(snapshotter: Weak<Mutex<dyn Snapshotter + Send>>, agent: AgentClient) -> Self {
         Self { reasons: Arc::default(), snapshotter, agent }
     }
 
-    /// Why the guest is frozen, if it is.
+    /// Returns why the guest is frozen, if it is.
     pub fn reason(&self) -> Option<FreezeReason> {
         self.reasons().first().copied()
     }
 
+    /// Says whether `reason` is among the reasons.
     pub fn is_frozen_for(&self, reason: FreezeReason) -> bool {
         self.reasons().contains(&reason)
     }
 
-    /// The reason counts at once, and the future ends when the vCPUs have stopped.
+    /// Adds a reason, which counts at once. The future ends when the vCPUs have stopped.
     pub fn freeze(&self, reason: FreezeReason) -> impl Future<Output = Result<()>> + use<> {
         self.reasons().insert(reason);
         self.clone().apply()

@@ -14,7 +14,7 @@ use crate::cpio::Archive;
 /// Several versions of bellglass may share a home.
 const KEPT: usize = 8;
 
-/// The initrd for this installation's agent, made on first use.
+/// Returns the initrd for this installation's agent, which is made on first use.
 pub fn agent_initrd(installation: &Installation) -> Result<PathBuf> {
     let Installation { home, .. } = installation;
     let agent = installation.program(AGENT)?;

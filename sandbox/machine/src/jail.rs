@@ -24,6 +24,7 @@ const IDS: u64 = 0x0f00_0000;
 
 const JAIL_ID: &str = "sandbox";
 
+/// What messages call the process in a jail.
 pub const NAME: &str = "the VMM";
 
 /// Says which process a detached jail holds.
@@ -31,6 +32,7 @@ const PROCESS: &str = "process";
 
 const ANYONE_MAY_RUN: u32 = 0o005;
 
+/// One VMM's folder, and how the VMM is confined to it.
 pub struct Jail {
     folder: RunDir,
     /// The VMM's root, relative to `folder`.
@@ -51,7 +53,7 @@ pub enum Confinement {
 }
 
 impl Confinement {
-    /// The strongest confinement that this user can give to a jail in `folder`.
+    /// Finds the strongest confinement that this user can give to a jail in `folder`.
     pub fn strongest(folder: &Path) -> Result<Self> {
         if !may_take_any_id() {
             return Ok(Self::Rootless);
@@ -60,7 +62,7 @@ impl Confinement {
         Ok(Self::As(FIRST_ID + u32::try_from(fs::metadata(folder)?.ino() % IDS)?))
     }
 
-    /// The jailer's flags for it. There are none where the jailer is not used.
+    /// Returns the jailer's flags for it. There are none where the jailer is not used.
     pub fn flags(self) -> Vec<String> {
         match self {
             Self::As(id) => vec!["--uid".into(), id.to_string(), "--gid".into(), id.to_string()],
@@ -89,21 +91,22 @@ impl Jail {
         Ok(Self { folder, root: root(), confinement, shown: Vec::new(), is_detached: true })
     }
 
+    /// Has the folder of an inherited jail removed when this is dropped.
     pub fn take_ownership(&mut self) {
         self.folder.take_ownership();
     }
 
-    /// The VMM of a detached jail, if it still runs.
+    /// Finds the VMM of a detached jail, if it still runs.
     pub fn find_vmm(&self) -> Result<Option<DetachedProcess>> {
         DetachedProcess::find(&self.host_only_path(PROCESS))
     }
 
-    /// A path that lasts as long as the jail, and that the VMM cannot reach.
+    /// Returns a path that lasts as long as the jail, and that the VMM cannot reach.
     pub fn host_only_path(&self, name: &str) -> PathBuf {
         self.folder.short_path(name)
     }
 
-    /// `command` is from [`Jail::command`].
+    /// Starts the VMM, with a command from [`Jail::command`].
     pub fn spawn(&self, mut command: Command) -> Result<VmmProcess> {
         if !self.is_detached {
             return VmmProcess::spawn(NAME, command);
@@ -117,14 +120,14 @@ impl Jail {
         self.shown.push((file, name));
     }
 
-    /// A new file of the VMM's.
+    /// Makes a new file of the VMM's.
     pub fn create_file(&self, name: &str) -> Result<File> {
         let file = File::create_new(self.path(name))?;
         self.hand_over(name)?;
         Ok(file)
     }
 
-    /// A socket that the VMM can dial.
+    /// Makes a socket that the VMM can dial.
     pub fn listen(&self, name: &str) -> Result<UnixListener> {
         let listener = UnixListener::bind(self.path(name))?;
         self.hand_over(name)?;
@@ -140,12 +143,12 @@ impl Jail {
         Ok(socket.into())
     }
 
-    /// The folder itself. Whatever is in it is the VMM's to forge.
+    /// Opens the folder itself. Whatever is in it is the VMM's to forge.
     pub fn open_root(&self) -> Result<File> {
         Ok(File::open(self.path("."))?)
     }
 
-    /// The command that becomes the VMM. Its own arguments come next.
+    /// Returns the command that becomes the VMM. Its own arguments come next.
     pub fn command(&self, installation: &Installation) -> Result<Command> {
         let vmm = installation.program(VMM)?;
         if matches!(self.confinement, Confinement::None) {

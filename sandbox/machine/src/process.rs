@@ -20,7 +20,7 @@ use tokio::time::timeout;
 /// A kernel panic's reason comes before its stack trace and registers.
 const CONSOLE_LINES: usize = 40;
 
-/// Dropping it kills the process.
+/// A running VMM or emulator. Dropping it kills the process.
 pub struct VmmProcess {
     pid: Option<u32>,
     kill: mpsc::Sender<()>,
@@ -39,7 +39,7 @@ impl VmmProcess {
         Self::spawn_detached(name, command)
     }
 
-    /// The same for one that runs on if this process is killed.
+    /// Runs `command` so that it carries on if this process is killed.
     pub fn spawn_detached(name: &'static str, mut command: Command) -> Result<Self> {
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let program = command.get_program().to_owned();
@@ -114,28 +114,33 @@ impl VmmProcess {
         Ok(machine)
     }
 
+    /// Completes an adoption, after which dropping this kills the process.
     pub fn take_ownership(&self) {
         self.is_owned.store(true, Ordering::Relaxed);
     }
 
-    /// Whether something else on this machine, such as the OOM killer, may have ended the process.
+    /// Says whether something else on this machine, such as the OOM killer, may have ended the
+    /// process.
     pub fn was_killed(&self) -> bool {
         self.was_killed.load(Ordering::Relaxed)
     }
 
+    /// Returns the id of the process.
     pub fn pid(&self) -> Option<u32> {
         self.pid
     }
 
+    /// Returns a handle that tells of the end of the process.
     pub fn exit_watch(&self) -> ExitWatch {
         self.exit_watch.clone()
     }
 
+    /// Returns a handle that kills the process.
     pub fn killer(&self) -> Killer {
         Killer(self.kill.downgrade())
     }
 
-    /// The last of the console's output, as the guest wrote it.
+    /// Returns the last of the console's output, as the guest wrote it.
     pub fn console(&self) -> Vec<u8> {
         self.console.bytes()
     }
@@ -168,11 +173,12 @@ impl VmmProcess {
     }
 }
 
-/// Lets another than its owner kill a [`VmmProcess`].
+/// A handle with which others than its owner can kill a VMM or an emulator.
 #[derive(Clone)]
 pub struct Killer(mpsc::WeakSender<()>);
 
 impl Killer {
+    /// Kills the process, without waiting for its end.
     pub fn kill(&self) {
         let _ = self.0.upgrade().map(|kill| kill.try_send(()));
     }

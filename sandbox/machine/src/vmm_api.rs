@@ -18,15 +18,17 @@ const LIMIT: Duration = Duration::from_secs(60);
 /// The most that is read of an answer, which a subverted VMM could make endless.
 const MAX_ANSWER: u64 = 16 << 10;
 
+/// Stops the guest's vCPUs.
 pub fn pause(socket: &Path) -> Result<()> {
     call(socket, "PATCH /vm", &json!({ "state": "Paused" })).context("cannot pause the VM")
 }
 
+/// Lets the guest's vCPUs run.
 pub fn resume(socket: &Path) -> Result<()> {
     call(socket, "PATCH /vm", &json!({ "state": "Resumed" })).context("cannot resume the VM")
 }
 
-/// The paths are as the VMM sees them. The files are not synced.
+/// Has the VMM write a snapshot. The paths are as the VMM sees them, and the files are not synced.
 pub fn create_snapshot(socket: &Path, kind: &str, state: &str, memory: &str) -> Result<()> {
     let body = json!({
         "snapshot_type": kind,
@@ -48,7 +50,7 @@ pub(crate) fn flush_metrics(socket: &Path) -> Result<()> {
     call(socket, "PUT /actions", &body).context("cannot get the VMM's metrics")
 }
 
-/// The contents of the file that `--load-snapshot` names.
+/// Returns the contents of the file that `--load-snapshot` names.
 pub fn load_request(state: &str, memory: &str) -> Value {
     json!({
         "snapshot_path": state,

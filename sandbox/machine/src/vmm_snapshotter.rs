@@ -23,6 +23,7 @@ const NEW_MEMORY: &str = "new-memory";
 /// Far more than the state of the largest guest.
 const MAX_STATE: u64 = 16 << 20;
 
+/// Takes the snapshots of a guest in a jail on this machine.
 pub struct VmmSnapshotter {
     /// The VMM's API socket, pinned.
     pub api: OwnedFd,

@@ -11,6 +11,7 @@ use bellglass_protocol::{Exec, Exit, SecretValue, Stream};
 use crate::command_audit::CommandAudit;
 use crate::context::SandboxContext;
 
+/// Environment variables, by their names.
 pub type Variables = BTreeMap<String, String>;
 
 /// What is asked of an interpreter.
@@ -62,7 +63,8 @@ impl Cell {
         Ok((Self { context: context.clone(), audit, has_started: false }, granted))
     }
 
-    /// Only the first counts, so that a guest cannot fill the log with them.
+    /// Records the process that runs the cell. Only the first call counts, so that a guest cannot
+    /// fill the log.
     pub fn record_start(&mut self, pid: u32) -> Result<()> {
         if std::mem::replace(&mut self.has_started, true) {
             return Ok(());
@@ -76,7 +78,7 @@ impl Cell {
         self.record(stream, output).await
     }
 
-    /// For the text of a result or of an error, which is whole and not yet redacted.
+    /// Records the text of a result or of an error, which is whole and not yet redacted.
     pub async fn record_value(&mut self, stream: Stream, text: &str) -> Result<()> {
         let mut recorded = Vec::from(text);
         self.context.egress.vault().redactor().redact_record(&mut recorded);
@@ -93,13 +95,14 @@ impl Cell {
         Ok(rests)
     }
 
-    /// Its status is 1 if it raised an error. The programs that it ran are logged first.
+    /// Records the cell's end, after the programs that it ran. Its status is 1 if it raised an
+    /// error.
     pub async fn record_end(mut self, has_raised: bool) -> Result<()> {
         self.context.journal.catch_up().await;
         self.audit.record_end(Ok(Exit::Code(has_raised.into()))).map(drop)
     }
 
-    /// It was refused, or is no longer heard.
+    /// Records that the cell was refused, or is no longer heard.
     pub fn record_failure(mut self, why: &str) {
         let _ = self.audit.record_end(Err(anyhow::anyhow!("{why}")));
     }

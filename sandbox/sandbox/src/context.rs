@@ -32,8 +32,11 @@ const TRUST_VARIABLES: &[(&str, &str)] = &[
     ("APT_CONFIG", APT_FILE),
 ];
 
+/// A sandbox's audit log, egress and secrets, which all that act on its guest share.
 pub struct SandboxContext {
+    /// The sandbox's audit log.
     pub log: Log,
+    /// The sandbox's network, with its policy and its secrets.
     pub egress: Egress,
     pub(crate) journal: Journal,
     /// Taken to grant secrets, and kept for a whole snapshot, so that none slips into it unseen.
@@ -65,6 +68,7 @@ pub struct InheritedState {
 }
 
 impl InheritedState {
+    /// Says whether the saved guest may hold a secret's real value.
     pub fn has_held_value(&self) -> bool {
         !self.values.is_empty()
     }
@@ -83,18 +87,20 @@ impl SavedState for InheritedState {
     }
 }
 
-/// Keeps a [`InheritedState`] true, until the guest has been copied.
+/// A hold on the guest's secrets and reports, which keeps what a copy inherits true until it has
+/// been made.
 pub struct SnapshotGuard {
     _journal: Hold,
     _grants: OwnedRwLockWriteGuard<()>,
 }
 
 impl SandboxContext {
+    /// Returns the policy that is in force.
     pub fn policy(&self) -> Arc<Policy> {
         self.egress.policy()
     }
 
-    /// Those from now on.
+    /// Follows the network's denials from now on.
     pub fn denials(&self) -> Denials {
         Denials::new(self.egress.denials())
     }
@@ -124,11 +130,12 @@ impl SandboxContext {
         async move { drop(is_closed.wait_for(|is_closed| *is_closed).await) }
     }
 
-    /// Whether the guest's memory or disk may hold a secret's real value.
+    /// Says whether the guest's memory or disk may hold a secret's real value.
     pub fn has_held_value(&self) -> bool {
         self.egress.vault().has_given_value()
     }
 
+    /// Returns the variables that make programs trust the proxy, if it inspects TLS.
     pub fn trust_variables(&self) -> &'static [(&'static str, &'static str)] {
         if self.egress.authority().is_some() { TRUST_VARIABLES } else { &[] }
     }
@@ -168,6 +175,7 @@ impl SandboxContext {
     }
 }
 
+/// Makes the record of a limit that the sandbox, or one of its commands, has reached.
 pub fn limit_event(limit: Limit, command: Option<u64>) -> Event {
     let by_guest = matches!(limit, Limit::Memory | Limit::DiskSize);
     Event::Limit { limit: limit.to_string(), command, by_guest }

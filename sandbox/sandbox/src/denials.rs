@@ -9,17 +9,19 @@ use tokio::sync::broadcast::error::RecvError;
 const MOST: usize = 20;
 const LONGEST: usize = 1000;
 
+/// The denials that one command's user has yet to be told of.
 pub struct Denials {
     news: Receiver<String>,
     told: Vec<String>,
 }
 
 impl Denials {
+    /// Follows the lines that the egress reports.
     pub fn new(news: Receiver<String>) -> Self {
         Self { news, told: Vec::new() }
     }
 
-    /// A line for each new denial, until there are too many. Cancelling it loses none.
+    /// Waits for the line about a new denial, until there are too many. Cancelling it loses none.
     pub async fn next(&mut self) -> Option<String> {
         while self.told.len() <= MOST {
             match self.news.recv().await {

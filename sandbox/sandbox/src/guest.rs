@@ -23,6 +23,7 @@ pub struct Guest {
 }
 
 impl Guest {
+    /// Wraps a raw client so that all it does is recorded through `context`.
     pub fn new(raw: &AgentClient, context: Arc<SandboxContext>) -> Self {
         Self { client: raw.audited_by(context.clone()), context }
     }

@@ -1,4 +1,4 @@
-//! Replacing a running sandbox's policy.
+//! Replaces a running sandbox's policy, for a client's update or an operator's edit.
 
 use anyhow::Result;
 use bellglass_policy::Policy;
@@ -14,7 +14,8 @@ impl SandboxContext {
         self.egress.amend(policy, |_| keep())
     }
 
-    /// What follows an amendment: its secrets go on record, and the guest trusts the proxy.
+    /// Completes a change of policy: its secrets go on record, and the guest comes to trust the
+    /// proxy.
     pub async fn sync_guest_trust(&self, guest: &Guest) -> Result<()> {
         self.egress.vault().review().await;
         match self.egress.authority_to_trust() {

@@ -14,6 +14,7 @@ const MAX_COMMANDS: usize = 512;
 pub struct LoggedOutput(VecDeque<(u64, [u64; 2])>);
 
 impl LoggedOutput {
+    /// Returns how far a command's two streams are in the log.
     pub fn of(&self, command: u64) -> [u64; 2] {
         self.0.iter().rfind(|(id, _)| *id == command).map_or([0; 2], |(_, positions)| *positions)
     }

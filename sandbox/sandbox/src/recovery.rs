@@ -15,6 +15,7 @@ use crate::positions::LoggedOutput;
 
 const WHY: &str = "the daemon died";
 
+/// What an adoption has learnt from a sandbox's log, which it has taken over.
 pub struct RecoveredState {
     pub(crate) log: Log,
     pub(crate) bindings: Bindings,

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
@@ -17,7 +17,7 @@ use bellglass_machine::{FreezeReason, Freezer, Killer};
 use bellglass_policy::Policy;
 use bellglass_protocol::Request;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
@@ -31,30 +31,28 @@ const LIMITS_QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 
 const CUT_SHORT: &str = "the guest's last events may be missing";
 
+/// What a sandbox's log and egress are set up from.
 pub struct SupervisorConfig<'a> {
     pub spec: &'a VmSpec,
     pub policy: Arc<Policy>,
     pub jailed: bool,
 }
 
+/// Where a sandbox's guest comes from, which decides how its log begins.
 #[derive(Clone, Copy)]
 pub enum Origin<'a> {
-    Template {
-        cold: bool,
-        copy: Option<&'a Path>,
-    },
-    /// The parent may have ended long ago.
-    Fork {
-        id: SandboxId,
-        parent: Option<&'a SandboxContext>,
-        inherited: &'a InheritedState,
-    },
+    /// It is booted, or cloned from its template's snapshot.
+    Template { cold: bool, copy: Option<&'a Path> },
+    /// It is a copy of another guest, which may have ended long ago.
+    Fork { id: SandboxId, parent: Option<&'a SandboxContext>, inherited: &'a InheritedState },
     /// A resume, with the paused log if [`InheritedState::reopen_log`] could carry that on.
     Pause(&'a InheritedState, Option<&'a Log>),
+    /// It has outlived an earlier daemon.
     Orphan(&'a RecoveredState),
 }
 
-/// Dropping it kills the guest and closes the log, without waiting for either.
+/// The keeper of a sandbox's log and egress. Dropping it kills the guest and closes the log,
+/// without waiting for either.
 pub struct Supervisor {
     context: Arc<SandboxContext>,
     /// Where in the guest's journal to begin.
@@ -99,7 +97,8 @@ impl Supervisor {
             Origin::Orphan(recovered) => (None, Some(recovered)),
         };
         let bindings = inherited.map(|it| &it.bindings).or(recovered.map(|it| &it.bindings));
-        let (log, policy) = (open_log(home, &config, origin)?, config.policy);
+        let log = open_log(home, &config, origin)?;
+        let policy = config.policy;
         let unstarted = match origin {
             Origin::Pause(_, Some(_)) => Unstarted::Pause,
             Origin::Orphan(_) => Unstarted::Detach,
@@ -121,16 +120,16 @@ impl Supervisor {
         if let Origin::Fork { parent: Some(parent), .. } = origin {
             egress.vault().redactor().learn_from(parent.egress.vault().redactor());
         }
-        let (granting, slowed_by, halted, is_closed) = Default::default();
+
         let context = SandboxContext {
             journal: Journal::after(recovered.and_then(|it| it.last_logged), home.is_detached()),
             log,
             egress,
-            granting,
+            granting: Arc::default(),
             logged: logged.cloned().unwrap_or_default().into(),
-            slowed_by,
-            halted,
-            is_closed,
+            slowed_by: Mutex::default(),
+            halted: OnceLock::new(),
+            is_closed: watch::Sender::default(),
         };
         Ok(Self {
             context: Arc::new(context),
@@ -141,6 +140,7 @@ impl Supervisor {
         })
     }
 
+    /// Returns the log, the egress and the secrets that it keeps.
     pub fn context(&self) -> &SandboxContext {
         &self.context
     }

@@ -49,6 +49,7 @@ pub struct Inside {
     pub scratch: &'static str,
 }
 
+/// The paths at which a command on the emulated host finds what it was given.
 pub const INSIDE: Inside = Inside {
     programs: "/opt/bellglass/bin",
     files: "/opt/bellglass/files",
@@ -56,6 +57,7 @@ pub const INSIDE: Inside = Inside {
     scratch: "/scratch",
 };
 
+/// The description of an emulated machine, on which one command can be run.
 #[derive(Clone, Debug)]
 pub struct EmulatedHost {
     pub memory_mib: u32,
@@ -78,6 +80,7 @@ pub struct EmulatedHost {
     pub drives: Vec<Drive>,
 }
 
+/// A file of this machine's that the emulated host gets as a disk.
 #[derive(Clone, Debug)]
 pub struct Drive {
     pub path: PathBuf,
@@ -111,11 +114,12 @@ impl Emulator {
         self.machine.killer()
     }
 
-    /// The nameless sparse file behind [`Inside::scratch`].
+    /// Returns the nameless sparse file behind [`Inside::scratch`].
     pub fn scratch(&self) -> &Arc<File> {
         &self.scratch
     }
 
+    /// Ends the emulator, and waits until it has gone.
     pub async fn stop(self) {
         self.machine.stop().await;
     }

@@ -31,6 +31,7 @@ const ENABLE: &str = "turn on virtualisation in the firmware, or nested virtuali
 const BEGAN: u8 = 0x02;
 const PASSED: u8 = 0x06;
 
+/// What this machine's KVM has turned out to be good for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kvm {
     Works,
@@ -71,6 +72,7 @@ fn first_format() -> u32 {
     1
 }
 
+/// Finds out whether sandboxes can run on this machine's own KVM.
 pub async fn probe(installation: &Installation) -> Result<Kvm> {
     let unusable = |reason: &str| Ok(Kvm::Unusable { reason: reason.to_owned(), fix: ENABLE });
     // Permissions can change at any time, so they are never remembered.

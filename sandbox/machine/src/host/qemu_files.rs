@@ -16,6 +16,7 @@ const CPU_MODULE: &str = "accel-tcg-x86_64.so";
 /// Where distributions put QEMU's modules, under its prefix.
 const MODULE_FOLDERS: [&str; 3] = ["lib/x86_64-linux-gnu/qemu", "lib64/qemu", "lib/qemu"];
 
+/// The files that QEMU's jail has to show it.
 pub struct QemuFiles {
     /// QEMU itself, by a path with no link in it.
     pub program: PathBuf,
@@ -29,6 +30,7 @@ pub struct QemuFiles {
 }
 
 impl QemuFiles {
+    /// Finds the files that the program `qemu` needs.
     pub fn of(qemu: &Path) -> Result<Self> {
         let program = fs::canonicalize(qemu)?;
         let mut magic = [0; 4];

@@ -44,6 +44,7 @@ pub struct QemuJail {
 }
 
 impl QemuJail {
+    /// Makes the folder that QEMU is confined to.
     pub fn create(installation: &Installation) -> Result<Self> {
         let folder = installation.home.create_run_dir().context("cannot make a run folder")?;
         let root = folder.path().join("jail").join(PROCESS_NAME).join(JAIL_ID).join("root");
@@ -54,8 +55,8 @@ impl QemuJail {
         Ok(Self { folder, root, initrd })
     }
 
-    /// The command that boots `kernel` and the initrd, and has `descriptors` open under their
-    /// present numbers. The rest of QEMU's arguments come next. Blocks.
+    /// Returns the command that boots `kernel` and the initrd, and has `descriptors` open under
+    /// their present numbers. The rest of QEMU's arguments come next. It blocks.
     pub fn command(
         &self,
         installation: &Installation,

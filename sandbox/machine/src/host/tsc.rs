@@ -7,6 +7,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+/// Returns the counter's rate, in kHz.
 pub fn khz() -> u128 {
     let (start, first) = sample();
     thread::sleep(Duration::from_millis(5));

@@ -86,25 +86,29 @@ impl Vm {
 }
 
 impl OrphanedJail {
+    /// Opens a jail's folder, and looks for its VMM.
     pub fn open(folder: PathBuf) -> Result<Self> {
         let vmm = Jail::inherit(folder.clone())?.find_vmm()?;
         Ok(Self { folder, vmm })
     }
 
+    /// Returns the jail's folder.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// The guest's private disk.
+    /// Returns the path of the guest's private disk.
     pub fn disk(&self) -> PathBuf {
         self.folder.join(DISK)
     }
 
+    /// Says whether the VMM still exists.
     pub fn has_vmm(&self) -> bool {
         self.vmm.as_ref().is_some_and(|vmm| !vmm.has_ended())
     }
 
-    /// A jail has no note until its sandbox is in the database, so no client knows of such a one.
+    /// Reads the adoption record. A jail has none until its sandbox is in the database, so no
+    /// client knows of such a one.
     pub fn note<T: DeserializeOwned>(&self) -> Result<Option<AdoptionRecord<T>>> {
         let json = match fs::read(self.folder.join(NOTE)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),

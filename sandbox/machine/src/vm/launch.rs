@@ -44,6 +44,7 @@ pub struct Boot<'a> {
 }
 
 impl<'a> Boot<'a> {
+    /// Finds the kernel, the initrd and the image of a boot.
     pub fn plan(installation: &'a Installation, config: &'a SandboxConfig) -> Result<Self> {
         let Installation { cache, .. } = installation;
         Ok(Self {
@@ -211,7 +212,7 @@ async fn warm_up(vm: &Vm) -> Result<()> {
 }
 
 impl Vm {
-    /// Once this has returned, the snapshot's files may be renamed or deleted.
+    /// Restores a saved guest. Once this has returned, its files may be renamed or deleted.
     pub async fn restore(
         installation: &Installation,
         snapshot: &Snapshot<'_>,

@@ -12,13 +12,15 @@ use crate::cpu_limit::Throttle;
 use crate::disk_limit::DiskMeter;
 use crate::process::VmmProcess;
 
+/// The limits on one VMM's CPU time and on its disk's rate.
 pub struct Meters {
     cpu: Option<Throttle>,
     disk: Option<Arc<Mutex<DiskMeter>>>,
 }
 
 impl Meters {
-    /// `metrics` is the file that the VMM reports to, if its disk's rate is to be limited.
+    /// Puts the limits in force. `metrics` is the file that the VMM reports to, if its disk's rate
+    /// is to be limited.
     pub async fn start(
         limits: Limits,
         vmm: &VmmProcess,
@@ -35,6 +37,7 @@ impl Meters {
         Ok(Self { cpu: limits.cpu_share.map(throttle).transpose()?, disk })
     }
 
+    /// Lists the limits that have slowed the VMM down so far.
     pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
         let mut reached = Vec::new();
         if self.cpu.as_ref().is_some_and(Throttle::has_slowed_it) {

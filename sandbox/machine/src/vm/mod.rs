@@ -44,7 +44,7 @@ pub const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 acpi=for
 /// Far above any real boot, since a busy emulated host takes seconds.
 const BOOT_LIMIT: Duration = Duration::from_secs(60);
 
-/// For writing out all of a guest's memory and disk.
+/// The time for writing out all of a guest's memory and disk.
 pub const SNAPSHOT_LIMIT: Duration = Duration::from_secs(600);
 
 // Snapshots name the disks and these sockets, so every jail has them under the same names.
@@ -58,16 +58,21 @@ const METRICS: &str = "metrics";
 /// How long a snapshot waits for the agent to promise a greeting after a restore.
 const GREETING_PROMISE_LIMIT: Duration = Duration::from_secs(2);
 
-/// Dropping it ends the guest and deletes its disk. [`Vm::stop`] also waits for that.
+/// A VM on this machine's KVM. Dropping it ends the guest and deletes its disk, and [`Vm::stop`]
+/// also waits for that.
 pub struct Vm {
+    /// The process that runs it.
     pub vmm: VmmProcess,
+    /// What the agent said when it greeted the host.
     pub ready: Ready,
+    /// The client of its agent, which puts nothing on record.
     pub agent: AgentClient,
     vsock: Arc<OwnedFd>,
     nic: OwnedFd,
     meters: Meters,
     /// Locked for a whole snapshot, so that no other resumes the guest in the middle of it.
     pub snapshotter: Arc<Mutex<VmmSnapshotter>>,
+    /// The guest's private disk.
     pub disk: Arc<File>,
     jail: Jail,
 }
@@ -136,11 +141,12 @@ impl Vm {
         Ok(vm)
     }
 
+    /// Lists the limits that have slowed the VMM down so far.
     pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
         self.vmm.with_timeout("the VMM's answer", BOOT_LIMIT, self.meters.limits_reached()).await
     }
 
-    /// The path of the guest's private disk, in a daemon's jail.
+    /// Returns the path of the guest's private disk, in a daemon's jail.
     pub fn disk_path(&self) -> PathBuf {
         self.jail.host_only_path(DISK)
     }
@@ -150,12 +156,13 @@ impl Vm {
         self.with_snapshotter(VmmSnapshotter::pause_vcpus).await
     }
 
-    /// It is no error if the guest is running.
+    /// Lets the vCPUs run, and sets the guest's clock. It is no error if the guest is running.
     pub async fn wake(&self) -> Result<()> {
         self.with_snapshotter(VmmSnapshotter::resume_vcpus).await?;
         self.ask(&refresh::request(Identity::Preserve)?).await.map(drop)
     }
 
+    /// Ends the guest, and waits until its process and its disk have gone.
     pub async fn stop(self) {
         let Self { vmm, snapshotter, disk, jail, .. } = self;
         vmm.stop().await;
@@ -177,7 +184,7 @@ impl Vm {
         self.with_snapshotter(job).await
     }
 
-    /// The same for a job that takes no snapshot, and so needs no word with the guest.
+    /// Runs a job that takes no snapshot on a thread, without a word with the guest.
     pub async fn with_snapshotter<T: Send + 'static>(
         &self,
         job: impl FnOnce(&VmmSnapshotter) -> Result<T> + Send + 'static,
@@ -202,12 +209,12 @@ impl Vm {
         Ok(connection)
     }
 
-    /// A new connection to the agent, however long that takes.
+    /// Makes a new connection to the agent, however long that takes.
     pub fn dial(&self) -> impl Future<Output = Result<UnixStream>> + use<> {
         dial(self.vsock.clone())
     }
 
-    /// The far end of the guest's link.
+    /// Connects to the host's end of the guest's network link.
     pub async fn nic(&self) -> Result<UnixStream> {
         let link = UnixStream::connect(descriptor_path(&self.nic)).await;
         let link = link.context("cannot reach the guest's NIC")?;

@@ -1,4 +1,5 @@
-//! A sandbox whose daemon was killed. Its guest has run on, with nothing at the far end of its NIC.
+//! Adopts a sandbox whose daemon was killed. Its guest has run on, with nothing at the far end of
+//! its NIC.
 
 use std::sync::Arc;
 
@@ -27,8 +28,10 @@ struct AdoptedState {
     bindings: Bindings,
 }
 
-/// Dropping it, or failing to adopt it, leaves the guest running and its log open.
+/// A sandbox that can be adopted. Dropping it, or failing to adopt it, leaves the guest running and
+/// its log open.
 pub struct Orphan {
+    /// The jail that its VMM is in.
     pub jail: Arc<OrphanedJail>,
     note: vm::AdoptionRecord<AdoptedState>,
 }
@@ -48,16 +51,17 @@ impl Sandbox {
 }
 
 impl Orphan {
-    /// The sandbox in `jail`, unless its daemon never called [`Sandbox::allow_adoption`].
+    /// Finds the sandbox in `jail`, unless its daemon never called [`Sandbox::allow_adoption`].
     pub fn of(jail: &Arc<OrphanedJail>) -> Result<Option<Self>> {
         Ok(jail.note()?.map(|note| Self { jail: jail.clone(), note }))
     }
 
+    /// Returns the id of its audit log.
     pub fn log(&self) -> SandboxId {
         self.note.sandbox_state.log
     }
 
-    /// As with a resume, the policy is today's.
+    /// Takes the sandbox over. As with a resume, `policy` replaces the one that it had.
     pub async fn adopt(&self, installation: &Installation, policy: Arc<Policy>) -> Result<Sandbox> {
         let AdoptedState { log, ref spec, jailed, ref bindings } = self.note.sandbox_state;
         // The guest comes first, so that attempts on one that does not answer add nothing to its log.

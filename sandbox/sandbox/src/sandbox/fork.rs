@@ -1,4 +1,4 @@
-//! Copies of a running sandbox.
+//! Makes copies of a running sandbox, through a snapshot that lasts only until they have started.
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -25,7 +25,8 @@ impl Sandbox {
         self.copy(count, false).await
     }
 
-    /// As [`Sandbox::fork`], for a caller who accepts that each child may hold those values too.
+    /// Forks the sandbox even if it has held a secret's real value, which each child may then hold
+    /// too.
     pub async fn fork_with_secrets(&self, count: usize) -> Result<Vec<Self>> {
         self.copy(count, true).await
     }

@@ -25,8 +25,10 @@ use crate::context::SandboxContext;
 use crate::guest::Guest;
 use crate::supervisor::{Origin, Supervisor, SupervisorConfig};
 
-/// Dropping it ends the guest, deletes its disk and closes its log. [`Sandbox::stop`] also waits for
-/// that, and for the guest's last records.
+/// One guest, with its audit log, its egress and its secrets.
+///
+/// Dropping it ends the guest, deletes its disk and closes its log. [`Sandbox::stop`] also waits
+/// for that, and for the guest's last records.
 pub struct Sandbox {
     vm: Box<dyn MicroVm>,
     guest: Guest,
@@ -67,68 +69,72 @@ impl Sandbox {
         Self::attach(supervisor, vm, launch).await
     }
 
-    /// The name of its audit log.
+    /// Returns the id of its audit log.
     pub fn id(&self) -> SandboxId {
         self.context().log.id()
     }
 
-    /// Its commands and its files.
+    /// Returns the way to its commands and its files.
     pub fn guest(&self) -> &Guest {
         &self.guest
     }
 
+    /// Returns its log, its egress and its secrets.
     pub fn context(&self) -> &SandboxContext {
         self.supervisor.context()
     }
 
+    /// Returns the handle that stops and restarts its vCPUs.
     pub fn freezer(&self) -> &Freezer {
         &self.freezer
     }
 
-    /// Ends the VM at once, whoever is using the sandbox.
+    /// Returns a handle that ends the VM at once, whoever is using the sandbox.
     pub fn killer(&self) -> Killer {
         self.vm.killer()
     }
 
-    /// The sparse file that grows as the guest writes to its disk, while the sandbox exists.
+    /// Returns the sparse file that grows as the guest writes to its disk, while the sandbox
+    /// exists.
     pub fn disk(&self) -> Weak<File> {
         self.vm.disk()
     }
 
-    /// The path of the guest's disk, if something else on this machine has killed its VMM.
+    /// Returns the path of the guest's disk, if something else on this machine has killed its VMM.
     pub fn disk_of_killed_vmm(&self) -> Option<PathBuf> {
         self.vm.disk_of_killed_vmm()
     }
 
-    /// As [`AgentClient::exec`](bellglass_agent_client::AgentClient::exec).
+    /// Starts a command in the guest, once it is in the log.
     pub async fn exec(&self, exec: Exec) -> Result<Execution> {
         self.guest().exec(exec).await
     }
 
-    /// The limits that have slowed it down so far. Those that end a command are in its
+    /// Lists the limits that have slowed it down so far. Those that end a command are in its
     /// [`Events`](crate::Events).
     pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
         self.context().note_limits(self.vm.limits_reached().await)
     }
 
-    /// What the agent said when it greeted us.
+    /// Returns what the agent said when it greeted the host.
     pub fn ready(&self) -> Ready {
         self.vm.ready()
     }
 
-    /// A VMM on an emulated host has none on this machine.
+    /// Returns the VMM's process id. A VMM on an emulated host has none on this machine.
     pub fn vmm_pid(&self) -> Option<u32> {
         self.vm.vmm_pid()
     }
 
+    /// Ends the guest and its log, and waits until its VM has gone.
     pub async fn stop(self) {
         // The log itself says what went wrong with it, or else lacks its end.
         let _ = self.supervisor.end(EndReason::Stopped, self.vm.limits_reached()).await;
         self.vm.stop().await;
     }
 
-    /// Fails if the log did. Unlike [`Sandbox::stop`], it does not wait for the kernel to free a
-    /// native VM, which takes longer than a short command.
+    /// Ends the guest, and fails if its log did. Unlike [`Sandbox::stop`], it does not wait for the
+    /// kernel to free a native VM, which takes longer than a short command.
     pub async fn end(self, reason: EndReason) -> Result<()> {
         let ended = self.supervisor.end(reason, self.vm.limits_reached()).await;
         if self.launch.spec.emulated {

@@ -1,4 +1,5 @@
-//! Sandboxes in folders: one that is paused, and a snapshot that new ones start from.
+//! Writes sandboxes to folders and starts them from there: one that is paused, and a snapshot that
+//! new ones start from.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -20,7 +21,9 @@ use crate::supervisor::Origin;
 
 /// Why a sandbox could not be paused, and the sandbox, which is still running.
 pub struct NotPaused {
+    /// The sandbox, which has lost nothing.
     pub sandbox: Box<Sandbox>,
+    /// Why the pause failed.
     pub cause: Error,
 }
 
@@ -40,7 +43,9 @@ impl error::Error for NotPaused {}
 
 /// What a saved guest is restored under. None of it is taken from the guest's folder.
 pub struct RestoreOptions {
+    /// Whether its VMM runs in the jailer.
     pub jailed: bool,
+    /// What it may reach, and which secrets it may use.
     pub policy: Arc<Policy>,
     /// Each of these that is set replaces the limit that the guest was saved with.
     pub limits: Limits,
@@ -82,7 +87,7 @@ impl Sandbox {
         self.vm.stop().await;
     }
 
-    /// As [`Sandbox::resume_under`] a policy that denies everything.
+    /// Does what [`Sandbox::resume_under`] does, under a policy that denies everything.
     pub async fn resume(installation: &Installation, folder: &Path, jailed: bool) -> Result<Self> {
         Self::resume_under(installation, folder, jailed, Arc::default()).await
     }
@@ -103,6 +108,7 @@ impl Sandbox {
         Self::resume_with(installation, folder, options).await
     }
 
+    /// Does what [`Sandbox::resume_under`] does, and may also change the guest's limits.
     pub async fn resume_with(
         installation: &Installation,
         folder: &Path,
@@ -124,7 +130,8 @@ impl Sandbox {
         save.await.map_err(|error| self.context().explain(error).context("cannot save the sandbox"))
     }
 
-    /// A new sandbox, with an identity and a log of its own, from what [`Sandbox::save`] wrote.
+    /// Starts a new sandbox, with an identity and a log of its own, from what [`Sandbox::save`]
+    /// wrote.
     pub async fn start_from(
         installation: &Installation,
         folder: &Path,

@@ -10,13 +10,14 @@ use bellglass_setup::Installation;
 use super::{LaunchContext, Sandbox};
 use crate::supervisor::Origin;
 
-/// Dropping it ends the guest.
+/// A paused guest that waits in a pool. Dropping it ends the guest.
 pub struct WarmVm {
     vm: Box<dyn MicroVm>,
     launch: LaunchContext,
 }
 
 impl WarmVm {
+    /// Starts a guest, and stops its vCPUs.
     pub async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
         let spec = config.vm_spec(&installation.cache);
         let launch =
@@ -25,11 +26,12 @@ impl WarmVm {
         vm.pause_vcpus().await.map(|()| Self { vm, launch })
     }
 
+    /// Says whether its VMM has ended.
     pub fn has_exited(&self) -> bool {
         self.vm.agent().exit_watch.has_exited()
     }
 
-    /// It goes on record before it runs again.
+    /// Makes the guest a sandbox under `policy`. It goes on record before it runs again.
     pub async fn claim(self, policy: Arc<Policy>) -> Result<Sandbox> {
         let Self { vm, launch } = self;
         let supervisor = launch.supervisor(policy, Origin::Template { cold: false, copy: None })?;
@@ -37,6 +39,7 @@ impl WarmVm {
         Sandbox::attach(supervisor, woken.map(|()| vm), launch).await
     }
 
+    /// Ends the guest, and waits until it has gone.
     pub async fn stop(self) {
         self.vm.stop().await;
     }

@@ -44,7 +44,7 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 
 const OUT_OF_TURN: &str = "the emulated host answered another question";
 
-/// Dropping it ends the emulated host.
+/// A VM with the emulated host that it runs on. Dropping it ends both.
 pub struct RemoteVm {
     pub ready: Ready,
     pub agent: AgentClient,
@@ -56,7 +56,7 @@ pub struct RemoteVm {
 }
 
 impl RemoteVm {
-    /// As [`Vm::start`](crate::vm::Vm::start). The snapshots are kept beside the native ones.
+    /// Boots a guest or clones its template's snapshot, which is kept beside the native ones.
     pub async fn start(installation: &Installation, config: &SandboxConfig) -> Result<Self> {
         let (template, cache) = (&config.template, &installation.cache);
         let (spec, image) = (config.vm_spec(cache), template.image(cache)?);
@@ -97,7 +97,7 @@ impl RemoteVm {
         Ok(vm)
     }
 
-    /// As [`Vm::restore`](crate::vm::Vm::restore), from a folder that holds a store.
+    /// Restores a guest from a folder that holds a store.
     pub async fn restore(
         installation: &Installation,
         Snapshot { folder, image, spec }: &Snapshot<'_>,
@@ -172,19 +172,22 @@ impl RemoteVm {
         })
     }
 
+    /// Connects to the host's end of the guest's network link.
     pub async fn nic(&self) -> Result<DuplexStream> {
         self.tunnel.connect(Socket::Nic).await
     }
 
-    /// The emulated host's own disk, which holds the guest's.
+    /// Returns the emulated host's own disk, which holds the guest's.
     pub fn disk(&self) -> &Arc<File> {
         self.emulator.scratch()
     }
 
+    /// Returns a handle that ends the emulated host at once.
     pub fn killer(&self) -> Killer {
         self.emulator.killer()
     }
 
+    /// Asks which limits have slowed the VMM down so far.
     pub async fn limits_reached(&self) -> Result<Vec<Limit>> {
         if !self.limits.can_slow() {
             return Ok(Vec::new());
@@ -195,11 +198,12 @@ impl RemoteVm {
         }
     }
 
-    /// As [`Vm::pause_vcpus`](crate::vm::Vm::pause_vcpus).
+    /// Stops the guest's vCPUs until [`RemoteVm::wake`].
     pub async fn pause_vcpus(&self) -> Result<()> {
         self.ask(Request::Pause).await.map(drop)
     }
 
+    /// Lets the guest's vCPUs run, and sets its clock.
     pub async fn wake(&self) -> Result<()> {
         self.ask(Request::Wake).await.map(drop)
     }
@@ -210,7 +214,7 @@ impl RemoteVm {
             .context("the emulated host is silent")?
     }
 
-    /// As [`Vm::run_snapshot_job`](crate::vm::Vm::run_snapshot_job).
+    /// Runs `job` on a thread, where it carries on if this is cancelled.
     pub async fn run_snapshot_job<T: Send + 'static>(
         &self,
         job: impl FnOnce(&dyn Snapshotter) -> Result<T> + Send + 'static,
@@ -225,12 +229,13 @@ impl RemoteVm {
             .context("the emulated host is silent")??
     }
 
+    /// Ends the emulated host, and waits until it has gone.
     pub async fn stop(self) {
         self.emulator.stop().await;
     }
 }
 
-/// The size of a sparse disk that holds a full guest's disk and its memory.
+/// Returns the size of a sparse disk that holds a full guest's disk and its memory.
 fn room(VmSpec { limits, memory_mib, .. }: &VmSpec) -> Size {
     let guest = limits.disk_size.unwrap_or(DEFAULT_DISK_SIZE).0 + (u64::from(*memory_mib) << 20);
     Size((guest + guest / 16).next_multiple_of(1 << 30) + (1 << 30))

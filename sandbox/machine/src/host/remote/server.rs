@@ -27,8 +27,9 @@ const STORE_DRIVE: &str = "/dev/vdd";
 const RECORDING_FOLDER: &str = "/recording";
 const STORE_FOLDER: &str = "/snapshot";
 
-// Among the emulated host's files.
+/// The name of the packed blank disk, among the emulated host's files.
 pub const BLANK_DISK: &str = "blank-disk";
+/// The name of the file that has the [`StartRequest`].
 pub const START_REQUEST: &str = "order.json";
 
 /// What the server is to start.
@@ -39,6 +40,7 @@ pub struct StartRequest {
     pub mode: StartMode,
 }
 
+/// How the server starts its VM.
 #[derive(Serialize, Deserialize)]
 pub enum StartMode {
     Boot(Name, Settings),
@@ -47,7 +49,7 @@ pub enum StartMode {
     Restore(Identity),
 }
 
-/// Returns only why the sandbox has ended.
+/// Starts the VM and serves the tunnel to it. It returns only why the sandbox has ended.
 pub async fn serve(installation: &Installation) -> Result<Error> {
     let request = fs::read(Path::new(INSIDE.files).join(START_REQUEST))
         .context("this is not an emulated host")?;

@@ -14,6 +14,7 @@ use tokio::runtime::Handle;
 
 use crate::host::tunnel::{Request, Tunnel};
 
+/// Takes the snapshots of a guest on an emulated host.
 pub struct RemoteSnapshotter {
     pub tunnel: Arc<Tunnel>,
     pub runtime: Handle,

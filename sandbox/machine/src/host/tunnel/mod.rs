@@ -42,6 +42,7 @@ enum Frame {
     Response(u32, Result<Response, String>),
 }
 
+/// Which of the VM's sockets a connection leads to.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Socket {
     Agent,
@@ -62,6 +63,7 @@ pub enum Request {
     Wake,
 }
 
+/// The server's answer to a [`Request`].
 #[derive(Serialize, Deserialize)]
 pub enum Response {
     Ready(Ready),
@@ -84,6 +86,7 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
+    /// Starts the client's end of a tunnel, over the server's standard streams.
     pub fn open(server: Execution) -> Arc<Self> {
         let ((outbox, frames), (callers, calls)) = (mpsc::channel(1), mpsc::unbounded_channel());
         let (mux, (announce, exit_watch)) = (Mux::new(outbox.clone()), ExitWatch::channel());
@@ -94,6 +97,7 @@ impl Tunnel {
         Arc::new(Self { outbox, callers, last_id: AtomicU32::new(0), exit_watch })
     }
 
+    /// Opens a connection to one of the VM's sockets.
     pub async fn connect(&self, socket: Socket) -> Result<DuplexStream> {
         let id = self.last_id.fetch_add(1, Ordering::Relaxed);
         let (ours, theirs) = tokio::io::duplex(MAX_CHUNK);
@@ -103,6 +107,7 @@ impl Tunnel {
         Ok(ours)
     }
 
+    /// Sends a request, and waits for its response.
     pub async fn ask(&self, request: Request) -> Result<Response> {
         let id = self.last_id.fetch_add(1, Ordering::Relaxed);
         let (asker, response) = oneshot::channel();
@@ -170,8 +175,8 @@ async fn carry(
     tokio::select! { ended = inward => ended, ended = outward => ended }
 }
 
-/// The server. It only ever returns why the sandbox has ended: when all goes well, the client
-/// ends the emulated host first.
+/// Runs the server's end. It only ever returns why the sandbox has ended, since the client ends the
+/// emulated host first when all goes well.
 pub async fn serve(vm: &Vm, response: impl AsyncFn(Request) -> Result<Response>) -> Result<Error> {
     let mut stdin = pipe::Receiver::from_owned_fd(io::stdin().as_fd().try_clone_to_owned()?)?;
     let mut stdout = pipe::Sender::from_owned_fd(io::stdout().as_fd().try_clone_to_owned()?)?;

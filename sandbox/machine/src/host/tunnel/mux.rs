@@ -13,6 +13,7 @@ use super::Frame;
 /// How many of a connection's bytes may be on their way in each direction.
 const WINDOW: usize = 8 * MAX_CHUNK;
 
+/// The table of the open connections at one end.
 pub struct Mux {
     channels: HashMap<u32, Channel>,
     outbox: mpsc::Sender<Frame>,
@@ -35,6 +36,7 @@ impl Drop for Channel {
 }
 
 impl Mux {
+    /// Makes an empty table, whose connections send their frames to `outbox`.
     pub fn new(outbox: mpsc::Sender<Frame>) -> Self {
         Self { channels: HashMap::new(), outbox }
     }
