@@ -228,6 +228,22 @@ async fn a_second_hello_is_checked_as_the_first_was() {
 }
 
 #[tokio::test]
+async fn a_request_for_a_second_hello_reaches_the_client_whole() {
+    let server = Server::manual().await;
+    let rig = passthrough(&server).await;
+    let hello = client_hello("a.test");
+    let retry = [&b"\x16\x03\x03\0\x58\x02\0\0\x54\x03\x03"[..], RETRY_REQUEST, &[7; 50]].concat();
+    let mut client = Peer::new(rig.connect("a.test", 443).await.unwrap());
+    client.send(&hello).await;
+    let mut far_end = Peer::new(server.accept().await);
+    assert_eq!(soon(far_end.bytes(hello.len())).await.unwrap(), hello);
+    far_end.send(&retry).await;
+    assert_eq!(soon(client.bytes(retry.len())).await.unwrap(), retry);
+    client.send(&hello).await;
+    assert_eq!(soon(far_end.bytes(hello.len())).await.unwrap(), hello);
+}
+
+#[tokio::test]
 async fn an_upgrade_that_cannot_carry_requests_passes_within_tls() {
     let server = Server::manual().await;
     let rig = Rig::reaching("a.test", 443, &server).await;

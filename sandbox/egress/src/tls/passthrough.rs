@@ -11,6 +11,9 @@ use crate::relay::Pipe;
 use crate::sniff::{HANDSHAKE, Opening, sniff};
 use crate::stop::StopReason;
 
+/// The length of a TLS record's header.
+const HEADER_LEN: usize = 5;
+
 /// The place of the random bytes in the record of a server's hello.
 const RANDOM: std::ops::Range<usize> = 11..43;
 
@@ -59,17 +62,24 @@ async fn pass_hello(
 
 /// Reads one whole TLS record, with its header.
 async fn read_record(guest: &mut Pipe) -> io::Result<Vec<u8>> {
-    let mut record = vec![0; 5];
+    let mut record = vec![0; HEADER_LEN];
     guest.read_exact(&mut record).await?;
-    record.resize(5 + usize::from(u16::from_be_bytes([record[3], record[4]])), 0);
-    guest.read_exact(&mut record[5..]).await?;
+    record.resize(HEADER_LEN + usize::from(u16::from_be_bytes([record[3], record[4]])), 0);
+    guest.read_exact(&mut record[HEADER_LEN..]).await?;
     Ok(record)
 }
 
 /// Reads the server's answer up to the end of its random bytes, or less if the answer is no hello.
+/// A request for a second hello is read to the end of its record.
 async fn read_answer(server: &mut Pipe) -> io::Result<Vec<u8>> {
     let mut answer = Vec::new();
     let mut start = server.take(RANDOM.end as u64);
     while start.read_buf(&mut answer).await? > 0 && answer[0] == HANDSHAKE {}
+    // The client sends its second hello only once it has all of the request for one.
+    if answer.get(RANDOM) == Some(RETRY_REQUEST) {
+        let record_len = HEADER_LEN + usize::from(u16::from_be_bytes([answer[3], answer[4]]));
+        answer.resize(record_len.max(RANDOM.end), 0);
+        server.read_exact(&mut answer[RANDOM.end..]).await?;
+    }
     Ok(answer)
 }
