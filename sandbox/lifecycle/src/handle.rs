@@ -168,13 +168,19 @@ impl<B: Backend> Handle<B> {
         channel: &mpsc::Sender<M>,
         message: impl FnOnce(Reply<B, T>) -> M,
     ) -> Result<T, B::Error> {
-        let (reply, outcome) = oneshot::channel();
+        let (reply, mut outcome) = oneshot::channel();
         // A message that cannot be sent is dropped with its `reply`, which is noticed below.
         let _ = channel.send(message(reply)).await;
-        match outcome.await {
-            Ok(outcome) => outcome,
-            Err(_) if self.phase() == Phase::Stopped => Err(Refusal::NotFound.into()),
-            Err(_) => Err(Refusal::Panicked.into()),
+        let answer = tokio::select! {
+            biased;
+            answer = &mut outcome => answer.ok(),
+            // A message that is sent just as the owner ends may stay in the channel with its `reply`.
+            () = channel.closed() => outcome.try_recv().ok(),
+        };
+        match answer {
+            Some(outcome) => outcome,
+            None if self.phase() == Phase::Stopped => Err(Refusal::NotFound.into()),
+            None => Err(Refusal::Panicked.into()),
         }
     }
 }
