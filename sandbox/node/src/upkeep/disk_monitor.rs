@@ -56,7 +56,7 @@ fn check(node: &Node, registry: &Registry, baselines: &mut Baselines) -> Result<
     let mut running = 0;
     for sandbox in projects.values().flatten() {
         if let Some(live) = sandbox.owner.live() {
-            sandbox.disk_use.store(live.disk_bytes() + live.context().log.len(), Ordering::Relaxed);
+            measure(sandbox, &live);
             running += 1;
         }
     }
@@ -86,6 +86,15 @@ fn check(node: &Node, registry: &Registry, baselines: &mut Baselines) -> Result<
     }
     let period = Duration::try_from_secs_f64(least_room as f64 / FASTEST_WRITING);
     Ok(period.unwrap_or_default().clamp(SHORTEST_PERIOD, LONGEST_PERIOD))
+}
+
+/// Notes a running sandbox's size. A pause notes its folder's size once the VMM has ended, and that
+/// must stand, since nothing measures a paused sandbox again.
+fn measure(sandbox: &SandboxHandle, live: &RunningSandbox) {
+    let _ = sandbox.disk_use.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |_| {
+        let bytes = live.disk_bytes() + live.context().log.len();
+        (!live.guest.exit_watch.has_exited()).then_some(bytes)
+    });
 }
 
 fn freeze(sandbox: &SandboxHandle, live: &RunningSandbox) {
