@@ -33,6 +33,9 @@ use crate::util::lock;
 /// How many builds each project may have under way.
 const AT_ONCE: usize = 2;
 
+/// The name of a build's threads. The daemon survives a panic on a thread whose name starts so.
+const BUILD_THREAD: &str = "daemon-build";
+
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 const LARGEST_IMAGE: Size = Size(8 << 30);
 
@@ -112,8 +115,9 @@ pub fn start(
     let thread_node = node.clone();
     let thread_job = job.clone();
     let builds = builds.clone();
-    let spawned = thread::Builder::new().name("build".into()).spawn(move || {
-        let runtime = runtime::Builder::new_current_thread().enable_all().build();
+    let spawned = thread::Builder::new().name(BUILD_THREAD.into()).spawn(move || {
+        let runtime =
+            runtime::Builder::new_current_thread().thread_name(BUILD_THREAD).enable_all().build();
         // A drain waits for the build's end to be on record.
         let open = thread_node.shutdown_guard();
         let built = match &runtime {
