@@ -99,7 +99,9 @@ impl Grant {
     /// Ends the grant at once. If its values have a revoke command, [`Grant::maintain`] records the
     /// end once that has succeeded.
     pub fn revoke(&self, reason: &str, leaked_to: Option<String>) {
-        if lock(&self.lease).take().is_none() {
+        // The lock is kept, so that whoever finds the lease gone also finds how it ended.
+        let mut lease = lock(&self.lease);
+        if lease.take().is_none() {
             return;
         }
         let ending = GrantEnd { reason: reason.to_owned(), leaked_to };
