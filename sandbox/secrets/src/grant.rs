@@ -193,13 +193,8 @@ impl Grant {
                 Renewal::Same => {}
                 Renewal::Failed => return,
             }
-            let secret = self.secret.name.clone();
-            let record = Event::SecretRenewed { secret, grant: self.id, new_value };
-            if self.value().is_none() || self.log.write(record).is_err() {
+            if !self.renew(value, new_value) {
                 return;
-            }
-            if let Some(lease) = &mut *lock(&self.lease) {
-                *lease = (value, Instant::now() + LIFETIME);
             }
             if new_value {
                 if !self.is_live_until(Instant::now() + GRACE_PERIOD).await {
@@ -210,6 +205,20 @@ impl Grant {
                 }
             }
         }
+    }
+
+    /// Records a renewal and extends the lease, unless the grant has expired or ended. The lock is
+    /// kept throughout, so that no renewal is recorded after the grant's end.
+    fn renew(&self, value: Value, new_value: bool) -> bool {
+        let mut lease = lock(&self.lease);
+        let is_live = lease.as_ref().is_some_and(|(_, end)| Instant::now() < *end);
+        let secret = self.secret.name.clone();
+        let record = Event::SecretRenewed { secret, grant: self.id, new_value };
+        if !is_live || self.log.write(record).is_err() {
+            return false;
+        }
+        *lease = Some((value, Instant::now() + LIFETIME));
+        true
     }
 
     /// Tries the source until `end`. A mint that begins before then has its whole time.
