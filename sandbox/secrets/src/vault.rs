@@ -301,12 +301,15 @@ impl Vault {
         self.0.is_closed.send_replace(true);
         self.0.leases.lock().await.close(self.log());
         loop {
-            let grants = std::mem::take(&mut *lock(&self.0.grants));
-            for grant in &grants {
-                grant.revoke("its sandbox has stopped", None);
-            }
             // A mint that ends now leaves another task, which revokes its value.
-            let mut tasks = std::mem::take(&mut *lock(&self.0.tasks));
+            let mut tasks = {
+                // No grant may start in between, or its task would be awaited while it is live.
+                let mut grants = lock(&self.0.grants);
+                for grant in grants.drain(..) {
+                    grant.revoke("its sandbox has stopped", None);
+                }
+                std::mem::take(&mut *lock(&self.0.tasks))
+            };
             if tasks.is_empty() {
                 break;
             }
