@@ -107,6 +107,8 @@ impl Connection {
 /// An answer's body, which tells its connection when it has ended.
 pub struct Answer {
     body: AnyBody,
+    /// The body's error, which is held back for one poll.
+    failure: Option<<AnyBody as Body>::Error>,
     /// An upgrade has none, since its request lasts as long as the connection.
     connection: Option<Arc<Connection>>,
 }
@@ -115,7 +117,8 @@ impl Answer {
     /// Has a response's body tell `connection` of its end.
     pub fn wrap(response: Response, connection: &Arc<Connection>) -> hyper::Response<Self> {
         let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-        response.map(|body| Self { body, connection: (!is_upgrade).then(|| connection.clone()) })
+        let connection = (!is_upgrade).then(|| connection.clone());
+        response.map(|body| Self { body, failure: None, connection })
     }
 }
 
@@ -127,7 +130,18 @@ impl Body for Answer {
         mut self: Pin<&mut Self>,
         cx: &mut Context,
     ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
+        if let Some(error) = self.failure.take() {
+            return Poll::Ready(Some(Err(error)));
+        }
+        match Pin::new(&mut self.body).poll_frame(cx) {
+            // At an error hyper drops what it has not flushed, so it is given a turn to flush.
+            Poll::Ready(Some(Err(error))) => {
+                self.failure = Some(error);
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
+            polled => polled,
+        }
     }
 
     fn is_end_stream(&self) -> bool {
