@@ -93,7 +93,7 @@ fn manual(page: &str) -> String {
 
 #[test]
 fn the_manuals_examples_are_valid() {
-    let pages = ["policy", "secrets"].map(manual);
+    let pages = ["reference/policy", "reference/secrets", "guides/secrets"].map(manual);
     let examples = Vec::from_iter(pages.iter().flat_map(|page| page.split("```toml\n").skip(1)));
     assert!(!examples.is_empty());
     for example in examples {
