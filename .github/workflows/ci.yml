@@ -12,6 +12,10 @@ jobs:
   check:
     runs-on: ubuntu-24.04
     timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        script: [.ci/run, tests/long, tests/install]
     container:
       image: rust:1.95-bookworm
       # For the runner's /dev/kvm, and the namespaces that the jailer makes.
@@ -32,8 +36,9 @@ jobs:
         run: |
           git config --global --add safe.directory "$PWD"
           rustup component add clippy rustfmt
-          .ci/run
+          ${{ matrix.script }}
       - name: Benchmark, where the runner has a real KVM
+        if: matrix.script == 'tests/install'
         env:
           BELLGLASS_HOST: native
         run: |
@@ -42,6 +47,7 @@ jobs:
             "$built/bellglass-bench" all --html benchmarks.html --jsonl benchmarks.jsonl
           fi
       - uses: actions/upload-artifact@v4
+        if: matrix.script == 'tests/install'
         with:
           name: benchmarks
           path: benchmarks.*
