@@ -46,6 +46,10 @@ use crate::error::Context;
 use crate::greeting::{dial_and_greet, greet, uptime};
 use crate::server::{SHUTDOWN_GRACE, Server};
 
+/// How many of the host's connections may wait to be accepted. The VMM allows no more than this, so a
+/// busy guest refuses none of a burst.
+const LISTEN_BACKLOG: i32 = 1024;
+
 const USAGE: &str = "\
 bellglass-agent is PID 1 of a bellglass guest. You may be looking for `bellglass run`.
 
@@ -86,6 +90,7 @@ fn serve_microvm(init_at: Duration) -> io::Result<()> {
     let prepared = setup::prepare_guest().and_then(|()| {
         let listener = VsockListener::bind_with_cid_port(VMADDR_CID_ANY, AGENT_PORT)
             .context("cannot listen on vsock")?;
+        rustix::net::listen(&listener, LISTEN_BACKLOG).context("cannot listen on vsock")?;
         Ok((Server::new(Some(Cgroups::open()?))?, listener))
     });
     let host = dial_and_greet(&prepared, init_at).context("cannot greet the host");

@@ -1,7 +1,7 @@
 //! Tells a client why the machine at the other end of its connections has gone.
 
-use std::io;
 use std::time::Duration;
+use std::{fmt, io};
 
 use anyhow::Error;
 use tokio::sync::watch;
@@ -9,6 +9,23 @@ use tokio::time::timeout;
 
 /// How long after a connection breaks its machine may take to exit.
 const EXIT_LIMIT: Duration = Duration::from_secs(3);
+
+/// The ways in which a guest that still runs can fail to answer. Any guest can cause them, as by
+/// overloading itself, so they are no fault of the host's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoAnswer {
+    ConnectionLost,
+    TooSlow,
+}
+
+impl fmt::Display for NoAnswer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::ConnectionLost => "lost the connection to the guest",
+            Self::TooSlow => "the guest's agent has stopped answering, or answers too slowly",
+        })
+    }
+}
 
 /// A watch on the exit of the machine at the far end of a connection, and on its reason.
 #[derive(Clone)]
@@ -43,7 +60,7 @@ impl ExitWatch {
         }
         match timeout(EXIT_LIMIT, self.wait()).await {
             Ok(reason) => reason,
-            Err(_) => error.context("lost the connection to the guest"),
+            Err(_) => error.context(NoAnswer::ConnectionLost),
         }
     }
 }

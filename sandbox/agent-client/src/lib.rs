@@ -18,5 +18,5 @@ pub use self::client::files::{FileWriter, Files, ResponseStream};
 pub use self::client::transfer::{Import, TreeSink};
 pub use self::client::{AgentClient, ReclaimedCommand};
 pub use self::execution::{Controls, Events, Execution, Output, Piece, Progress, Stdin};
-pub use self::exit_watch::ExitWatch;
+pub use self::exit_watch::{ExitWatch, NoAnswer};
 pub use self::export::{Destination, ExportFilter, ExportLimits, Staged};

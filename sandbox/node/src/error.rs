@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use bellglass_agent_client::NoAnswer;
 use bellglass_commands::CommandError;
 use bellglass_lifecycle::Refusal;
 use bellglass_protocol::{Failure, FailureKind};
@@ -142,7 +143,12 @@ impl From<CommandError> for ServiceError {
             CommandError::NoSuchProcess | CommandError::NoSuchWatch | CommandError::WatchEnded => {
                 Self::not_found(error)
             }
-            CommandError::Failed(cause) => Self::classify(cause),
+            CommandError::Failed(cause) => match cause.downcast_ref::<NoAnswer>() {
+                Some(why) => {
+                    Self::unavailable(format!("{why}; it may be overloaded, so try again"))
+                }
+                None => Self::classify(cause),
+            },
         }
     }
 }
@@ -155,6 +161,26 @@ impl From<Refusal> for ServiceError {
             Refusal::NotFound => Self::not_found("the sandbox was not found"),
             Refusal::GuestGone => Self::Gone,
             Refusal::Panicked => Self::internal(&anyhow::anyhow!("a sandbox's task has panicked")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+    use std::sync::Arc;
+
+    use anyhow::Error;
+
+    use super::*;
+
+    #[test]
+    fn a_guest_that_gives_no_answer_is_no_failure_of_the_hosts() {
+        let lost = Error::from(io::Error::other("/a/host/path")).context(NoAnswer::ConnectionLost);
+        for cause in [lost, Error::msg(NoAnswer::TooSlow)] {
+            let error = ServiceError::from(CommandError::Failed(Arc::new(cause.context("a read"))));
+            assert!(matches!(error, ServiceError::Unavailable(_)), "{error:?}");
+            assert!(!error.to_string().contains("/a/host/path"), "{error}");
         }
     }
 }

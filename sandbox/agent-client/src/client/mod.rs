@@ -8,7 +8,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use bellglass_audit::CommandKind;
 use bellglass_core::ProcessDefaults;
 use bellglass_core::limits::Limits;
@@ -23,7 +23,7 @@ use tokio::time::timeout;
 use crate::auditor::Auditor;
 use crate::connection::{Connection, unexpected};
 use crate::execution::{Events, Execution, Keeping};
-use crate::exit_watch::ExitWatch;
+use crate::exit_watch::{ExitWatch, NoAnswer};
 
 /// How long a guest may take to answer. The limit is far above any real answer's time, even on an
 /// emulated host.
@@ -269,9 +269,7 @@ impl AgentClient {
         match timeout(limit, step).await {
             Ok(Ok(value)) => Ok(value),
             Ok(Err(error)) => Err(self.redact(self.exit_watch.explain(error).await)),
-            Err(_) => {
-                Err(anyhow!("the guest's agent has stopped answering, or answers too slowly"))
-            }
+            Err(_) => Err(Error::msg(NoAnswer::TooSlow)),
         }
     }
 
