@@ -23,13 +23,15 @@ use crate::support::{installation, scratch};
 
 tests![
     a_thousand_programs_are_all_on_record => 600,
-    so_they_are_in_a_clone_that_is_paused_halfway => 600,
     the_log_says_how_many_events_were_lost,
     large_files_and_transfers_have_their_digests,
     reading_a_file_that_was_copied_up_meanwhile_is_no_flood,
     a_commands_whole_life_is_on_record,
     forks_and_pauses_name_their_ancestors => 300,
     a_flood_is_slowed_and_its_log_rolls_on,
+];
+tests![long:
+    so_they_are_in_a_clone_that_is_paused_halfway => 600,
     what_was_seen_before_a_sigkill_is_in_the_log => 300,
 ];
 

@@ -8,13 +8,12 @@ use serde_json::Value;
 
 use crate::support;
 
-tests![
+tests![failed_runs_are_kept_with_their_cause, options_that_would_do_nothing_are_refused];
+tests![long:
+    every_other_scenario_gives_its_readings => 600,
     a_boot_and_a_jailed_run_have_their_phases_in_order => 300,
     a_peer_takes_turns_and_is_in_every_report => 300,
-    failed_runs_are_kept_with_their_cause,
-    options_that_would_do_nothing_are_refused,
 ];
-tests![long: every_other_scenario_gives_its_readings => 600];
 
 fn bench(folder: &Path, words: &str) -> Output {
     let mut bench = Command::new(support::program("bellglass-bench"));

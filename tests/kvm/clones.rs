@@ -21,7 +21,6 @@ use crate::support::cli::{
 use crate::support::{self, eventually, installation};
 
 tests![
-    a_damaged_snapshot_is_remade => 300,
     a_run_that_is_killed_while_saving_leaves_no_snapshot => 300,
     run_restores_unless_it_is_told_to_boot => 300,
     a_resumed_sandbox_carries_on => 300,
@@ -31,6 +30,7 @@ tests![long:
     fifty_clones_are_distinct_and_leave_the_snapshot_alone => 600,
     a_late_clone_has_the_right_time_and_no_jump_in_uptime => 300,
     a_snapshot_is_remade_when_an_input_changes => 300,
+    a_damaged_snapshot_is_remade => 300,
 ];
 
 /// After this, what is read comes from the disk.

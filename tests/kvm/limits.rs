@@ -12,11 +12,11 @@ use bellglass_sandbox::{Sandbox, SandboxConfig};
 use crate::support::cli::{Outcome, bellglass, doctor};
 use crate::support::{installation, scratch};
 
-tests![
+tests![run_names_the_limits_that_were_reached => 300];
+tests![long:
+    each_attack_meets_its_limit_while_a_neighbour_answers => 600,
     a_spin_loop_gets_its_share_and_no_more_even_after_a_pause => 300,
-    run_names_the_limits_that_were_reached => 300,
 ];
-tests![long: each_attack_meets_its_limit_while_a_neighbour_answers => 600];
 
 /// It asks for just under all the memory, since the kernel refuses a request for more outright.
 const HOG: &str =

@@ -14,9 +14,9 @@ use crate::support::installation;
 tests![
     commands_run_at_once_and_their_streams_do_not_mix,
     neighbours_share_nothing_and_end_apart,
-    the_disk_holds_more_than_memory_does => 300,
     too_little_memory_is_an_error,
 ];
+tests![long: the_disk_holds_more_than_memory_does => 300];
 
 async fn start() -> Sandbox {
     Sandbox::start(&installation(), &SandboxConfig::default()).await.unwrap()

@@ -14,10 +14,12 @@ use crate::support::{self, scratch};
 tests![
     a_dockerfiles_steps_and_settings_reach_the_template => 300,
     a_build_that_fails_says_where_and_changes_nothing => 300,
-    an_image_with_no_shell_and_no_users_runs_on_while_it_is_replaced => 300,
 ];
 
-tests![long: a_terminal_gets_only_text_and_colours_from_a_step_or_a_command => 300];
+tests![long:
+    a_terminal_gets_only_text_and_colours_from_a_step_or_a_command => 300,
+    an_image_with_no_shell_and_no_users_runs_on_while_it_is_replaced => 300,
+];
 
 const DOCKERFILE: &str = r#"
 ARG PARENT

@@ -13,7 +13,7 @@ use crate::support::cli::{assert_no_run_folder, home};
 use crate::support::log::Log;
 use crate::support::{installation, scratch};
 
-tests![an_emulated_sandbox_is_forked_paused_and_resumed => 300];
+tests![long: an_emulated_sandbox_is_forked_paused_and_resumed => 300];
 
 /// Far more than all the buffers on its way hold.
 const FLOOD: usize = 3 << 20;

@@ -14,10 +14,9 @@ use crate::support::{self, installation};
 tests![
     auto_picks_a_host_that_works,
     the_emulated_host_sees_only_what_it_is_given,
-    a_host_that_panics_in_its_boot_gets_one_more => 240,
-    the_counted_clock_skips_sleeps,
     another_program_reads_our_archives,
 ];
+tests![long: a_host_that_panics_in_its_boot_gets_one_more => 240, the_counted_clock_skips_sleeps];
 
 fn auto_picks_a_host_that_works() {
     let outcome = Outcome::of(&mut bellglass(&["run", "uname", "-s"]));

@@ -21,13 +21,13 @@ tests![
     two_at_once_both_succeed,
     a_killed_build_leaves_no_process_and_nothing_half_made,
     a_failed_build_shows_its_last_lines,
-    a_damaged_file_is_found_and_mended,
     bad_sources_are_refused,
     busybox_is_unpacked_and_never_installed,
     qemu_is_unpacked_where_installing_it_would_remove_a_package,
     the_kernels_source_is_upgraded_with_consent,
     a_replaced_build_is_removed_once_nothing_uses_it,
 ];
+tests![long: a_damaged_file_is_found_and_mended];
 
 const QEMU: &str = "qemu-system-x86_64";
 

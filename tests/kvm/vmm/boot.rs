@@ -14,9 +14,9 @@ tests![
     an_elf_kernel_boots_an_initrd_through_either_entry,
     an_elf_kernel_boots_a_read_only_root_drive_through_either_entry,
     a_writable_root_partition_is_found_by_its_uuid,
-    debians_bzimage_reads_its_disk_on_two_vcpus => 240,
     a_bzimage_starts_without_an_initrd => 240,
 ];
+tests![long: debians_bzimage_reads_its_disk_on_two_vcpus => 240];
 
 /// Our kernel as it is, and without its PVH note, each with the loader id that Linux then reports.
 fn elf_kernels() -> [(PathBuf, &'static str); 2] {
