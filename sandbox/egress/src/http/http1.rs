@@ -114,7 +114,7 @@ impl Proxy {
         let session = &self.session;
         let admitted = match session.admit(request, Ok(())).await? {
             Ok(admitted) => admitted,
-            Err(denial) => return Ok(self.refuse(denial.into())),
+            Err((denial, _)) => return Ok(self.refuse(denial.into())),
         };
         let mut server = self.server.lock().await;
         let server = match &mut *server {

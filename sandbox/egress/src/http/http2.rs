@@ -4,13 +4,14 @@
 use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bellglass_policy::Denial;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use h2::Reason;
-use http_body_util::Either;
+use http_body_util::{BodyExt, Either};
 use hyper::Request;
 use hyper::body::Incoming;
 use hyper::client::conn::TrySendError;
@@ -19,6 +20,7 @@ use hyper::server::conn::http2 as server;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::sync::{Notify, mpsc};
+use tokio::time::timeout;
 
 use super::errors::{cause, failure, is_hang_up};
 use super::grpc;
@@ -138,8 +140,12 @@ impl Proxy {
         };
         let admitted = match session.admit(request, room).await.or(Err(Reason::INTERNAL_ERROR))? {
             Ok(admitted) => admitted,
-            Err(denial) => {
+            Err((denial, body)) => {
                 state.announce(&denial.clone().into());
+                // A gRPC stream need not end before its answer, and its client accepts the reset.
+                if !is_grpc {
+                    discard(body).await;
+                }
                 return Ok(session.refusal(&denial.into(), is_grpc));
             }
         };
@@ -163,6 +169,14 @@ impl Proxy {
             }
         })
     }
+}
+
+/// Reads a denied request's body for a short time. A stream that is answered before its body has
+/// ended is reset, and some clients, such as curl, then report the reset and not the answer.
+async fn discard(mut body: Incoming) {
+    const TIME_LIMIT: Duration = Duration::from_secs(2);
+    let read_to_end = async { while let Some(Ok(_)) = body.frame().await {} };
+    let _ = timeout(TIME_LIMIT, read_to_end).await;
 }
 
 /// Returns the code that resets the guest's stream after `error`. A request that the server has not

@@ -61,12 +61,12 @@ pub struct Admitted {
 
 impl Session {
     /// Decides on a request and records that. `room` is an error if a limit leaves no room for the
-    /// request. The outer error means that the log has failed.
+    /// request. The outer error means that the log has failed. A denial comes with the unread body.
     pub async fn admit(
         &self,
         mut request: Request<Incoming>,
         room: Result<(), Denial>,
-    ) -> io::Result<Result<Admitted, Denial>> {
+    ) -> io::Result<Result<Admitted, (Denial, Incoming)>> {
         let Connection { state, target, id, .. } = &self.connection;
         state.log.pace().await;
         let path = request.uri().path_and_query().map_or("", |path| path.as_str()).to_owned();
@@ -83,7 +83,10 @@ impl Session {
             denied: uses.as_ref().err().map(|Denial(why)| why.as_str().into()),
         };
         state.log.write(record).map_err(io::Error::other)?;
-        Ok(uses.map(|uses| Admitted { request, path, uses }))
+        Ok(match uses {
+            Ok(uses) => Ok(Admitted { request, path, uses }),
+            Err(denial) => Err((denial, request.into_body())),
+        })
     }
 
     /// Returns a scrubber for one stream from the server, if secrets may be sent to that server.
