@@ -53,7 +53,7 @@ fn a_python_project_is_tested_in_base_and_its_report_comes_back() {
 
 fn a_command_with_a_secret_can_use_sudo() {
     let policy = policy_file("secrets.TOKEN = { command = 'echo ten-digits', deliver = 'file' }");
-    let script = "id; sudo -E sh -c 'id -u; wc -c <$TOKEN_FILE; mount -t tmpfs none /mnt'";
+    let script = "id; sudo -E sh -c 'id -u; wc -c <$TOKEN_FILE; mknod /null c 1 3'";
     let mut run = bellglass(&["run", "--template=base", "--cold", "--memory=96", "--user=user"]);
     run.args(["--secret=TOKEN", "--policy"]).arg(policy);
     let output = Outcome::of(run.args(["--", "sh", "-c", script])).success();

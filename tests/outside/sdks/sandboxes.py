@@ -104,7 +104,10 @@ class Life(Case):
 
         eventually(shows_it)
         spinner.kill()
-        self.assertEqual(sandbox.get_metrics(end=before.timestamp)[-1], before)
+        # The bound is in whole seconds, and one second can have two samples.
+        earlier = sandbox.get_metrics(end=before.timestamp)
+        self.assertIn(before, earlier)
+        self.assertEqual(int(earlier[-1].timestamp.timestamp()), int(before.timestamp.timestamp()))
         self.assertEqual(sandbox.get_metrics(start=datetime.now(UTC) + timedelta(hours=1)), [])
 
     def check_pause_and_resume(self, sandbox):
