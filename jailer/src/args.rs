@@ -51,7 +51,10 @@ pub struct Options {
     pub rootless: bool,
     pub binds: Vec<Bind>,
     pub bind_exec_file: bool,
+    pub bind_pagemap: bool,
     pub new_netns: bool,
+    /// Whether to leave the session, and to identify this process in the file that is standard input.
+    pub detach: bool,
     /// The parent process whose exit kills the VMM.
     pub die_with_parent: Option<Pid>,
     pub kept_descriptors: BTreeSet<RawFd>,
@@ -156,6 +159,8 @@ impl PartialConfig {
                 is_code: flag == "--lib-bind",
             }),
             "--bind-exec-file" => options.bind_exec_file = true,
+            "--bind-pagemap" => options.bind_pagemap = true,
+            "--detach" => options.detach = true,
             "--keep-fd" => {
                 let descriptor: RawFd = number(&value()?)?;
                 if descriptor < 3 {
@@ -182,10 +187,17 @@ impl PartialConfig {
         if options.netns.is_some() && options.new_netns {
             return Err("give either --netns or --new-netns".into());
         }
-        if options.die_with_parent.is_some() && (options.daemonize || options.new_pid_ns) {
-            return Err(
-                "--die-with-parent cannot go with --daemonize or --new-pid-ns, which fork".into()
-            );
+        // Each of these is about the jailer's own process, which the VMM must therefore be.
+        for (flag, is_given) in [
+            ("--die-with-parent", options.die_with_parent.is_some()),
+            ("--bind-pagemap", options.bind_pagemap),
+            ("--detach", options.detach),
+        ] {
+            if is_given && (options.daemonize || options.new_pid_ns) {
+                return Err(format!(
+                    "{flag} cannot go with --daemonize or --new-pid-ns, which fork"
+                ));
+            }
         }
         let missing = |flag| format!("{flag} is required; see --help");
         let exec_file = exec_file.ok_or_else(|| missing("--exec-file"))?;

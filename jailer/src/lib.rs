@@ -7,6 +7,7 @@ mod args;
 mod cgroup;
 mod cgroup_options;
 mod confine;
+mod detach;
 mod dir;
 mod error;
 mod launch;
@@ -57,6 +58,10 @@ pub fn main() -> ExitCode {
 fn jail(config: &Config, start: StartTime) -> Result<()> {
     sys::close_inherited_descriptors(&config.options.kept_descriptors)
         .context("cannot close inherited descriptors")?;
+    if config.options.detach {
+        detach::detach()
+            .context("--detach needs a writable file as stdin, and no process group")?;
+    }
     let launch = Launch::prepare(config, start)?;
     cgroup::join(config)?;
     namespace::enter(config)?;

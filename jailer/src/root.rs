@@ -7,7 +7,8 @@ use std::path::Path;
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
 use rustix::fs::{
-    CWD, Dev, FileType, Mode, StatVfsMountFlags, fchmod, fchown, fstat, fstatvfs, makedev,
+    AtFlags, CWD, Dev, FileType, Mode, StatVfsMountFlags, chownat, fchmod, fchown, fstat, fstatvfs,
+    makedev,
 };
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount, open_tree, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
@@ -55,6 +56,9 @@ pub fn build(config: &Config) -> Result<Dir> {
         jail.bind(exec_file, &JailPath::new(exec_name.as_path())?, MOUNT_ATTR_RDONLY)?;
     } else {
         jail.copy_program(exec_file, exec_name)?;
+    }
+    if options.bind_pagemap {
+        jail.bind_pagemap()?;
     }
     for bind in &options.binds {
         let access = if bind.writable { 0 } else { MOUNT_ATTR_RDONLY };
@@ -127,6 +131,19 @@ impl Jail {
             }
         }
         Ok(())
+    }
+
+    /// Bind-mounts this process's `pagemap`, which describes the VMM's memory once the VMM opens it.
+    /// It shows no physical address to a process without capabilities.
+    fn bind_pagemap(&self) -> Result<()> {
+        const PAGEMAP: &str = "/proc/self/pagemap";
+        let mount = open_tree(CWD, PAGEMAP, CLONE).context(PAGEMAP)?;
+        // Linux updates the file's owner when it looks its path up, which it never does for a mount.
+        let (uid, gid) = self.owner;
+        chownat(&mount, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH).context(PAGEMAP)?;
+        self.create_at(&JailPath::new(PAGEMAP)?, |dir, name| {
+            attach(mount, dir.create_file(name)?).map(drop).context(PAGEMAP)
+        })
     }
 
     /// Copies the VMM into the jail. A copy shares no memory with other VMMs, and so no cache side
