@@ -1,11 +1,12 @@
-//! The files that the VMM starts a guest from: state files and kernel images.
+//! The files that the VMM starts a guest from: state files, kernel images and memory layers.
 //!
 //! The `virtio` target restores devices from damaged state.
 
 use std::io::Write;
 
 use bellglass_vmm::internals::format::{self, Record, VERSION};
-use bellglass_vmm::internals::memory::{self, MIB};
+use bellglass_vmm::internals::memory::layer::Layer;
+use bellglass_vmm::internals::memory::{self, MIB, PAGE};
 use bellglass_vmm::internals::{Image, State};
 
 use crate::Target;
@@ -19,10 +20,10 @@ const FIXTURE: &[u8] = include_bytes!("../../tests/fixtures/snapshot-v1/state");
 const RAM: u64 = 4 * MIB;
 
 /// Reads the first byte as a choice of a raw state file, of JSON that is wrapped in a valid record
-/// and then corrupted, or of a kernel. The second byte picks the place to corrupt.
+/// and then corrupted, of a kernel, or of the start of a layer. The second byte picks the place to corrupt.
 fn run(bytes: &[u8]) {
     let [mode, place, rest @ ..] = bytes else { return };
-    match mode % 3 {
+    match mode % 4 {
         0 => state_file(rest),
         1 => {
             let mut file = record(rest);
@@ -31,7 +32,8 @@ fn run(bytes: &[u8]) {
             file[place] ^= 1 << (mode % 8);
             assert!(format::split(&file).is_err(), "a changed file was taken");
         }
-        _ => kernel(rest),
+        2 => kernel(rest),
+        _ => layer(rest, (*place).into()),
     }
 }
 
@@ -66,6 +68,18 @@ fn kernel(bytes: &[u8]) {
     }
 }
 
+/// Loads a layer that starts with `bytes` and is this many pages long.
+fn layer(bytes: &[u8], pages: u64) {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(bytes).unwrap();
+    file.set_len(pages * PAGE).unwrap();
+    let Ok(layer) = Layer::open(file) else { return };
+    let loaded = layer.load(&memory::for_tests(std::slice::from_ref(&(0..RAM)))).unwrap();
+    let runs = Vec::from_iter(loaded.mapped.into_iter().chain(loaded.copied));
+    assert!(runs.iter().all(|run| run.end <= RAM.min(layer.memory_size)));
+    assert!(runs.iter().map(|run| run.end - run.start).sum::<u64>() < pages * PAGE);
+}
+
 /// Little-endian fields, each at its offset.
 fn image(len: usize, fields: &[(usize, u64)]) -> Vec<u8> {
     let mut image = vec![0; len];
@@ -84,6 +98,10 @@ fn seeds() -> Vec<Vec<u8>> {
     let setup = [(0x1f1, 0x2100_0001), (0x202, 0x020f_5372_6448), (0x211, 1), (0x236, 1)];
     let bzimage = image(0x610, &[&setup[..], &[(0x258, 2 * MIB), (0x260, MIB)]].concat());
 
+    let layer_header = [(0, u64::from_le_bytes(*b"BGLLAYR\n")), (8, 0x2_0000_0001), (16, RAM)];
+    let layer_runs = [(56, 0), (64, PAGE), (72, MIB), (80, 16 * PAGE)];
+    let layer = image(88, &[&layer_header[..], &layer_runs].concat());
+
     // Most of a real state is hexadecimal, where mutations would be wasted.
     let json = str::from_utf8(&FIXTURE[16..FIXTURE.len() - 4]).unwrap();
     let is_hex = |text: &str| text.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -95,5 +113,6 @@ fn seeds() -> Vec<Vec<u8>> {
         seed(&[1, 0], &[json]),
         seed(&[2, 0], &[elf]),
         seed(&[2, 0], &[bzimage]),
+        seed(&[3, 18], &[layer]),
     ]
 }

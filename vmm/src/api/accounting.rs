@@ -27,7 +27,7 @@ pub fn latency_gauge(request: &Request) -> Option<&'static Gauge> {
         Request::Operate(Operation::Resume) => Some(&latencies.resume_vm),
         Request::Operate(Operation::CreateSnapshot(create)) => Some(match create.snapshot_type {
             SnapshotType::Full => &latencies.full_create_snapshot,
-            SnapshotType::Diff => &latencies.diff_create_snapshot,
+            SnapshotType::Diff | SnapshotType::Layer => &latencies.diff_create_snapshot,
         }),
         Request::LoadSnapshot(_) => Some(&latencies.load_snapshot),
         _ => None,

@@ -7,10 +7,10 @@ use serde::Deserialize;
 use super::{Invalid, keywords, or_default};
 
 keywords! {
-    /// Whether a snapshot holds all of the guest's memory, or only the pages changed since the last
-    /// one.
+    /// Whether a snapshot holds all of the guest's memory, the pages changed since the last snapshot,
+    /// or those that differ from the memory file that the guest was restored from.
     #[derive(Default)]
-    SnapshotType { #[default] Full = "Full", Diff = "Diff" }
+    SnapshotType { #[default] Full = "Full", Diff = "Diff", Layer = "Layer" }
 }
 
 /// The body of `PUT /snapshot/create`.
@@ -72,12 +72,22 @@ pub struct SnapshotLoad {
     /// The spans to populate before the guest runs, as offsets and lengths in the memory file.
     #[serde(default, deserialize_with = "or_default")]
     pub prefault: Vec<(u64, u64)>,
+    /// The spans that the guest will only read, which KVM maps before it runs.
+    #[serde(default, deserialize_with = "or_default")]
+    pub premap: Vec<(u64, u64)>,
+    /// The memory layer to lay over the memory file.
+    pub layer_path: Option<PathBuf>,
 }
 
 impl SnapshotLoad {
     /// Returns the memory back end and its path, from whichever of the two fields names them.
     pub fn memory(&self) -> Result<(BackendType, &Path), Invalid> {
         match (&self.mem_backend, &self.mem_file_path) {
+            (Some(MemoryBackend { backend_type: BackendType::Uffd, .. }), None)
+                if self.layer_path.is_some() =>
+            {
+                Err(Invalid("layer_path needs the File back end, with the layer's base".into()))
+            }
             (Some(backend), None) => Ok((backend.backend_type, &backend.backend_path)),
             (None, Some(path)) => Ok((BackendType::File, path)),
             _ => Err(Invalid("give exactly one of mem_backend and mem_file_path".into())),

@@ -108,13 +108,16 @@ impl Control {
         let mut next_metrics = Instant::now() + metrics::PERIOD;
         loop {
             let mut received = None;
-            match &mut self.phase {
-                Phase::Running(vm) => vm.run_once(next_metrics)?,
+            // Without metrics to write, an idle VMM never wakes.
+            let deadline = metrics::is_configured().then_some(next_metrics);
+            match (&mut self.phase, deadline) {
+                (Phase::Running(vm), _) => vm.run_once(deadline)?,
                 // The event loop does not run, so the devices do nothing.
-                Phase::Configuring | Phase::Paused(_) => {
-                    let timeout = next_metrics.saturating_duration_since(Instant::now());
+                (Phase::Configuring | Phase::Paused(_), Some(deadline)) => {
+                    let timeout = deadline.saturating_duration_since(Instant::now());
                     received = self.inbox.recv_timeout(timeout).ok();
                 }
+                (Phase::Configuring | Phase::Paused(_), None) => received = self.inbox.recv().ok(),
             }
             while let Some(message) = received.take().or_else(|| self.inbox.try_recv().ok()) {
                 match message {

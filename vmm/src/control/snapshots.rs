@@ -6,12 +6,17 @@ use std::time::Instant;
 
 use super::{Control, Error, Phase};
 use crate::config::{BackendType, Invalid, SnapshotCreate, SnapshotLoad, SnapshotType, ensure};
-use crate::memory::{self, Backing, MIB, prefault, userfault};
+use crate::memory::prefault::{self, WorkingSet};
+use crate::memory::{self, Backing, MIB, userfault};
 use crate::raw::Raw;
 use crate::report::COUNTERS;
 use crate::snapshot::{self, State};
 use crate::vm::Vm;
 use crate::x86::{identity, layout};
+
+/// The most runs of a layer's copied pages that KVM maps ahead. A small layer is much the same as the
+/// guest's working set, and a large one is not.
+const MAX_PREMAPPED_RUNS: usize = 1024;
 
 impl Control {
     /// Writes a snapshot of the paused VM.
@@ -33,7 +38,9 @@ impl Control {
         let latencies = &COUNTERS.latencies_us;
         match request.snapshot_type {
             SnapshotType::Full => latencies.vmm_full_create_snapshot.set_micros(start.elapsed()),
-            SnapshotType::Diff => latencies.vmm_diff_create_snapshot.set_micros(start.elapsed()),
+            SnapshotType::Diff | SnapshotType::Layer => {
+                latencies.vmm_diff_create_snapshot.set_micros(start.elapsed());
+            }
         }
         Ok(())
     }
@@ -59,13 +66,18 @@ impl Control {
     fn restore(&mut self, request: &SnapshotLoad) -> Result<Vm, Error> {
         let mut states = snapshot::read_states(&request.snapshot_path)?;
         let (backend, path) = request.memory()?;
-        let backing = if backend == BackendType::File {
+        let mut layer = None;
+        let mut backing = Backing::Userfault;
+        if let Some(layer_path) = &request.layer_path {
+            let (state, base, opened) = snapshot::match_layer(states, path, layer_path)?;
+            states = vec![state];
+            backing = Backing::file(Arc::new(base));
+            layer = Some((opened, layer_path));
+        } else if backend == BackendType::File {
             let (state, file) = snapshot::match_memory(states, path)?;
             states = vec![state];
-            Backing::File(Arc::new(file))
-        } else {
-            Backing::Userfault
-        };
+            backing = Backing::file(Arc::new(file));
+        }
         for state in &mut states {
             state.config.adapt(request)?;
         }
@@ -79,6 +91,14 @@ impl Control {
             userfault::send_to_handler(&memory, machine.huge_pages, path)
                 .map_err(|cause| Error::Handler(path.into(), cause))?;
         }
+        let mut premap = request.premap.clone();
+        if let (Some((layer, path)), Backing::File { layered, .. }) = (layer, &mut backing) {
+            let loaded =
+                layer.load(&memory).map_err(|error| snapshot::Error::Read(path.into(), error))?;
+            *layered = loaded.mapped;
+            let copied = loaded.copied.iter().take(MAX_PREMAPPED_RUNS);
+            premap.extend(copied.map(|run| (run.start, run.end - run.start)));
+        }
         let stamp = identity::stamp(&memory);
         let state =
             states.into_iter().find(|state| state.stamp.0 == stamp && state.memory_size() == size);
@@ -89,7 +109,10 @@ impl Control {
             "the memory from {path:?} is a diff; merge it onto its base first"
         );
 
-        let prefault = prefault::locate(&memory, &request.prefault)?;
+        let working_set = WorkingSet {
+            written: prefault::locate(&memory, "prefault", &request.prefault)?,
+            mapped: prefault::locate(&memory, "premap", &premap)?,
+        };
         self.resources.restore(state.config, &self.metadata)?;
         Ok(Vm::restore(
             &self.resources,
@@ -97,7 +120,7 @@ impl Control {
             (memory, backing),
             state.vm,
             request.clock_realtime,
-            &prefault,
+            &working_set,
         )?)
     }
 }

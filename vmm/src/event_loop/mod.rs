@@ -111,11 +111,10 @@ impl EventLoop {
         watch_input(&mut ops_of(&mut self.manager, self.wakeup), fd, 0)
     }
 
-    /// Takes one turn: waits, until `deadline` at most, for a device to have work, and lets each
+    /// Takes one turn: waits, until any `deadline` at most, for a device to have work, and lets each
     /// such device do some.
-    pub fn run_once(&mut self, deadline: Instant) -> io::Result<()> {
-        let deadline = self.next_deadline().map_or(deadline, |next| next.min(deadline));
-        let now = self.wait(deadline)?;
+    pub fn run_once(&mut self, deadline: Option<Instant>) -> io::Result<()> {
+        let now = self.wait(earliest([deadline, self.next_deadline()]))?;
         self.serve_due(now);
         Ok(())
     }
@@ -125,10 +124,11 @@ impl EventLoop {
         self.devices.iter().filter_map(|(_, device)| device.deadline.get()).min()
     }
 
-    /// Waits for a batch of events, and has the devices record them. Gives up at `deadline` or on a
-    /// signal. Returns the time at which the wait ended.
-    pub fn wait(&mut self, deadline: Instant) -> io::Result<Instant> {
-        let timeout = if self.set_timer(deadline)? { NO_TIMEOUT } else { 0 };
+    /// Waits for a batch of events, and has the devices record them. Gives up at any `deadline` or on
+    /// a signal. Returns the time at which the wait ended.
+    pub fn wait(&mut self, deadline: Option<Instant>) -> io::Result<Instant> {
+        let may_sleep = deadline.map_or(Ok(true), |deadline| self.set_timer(deadline))?;
+        let timeout = if may_sleep { NO_TIMEOUT } else { 0 };
         self.manager.run_with_timeout(timeout).map_err(io::Error::other)?;
         let now = Instant::now();
         self.timer_expiry.take_if(|expiry| *expiry <= now);

@@ -52,7 +52,7 @@ fn a_batch_of_events_gives_its_device_one_turn_and_the_others_none() {
     let busy = add_probe(&mut event_loop);
     let idle = add_probe(&mut event_loop);
     busy.event_fds.iter().for_each(EventFd::signal);
-    event_loop.run_once(time_limit()).unwrap();
+    event_loop.run_once(Some(time_limit())).unwrap();
     assert_eq!(busy.events.load(Ordering::SeqCst), 2);
     assert_eq!(busy.turns.load(Ordering::SeqCst), 1);
     assert_eq!(idle.turns.load(Ordering::SeqCst), 0);
@@ -67,8 +67,8 @@ fn one_wait_lasts_until_a_devices_deadline() {
         let deadline = Instant::now() + Duration::from_micros(micros);
         *lock(&probe.next_deadline) = Some(deadline);
         probe.event_fds[0].signal();
-        event_loop.run_once(limit).unwrap();
-        event_loop.run_once(limit).unwrap();
+        event_loop.run_once(Some(limit)).unwrap();
+        event_loop.run_once(Some(limit)).unwrap();
         assert!((deadline..limit).contains(&Instant::now()), "{micros} µs");
         assert_eq!(probe.turns.swap(0, Ordering::SeqCst), 2, "{micros} µs");
     }
@@ -81,10 +81,10 @@ fn a_deadline_that_was_withdrawn_does_not_end_a_wait() {
     *lock(&probe.next_deadline) = Some(Instant::now() + Duration::from_millis(20));
     for _ in 0..2 {
         probe.event_fds[0].signal();
-        event_loop.run_once(time_limit()).unwrap();
+        event_loop.run_once(Some(time_limit())).unwrap();
     }
     let deadline = Instant::now() + Duration::from_millis(60);
-    assert!(event_loop.wait(deadline).unwrap() >= deadline);
+    assert!(event_loop.wait(Some(deadline)).unwrap() >= deadline);
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn a_deadline_that_has_passed_ends_every_wait() {
     let mut event_loop = EventLoop::new().unwrap();
     let deadline = Instant::now() + Duration::from_millis(1);
     for _ in 0..3 {
-        assert!(event_loop.wait(deadline).unwrap() >= deadline);
+        assert!(event_loop.wait(Some(deadline)).unwrap() >= deadline);
     }
 }
 

@@ -1,8 +1,10 @@
 //! Maps the guest's RAM. The submodules find the pages that a snapshot needs, and fill those of a
 //! restored guest.
 
+pub mod layer;
 pub mod pages;
 pub mod prefault;
+mod private_pages;
 mod sys;
 pub mod userfault;
 
@@ -18,7 +20,7 @@ use vm_memory::{
     GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap,
 };
 
-pub use self::sys::{prefer_huge_pages, release};
+pub use self::sys::{cache_in_huge_page, prefer_huge_pages, release};
 use crate::config::{HugePages, Machine};
 use crate::sparse;
 
@@ -26,7 +28,8 @@ use crate::sparse;
 pub const PAGE: u64 = 4096;
 /// The bytes in one mebibyte.
 pub const MIB: u64 = 1 << 20;
-const HUGE_PAGE: u64 = 2 * MIB;
+/// The size of a huge page, in bytes.
+pub const HUGE_PAGE: u64 = 2 * MIB;
 
 /// One contiguous range of guest RAM. Its bitmap, when there is one, records the pages written
 /// since the last snapshot.
@@ -39,9 +42,20 @@ pub enum Backing {
     #[default]
     Zeroes,
     /// A memory file, mapped privately so that clones share the pages that they only read.
-    File(Arc<File>),
+    File {
+        file: Arc<File>,
+        /// The ranges of the file in whose place a [layer](layer) is mapped.
+        layered: Vec<Range<u64>>,
+    },
     /// Another process, which supplies each page through userfaultfd.
     Userfault,
+}
+
+impl Backing {
+    /// Returns the backing of a memory file that has no layer over it.
+    pub fn file(file: Arc<File>) -> Self {
+        Self::File { file, layered: Vec::new() }
+    }
 }
 
 /// A failure to map the guest's memory, with advice on how to fix it.
@@ -109,7 +123,7 @@ fn map_region(
     let builder = MmapRegionBuilder::new_with_bitmap(len, bitmap)
         .with_mmap_prot(libc::PROT_READ | libc::PROT_WRITE);
     let builder = match (backing, machine.huge_pages) {
-        (Backing::File(file), _) => sys::map_aligned(builder, Some((file, offset)), len)?,
+        (Backing::File { file, .. }, _) => sys::map_aligned(builder, Some((file, offset)), len)?,
         // The pages are reserved now, because a pool that ran dry later would kill the guest.
         (_, HugePages::Explicit) => builder.with_mmap_flags(
             libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_HUGETLB | libc::MAP_HUGE_2MB,
@@ -121,7 +135,7 @@ fn map_region(
         Region::new(mapping, GuestAddress(range.start)).ok_or(io::ErrorKind::InvalidInput)?;
     // A first write to a hole in a mapped file would put a page of zeroes in the page cache, and then
     // copy it. Such a copy can never be a huge page either.
-    if let Backing::File(file) = backing {
+    if let Backing::File { file, .. } = backing {
         for hole in sparse::large_holes(file, offset..offset + region.len(), HUGE_PAGE)? {
             sys::replace_with_zeroes(&region, hole.start - offset..hole.end - offset)?;
         }
@@ -185,7 +199,7 @@ mod tests {
             file.write_all_at(&[1; 4096], page * PAGE).unwrap();
         }
         let ranges = [0..7 * MIB, 16 * MIB..23 * MIB];
-        (allocate(&ranges, &Machine::default(), &Backing::File(file.clone())).unwrap(), file)
+        (allocate(&ranges, &Machine::default(), &Backing::file(file.clone())).unwrap(), file)
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 
 use vm_memory::bitmap::AtomicBitmap;
-use vm_memory::{Bytes, GuestMemoryBackend, MemoryRegionAddress, MmapRegion};
+use vm_memory::{Bytes, GuestMemoryBackend, GuestMemoryError, MemoryRegionAddress, MmapRegion};
 
 use super::{Backing, Memory, PAGE, Region, sys, to_usize, with_offsets};
 use crate::sparse;
@@ -16,8 +16,10 @@ use crate::sparse;
 pub fn write_all(memory: &Memory, backing: &Backing, file: &File) -> io::Result<()> {
     for (region, offset) in with_offsets(memory) {
         let mut wanted = maybe_written(region, backing)?;
-        if let Backing::File(source) = backing {
-            for extent in sparse::extents(source, offset..offset + region.size() as u64)? {
+        if let Backing::File { file: source, layered } = backing {
+            let within = offset..offset + region.size() as u64;
+            let layered = layered.iter().filter(|run| within.contains(&run.start)).cloned();
+            for extent in sparse::extents(source, within.clone())?.into_iter().chain(layered) {
                 let first_page = to_usize((extent.start - offset) / PAGE);
                 let end_page = to_usize((extent.end - offset).div_ceil(PAGE));
                 wanted[first_page..end_page].fill(true);
@@ -72,11 +74,24 @@ pub fn bitmap(region: &Region) -> Option<&AtomicBitmap> {
 /// unless the host has swapped it out.
 fn maybe_written(region: &Region, backing: &Backing) -> io::Result<Vec<bool>> {
     let mut pages = sys::residency(region)?;
-    let host = rustix::system::sysinfo();
-    if host.freeswap < host.totalswap || matches!(backing, Backing::Userfault) {
+    if host_has_swapped() || matches!(backing, Backing::Userfault) {
         pages.fill(true);
     }
     Ok(pages)
+}
+
+/// Returns whether the host has anything in swap, so that a written page need not be resident.
+pub(super) fn host_has_swapped() -> bool {
+    let host = rustix::system::sysinfo();
+    host.freeswap < host.totalswap
+}
+
+/// Returns the error of the file behind a failed copy between it and guest RAM.
+pub(super) fn io_error(error: GuestMemoryError) -> io::Error {
+    match error {
+        GuestMemoryError::IOError(error) => error,
+        other => io::Error::other(other),
+    }
 }
 
 fn write(region: &Region, offset: u64, wanted: &[bool], mut file: &File) -> io::Result<()> {
@@ -84,10 +99,7 @@ fn write(region: &Region, offset: u64, wanted: &[bool], mut file: &File) -> io::
         file.seek(SeekFrom::Start(offset + start))?;
         region
             .write_all_volatile_to(MemoryRegionAddress(start), &mut file, to_usize(end - start))
-            .map_err(|error| match error {
-                vm_memory::GuestMemoryError::IOError(error) => error,
-                other => io::Error::other(other),
-            })?;
+            .map_err(io_error)?;
     }
     Ok(())
 }
@@ -166,7 +178,7 @@ mod tests {
         source.sync_all().unwrap();
         rustix::fs::fadvise(&source, 0, None, rustix::fs::Advice::DontNeed).unwrap();
         let source = Arc::new(source);
-        let backing = Backing::File(source.clone());
+        let backing = Backing::file(source.clone());
         let memory = allocate(&RAM, &Machine::default(), &backing).unwrap();
         memory.write_slice(b"new", GuestAddress(7)).unwrap();
 

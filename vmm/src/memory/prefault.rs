@@ -11,8 +11,22 @@ use vm_memory::GuestMemoryRegion;
 use super::{Memory, PAGE, sys, with_offsets};
 use crate::config::{Invalid, ensure};
 
-/// Turns offsets and lengths in a memory file into the guest's addresses.
-pub fn locate(memory: &Memory, spans: &[(u64, u64)]) -> Result<Vec<Range<u64>>, Invalid> {
+/// The guest's addresses that are made ready before it runs.
+#[derive(Default)]
+pub struct WorkingSet {
+    /// The pages that it gets its own copies of.
+    pub written: Vec<Range<u64>>,
+    /// The pages that KVM maps, beside those.
+    pub mapped: Vec<Range<u64>>,
+}
+
+/// Turns offsets and lengths in a memory file into the guest's addresses. `field` names them in an
+/// error.
+pub fn locate(
+    memory: &Memory,
+    field: &str,
+    spans: &[(u64, u64)],
+) -> Result<Vec<Range<u64>>, Invalid> {
     let mut ranges = Vec::with_capacity(spans.len());
     for &(start, len) in spans {
         let end = start.saturating_add(len);
@@ -27,7 +41,7 @@ pub fn locate(memory: &Memory, spans: &[(u64, u64)]) -> Result<Vec<Range<u64>>, 
         }
         ensure!(
             found == len && (start | len).is_multiple_of(PAGE),
-            "prefault: [{start}, {len}] is not an offset and a length of whole pages in the memory file"
+            "{field}: [{start}, {len}] is not an offset and a length of whole pages in the memory file"
         );
     }
     Ok(ranges)
@@ -50,7 +64,7 @@ mod tests {
     #[test]
     fn a_span_follows_memory_across_the_hole_and_only_it_is_populated() {
         let memory = for_tests(&RAM);
-        let ranges = locate(&memory, &[(MIB - PAGE, 3 * PAGE)]).unwrap();
+        let ranges = locate(&memory, "prefault", &[(MIB - PAGE, 3 * PAGE)]).unwrap();
         assert_eq!(ranges, [MIB - PAGE..MIB, 8 * MIB..8 * MIB + 2 * PAGE]);
         populate(&memory, &ranges).unwrap();
         let resident = |region| {
@@ -65,7 +79,7 @@ mod tests {
         for span in
             [(1, PAGE), (0, 1), (2 * MIB, PAGE), (PAGE, 2 * MIB), (PAGE, 0u64.wrapping_sub(PAGE))]
         {
-            let error = locate(&memory, &[span]).unwrap_err().0;
+            let error = locate(&memory, "prefault", &[span]).unwrap_err().0;
             assert!(error.contains("not an offset and a length of whole pages"), "{error}");
         }
     }

@@ -3,14 +3,15 @@
 //! Rust holds no references into guest RAM, only volatile views, so its contents may change at any
 //! time. What each call must ensure is that its range lies inside a mapping.
 
-#![allow(unsafe_code, reason = "mmap, madvise, mincore and memcmp on guest RAM")]
+#![allow(unsafe_code, reason = "mmap, madvise, mincore, pread and memcmp on guest RAM")]
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use vm_memory::bitmap::Bitmap;
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
@@ -55,6 +56,69 @@ pub fn replace_with_zeroes(region: &Region, range: Range<u64>) -> io::Result<()>
         let _ = madvise(start, len, Advice::LinuxNoHugepage);
     }
     Ok(())
+}
+
+/// Puts a private mapping of `file`, from `offset` on, in place of `range`, which is in offsets of a
+/// region that nothing uses yet.
+pub fn replace_with_file(
+    region: &Region,
+    range: Range<u64>,
+    file: &File,
+    offset: u64,
+) -> io::Result<()> {
+    assert!(range.start <= range.end && range.end <= region.len());
+    let len = to_usize(range.end - range.start);
+    // SAFETY: the assertion keeps the range inside the region's mapping, and it stays mapped.
+    unsafe {
+        let start = region.as_ptr().add(to_usize(range.start)).cast();
+        mmap(start, len, READ_WRITE, PRIVATE | MapFlags::FIXED, file, offset)?;
+    }
+    Ok(())
+}
+
+/// Fills `range`, which is in offsets of the region, from `file` at `offset`. No page is marked dirty.
+pub fn read_from_file(
+    region: &Region,
+    mut range: Range<u64>,
+    file: &File,
+    mut offset: u64,
+) -> io::Result<()> {
+    assert!(range.start <= range.end && range.end <= region.len());
+    while !range.is_empty() {
+        let len = to_usize(range.end - range.start);
+        // SAFETY: the assertion keeps the range inside the region's mapping, and it only shrinks.
+        let read = unsafe {
+            let start = region.as_ptr().add(to_usize(range.start)).cast();
+            libc::pread(file.as_raw_fd(), start, len, offset.cast_signed())
+        };
+        let read = u64::try_from(read).map_err(|_| io::Error::last_os_error())?;
+        if read == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        range.start += read;
+        offset += read;
+    }
+    Ok(())
+}
+
+/// Asks the host to cache the 2 MiB of `file` at `offset` as one huge page.
+pub fn cache_in_huge_page(file: &File, offset: u64) -> io::Result<()> {
+    let len = to_usize(HUGE_PAGE);
+    // SAFETY: the file is mapped inside a reservation that was just made for it, nothing reads the
+    // mapping, and the whole reservation is removed before anything else could use it.
+    unsafe {
+        let reserved = mmap_anonymous(null_mut(), 2 * len, ProtFlags::empty(), PRIVATE)?;
+        let start = reserved.map_addr(|address| address.next_multiple_of(len));
+        let mapped = mmap(start, len, ProtFlags::READ, PRIVATE | MapFlags::FIXED, file, offset);
+        let outcome = mapped.map_err(io::Error::from).and_then(|start| {
+            match libc::madvise(start, len, libc::MADV_COLLAPSE) {
+                0 => Ok(()),
+                _ => Err(io::Error::last_os_error()),
+            }
+        });
+        munmap(reserved, 2 * len)?;
+        outcome
+    }
 }
 
 /// Does what writing to each page of `range` would, but leaves its contents alone.
@@ -106,21 +170,31 @@ pub fn release(memory: &Memory, range: Range<u64>) -> io::Result<usize> {
 
 /// Returns, for each page, whether it is resident in the host's memory.
 pub fn residency(region: &Region) -> io::Result<Vec<bool>> {
+    Ok(residency_bytes(region)?.into_iter().map(|page| page & 1 != 0).collect())
+}
+
+/// Returns a byte for each page, whose lowest bit says whether it is resident in the host's memory.
+pub fn residency_bytes(region: &Region) -> io::Result<Vec<u8>> {
     let mut pages = vec![0u8; region.size() / PAGE_LEN];
     // SAFETY: the range is exactly the region's mapping, and `pages` has a byte for each page.
     if unsafe { libc::mincore(region.as_ptr().cast(), region.size(), pages.as_mut_ptr()) } != 0 {
         return Err(io::Error::last_os_error());
     }
-    Ok(pages.into_iter().map(|page| page & 1 != 0).collect())
+    Ok(pages)
 }
 
 /// Returns whether the page with this index holds only zeroes.
 pub fn is_zero(region: &Region, page: usize) -> bool {
     static ZEROES: [u8; PAGE_LEN] = [0; PAGE_LEN];
+    page_equals(region, page, &ZEROES)
+}
+
+/// Returns whether the page with this index holds `bytes`.
+pub fn page_equals(region: &Region, page: usize, bytes: &[u8; PAGE_LEN]) -> bool {
     assert!(page < region.size() / PAGE_LEN);
     // SAFETY: both ranges are a page long, and the assertion keeps the first inside the mapping.
     unsafe {
-        libc::memcmp(region.as_ptr().add(page * PAGE_LEN).cast(), ZEROES.as_ptr().cast(), PAGE_LEN)
+        libc::memcmp(region.as_ptr().add(page * PAGE_LEN).cast(), bytes.as_ptr().cast(), PAGE_LEN)
             == 0
     }
 }

@@ -1,8 +1,8 @@
 //! Compiles a list of allowed system calls to a seccomp program, in classic BPF. `seccomp` has the
 //! lists.
 //!
-//! The program is a short binary search. The kernel compiles each one that is installed, which for
-//! the usual chain of comparisons takes longer than creating the VM. The tests check its verdicts
+//! The program looks a call up in a few bit masks. The kernel compiles each one that is installed,
+//! which for the usual chain of comparisons takes longer than creating the VM. The tests check its verdicts
 //! against the rules, and against the program that seccompiler makes of them.
 
 use std::collections::BTreeMap;
@@ -30,6 +30,13 @@ const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;
 const ARGUMENTS: u32 = 16;
 
+/// How many call numbers share a mask.
+const GROUP: u32 = u32::BITS;
+
+// These are the two operations of the class `BPF_MISC`, which the libc crate lacks.
+const BPF_TAX: u32 = 0x00;
+const BPF_TXA: u32 = 0x80;
+
 /// Compiles a filter that allows a call if any of `rules` allows it. Other calls raise SIGSYS, and
 /// a call of another architecture kills the process.
 pub fn compile<'a>(rules: impl IntoIterator<Item = Allow<'a>>) -> Vec<Instruction> {
@@ -38,34 +45,54 @@ pub fn compile<'a>(rules: impl IntoIterator<Item = Allow<'a>>) -> Vec<Instructio
     let trap = program.prepend(BPF_RET, SECCOMP_RET_TRAP, 0, 0);
     let allow = program.prepend(BPF_RET, SECCOMP_RET_ALLOW, 0, 0);
 
-    // Each entry says where to jump for the call numbers from its key up to the next key.
-    let mut ranges = BTreeMap::from([(0, trap)]);
+    // A call that is allowed with any arguments is one bit in the mask of its group of 32 numbers.
+    let mut masks = BTreeMap::<u32, u32>::new();
+    // Every other call has a test of its arguments, for which this has the first instruction.
+    let mut argument_tests = BTreeMap::new();
     for rule in rules {
         let (Allow::Any(call) | Allow::With(call, ..) | Allow::Without(call, ..)) = rule;
         let call = u32::try_from(call).expect("a call's number");
-        let otherwise = ranges.get(&call).copied().unwrap_or(trap);
-        let check = match rule {
-            Allow::Any(_) => allow,
+        let mut next_test = argument_tests.get(&call).copied().unwrap_or(trap);
+        let index = match rule {
+            Allow::Any(_) => {
+                *masks.entry(call / GROUP).or_default() |= 1 << (call % GROUP);
+                continue;
+            }
             Allow::With(_, index, values) => {
-                let mut next_test = otherwise;
                 for &value in values {
                     let value = value.try_into().expect("32 bits");
                     next_test = program.branch(BPF_JEQ, value, allow, next_test);
                 }
-                program.load(ARGUMENTS + 8 * u32::from(index))
+                index
             }
             Allow::Without(_, index, bits) => {
-                program.branch(BPF_JSET, bits.cast_unsigned(), otherwise, allow);
-                program.load(ARGUMENTS + 8 * u32::from(index))
+                program.branch(BPF_JSET, bits.cast_unsigned(), next_test, allow);
+                index
             }
         };
-        ranges.insert(call, check);
-        ranges.entry(call + 1).or_insert(trap);
+        argument_tests.insert(call, program.load(ARGUMENTS + 8 * u32::from(index)));
     }
-    let mut ranges = Vec::from_iter(ranges);
-    ranges.dedup_by_key(|(_, target)| *target);
+    let mut next_test = trap;
+    for (call, test) in argument_tests {
+        next_test = program.branch(BPF_JEQ, call, test, next_test);
+    }
+    let by_arguments = program.load(NUMBER);
 
-    program.search(&ranges);
+    // The instructions after this loop, which run before it, leave the call's group in the accumulator
+    // and its bit in X.
+    let mut next_group = by_arguments;
+    for (group, mask) in masks.into_iter().rev() {
+        program.branch(BPF_JSET, mask, allow, by_arguments);
+        let look_up = program.prepend(BPF_MISC | BPF_TXA, 0, 0, 0);
+        next_group = program.branch(BPF_JEQ, group, look_up, next_group);
+    }
+    program.prepend(BPF_ALU | BPF_RSH, GROUP.ilog2(), 0, 0);
+    program.load(NUMBER);
+    program.prepend(BPF_MISC | BPF_TAX, 0, 0, 0);
+    program.prepend(BPF_ALU | BPF_LSH | BPF_X, 0, 0, 0);
+    program.prepend(BPF_LD | BPF_IMM, 1, 0, 0);
+    program.prepend(BPF_MISC | BPF_TAX, 0, 0, 0);
+    program.prepend(BPF_ALU | BPF_AND, GROUP - 1, 0, 0);
     let number = program.load(NUMBER);
     program.branch(BPF_JEQ, X86_64, number, kill);
     program.load(ARCHITECTURE);
@@ -75,7 +102,7 @@ pub fn compile<'a>(rules: impl IntoIterator<Item = Allow<'a>>) -> Vec<Instructio
     // When a filter is installed, the kernel emulates it once for every call number, to cache the
     // calls that are allowed whatever their arguments. That slows the start of each thread. The
     // emulator gives up at a load of an argument, so with this one first it does almost no work and
-    // caches nothing. Every call then runs the filter, whose search is quick anyway.
+    // caches nothing. Every call then runs the filter, which is short anyway.
     program.load(ARGUMENTS);
     program.0.into_iter().rev().collect()
 }
@@ -102,17 +129,6 @@ impl ReverseAssembler {
         let skip = |label| u8::try_from(self.0.len() - 1 - label).expect("the lists are short");
         self.prepend(BPF_JMP | test, operand, skip(yes), skip(no))
     }
-
-    /// Emits a binary search on the call number over `ranges`, and returns its first instruction.
-    fn search(&mut self, ranges: &[(u32, Label)]) -> Label {
-        if let [(_, target)] = ranges {
-            return *target;
-        }
-        let (lower, upper) = ranges.split_at(ranges.len() / 2);
-        let yes = self.search(upper);
-        let no = self.search(lower);
-        self.branch(BPF_JGE, upper[0].0, yes, no)
-    }
 }
 
 #[cfg(test)]
@@ -134,6 +150,7 @@ mod tests {
         let data = [call, architecture, 0, 0, arguments[0], !0, arguments[1], !0, arguments[2], !0];
         let mut next = 0;
         let mut value = 0;
+        let mut x = 0;
         loop {
             let Instruction { code, jt, jf, k } = program[next];
             let holds = match u32::from(code) {
@@ -144,6 +161,26 @@ mod tests {
                 }
                 code if code == BPF_ALU | BPF_AND => {
                     value &= k;
+                    true
+                }
+                code if code == BPF_LD | BPF_IMM => {
+                    value = k;
+                    true
+                }
+                code if code == BPF_ALU | BPF_RSH => {
+                    value >>= k;
+                    true
+                }
+                code if code == BPF_ALU | BPF_LSH | BPF_X => {
+                    value <<= x;
+                    true
+                }
+                code if code == BPF_MISC | BPF_TAX => {
+                    x = value;
+                    true
+                }
+                code if code == BPF_MISC | BPF_TXA => {
+                    value = x;
                     true
                 }
                 code if code == BPF_JMP | BPF_JA => {
@@ -209,8 +246,8 @@ mod tests {
     }
 
     fn any_rules() -> impl Strategy<Value = Vec<Allow<'static>>> {
-        let rule =
-            (0u8..3, 0i64..24, 0u8..3, 0usize..4).prop_map(|(kind, call, index, n)| match kind {
+        let rule = (0u8..3, prop_oneof![0i64..8, 28i64..36, 92i64..100], 0u8..3, 0usize..4)
+            .prop_map(|(kind, call, index, n)| match kind {
                 0 => Allow::Any(call),
                 1 => Allow::With(call, index, &[3, 1, 4, 0][n..]),
                 _ => Allow::Without(call, index, 1 << n),
@@ -220,7 +257,7 @@ mod tests {
 
     /// Returns the call numbers to try. The x32 interface numbers its calls from 0x40000000.
     fn calls() -> impl Iterator<Item = u32> {
-        (0..26).chain(0x4000_0000..0x4000_001a).chain([u32::MAX])
+        (0..132).chain(0x4000_0000..0x4000_0024).chain([u32::MAX])
     }
 
     proptest! {

@@ -102,6 +102,7 @@ const MAIN: &[Allow] = &[
     // These write snapshots.
     With(SYS_ioctl, 1, &[KVM_GET_DIRTY_LOG, KVM_GET_IRQCHIP, KVM_GET_CLOCK, KVM_GET_PIT2]),
     Any(SYS_mincore),
+    With(SYS_madvise, 2, &[MADV_COLLAPSE as u64]),
     Any(SYS_sysinfo),
     Any(SYS_readlink),
     Any(SYS_pread64),

@@ -4,13 +4,14 @@
 
 pub mod editor;
 pub mod format;
+mod huge_cache;
 mod staged;
 #[cfg(test)]
 mod tests;
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -19,8 +20,9 @@ pub use self::format::{Record, VERSION, version_text};
 use self::staged::StagedFile;
 use crate::config::{self, SnapshotType};
 use crate::memory::MIB;
+use crate::memory::layer::Layer;
 use crate::raw::Raw;
-use crate::x86::identity::{Id, STAMP_OFFSET};
+use crate::x86::identity::{Id, stamp_in_file};
 use crate::{resources, sparse, vm};
 
 /// The ways in which reading or writing a snapshot's files can fail.
@@ -38,6 +40,8 @@ pub enum Error {
         "the memory from {0:?} is not what this state file was saved with; use both files of one snapshot"
     )]
     Mismatch(PathBuf),
+    #[error("the memory file {0:?} is not the layer's base; give the one that its guest ran from")]
+    WrongBase(PathBuf),
     #[error("snapshot_path and mem_file_path are the same file, {0:?}; give each its own")]
     SameFile(PathBuf),
 }
@@ -78,7 +82,7 @@ pub fn read_records(path: &Path) -> Result<Vec<Record>, Error> {
 pub fn match_memory(mut states: Vec<State>, path: &Path) -> Result<(State, File), Error> {
     let unreadable = |error| Error::Read(path.into(), error);
     let file = open(path).map_err(unreadable)?;
-    let stamp = stamp_of(&file);
+    let stamp = stamp_in_file(&file).ok();
     let matching = states.iter().position(|state| Some(state.stamp.0) == stamp);
     // Without a match, the newest state is used to say what is wrong with the file.
     let state = states.swap_remove(matching.unwrap_or(0));
@@ -93,9 +97,25 @@ pub fn match_memory(mut states: Vec<State>, path: &Path) -> Result<(State, File)
     Ok((state, file))
 }
 
-fn stamp_of(memory: &File) -> Option<Id> {
-    let mut stamp = Id::default();
-    memory.read_exact_at(&mut stamp, STAMP_OFFSET).ok().map(|()| stamp)
+/// Opens a layer and the memory file that is its base, and picks the state that belongs to them.
+pub fn match_layer(
+    states: Vec<State>,
+    base_path: &Path,
+    path: &Path,
+) -> Result<(State, File, Layer), Error> {
+    let layer =
+        open(path).and_then(Layer::open).map_err(|error| Error::Read(path.into(), error))?;
+    let state = states
+        .into_iter()
+        .find(|state| state.stamp.0 == layer.stamp && state.memory_size() == layer.memory_size)
+        .ok_or_else(|| Error::Mismatch(path.into()))?;
+    let unreadable = |error| Error::Read(base_path.into(), error);
+    let base = open(base_path).map_err(unreadable)?;
+    let has_size = base.metadata().map_err(unreadable)?.len() == layer.memory_size;
+    if !has_size || stamp_in_file(&base).ok() != Some(layer.base_stamp) {
+        return Err(Error::WrongBase(base_path.into()));
+    }
+    Ok((state, base, layer))
 }
 
 fn open(path: &Path) -> io::Result<File> {
@@ -109,7 +129,12 @@ pub fn write(
     state: &State,
     write_memory: impl FnOnce(&File) -> io::Result<()>,
 ) -> Result<(), Error> {
-    stage(request, state, write_memory)?.into_iter().try_for_each(StagedFile::commit)
+    stage(request, state, write_memory)?.into_iter().try_for_each(StagedFile::commit)?;
+    if request.snapshot_type == SnapshotType::Full {
+        // The snapshot is whole either way, and a failure only makes its restores slower.
+        let _ = open(&request.mem_file_path).and_then(|file| huge_cache::gather(&file));
+    }
+    Ok(())
 }
 
 /// Writes every file under a temporary name, and returns them in the order of their renaming.
@@ -128,18 +153,23 @@ fn stage(
     }
     let durable = request.sync_snapshot_files.unwrap_or(true);
     let old_memory = open(memory_path).ok();
-    let old_stamp = old_memory.as_ref().and_then(stamp_of);
+    let kind = request.snapshot_type;
+    let old_stamp = match kind {
+        SnapshotType::Layer => open(memory_path).and_then(Layer::open).ok().map(|old| old.stamp),
+        _ => old_memory.as_ref().and_then(|old| stamp_in_file(old).ok()),
+    };
     let is_current =
         |record: &Record| record.parse::<State>().is_ok_and(|old| Some(old.stamp.0) == old_stamp);
     let old_record = read_records(state_path).unwrap_or_default().into_iter().find(is_current);
 
     let size = state.memory_size();
     let base = old_memory.filter(|old| {
-        request.snapshot_type == SnapshotType::Diff
-            && old.metadata().is_ok_and(|old| old.len() == size)
+        kind == SnapshotType::Diff && old.metadata().is_ok_and(|old| old.len() == size)
     });
     let memory = StagedFile::create(memory_path, "partial", durable, |file| {
-        file.set_len(size)?;
+        if kind != SnapshotType::Layer {
+            file.set_len(size)?;
+        }
         if let Some(base) = base {
             sparse::overlay(&base, file)?;
         }

@@ -8,6 +8,8 @@ use tempfile::TempDir;
 use super::*;
 use crate::config::SnapshotCreate;
 use crate::testing::seeded;
+use crate::x86::identity::STAMP_OFFSET;
+use std::os::unix::fs::FileExt;
 
 /// A state file of each format that has ever been written.
 const FIXTURES: [&[u8]; VERSION as usize] = [
@@ -152,7 +154,7 @@ fn a_diff_merges_into_the_file_that_is_there_and_a_reader_keeps_the_old_one() {
         let mapped = File::open(&fixture.request.mem_file_path).unwrap();
         fixture.save(2);
         assert_eq!(fixture.pages(), pages);
-        assert_eq!(stamp_of(&mapped), Some([1; 16]));
+        assert_eq!(crate::x86::identity::stamp_in_file(&mapped).unwrap(), [1; 16]);
     }
 }
 

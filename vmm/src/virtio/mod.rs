@@ -18,7 +18,7 @@ use std::time::Instant;
 use bellglass_virtqueue::QueueError;
 pub use bellglass_virtqueue::{Buffers, Chain, Queue};
 use event_manager::EventOps;
-pub use mmio::{Mmio, NOTIFY_OFFSET, TransportState};
+pub use mmio::{Mmio, NOTIFY_OFFSET, QUEUE_ACKNOWLEDGEMENT, RegisterPages, TransportState};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

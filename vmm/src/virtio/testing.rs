@@ -107,7 +107,8 @@ impl<D: Device> Driver<D> {
 
     /// Puts `device` behind a transport, in an event loop of its own.
     fn connect(device: D, memory: &Memory, line: &Arc<CountingLine>) -> (Arc<Mmio<D>>, EventLoop) {
-        let device = Arc::new(Mmio::new(device, memory.clone(), line.clone()).unwrap());
+        let page = super::RegisterPages::new(1).unwrap().page(0);
+        let device = Arc::new(Mmio::new(device, memory.clone(), line.clone(), page).unwrap());
         let mut event_loop = EventLoop::new().unwrap();
         event_loop.add(device.clone()).unwrap();
         (device, event_loop)
@@ -301,7 +302,7 @@ impl<D: Device> Driver<D> {
         if let Some(deadline) = self.event_loop.next_deadline() {
             until = until.min(deadline - self.skew);
         }
-        let now = self.event_loop.wait(until).unwrap();
+        let now = self.event_loop.wait(Some(until)).unwrap();
         let woken = self.event_loop.serve_due(now + self.skew);
         self.handle_interrupt();
         woken
@@ -311,7 +312,7 @@ impl<D: Device> Driver<D> {
     /// which a hostile test may have overwritten. Returns the device's next deadline.
     pub fn serve_only(&mut self, now: Instant) -> Option<Instant> {
         self.device.kick().signal();
-        self.event_loop.wait(Instant::now()).unwrap();
+        self.event_loop.wait(Some(Instant::now())).unwrap();
         self.event_loop.serve_due(now);
         self.event_loop.next_deadline()
     }

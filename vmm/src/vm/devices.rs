@@ -1,8 +1,10 @@
 //! Creates the devices that a VM's configuration lists, puts them on the buses and in the event
 //! loop, and saves and restores them.
 
+use std::iter::Enumerate;
 use std::ops::Range;
 use std::sync::Arc;
+use std::vec;
 
 use kvm_bindings::kvm_pit_state2;
 use kvm_ioctls::VmFd;
@@ -11,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{Error, failed_to, kvm};
 use crate::bus::Bus;
 use crate::config::{Invalid, ensure};
-use crate::event_loop::EventLoop;
+use crate::event_loop::{EventFd, EventLoop};
 use crate::memory::Memory;
 use crate::process::clock::StartTime;
 use crate::raw::Raw;
@@ -23,7 +25,9 @@ use crate::virtio::block::Block;
 use crate::virtio::entropy::Entropy;
 use crate::virtio::net::Net;
 use crate::virtio::vsock::Vsock;
-use crate::virtio::{Device, Mmio, NOTIFY_OFFSET, TransportState};
+use crate::virtio::{
+    Device, Mmio, NOTIFY_OFFSET, QUEUE_ACKNOWLEDGEMENT, RegisterPages, TransportState,
+};
 use crate::x86::acpi_sleep::SleepControl;
 use crate::x86::boot_timer::BootTimer;
 use crate::x86::i8042::{self, I8042};
@@ -182,7 +186,10 @@ pub struct DeviceManagerBuilder<'a> {
     vm: &'a Arc<VmFd>,
     memory: &'a Memory,
     event_loop: &'a mut EventLoop,
-    free_slots: std::vec::IntoIter<Slot>,
+    free_slots: Enumerate<vec::IntoIter<Slot>>,
+    register_pages: &'a RegisterPages,
+    /// The eventfd that takes the drivers' acknowledgements, and that nothing reads.
+    acknowledgements: EventFd,
     pub ports: Bus,
     pub mmio: Bus,
 }
@@ -194,24 +201,32 @@ impl<'a> DeviceManagerBuilder<'a> {
         memory: &'a Memory,
         event_loop: &'a mut EventLoop,
         slots: Vec<Slot>,
-    ) -> Self {
-        Self {
+        register_pages: &'a RegisterPages,
+    ) -> Result<Self, Error> {
+        Ok(Self {
             vm,
             memory,
             event_loop,
-            free_slots: slots.into_iter(),
+            free_slots: slots.into_iter().enumerate(),
+            register_pages,
+            acknowledgements: EventFd::new().map_err(failed_to("make an eventfd"))?,
             ports: Bus::default(),
             mmio: Bus::default(),
-        }
+        })
     }
 
     /// Gives a virtio device its transport, the next MMIO slot and a place in the event loop.
     fn add_virtio_device<D: Device>(&mut self, device: D) -> Result<Arc<Mmio<D>>, Error> {
-        let Slot { registers, irq } = self.free_slots.next().expect("one slot for each device");
+        let (index, Slot { registers, irq }) =
+            self.free_slots.next().expect("one slot for each device");
         let line = kvm::line(self.vm, irq);
-        let transport = Mmio::new(device, self.memory.clone(), line)
-            .map_err(failed_to("set up a virtio device"))?;
-        kvm::register_ioeventfd(self.vm, registers.start + NOTIFY_OFFSET, transport.kick())?;
+        let transport =
+            Mmio::new(device, self.memory.clone(), line, self.register_pages.page(index))
+                .map_err(failed_to("set up a virtio device"))?;
+        kvm::register_ioeventfd(self.vm, registers.start + NOTIFY_OFFSET, None, transport.kick())?;
+        let (offset, value) = QUEUE_ACKNOWLEDGEMENT;
+        let address = registers.start + offset;
+        kvm::register_ioeventfd(self.vm, address, Some(value), &self.acknowledgements)?;
         let transport = Arc::new(transport);
         self.mmio.insert(registers, transport.clone());
         self.event_loop.add(transport.clone()).map_err(failed_to("watch a virtio device"))?;

@@ -24,6 +24,7 @@ use crate::memory::{self, Backing, Memory};
 use crate::process::clock::StartTime;
 use crate::process::{terminal, threads};
 use crate::resources::VmResources;
+use crate::virtio::RegisterPages;
 use crate::x86::features::Features;
 use crate::x86::identity::Id;
 use crate::x86::layout::{self, Slot};
@@ -85,6 +86,7 @@ struct BareVm {
     vcpus: Vec<VcpuFd>,
     memory: Memory,
     backing: Backing,
+    register_pages: RegisterPages,
     features: Features,
     saved_msrs: Vec<u32>,
 }
@@ -97,10 +99,13 @@ impl BareVm {
         backing: Backing,
         features: Features,
     ) -> Result<Self, Error> {
-        let fd = kvm::create(kvm, &memory, resources.machine.track_dirty_pages)?;
+        let register_pages = RegisterPages::new(slots_for(resources)?.len())
+            .map_err(failed_to("map the devices' registers"))?;
+        let fd = kvm::create(kvm, &memory, &register_pages, resources.machine.track_dirty_pages)?;
         let vcpus = (0..resources.machine.vcpu_count).map(|id| fd.create_vcpu(id.into()));
         let vcpus = vcpus.collect::<Result<_, _>>().map_err(failed_to("create a vCPU"))?;
-        Ok(Self { fd, vcpus, memory, backing, features, saved_msrs: x86::state::msr_list(kvm)? })
+        let saved_msrs = x86::state::msr_list(kvm)?;
+        Ok(Self { fd, vcpus, memory, backing, register_pages, features, saved_msrs })
     }
 }
 
@@ -122,11 +127,12 @@ impl Vm {
         boot_timer: Option<StartTime>,
         saved: Option<DeviceStates>,
     ) -> Result<Self, Error> {
-        let BareVm { fd, vcpus, memory, backing, features, saved_msrs } = bare_vm;
+        let BareVm { fd, vcpus, memory, backing, register_pages, features, saved_msrs } = bare_vm;
         let mut event_loop = EventLoop::new().map_err(failed_to("create the event loop"))?;
         event_loop.wake_on(control_handle.event_fd).map_err(failed_to("watch an eventfd"))?;
         let slots = slots_for(resources)?;
-        let mut builder = DeviceManagerBuilder::new(&fd, &memory, &mut event_loop, slots);
+        let mut builder =
+            DeviceManagerBuilder::new(&fd, &memory, &mut event_loop, slots, &register_pages)?;
         let devices = DeviceManager::attach(resources, boot_timer, saved, &mut builder)?;
         let DeviceManagerBuilder { ports, mmio, .. } = builder;
 
@@ -136,7 +142,7 @@ impl Vm {
         let vcpus = vcpus.collect::<Result<_, _>>().map_err(failed_to("start a vCPU thread"))?;
 
         // Nothing fails from here on. The memory must now stay for as long as any vCPU can run.
-        std::mem::forget(memory.clone());
+        std::mem::forget((memory.clone(), register_pages));
         devices.publish_counters();
         if devices.serial.reads_stdin() {
             terminal::enter_raw_mode();
@@ -156,9 +162,9 @@ impl Vm {
         vcpu::pause(&self.vcpus);
     }
 
-    /// Runs the event loop once: waits, until `deadline` at most, for a device to have work, and
+    /// Runs the event loop once: waits, until any `deadline` at most, for a device to have work, and
     /// lets each such device do some.
-    pub fn run_once(&mut self, deadline: Instant) -> io::Result<()> {
+    pub fn run_once(&mut self, deadline: Option<Instant>) -> io::Result<()> {
         self.event_loop.run_once(deadline)
     }
 }

@@ -3,7 +3,6 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use vm_memory::GuestMemoryBackend;
@@ -11,7 +10,8 @@ use vm_memory::GuestMemoryBackend;
 use super::devices::DeviceStates;
 use super::{BareVm, ControlHandle, Error, Vm, failed_to, kvm, vcpu};
 use crate::config::{SnapshotType, ensure};
-use crate::memory::{Backing, Memory, pages, prefault};
+use crate::memory::prefault::{self, WorkingSet};
+use crate::memory::{Backing, Memory, layer, pages};
 use crate::resources::VmResources;
 use crate::x86::features::Features;
 use crate::x86::identity::{self, Id};
@@ -55,11 +55,19 @@ impl Vm {
         Ok((stamp, State { features: self.features.clone(), vcpus, chips, devices }))
     }
 
-    /// Writes all of the guest's memory, or only its dirty pages, to a memory file.
+    /// Writes the pages that a snapshot of this kind holds, once the VM has been saved.
     pub fn write_memory(&self, kind: SnapshotType, file: &File) -> io::Result<()> {
-        match kind {
-            SnapshotType::Full => pages::write_all(&self.memory, &self.backing, file),
-            SnapshotType::Diff => pages::write_dirty(&self.memory, &self.backing, file),
+        let Self { memory, backing, .. } = self;
+        match (kind, backing) {
+            (SnapshotType::Full, _) => pages::write_all(memory, backing, file),
+            (SnapshotType::Diff, _) => pages::write_dirty(memory, backing, file),
+            (SnapshotType::Layer, Backing::File { file: base, layered }) => {
+                let stamps = (identity::stamp(memory), identity::stamp_in_file(base)?);
+                layer::write(memory, (base, layered), stamps, file)
+            }
+            (SnapshotType::Layer, _) => Err(io::Error::other(
+                "a Layer needs a guest that was restored from a memory file; take a Full snapshot",
+            )),
         }
     }
 
@@ -76,7 +84,7 @@ impl Vm {
         (memory, backing): (Memory, Backing),
         state: State,
         catch_up: bool,
-        prefault: &[Range<u64>],
+        working_set: &WorkingSet,
     ) -> Result<Self, Error> {
         let State { features, mut vcpus, mut chips, devices } = state;
         ensure!(
@@ -86,7 +94,7 @@ impl Vm {
             resources.machine.vcpu_count
         );
         // The pages are copied before KVM is watching them, which would make each copy slower.
-        prefault::populate(&memory, prefault).map_err(failed_to("prefault memory"))?;
+        prefault::populate(&memory, &working_set.written).map_err(failed_to("prefault memory"))?;
         let kvm = kvm::open()?;
         cpu::check_host(&kvm, &features)?;
         let bare_vm = BareVm::create(&kvm, resources, memory, backing, features)?;
@@ -97,7 +105,13 @@ impl Vm {
             vcpus.iter_mut().for_each(|vcpu| vcpu.advance_clock(gap));
         }
         VcpuState::restore_all(&kvm, &vcpus, &bare_vm.vcpus)?;
-        kvm::pre_fault(&bare_vm.vcpus[0], prefault);
+        // KVM counts a page as dirty once it has mapped it writable, which would swell the next diff.
+        if !resources.machine.track_dirty_pages {
+            kvm::pre_fault(
+                &bare_vm.vcpus[0],
+                [&working_set.written[..], &working_set.mapped].concat(),
+            );
+        }
         chips.restore(&bare_vm.fd, vcpus[0].sync_point_on(&bare_vm.vcpus[0]))?;
 
         identity::renew_generation(&bare_vm.memory).map_err(failed_to("make a generation id"))?;

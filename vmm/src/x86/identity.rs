@@ -1,7 +1,9 @@
 //! The ids that the VMM keeps in the guest's firmware area: the generation id, a snapshot's stamp,
 //! and the mark of a whole memory file.
 
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 
 use vm_memory::{Bytes, GuestAddress};
 
@@ -36,6 +38,12 @@ pub fn set_stamp(memory: &Memory, stamp: Id) {
 /// Reads the stamp of the snapshot that this memory came from.
 pub fn stamp(memory: &Memory) -> Id {
     memory.read_obj(GuestAddress(SNAPSHOT_STAMP)).expect("every guest has the first MiB")
+}
+
+/// Reads the stamp in a memory file.
+pub fn stamp_in_file(memory: &File) -> io::Result<Id> {
+    let mut stamp = Id::default();
+    memory.read_exact_at(&mut stamp, STAMP_OFFSET).map(|()| stamp)
 }
 
 /// Writes the base mark. That happens once, at boot, so every whole memory file has it and a later

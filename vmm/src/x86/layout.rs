@@ -44,8 +44,10 @@ pub const HIGH_MEMORY: u64 = MIB;
 
 /// The addresses below 4 GiB that belong to devices. RAM that does not fit before them goes after.
 pub const MMIO_GAP: Range<u64> = 0xc000_0000..1 << 32;
-/// The boot timer's register. The virtio devices' registers follow it.
+/// The boot timer's register.
 pub const BOOT_TIMER: Range<u64> = MMIO_GAP.start..MMIO_GAP.start + PAGE;
+/// The address of the first virtio device's registers. Each device has one page.
+pub const VIRTIO_REGISTERS: u64 = BOOT_TIMER.end;
 /// The address of the I/O APIC.
 pub const IOAPIC: u32 = 0xfec0_0000;
 /// The address of each CPU's local APIC.
@@ -85,7 +87,7 @@ pub struct Slot {
 /// Returns every slot, in the order in which devices get them.
 pub fn virtio_slots() -> impl Iterator<Item = Slot> {
     VIRTIO_IRQS
-        .zip((BOOT_TIMER.end..).step_by(0x1000))
+        .zip((VIRTIO_REGISTERS..).step_by(0x1000))
         .map(|(irq, start)| Slot { registers: start..start + PAGE, irq })
 }
 

@@ -1,5 +1,6 @@
 //! The virtio-mmio transport (virtio 1.2, section 4.2): registers, negotiation and queues.
 
+mod page;
 mod saved;
 
 use std::io;
@@ -13,6 +14,8 @@ use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
+use self::page::RegisterPage;
+pub use self::page::RegisterPages;
 pub use self::saved::TransportState;
 use super::{Device, Fault, Queue, bit};
 use crate::bus::{BusDevice, InterruptLine, ShutdownReason, lock};
@@ -23,6 +26,12 @@ use crate::report::logger::throttled;
 
 /// The register whose writes are best wired straight to [`Mmio::kick`].
 pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
+
+/// The register with which a driver acknowledges an interrupt, and the value that it writes after an
+/// interrupt for a queue. That write need not reach the device: the status then keeps saying that a
+/// queue has news, which at worst makes the driver look at its queues once more.
+pub const QUEUE_ACKNOWLEDGEMENT: (u64, u32) =
+    (VIRTIO_MMIO_INTERRUPT_ACK as u64, VIRTIO_MMIO_INT_VRING);
 
 const CONFIG_OFFSET: u64 = VIRTIO_MMIO_CONFIG as u64;
 const KICK_TOKEN: u32 = u32::MAX;
@@ -37,9 +46,9 @@ const LIVE: u32 = NEGOTIATED | VIRTIO_CONFIG_S_DRIVER_OK;
 /// A virtio device behind its MMIO registers. vCPU threads access the registers, and the main
 /// thread serves the queues.
 pub struct Mmio<D> {
-    /// The interrupt status register. It is outside the lock, so that the guest's interrupt handler
-    /// never waits for I/O.
-    pending: AtomicU32,
+    /// What the driver reads. It is outside the lock, so that the guest's interrupt handler never
+    /// waits for I/O. Each change to `inner` is followed by [`Mmio::publish`].
+    page: RegisterPage,
     line: Arc<dyn InterruptLine>,
     /// The notification for all queues. Looking at an idle queue is cheaper than registering an
     /// ioeventfd for it.
@@ -81,11 +90,22 @@ impl Registers {
 
 impl<D: Device> Mmio<D> {
     /// Puts `device` behind a transport in its reset state.
-    pub fn new(device: D, memory: Memory, line: Arc<dyn InterruptLine>) -> io::Result<Self> {
+    pub fn new(
+        device: D,
+        memory: Memory,
+        line: Arc<dyn InterruptLine>,
+        page: RegisterPage,
+    ) -> io::Result<Self> {
+        page.set_bytes(VIRTIO_MMIO_MAGIC_VALUE, b"virt");
+        page.set_bytes(VIRTIO_MMIO_VERSION, &[2]);
+        page.set_bytes(VIRTIO_MMIO_DEVICE_ID, &D::ID.to_le_bytes());
+        // A length and a base of all ones say that there is no shared memory region.
+        page.set_bytes(VIRTIO_MMIO_SHM_LEN_LOW, &[0xff; 16]);
         let registers = Registers::new(device.queue_count());
         let inner = Mutex::new(Inner { device, registers, queues: Vec::new() });
-        let kick = EventFd::new()?;
-        Ok(Self { pending: AtomicU32::new(0), line, kick, memory, inner })
+        let transport = Self { page, line, kick: EventFd::new()?, memory, inner };
+        transport.publish(&lock(&transport.inner));
+        Ok(transport)
     }
 
     /// Returns the eventfd that the driver's queue notifications (kicks) signal.
@@ -110,16 +130,22 @@ impl<D: Device> Mmio<D> {
 
     /// Tells the driver if the device's configuration differs from `before`.
     fn announce_config(&self, inner: &mut Inner<D>, before: &[u8]) {
-        if inner.device.config() != before {
-            inner.registers.config_generation = inner.registers.config_generation.wrapping_add(1);
-            if inner.registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
-                self.interrupt(VIRTIO_MMIO_INT_CONFIG);
-            }
+        let has_changed = inner.device.config() != before;
+        let generation = &mut inner.registers.config_generation;
+        *generation = generation.wrapping_add(has_changed.into());
+        self.publish(inner);
+        if has_changed && inner.registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 {
+            self.interrupt(VIRTIO_MMIO_INT_CONFIG);
         }
     }
 
+    /// Returns the interrupt status register.
+    fn pending(&self) -> &AtomicU32 {
+        self.page.register(VIRTIO_MMIO_INTERRUPT_STATUS)
+    }
+
     fn interrupt(&self, cause: u32) {
-        self.pending.fetch_or(cause, Ordering::SeqCst);
+        self.pending().fetch_or(cause, Ordering::SeqCst);
         COUNTERS.interrupts.triggers.increment();
         self.line.pulse();
     }
@@ -128,37 +154,39 @@ impl<D: Device> Mmio<D> {
     fn fail(&self, registers: &mut Registers, fault: Fault) {
         throttled!("virtio-{} stops until its driver resets it: {fault}", D::NAME);
         registers.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
+        self.page.register(VIRTIO_MMIO_STATUS).store(registers.status, Ordering::Release);
         self.interrupt(VIRTIO_MMIO_INT_CONFIG);
     }
 
-    fn read_register(&self, register: u32) -> u32 {
-        if register == VIRTIO_MMIO_INTERRUPT_STATUS {
-            return self.pending.load(Ordering::SeqCst);
-        }
-        let Inner { device, registers, .. } = &mut *lock(&self.inner);
-        match register {
-            VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
-            VIRTIO_MMIO_VERSION => 2,
-            VIRTIO_MMIO_DEVICE_ID => D::ID,
-            VIRTIO_MMIO_DEVICE_FEATURES => {
-                half(device.features() | COMMON_FEATURES, registers.device_features_page)
-            }
-            VIRTIO_MMIO_QUEUE_NUM_MAX => registers.selected().map_or(0, |_| MAX_SIZE.into()),
-            VIRTIO_MMIO_QUEUE_READY => registers.selected().is_some_and(|queue| queue.ready).into(),
-            VIRTIO_MMIO_STATUS => registers.status,
-            VIRTIO_MMIO_CONFIG_GENERATION => registers.config_generation,
-            // A value of all ones says that there is no shared memory region.
-            VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
-            _ => 0,
+    /// Brings the registers that the driver reads up to date.
+    fn publish(&self, Inner { device, registers, .. }: &Inner<D>) {
+        self.page.set_bytes(VIRTIO_MMIO_CONFIG, &device.config());
+        let features = half(device.features() | COMMON_FEATURES, registers.device_features_page);
+        let selected = registers.queues.get(to_usize(registers.selected_queue.into()));
+        for (register, value) in [
+            (VIRTIO_MMIO_DEVICE_FEATURES, features),
+            (VIRTIO_MMIO_QUEUE_NUM_MAX, selected.map_or(0, |_| MAX_SIZE.into())),
+            (VIRTIO_MMIO_QUEUE_READY, selected.is_some_and(|queue| queue.ready).into()),
+            (VIRTIO_MMIO_STATUS, registers.status),
+            (VIRTIO_MMIO_CONFIG_GENERATION, registers.config_generation),
+        ] {
+            self.page.register(register).store(value, Ordering::Release);
         }
     }
 
     fn write_register(&self, register: u32, value: u32) {
         match register {
-            VIRTIO_MMIO_INTERRUPT_ACK => _ = self.pending.fetch_and(!value, Ordering::SeqCst),
+            VIRTIO_MMIO_INTERRUPT_ACK => _ = self.pending().fetch_and(!value, Ordering::SeqCst),
             VIRTIO_MMIO_QUEUE_NOTIFY => self.kick.signal(),
-            VIRTIO_MMIO_STATUS => self.set_status(&mut lock(&self.inner), value),
-            _ => write_setup_register(&mut lock(&self.inner).registers, register, value),
+            _ => {
+                let inner = &mut *lock(&self.inner);
+                if register == VIRTIO_MMIO_STATUS {
+                    self.set_status(inner, value);
+                } else {
+                    write_setup_register(&mut inner.registers, register, value);
+                }
+                self.publish(inner);
+            }
         }
     }
 
@@ -174,7 +202,7 @@ impl<D: Device> Mmio<D> {
                 }
                 queues.clear();
                 *registers = Registers::new(device.queue_count());
-                self.pending.store(0, Ordering::SeqCst);
+                self.pending().store(0, Ordering::SeqCst);
             }
             _ if status & VIRTIO_CONFIG_S_FAILED != 0 => registers.status |= VIRTIO_CONFIG_S_FAILED,
             (0, VIRTIO_CONFIG_S_ACKNOWLEDGE) | (0 | VIRTIO_CONFIG_S_ACKNOWLEDGE, DRIVER_FOUND) => {
@@ -305,20 +333,14 @@ fn set_half(whole: &mut u64, index: u32, value: u32) {
 
 impl<D: Device> BusDevice for Mmio<D> {
     fn read(&self, offset: u64, data: &mut [u8]) {
-        if let Some(offset) = offset.checked_sub(CONFIG_OFFSET) {
-            let config = lock(&self.inner).device.config();
-            let field = config.iter().skip(to_usize(offset));
-            for (to, from) in data.iter_mut().zip(field) {
-                *to = *from;
-            }
-        } else if let Ok(data) = <&mut [u8; 4]>::try_from(data) {
-            *data = self.read_register(half(offset, 0)).to_le_bytes();
-        }
+        self.page.read(offset, data);
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Option<ShutdownReason> {
         if let Some(offset) = offset.checked_sub(CONFIG_OFFSET) {
-            lock(&self.inner).device.write_config(offset, data);
+            let inner = &mut *lock(&self.inner);
+            inner.device.write_config(offset, data);
+            self.publish(inner);
         } else if let Ok(data) = data.try_into() {
             self.write_register(half(offset, 0), u32::from_le_bytes(data));
         }

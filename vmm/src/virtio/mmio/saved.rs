@@ -55,7 +55,7 @@ impl<D: Device> Mmio<D> {
             driver_features,
             selected_queue,
             config_generation,
-            pending_interrupts: self.pending.load(Ordering::SeqCst),
+            pending_interrupts: self.pending().load(Ordering::SeqCst),
             configured_queues: configured.clone(),
             live_queues: queues.iter().map(Queue::state).collect(),
             config: device.config(),
@@ -85,7 +85,7 @@ impl<D: Device> Mmio<D> {
             queues: saved.configured_queues,
             config_generation: saved.config_generation,
         };
-        self.pending.store(saved.pending_interrupts, Ordering::SeqCst);
+        self.pending().store(saved.pending_interrupts, Ordering::SeqCst);
         inner.device.restore(saved.device)?;
         if saved.status == LIVE {
             let live = saved.live_queues.into_iter();
