@@ -106,13 +106,13 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value = "1", value_delimiter = ',')]
     #[arg(value_parser = value_parser!(u8).range(1..=64))]
     pub concurrency: Vec<u8>,
-    /// How many runs to count [default: 20, or 3 for density, build and burst]
+    /// How many runs to count [default: 20, or 3 for density, build, burst, idle and reclaim]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000))]
     pub runs: Option<u32>,
     /// How many runs come first, and are not counted
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub warm_ups: u8,
-    /// How many live clones `density` makes [default: 100]
+    /// How many live guests `density` and `idle` make [default: 100 and 200]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(2..=1000))]
     pub clones: Option<u16>,
     /// How many files `mounts` has. Its copy has 1 MiB for each 100 [default: 10000]
@@ -121,6 +121,9 @@ pub struct Options {
     /// Add runs that trace the VMM's phases and time the guest's initcalls
     #[arg(long)]
     pub phases: bool,
+    /// Add runs that count VM exits, page faults and system calls
+    #[arg(long)]
+    pub counts: bool,
 
     #[command(flatten)]
     pub placement: Placement,

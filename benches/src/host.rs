@@ -1,6 +1,6 @@
 //! Chooses the host and the clock for a plan, starts the worker there, and collects what it sends.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -9,9 +9,9 @@ use std::{env, io, mem};
 use anyhow::{Context, Result, bail, ensure};
 use bellglass_agent_client::{Execution, Progress};
 use bellglass_core::child::die_with_parent;
-use bellglass_machine::host::{EmulatedHost, Emulator, INSIDE, Kvm, probe};
+use bellglass_machine::host::{Drive, EmulatedHost, Emulator, INSIDE, Kvm, probe};
 use bellglass_protocol::{Exec, Exit, Stream};
-use bellglass_setup::Installation;
+use bellglass_setup::{Cache, Installation};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
@@ -19,7 +19,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
 use crate::message::Message;
-use crate::plan::{BURST, Case, Clock, Host, Plan, Scenario};
+use crate::plan::{BURST, Case, Clock, Host, Image, Plan, Scenario, distinct};
 
 /// The longest that the worker may be silent, in real time. The worker's own limits are of no use
 /// when its clock has all but stopped.
@@ -131,9 +131,7 @@ impl Worker {
             plan.modules = installation.cache.stock_modules(&["tun"])?;
         }
         let vmms = plan.vmms.iter_mut().flat_map(|vmm| [&mut vmm.program, &mut vmm.kernel]);
-        for (index, path) in
-            vmms.chain(&mut plan.modules).chain(&mut plan.image_with_git).enumerate()
-        {
+        for (index, path) in vmms.chain(&mut plan.modules).enumerate() {
             // Each file is copied to the emulated host once, and the plan gets its path there.
             let name = match host.files.iter().find(|(outside, _)| outside == path) {
                 Some((_, name)) => name.clone(),
@@ -145,6 +143,21 @@ impl Worker {
                 }
             };
             *path = Path::new(INSIDE.files).join(name);
+        }
+
+        let artifacts = plan.cases.iter().filter_map(|case| case.scenario.template().1);
+        for (letter, artifact) in ('b'..).zip(distinct(&Vec::from_iter(artifacts))) {
+            let [path, digest] = installation.cache.files(artifact);
+            let len = path.metadata()?.len();
+            // The image is in a tmpfs, which holds half of all memory.
+            host.memory_mib += 2 * u32::try_from(len >> 20)?;
+            host.drives.push(Drive { path, writable: false });
+            plan.images.push(Image {
+                drive: format!("/dev/vd{letter}").into(),
+                len,
+                digest: fs::read_to_string(digest)?,
+                cached_as: Cache::at(INSIDE.cache).files(artifact),
+            });
         }
 
         // The worker has no time limit: the counted clock races ahead whenever it waits for us.
@@ -222,15 +235,15 @@ fn memory_for(plan: &Plan, case: &Case) -> u32 {
     const FOR_ITSELF: u32 = 1024;
     const FOR_A_CLONE: u32 = 16;
     let clones = match case.scenario {
-        Scenario::Density => plan.clones.into(),
+        Scenario::Density | Scenario::Idle => plan.clones_of(case.scenario).into(),
         // The daemon's pool fills again while the sandboxes run.
         Scenario::Burst => 2 * u32::from(BURST),
         _ => 0,
     };
     // Each guest may have a memory file, and so may each VMM. A tmpfs holds half of all memory.
-    let guests = 2 * (u32::from(case.concurrency) + 1) * case.memory_mib;
-    // The image with git is in memory, and so are each guest's large files.
-    let large_files =
-        plan.image_with_git.as_ref().map_or(0, |_| 2048 + 1024 * u32::from(case.concurrency));
+    let guests = 2 * (u32::from(case.concurrency) + 1) * case.guest_memory_mib();
+    // Each guest's large files are in memory.
+    let has_large_files = case.scenario == Scenario::Mounts;
+    let large_files = if has_large_files { 1024 * u32::from(case.concurrency) } else { 0 };
     FOR_ITSELF + guests + clones * FOR_A_CLONE + large_files
 }

@@ -10,7 +10,8 @@
 mod cli;
 mod client;
 mod host;
-pub mod interface;
+pub mod https;
+mod interface;
 mod manifest;
 mod message;
 mod output;

@@ -28,7 +28,14 @@ pub enum Unit {
     Ratio,
     #[serde(rename = "VMs")]
     Vms,
+    #[serde(rename = "%")]
+    Percent,
+    #[serde(rename = "count")]
+    Events,
 }
+
+/// The setting that says which kernels the guests boot, unless that is a sandbox's own.
+pub const GUEST_KERNELS: &str = "guest kernels";
 
 /// The description of a run: its command, programs and machine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,6 +69,8 @@ impl Manifest {
             (Unit::Mebibyte, _) => "MiB",
             (Unit::Ratio, _) => "times",
             (Unit::Vms, _) => "VMs",
+            (Unit::Percent, _) => "%",
+            (Unit::Events, _) => "count",
             (Unit::Millisecond, Clock::Counted) => "counted ms",
             (Unit::Millisecond, Clock::Wall) => "ms",
         }

@@ -4,13 +4,18 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use bellglass_setup::Artifact;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 /// How many creates `burst` sends at once.
 pub const BURST: u8 = 50;
 
-/// The most traced runs of one case. Phases repeat closely, and a trace is slow to read back.
+/// How much memory the guest of `reclaim` fills and frees. It has that much beyond the case's.
+pub const FREED_MIB: u32 = 256;
+
+/// The most traced or counted runs of one case. Phases and counts repeat closely, and a trace is slow to
+/// read back.
 const MAX_TRACED_RUNS: u32 = 5;
 
 /// A thing to measure. Each variant's comment is its line in `--help`, and its description on the
@@ -42,7 +47,7 @@ pub enum Scenario {
     Compute,
     /// A job that only starts programs, with no audit log and with one
     Audit,
-    /// A download through a sandbox's network stack, and through a TAP device
+    /// A download through a sandbox's network stack, plain and as inspected TLS, and through a TAP device
     Egress,
     /// `git status` on 10,000 files, and a copy of 100 MiB, in a shared folder and on the guest's disk
     Mounts,
@@ -53,6 +58,14 @@ pub enum Scenario {
     /// From 50 creates at once to their first results, and the daemon's memory for each idle
     /// sandbox
     Burst,
+    /// A fork, a pause and a wake of an idle sandbox of the `base` template, by HTTP
+    Pause,
+    /// The whole host's CPU time and memory while many sandboxes do nothing
+    Idle,
+    /// The memory that the host gets back after a guest has freed 256 MiB
+    Reclaim,
+    /// From a create to the result of Python's first `run_code`, with a warm pool and with none
+    Interpreter,
 }
 
 impl Scenario {
@@ -64,21 +77,34 @@ impl Scenario {
     /// Returns whether the scenario measures a whole sandbox as it is installed, in which a peer
     /// has no part.
     pub fn measures_sandbox(self) -> bool {
-        matches!(
-            self,
-            Self::Run
-                | Self::Audit
-                | Self::Egress
-                | Self::Mounts
-                | Self::Build
-                | Self::Serve
-                | Self::Burst
-        )
+        self.uses_daemon()
+            || matches!(self, Self::Run | Self::Audit | Self::Egress | Self::Mounts | Self::Build)
+    }
+
+    /// Returns whether the scenario is a client of `bellglass serve`.
+    pub fn uses_daemon(self) -> bool {
+        use Scenario::*;
+        matches!(self, Serve | Burst | Pause | Idle | Reclaim | Interpreter)
     }
 
     /// Returns whether the scenario decides for itself how many guests start at once.
     pub fn sets_concurrency(self) -> bool {
-        matches!(self, Self::Density | Self::Build | Self::Serve | Self::Burst)
+        self.uses_daemon() || matches!(self, Self::Density | Self::Build)
+    }
+
+    /// Returns whether a run takes so long that the scenario has few runs and no warm-up run.
+    pub fn is_long(self) -> bool {
+        matches!(self, Self::Density | Self::Build | Self::Burst | Self::Idle | Self::Reclaim)
+    }
+
+    /// Returns the name of the template that its sandboxes start from, and the artifact of its image
+    /// unless that is `minimal`.
+    pub fn template(self) -> (&'static str, Option<Artifact>) {
+        match self {
+            Self::Mounts | Self::Pause => ("base", Some(Artifact::BaseTemplate)),
+            Self::Interpreter => ("code-interpreter-v1", Some(Artifact::InterpreterTemplate)),
+            _ => ("minimal", None),
+        }
     }
 
     /// Returns whether the scenario needs a TAP device.
@@ -119,9 +145,20 @@ pub struct Case {
 }
 
 impl Case {
+    /// Returns the memory that its guests have, which is at least what its template is made for.
+    pub fn guest_memory_mib(&self) -> u32 {
+        match self.scenario {
+            Scenario::Reclaim => self.memory_mib + FREED_MIB,
+            Scenario::Pause => self.memory_mib.max(512),
+            Scenario::Interpreter => self.memory_mib.max(1024),
+            _ => self.memory_mib,
+        }
+    }
+
     /// Describes the guests' CPUs, memory and concurrency.
     pub fn shape(&self) -> String {
-        let Self { cpus, memory_mib, concurrency, .. } = *self;
+        let Self { cpus, concurrency, .. } = *self;
+        let memory_mib = self.guest_memory_mib();
         let plural = if cpus == 1 { "" } else { "s" };
         let together =
             if concurrency == 1 { String::new() } else { format!(", {concurrency} at once") };
@@ -154,12 +191,14 @@ impl fmt::Display for Side {
     }
 }
 
-/// Why a run was made. Only [`Purpose::Measured`] runs give the figures.
+/// Why a run was made. [`Purpose::Measured`] runs give the figures, and [`Purpose::Counted`] runs
+/// only the counts of exits, page faults and system calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
     WarmUp,
     Measured,
+    Counted,
     Traced,
     Initcalls,
 }
@@ -186,10 +225,13 @@ pub struct Plan {
     pub api_only: bool,
     pub runs: Option<u32>,
     pub warm_ups: u8,
-    pub clones: u16,
-    /// How many files the repository of `mounts` has, and the image that it runs git from.
+    /// How many guests `density` and `idle` keep, in place of their own numbers.
+    pub clones: Option<u16>,
+    /// How many files the repository of `mounts` has.
     pub files: u32,
-    pub image_with_git: Option<PathBuf>,
+    /// The images that the emulated host must first copy from its drives.
+    pub images: Vec<Image>,
+    pub counts: bool,
     pub phases: bool,
     /// The folder in which every file is written. It is in memory, because waiting for a disk makes
     /// the counted clock jump.
@@ -198,6 +240,16 @@ pub struct Plan {
     pub host_is_new: bool,
     /// The kernel modules that the emulated host must load first.
     pub modules: Vec<PathBuf>,
+}
+
+/// A template's image, on its way to an emulated host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Image {
+    pub drive: PathBuf,
+    pub len: u64,
+    pub digest: String,
+    /// The paths of the image and of its digest in that host's cache.
+    pub cached_as: [PathBuf; 2],
 }
 
 /// The runs of one case that have one purpose.
@@ -217,13 +269,15 @@ impl Plan {
         for &case in &self.cases {
             let batch = |purpose, runs| Batch { case, purpose, runs };
             // A run of these scenarios is long, so it warms up with single guests instead.
-            let is_long =
-                matches!(case.scenario, Scenario::Density | Scenario::Build | Scenario::Burst);
+            let is_long = case.scenario.is_long();
             let runs = self.runs.unwrap_or(if is_long { 3 } else { 20 });
             if !is_long && self.warm_ups > 0 {
                 figures.push(batch(Purpose::WarmUp, self.warm_ups.into()));
             }
             figures.push(batch(Purpose::Measured, runs));
+            if self.counts && !is_long && case.concurrency == 1 {
+                phases.push(batch(Purpose::Counted, runs.min(MAX_TRACED_RUNS)));
+            }
             if self.phases && case.scenario.has_phases() && case.concurrency == 1 {
                 phases.push(batch(Purpose::Traced, runs.min(MAX_TRACED_RUNS)));
                 if case.scenario == Scenario::Boot {
@@ -247,6 +301,11 @@ impl Plan {
             u64::from(runs) * u64::from(case.concurrency) * self.vmms_in(case).count() as u64
         };
         self.batches().into_iter().map(count).sum()
+    }
+
+    /// Returns how many live guests `scenario` keeps, if it is `density` or `idle`.
+    pub fn clones_of(&self, scenario: Scenario) -> u16 {
+        self.clones.unwrap_or(if scenario == Scenario::Idle { 200 } else { 100 })
     }
 
     /// Returns whether any case is of `scenario`.

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use crate::cli::Options;
 use crate::host::Placement;
-use crate::manifest::{Facts, InputFile, Manifest, machine_facts, timestamp};
+use crate::manifest::{Facts, GUEST_KERNELS, InputFile, Manifest, machine_facts, timestamp};
 use crate::plan::{Case, Host, Plan, Scenario, Side, Vmm, distinct};
 use crate::record::FORMAT;
 
@@ -31,14 +31,13 @@ pub async fn plan(
     let mut notes = Vec::new();
     let is_all = scenarios.is_empty();
     let mut scenarios = choose(scenarios, options, &mut notes)?;
-    let mut image_with_git = None;
-    if scenarios.contains(&Scenario::Mounts) {
-        match installation.cache.require(Artifact::BaseTemplate) {
-            Err(error) if is_all => {
-                notes.push(format!("`mounts` was left out: {error:#}."));
-                scenarios.retain(|scenario| *scenario != Scenario::Mounts);
+    for scenario in scenarios.clone() {
+        match scenario.template().1.map(|image| installation.cache.require(image)) {
+            Some(Err(error)) if is_all => {
+                notes.push(format!("`{scenario}` was left out: {error:#}."));
+                scenarios.retain(|other| *other != scenario);
             }
-            image => image_with_git = Some(image?),
+            image => _ = image.transpose()?,
         }
     }
     let cases = sweep(&scenarios, options)?;
@@ -79,9 +78,10 @@ pub async fn plan(
         api_only: options.api_only,
         runs: options.runs,
         warm_ups: options.warm_ups,
-        clones: options.clones.unwrap_or(100),
+        clones: options.clones,
         files: options.files.unwrap_or(10_000),
-        image_with_git,
+        images: Vec::new(),
+        counts: options.counts,
         phases: options.phases,
         scratch: "/dev/shm".into(),
         host_is_new: false,
@@ -93,8 +93,8 @@ pub async fn plan(
 /// Returns the scenarios to run. It refuses an option that none of them uses, and adds a note for
 /// one that only some use.
 fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Result<Vec<Scenario>> {
-    const AS_SHIPPED: &str = "`run`, `audit`, `egress`, `mounts`, `build`, `serve` and `burst` measure \
-        bellglass as it is installed, so they take no --vmm, --kernel, --boot-args or --api-only";
+    const AS_SHIPPED: &str = "`run`, `audit`, `egress`, `mounts`, `build` and the daemon's scenarios \
+        measure bellglass as it is installed, so they take no --vmm, --kernel, --boot-args or --api-only";
     let mut chosen = distinct(if asked.is_empty() { Scenario::value_variants() } else { asked });
     let Options { vmm, kernel, boot_args, api_only, peer, .. } = options;
     if vmm.is_some() || kernel.is_some() || boot_args != BOOT_ARGS || *api_only {
@@ -120,8 +120,15 @@ fn choose(asked: &[Scenario], options: &Options, notes: &mut Vec<String>) -> Res
         "--peer-huge-cache is only for restore and density"
     );
     ensure!(
-        options.clones.is_none() || chosen.contains(&Scenario::Density),
-        "--clones is only for density"
+        options.clones.is_none()
+            || chosen.contains(&Scenario::Density)
+            || chosen.contains(&Scenario::Idle),
+        "--clones is only for density and idle"
+    );
+    ensure!(
+        !options.counts
+            || options.concurrency.contains(&1) && chosen.iter().any(|it| !it.is_long()),
+        "--counts needs one guest at a time, and is not for density, build, burst, idle or reclaim"
     );
     ensure!(
         options.files.is_none() || chosen.contains(&Scenario::Mounts),
@@ -192,6 +199,24 @@ async fn version(program: &Path) -> Result<String> {
     Ok(line.map_or_else(|| program.display().to_string(), str::to_owned))
 }
 
+/// Says in a sentence which kernels the guests boot, unless they all boot a sandbox's.
+fn describe_kernels(installation: &Installation, plan: &Plan) -> Option<String> {
+    let own = installation.cache.path(Artifact::Kernel);
+    let name = |vmm: &Vmm| match vmm.kernel.file_name() {
+        Some(name) if vmm.kernel != own => name.display().to_string(),
+        _ => "our kernel".to_owned(),
+    };
+    match &plan.vmms[..] {
+        vmms if vmms.iter().all(|vmm| vmm.kernel == own) => None,
+        [ours, peer] if ours.kernel != peer.kernel => Some(format!(
+            "The guests differ: ours boots {}, and the peer's boots {}.",
+            name(ours),
+            name(peer)
+        )),
+        vmms => Some(format!("Every guest boots {}.", name(vmms.first()?))),
+    }
+}
+
 /// Describes the run that is about to start.
 pub async fn manifest(
     installation: &Installation,
@@ -205,8 +230,11 @@ pub async fn manifest(
         ("bellglass-bench".into(), format!("{}, {profile}", env!("CARGO_PKG_VERSION"))),
         ("boots by".into(), if plan.api_only { "API requests" } else { "--config-file" }.into()),
     ]);
-    if plan.has(Scenario::Density) {
-        settings.insert("clones".into(), plan.clones.to_string());
+    if let Some(clones) = plan.clones {
+        settings.insert("clones".into(), clones.to_string());
+    }
+    if let Some(kernels) = describe_kernels(installation, plan) {
+        settings.insert(GUEST_KERNELS.into(), kernels);
     }
     if plan.has(Scenario::Mounts) {
         settings.insert("files".into(), plan.files.to_string());

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use vsock::{VMADDR_CID_HOST, VsockStream};
 
-use crate::interface;
+use crate::{https, interface};
 
 /// The vsock port that the workload dials.
 pub const VSOCK_PORT: u32 = 60;
@@ -26,6 +26,8 @@ const CHUNK: usize = 64 << 10;
 pub const DISK_CHUNKS: u32 = 256;
 /// How many chunks a network or vsock task moves.
 pub const STREAM_CHUNKS: u32 = 128;
+/// How many bytes that is.
+pub const STREAM_LEN: usize = STREAM_CHUNKS as usize * CHUNK;
 
 const ARITHMETIC_STEPS: u32 = 4_000_000;
 const FRESH_MEMORY: usize = 16 << 20;
@@ -63,10 +65,16 @@ pub struct Options {
     joined: bool,
     #[arg(long)]
     disk: Option<PathBuf>,
+    /// Download over HTTPS, instead of taking tasks
+    #[arg(long, exclusive = true)]
+    https: bool,
 }
 
 /// Carries out the host's tasks, inside the guest.
 pub fn serve(options: &Options) -> Result<()> {
+    if options.https {
+        return https::download_twice();
+    }
     let direct =
         |path| File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(path);
     let disk = options.disk.as_ref().map(direct).transpose().context("cannot open the disk")?;

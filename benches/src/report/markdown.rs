@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use super::statistics::{Interval, Series};
 use super::summary::{Row, Section, sections};
 use super::text::figure;
-use crate::manifest::{Facts, Manifest, Unit};
+use crate::manifest::{Facts, GUEST_KERNELS, Manifest, Unit};
 use crate::output::printable;
 use crate::plan::{Clock, Host, Side, distinct};
 use crate::record::Results;
@@ -102,6 +102,12 @@ fn write_measurement(page: &mut String, measurement: &Measurement) -> Result<()>
     let plural = if *runs == 1 { "" } else { "s" };
     let shape = case.shape();
     write!(page, "\n{shape}, {runs} run{plural} of [command {command}](#command-{command}).")?;
+    if let Some(kernels) = manifest.settings.get(GUEST_KERNELS) {
+        write!(page, "\n{}", escape(kernels))?;
+    }
+    if manifest.settings.get("boots by").is_some_and(|route| route == "API requests") {
+        write!(page, "\nEvery VM is set up by plain API requests.")?;
+    }
     let mut compares = figures.iter().any(|row| row.side(Side::Peer).is_some());
     if compares && let Some(reason) = case.scenario.reason_not_to_compare() {
         write!(page, "\nThe peer is left out, because {reason}.")?;

@@ -47,7 +47,7 @@ pub struct Section<'a> {
     pub case: Case,
     /// How many measured runs succeeded.
     pub runs: usize,
-    /// The readings of the measured runs.
+    /// The readings of the measured runs, and then any counts.
     pub figures: Vec<Row<'a>>,
     /// The phases from the traced runs.
     pub phases: Vec<Row<'a>>,
@@ -66,7 +66,8 @@ impl Section<'_> {
             Scenario::Density => &[name::EACH_CLONE],
             _ => &[],
         };
-        self.figures.iter().filter(move |row| chosen.is_empty() || chosen.contains(&row.name))
+        let figures = self.figures.iter().filter(|row| row.unit != Unit::Events);
+        figures.filter(move |row| chosen.is_empty() || chosen.contains(&row.name))
     }
 }
 
@@ -92,7 +93,11 @@ pub fn sections(results: &Results) -> Vec<Section<'_>> {
         let mut initcalls = rows(&good(Purpose::Initcalls));
         initcalls.sort_by(|a, b| b.largest_median().total_cmp(&a.largest_median()));
         initcalls.truncate(SLOWEST_INITCALLS);
-        Section { case, runs, figures: rows(&measured), phases, initcalls }
+        let mut figures = rows(&measured);
+        // Counting slows a run, so its times are left out.
+        let counts = rows(&good(Purpose::Counted)).into_iter();
+        figures.extend(counts.filter(|row| row.unit == Unit::Events));
+        Section { case, runs, figures, phases, initcalls }
     };
     distinct(results.samples.iter().map(|sample| &sample.case)).into_iter().map(section).collect()
 }

@@ -7,7 +7,9 @@
 
 pub mod agent;
 mod api;
+mod counters;
 pub mod daemon;
+mod images;
 pub mod memory;
 pub mod network;
 mod phases;
@@ -17,6 +19,7 @@ pub mod trial;
 pub mod vm;
 
 use std::fs::File;
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -24,6 +27,7 @@ use anyhow::{Context, Error, Result};
 use bellglass_setup::Installation;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use self::counters::Counters;
 use self::tracer::Tracer;
 use self::trial::{Trial, run_concurrently};
 use self::vm::VmFactory;
@@ -46,6 +50,7 @@ pub fn run(plan: &Plan) -> Result<()> {
         rustix::system::finit_module(File::open(module)?, c"", 0)
             .with_context(|| format!("cannot load {}", module.display()))?;
     }
+    images::install(plan).context("cannot copy a template's image")?;
     let networked = plan.cases.iter().filter(|case| case.scenario.needs_tap());
     let isolated = networked.map(|case| case.concurrency).max().map(network::isolate);
     let no_network = isolated.and_then(Result::err).map(|why| format!("no TAP device: {why:#}"));
@@ -80,6 +85,7 @@ fn run_batch(
     let doing = match purpose {
         Purpose::WarmUp => ", warming up",
         Purpose::Measured => "",
+        Purpose::Counted => ", counting",
         Purpose::Traced => ", tracing",
         Purpose::Initcalls => ", timing initcalls",
     };
@@ -87,6 +93,10 @@ fn run_batch(
     let tracer = match (purpose == Purpose::Traced).then(Tracer::start).transpose() {
         Ok(tracer) => tracer,
         Err(error) => return note(format!("The VMM's phases are absent: {error:#}.")),
+    };
+    let counters = match (purpose == Purpose::Counted).then(Counters::start).transpose() {
+        Ok(counters) => counters.map(Arc::new),
+        Err(error) => return note(format!("The counts are absent: {error:#}.")),
     };
     if tracer.is_some() && case.scenario != Scenario::Run {
         note("Only `run` has a jail phase: the other scenarios start the VMM without a jailer.")?;
@@ -99,7 +109,11 @@ fn run_batch(
                 (Some(why), _) => Err(Error::msg(why.clone())),
                 (None, Some(tracer)) => traced(tracer, factory, trial),
                 _ if purpose == Purpose::Initcalls => scenario::initcalls(factory, trial),
-                _ => scenario::measure(factory, trial),
+                _ => {
+                    trial.counters = counters.clone();
+                    scenario::measure(factory, trial)?;
+                    scenario::measure_untraced(factory, trial)
+                }
             };
             for (lane, (readings, error)) in (0..).zip(run_concurrently(case.concurrency, measure))
             {

@@ -21,23 +21,10 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    /// Sets up the kernel's tracing, which needs root.
+    /// Sets up the tracing of a VMM's phases, which needs root.
     pub fn start() -> Result<Self> {
-        let mount = mount().context("tracing needs root, and a kernel with tracefs")?;
-        let instances = PathBuf::from(format!("/proc/self/fd/{}/instances", mount.as_raw_fd()));
-        sweep(&instances);
-        let instance = instances.join(format!("{PREFIX}{}", process::id()));
-        fs::create_dir(&instance).context("cannot make a trace buffer")?;
-        let tracer = Self { instance, _mount: mount };
-
-        for (file, value) in [
-            ("tracing_on", "0"),
-            ("trace_clock", "mono"),
-            ("options/overwrite", "0"),
-            ("options/irq-info", "0"),
-            ("options/event-fork", "1"),
-            ("set_event_pid", &process::id().to_string()),
-        ] {
+        let tracer = Self::create("phases")?;
+        for (file, value) in [("trace_clock", "mono"), ("options/overwrite", "0")] {
             tracer.set(file, value)?;
         }
         for (event, filter) in phases::events() {
@@ -47,6 +34,37 @@ impl Tracer {
             tracer.set(&format!("events/{event}/enable"), "1")?;
         }
         Ok(tracer)
+    }
+
+    /// Starts to trace one event into a buffer that overwrites itself, and whose statistics count it.
+    pub fn counting(event: &str) -> Result<Self> {
+        let tracer = Self::create(&event.replace('/', "-"))?;
+        tracer.set("options/overwrite", "1")?;
+        tracer.set(&format!("events/{event}/enable"), "1")?;
+        tracer.set("tracing_on", "1").map(|()| tracer)
+    }
+
+    fn create(name: &str) -> Result<Self> {
+        let mount = mount().context("tracing needs root, and a kernel with tracefs")?;
+        let instances = PathBuf::from(format!("/proc/self/fd/{}/instances", mount.as_raw_fd()));
+        sweep(&instances);
+        let instance = instances.join(format!("{PREFIX}{}.{name}", process::id()));
+        fs::create_dir(&instance).context("cannot make a trace buffer")?;
+        let tracer = Self { instance, _mount: mount };
+        for (file, value) in [
+            ("tracing_on", "0"),
+            ("options/irq-info", "0"),
+            ("options/event-fork", "1"),
+            ("set_event_pid", &process::id().to_string()),
+        ] {
+            tracer.set(file, value)?;
+        }
+        Ok(tracer)
+    }
+
+    /// Returns the path of one of the buffer's files.
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.instance.join(file)
     }
 
     /// Runs `work`, and returns its trace.
@@ -81,7 +99,8 @@ fn mount() -> rustix::io::Result<OwnedFd> {
 fn sweep(instances: &Path) {
     for entry in fs::read_dir(instances).into_iter().flatten().flatten() {
         let name = entry.file_name();
-        let Some(pid) = name.to_str().and_then(|name| name.strip_prefix(PREFIX)) else { continue };
+        let pid = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.split('.').next());
+        let Some(pid) = pid else { continue };
         if fs::metadata(format!("/proc/{pid}"))
             .is_err_and(|error| error.kind() == ErrorKind::NotFound)
         {

@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::Signal;
 use rustix::time::{ClockId, clock_gettime};
 
+use super::counters::{self, Counters};
 use crate::manifest::Unit;
 use crate::record::Reading;
 
@@ -38,8 +39,15 @@ pub fn run_concurrently(
 ) -> Vec<(Vec<Reading>, Option<String>)> {
     let barrier = LaneBarrier::new(lanes);
     let run = |lane| {
-        let mut trial =
-            Trial { lane, barrier: &barrier, origin: now(), readings: Vec::new(), log: None };
+        let mut trial = Trial {
+            lane,
+            counters: None,
+            counts_at_start: None,
+            barrier: &barrier,
+            origin: now(),
+            readings: Vec::new(),
+            log: None,
+        };
         let error = measure(&mut trial).err().map(|error| trial.explain(&error));
         (std::mem::take(&mut trial.readings), error)
     };
@@ -55,6 +63,9 @@ pub fn run_concurrently(
 pub struct Trial<'a> {
     /// The index of this guest among those that run at once.
     pub lane: u8,
+    /// The host's counters, in a run that is for them.
+    pub counters: Option<Arc<Counters>>,
+    counts_at_start: Option<[u64; 3]>,
     barrier: &'a LaneBarrier,
     origin: Duration,
     readings: Vec<Reading>,
@@ -64,8 +75,9 @@ pub struct Trial<'a> {
 
 impl Trial<'_> {
     /// Waits for a quiet host and for the other lanes. It comes before each timed span.
-    pub fn await_quiet(&self) {
+    pub fn await_quiet(&mut self) {
         thread::sleep(SETTLE + Duration::from_micros(fastrand::u64(..TICK_MICROS)));
+        self.counts_at_start = self.counts();
         self.barrier.wait();
     }
 
@@ -81,8 +93,22 @@ impl Trial<'_> {
         let start = now();
         let outcome = work()?;
         self.time(name, now() - start);
+        self.count(name);
         self.wait_for_others();
         Ok(outcome)
+    }
+
+    /// Records what the host has counted since the span began, in a run that is for that.
+    pub fn count(&mut self, name: &str) {
+        let Some((before, after)) = self.counts_at_start.zip(self.counts()) else { return };
+        for (index, what) in counters::NAMES.into_iter().enumerate() {
+            let events = after[index].saturating_sub(before[index]);
+            self.record(&format!("{name}: {what}"), Unit::Events, events as f64);
+        }
+    }
+
+    fn counts(&self) -> Option<[u64; 3]> {
+        self.counters.as_ref()?.read().ok()
     }
 
     /// Starts a process. [`Self::age`] counts from just before it is forked.
@@ -137,14 +163,16 @@ impl Trial<'_> {
         self.record(name, Unit::Ratio, ratio);
     }
 
-    /// Records the latest reading divided by the one before it.
+    /// Records the latest time divided by the one before it.
     pub fn ratio_of_last_two(&mut self, name: &str) {
-        if let [.., first, second] = &self.readings[..] {
+        let mut times = self.readings.iter().rev().filter(|it| it.unit == Unit::Millisecond);
+        if let (Some(second), Some(first)) = (times.next(), times.next()) {
             self.record(name, Unit::Ratio, second.value / first.value);
         }
     }
 
-    fn record(&mut self, name: &str, unit: Unit, value: f64) {
+    /// Records a value in any unit.
+    pub fn record(&mut self, name: &str, unit: Unit, value: f64) {
         self.readings.push(Reading { name: name.to_owned(), unit, value });
     }
 

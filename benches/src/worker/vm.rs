@@ -105,11 +105,15 @@ impl<'a> VmFactory<'a> {
     /// Prepares a VM that is to restore a snapshot. Its VMM always serves the API, as a sandbox's
     /// does so that it can be paused.
     pub fn prepare_restore(&self, snapshot: &Snapshot) -> Result<PreparedVm> {
-        self.prepare_load(snapshot, false)
+        self.prepare_load(snapshot, &snapshot.working_set, false)
     }
 
-    fn prepare_load(&self, snapshot: &Snapshot, track_dirty_pages: bool) -> Result<PreparedVm> {
-        let Snapshot { original, working_set } = snapshot;
+    fn prepare_load(
+        &self,
+        Snapshot { original, .. }: &Snapshot,
+        working_set: &WorkingSet,
+        track_dirty_pages: bool,
+    ) -> Result<PreparedVm> {
         let mut prepared = self.prepare_vm()?;
         let disk = File::open(original.file(DISK))?;
         sparse::copy(&disk, &File::create_new(prepared.file(DISK))?, disk.metadata()?.len())?;
@@ -121,6 +125,7 @@ impl<'a> VmFactory<'a> {
         });
         if self.vmm.loads_by_flag {
             load["prefault"] = json!(working_set.written);
+            load["premap"] = json!(working_set.read);
             prepared.give_file(&["--api-sock", api::SOCKET, "--load-snapshot"], &load)?;
         } else {
             prepared.give_calls(vec![Call::new("PUT /snapshot/load", &load)]);
@@ -143,20 +148,28 @@ impl<'a> VmFactory<'a> {
         Ok(vm)
     }
 
-    /// Takes a snapshot of a guest that has run one command. If the VMM is to have huge pages, a
-    /// clone also learns the working set, as it does for a sandbox's template.
+    /// Takes a snapshot of a guest that has run one command. If the VMM is to have huge pages, two
+    /// clones also learn the working set, as it does for a sandbox's template.
     pub fn new_snapshot(&self, trial: &mut Trial) -> Result<Snapshot> {
         let mut prepare = || {
             let mut snapshot = self.boot(Route::FileAndApi, trial)?.into_snapshot(|take| take())?;
             if !self.vmm.huge_cache {
                 return Ok(snapshot);
             }
-            let mut clone = self.prepare_load(&snapshot, true)?.ready()?.start(trial)?;
-            clone.first_command(|_| {})?;
-            clone.save("Diff", |take| take())?;
             let memory = File::open(snapshot.file(MEMORY))?;
-            snapshot.working_set = WorkingSet::learn(&memory, &File::open(clone.file(MEMORY))?)?;
-            snapshot.working_set.gather_huge_pages(&memory);
+            let mut dirty_pages = |prefault| {
+                let mut working_set = WorkingSet::default();
+                working_set.written = prefault;
+                let prepared = self.prepare_load(&snapshot, &working_set, true)?;
+                let mut clone = prepared.ready()?.start(trial)?;
+                clone.first_command(|_| {})?;
+                clone.save("Diff", |take| take())?;
+                anyhow::Ok(File::open(clone.file(MEMORY))?)
+            };
+            let written = dirty_pages(Vec::new())?;
+            let all_data = WorkingSet::spans_to_track_reads(&memory)?;
+            let touched = all_data.map(&mut dirty_pages).transpose()?;
+            snapshot.working_set = WorkingSet::learn(&memory, &written, touched.as_ref())?;
             anyhow::Ok(snapshot)
         };
         prepare().context("cannot take a snapshot")

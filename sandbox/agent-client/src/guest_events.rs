@@ -75,7 +75,33 @@ struct State {
 }
 
 /// The connection on which the batches come.
-pub struct Feed(Connection);
+pub struct Feed {
+    connection: Connection,
+    request: GuestEventsRequest,
+    /// The position in the guest's event stream at which the batches start.
+    start: u64,
+}
+
+impl Feed {
+    /// Asks the guest for its event stream. Without `since`, what the guest has done so far is dropped.
+    pub async fn open(guest: &AgentClient, audit: &Audit, since: Option<u64>) -> Result<Self> {
+        let request = request_for(audit, since);
+        match guest.request(&Request::GuestEvents(request)).await? {
+            (Event::GuestEventsAt(start), connection) => Ok(Self { connection, request, start }),
+            // The error is not a `Failure`, whose kind would pass for a command's.
+            (event, _) => Err(Error::msg(unexpected(event).to_string())),
+        }
+    }
+
+    /// Says whether [`Feed::open`] with these arguments would ask for the same.
+    pub fn is_for(&self, audit: &Audit, since: Option<u64>) -> bool {
+        self.request == request_for(audit, since)
+    }
+}
+
+fn request_for(audit: &Audit, since: Option<u64>) -> GuestEventsRequest {
+    GuestEventsRequest { report_above: audit.file_threshold, hash_up_to: audit.hash_limit, since }
+}
 
 /// A guard that keeps the guest's entries out of the log until it is dropped.
 pub type Hold = OwnedMutexGuard<Option<Mark>>;
@@ -86,31 +112,13 @@ impl GuestEventLogger {
         Self { write_lock: Arc::new(last_logged.into()), waits_for_log, ..Self::default() }
     }
 
-    /// Starts reading the guest's event stream. Without `since`, what the guest has done so far is
-    /// dropped.
-    pub async fn attach(
-        &self,
-        guest: &AgentClient,
-        audit: &Audit,
-        since: Option<u64>,
-    ) -> Result<Feed> {
-        let request = GuestEventsRequest {
-            report_above: audit.file_threshold,
-            hash_up_to: audit.hash_limit,
-            since,
-        };
-        match guest.request(&Request::GuestEvents(request)).await? {
-            (Event::GuestEventsAt(logged), connection) => {
-                self.state.send_modify(|state| state.logged = logged);
-                Ok(Feed(connection))
-            }
-            // The error is not a `Failure`, whose kind would pass for a command's.
-            (event, _) => Err(Error::msg(unexpected(event).to_string())),
-        }
+    /// Notes where `feed` starts. This comes before anything waits for the logger.
+    pub fn attach(&self, feed: &Feed) {
+        self.state.send_modify(|state| state.logged = feed.start);
     }
 
     /// Copies batches from the guest into `log`. Returns only if the guest or the log fails.
-    pub async fn pump(&self, Feed(mut agent): Feed, log: &Log) -> Error {
+    pub async fn pump(&self, Feed { connection: mut agent, .. }: Feed, log: &Log) -> Error {
         let _closed = CloseOnDrop(&self.state);
         loop {
             if let Err(error) = self.step(&mut agent, log).await {
@@ -212,7 +220,8 @@ pub async fn unrecorded<T>(
 ) -> Result<T> {
     let guest_events = GuestEventLogger::default();
     let log = Log::discarding();
-    let feed = guest_events.attach(guest, &Audit::default(), None).await?;
+    let feed = Feed::open(guest, &Audit::default(), None).await?;
+    guest_events.attach(&feed);
     let work = async {
         let done = work.await;
         guest_events.catch_up().await;

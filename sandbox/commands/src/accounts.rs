@@ -4,12 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use bellglass_protocol::Failure;
 use bellglass_sandbox::Guest;
 use tokio::sync::Mutex;
-
-/// The most bytes that are read of each file.
-const LONGEST: usize = 64 << 10;
 
 /// The longest name that is kept, since a listing repeats a name for every file.
 const LONGEST_NAME: usize = 64;
@@ -23,12 +19,17 @@ pub struct AccountsCache {
 }
 
 impl AccountsCache {
+    /// Returns a cache that knows the homes in this `/etc/passwd`.
+    pub fn knowing(passwd: &str) -> Self {
+        Self { homes: Homes::parse(passwd).into(), ..Self::default() }
+    }
+
     /// Returns a user's home, or `/` for a user who has none. The homes are read again for a user who
     /// was not listed, since a command may have added one.
     pub async fn home_of(&self, guest: &Guest, user: &str) -> Result<String> {
         let mut homes = self.homes.lock().await;
         if homes.of(user).is_none() {
-            *homes = Homes::parse(&read(guest, "/etc/passwd").await?);
+            *homes = Homes::parse(&guest.account_file("/etc/passwd").await?);
         }
         Ok(homes.of(user).unwrap_or("/").to_owned())
     }
@@ -73,7 +74,10 @@ pub struct Accounts {
 impl Accounts {
     /// Reads the guest's `/etc/passwd` and `/etc/group`, either of which may be missing.
     async fn read(guest: &Guest) -> Result<Self> {
-        Ok(Self::parse(&read(guest, "/etc/passwd").await?, &read(guest, "/etc/group").await?))
+        Ok(Self::parse(
+            &guest.account_file("/etc/passwd").await?,
+            &guest.account_file("/etc/group").await?,
+        ))
     }
 
     fn parse(passwd: &str, group: &str) -> Self {
@@ -99,20 +103,6 @@ impl Accounts {
 fn index(file: &str, key: usize, value: usize) -> impl Iterator<Item = (String, String)> {
     let field = |line: &str, place| line.split(':').nth(place).map(str::to_owned);
     file.lines().rev().filter_map(move |line| field(line, key).zip(field(line, value)))
-}
-
-async fn read(guest: &Guest, path: &str) -> Result<String> {
-    let (mut parts, mut bytes) =
-        (guest.files(Some("0")).read(path.as_bytes(), 0).await?, Vec::new());
-    while bytes.len() < LONGEST {
-        match parts.next().await {
-            Ok(Some(part)) => bytes.extend(part),
-            // An image need not have the file.
-            Err(error) if !error.is::<Failure>() => return Err(error),
-            _ => break,
-        }
-    }
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 #[cfg(test)]

@@ -45,9 +45,7 @@ pub fn signal_at_parents_death(command: &mut Command, signal: Signal) {
 ///
 /// The record has two lines: the boot's id with the record's format, and the child's `/proc` stat.
 pub fn outlive_parent(command: &mut Command, record: &Path) -> io::Result<()> {
-    let mut record = File::create_new(record)?;
-    let boot = fs::read_to_string(BOOT_ID)?;
-    record.write_all(format!("{} {RECORD_FORMAT}\n", boot.trim_end()).as_bytes())?;
+    let mut record = begin_record(record)?;
     let write_record = move || {
         // The child needs its own session. In ours, it would die of SIGHUP if it were stopped when
         // this process died.
@@ -60,6 +58,23 @@ pub fn outlive_parent(command: &mut Command, record: &Path) -> io::Result<()> {
     // SAFETY: `write_record` only makes system calls, and neither allocates nor takes a lock.
     unsafe { command.pre_exec(write_record) };
     Ok(())
+}
+
+/// Does what [`outlive_parent`] does for a jailer that has `--detach`, which completes the record
+/// itself. This process then need not be forked, which is slow for a large one.
+pub fn outlive_parent_in_jail(jailer: &mut Command, record: &Path) -> io::Result<()> {
+    let record = begin_record(record)?;
+    // The jailer inherits the lock, and holds it until the record is complete.
+    record.lock()?;
+    jailer.stdin(record);
+    Ok(())
+}
+
+fn begin_record(path: &Path) -> io::Result<File> {
+    let mut record = File::create_new(path)?;
+    let boot = fs::read_to_string(BOOT_ID)?;
+    record.write_all(format!("{} {RECORD_FORMAT}\n", boot.trim_end()).as_bytes())?;
+    Ok(record)
 }
 
 /// The file with the kernel's random id for this boot. A record from another boot is stale.
@@ -78,10 +93,12 @@ pub struct DetachedProcess {
 impl DetachedProcess {
     /// Finds the process that wrote `record`, unless it never started or has ended.
     pub fn find(record: &Path) -> Result<Option<Self>> {
-        let record = match fs::read(record) {
+        match File::open(record) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            record => record?,
-        };
+            // A jailer that has only just started holds the lock.
+            file => file?.lock_shared()?,
+        }
+        let record = fs::read(record)?;
         let record = String::from_utf8_lossy(&record);
         let Some((head, stat)) = record.split_once('\n') else { return Ok(None) };
         let (boot, format) = head.split_once(' ').unwrap_or((head, RECORD_FORMAT));

@@ -90,10 +90,20 @@ impl Home {
         self.root.join("snapshots")
     }
 
-    /// Returns the folder of the daemon's own state. This folder and the next four are not made by
+    /// Returns the folder of the daemon's own state. This folder and the next six are not made by
     /// [`Home::open`], but by the code that first writes to them.
     pub fn daemon(&self) -> PathBuf {
         self.root.join("serve")
+    }
+
+    /// Returns the folder of the files that the daemon's saved sandboxes are diffs against.
+    pub fn bases(&self) -> PathBuf {
+        self.daemon().join("bases")
+    }
+
+    /// Returns the folder that remembers those files' digests.
+    pub fn digests(&self) -> PathBuf {
+        self.root.join("digests")
     }
 
     /// Returns the folder of the templates' names.

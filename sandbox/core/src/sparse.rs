@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
@@ -13,6 +13,11 @@ pub const BLOCK: usize = 4096;
 
 /// The most that [`for_each_chunk`] reads at once.
 pub const CHUNK: usize = 1 << 20;
+
+/// What [`for_each_chunk`] reads at once from a small file, for which a large buffer would cost more
+/// page faults than it saved calls.
+const SMALL_CHUNK: usize = 64 << 10;
+const SMALL_FILE: u64 = 16 << 20;
 
 /// Returns the parts of the first `len` bytes that are not holes, in order. Moves the file's
 /// offset.
@@ -47,21 +52,38 @@ pub fn for_each_chunk(
     file: &File,
     mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<()> {
-    let len = file.metadata()?.len();
-    let mut buffer = vec![0; CHUNK];
+    let found = file.metadata()?;
+    let len = found.len();
+    let most = if found.blocks() * 512 <= SMALL_FILE { SMALL_CHUNK } else { CHUNK };
+    let mut buffer = vec![0; most];
     let mut offset = 0;
     for extent in extents(file, len) {
         let Range { start, end } = extent?;
         offset = offset.max(start - start % BLOCK as u64);
         let end = end.next_multiple_of(BLOCK as u64).min(len);
         while offset < end {
-            let size = usize::try_from(end - offset).map_or(CHUNK, |left| left.min(CHUNK));
+            let size = usize::try_from(end - offset).map_or(most, |left| left.min(most));
             file.read_exact_at(&mut buffer[..size], offset)?;
             visit(offset, &buffer[..size])?;
             offset += size as u64;
         }
     }
     Ok(())
+}
+
+/// Gives `update` a file's length, and each block that is not all zeros with its offset. That is what a
+/// checksum or a digest covers, so that a copy by a tool that fills or makes holes still matches.
+pub fn describe_contents(file: &File, mut update: impl FnMut(&[u8])) -> io::Result<()> {
+    update(&file.metadata()?.len().to_le_bytes());
+    for_each_chunk(file, |start, chunk| {
+        for (offset, block) in (start..).step_by(BLOCK).zip(chunk.chunks(BLOCK)) {
+            if *block != [0; BLOCK][..block.len()] {
+                update(&offset.to_le_bytes());
+                update(block);
+            }
+        }
+        Ok(())
+    })
 }
 
 /// Makes the empty file `to` a copy of the first `len` bytes of `from`. Moves both their offsets.
@@ -82,8 +104,6 @@ pub fn copy(from: &File, mut to: &File, len: u64) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::MetadataExt;
-
     use super::*;
 
     #[test]

@@ -223,7 +223,7 @@ impl Database {
         let sql =
             "SELECT facts FROM build_lines WHERE build = ? AND number >= ? ORDER BY number LIMIT ?";
         let connection = self.connection();
-        let mut statement = connection.prepare(sql)?;
+        let mut statement = connection.prepare_cached(sql)?;
         let rows = statement.query_map((build, offset, limit), |row| row.get::<_, String>(0))?;
         rows.map(|facts| Ok(serde_json::from_str(&facts?)?)).collect()
     }
@@ -247,7 +247,7 @@ impl Database {
         if connection.execute(sql, (&build.id, &build.template, build.status.name(), facts))? == 0 {
             return Ok(false);
         }
-        let mut insert = connection.prepare("INSERT INTO build_lines VALUES (?, ?, ?)")?;
+        let mut insert = connection.prepare_cached("INSERT INTO build_lines VALUES (?, ?, ?)")?;
         for (number, line) in (0u32..).zip(log) {
             insert.execute((&build.id, number, serde_json::to_string(line)?))?;
         }

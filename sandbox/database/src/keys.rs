@@ -83,7 +83,7 @@ impl Database {
         let hash = hash(key);
         self.revoke("source = ?1 AND hash != ?2", [VARIABLE, &hash])?;
         let sql = "SELECT 1 FROM revoked_keys WHERE hash = ?";
-        if self.connection().prepare(sql)?.exists([&hash])? {
+        if self.connection().prepare_cached(sql)?.exists([&hash])? {
             return Ok(false);
         }
         self.add_key(DEFAULT_PROJECT, key, VARIABLE).map(|()| true)
@@ -94,7 +94,7 @@ impl Database {
         let connection = self.connection();
         let sql = "SELECT substr(hash, 1, ?), source, created_at FROM keys WHERE project = ?
             ORDER BY rowid";
-        let mut select = connection.prepare(sql)?;
+        let mut select = connection.prepare_cached(sql)?;
         let rows = select.query_map((i64::try_from(ID_LEN)?, project), |row| {
             let (id, source, created_at): (_, _, Option<i64>) = row.try_into()?;
             let created_at = created_at.map(|nanoseconds| Timestamp(nanoseconds.cast_unsigned()));
@@ -107,7 +107,7 @@ impl Database {
     pub fn has_key(&self, project: &str, key_id: &str) -> Result<bool> {
         // The range holds the hashes that start with the id, and lets the index find them.
         let sql = "SELECT 1 FROM keys WHERE hash > ?2 AND hash < ?2 || 'g' AND project = ?1";
-        Ok(self.connection().prepare(sql)?.exists([project, key_id])?)
+        Ok(self.connection().prepare_cached(sql)?.exists([project, key_id])?)
     }
 
     /// Revokes the project's key with this value or id, or else all. Says how many there were.
@@ -121,7 +121,7 @@ impl Database {
     pub fn revocations_after(&self, number: u32) -> Result<Vec<Revocation>> {
         let connection = self.connection();
         let sql = "SELECT number, hash, project FROM revoked_keys WHERE number > ? ORDER BY number";
-        let mut select = connection.prepare(sql)?;
+        let mut select = connection.prepare_cached(sql)?;
         let rows = select.query_map([number], |row| {
             let (number, mut key_id, project): (_, String, _) = row.try_into()?;
             key_id.truncate(ID_LEN);

@@ -25,14 +25,14 @@ impl Database {
     /// Notes whose a log is. A log has its sandbox's id, unless a resume had to begin a new one.
     pub fn note_log(&self, log: SandboxId, sandbox: &str, project: &str) -> Result<()> {
         let sql = "INSERT OR IGNORE INTO logs VALUES (?, ?, ?)";
-        self.connection().execute(sql, [&log.to_string(), sandbox, project])?;
+        self.connection().prepare_cached(sql)?.execute([&log.to_string(), sandbox, project])?;
         Ok(())
     }
 
     /// Says whether a log is the project's.
     pub fn owns_log(&self, project: &str, log: SandboxId) -> Result<bool> {
         let sql = "SELECT 1 FROM logs WHERE id = ? AND project = ?";
-        Ok(self.connection().prepare(sql)?.exists([&log.to_string(), project])?)
+        Ok(self.connection().prepare_cached(sql)?.exists([&log.to_string(), project])?)
     }
 
     /// Returns the log that a sandbox writes to, or wrote to last.
@@ -65,7 +65,7 @@ impl Database {
     pub fn projects_with_logs(&self, least: u32) -> Result<HashSet<String>> {
         let sql = "SELECT project FROM logs GROUP BY project HAVING count(*) >= ?";
         let connection = self.connection();
-        let mut rows = connection.prepare(sql)?;
+        let mut rows = connection.prepare_cached(sql)?;
         Ok(rows.query_map([least], |row| row.get(0))?.collect::<Result<_, _>>()?)
     }
 
@@ -89,7 +89,7 @@ impl Database {
 
     fn pairs(&self, sql: &str, values: impl rusqlite::Params) -> Result<Vec<(String, String)>> {
         let connection = self.connection();
-        let mut rows = connection.prepare(sql)?;
+        let mut rows = connection.prepare_cached(sql)?;
         Ok(rows.query_map(values, |row| row.try_into())?.collect::<Result<_, _>>()?)
     }
 }

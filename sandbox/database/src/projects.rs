@@ -74,7 +74,7 @@ impl Database {
     /// Lists all projects, by name.
     pub fn projects(&self) -> Result<Vec<Project>> {
         let connection = self.connection();
-        let mut all = connection.prepare("SELECT * FROM projects ORDER BY name")?;
+        let mut all = connection.prepare_cached("SELECT * FROM projects ORDER BY name")?;
         all.query_and_then([], Project::from_row)?.collect()
     }
 
@@ -117,11 +117,13 @@ impl Database {
     pub fn remove_project(&self, name: &str) -> Result<()> {
         let mut connection = self.connection();
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let in_use =
-            transaction.prepare("SELECT 1 FROM sandboxes WHERE project = ?")?.exists([name])?;
+        let in_use = transaction
+            .prepare_cached("SELECT 1 FROM sandboxes WHERE project = ?")?
+            .exists([name])?;
         ensure!(!in_use, "the project {name} has sandboxes; kill them first");
-        let has_volumes =
-            transaction.prepare("SELECT 1 FROM volumes WHERE project = ?")?.exists([name])?;
+        let has_volumes = transaction
+            .prepare_cached("SELECT 1 FROM volumes WHERE project = ?")?
+            .exists([name])?;
         ensure!(
             !has_volumes,
             "the project {name} has volumes; delete them first, with Volume.destroy"
@@ -133,7 +135,9 @@ impl Database {
     }
 
     fn select_project(&self, sql: &str, params: impl Params) -> Result<Option<Project>> {
-        let found = self.connection().query_row(sql, params, |row| Ok(Project::from_row(row)));
+        let connection = self.connection();
+        let found =
+            connection.prepare_cached(sql)?.query_row(params, |row| Ok(Project::from_row(row)));
         found.optional()?.transpose()
     }
 }

@@ -35,7 +35,7 @@ impl Database {
     pub fn sandboxes<T: DeserializeOwned>(&self) -> Result<Vec<SandboxRow<T>>> {
         let connection = self.connection();
         let sql = "SELECT id, project, CAST(facts AS BLOB) FROM sandboxes ORDER BY id";
-        let mut select = connection.prepare(sql)?;
+        let mut select = connection.prepare_cached(sql)?;
         let rows = select.query_map([], |row| {
             let (id, project, facts): (String, _, Vec<u8>) = row.try_into()?;
             let record = self.read_facts(&id, &String::from_utf8_lossy(&facts));
@@ -47,7 +47,8 @@ impl Database {
     /// Stores a sandbox's record, encrypted, in place of any earlier one.
     pub fn put_sandbox(&self, id: &str, project: &str, facts: impl Serialize) -> Result<()> {
         let row = (id, project, self.seal(id, &facts)?);
-        self.connection().execute("INSERT OR REPLACE INTO sandboxes VALUES (?, ?, ?)", row)?;
+        let sql = "INSERT OR REPLACE INTO sandboxes VALUES (?, ?, ?)";
+        self.connection().prepare_cached(sql)?.execute(row)?;
         Ok(())
     }
 

@@ -51,7 +51,7 @@ impl Database {
     pub fn tags_of(&self, template: &str) -> Result<Vec<Tag>> {
         let connection = self.connection();
         let sql = "SELECT tag, build, assigned_at FROM tags WHERE template = ? ORDER BY tag";
-        let mut statement = connection.prepare(sql)?;
+        let mut statement = connection.prepare_cached(sql)?;
         let tags = statement.query_map([template], |row| {
             let (name, build, assigned_at) = <(String, String, i64)>::try_from(row)?;
             Ok(Tag { name, build, assigned_at: Timestamp(assigned_at.cast_unsigned()) })

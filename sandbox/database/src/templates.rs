@@ -145,7 +145,7 @@ impl Database {
         sql: &str,
         params: impl Params,
     ) -> Result<Vec<Result<T>>> {
-        let mut statement = connection.prepare(sql)?;
+        let mut statement = connection.prepare_cached(sql)?;
         let rows = statement.query_map(params, |row| <(String, String)>::try_from(row))?;
         let read = |(id, facts): (String, String)| self.read_facts(&id, &facts);
         Ok(rows.map(|row| read(row?)).collect())

@@ -126,6 +126,10 @@ impl Snapshotter for FakeSnapshotter {
         &self.image
     }
 
+    fn base(&self) -> Option<&File> {
+        None
+    }
+
     fn snapshot_and_resume(&self, folder: &Path, mode: SaveMode) -> Result<()> {
         let saved = self.snapshot_and_stay_paused(folder, mode);
         saved.and(self.resume_vcpus())

@@ -74,7 +74,7 @@ impl VmBackend for FakeHost {
     fn restore<'a>(
         &'a self,
         installation: &'a Installation,
-        Snapshot { folder, image, spec }: &'a Snapshot<'a>,
+        Snapshot { folder, image, spec, .. }: &'a Snapshot<'a>,
         mode: SaveMode,
         _: Identity,
     ) -> Starting<'a> {

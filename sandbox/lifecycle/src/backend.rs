@@ -88,7 +88,7 @@ pub trait Backend: Send + Sync + 'static {
     fn end_paused_log(&self) -> impl Future<Output = ()> + Send;
 
     /// Starts the background work of a guest that enters service.
-    fn begin_service(&self, vm: &Self::Vm, record: &Self::Record);
+    fn begin_service(&self, vm: &Self::Vm);
 
     /// Returns what requests use of a guest.
     fn live(&self, vm: &Self::Vm) -> Self::Live;

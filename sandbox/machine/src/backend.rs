@@ -124,6 +124,11 @@ pub trait MicroVm: Send + Sync {
         Bindings::new()
     }
 
+    /// Takes the `/etc/passwd` that the guest has from its template's snapshot, if that is known.
+    fn take_passwd(&mut self) -> Option<String> {
+        None
+    }
+
     /// Returns the function that connects to the host's end of the guest's network link.
     fn nic_connector(&self) -> NicConnector;
 

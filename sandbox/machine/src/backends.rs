@@ -182,6 +182,10 @@ impl MicroVm for Vm {
         mem::take(&mut self.bindings)
     }
 
+    fn take_passwd(&mut self) -> Option<String> {
+        self.passwd.take()
+    }
+
     fn nic_connector(&self) -> NicConnector {
         Vm::nic_connector(self)
     }
@@ -237,7 +241,7 @@ impl MicroVm for Vm {
 
     /// The kernel takes longer to free a VM than a short command takes to run.
     fn stop_quickly(self: Box<Self>) -> BoxFuture<'static, ()> {
-        Box::pin(async move { drop(self) })
+        Box::pin(async move { self.abandon() })
     }
 }
 

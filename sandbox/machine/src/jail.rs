@@ -5,10 +5,12 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, lchown, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, Command};
+use std::process::{self, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use bellglass_core::child::{DetachedProcess, die_with_parent, outlive_parent};
+use bellglass_core::child::{
+    DetachedProcess, die_with_parent, outlive_parent, outlive_parent_in_jail,
+};
 use bellglass_core::run_dir::RunDir;
 use bellglass_core::text::last_lines;
 use bellglass_setup::Installation;
@@ -109,14 +111,15 @@ impl Jail {
 
     /// Starts the VMM, with a command from [`Jail::command`].
     pub fn spawn(&self, mut command: Command) -> Result<VmmProcess> {
-        if self.is_detached {
-            outlive_parent(&mut command, &self.host_only_path(PROCESS))?;
-        } else if matches!(self.confinement, Confinement::None) {
-            die_with_parent(&mut command);
-        } else {
-            // The jailer arranges to die with this process. With nothing to run before it executes,
-            // it is started without a copy of this process's address space.
-            command.process_group(0);
+        command.stdin(Stdio::null());
+        let record = self.host_only_path(PROCESS);
+        // A jailer arranges by itself to outlive this process, or to die with it. With nothing to run
+        // before it executes, it is started without a copy of this process's address space.
+        match (self.confinement, self.is_detached) {
+            (Confinement::None, true) => outlive_parent(&mut command, &record)?,
+            (Confinement::None, false) => die_with_parent(&mut command),
+            (_, true) => outlive_parent_in_jail(&mut command, &record)?,
+            (_, false) => _ = command.process_group(0),
         }
         VmmProcess::spawn_detached(NAME, command)
     }
@@ -168,7 +171,10 @@ impl Jail {
             jailer.arg("--bind-exec-file");
         }
         jailer.arg("--chroot-base-dir").arg(self.folder.path());
-        if !self.is_detached {
+        jailer.arg("--bind-pagemap");
+        if self.is_detached {
+            jailer.arg("--detach");
+        } else {
             jailer.args(["--die-with-parent", &process::id().to_string()]);
         }
         for (file, name) in &self.shown {
@@ -205,7 +211,8 @@ fn root() -> PathBuf {
 
 /// Jails a VMM that only prints its version. Says how it was jailed, or why it could not be.
 pub fn check(installation: &Installation) -> Result<&'static str> {
-    let jail = Jail::create(installation, true)?;
+    let mut jail = Jail::create(installation, true)?;
+    jail.is_detached = false;
     let output = jail.command(installation)?.arg("--version").output()?;
     ensure!(output.status.success(), "{}", last_lines(&output.stderr, 5).join("; "));
     Ok(match jail.confinement {

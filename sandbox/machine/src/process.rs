@@ -55,13 +55,13 @@ impl End {
 impl VmmProcess {
     /// Runs `command`, whose standard output is the guest's console. `name` is for messages.
     pub fn spawn(name: &'static str, mut command: Command) -> Result<Self> {
-        die_with_parent(&mut command);
+        die_with_parent(command.stdin(Stdio::null()));
         Self::spawn_detached(name, command)
     }
 
-    /// Runs `command` so that it carries on if this process is killed.
+    /// Runs `command` so that it carries on if this process is killed. The caller sets its input.
     pub fn spawn_detached(name: &'static str, mut command: Command) -> Result<Self> {
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
         let program = command.get_program().to_owned();
         let mut child = tokio::process::Command::from(command)
             .kill_on_drop(true)

@@ -50,13 +50,11 @@ pub(crate) fn flush_metrics(socket: &Path) -> Result<()> {
     call(socket, "PUT /actions", &body).context("cannot get the VMM's metrics")
 }
 
-/// Returns the contents of the file that `--load-snapshot` names.
-pub fn load_request(state: &str, memory: &str) -> Value {
-    json!({
-        "snapshot_path": state,
-        "mem_backend": { "backend_type": "File", "backend_path": memory },
-        "resume_vm": true,
-    })
+/// Adds to `request` what the file that `--load-snapshot` names always has.
+pub fn complete_load_request(request: &mut Value, state: &str, memory: &str) {
+    request["snapshot_path"] = state.into();
+    request["mem_backend"] = json!({ "backend_type": "File", "backend_path": memory });
+    request["resume_vm"] = true.into();
 }
 
 fn call(socket: &Path, route: &str, body: &Value) -> Result<()> {

@@ -30,7 +30,7 @@ use crate::record::SandboxRecord;
 use crate::running::{History, OwnedGuest, RunningSandbox};
 use crate::templates::catalog::{check_maximums, check_shape, own_build};
 use crate::util::random_hex;
-use crate::{announce, idle, leftovers, mounts, quarantine, usage};
+use crate::{announce, bases, idle, leftovers, mounts, quarantine};
 
 /// How many random bytes end the name of a paused folder that is being deleted.
 pub const DISCARD_SUFFIX_LEN: usize = 4;
@@ -237,8 +237,7 @@ impl Backend for NodeBackend {
         let _ = ended.await.inspect_err(report::error);
     }
 
-    fn begin_service(&self, vm: &OwnedGuest, record: &SandboxRecord) {
-        tokio::spawn(usage::keep_sampling(vm.live.clone(), record.cpus));
+    fn begin_service(&self, vm: &OwnedGuest) {
         let commands = vm.live.commands.clone();
         // The conversion logs a failure, and the first request for a command tries again.
         tokio::spawn(async move { commands.inherit().await.map_err(ServiceError::from) });
@@ -307,7 +306,8 @@ impl Backend for NodeBackend {
 
     async fn save(&self, vm: &OwnedGuest, mode: SaveMode) -> ServiceResult<SnapshotGuard> {
         let began = Instant::now();
-        let saved = vm.sandbox.begin_pause(&self.node.paused_folder(&self.id), mode).await;
+        let store = bases::store_for(&vm.sandbox, &self.project);
+        let saved = vm.sandbox.begin_pause(&self.node.paused_folder(&self.id), store, mode).await;
         let saved = saved.map_err(|error| ServiceError::not_saved(&error))?;
         METRICS.pause_duration.observe(began.elapsed().as_secs_f64());
         Ok(saved)

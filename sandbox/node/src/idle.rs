@@ -1,5 +1,6 @@
 //! Decides when a running sandbox is idle: no client is using it, and its guest is not at work.
 
+use std::mem;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
@@ -25,11 +26,30 @@ const CHANCE_TICKS: u32 = 5;
 /// A guest that takes longer to answer counts as at work.
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 
+/// What the host can tell of a guest without waking it.
+#[derive(Clone, Copy)]
+struct Outside {
+    vmm_cpu_time: Option<Duration>,
+    network_bytes: u64,
+}
+
+impl Outside {
+    fn of(live: &RunningSandbox) -> Self {
+        let network_bytes = live.context().egress.bytes_transferred();
+        Self { vmm_cpu_time: live.vmm_cpu_time(), network_bytes }
+    }
+
+    /// Says whether the VMM has used so little CPU time that its guest cannot have been at work.
+    fn has_slept_since(&self, earlier: &Self, period: Duration) -> bool {
+        let times = self.vmm_cpu_time.zip(earlier.vmm_cpu_time);
+        times.is_some_and(|(now, then)| now.saturating_sub(then) <= period.mul_f64(BUSY_SHARE))
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Reading {
     /// The CPU time that the guest says it has used. A lie only keeps it running until its timeout.
     busy: Duration,
-    network_bytes: u64,
     /// How long the guest took to answer.
     took: Duration,
 }
@@ -39,41 +59,41 @@ impl Reading {
         let answering = OWN_READINGS * self.took.max(earlier.took);
         let answering = answering.min(period.mul_f64(LARGEST_OWN_SHARE));
         let at_rest = period.mul_f64(BUSY_SHARE) + CHANCE_TICKS * TICK + answering;
-        self.network_bytes != earlier.network_bytes
-            || self.busy.saturating_sub(earlier.busy) > at_rest
+        self.busy.saturating_sub(earlier.busy) > at_rest
     }
 }
 
 /// Returns once the sandbox has been idle for `limit`.
 pub async fn wait(live: &RunningSandbox, limit: Duration) {
     let period = SHORTEST_PERIOD.max(limit / CHECKS_IN_A_LIMIT);
+    let mut earlier_outside = Outside::of(live);
     let mut earlier: Option<Reading> = None;
     loop {
         sleep(period).await;
-        let reading = read(live).await;
-        let is_at_rest = earlier
-            .zip(reading)
-            .is_some_and(|(earlier, now)| !now.shows_work_since(&earlier, period));
-        if !is_at_rest {
+        let outside = Outside::of(live);
+        // A command or a watch that only waits counts as work, since its client would notice a pause.
+        let is_at_rest = if !live.commands.running().is_empty() || !live.watches.is_empty() {
+            earlier = None;
+            false
+        } else if outside.has_slept_since(&earlier_outside, period) {
+            true
+        } else {
+            let reading = read(live).await;
+            let readings = mem::replace(&mut earlier, reading).zip(reading);
+            readings.is_some_and(|(earlier, now)| !now.shows_work_since(&earlier, period))
+        };
+        if !is_at_rest || outside.network_bytes != earlier_outside.network_bytes {
             live.note_use();
         } else if live.idle_since() + limit <= Instant::now() {
             return;
         }
-        earlier = reading;
+        earlier_outside = outside;
     }
 }
 
-/// There is no reading of a sandbox that is plainly at work. A command or a watch that only waits
-/// counts as work too, since its client would notice a pause.
 async fn read(live: &RunningSandbox) -> Option<Reading> {
-    if !live.commands.running().is_empty() || !live.watches.is_empty() {
-        return None;
-    }
     let asked_at = Instant::now();
     let usage = timeout(ANSWER_LIMIT, live.guest.usage()).await.ok()?.ok()?;
-    Some(Reading {
-        busy: Duration::from_millis(usage.busy_time.saturating_mul(10)),
-        took: asked_at.elapsed(),
-        network_bytes: live.context().egress.bytes_transferred(),
-    })
+    let busy = Duration::from_millis(usage.busy_time.saturating_mul(10));
+    Some(Reading { busy, took: asked_at.elapsed() })
 }

@@ -15,6 +15,7 @@
 mod admission;
 mod announce;
 mod backend;
+mod bases;
 mod disk;
 mod error;
 mod grants;

@@ -4,10 +4,12 @@ use std::fs::{self, File};
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use bellglass_audit::lock;
 use bellglass_commands::{AccountsCache, Commands, LiveGuest, Watches};
 use bellglass_core::SaveMode;
+use bellglass_machine::cpu_limit::cpu_seconds;
 use bellglass_machine::{FreezeReason, Freezer, HostProfile};
 use bellglass_policy::Policy;
 use bellglass_sandbox::{Sandbox, SandboxContext};
@@ -16,7 +18,7 @@ use tokio::time::Instant;
 
 use crate::disk;
 use crate::error::{ServiceError, ServiceResult};
-use crate::samples::Samples;
+use crate::samples::{Samples, Sampling};
 
 /// How much memory a template's snapshot is assumed to hold. The disk's reserve covers a larger one.
 const TEMPLATE_MEMORY: u64 = 128 << 20;
@@ -57,6 +59,7 @@ pub struct RunningSandbox {
     pub inputs: Semaphore,
     pub(crate) accounts: AccountsCache,
     pub(crate) samples: Samples,
+    pub(crate) sampling: Mutex<Sampling>,
     pub(crate) freezer: Freezer,
     pub(crate) vmm_pid: Option<u32>,
     /// The version of its project's policy file that its own policy was last compared with.
@@ -81,7 +84,7 @@ pub struct InUse(Arc<RunningSandbox>);
 
 impl OwnedGuest {
     /// Prepares a guest that has just started for service.
-    pub fn new(sandbox: Sandbox, history: History) -> Self {
+    pub fn new(mut sandbox: Sandbox, history: History) -> Self {
         let guest = LiveGuest::new(sandbox.guest().clone());
         let memory_bytes = u64::from(sandbox.spec().memory_mib) << 20;
         let live = Arc::new(RunningSandbox {
@@ -90,8 +93,9 @@ impl OwnedGuest {
             watches: Watches::default(),
             listings: Semaphore::new(LISTINGS_AT_ONCE),
             inputs: Semaphore::new(INPUTS_AT_ONCE),
-            accounts: AccountsCache::default(),
+            accounts: AccountsCache::knowing(&sandbox.take_passwd().unwrap_or_default()),
             samples: Samples::default(),
+            sampling: Mutex::default(),
             freezer: sandbox.freezer().clone(),
             vmm_pid: sandbox.vmm_pid(),
             reviewed_policy: Mutex::default(),
@@ -127,6 +131,13 @@ impl RunningSandbox {
     pub(crate) fn disk_bytes(&self) -> u64 {
         let disk = self.disk.upgrade().and_then(|disk| disk.metadata().ok());
         disk.map_or(0, |disk| disk.blocks() * 512)
+    }
+
+    /// Returns the CPU time that the VMM has used, if it is a process of this machine's. That includes
+    /// all of the guest's, and reading it does not wake the guest.
+    pub(crate) fn vmm_cpu_time(&self) -> Option<Duration> {
+        let stat = File::open(format!("/proc/{}/stat", self.vmm_pid?)).ok()?;
+        Duration::try_from_secs_f64(cpu_seconds(&stat).ok()?).ok()
     }
 
     /// Returns the most that saving the guest writes: its disk, and its memory twice, since the

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bellglass_audit::{Timestamp, lock};
 use bellglass_protocol::Usage;
+use tokio::time::Instant;
 
 /// The time between two readings.
 pub const PERIOD: Duration = Duration::from_secs(5);
@@ -24,6 +25,20 @@ pub struct UsageSample {
     pub cpu_percent: f64,
     /// The reading itself.
     pub usage: Usage,
+}
+
+/// How far the periodic readings of one guest have come.
+#[derive(Clone, Copy, Default)]
+pub enum Sampling {
+    /// The guest has only just started, and is left to its first command for one period.
+    #[default]
+    New,
+    /// The guest is to be asked in the next period.
+    Due,
+    /// The guest has been asked, and has not answered.
+    UnderWay,
+    /// The guest answered a question of this time, after which its VMM had used this much CPU time.
+    Answered(Instant, Duration),
 }
 
 /// Readings, oldest first. Each but the first makes a sample with the one before it.

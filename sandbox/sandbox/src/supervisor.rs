@@ -161,18 +161,25 @@ impl Supervisor {
     }
 
     /// Takes charge of a guest that has just started. The result acts on it only on record.
+    /// `open_feed` is used if it suits the policy.
     pub async fn begin(
         &mut self,
         network: Network,
         killer: Killer,
         freezer: Freezer,
         guest: &AgentClient,
+        open_feed: Option<Feed>,
     ) -> Result<Guest> {
         let context = self.context.clone();
         context.log.wait_for_disk().await?;
         // Before the first record that could hold one of a tenant's secrets.
         context.egress.vault().review().await;
-        let feed = context.guest_events.attach(guest, &context.policy().audit, self.since).await?;
+        let audit = context.policy().audit;
+        let feed = match open_feed.filter(|feed| feed.is_for(&audit, self.since)) {
+            Some(feed) => feed,
+            None => Feed::open(guest, &audit, self.since).await?,
+        };
+        context.guest_events.attach(&feed);
         if let Some(authority) = context.egress.authority() {
             guest.ask(&Request::Trust(authority.to_owned())).await?;
         }

@@ -13,7 +13,7 @@ use crate::job::Job;
 use crate::packages::Packages;
 use crate::progress::Step;
 use crate::prune::remove_unused;
-use crate::recipe::{digest_file, digest_text};
+use crate::recipe::{digest_file, digest_text, sha256_of_file};
 use crate::{kernel, qemu, updates};
 
 /// Returns whether the artifact is built, and still as its build left it.
@@ -151,11 +151,22 @@ pub(crate) fn seal(build: &Path, artifact: Artifact) -> Result<()> {
     let file = build.join(artifact.file());
     // A jailed VMM reads it as another user, whatever our umask is.
     fs::set_permissions(&file, Permissions::from_mode(0o644))?;
-    Ok(fs::write(build.join(DIGEST), digest_file(&file)?)?)
+    Ok(fs::write(build.join(DIGEST), sha256_of_file(&file)?)?)
+}
+
+/// Returns the SHA-256 in hexadecimal that was recorded when `file` was built, if that is the main file
+/// of a build in a cache and has not been written to since.
+pub fn recorded_sha256(file: &Path) -> Option<String> {
+    let record = file.with_file_name(DIGEST);
+    let modified = |path: &Path| path.metadata().ok()?.modified().ok();
+    let digits = fs::read_to_string(&record).ok()?;
+    (digits.len() == 64 && modified(file)? <= modified(&record)?).then_some(digits)
 }
 
 /// Returns whether the main file in the folder `build` still has its recorded digest.
 fn is_whole(build: &Path, artifact: Artifact) -> bool {
     let recorded = fs::read_to_string(build.join(DIGEST)).ok();
-    recorded.is_some() && recorded == digest_file(&build.join(artifact.file())).ok()
+    let found = sha256_of_file(&build.join(artifact.file())).ok();
+    // Earlier releases recorded only the start of the digest.
+    recorded.zip(found).is_some_and(|(start, found)| !start.is_empty() && found.starts_with(&start))
 }

@@ -27,7 +27,8 @@ mod updates;
 
 pub use self::artifact::{Artifact, Sources};
 pub use self::builds::{
-    build, build_missing, find_updates, is_current, is_intact, prune, rebuild, slowness,
+    build, build_missing, find_updates, is_current, is_intact, prune, rebuild, recorded_sha256,
+    slowness,
 };
 pub use self::cache::Cache;
 pub use self::installation::Installation;

@@ -53,11 +53,20 @@ pub const FULL_KERNEL_PATCHES_DIGEST: &str = env!("DIGEST:full-kernel-patches");
 
 /// Returns a shortened SHA-256 digest of a file.
 pub fn digest_file(path: &Path) -> Result<String> {
+    hash_file(path).map(shorten)
+}
+
+/// Returns the whole SHA-256 digest of a file, in hexadecimal.
+pub fn sha256_of_file(path: &Path) -> Result<String> {
+    hash_file(path).map(|hash| format!("{:x}", hash.finalize()))
+}
+
+fn hash_file(path: &Path) -> Result<Sha256> {
     let mut hash = Sha256::new();
     File::open(path)
         .and_then(|mut file| io::copy(&mut file, &mut hash))
         .with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(shorten(hash))
+    Ok(hash)
 }
 
 /// Returns a shortened SHA-256 digest of `text`.

@@ -2,10 +2,11 @@
 //! goes to page faults.
 //!
 //! Clones of one snapshot all write much the same pages first. One trial run shows which, and every
-//! later VMM copies those before its guest runs. What they only read can be shared in huge pages.
+//! later VMM copies those before its guest runs. A second shows what they only read, which is mapped
+//! ahead and can be shared in huge pages.
 #![allow(unsafe_code, reason = "the page cache takes advice only through a mapping")]
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
@@ -21,9 +22,11 @@ use crate::snapshot::{MEMORY, WORKING_SET};
 const PAGE: u64 = 4096;
 const HUGE_PAGE: u64 = 2 << 20;
 
-/// The most bytes that are copied ahead. More would cost a clone that does something else more than
-/// it could gain.
-const MAX_WRITTEN: u64 = 16 << 20;
+/// The most bytes that are copied ahead, and again that are mapped ahead. More would cost a clone that
+/// does something else more than it could gain.
+const MAX_AHEAD: u64 = 16 << 20;
+/// Reads are tracked only in a snapshot with at most this much data, since that takes a copy of it all.
+const MAX_TRACKED_DATA: u64 = 256 << 20;
 /// The most huge pages that are shared. The lowest are chosen, so the guest's kernel is always
 /// among them.
 const MAX_HUGE_PAGES: usize = 16;
@@ -33,30 +36,42 @@ const MAX_HUGE_PAGES: usize = 16;
 pub struct WorkingSet {
     /// Offsets and lengths in the memory file, as the VMM's `prefault` takes them.
     pub written: Vec<(u64, u64)>,
+    /// The same for the pages that are only read, as the VMM's `premap` takes them.
+    #[serde(default)]
+    pub read: Vec<(u64, u64)>,
     /// The offsets of huge pages that are at least half in use.
     shared: Vec<u64>,
 }
 
 impl WorkingSet {
-    /// Works out a snapshot's working set. `diff` is the memory of a diff snapshot of a clone that
-    /// has run its first command.
-    pub fn learn(memory: &File, diff: &File) -> io::Result<Self> {
-        let len = memory.metadata()?.len();
-        let mut written = Vec::new();
-        let mut total = 0;
-        for extent in sparse::extents(diff, len) {
-            let extent = extent?;
-            let start = extent.start / PAGE * PAGE;
-            let end = extent.end.next_multiple_of(PAGE);
-            total += end - start;
-            if total > MAX_WRITTEN {
-                break;
-            }
-            written.push((start, end - start));
-        }
-        let counts = bytes_in_each_huge_page(memory, len)?.into_iter();
+    /// Returns the spans that a clone must prefault for its diff to show what it reads too, unless they
+    /// are too large. KVM counts every page as dirty that it maps writable, as it does a private copy.
+    pub fn spans_to_track_reads(memory: &File) -> io::Result<Option<Vec<(u64, u64)>>> {
+        let pages = pages_with_data(memory, MAX_TRACKED_DATA + PAGE)?;
+        Ok((pages.len() as u64 * PAGE <= MAX_TRACKED_DATA).then(|| spans(pages)))
+    }
+
+    /// Works out a snapshot's working set, and has the host cache it in huge pages. `written` and
+    /// `touched` are the memory of diff snapshots of clones that have run their first command. The
+    /// second clone has had [`Self::spans_to_track_reads`].
+    pub fn learn(memory: &File, written: &File, touched: Option<&File>) -> io::Result<Self> {
+        let counts = bytes_in_each_huge_page(memory, memory.metadata()?.len())?.into_iter();
         let offsets = counts.filter(|(_, bytes)| *bytes >= HUGE_PAGE / 2).map(|(at, _)| at);
-        Ok(Self { shared: offsets.take(MAX_HUGE_PAGES).collect(), written })
+        let shared = Vec::from_iter(offsets.take(MAX_HUGE_PAGES));
+
+        let written = pages_with_data(written, MAX_AHEAD)?;
+        let touched = touched.map(|diff| pages_with_data(diff, 2 * MAX_AHEAD)).transpose()?;
+        let mut read = &touched.unwrap_or_default() - &written;
+        // KVM maps all of a huge page at once, unless a write has split it.
+        for &start in shared.iter().filter(|&&start| collapse(memory, start).is_ok()) {
+            let within = start..start + HUGE_PAGE;
+            if written.range(within.clone()).next().is_none()
+                && let Some(&first) = read.range(within.clone()).next()
+            {
+                read.retain(|page| *page == first || !within.contains(page));
+            }
+        }
+        Ok(Self { written: spans(written), read: spans(read), shared })
     }
 
     /// Returns the working set of the snapshot in `folder`, which is empty if it has had no trial
@@ -68,10 +83,9 @@ impl WorkingSet {
         }
     }
 
-    /// Works out the working set from `diff`, and stores it with the snapshot in `folder`.
-    pub fn add_to(folder: &Path, diff: &File) -> io::Result<()> {
-        let set = Self::learn(&File::open(folder.join(MEMORY))?, diff)?;
-        fs::write(folder.join(WORKING_SET), serde_json::to_vec(&set)?)
+    /// Stores it with the snapshot in `folder`.
+    pub fn store(&self, folder: &Path) -> io::Result<()> {
+        fs::write(folder.join(WORKING_SET), serde_json::to_vec(self)?)
     }
 
     /// Calls [`Self::gather_huge_pages`] for the snapshot in `folder`. Errors are left for its
@@ -87,6 +101,28 @@ impl WorkingSet {
     pub fn gather_huge_pages(&self, memory: &File) -> usize {
         self.shared.iter().filter(|&&offset| collapse(memory, offset).is_ok()).count()
     }
+}
+
+/// Returns the offsets of the first pages of `file` that are not holes, up to `max_bytes` of them.
+fn pages_with_data(file: &File, max_bytes: u64) -> io::Result<BTreeSet<u64>> {
+    let mut pages = BTreeSet::new();
+    for extent in sparse::extents(file, file.metadata()?.len()) {
+        let Range { start, end } = extent?;
+        for index in start / PAGE..end.div_ceil(PAGE) {
+            if pages.len() as u64 * PAGE >= max_bytes {
+                return Ok(pages);
+            }
+            pages.insert(index * PAGE);
+        }
+    }
+    Ok(pages)
+}
+
+/// Joins neighbouring pages into offsets and lengths.
+fn spans(pages: BTreeSet<u64>) -> Vec<(u64, u64)> {
+    let pages = Vec::from_iter(pages);
+    let runs = pages.chunk_by(|page, next| page + PAGE == *next);
+    runs.map(|run| (run[0], run.len() as u64 * PAGE)).collect()
 }
 
 /// Returns how many bytes of data each huge page of `file` holds, by the page's offset.
@@ -146,17 +182,30 @@ mod tests {
     fn huge_pages_are_for_what_is_half_full() {
         let memory = file_with(&[(MIB + PAGE, 4 * MIB), (12 * MIB, MIB / 2), (13 * MIB, MIB / 2)]);
         let written = [(5 * MIB, 2 * PAGE), (40 * MIB, PAGE)];
-        let set = WorkingSet::learn(&memory, &file_with(&written)).unwrap();
+        let set = WorkingSet::learn(&memory, &file_with(&written), None).unwrap();
         assert_eq!(
             set,
-            WorkingSet { written: written.into(), shared: vec![2 * MIB, 4 * MIB, 12 * MIB] }
+            WorkingSet {
+                written: written.into(),
+                read: Vec::new(),
+                shared: vec![2 * MIB, 4 * MIB, 12 * MIB]
+            }
         );
     }
 
     #[test]
-    fn both_lists_are_bounded() {
-        let diff = file_with(&[(0, PAGE), (30 * MIB, MAX_WRITTEN)]);
-        let set = WorkingSet::learn(&file_with(&[(0, 40 * MIB)]), &diff).unwrap();
-        assert_eq!((set.written.len(), set.shared.len()), (1, MAX_HUGE_PAGES));
+    fn what_is_read_is_what_is_touched_but_not_written() {
+        let written = file_with(&[(PAGE, PAGE)]);
+        let touched = file_with(&[(0, 3 * PAGE), (9 * MIB, PAGE)]);
+        let set = WorkingSet::learn(&touched, &written, Some(&touched)).unwrap();
+        assert_eq!(set.read, [(0, PAGE), (2 * PAGE, PAGE), (9 * MIB, PAGE)]);
+    }
+
+    #[test]
+    fn the_lists_are_bounded() {
+        let memory = file_with(&[(0, 40 * MIB)]);
+        let set = WorkingSet::learn(&memory, &memory, Some(&memory)).unwrap();
+        assert_eq!((&set.written[..], set.shared.len()), (&[(0, MAX_AHEAD)][..], MAX_HUGE_PAGES));
+        assert!(set.read.iter().map(|(_, len)| len).sum::<u64>() <= MAX_AHEAD);
     }
 }

@@ -26,7 +26,7 @@ pub fn measure(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
         clone(factory.prepare_restore(&snapshot)?, trial).context("a clone that warms up")?;
     }
     // Disks would not be in memory but for the benchmark, so they are made before it is counted.
-    let count = factory.plan.clones;
+    let count = factory.plan.clones_of(factory.case.scenario);
     let prepared: Vec<_> =
         (0..count).map(|_| factory.prepare_restore(&snapshot)).collect::<Result<_>>()?;
 

@@ -1,9 +1,10 @@
 //! The scenarios that time a VM's start, its snapshot and its end.
 
-use std::fs;
+use std::fs::{self, File};
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use bellglass_setup::installation::CLI;
@@ -52,6 +53,9 @@ fn start_to_end(factory: &VmFactory, prepared: PreparedVm, trial: &mut Trial) ->
             Step::Exited => name::EXIT,
         };
         trial.time(name, age);
+        if name == name::FIRST_OUTPUT {
+            trial.count(name);
+        }
         exited = age;
     })?;
 
@@ -93,6 +97,19 @@ pub fn run(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
     trial.await_quiet();
     run_true(factory, trial)?;
     trial.mark(name::EXIT);
+    trial.count(name::EXIT);
+    Ok(())
+}
+
+/// Adds to the `run` scenario a run from a snapshot that has not been used for a minute.
+pub fn run_after_a_minute(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
+    // The time of a snapshot's folder is that of its last use, so there is no need to wait.
+    for snapshot in fs::read_dir(factory.installation.home.snapshots())? {
+        File::open(snapshot?.path())?.set_modified(SystemTime::now() - Duration::from_secs(61))?;
+    }
+    trial.await_quiet();
+    run_true(factory, trial)?;
+    trial.mark("exit, after a minute without use");
     Ok(())
 }
 

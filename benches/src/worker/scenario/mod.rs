@@ -2,9 +2,12 @@
 
 mod build;
 mod density;
+mod idle;
 mod initcalls;
+mod inspected;
 mod lifecycle;
 mod mounts;
+mod saved;
 mod serve;
 mod supervision;
 mod tasks;
@@ -34,10 +37,22 @@ pub fn measure(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
         Scenario::Egress => supervision::egress,
         Scenario::Mounts => mounts::measure,
         Scenario::Build => build::measure,
-        Scenario::Serve => serve::first_result,
+        Scenario::Serve | Scenario::Interpreter => serve::first_result,
         Scenario::Burst => serve::burst,
+        Scenario::Pause => saved::measure,
+        Scenario::Idle => idle::idle,
+        Scenario::Reclaim => idle::reclaim,
     };
     measure(factory, trial)
+}
+
+/// Takes the readings that need a second start of a VMM, which a trace of phases could not tell from the
+/// first.
+pub fn measure_untraced(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
+    match factory.case.scenario {
+        Scenario::Run => lifecycle::run_after_a_minute(factory, trial),
+        _ => Ok(()),
+    }
 }
 
 /// Makes the snapshot that a scenario's runs start from.
@@ -50,7 +65,7 @@ pub fn prepare(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
         }
         Scenario::Run => lifecycle::run_true(factory, trial),
         Scenario::Mounts => mounts::prepare(factory),
-        Scenario::Serve | Scenario::Burst => serve::prepare(factory, trial),
+        scenario if scenario.uses_daemon() => serve::prepare(factory, trial),
         _ => Ok(()),
     }
 }

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bellglass_agent_client::Import;
 use bellglass_policy::Policy;
 use bellglass_sandbox::{Mount, SandboxConfig};
+use bellglass_setup::Artifact;
 use bellglass_storage::template::{Settings, Template};
 
 use super::supervision::BlockingSandbox;
@@ -95,7 +96,7 @@ fn shared_folder(factory: &VmFactory) -> PathBuf {
 
 /// Starts a sandbox that has git, with the shared folder at `/shared`.
 fn start(factory: &VmFactory) -> Result<BlockingSandbox> {
-    let image = factory.plan.image_with_git.clone().context("the plan has no image with git")?;
+    let image = factory.installation.cache.require(Artifact::BaseTemplate)?;
     let template = Template::borrowed("base".parse()?, image, Settings::default());
     let policy = Arc::new(Policy::parse(NO_HASHES, Path::new("policy.toml"))?);
     let config = SandboxConfig { policy, ..SandboxConfig::of(template) };

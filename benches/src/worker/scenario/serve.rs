@@ -1,4 +1,4 @@
-//! The `serve` and `burst` scenarios, which time the daemon as a user of an SDK waits for it.
+//! The `serve`, `interpreter` and `burst` scenarios, which time the daemon as a user of an SDK waits for it.
 
 use std::sync::Barrier;
 use std::thread;
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use crate::client::Sandbox;
 use crate::message::{Message, send};
 use crate::plan::BURST;
 use crate::worker::daemon::Daemon;
@@ -13,14 +14,14 @@ use crate::worker::trial::{Trial, now};
 use crate::worker::vm::VmFactory;
 
 /// How long the sandboxes stay idle, which is long enough for each one's usage to be sampled.
-const IDLE: Duration = Duration::from_secs(6);
+const IDLE: Duration = Duration::from_secs(11);
 
 /// Prepares the daemon's scenarios. The first sandbox makes the template's snapshot.
 pub fn prepare(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
     Daemon::start(factory, trial, false)?.create_and_run().map(drop)
 }
 
-/// Measures the `serve` scenario, with a warm pool and then with none.
+/// Measures the `serve` or the `interpreter` scenario, with a warm pool and then with none.
 pub fn first_result(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
     for (is_warm, name) in [(true, "with a warm pool"), (false, "with an empty pool")] {
         let daemon = Daemon::start(factory, trial, is_warm)?;
@@ -43,7 +44,7 @@ pub fn burst(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
         let hits = daemon.hits()?;
         trial.await_quiet();
         let mut results = all_at_once(&daemon)?;
-        results.sort();
+        results.sort_by_key(|(time, _)| *time);
         for (rank, name) in [50, 99].map(|rank| (rank, format!("{name}, p{rank}"))) {
             trial.time(&name, results[(results.len() * rank).div_ceil(100) - 1].0);
         }
@@ -51,7 +52,7 @@ pub fn burst(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
             &format!("{name}, hit rate"),
             f64::from(daemon.hits()? - hits) / f64::from(BURST),
         );
-        results.iter().try_for_each(|(_, id)| daemon.kill(id))?;
+        results.iter().try_for_each(|(_, sandbox)| daemon.kill(sandbox))?;
     }
     drop(daemon);
     // The message is sent only now, since the counted clock races ahead during a message.
@@ -71,18 +72,18 @@ pub fn burst(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
 }
 
 /// Creates a burst of sandboxes. Returns each one's time to its result, from when all of them
-/// began, and its id.
-fn all_at_once(daemon: &Daemon) -> Result<Vec<(Duration, String)>> {
+/// began, and the sandbox.
+fn all_at_once(daemon: &Daemon) -> Result<Vec<(Duration, Sandbox)>> {
     let ready = Barrier::new(usize::from(BURST) + 1);
     let client = || {
         ready.wait();
-        daemon.create_and_run().map(|id| (now(), id))
+        daemon.create_and_run().map(|sandbox| (now(), sandbox))
     };
     thread::scope(|scope| {
         let clients = Vec::from_iter((0..BURST).map(|_| scope.spawn(client)));
         let began = now();
         ready.wait();
         let results = clients.into_iter().map(|client| client.join().expect("a client panicked"));
-        results.map(|result| result.map(|(ended, id)| (ended - began, id))).collect()
+        results.map(|result| result.map(|(ended, sandbox)| (ended - began, sandbox))).collect()
     })
 }

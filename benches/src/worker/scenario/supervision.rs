@@ -13,6 +13,7 @@ use bellglass_protocol::{Exec, Exit};
 use bellglass_sandbox::{Sandbox, SandboxConfig};
 use tokio::runtime::{Builder, Runtime};
 
+use super::inspected;
 use super::tasks::{accept_tcp, await_done, download, over_tap};
 use crate::wait::{LIMIT, first_is_ready};
 use crate::worker::network;
@@ -51,23 +52,14 @@ pub fn egress(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
     let server = listener.local_addr()?;
     let sandbox =
         BlockingSandbox::start(factory, Policy::allowing(vec![server.to_string().parse()?]))?;
-    let copy = Import::new(env::current_exe()?, "/run/bellglass-bench");
-    sandbox.runtime.block_on(sandbox.sandbox.guest().copy_in(copy))?;
-    let mut serve = || {
+    sandbox.run_workload(&format!("--joined --tcp {server}"), || {
         first_is_ready(listener.as_fd(), listener.as_fd(), "the workload's call")?;
         let mut guest = accept_tcp(&listener)?;
         await_done(&mut guest)?;
         download(&mut guest, trial, "8 MiB download, through the stack")
-    };
-    // The stack runs on this thread, for as long as it waits for the workload.
-    thread::scope(|scope| {
-        let served = scope.spawn(&mut serve);
-        sandbox.run(&format!("exec /run/bellglass-bench workload --joined --tcp {server}"))?;
-        served.join().expect("the server panicked")
     })?;
     trial.ratio_of_last_two("the stack, to TAP");
-    sandbox.stop();
-    Ok(())
+    inspected::measure(factory, trial)
 }
 
 /// A sandbox as `bellglass run --cold` makes it, with a runtime that lets the worker call it. It is
@@ -78,7 +70,8 @@ pub struct BlockingSandbox {
 }
 
 impl BlockingSandbox {
-    fn start(factory: &VmFactory, policy: Policy) -> Result<Self> {
+    /// Starts a sandbox of the `minimal` template under `policy`.
+    pub fn start(factory: &VmFactory, policy: Policy) -> Result<Self> {
         Self::start_with(factory, SandboxConfig { policy: Arc::new(policy), ..Default::default() })
     }
 
@@ -105,6 +98,24 @@ impl BlockingSandbox {
             "the guest's command ended with {:?}: {errors}",
             output.exit
         );
+        Ok(())
+    }
+
+    /// Runs the workload with these flags while `serve` answers it, and then ends the sandbox.
+    pub fn run_workload(
+        self,
+        flags: &str,
+        serve: impl FnOnce() -> Result<()> + Send,
+    ) -> Result<()> {
+        let copy = Import::new(env::current_exe()?, "/run/bellglass-bench");
+        self.runtime.block_on(self.sandbox.guest().copy_in(copy))?;
+        // The stack runs on this thread, for as long as it waits for the workload.
+        thread::scope(|scope| {
+            let served = scope.spawn(serve);
+            self.run(&format!("exec /run/bellglass-bench workload {flags}"))?;
+            served.join().expect("the server panicked")
+        })?;
+        self.stop();
         Ok(())
     }
 

@@ -7,11 +7,11 @@ pub(crate) mod transfer;
 pub(crate) mod tree_relay;
 
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
-use bellglass_audit::CommandKind;
+use bellglass_audit::{CommandKind, lock};
 use bellglass_core::ProcessDefaults;
 use bellglass_core::limits::Limits;
 use bellglass_policy::Size;
@@ -32,6 +32,9 @@ use crate::exit_watch::{ExitWatch, NoAnswer};
 /// emulated host.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// The most bytes that are read of a list of users or groups.
+const LONGEST_ACCOUNT_FILE: usize = 64 << 10;
+
 /// The future of a connection that is being opened.
 type Dialling = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
 
@@ -39,6 +42,8 @@ type Dialling = Pin<Box<dyn Future<Output = Result<Connection>> + Send>>;
 #[derive(Clone)]
 pub struct AgentClient {
     dial: Arc<dyn Fn() -> Dialling + Send + Sync>,
+    /// A connection that was opened before it was needed.
+    spare: Arc<Mutex<Option<Connection>>>,
     /// The watch that says why the guest has gone, when a connection breaks.
     pub exit_watch: ExitWatch,
     /// The defaults that commands and file operations start from.
@@ -75,6 +80,7 @@ impl AgentClient {
         let defaults = ProcessDefaults::default();
         Self {
             dial: Arc::new(dial),
+            spare: Arc::default(),
             exit_watch,
             defaults,
             output_limit: None,
@@ -292,7 +298,32 @@ impl AgentClient {
 
     /// Opens a new connection to the agent, within the time limit.
     pub async fn connect(&self) -> Result<Connection> {
-        self.in_time((self.dial)()).await
+        let spare = lock(&self.spare).take();
+        match spare {
+            Some(connection) => Ok(connection),
+            None => self.in_time((self.dial)()).await,
+        }
+    }
+
+    /// Opens the connection for the next request, which then need not wait for one.
+    pub async fn connect_ahead(&self) -> Result<()> {
+        let connection = self.connect().await?;
+        *lock(&self.spare) = Some(connection);
+        Ok(())
+    }
+
+    /// Returns the start of a file such as `/etc/passwd`, which is empty if the image has no such file.
+    pub async fn account_file(&self, path: &str) -> Result<String> {
+        let mut parts = self.files(Some("0")).read(path.as_bytes(), 0).await?;
+        let mut bytes = Vec::new();
+        while bytes.len() < LONGEST_ACCOUNT_FILE {
+            match parts.next().await {
+                Ok(Some(part)) => bytes.extend(part),
+                Err(error) if !error.is::<Failure>() => return Err(error),
+                _ => break,
+            }
+        }
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     /// Runs `step` within the usual time limit for an answer.

@@ -100,7 +100,7 @@ pub async fn admit<B: Backend>(
     let vm = Arc::new(vm);
     let record = Arc::new(record);
     backend.register(&vm, &record).await?;
-    backend.begin_service(&vm, &record);
+    backend.begin_service(&vm);
     backend.announce(Event::Started);
     Ok(spawn_owner(backend, SandboxState::Running(vm), record, shares))
 }

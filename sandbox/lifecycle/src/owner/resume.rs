@@ -215,7 +215,7 @@ impl<B: Backend> Owner<B> {
         let vm = Arc::new(vm);
         self.state = SandboxState::Running(vm.clone());
         self.idle_wait = None;
-        self.backend.begin_service(&vm, &self.record);
+        self.backend.begin_service(&vm);
         self.publish();
         self.backend.announce(event);
     }

@@ -197,7 +197,7 @@ impl Backend for Fake {
         self.reach("end_paused_log").await;
     }
 
-    fn begin_service(&self, _: &Vm, _: &FakeRecord) {}
+    fn begin_service(&self, _: &Vm) {}
 
     fn live(&self, vm: &Vm) -> u64 {
         vm.id

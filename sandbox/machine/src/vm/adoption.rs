@@ -14,7 +14,7 @@ use bellglass_core::child::DetachedProcess;
 use bellglass_core::run_dir::descriptor_path;
 use bellglass_core::{VmSpec, in_place, versioned};
 use bellglass_protocol::Ready;
-use bellglass_storage::snapshot::{DISK, IMAGE};
+use bellglass_storage::snapshot::{BASE, DISK, IMAGE};
 use rustix::fs::{AtFlags, CWD, linkat};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
@@ -63,6 +63,15 @@ pub(super) fn keep_files(
     // VMM has open.
     Ok(link(image, IMAGE)
         .or_else(|_| symlink(image_path.canonicalize()?, jail.host_only_path(IMAGE)))?)
+}
+
+/// Links the memory file that the VMM runs from beside its jail. If that fails, the next daemon saves
+/// all of the guest's memory instead of a layer.
+pub(super) fn keep_base(jail: &Jail, base: Option<&File>) {
+    let link = |base| {
+        linkat(CWD, descriptor_path(base), CWD, jail.host_only_path(BASE), AtFlags::SYMLINK_FOLLOW)
+    };
+    let _ = base.map(link);
 }
 
 impl Vm {
@@ -142,6 +151,7 @@ impl OrphanedJail {
                 api: jail.pin_socket(API)?,
                 root: jail.open_root()?,
                 image: open(IMAGE).context("the guest's image is gone")?,
+                base: open(BASE).ok(),
                 disk: open(DISK).context("the guest's disk is gone")?.into(),
                 disk_len: note.disk_len,
                 memory_len: u64::from(spec.memory_mib) << 20,

@@ -8,17 +8,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bellglass_agent_client::AgentClient;
 use bellglass_agent_client::connection::Connection;
 use bellglass_agent_client::guest_events::unrecorded;
 use bellglass_agent_client::refresh::{self, Identity};
 use bellglass_core::limits::Limits;
 use bellglass_core::{SaveMode, VmSpec, in_place, sparse};
 use bellglass_egress::{GATEWAY, GUEST, MTU};
-use bellglass_protocol::{Exec, Failure, GREETING_PORT, Ready, Request};
+use bellglass_protocol::{GREETING_PORT, Ready, Request};
 use bellglass_setup::installation::VMM;
 use bellglass_setup::{Artifact, Installation, blank_disk, disk};
-use bellglass_storage::snapshot::{DISK, IMAGE, MEMORY, STATE, Snapshot, Snapshotter, fingerprint};
+use bellglass_storage::snapshot::{
+    DISK, IMAGE, MEMORY, STATE, SavedMemory, Snapshot, Snapshotter, fingerprint,
+};
 use bellglass_storage::template::{Settings, Template};
 use bellglass_storage::working_set::WorkingSet;
 use serde_json::{Value, json};
@@ -26,6 +27,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::meters::{MeteredFiles, Meters};
+use super::trial::{self, warm_up};
 use super::{API, BOOT_ARGS, BOOT_LIMIT, METRICS, NIC, Parts, VSOCK, Vm, adoption, dial};
 use crate::initrd::agent_initrd;
 use crate::jail::Jail;
@@ -39,6 +41,9 @@ const GREETING_DELAY: Duration = Duration::from_millis(500);
 /// A saved disk that holds at most this many bytes, as a template's does, is copied without the cost
 /// of a change of threads.
 const SMALL_DISK: u64 = 4 << 20;
+
+/// The name in a jail of the layer that is laid over the memory file.
+const LAYER: &str = "layer";
 
 /// What a guest that boots finds on its private disk.
 pub enum BootDisk {
@@ -117,8 +122,7 @@ impl<'a> Boot<'a> {
 
     /// Starts a clone of what [`Boot::take_snapshot`] left in `folder`.
     pub async fn restore(&self, folder: &Path) -> Result<Vm> {
-        let snapshot =
-            Snapshot { folder, image: self.image.clone(), spec: self.vm_spec(self.spec.limits) };
+        let snapshot = self.snapshot(folder, self.spec.limits);
         let vm = Vm::restore(
             self.installation,
             &snapshot,
@@ -134,23 +138,14 @@ impl<'a> Boot<'a> {
 
     /// Tries a clone of the snapshot in `folder`, and adds to it what makes later ones quicker.
     pub async fn profile_working_set(&self, folder: &Path) -> Result<()> {
-        let spec = self.vm_spec(self.spec.snapshot_limits());
-        let snapshot = Snapshot { folder, image: self.image.clone(), spec };
-        let tracking = ("track_dirty_pages", true.into());
-        let clone =
-            load(self.installation, &snapshot, self.jailed, Identity::Regenerate, tracking).await?;
-        let folder = folder.to_owned();
-        let profiled = async {
-            unrecorded(&clone.agent, warm_up(&clone.agent)).await?;
-            clone
-                .run_snapshot_job(move |snapshotter| {
-                    Ok(WorkingSet::add_to(&folder, &snapshotter.changes()?)?)
-                })
-                .await
-        };
-        let profiled = profiled.await;
-        clone.stop().await;
+        let snapshot = self.snapshot(folder, self.spec.snapshot_limits());
+        let profiled = trial::profile(self.installation, &snapshot, self.jailed).await;
         profiled.context("cannot try the template's snapshot (--cold needs none)")
+    }
+
+    fn snapshot<'b>(&self, folder: &'b Path, limits: Limits) -> Snapshot<'b> {
+        let (image, spec) = (self.image.clone(), self.vm_spec(limits));
+        Snapshot { folder, image, memory: SavedMemory::Template, spec }
     }
 
     async fn launch_within(&self, limits: Limits) -> Result<Vm> {
@@ -170,7 +165,7 @@ impl<'a> Boot<'a> {
             }
         }
         let spec = self.vm_spec(limits);
-        let launch = Launch { installation, jail, image: &self.image, disk, spec };
+        let launch = Launch { installation, jail, image: &self.image, base: None, disk, spec };
         let vm = launch.run(StartMode::Boot, &self.description(limits), identity).await?;
 
         let settings = &self.spec.template.settings;
@@ -221,6 +216,8 @@ impl<'a> Boot<'a> {
                 },
             ],
             "vsock": { "guest_cid": 3, "uds_path": VSOCK },
+            // The balloon is never inflated. It only tells the host of the pages that the guest frees.
+            "balloon": { "amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true },
             // Every guest has one, so that a snapshot serves any policy and each denial is on record.
             "network-interfaces": [
                 {
@@ -241,15 +238,6 @@ fn huge_pages(limits: Limits) -> &'static str {
     if limits.huge_pages == Some(true) { "Transparent" } else { "None" }
 }
 
-/// Runs a command, so that clones find in memory what running one takes. An image may have no shell.
-pub async fn warm_up(agent: &AgentClient) -> Result<()> {
-    let exec = Exec { time_limit: Some(BOOT_LIMIT), ..Exec::new(["sh", "-c", "echo"]) };
-    match agent.exec(exec).await {
-        Err(error) if error.is::<Failure>() => Ok(()),
-        execution => execution?.output(b"").await.map(drop),
-    }
-}
-
 impl Vm {
     /// Restores a saved guest, or boots it from its disk. Once this has returned, its files may be
     /// renamed or deleted.
@@ -265,13 +253,14 @@ impl Vm {
         }
         let set = in_place(|| WorkingSet::of(snapshot.folder));
         let set = set.context("cannot read the snapshot's working set")?;
-        load(installation, snapshot, jailed, identity, ("prefault", json!(set.written))).await
+        let options = json!({ "prefault": set.written, "premap": set.read });
+        load(installation, snapshot, jailed, identity, options).await
     }
 
     /// Boots a guest on a copy of a saved guest's disk.
     async fn boot_disk(
         installation: &Installation,
-        Snapshot { folder, image, spec }: &Snapshot<'_>,
+        Snapshot { folder, image, spec, .. }: &Snapshot<'_>,
         jailed: bool,
         identity: Identity,
     ) -> Result<Self> {
@@ -314,23 +303,30 @@ async fn copy_disk(source: &Path, disk: &File) -> Result<()> {
     copy.await.context("cannot copy the snapshot's disk")
 }
 
-/// The last argument is one more field for the VMM's request.
-async fn load(
+/// Restores a snapshot in a new jail. `request` has more fields for the VMM's request.
+pub(super) async fn load(
     installation: &Installation,
     snapshot: &Snapshot<'_>,
     jailed: bool,
     identity: Identity,
-    (field, value): (&str, Value),
+    mut request: Value,
 ) -> Result<Vm> {
-    let Snapshot { folder, image, spec } = snapshot;
+    let Snapshot { folder, image, memory, spec } = snapshot;
     let (mut jail, disk) = create_jail(installation, jailed)?;
     jail.bind_readonly(folder.join(STATE), STATE);
-    jail.bind_readonly(folder.join(MEMORY), MEMORY);
+    let mut base = None;
+    if let SavedMemory::LayerOver(path) = memory {
+        jail.bind_readonly(folder.join(MEMORY), LAYER);
+        request["layer_path"] = LAYER.into();
+        base = Some(path.clone());
+    }
+    let mapped = base.unwrap_or_else(|| folder.join(MEMORY));
+    jail.bind_readonly(mapped.clone(), MEMORY);
     copy_disk(&folder.join(DISK), &disk).await?;
-    let mut request = vmm_api::load_request(STATE, MEMORY);
+    vmm_api::complete_load_request(&mut request, STATE, MEMORY);
     request["huge_pages"] = huge_pages(spec.limits).into();
-    request[field] = value;
-    let launch = Launch { installation, jail, image, disk, spec: spec.clone() };
+    let base = (*memory != SavedMemory::Whole).then_some(mapped.as_path());
+    let launch = Launch { installation, jail, image, base, disk, spec: spec.clone() };
     launch.run(StartMode::Restore, &request.to_string(), identity).await
 }
 
@@ -357,6 +353,8 @@ struct Launch<'a> {
     installation: &'a Installation,
     jail: Jail,
     image: &'a Path,
+    /// The template's memory file, if the guest runs from one.
+    base: Option<&'a Path>,
     disk: File,
     spec: VmSpec,
 }
@@ -368,19 +366,21 @@ impl Launch<'_> {
             StartMode::Boot => ("the guest's boot", "--config-file"),
             StartMode::Restore => ("the guest's restore", "--load-snapshot"),
         };
-        let Self { installation, mut jail, image, disk, spec } = self;
+        let Self { installation, mut jail, image, base, disk, spec } = self;
         jail.bind_readonly(image.to_owned(), IMAGE);
-        let (image, root, disk_len, metrics, greetings, vmm) = in_place(|| {
+        let (image, base, root, disk_len, metrics, greetings, vmm) = in_place(|| {
             jail.create_file("vm.json")?.write_all(json.as_bytes())?;
             // These are taken before the VMM can change them.
             let image_path = image;
             let image =
                 File::open(image).with_context(|| format!("cannot read {}", image.display()))?;
+            let base = base.map(File::open).transpose().context("cannot read the snapshot")?;
             let (root, disk_len) = (jail.open_root()?, disk.metadata()?.len());
             let metrics = spec.limits.limit_disk_rate().then(|| jail.create_file(METRICS));
             let metrics = metrics.transpose()?;
             if jail.is_detached {
                 adoption::keep_files(&jail, &disk, (&image, image_path), metrics.as_ref())?;
+                adoption::keep_base(&jail, base.as_ref());
             }
 
             let greetings = jail
@@ -392,7 +392,7 @@ impl Launch<'_> {
                 command.args(["--metrics-path", METRICS]);
             }
             let vmm = jail.spawn(command)?;
-            anyhow::Ok((image, root, disk_len, metrics, greetings, vmm))
+            anyhow::Ok((image, base, root, disk_len, metrics, greetings, vmm))
         })?;
 
         let disk = Arc::new(disk);
@@ -417,7 +417,7 @@ impl Launch<'_> {
                 }
             };
         let memory_len = u64::from(spec.memory_mib) << 20;
-        let snapshotter = VmmSnapshotter { api, root, image, disk, disk_len, memory_len };
+        let snapshotter = VmmSnapshotter { api, root, image, base, disk, disk_len, memory_len };
         let vm = Vm::of(Parts { vmm, ready, vsock, nic, meters, snapshotter, jail }, &spec);
         // Not on the greeting's connection, which any process in a restored guest could have made.
         if let Err(error) = vm.ask(&refresh::request(identity)?).await {

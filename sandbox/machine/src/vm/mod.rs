@@ -4,8 +4,9 @@
 mod adoption;
 mod launch;
 mod meters;
+mod trial;
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
@@ -22,7 +23,7 @@ use bellglass_core::{VmSpec, in_place, report};
 use bellglass_egress::{Bindings, NicConnector};
 use bellglass_protocol::{AGENT_PORT, Ready, Request};
 use bellglass_setup::Installation;
-use bellglass_storage::snapshot::{DISK, SnapshotCacheEntry, Snapshotter};
+use bellglass_storage::snapshot::{DISK, PASSWD, SnapshotCacheEntry, Snapshotter};
 use bellglass_storage::working_set::WorkingSet;
 use rustix::net::{RecvFlags, recv};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
@@ -31,8 +32,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 pub(crate) use self::adoption::OrphanedJail;
-pub use self::launch::{Boot, BootDisk, warm_up};
+pub use self::launch::{Boot, BootDisk};
 use self::meters::Meters;
+pub use self::trial::warm_up;
 use crate::backend::ServiceRunner;
 use crate::jail::Jail;
 use crate::process::VmmProcess;
@@ -43,8 +45,9 @@ use crate::vmm_snapshotter::VmmSnapshotter;
 /// The console is slow, so it gets only what is critical. `acpi=force` also tells the VMM to leave
 /// devices off the command line. On a ramfs the agent is not copied out of its initrd. The TSC's
 /// watchdog would wake an idle guest twice a second, and without an invariant TSC it uses kvmclock.
+/// Free memory goes back to the host in blocks of 128 KiB.
 pub const BOOT_ARGS: &str = "console=ttyS0 loglevel=3 reboot=k panic=-1 acpi=force \
-    rootfstype=ramfs i8042.nokbd i8042.noaux tsc=nowatchdog";
+    rootfstype=ramfs i8042.nokbd i8042.noaux tsc=nowatchdog page_reporting.page_reporting_order=5";
 
 /// Far above any real boot, since a busy emulated host takes seconds.
 const BOOT_LIMIT: Duration = Duration::from_secs(60);
@@ -77,6 +80,8 @@ pub struct Vm {
     pub agent: AgentClient,
     /// The addresses for names that its guest has from its template's snapshot.
     pub(crate) bindings: Bindings,
+    /// The `/etc/passwd` that its guest has from there.
+    pub(crate) passwd: Option<String>,
     vsock: Arc<OwnedFd>,
     nic: Arc<OwnedFd>,
     meters: Meters,
@@ -109,7 +114,19 @@ impl Vm {
         let agent = AgentClient::over(move || dial(socket.clone()));
         let agent = agent.of_sandbox(vmm.exit_watch(), spec.process.clone(), &spec.limits);
         let (bindings, nic) = (Bindings::new(), Arc::new(nic));
-        Self { vmm, ready, agent, bindings, vsock, nic, meters, snapshotter, disk, jail }
+        Self {
+            vmm,
+            ready,
+            agent,
+            bindings,
+            passwd: None,
+            vsock,
+            nic,
+            meters,
+            snapshotter,
+            disk,
+            jail,
+        }
     }
 
     /// Boots a guest or clones its template's snapshot, which is made first if need be.
@@ -138,7 +155,9 @@ impl Vm {
             && let Some(bindings) = in_place(|| cached.bindings_if_intact())
         {
             match boot.restore(entry.path()).await {
-                Ok(vm) if in_place(|| entry.holds(cached)) => return Ok(Self { bindings, ..vm }),
+                Ok(vm) if in_place(|| entry.holds(cached)) => {
+                    return Ok(Self { bindings, passwd: in_place(|| cached.passwd()), ..vm });
+                }
                 // Its memory and its disk may have come from two snapshots.
                 Ok(vm) => vm.stop().await,
                 // If the snapshot is not to blame, the boot below meets the same cause.
@@ -159,10 +178,11 @@ impl Vm {
         });
         let (folder, bindings) = folder.await??;
         let vm = boot.restore(folder.path()).await?;
+        let passwd = in_place(|| fs::read_to_string(folder.path().join(PASSWD))).ok();
         // Only now, so that nothing is kept that does not restore.
         in_place(|| entry.fill(&folder, cached.as_ref()))
             .context("cannot keep the template's snapshot")?;
-        Ok(Self { bindings, ..vm })
+        Ok(Self { bindings, passwd, ..vm })
     }
 
     /// Lists the limits that have slowed the VMM down so far.
@@ -192,6 +212,13 @@ impl Vm {
         vmm.stop().await;
         // Freeing a large disk takes long.
         let _ = spawn_blocking(move || drop((jail, snapshotter, disk))).await;
+    }
+
+    /// Kills the guest and removes its jail, without waiting for the kernel to free the VM or its disk.
+    pub fn abandon(self) {
+        let Self { vmm, snapshotter, disk, jail, .. } = self;
+        drop((vmm, jail));
+        spawn_blocking(move || drop((snapshotter, disk)));
     }
 
     /// Runs `job` on a thread, where it carries on if this is cancelled. So the guest is never

@@ -1,4 +1,4 @@
-//! Paused VMs that nobody has used, ready for each template and shape that is in demand.
+//! VMs that nobody has used, ready for each template and shape that is in demand.
 //!
 //! A request only ever takes from a pool. The [`refill`] fills and empties them.
 

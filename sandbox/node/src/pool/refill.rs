@@ -12,15 +12,17 @@ use bellglass_machine::host::memory;
 use bellglass_sandbox::WarmVm;
 use bellglass_storage::template::Template;
 use tokio::task::{JoinSet, spawn_blocking};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Key, Pool, Pools};
 
 /// How often it looks at the host's memory and for new generations.
 const PERIOD: Duration = Duration::from_secs(1);
 
-/// How long a refill waits, so that a new sandbox's first command need not share the CPUs with it.
+/// How long a refill waits after a request, so that a new sandbox's first command need not share the
+/// CPUs with it. In a burst it waits for the last request, but no longer than the second time.
 const REFILL_DELAY: Duration = Duration::from_millis(100);
+const LONGEST_REFILL_DELAY: Duration = Duration::from_millis(500);
 
 /// A pool that nobody has drawn on for this long goes.
 const IDLE_LIFE: Duration = Duration::from_secs(900);
@@ -53,7 +55,7 @@ impl Pools {
             tokio::select! {
                 _ = is_closed.changed() => {}
                 Some(Ok(fill)) = fills.join_next() => self.receive(fill),
-                () = self.has_work.notified() => sleep(REFILL_DELAY).await,
+                () = self.has_work.notified() => self.wait_for_a_lull().await,
                 () = sleep(PERIOD) => {}
             }
         }
@@ -61,6 +63,11 @@ impl Pools {
         let pools = mem::take(&mut *lock(&self.all));
         let spares = pools.into_values().flat_map(|pool| pool.spares);
         JoinSet::from_iter(spares.map(WarmVm::stop)).join_all().await;
+    }
+
+    async fn wait_for_a_lull(&self) {
+        let lull = async { while timeout(REFILL_DELAY, self.has_work.notified()).await.is_ok() {} };
+        let _ = timeout(LONGEST_REFILL_DELAY, lull).await;
     }
 
     fn tend(&self, fills: &mut JoinSet<Fill>, owner: &Arc<dyn ServiceOwner>) {

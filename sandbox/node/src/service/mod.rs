@@ -32,7 +32,7 @@ use crate::options::Options;
 use crate::pool::PoolSummary;
 use crate::registry::Registry;
 use crate::templates::Templates;
-use crate::{recovery, upkeep};
+use crate::{recovery, upkeep, usage};
 
 /// How often a drain tries to pause a sandbox before it leaves that one for adoption.
 const DRAIN_ATTEMPTS: u32 = 3;
@@ -97,6 +97,7 @@ impl SandboxService {
         let measure = async || upkeep::measure_and_prune(&self.node, &self.slow_database).await;
         tokio::select! {
             never = upkeep::monitor_disk(&self.node, &self.registry) => never,
+            never = usage::keep_sampling(&self.registry) => never,
             never = upkeep::repeat(upkeep::QUICK_PERIOD, follow_changes) => never,
             never = upkeep::repeat(upkeep::QUICK_PERIOD, follow_grants) => never,
             never = upkeep::repeat(upkeep::SLOW_PERIOD, measure) => never,

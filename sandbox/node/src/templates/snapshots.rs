@@ -22,8 +22,8 @@ use crate::handle::SandboxHandle;
 use crate::node::Node;
 use crate::record::SandboxRecord;
 use crate::running::OwnedGuest;
-use crate::template_paths;
 use crate::util::random_hex;
+use crate::{bases, template_paths};
 
 /// The save that one tag of a snapshot points at.
 pub struct TaggedSnapshot {
@@ -167,13 +167,15 @@ async fn write(
     let folder = snapshots.join(&version);
 
     let _turn = node.admission.queue(&project.name).await?;
+    let store = bases::store_for(&guest.sandbox, &project.name);
     let live = guest.live.clone();
     let claim_space = node.blocking(move |node| {
         node.disk
             .claim(Asker::Client(&project), live.room_to_save(node.options.backend.profile(), mode))
     });
     let _space = claim_space.await?;
-    let saved = guest.sandbox.save(&folder, record.name.as_ref().unwrap_or(&record.id), mode).await;
+    let saved =
+        guest.sandbox.save(&folder, store, record.name.as_ref().unwrap_or(&record.id), mode).await;
     saved.map_err(|error| ServiceError::not_saved(&error))?;
     Ok(Written { id: record.id, version, folder })
 }

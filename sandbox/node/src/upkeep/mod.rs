@@ -16,6 +16,7 @@ use tokio::time::sleep;
 pub use self::disk_monitor::monitor_disk;
 pub use self::mount_review::review_mounts;
 pub use self::policy_review::review_policies;
+use crate::bases;
 use crate::database::Database;
 use crate::node::Node;
 use crate::templates::files;
@@ -41,7 +42,8 @@ pub async fn repeat(period: Duration, job: impl AsyncFn() -> Result<()>) -> Infa
     }
 }
 
-/// Measures all that every project has stored, and forgets expired idempotency keys.
+/// Measures all that every project has stored, forgets expired idempotency keys, and removes the
+/// bases that no saved sandbox needs.
 ///
 /// `database` is a connection of its own, since a project may have so many logs that reading their
 /// names would hold up requests.
@@ -49,6 +51,7 @@ pub async fn measure_and_prune(node: &Arc<Node>, database: &Database) -> Result<
     let node = node.clone();
     let database = database.clone();
     let work = move || {
+        let collected = bases::collect(&node);
         for project in database.projects()? {
             files::measure(&node, &project.name)?;
             let store = node.installation.home.audit_logs()?;
@@ -56,7 +59,7 @@ pub async fn measure_and_prune(node: &Arc<Node>, database: &Database) -> Result<
             let ids = logs.into_iter().filter_map(|(_, log)| log.parse().ok());
             node.disk.set_ended_logs(&project.name, ids.map(|log| store.size_on_disk(log)).sum());
         }
-        node.database.forget_old_creations()
+        node.database.forget_old_creations().and(collected)
     };
     spawn_blocking(work).await?
 }

@@ -7,9 +7,9 @@ use std::thread;
 use anyhow::{Result, ensure};
 use bellglass_agent_client::refresh::Identity;
 use bellglass_audit::{Event, SandboxId};
-use bellglass_core::run_dir::RunDir;
-use bellglass_core::{SaveMode, in_place};
-use bellglass_storage::snapshot::Snapshot;
+use bellglass_core::SaveMode;
+use bellglass_storage::snapshot::TransientSnapshot;
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
 use super::{LaunchContext, Sandbox};
@@ -40,35 +40,36 @@ impl Sandbox {
                  use a placeholder, or insist"
             );
             let ids = (0..count).map(|_| SandboxId::random()).collect::<Result<Vec<_>, _>>()?;
-            let folder = Arc::new(in_place(|| self.launch.installation.home.create_run_dir())?);
             let (inherited, guard) =
                 parent.prepare_snapshot(Event::Forked { children: ids.clone() }).await?;
             ensure!(
                 allow_secrets || !inherited.has_held_value(),
                 "it has just been given a secret's real value"
             );
-            let target = folder.clone();
+            let home = self.launch.installation.home.clone();
+            let (sender, taken) = oneshot::channel();
             self.run_snapshot_job(move |snapshotter| {
-                snapshotter.snapshot_and_resume(target.path(), SaveMode::Full)?;
-                snapshotter.add_image(target.path())
+                let _ = sender.send(TransientSnapshot::take(&home, snapshotter)?);
+                Ok(())
             })
             .await?;
+            let saved = Arc::new(taken.await?);
             drop(guard);
 
             let mut starting = JoinSet::new();
-            let children = self.start_children(&ids, &inherited, folder, &mut starting).await;
+            let children = self.start_children(&ids, &inherited, saved, &mut starting).await;
             starting.shutdown().await;
             children
         };
         fork.await.map_err(|error| parent.explain(error).context("cannot fork the sandbox"))
     }
 
-    /// Starts a child for each id, from the snapshot in `folder`. A failure leaves some `starting`.
+    /// Starts a child for each id, from `saved`. A failure leaves some `starting`.
     async fn start_children(
         &self,
         ids: &[SandboxId],
         inherited: &InheritedState,
-        folder: Arc<RunDir>,
+        saved: Arc<TransientSnapshot>,
         starting: &mut JoinSet<Result<Self>>,
     ) -> Result<Vec<Self>> {
         // Many more would starve one another past their time limits.
@@ -76,13 +77,13 @@ impl Sandbox {
         let (parent, mut pending, mut children) = (self.context(), ids.iter(), Vec::new());
         loop {
             for &id in pending.by_ref().take(at_once - starting.len()) {
-                let (launch, folder) = (self.launch.clone(), folder.clone());
+                let (launch, saved) = (self.launch.clone(), saved.clone());
                 let origin = Origin::Fork { id, parent: Some(parent), inherited };
                 let supervisor = launch.supervisor(parent.policy(), origin)?;
                 let (mounts, user) = (parent.mounts.list(), parent.mounts.user());
                 starting.spawn(async move {
                     let LaunchContext { installation, spec, backend } = &launch;
-                    let snapshot = Snapshot::with_own_image(folder.path(), spec.clone());
+                    let snapshot = saved.snapshot(spec.clone());
                     let vm = backend
                         .restore(installation, &snapshot, SaveMode::Full, Identity::Regenerate)
                         .await;

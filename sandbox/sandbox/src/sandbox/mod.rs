@@ -13,6 +13,7 @@ use std::sync::{Arc, Weak};
 
 use anyhow::Result;
 use bellglass_agent_client::Execution;
+use bellglass_agent_client::guest_events::Feed;
 use bellglass_audit::{EndReason, SandboxId};
 use bellglass_core::limits::Limit;
 use bellglass_core::{VmSpec, in_place};
@@ -114,6 +115,11 @@ impl Sandbox {
         self.service_log
     }
 
+    /// Takes the `/etc/passwd` that its guest started with, if that is known without asking the guest.
+    pub fn take_passwd(&mut self) -> Option<String> {
+        self.vm.take_passwd()
+    }
+
     /// Returns the id of its audit log.
     pub fn id(&self) -> SandboxId {
         self.context().log.id()
@@ -199,9 +205,19 @@ impl Sandbox {
 
     /// Takes charge of a guest that has just started.
     async fn attach(
+        supervisor: Supervisor,
+        vm: Result<Box<dyn MicroVm>>,
+        launch: LaunchContext,
+    ) -> Result<Self> {
+        Self::attach_over(supervisor, vm, launch, None).await
+    }
+
+    /// Does what [`Sandbox::attach`] does, over the guest's links if they are open already.
+    async fn attach_over(
         mut supervisor: Supervisor,
         vm: Result<Box<dyn MicroVm>>,
         launch: LaunchContext,
+        links: Option<(Network, Feed)>,
     ) -> Result<Self> {
         let mut vm = vm.map_err(|error| supervisor.fail(error))?;
         let freezer = vm.new_freezer();
@@ -211,8 +227,11 @@ impl Sandbox {
         }
         let first_bindings = supervisor.context().egress.bindings();
         let begin = async {
-            let network = Network::connect(&launch.installation, vm.nic_connector()).await?;
-            supervisor.begin(network, vm.killer(), freezer.clone(), vm.agent()).await
+            let (network, feed) = match links {
+                Some((network, feed)) => (network, Some(feed)),
+                None => (Network::connect(&launch.installation, vm.nic_connector()).await?, None),
+            };
+            supervisor.begin(network, vm.killer(), freezer.clone(), vm.agent(), feed).await
         };
         match begin.await {
             Ok(guest) => {

@@ -13,7 +13,7 @@ use bellglass_core::{ResumeOptions, SaveMode, in_place, report};
 use bellglass_machine::{VmBackend, backend_for};
 use bellglass_policy::Policy;
 use bellglass_setup::Installation;
-use bellglass_storage::snapshot::paused;
+use bellglass_storage::snapshot::{BaseStore, paused};
 use bellglass_storage::template::Service;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -116,9 +116,12 @@ impl Sandbox {
             }
         };
         let flushed = scratch.path().join("flushed");
-        let guard = match restored.begin_pause(&flushed, SaveMode::Filesystem).await {
+        let guard = match restored
+            .begin_pause(&flushed, BaseStore::OwnFolder, SaveMode::Filesystem)
+            .await
+        {
             Err(error) if error.is::<DiskNotFrozen>() => {
-                restored.begin_pause(&flushed, SaveMode::Full).await?
+                restored.begin_pause(&flushed, BaseStore::OwnFolder, SaveMode::Full).await?
             }
             guard => guard?,
         };

@@ -10,6 +10,7 @@ use bellglass_agent_client::connection::Connection;
 use bellglass_audit::Event;
 use bellglass_core::SaveMode;
 use bellglass_protocol::Request;
+use bellglass_storage::snapshot::BaseStore;
 use bellglass_storage::snapshot::paused::{self, AfterSave};
 use tokio::time::timeout;
 
@@ -58,9 +59,10 @@ impl Sandbox {
     /// The guest need not answer. Commands that are running lose their connections and their
     /// secrets, and run on after [`Sandbox::resume`].
     pub async fn pause(self, folder: &Path) -> Result<(), NotPaused> {
-        match self.begin_pause(folder, SaveMode::Full).await {
-            Ok(guard) => {
-                self.finish_pause(guard).await;
+        match self.begin_pause(folder, BaseStore::OwnFolder, SaveMode::Full).await {
+            Ok(_guard) => {
+                self.supervisor.pause().await;
+                self.vm.stop().await;
                 Ok(())
             }
             Err(cause) => Err(NotPaused { sandbox: Box::new(self), cause }),
@@ -69,33 +71,45 @@ impl Sandbox {
 
     /// Does the half of [`Sandbox::pause`] that can fail: it writes `folder`, and leaves the guest
     /// stopped. It only borrows the sandbox, so a caller that runs it as a task cannot lose that.
-    pub async fn begin_pause(&self, folder: &Path, mode: SaveMode) -> Result<SnapshotGuard> {
+    pub async fn begin_pause(
+        &self,
+        folder: &Path,
+        store: BaseStore,
+        mode: SaveMode,
+    ) -> Result<SnapshotGuard> {
         let _frozen = self.freeze_disk(mode).await?;
         let context = self.context();
         let written = async {
             self.limits_reached().await?;
             let (inherited, guard) = context.prepare_snapshot(Event::Pausing).await?;
-            self.write(folder, inherited, mode, AfterSave::StayPaused).await?;
+            self.write((folder, store), inherited, mode, AfterSave::StayPaused).await?;
             Ok(guard)
         };
         written.await.map_err(|error| context.explain(error))
     }
 
-    /// Ends the VMM after [`Sandbox::begin_pause`], and leaves the log for whoever resumes it.
+    /// Ends the VMM after [`Sandbox::begin_pause`], and leaves the log for whoever resumes it. It
+    /// does not wait for the kernel to free a native VM.
     pub async fn finish_pause(self, _guard: SnapshotGuard) {
         self.supervisor.pause().await;
-        self.vm.stop().await;
+        self.vm.stop_quickly().await;
     }
 
     /// Writes a snapshot to `folder`, which must not exist, and runs on. `name` is for its log. As
     /// a fork is, it is refused if the guest has held a secret's real value.
-    pub async fn save(&self, folder: &Path, name: &str, mode: SaveMode) -> Result<()> {
+    pub async fn save(
+        &self,
+        folder: &Path,
+        store: BaseStore,
+        name: &str,
+        mode: SaveMode,
+    ) -> Result<()> {
         let _frozen = self.freeze_disk(mode).await?;
         let save = async {
             let saved = Event::Saved { snapshot: name.to_owned() };
             let (inherited, _guard) = self.context().prepare_snapshot(saved).await?;
             ensure!(!inherited.has_held_value(), "it has held a secret's real value");
-            self.write(folder, inherited, mode, AfterSave::Resume).await
+            self.write((folder, store), inherited, mode, AfterSave::Resume).await
         };
         save.await.map_err(|error| self.context().explain(error).context("cannot save the sandbox"))
     }
@@ -118,7 +132,7 @@ impl Sandbox {
 
     async fn write(
         &self,
-        folder: &Path,
+        (folder, store): (&Path, BaseStore),
         inherited: InheritedState,
         mode: SaveMode,
         then: AfterSave,
@@ -126,7 +140,7 @@ impl Sandbox {
         let (home, folder) = (self.launch.installation.home.clone(), folder.to_owned());
         let (spec, freezer) = (self.launch.spec.clone(), self.freezer.clone());
         self.run_snapshot_job(move |snapshotter| {
-            paused::write(&home, snapshotter, &folder, (spec, inherited), mode, then)?;
+            paused::write(&home, snapshotter, (&folder, store), (spec, inherited), mode, then)?;
             if then == AfterSave::StayPaused {
                 freezer.note_saved();
             }

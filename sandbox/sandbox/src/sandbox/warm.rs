@@ -1,24 +1,36 @@
-//! A guest that was started ahead of need. It is paused, and has no owner, policy or log yet.
+//! A guest that was started ahead of need. It has no owner, policy or log yet.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use bellglass_agent_client::guest_events::Feed;
 use bellglass_machine::{MicroVm, SandboxSpec, VmBackend};
-use bellglass_policy::Policy;
+use bellglass_policy::{Audit, Policy};
 use bellglass_setup::Installation;
 
 use super::{LaunchContext, Sandbox};
 use crate::origin::Origin;
 use crate::service::ServiceSnapshot;
+use crate::supervisor::Network;
 
-/// A paused guest that waits in a pool. Dropping it ends the guest.
+/// A guest that has waited for longer than this has its clock set again, since the host's may have been
+/// corrected meanwhile.
+const CLOCK_LIFE: Duration = Duration::from_secs(60);
+
+/// A guest that waits in a pool, with every connection open that its first command needs. Dropping it
+/// ends the guest.
 pub struct WarmVm {
     vm: Box<dyn MicroVm>,
     launch: LaunchContext,
+    links: (Network, Feed),
+    /// When its clock was set, unless its vCPUs are stopped.
+    running_since: Option<Instant>,
 }
 
 impl WarmVm {
-    /// Starts a guest, and stops its vCPUs.
+    /// Starts a guest. Its vCPUs are stopped if it has a service, which must not run off the record.
+    /// Any other guest has only its agent, which waits.
     pub async fn start(
         installation: &Installation,
         backend: &Arc<dyn VmBackend>,
@@ -27,7 +39,15 @@ impl WarmVm {
         let launch = LaunchContext::new(installation, backend, spec);
         let runner = ServiceSnapshot::new(installation, backend, spec);
         let vm = backend.start(installation, spec, &runner).await?;
-        vm.pause_vcpus().await.map(|()| Self { vm, launch })
+        let feed = Feed::open(vm.agent(), &Audit::default(), None).await?;
+        vm.agent().connect_ahead().await?;
+        let links = (Network::connect(installation, vm.nic_connector()).await?, feed);
+        let mut running_since = Some(Instant::now());
+        if spec.template.settings.service.is_some() {
+            vm.pause_vcpus().await?;
+            running_since = None;
+        }
+        Ok(Self { vm, launch, links, running_since })
     }
 
     /// Says whether its VMM has ended.
@@ -35,12 +55,13 @@ impl WarmVm {
         self.vm.agent().exit_watch.has_exited()
     }
 
-    /// Makes the guest a sandbox under `policy`. It goes on record before it runs again.
+    /// Makes the guest a sandbox under `policy`. It goes on record before it runs anything.
     pub async fn claim(self, policy: Arc<Policy>) -> Result<Sandbox> {
-        let Self { vm, launch } = self;
+        let Self { vm, launch, links, running_since } = self;
         let supervisor = launch.supervisor(policy, Origin::Template { cold: false, copy: None })?;
-        let woken = vm.wake().await;
-        Sandbox::attach(supervisor, woken.map(|()| vm), launch).await
+        let is_ready = running_since.is_some_and(|since| since.elapsed() < CLOCK_LIFE);
+        let woken = if is_ready { Ok(()) } else { vm.wake().await };
+        Sandbox::attach_over(supervisor, woken.map(|()| vm), launch, Some(links)).await
     }
 
     /// Ends the guest, and waits until it has gone.

@@ -17,7 +17,7 @@ use bellglass_policy::{Name, Size};
 use bellglass_setup::Installation;
 
 use super::fingerprint::describe_files;
-use super::layout::{DISK, MEMORY, STATE, STORE, sync};
+use super::layout::{DISK, MEMORY, PASSWD, STATE, STORE, sync};
 use crate::template::Template;
 
 /// The name of the file that describes the other files as they were made, which shows a change
@@ -65,6 +65,11 @@ pub struct CachedSnapshot {
 }
 
 impl CachedSnapshot {
+    /// Returns the saved guest's `/etc/passwd`, if that was kept.
+    pub fn passwd(&self) -> Option<String> {
+        fs::read_to_string(descriptor_path(&self.folder).join(PASSWD)).ok()
+    }
+
     /// Returns the addresses that the saved guest was given for names, unless the snapshot's files
     /// have changed since it was sealed.
     pub fn bindings_if_intact(&self) -> Option<Vec<(Ipv4Addr, Name)>> {

@@ -1,11 +1,12 @@
-//! Writes and reads the folder of a paused or saved sandbox: a snapshot with its own image and a
-//! manifest.
+//! Writes and reads the folder of a paused or saved sandbox: a snapshot and a manifest.
 //!
-//! The manifest has a checksum of each other file. If the guest has held a secret's real value,
+//! The manifest has a checksum of each of the snapshot's files, and the digests of its
+//! [bases](super::bases). If the guest has held a secret's real value,
 //! its memory, its disk and those values are encrypted, and the folder needs its home's key.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
+use std::io::ErrorKind;
 use std::mem;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
@@ -16,7 +17,8 @@ use bellglass_core::{Home, SaveMode, VmSpec, sealing, versioned};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::layout::{DISK, IMAGE, MEMORY, STATE, STORE, Snapshot, sync};
+use super::bases::{BasePaths, BaseStore, Bases, Hold};
+use super::layout::{DISK, IMAGE, MEMORY, STATE, STORE, SavedMemory, Snapshot, sync};
 use super::snapshotter::{Snapshotter, copy};
 use super::{checksum, encryption};
 
@@ -26,7 +28,7 @@ const MANIFEST: &str = "sandbox.json";
 pub const PARTIAL: &str = ".bellglass-partial.";
 
 /// The version of the folder's layout. The state file has a version of its own.
-const FORMAT: u32 = 4;
+const FORMAT: u32 = 5;
 
 /// The first format that was released. It has no checksums, and nothing in it is encrypted.
 const OLDEST_FORMAT: u32 = 2;
@@ -50,6 +52,8 @@ struct Manifest<S> {
     /// The checksum of each file's plain contents, by the file's name.
     #[serde(default)]
     checksums: BTreeMap<String, u32>,
+    /// Before format 5 there are none: the memory is whole, and the image is in the folder.
+    bases: Option<Bases>,
     /// The sealed [`Secrets`] in base64, if the guest's files are encrypted.
     sealed: Option<String>,
 }
@@ -78,6 +82,7 @@ fn guest_files(spec: &VmSpec, mode: SaveMode) -> &'static [&'static str] {
 /// A folder that has been read and checked.
 pub struct Paused<S> {
     folder: PathBuf,
+    bases: BasePaths,
     /// Plain copies of the guest's files, where a VMM could not read those in the folder.
     copies: Option<RunDir>,
     spec: VmSpec,
@@ -91,7 +96,9 @@ impl<S> Paused<S> {
     /// Returns the snapshot from which the guest is restored.
     pub fn snapshot(&self) -> Snapshot<'_> {
         let folder = self.copies.as_ref().map_or(&*self.folder, RunDir::path);
-        Snapshot { folder, image: self.folder.join(IMAGE), spec: self.spec.clone() }
+        let BasePaths { image, memory } = &self.bases;
+        let memory = memory.clone().map_or(SavedMemory::Whole, SavedMemory::LayerOver);
+        Snapshot { folder, image: image.clone(), memory, spec: self.spec.clone() }
     }
 }
 
@@ -106,7 +113,7 @@ pub enum AfterSave {
 pub fn write<S: SavedState>(
     home: &Home,
     snapshotter: &dyn Snapshotter,
-    folder: &Path,
+    (folder, store): (&Path, BaseStore),
     (spec, inherited): (VmSpec, S),
     mode: SaveMode,
     then: AfterSave,
@@ -124,9 +131,11 @@ pub fn write<S: SavedState>(
         .with_context(|| format!("cannot make a folder in {}", parent.display()))?;
 
     let partial = staging.path();
-    snapshotter.add_image(partial)?;
+    let _hold = (store != BaseStore::OwnFolder).then(|| Hold::take(home)).transpose()?;
+    let base = snapshotter.base().filter(|_| mode == SaveMode::Full);
+    let bases = Bases::keep(home, store, partial, snapshotter.image(), base)?;
     let publish = || {
-        write_manifest(home, partial, spec.clone(), mode, inherited.clone())?;
+        write_manifest(home, partial, spec.clone(), mode, inherited.clone(), bases.clone())?;
         sync(partial)?;
         fs::rename(partial, &folder)?;
         // The guest runs on after a failure, so no folder may be left that says that it is paused.
@@ -154,8 +163,9 @@ fn write_manifest<S: SavedState>(
     spec: VmSpec,
     mode: SaveMode,
     mut inherited: S,
+    bases: Bases,
 ) -> Result<()> {
-    let mut checksums = BTreeMap::from([(IMAGE.into(), checksum::of_image(&folder.join(IMAGE))?)]);
+    let mut checksums = BTreeMap::new();
     for name in guest_files(&spec, mode) {
         checksums.insert((*name).to_owned(), checksum::of_file(&folder.join(name))?);
     }
@@ -171,7 +181,7 @@ fn write_manifest<S: SavedState>(
         }
         sealed = Some(sealing::seal_json(home, SEALING_CONTEXT, &secrets)?);
     }
-    let manifest = Manifest { spec, mode, inherited, checksums, sealed };
+    let manifest = Manifest { spec, mode, inherited, checksums, bases: Some(bases), sealed };
     let path = folder.join(MANIFEST);
     fs::write(&path, versioned::to_json(FORMAT, &manifest)?)?;
     Ok(fs::set_permissions(path, Permissions::from_mode(0o400))?)
@@ -180,9 +190,10 @@ fn write_manifest<S: SavedState>(
 /// Reads a folder that [`write`] made, and checks each of its files. Blocks.
 pub fn read<S: SavedState>(home: &Home, folder: &Path) -> Result<Paused<S>> {
     let folder = path::absolute(folder)?;
-    let Manifest { spec, mode, mut inherited, checksums, sealed } = read_manifest::<S>(&folder)?;
+    let Manifest { spec, mode, mut inherited, checksums, bases, sealed } =
+        read_manifest::<S>(&folder)?;
     let names = guest_files(&spec, mode);
-    for name in names.iter().chain(&[IMAGE]) {
+    for name in names.iter().chain(bases.is_none().then_some(&IMAGE)) {
         ensure!(folder.join(name).is_file(), "the folder's {name} file is missing");
     }
 
@@ -207,7 +218,11 @@ pub fn read<S: SavedState>(home: &Home, folder: &Path) -> Result<Paused<S>> {
         }
     }
 
-    let paused = Paused { folder, copies, spec, mode, inherited };
+    let bases = match bases {
+        Some(bases) => bases.find(home, &folder).context("the folder is damaged")?,
+        None => BasePaths { image: folder.join(IMAGE), memory: None },
+    };
+    let paused = Paused { folder, bases, copies, spec, mode, inherited };
     verify(&paused.snapshot(), &checksums)?;
     Ok(paused)
 }
@@ -215,6 +230,24 @@ pub fn read<S: SavedState>(home: &Home, folder: &Path) -> Result<Paused<S>> {
 /// Reads what a folder that [`write`] made has of its guest, without checking its files. It blocks.
 pub fn mode_of<S: SavedState>(folder: &Path) -> Result<SaveMode> {
     Ok(read_manifest::<S>(folder)?.mode)
+}
+
+/// Returns the bases that the guest in `folder` needs. A folder with no manifest needs none. It blocks.
+pub fn bases_of(folder: &Path) -> Result<Option<Bases>> {
+    #[derive(Deserialize)]
+    struct OnlyBases {
+        bases: Option<Bases>,
+    }
+    let path = folder.join(MANIFEST);
+    let json = match fs::read(&path) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(None);
+        }
+        json => json?,
+    };
+    let read = versioned::format_of(FORMAT, &json)
+        .and_then(|_| Ok(serde_json::from_slice::<OnlyBases>(&json)?));
+    Ok(read.with_context(|| format!("cannot read {}", path.display()))?.bases)
 }
 
 fn read_manifest<S: SavedState>(folder: &Path) -> Result<Manifest<S>> {
@@ -231,7 +264,7 @@ fn read_manifest<S: SavedState>(folder: &Path) -> Result<Manifest<S>> {
 fn verify(snapshot: &Snapshot, checksums: &BTreeMap<String, u32>) -> Result<()> {
     for (name, expected) in checksums {
         let found = match name.as_str() {
-            IMAGE => checksum::of_image(&snapshot.image),
+            IMAGE => checksum::of_file(&snapshot.image),
             name => checksum::of_file(&snapshot.folder.join(name)),
         };
         ensure!(

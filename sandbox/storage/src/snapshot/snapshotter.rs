@@ -6,11 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use bellglass_core::run_dir::descriptor_path;
 use bellglass_core::{SaveMode, sparse};
-use rustix::fs::{AtFlags, CWD, linkat};
-
-use super::layout::IMAGE;
 
 /// The operations on a running VM that saving it needs. With [`SaveMode::Filesystem`], the caller
 /// must have had the guest flush and freeze its file system.
@@ -18,10 +14,15 @@ pub trait Snapshotter {
     /// Returns the image that the guest has open, which may be gone from where it was found.
     fn image(&self) -> &File;
 
+    /// Returns the file that the guest's memory is saved as a layer over. Without one, all of its
+    /// memory is saved.
+    fn base(&self) -> Option<&File>;
+
     /// Fills `folder`, keeping the guest paused no longer than it must.
     fn snapshot_and_resume(&self, folder: &Path, mode: SaveMode) -> Result<()>;
 
-    /// Fills `folder`. The guest stays paused, and may be so after a failure too.
+    /// Fills `folder`. The guest stays paused, and may be so after a failure too. The caller must end
+    /// the VMM before anything uses the folder, or else delete the folder.
     fn snapshot_and_stay_paused(&self, folder: &Path, mode: SaveMode) -> Result<()>;
 
     /// Stops the guest's vCPUs. It is no error if they are stopped.
@@ -43,15 +44,6 @@ pub trait Snapshotter {
             Ok(()) => Err(error),
             Err(resume_error) => Err(error.context(format!("{resume_error:#}"))),
         }
-    }
-
-    /// Puts the guest's image into `folder`, as a hard link if possible, and otherwise as a copy.
-    fn add_image(&self, folder: &Path) -> Result<()> {
-        let image = self.image();
-        let path = folder.join(IMAGE);
-        // Nothing ever writes to an image, so a link is as good as a copy.
-        linkat(CWD, descriptor_path(image), CWD, &path, AtFlags::SYMLINK_FOLLOW)
-            .or_else(|_| copy(image, image.metadata()?.len(), &path))
     }
 }
 

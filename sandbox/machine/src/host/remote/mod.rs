@@ -1,8 +1,9 @@
 //! A VM on an emulated host of its own, as this machine sees it.
 //!
 //! That host sees no folder of this machine's, only drives: the template's image, a blank one to
-//! record the VM on, and the snapshot to start from. It may write to the last only while it makes a
-//! template's. The policy, the secrets, the network stack and the audit log all stay on this side.
+//! record the VM on, the snapshot to start from, and the template's snapshot if the other is a layer
+//! over that. It may write to a snapshot only while it makes a template's.
+//! The policy, the secrets, the network stack and the audit log all stay on this side.
 
 mod nic;
 mod server;
@@ -25,14 +26,14 @@ use bellglass_protocol::{Exec, Ready};
 use bellglass_setup::installation::CLI;
 use bellglass_setup::{Artifact, Installation, blank_disk, disk, qemu};
 use bellglass_storage::snapshot::{
-    STORE, Snapshot, SnapshotCacheEntry, SnapshotKey, Snapshotter, fingerprint,
+    STORE, SavedMemory, Snapshot, SnapshotCacheEntry, SnapshotKey, Snapshotter, fingerprint,
 };
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 pub use self::server::serve;
-use self::server::{BLANK_DISK, START_REQUEST, StartMode, StartRequest};
+use self::server::{BLANK_DISK, START_REQUEST, StartMode, StartRequest, Stored};
 use self::snapshotter::RemoteSnapshotter;
 use super::emulated::{Drive, EmulatedHost, Emulator};
 use super::tunnel::{Request, Response, Socket, Tunnel};
@@ -94,9 +95,17 @@ impl RemoteVm {
 
         let (cached, _turn) =
             snapshot_turn::take_if_missing(&entry, in_place(|| entry.open())).await;
-        let restore = || request(StartMode::Restore(SaveMode::Full, Identity::Regenerate));
+        let restore =
+            || request(StartMode::Restore(SaveMode::Full, Identity::Regenerate, Stored::Template));
         if let Some(bindings) = in_place(|| cached.as_ref()?.bindings_if_intact()) {
-            match Self::launch(installation, restore(), &image, Some(entry.path())).await {
+            match Self::launch(
+                installation,
+                restore(),
+                &image,
+                Some((entry.path(), SavedMemory::Template)),
+            )
+            .await
+            {
                 Ok(vm) => return Ok(Self { bindings, ..vm }),
                 Err(error) => report::error(&error.context(snapshot_turn::NOT_RESTORED)),
             }
@@ -111,7 +120,13 @@ impl RemoteVm {
             })?;
             (request(StartMode::TakeSnapshot(name, settings)), Bindings::new())
         };
-        let vm = Self::launch(installation, first_start, &image, Some(folder.path())).await?;
+        let vm = Self::launch(
+            installation,
+            first_start,
+            &image,
+            Some((folder.path(), SavedMemory::Template)),
+        )
+        .await?;
         let seal =
             move || SnapshotCacheEntry::seal(folder.path(), &bindings).map(|()| (folder, bindings));
         let (folder, bindings) = spawn_blocking(seal).await??;
@@ -123,21 +138,28 @@ impl RemoteVm {
     /// Restores a guest from a folder that holds a store.
     pub async fn restore(
         installation: &Installation,
-        Snapshot { folder, image, spec }: &Snapshot<'_>,
+        Snapshot { folder, image, memory, spec }: &Snapshot<'_>,
         jailed: bool,
         mode: SaveMode,
         identity: Identity,
     ) -> Result<Self> {
-        let request =
-            StartRequest { spec: spec.clone(), jailed, mode: StartMode::Restore(mode, identity) };
-        Self::launch(installation, request, image, Some(folder)).await
+        // A guest that boots has no use for its memory.
+        let memory = if mode == SaveMode::Full { memory.clone() } else { SavedMemory::Whole };
+        let stored = match memory {
+            SavedMemory::Whole => Stored::Whole,
+            SavedMemory::Template => Stored::Template,
+            SavedMemory::LayerOver(_) => Stored::Layer,
+        };
+        let mode = StartMode::Restore(mode, identity, stored);
+        let request = StartRequest { spec: spec.clone(), jailed, mode };
+        Self::launch(installation, request, image, Some((folder, memory))).await
     }
 
     async fn launch(
         installation: &Installation,
         request: StartRequest,
         image: &Path,
-        snapshot: Option<&Path>,
+        snapshot: Option<(&Path, SavedMemory)>,
     ) -> Result<Self> {
         let StartRequest { spec, mode, .. } = &request;
         let VmSpec { memory_mib, limits, .. } = *spec;
@@ -154,7 +176,19 @@ impl RemoteVm {
             Drive { path: descriptor_path(&recording), writable: true },
         ];
         let writable = matches!(mode, StartMode::TakeSnapshot(..));
-        drives.extend(snapshot.map(|folder| Drive { path: folder.join(STORE), writable }));
+        let mut base = None;
+        if let Some((folder, memory)) = snapshot {
+            drives.push(Drive { path: folder.join(STORE), writable });
+            let path = match memory {
+                SavedMemory::Whole => None,
+                SavedMemory::Template => Some(folder.join(STORE)),
+                SavedMemory::LayerOver(path) => {
+                    drives.push(Drive { path: path.clone(), writable: false });
+                    Some(path)
+                }
+            };
+            base = in_place(|| path.map(File::open).transpose())?;
+        }
 
         let folder = in_place(|| installation.home.create_run_dir())?;
         let json = serde_json::to_vec(&request)?;
@@ -172,7 +206,7 @@ impl RemoteVm {
             drives,
             files,
             full_kernel: spec.kernel == Kernel::Full
-                && !matches!(mode, StartMode::Restore(SaveMode::Full, _)),
+                && !matches!(mode, StartMode::Restore(SaveMode::Full, ..)),
             ..EmulatedHost::default()
         };
         let (emulator, server) = host.run(installation, Exec::new([CLI, "tunnel"])).await?;
@@ -192,7 +226,7 @@ impl RemoteVm {
         let agent = agent.of_sandbox(tunnel.exit_watch.clone(), request.spec.process, &limits);
         let runtime = Handle::current();
         let snapshotter =
-            RemoteSnapshotter { tunnel: tunnel.clone(), runtime, image, recording, blank };
+            RemoteSnapshotter { tunnel: tunnel.clone(), runtime, image, base, recording, blank };
         Ok(Self {
             ready,
             agent,

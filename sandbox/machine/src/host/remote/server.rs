@@ -9,7 +9,7 @@ use anyhow::{Context, Error, Result};
 use bellglass_agent_client::refresh::Identity;
 use bellglass_core::{SaveMode, VmSpec};
 use bellglass_setup::Installation;
-use bellglass_storage::snapshot::{Snapshot, Snapshotter};
+use bellglass_storage::snapshot::{MEMORY, SavedMemory, Snapshot, Snapshotter};
 use bellglass_storage::template::{Name, Settings, Template};
 use rustix::fs::syncfs;
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount};
@@ -24,9 +24,11 @@ use crate::vmm_snapshotter::VmmSnapshotter;
 const IMAGE_DRIVE: &str = "/dev/vdb";
 const RECORDING_DRIVE: &str = "/dev/vdc";
 const STORE_DRIVE: &str = "/dev/vdd";
+const BASE_DRIVE: &str = "/dev/vde";
 
 const RECORDING_FOLDER: &str = "/recording";
 const STORE_FOLDER: &str = "/snapshot";
+const BASE_FOLDER: &str = "/base";
 
 /// The name of the packed blank disk, among the emulated host's files.
 pub const BLANK_DISK: &str = "blank-disk";
@@ -48,7 +50,16 @@ pub enum StartMode {
     /// Fills the store with the template's snapshot, and restores that.
     TakeSnapshot(Name, Settings),
     /// Starts from the snapshot in the store, or only from its disk.
-    Restore(SaveMode, Identity),
+    Restore(SaveMode, Identity, Stored),
+}
+
+/// What the memory in the store is, as in [`SavedMemory`].
+#[derive(Serialize, Deserialize)]
+pub enum Stored {
+    Whole,
+    Template,
+    /// It is a layer over the memory in another store, which is the next drive.
+    Layer,
 }
 
 /// Starts the VM and serves the tunnel to it. It returns only why the sandbox has ended.
@@ -70,9 +81,17 @@ async fn start(
         StartMode::Boot(name, settings) | StartMode::TakeSnapshot(name, settings) => {
             (name, settings)
         }
-        StartMode::Restore(mode, identity) => {
+        StartMode::Restore(mode, identity, stored) => {
             mount_drive(STORE_DRIVE, store, MountFlags::RDONLY)?;
-            let snapshot = Snapshot { folder: store, image: IMAGE_DRIVE.into(), spec };
+            let memory = match stored {
+                Stored::Whole => SavedMemory::Whole,
+                Stored::Template => SavedMemory::Template,
+                Stored::Layer => {
+                    mount_drive(BASE_DRIVE, Path::new(BASE_FOLDER), MountFlags::RDONLY)?;
+                    SavedMemory::LayerOver(Path::new(BASE_FOLDER).join(MEMORY))
+                }
+            };
+            let snapshot = Snapshot { folder: store, image: IMAGE_DRIVE.into(), memory, spec };
             return Vm::restore(installation, &snapshot, jailed, mode, identity).await;
         }
     };

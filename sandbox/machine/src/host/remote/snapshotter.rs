@@ -20,6 +20,8 @@ pub struct RemoteSnapshotter {
     pub tunnel: Arc<Tunnel>,
     pub runtime: Handle,
     pub image: File,
+    /// The store of the template's snapshot, if the guest runs from the memory in that.
+    pub base: Option<File>,
     /// All holes, between snapshots.
     pub recording: File,
     /// The packed disk to format it with.
@@ -29,6 +31,10 @@ pub struct RemoteSnapshotter {
 impl Snapshotter for RemoteSnapshotter {
     fn image(&self) -> &File {
         &self.image
+    }
+
+    fn base(&self) -> Option<&File> {
+        self.base.as_ref()
     }
 
     fn snapshot_and_resume(&self, folder: &Path, mode: SaveMode) -> Result<()> {
