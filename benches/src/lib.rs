@@ -10,8 +10,8 @@
 mod cli;
 mod client;
 mod host;
-pub mod https;
-mod interface;
+mod https;
+pub mod interface;
 mod manifest;
 mod message;
 mod output;

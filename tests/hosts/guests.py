@@ -108,6 +108,16 @@ def mitigations(host):
     return f"{boots} boots"
 
 
+def hashing(host):
+    """Checks a file's hash in the audit log, which the kernel computes with the CPU's SHA instructions if it has them."""
+    work = "seq 200000 >/file; sha256sum </file | cut -c -64; grep -ow sha_ni /proc/cpuinfo || true"
+    output = host.run(f"bellglass run --audit /tmp/hashing.jsonl -- sh -c '{work}'")
+    digest, *flag = output.split()
+    if f'"sha256":"{digest}"' not in host.run("cat /tmp/hashing.jsonl"):
+        raise Failure(f"the log does not have the file's hash, {digest}")
+    return "with SHA instructions" if flag else "without SHA instructions"
+
+
 def moved_snapshot(host):
     """Resumes the sandbox that the last host has paused on this disk, and pauses it for the next."""
     return host.run("""

@@ -58,6 +58,7 @@ class Matrix:
                     self.record(label, "Snapshot", lambda: guests.moved_snapshot(host))
                     if kernel == "6.12":
                         self.record(label, "Mitigations", lambda: guests.mitigations(host))
+                        self.record(label, "Hashing", lambda: guests.hashing(host))
                     host.shut_down()
 
             self.record(label, "The host", boot_and_test)

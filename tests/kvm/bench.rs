@@ -130,10 +130,14 @@ fn every_other_scenario_gives_its_readings() {
         ("compute", "arithmetic|first touch of 16 MiB"),
         ("audit", "300 programs, with no log|300 programs, on record|on record, to no log"),
         ("egress", "8 MiB download, by TAP|8 MiB download, through the stack|the stack, to TAP"),
+        ("egress", "8 MiB download, inspected"),
+        ("pause", "fork|pause|paused sandbox|wake to first result"),
         ("serve", "with a warm pool|with an empty pool"),
         ("build", "first build|unchanged rebuild|rebuild after an edit|first build, VMs started"),
     ];
-    let all = scenarios.map(|(scenario, _)| scenario).join(" ");
+    let mut all = scenarios.map(|(scenario, _)| scenario).to_vec();
+    all.dedup();
+    let all = all.join(" ");
     let run = Run::of(&format!("{all} --clones=2 --runs=1 --warm-ups=0"), 0);
     for (scenario, names) in scenarios {
         assert!(

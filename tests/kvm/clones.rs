@@ -199,7 +199,7 @@ fn a_run_that_is_killed_while_saving_leaves_no_snapshot() {
     assert_eq!(Outcome::of(&mut bellglass(&["run", "echo", "hi"])).success(), "hi\n");
     let working_set = fs::read(the_snapshot().join("working-set")).unwrap();
     let working_set: WorkingSet = serde_json::from_slice(&working_set).unwrap();
-    assert!(working_set.written.len() > 10, "{working_set:?}");
+    assert!(working_set.written.len() > 10 && working_set.read.len() > 10, "{working_set:?}");
     assert_no_run_folder(&home());
 }
 

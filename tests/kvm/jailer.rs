@@ -27,6 +27,8 @@ tests![
     a_host_that_forbids_the_jail_is_told_the_fix,
     a_plain_program_gets_only_what_it_is_given,
     the_vmm_dies_with_its_parent,
+    a_detached_vmm_has_its_own_session_and_is_named_in_its_record,
+    the_vmm_can_read_its_own_page_map_and_nothing_else_of_proc,
     cgroup_v2_values_are_set_and_an_existing_parent_is_joined,
     cgroup_v1_values_are_set_in_each_hierarchy,
     bad_arguments_are_refused_before_anything_is_made,
@@ -398,6 +400,24 @@ fn the_vmm_dies_with_its_parent() {
     );
 }
 
+fn a_detached_vmm_has_its_own_session_and_is_named_in_its_record() {
+    let folder = JailFolder::with_script("read line || echo up");
+    fs::write(folder.path("record"), "").unwrap();
+    assert_eq!(succeeds(folder.jailer(&format!("{AS_USER} --detach 0<>record"))), "up\n");
+    let stat = fs::read_to_string(folder.path("record")).unwrap();
+    let fields = Vec::from_iter(stat.split(' '));
+    let (pid, session) = (fields[0], fields[5]);
+    assert_eq!([pid, session], [folder.pid().to_string().as_str(); 2], "{stat}");
+}
+
+fn the_vmm_can_read_its_own_page_map_and_nothing_else_of_proc() {
+    for mode in [AS_USER, "--rootless"] {
+        let folder = JailFolder::with_script("true </proc/self/pagemap && echo /proc/*/*");
+        let listed = succeeds(folder.jailer(&format!("{mode} --bind-pagemap")));
+        assert_eq!(listed, "/proc/self/pagemap\n", "{mode}");
+    }
+}
+
 fn cgroup_v2_values_are_set_and_an_existing_parent_is_joined() {
     if support::sent_to_the_emulated_host() {
         return;
@@ -478,6 +498,8 @@ fn bad_arguments_are_refused_before_anything_is_made() {
         ("--bind sh ../out", "not a plain name"),
         ("--rootless --netns x --new-netns", "either"),
         ("--rootless --daemonize --die-with-parent 1", "cannot go with"),
+        ("--rootless --new-pid-ns --bind-pagemap", "cannot go with"),
+        ("--rootless --daemonize --detach", "cannot go with"),
         ("--uid 1 --gid 1 --netns sh", "cannot join the network namespace"),
     ] {
         fails(folder.jailer(flags), message);

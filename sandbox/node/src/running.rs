@@ -141,7 +141,7 @@ impl RunningSandbox {
     }
 
     /// Returns the most that saving the guest writes: its disk, and its memory twice, since the
-    /// VMM's file is copied out of the jail. Some hosts make another copy of both. It blocks.
+    /// VMM's file may have to be copied out of the jail. Some hosts make another copy of both. It blocks.
     pub(crate) fn room_to_save(&self, host: HostProfile, mode: SaveMode) -> u64 {
         let copies = host.copies_while_saving;
         if mode == SaveMode::Filesystem {

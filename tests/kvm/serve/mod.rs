@@ -9,6 +9,7 @@ mod capacity;
 mod cli;
 mod client;
 mod deadlines;
+mod density;
 mod forms;
 mod logs;
 mod network;

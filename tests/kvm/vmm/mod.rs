@@ -13,7 +13,7 @@ mod ending;
 mod entropy;
 mod fctools;
 mod guest_kernel;
-mod helpers;
+pub mod helpers;
 mod huge_pages;
 mod idle;
 mod machine;

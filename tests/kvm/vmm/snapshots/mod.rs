@@ -11,6 +11,7 @@ mod files;
 mod generations;
 mod guest_log;
 mod interruptions;
+mod layers;
 mod lazy;
 mod msrs;
 mod nics;
