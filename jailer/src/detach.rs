@@ -5,7 +5,7 @@
 //! itself between `fork` and `exec`, but a large one is slow to fork.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
 
 use rustix::process::setsid;
@@ -16,6 +16,7 @@ pub fn detach() -> io::Result<()> {
     // In the parent's session, a VMM that was stopped when the parent died would die of SIGHUP.
     setsid()?;
     let mut record = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    record.seek(SeekFrom::End(0))?;
     record.write_all(&fs::read("/proc/self/stat")?)?;
     record.unlock()?;
     Ok(dup2_stdin(File::open("/dev/null")?)?)

@@ -59,8 +59,9 @@ fn jail(config: &Config, start: StartTime) -> Result<()> {
     sys::close_inherited_descriptors(&config.options.kept_descriptors)
         .context("cannot close inherited descriptors")?;
     if config.options.detach {
-        detach::detach()
-            .context("--detach needs a writable file as stdin, and no process group")?;
+        detach::detach().context(
+            "--detach needs a writable file as stdin, and must not lead a process group",
+        )?;
     }
     let launch = Launch::prepare(config, start)?;
     cgroup::join(config)?;

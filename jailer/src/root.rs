@@ -137,7 +137,11 @@ impl Jail {
     /// It shows no physical address to a process without capabilities.
     fn bind_pagemap(&self) -> Result<()> {
         const PAGEMAP: &str = "/proc/self/pagemap";
-        let mount = open_tree(CWD, PAGEMAP, CLONE).context(PAGEMAP)?;
+        let mount = match open_tree(CWD, PAGEMAP, CLONE) {
+            // A kernel may be built without the file, and the VMM works without it too.
+            Err(rustix::io::Errno::NOENT) => return Ok(()),
+            mount => mount.context(PAGEMAP)?,
+        };
         // Linux updates the file's owner when it looks its path up, which it never does for a mount.
         let (uid, gid) = self.owner;
         chownat(&mount, "", Some(uid), Some(gid), AtFlags::EMPTY_PATH).context(PAGEMAP)?;

@@ -84,7 +84,7 @@ struct PoolArguments {
     /// Keep a pool of this template from the start, and for good. It may be repeated
     #[arg(long, value_name = "TEMPLATE[:CPUS:MiB]")]
     warm: Vec<WarmPool>,
-    /// The fewest paused VMs to keep ready for each template and shape that is in use [default: 1]
+    /// The fewest VMs to keep ready for each template and shape that is in use [default: 1]
     #[arg(long, value_name = "N")]
     pool_min: Option<usize>,
     /// The most. 0 turns pools off [default: 64, or 2 on an emulated host]

@@ -18,7 +18,7 @@ pub fn store_for(sandbox: &Sandbox, project: &str) -> BaseStore {
     if is_projects(&sandbox.spec().template) {
         BaseStore::Project(project.to_owned())
     } else {
-        BaseStore::Operator
+        BaseStore::ProjectAndOperator(project.to_owned())
     }
 }
 
@@ -26,12 +26,18 @@ pub fn store_for(sandbox: &Sandbox, project: &str) -> BaseStore {
 /// blocks.
 pub fn collect(node: &Node) -> Result<()> {
     let home = &node.installation.home;
+    let quarantine = home.daemon().join("quarantine");
     // The quarantine comes last, since a folder may move there during the listing.
-    let parents =
-        [node.paused_folders(), template_paths::snapshots(home)?, home.daemon().join("quarantine")];
+    let parents = [node.paused_folders(), template_paths::snapshots(home)?, quarantine.clone()];
+    let bases_of = |folder: PathBuf| match paused::bases_of(&folder) {
+        // Such a file may be why the folder is there, and would otherwise stop every collection.
+        Err(error) if error.is::<serde_json::Error>() && folder.starts_with(&quarantine) => {
+            Ok(None)
+        }
+        bases => bases,
+    };
     let folders = parents.into_iter().flat_map(saved_folders_in);
-    let needed =
-        folders.filter_map(|folder| folder.and_then(|it| paused::bases_of(&it)).transpose());
+    let needed = folders.filter_map(|folder| folder.and_then(bases_of).transpose());
     bases::collect(home, needed).context("cannot tell which bases of saved sandboxes are unused")
 }
 

@@ -72,7 +72,9 @@ pub async fn wait(live: &RunningSandbox, limit: Duration) {
         sleep(period).await;
         let outside = Outside::of(live);
         // A command or a watch that only waits counts as work, since its client would notice a pause.
-        let is_at_rest = if !live.commands.running().is_empty() || !live.watches.is_empty() {
+        let is_awaited = !live.commands.running().is_empty() || !live.watches.is_empty();
+        // A frozen guest uses no CPU, but may have work that is to continue.
+        let is_at_rest = if is_awaited || live.freezer.reason().is_some() {
             earlier = None;
             false
         } else if outside.has_slept_since(&earlier_outside, period) {

@@ -21,7 +21,10 @@ tests![
     saved_sandboxes_hold_what_changed_and_share_bases_that_outlive_the_template => 300,
     freed_memory_returns_to_the_host => 300,
 ];
-tests![long: an_idle_sandbox_never_wakes => 400];
+tests![long:
+    an_idle_sandbox_never_wakes => 400,
+    a_base_goes_with_its_last_sandbox_even_beside_a_damaged_folder_in_the_quarantine => 300,
+];
 
 fn files_in(folder: &Path) -> BTreeSet<PathBuf> {
     fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
@@ -46,9 +49,10 @@ fn saved_sandboxes_hold_what_changed_and_share_bases_that_outlive_the_template()
         assert!(mib_on_disk(&home().join("serve/paused").join(&sandbox.id)) < 8);
         (sandbox, note)
     });
-    let store = home().join("serve/bases/.operator");
-    let bases = files_in(&store);
-    let [image, memory] = Vec::from_iter(&bases).try_into().unwrap();
+    let stored =
+        || [".operator", "default"].map(|it| files_in(&home().join("serve/bases").join(it)));
+    let bases = stored();
+    let [image, memory] = Vec::from_iter(bases.iter().flatten()).try_into().unwrap();
     assert!(image.to_str().unwrap().contains("/sha256-"), "{bases:?}");
     assert!(memory.to_str().unwrap().contains("/sparse-sha256-"), "{bases:?}");
 
@@ -70,7 +74,20 @@ fn saved_sandboxes_hold_what_changed_and_share_bases_that_outlive_the_template()
             sandbox.act(&daemon, "pause").expect(204, "");
         }
     }
-    assert_eq!(files_in(&store), bases);
+    assert_eq!(stored(), bases);
+}
+
+fn a_base_goes_with_its_last_sandbox_even_beside_a_damaged_folder_in_the_quarantine() {
+    let daemon = Daemon::start(&[]);
+    let damaged = home().join("serve/quarantine/damaged");
+    fs::create_dir_all(&damaged).unwrap();
+    fs::write(damaged.join("sandbox.json"), "").unwrap();
+    let sandbox = Sandbox::create(&daemon, KEY, json!({}));
+    sandbox.act(&daemon, "pause").expect(204, "");
+    let store = home().join("serve/bases/default");
+    assert_eq!(files_in(&store).len(), 1);
+    sandbox.kill(&daemon);
+    wait_until("the base to go", || files_in(&store).is_empty());
 }
 
 fn freed_memory_returns_to_the_host() {

@@ -32,8 +32,10 @@ impl Control {
         let state = State { stamp: Raw(stamp), config: self.resources.save(), vm: vm_state };
         snapshot::write(request, &state, |file| vm.write_memory(request.snapshot_type, file))?;
         // The dirty pages are cleared only now, so that a failed attempt loses nothing for the next
-        // diff.
-        vm.clear_dirty_pages();
+        // diff. No diff can be merged onto a layer, so a layer does not start a new period.
+        if request.snapshot_type != SnapshotType::Layer {
+            vm.clear_dirty_pages();
+        }
 
         let latencies = &COUNTERS.latencies_us;
         match request.snapshot_type {

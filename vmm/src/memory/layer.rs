@@ -102,7 +102,8 @@ impl Layer {
         Ok(Self { file, memory_size, stamp: header.stamp, base_stamp: header.base_stamp, runs })
     }
 
-    /// Lays the pages over `memory`, which is the base's and which nothing uses yet.
+    /// Lays the pages over `memory`, which is the base's and which nothing uses yet. They are marked
+    /// dirty, since the next diff is to be merged onto the base.
     pub fn load(&self, memory: &Memory) -> io::Result<Loaded> {
         let mut loaded = Loaded::default();
         let mut position = pages_start(self.runs.len());
@@ -114,6 +115,9 @@ impl Layer {
                 }
                 let len = part.end - part.start;
                 let in_region = part.start - offset..part.end - offset;
+                if let Some(bitmap) = pages::bitmap(region) {
+                    bitmap.set_addr_range(to_usize(in_region.start), to_usize(len));
+                }
                 if len >= SHORTEST_MAPPED_RUN && loaded.mapped.len() < MAX_MAPPED_RUNS {
                     sys::replace_with_file(region, in_region, &self.file, position)?;
                     loaded.mapped.push(part);

@@ -15,14 +15,10 @@ use crate::sparse;
 /// Writes every page that is not zero, and leaves holes for the rest.
 pub fn write_all(memory: &Memory, backing: &Backing, file: &File) -> io::Result<()> {
     for (region, offset) in with_offsets(memory) {
-        let mut wanted = maybe_written(region, backing)?;
-        if let Backing::File { file: source, layered } = backing {
-            let within = offset..offset + region.size() as u64;
-            let layered = layered.iter().filter(|run| within.contains(&run.start)).cloned();
-            for extent in sparse::extents(source, within.clone())?.into_iter().chain(layered) {
-                let first_page = to_usize((extent.start - offset) / PAGE);
-                let end_page = to_usize((extent.end - offset).div_ceil(PAGE));
-                wanted[first_page..end_page].fill(true);
+        let mut wanted = maybe_written(region, offset, backing)?;
+        if let Backing::File { file: source, .. } = backing {
+            for extent in sparse::extents(source, offset..offset + region.size() as u64)? {
+                wanted[pages_of(&extent, offset)].fill(true);
             }
         }
         for (page, is_wanted) in wanted.iter_mut().enumerate() {
@@ -41,7 +37,7 @@ pub fn write_dirty(memory: &Memory, backing: &Backing, file: &File) -> io::Resul
     for (region, offset) in with_offsets(memory) {
         let wanted = match bitmap(region) {
             Some(bitmap) => (0..bitmap.len()).map(|page| bitmap.is_bit_set(page)).collect(),
-            None => maybe_written(region, backing)?,
+            None => maybe_written(region, offset, backing)?,
         };
         write(region, offset, &wanted, file)?;
     }
@@ -71,13 +67,24 @@ pub fn bitmap(region: &Region) -> Option<&AtomicBitmap> {
 }
 
 /// Returns, for each page, whether it may have been written. A page that was written is resident,
-/// unless the host has swapped it out.
-fn maybe_written(region: &Region, backing: &Backing) -> io::Result<Vec<bool>> {
+/// unless the host has swapped it out or it is mapped from a layer.
+fn maybe_written(region: &Region, offset: u64, backing: &Backing) -> io::Result<Vec<bool>> {
     let mut pages = sys::residency(region)?;
     if host_has_swapped() || matches!(backing, Backing::Userfault) {
         pages.fill(true);
     }
+    if let Backing::File { layered, .. } = backing {
+        let within = offset..offset + region.size() as u64;
+        for run in layered.iter().filter(|run| within.contains(&run.start)) {
+            pages[pages_of(run, offset)].fill(true);
+        }
+    }
     Ok(pages)
+}
+
+/// Returns the numbers of the pages that a range of the memory file covers, in the region at `offset`.
+fn pages_of(range: &Range<u64>, offset: u64) -> Range<usize> {
+    to_usize((range.start - offset) / PAGE)..to_usize((range.end - offset).div_ceil(PAGE))
 }
 
 /// Returns whether the host has anything in swap, so that a written page need not be resident.

@@ -150,7 +150,7 @@ pub fn prefer_huge_pages(memory: &Memory, range: Range<u64>) -> io::Result<()> {
 }
 
 /// Gives the host back those of its pages that lie wholly in `range`, and returns their size.
-/// When next touched they hold what they held at the start.
+/// When next touched they hold what their mapping holds: a file's contents, or zeros.
 pub fn release(memory: &Memory, range: Range<u64>) -> io::Result<usize> {
     let is_huge = memory.iter().any(|region| region.flags() & libc::MAP_HUGETLB != 0);
     let page = if is_huge { HUGE_PAGE } else { PAGE };

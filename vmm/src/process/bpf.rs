@@ -42,8 +42,9 @@ const BPF_TXA: u32 = 0x80;
 pub fn compile<'a>(rules: impl IntoIterator<Item = Allow<'a>>) -> Vec<Instruction> {
     let mut program = ReverseAssembler::default();
     let kill = program.prepend(BPF_RET, SECCOMP_RET_KILL_PROCESS, 0, 0);
-    let trap = program.prepend(BPF_RET, SECCOMP_RET_TRAP, 0, 0);
     let allow = program.prepend(BPF_RET, SECCOMP_RET_ALLOW, 0, 0);
+    // This comes first in the program, since a call runs on into it if no rule tests any argument.
+    let trap = program.prepend(BPF_RET, SECCOMP_RET_TRAP, 0, 0);
 
     // A call that is allowed with any arguments is one bit in the mask of its group of 32 numbers.
     let mut masks = BTreeMap::<u32, u32>::new();
@@ -258,6 +259,13 @@ mod tests {
     /// Returns the call numbers to try. The x32 interface numbers its calls from 0x40000000.
     fn calls() -> impl Iterator<Item = u32> {
         (0..132).chain(0x4000_0000..0x4000_0024).chain([u32::MAX])
+    }
+
+    #[test]
+    fn a_call_is_refused_also_when_no_rule_tests_an_argument() {
+        for rules in [vec![], vec![Allow::Any(0)]] {
+            assert_eq!(run(&compile(rules), X86_64, 1, [0; 3]), SECCOMP_RET_TRAP);
+        }
     }
 
     proptest! {

@@ -42,6 +42,8 @@ pub enum Error {
     Mismatch(PathBuf),
     #[error("the memory file {0:?} is not the layer's base; give the one that its guest ran from")]
     WrongBase(PathBuf),
+    #[error("a layer may not replace {0:?}, which could be its base; give a new mem_file_path")]
+    NotALayer(PathBuf),
     #[error("snapshot_path and mem_file_path are the same file, {0:?}; give each its own")]
     SameFile(PathBuf),
 }
@@ -154,10 +156,13 @@ fn stage(
     let durable = request.sync_snapshot_files.unwrap_or(true);
     let old_memory = open(memory_path).ok();
     let kind = request.snapshot_type;
-    let old_stamp = match kind {
-        SnapshotType::Layer => open(memory_path).and_then(Layer::open).ok().map(|old| old.stamp),
-        _ => old_memory.as_ref().and_then(|old| stamp_in_file(old).ok()),
-    };
+    let old_layer = open(memory_path).and_then(Layer::open).ok();
+    let has_data = |old: &File| old.metadata().is_ok_and(|old| old.len() > 0);
+    if kind == SnapshotType::Layer && old_layer.is_none() && old_memory.iter().any(has_data) {
+        return Err(Error::NotALayer(memory_path.clone()));
+    }
+    let old_stamp =
+        old_layer.map(|old| old.stamp).or_else(|| stamp_in_file(old_memory.as_ref()?).ok());
     let is_current =
         |record: &Record| record.parse::<State>().is_ok_and(|old| Some(old.stamp.0) == old_stamp);
     let old_record = read_records(state_path).unwrap_or_default().into_iter().find(is_current);

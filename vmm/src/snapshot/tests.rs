@@ -1,6 +1,7 @@
 //! Tests of the snapshot files: their format, and their replacement at any point of failure.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 
 use proptest::prelude::*;
 use tempfile::TempDir;
@@ -9,7 +10,6 @@ use super::*;
 use crate::config::SnapshotCreate;
 use crate::testing::seeded;
 use crate::x86::identity::STAMP_OFFSET;
-use std::os::unix::fs::FileExt;
 
 /// A state file of each format that has ever been written.
 const FIXTURES: [&[u8]; VERSION as usize] = [
@@ -154,7 +154,7 @@ fn a_diff_merges_into_the_file_that_is_there_and_a_reader_keeps_the_old_one() {
         let mapped = File::open(&fixture.request.mem_file_path).unwrap();
         fixture.save(2);
         assert_eq!(fixture.pages(), pages);
-        assert_eq!(crate::x86::identity::stamp_in_file(&mapped).unwrap(), [1; 16]);
+        assert_eq!(stamp_in_file(&mapped).unwrap(), [1; 16]);
     }
 }
 

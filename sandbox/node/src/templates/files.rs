@@ -10,7 +10,7 @@ use bellglass_build::CacheOwner;
 use bellglass_core::Home;
 use bellglass_policy::Size;
 use bellglass_setup::Installation;
-use bellglass_storage::snapshot::BaseStore;
+use bellglass_storage::snapshot::bases;
 use bellglass_storage::snapshot::paused::PARTIAL;
 use bellglass_storage::template::{self, Name};
 use tokio::task::spawn_blocking;
@@ -40,7 +40,7 @@ pub fn measure(node: &Node, project: &str) -> Result<()> {
     // This drops only what has been idle for too long. Each build holds the cache to its size.
     CacheOwner::project(project, Size(u64::MAX)).trim(&node.installation.home);
     let mut bytes = disk::size_of_folder(&node.installation.home.step_cache(Some(project)));
-    let bases = BaseStore::Project(project.to_owned()).folder(&node.installation.home);
+    let bases = bases::folder_of(&node.installation.home, project);
     bytes += bases.map_or(0, |folder| disk::size_of_folder(&folder));
     for template in node.database.templates(project)? {
         for files in node.database.builds_of(&template.id)?.iter().flat_map(|build| &build.files) {

@@ -92,12 +92,13 @@ fn check(node: &Node, registry: &Registry, baselines: &mut Baselines) -> Result<
     Ok(period.unwrap_or_default().clamp(SHORTEST_PERIOD, LONGEST_PERIOD))
 }
 
-/// Notes a running sandbox's size. A pause notes its folder's size once the VMM has ended, and that
+/// Notes a running sandbox's size. A pause notes its folder's size once the guest is saved, and that
 /// must stand, since nothing measures a paused sandbox again.
 fn measure(sandbox: &SandboxHandle, live: &RunningSandbox) {
     let _ = sandbox.disk_use.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |_| {
         let bytes = live.disk_bytes() + live.context().log.len();
-        (!live.guest.exit_watch.has_exited()).then_some(bytes)
+        let is_saved = live.freezer.is_frozen_for(FreezeReason::Saved);
+        (!is_saved && !live.guest.exit_watch.has_exited()).then_some(bytes)
     });
 }
 

@@ -29,8 +29,8 @@ pub struct WarmVm {
 }
 
 impl WarmVm {
-    /// Starts a guest. Its vCPUs are stopped if it has a service, which must not run off the record.
-    /// Any other guest has only its agent, which waits.
+    /// Starts a guest. Its vCPUs are stopped if it has a service, or an image whose shell could have
+    /// left a process behind, since nothing may run off the record. Any other has only its agent.
     pub async fn start(
         installation: &Installation,
         backend: &Arc<dyn VmBackend>,
@@ -43,7 +43,7 @@ impl WarmVm {
         vm.agent().connect_ahead().await?;
         let links = (Network::connect(installation, vm.nic_connector()).await?, feed);
         let mut running_since = Some(Instant::now());
-        if spec.template.settings.service.is_some() {
+        if spec.template.settings.service.is_some() || spec.template.artifact().is_none() {
             vm.pause_vcpus().await?;
             running_since = None;
         }

@@ -18,10 +18,10 @@ use serde::{Deserialize, Serialize};
 use super::digest::{Algorithm, Digest};
 use super::layout::{BASE, IMAGE, link_or_copy};
 
-/// The name of the store for the templates that belong to no project. No project can have it.
+/// The name of the store for the images that belong to no project. No project can have it.
 const OPERATORS: &str = ".operator";
 
-/// How long the operator's store keeps a base that nothing needs. An image from a cache on another file
+/// How long the operator's store keeps an image that nothing needs. One from a cache on another file
 /// system would otherwise be copied again at the next pause.
 const UNUSED_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -31,21 +31,27 @@ const UNUSED_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
 pub enum BaseStore {
     /// They are in the guest's own folder, which then needs nothing else.
     OwnFolder,
-    /// They are in the daemon's store for built-in templates and those of the command line.
-    Operator,
-    /// They are in the daemon's store for this project's templates, and count as its use of the disk.
+    /// They are in the daemon's store for this project, and count as its use of the disk.
     Project(String),
+    /// The memory is in this project's store, since a project's choice of size makes a new one. The
+    /// image is a built-in template's or the command line's, and is in the operator's store.
+    ProjectAndOperator(String),
 }
 
 impl BaseStore {
-    /// Returns the store's folder, unless that is the saved guest's own.
-    pub fn folder(&self, home: &Home) -> Option<PathBuf> {
+    /// Returns the folder for the base that is called `name` in a guest's own, unless it is that folder.
+    fn folder(&self, home: &Home, name: &str) -> Option<PathBuf> {
         match self {
             Self::OwnFolder => None,
-            Self::Operator => Some(home.bases().join(OPERATORS)),
-            Self::Project(name) => Some(home.bases().join(Path::new(name).file_name()?)),
+            Self::ProjectAndOperator(_) if name == IMAGE => Some(home.bases().join(OPERATORS)),
+            Self::Project(project) | Self::ProjectAndOperator(project) => folder_of(home, project),
         }
     }
+}
+
+/// Returns the folder of a project's store.
+pub fn folder_of(home: &Home, project: &str) -> Option<PathBuf> {
+    Some(home.bases().join(Path::new(project).file_name()?))
 }
 
 /// The bases of one saved guest, as its manifest names them.
@@ -89,7 +95,7 @@ impl Bases {
     ) -> Result<Self> {
         let keep = |file: &File, name: &str, algorithm| {
             let digest = Digest::of(home, file, algorithm)?;
-            let kept = match store.folder(home) {
+            let kept = match store.folder(home, name) {
                 Some(shared) => add(home, &shared, file, &digest, algorithm)?,
                 None => {
                     link_or_copy(file, &folder.join(name))?;
@@ -109,7 +115,7 @@ impl Bases {
     /// Finds the bases of the guest in `folder`, and checks that each has its digest. It blocks.
     pub fn find(&self, home: &Home, folder: &Path) -> Result<BasePaths> {
         let find = |digest: &Digest, name: &str, algorithm| {
-            let path = self.path_of(home, digest).unwrap_or_else(|| folder.join(name));
+            let path = self.path_of(home, name, digest).unwrap_or_else(|| folder.join(name));
             let file = File::open(&path).with_context(|| {
                 format!("its {name} file is missing; restore {} from a backup", path.display())
             })?;
@@ -127,12 +133,12 @@ impl Bases {
 
     /// Returns the files in the daemon's stores that these are.
     pub fn stored_paths(&self, home: &Home) -> impl Iterator<Item = PathBuf> {
-        let digests = [&self.image].into_iter().chain(&self.memory);
-        digests.filter_map(move |digest| self.path_of(home, digest))
+        let memory = self.memory.as_ref().and_then(|digest| self.path_of(home, BASE, digest));
+        self.path_of(home, IMAGE, &self.image).into_iter().chain(memory)
     }
 
-    fn path_of(&self, home: &Home, digest: &Digest) -> Option<PathBuf> {
-        Some(self.store.folder(home)?.join(digest.to_string()))
+    fn path_of(&self, home: &Home, name: &str, digest: &Digest) -> Option<PathBuf> {
+        Some(self.store.folder(home, name)?.join(digest.to_string()))
     }
 }
 
@@ -229,9 +235,13 @@ mod tests {
         BaseStore::Project("ours".into())
     }
 
+    fn of_the_operator() -> BaseStore {
+        BaseStore::ProjectAndOperator("ours".into())
+    }
+
     #[test]
     fn bases_outlive_their_template_in_every_store_and_a_change_is_noticed() {
-        for store in [BaseStore::OwnFolder, BaseStore::Operator, of_a_project()] {
+        for store in [BaseStore::OwnFolder, of_the_operator(), of_a_project()] {
             let (scratch, home, bases) = saved(store);
             let paths = bases.find(&home, scratch.path()).unwrap();
             assert_eq!(fs::read(&paths.image).unwrap(), b"image");
@@ -260,9 +270,10 @@ mod tests {
     }
 
     #[test]
-    fn the_operators_bases_are_kept_for_a_while_after_their_last_use() {
-        let (scratch, home, bases) = saved(BaseStore::Operator);
+    fn only_the_operators_image_is_kept_for_a_while_after_its_last_use() {
+        let (_scratch, home, bases) = saved(of_the_operator());
         collect(&home, [].into_iter()).unwrap();
-        bases.find(&home, scratch.path()).unwrap();
+        let are_kept = Vec::from_iter(bases.stored_paths(&home).map(|path| path.exists()));
+        assert_eq!(are_kept, [true, false]);
     }
 }

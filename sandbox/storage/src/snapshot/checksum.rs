@@ -3,17 +3,45 @@
 //!
 //! A checksum is no signature: whoever can change a file can change its checksum too.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use bellglass_core::sparse;
+
+/// How many images' checksums this process remembers.
+const REMEMBERED_IMAGES: usize = 1024;
 
 /// Returns the CRC-32 of a file's length, and of each block that is not all zeros with its offset.
 pub fn of_file(path: &Path) -> io::Result<u32> {
     let mut crc = crc32fast::Hasher::new();
     sparse::describe_contents(&File::open(path)?, |bytes| crc.update(bytes))?;
     Ok(crc.finalize())
+}
+
+/// Returns the checksum of the image in a folder of format 3 or 4, like [`of_file`]. An image is large,
+/// never written to, and shared by many sandboxes, so this process reads it only once unless its size or
+/// its time changes.
+pub fn of_image(path: &Path) -> io::Result<u32> {
+    type Identity = (u64, u64, u64, i64, i64);
+    static KNOWN: LazyLock<Mutex<HashMap<Identity, u32>>> = LazyLock::new(Mutex::default);
+    let known = || KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+
+    let file = path.metadata()?;
+    let identity = (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec());
+    if let Some(checksum) = known().get(&identity) {
+        return Ok(*checksum);
+    }
+    let checksum = of_file(path)?;
+    let mut known = known();
+    if known.len() >= REMEMBERED_IMAGES {
+        known.clear();
+    }
+    known.insert(identity, checksum);
+    Ok(checksum)
 }
 
 #[cfg(test)]

@@ -18,8 +18,9 @@ use bellglass_setup::recorded_sha256;
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 
-/// One file is hashed at a time, so that many saves of one template read its files only once.
-static HASHING: Mutex<()> = Mutex::new(());
+/// A file is hashed under the lock that its inode picks, so that many saves of one template read its
+/// files only once, and seldom wait for another's.
+static HASHING: [Mutex<()>; 256] = [const { Mutex::new(()) }; 256];
 
 /// The way in which a file is hashed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +72,7 @@ impl Digest {
         if let Some(digest) = noted() {
             return Ok(digest);
         }
-        let _turn = lock(&HASHING);
+        let _turn = lock(&HASHING[usize::from(file.metadata()?.ino().to_le_bytes()[0])]);
         if let Some(digest) = noted() {
             return Ok(digest);
         }

@@ -264,7 +264,7 @@ fn read_manifest<S: SavedState>(folder: &Path) -> Result<Manifest<S>> {
 fn verify(snapshot: &Snapshot, checksums: &BTreeMap<String, u32>) -> Result<()> {
     for (name, expected) in checksums {
         let found = match name.as_str() {
-            IMAGE => checksum::of_file(&snapshot.image),
+            IMAGE => checksum::of_image(&snapshot.image),
             name => checksum::of_file(&snapshot.folder.join(name)),
         };
         ensure!(

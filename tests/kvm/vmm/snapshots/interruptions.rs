@@ -17,7 +17,7 @@ tests![a_full_disk_spoils_neither_the_old_snapshot_nor_the_next, a_kill_leaves_t
 fn a_full_disk_spoils_neither_the_old_snapshot_nor_the_next() {
     enter_namespaces();
     let disk = support::scratch();
-    host_sh(&format!("mount -t tmpfs -o size=4m tmpfs {}", disk.display()));
+    host_sh(&format!("mount -t tmpfs -o size=6m tmpfs {}", disk.display()));
     let mut vmm = counter::boot();
     let snapshot = Snapshot::within(&disk).take(&vmm, "Full");
     vmm.api().resume();
@@ -25,7 +25,8 @@ fn a_full_disk_spoils_neither_the_old_snapshot_nor_the_next() {
     vmm.api().pause();
 
     // There is room for half of the guest's pages.
-    fs::write(disk.join("ballast"), vec![1; 5 * MIB / 2]).unwrap();
+    let free = 6 * MIB - usize::try_from(snapshot.stored_bytes()).unwrap();
+    fs::write(disk.join("ballast"), vec![1; free - MIB / 2]).unwrap();
     for kind in ["Full", "Diff"] {
         let refusal = vmm.api().refused("PUT", "/snapshot/create", snapshot.create_request(kind));
         assert_contains(&refusal, "No space left on device");

@@ -3,13 +3,15 @@
 use std::fs;
 
 use super::counter;
-use super::files::Snapshot;
+use super::files::{Snapshot, copy_sparse};
 use crate::vmm::helpers::*;
 
 tests![
     each_layer_is_small_and_needs_only_the_first_memory_file,
     a_linux_guest_keeps_its_files_and_its_freed_memory_is_left_out => 300,
     a_layer_is_refused_without_its_own_base,
+    a_layer_never_replaces_its_base,
+    a_diff_holds_what_any_layer_before_it_holds,
 ];
 
 /// Returns a request to load `layer` over the memory file of `base`.
@@ -61,7 +63,8 @@ fn a_linux_guest_keeps_its_files_and_its_freed_memory_is_left_out() {
     drop(booted);
 
     let vmm = base.restore();
-    let kept = vmm.guest().sh("seq 50000 | tee /run/kept | sha256sum; yes | head -c 24m >/run/big");
+    let kept = vmm.guest().sh("seq 50000 | tee /run/kept | sha256sum");
+    vmm.guest().sh("for _ in $(seq 90); do cat /run/kept; done >/run/big");
     assert!(len(&layer_of(&vmm)) > 24 * MIB);
     vmm.api().resume();
     vmm.guest().sh("rm /run/big");
@@ -102,5 +105,35 @@ fn a_layer_is_refused_without_its_own_base() {
     ] {
         let vmm = Vmm::launch(&[]);
         assert_contains(&vmm.api().refused("PUT", "/snapshot/load", request), cause);
+    }
+}
+
+fn a_layer_never_replaces_its_base() {
+    let base = Snapshot::of(&counter::boot());
+    let vmm = base.restore();
+    let layer = layer_of(&vmm).take(&vmm, "Layer");
+    let refusal = vmm.api().refused("PUT", "/snapshot/create", base.create_request("Layer"));
+    assert_contains(&refusal, "could be its base");
+    assert_eq!(counter::advance(&mut restore(&layer, &base)), 2);
+}
+
+fn a_diff_holds_what_any_layer_before_it_holds() {
+    let base = Snapshot::of(&counter::boot());
+    let count_after_a_diff = |vmm: &Vmm| {
+        let merged = Snapshot::unwritten();
+        copy_sparse(&base.memory, &merged.memory);
+        counter::advance(&mut merged.take(vmm, "Diff").restore())
+    };
+    for is_tracked in [false, true] {
+        let mut saver = base.restore_with(json!({"track_dirty_pages": is_tracked}));
+        assert_eq!(counter::advance(&mut saver), 2);
+        let layer = layer_of(&saver);
+        assert_eq!(count_after_a_diff(&saver), 3, "{is_tracked}");
+
+        let mut request = load_request(&layer, &base);
+        request["track_dirty_pages"] = is_tracked.into();
+        let loader = Vmm::launch(&[]);
+        loader.api().put("/snapshot/load", request);
+        assert_eq!(count_after_a_diff(&loader), 3, "{is_tracked}");
     }
 }

@@ -178,16 +178,20 @@ impl RemoteVm {
         let writable = matches!(mode, StartMode::TakeSnapshot(..));
         let mut base = None;
         if let Some((folder, memory)) = snapshot {
-            drives.push(Drive { path: folder.join(STORE), writable });
-            let path = match memory {
-                SavedMemory::Whole => None,
-                SavedMemory::Template => Some(folder.join(STORE)),
-                SavedMemory::LayerOver(path) => {
-                    drives.push(Drive { path: path.clone(), writable: false });
-                    Some(path)
+            // A drive is given by its descriptor, so that it is the very file that a pause names.
+            let mut store = folder.join(STORE);
+            let mut under = None;
+            match memory {
+                SavedMemory::Whole => {}
+                SavedMemory::Template => {
+                    store = descriptor_path(base.insert(in_place(|| File::open(&store))?));
                 }
-            };
-            base = in_place(|| path.map(File::open).transpose())?;
+                SavedMemory::LayerOver(path) => {
+                    under = Some(descriptor_path(base.insert(in_place(|| File::open(path))?)));
+                }
+            }
+            drives.push(Drive { path: store, writable });
+            drives.extend(under.map(|path| Drive { path, writable: false }));
         }
 
         let folder = in_place(|| installation.home.create_run_dir())?;
