@@ -40,12 +40,18 @@ use crate::record::{Record, Sample};
 /// limit that it inherits.
 const OPEN_FILES: u64 = 2048;
 
+/// The hard limit on open files that the systemd service has. The kernel's own is only 4,096.
+const OPEN_FILES_OF_A_DAEMON: u64 = 524_288;
+
 /// Takes every measurement of `plan`, and sends the samples to the parent.
 pub fn run(plan: &Plan) -> Result<()> {
     let installation = Installation::from_env()?;
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
     let current = Some(maximum.map_or(OPEN_FILES, |maximum| maximum.min(OPEN_FILES)));
     setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
+    // Only root may do this, and only a daemon with hundreds of sandboxes needs it.
+    let raised = maximum.map(|maximum| maximum.max(OPEN_FILES_OF_A_DAEMON));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum: raised });
     for module in &plan.modules {
         rustix::system::finit_module(File::open(module)?, c"", 0)
             .with_context(|| format!("cannot load {}", module.display()))?;

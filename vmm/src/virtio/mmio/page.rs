@@ -26,7 +26,11 @@ pub struct RegisterPage {
 impl RegisterPages {
     /// Maps pages of zeroes for `count` devices, and one page if there is no device.
     pub fn new(count: usize) -> io::Result<Self> {
-        let mapping = MmapRegion::new(count.max(1) * PAGE_LEN).map_err(io::Error::other)?;
+        // The flags differ from guest RAM's, so that Linux never joins the two into one mapping.
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        let len = count.max(1) * PAGE_LEN;
+        let mapping = MmapRegion::build(None, len, libc::PROT_READ | libc::PROT_WRITE, flags)
+            .map_err(io::Error::other)?;
         Ok(Self(Arc::new(mapping)))
     }
 
