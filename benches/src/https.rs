@@ -12,8 +12,6 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-use crate::workload::{Chunk, STREAM_CHUNKS, Task};
-
 /// The name of the server, which the sandbox's policy pins to the benchmark's own address.
 pub const HOST: &str = "example.com";
 
@@ -23,8 +21,8 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// Downloads two streams through the sandbox's proxy, and says when it has each by a new request.
-pub fn download_twice() -> Result<()> {
+/// Connects to the server through the sandbox's proxy.
+pub fn connect() -> Result<impl Read + Write + use<>> {
     let bundle = env::var_os("SSL_CERT_FILE").context("the sandbox inspects no TLS")?;
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_file_iter(bundle)?.flatten());
@@ -35,16 +33,13 @@ pub fn download_twice() -> Result<()> {
     let socket = TcpStream::connect(SocketAddr::from((look_up()?, 443)))?;
     socket.set_nodelay(true)?;
     let connection = ClientConnection::new(Arc::new(config), HOST.try_into()?)?;
-    let mut server = StreamOwned::new(connection, socket);
+    Ok(StreamOwned::new(connection, socket))
+}
 
-    let request = format!("GET / HTTP/1.1\r\nhost: {HOST}\r\n\r\n");
-    let mut chunk = Chunk::new();
-    for chunks in [STREAM_CHUNKS, STREAM_CHUNKS, 0] {
-        server.write_all(request.as_bytes())?;
-        skip_head(&mut server)?;
-        chunk.read_from(&mut server, Task::Receive, chunks)?;
-    }
-    Ok(())
+/// Asks for a download, and reads up to the start of its body.
+pub fn request(server: &mut (impl Read + Write)) -> Result<()> {
+    server.write_all(format!("GET / HTTP/1.1\r\nhost: {HOST}\r\n\r\n").as_bytes())?;
+    skip_head(server)
 }
 
 /// Returns the server's address in the guest. This program is static, and has no resolver of its own.

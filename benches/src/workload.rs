@@ -73,7 +73,7 @@ pub struct Options {
 /// Carries out the host's tasks, inside the guest.
 pub fn serve(options: &Options) -> Result<()> {
     if options.https {
-        return https::download_twice();
+        return download_twice();
     }
     let direct =
         |path| File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(path);
@@ -87,6 +87,17 @@ pub fn serve(options: &Options) -> Result<()> {
     let stream = TcpStream::connect(host)?;
     stream.set_nodelay(true)?;
     run_tasks(stream, disk)
+}
+
+/// Downloads two streams by HTTPS, and says when it has each by a new request.
+fn download_twice() -> Result<()> {
+    let mut server = https::connect()?;
+    let mut chunk = Chunk::new();
+    for chunks in [STREAM_CHUNKS, STREAM_CHUNKS, 0] {
+        https::request(&mut server)?;
+        chunk.read_from(&mut server, Task::Receive, chunks)?;
+    }
+    Ok(())
 }
 
 fn run_tasks(mut host: impl Read + Write, disk: Option<File>) -> Result<()> {

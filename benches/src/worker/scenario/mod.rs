@@ -34,7 +34,10 @@ pub fn measure(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
         Scenario::Network => tasks::network,
         Scenario::Compute => tasks::compute,
         Scenario::Audit => supervision::audit,
-        Scenario::Egress => supervision::egress,
+        Scenario::Egress => {
+            supervision::egress(factory, trial)?;
+            inspected::measure
+        }
         Scenario::Mounts => mounts::measure,
         Scenario::Build => build::measure,
         Scenario::Serve | Scenario::Interpreter => serve::first_result,

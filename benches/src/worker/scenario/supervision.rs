@@ -13,7 +13,6 @@ use bellglass_protocol::{Exec, Exit};
 use bellglass_sandbox::{Sandbox, SandboxConfig};
 use tokio::runtime::{Builder, Runtime};
 
-use super::inspected;
 use super::tasks::{accept_tcp, await_done, download, over_tap};
 use crate::wait::{LIMIT, first_is_ready};
 use crate::worker::network;
@@ -44,7 +43,7 @@ pub fn audit(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
     Ok(())
 }
 
-/// Measures the `egress` scenario.
+/// Measures the plain downloads of the `egress` scenario.
 pub fn egress(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
     over_tap(factory, trial, |guest, trial| download(guest, trial, "8 MiB download, by TAP"))?;
 
@@ -59,7 +58,7 @@ pub fn egress(factory: &VmFactory, trial: &mut Trial) -> Result<()> {
         download(&mut guest, trial, "8 MiB download, through the stack")
     })?;
     trial.ratio_of_last_two("the stack, to TAP");
-    inspected::measure(factory, trial)
+    Ok(())
 }
 
 /// A sandbox as `bellglass run --cold` makes it, with a runtime that lets the worker call it. It is

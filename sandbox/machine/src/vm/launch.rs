@@ -139,7 +139,9 @@ impl<'a> Boot<'a> {
     /// Tries a clone of the snapshot in `folder`, and adds to it what makes later ones quicker.
     pub async fn profile_working_set(&self, folder: &Path) -> Result<()> {
         let snapshot = self.snapshot(folder, self.spec.snapshot_limits());
-        let profiled = trial::profile(self.installation, &snapshot, self.jailed).await;
+        let clone =
+            |fields| load(self.installation, &snapshot, self.jailed, Identity::Regenerate, fields);
+        let profiled = trial::profile(folder, clone).await;
         profiled.context("cannot try the template's snapshot (--cold needs none)")
     }
 

@@ -7,15 +7,12 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use bellglass_agent_client::AgentClient;
 use bellglass_agent_client::guest_events::unrecorded;
-use bellglass_agent_client::refresh::Identity;
 use bellglass_core::in_place;
 use bellglass_protocol::{Exec, Failure};
-use bellglass_setup::Installation;
-use bellglass_storage::snapshot::{MEMORY, PASSWD, Snapshot};
+use bellglass_storage::snapshot::{MEMORY, PASSWD};
 use bellglass_storage::working_set::WorkingSet;
 use serde_json::{Value, json};
 
-use super::launch::load;
 use super::{BOOT_LIMIT, Vm};
 
 /// The SDKs run every command in bash, if the image has it.
@@ -30,18 +27,15 @@ pub async fn warm_up(agent: &AgentClient) -> Result<()> {
     }
 }
 
-/// Learns the working set and the users of `snapshot`, and stores both in its folder.
-pub async fn profile(
-    installation: &Installation,
-    snapshot: &Snapshot<'_>,
-    jailed: bool,
+/// Learns the working set and the users of the snapshot in `folder`, and stores both there. `load`
+/// starts a clone, with the given fields added to the VMM's request.
+pub async fn profile<F: Future<Output = Result<Vm>>>(
+    folder: &Path,
+    load: impl Fn(Value) -> F,
 ) -> Result<()> {
-    let folder = snapshot.folder;
     let memory = in_place(|| File::open(folder.join(MEMORY)))?;
-    let try_clone = async |prefault: Value| {
-        let options = json!({ "track_dirty_pages": true, "prefault": prefault });
-        load(installation, snapshot, jailed, Identity::Regenerate, options).await
-    };
+    let try_clone =
+        |prefault: Value| load(json!({ "track_dirty_pages": true, "prefault": prefault }));
 
     let clone = try_clone(json!([])).await?;
     let written = async {

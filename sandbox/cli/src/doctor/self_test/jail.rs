@@ -46,7 +46,11 @@ fn examine(process: &Path) -> Result<String> {
     let routes = read(&process.join("net/route"))?;
     ensure!(routes.lines().count() <= 1, "the VMM has a route to a network");
     let mounts = read(&process.join("mounts"))?;
-    let has_proc = mounts.lines().any(|mount| mount.split(' ').nth(2) == Some("proc"));
+    // The one file that it may have from there is the map of its own pages.
+    let has_proc = mounts.lines().any(|mount| {
+        let mut fields = mount.split(' ').skip(1);
+        fields.next() != Some("/proc/self/pagemap") && fields.next() == Some("proc")
+    });
     ensure!(!has_proc, "the VMM can see the host's /proc");
     Ok(format!("the VMM's {threads} threads have filters, no capabilities, and no network"))
 }
