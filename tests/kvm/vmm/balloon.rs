@@ -3,7 +3,11 @@
 use super::helpers::*;
 use crate::support::{eventually, wait_until};
 
-tests![inflating_frees_host_memory_and_deflating_gives_it_back, free_pages_are_reported_and_freed];
+tests![
+    inflating_frees_host_memory_and_deflating_gives_it_back,
+    free_pages_are_reported_and_freed,
+    a_report_leaves_programs_most_of_the_free_memory => 300,
+];
 
 /// A script that fills much of the guest's memory with a file, which [`FREE`] removes.
 const FILL: &str = "dd if=/dev/zero of=/dev/shm/fill bs=1M count=48";
@@ -54,4 +58,24 @@ fn free_pages_are_reported_and_freed() {
     wait_until("the memory to be freed", || resident_mib(&vmm) + 32 <= full);
     assert_eq!(guest.sh("sha256sum </run/kept"), kept);
     assert_eq!(vmm.metrics()["balloon"]["free_page_report_fails"], 0);
+}
+
+fn a_report_leaves_programs_most_of_the_free_memory() {
+    let balloon = json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true});
+    let config = Config::with_agent().machine(json!({"vcpu_count": 2, "mem_size_mib": 128}));
+    let config = config.boot_args("page_reporting.page_reporting_order=5");
+    let vmm = Vmm::boot(&config.set("balloon", balloon));
+    // One vCPU watches `MemFree` for twice the time between two reports, which the other makes.
+    let least_kib = vmm.guest().number(
+        r#"dd if=/dev/zero of=/dev/null bs=90M count=1 2>/dev/null
+        awk 'BEGIN {
+            least = 1e9; file = "/proc/meminfo"
+            for (end = systime() + 5; systime() < end; close(file)) {
+                getline <file; getline <file
+                if ($2 < least) least = $2
+            }
+            print least
+        }'"#,
+    );
+    assert!(least_kib > 56 << 10, "{least_kib}");
 }
