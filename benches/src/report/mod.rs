@@ -124,7 +124,8 @@ impl Outputs {
 }
 
 /// Draws ours against the peer. A chart has one legend and one clock, so it has the first run with
-/// a peer, and each later run that has the same VMMs and the same kind of times.
+/// a peer, and each later run that has the same VMMs and the same kind of times. A reading that
+/// several runs have is drawn from the one that favours us least, so its ratio holds for them all.
 fn chart(runs: &[Results]) -> Result<String> {
     const NO_CHART: &str = "there is no chart, since no comparable reading was taken of both VMMs";
     let mut manifests = runs.iter().map(|results| &results.manifest);
@@ -136,9 +137,9 @@ fn chart(runs: &[Results]) -> Result<String> {
     };
     let mut sections: Vec<summary::Section> = Vec::new();
     for section in runs.iter().filter(is_alike).flat_map(summary::sections) {
-        // Two bars with one label could not be told apart, so a case is taken from its first run.
-        if sections.iter().all(|known| known.case != section.case) {
-            sections.push(section);
+        match sections.iter_mut().find(|known| known.case == section.case) {
+            Some(known) => known.keep_worst_ratios(section),
+            None => sections.push(section),
         }
     }
     charts::versus(first, &sections).context(NO_CHART)

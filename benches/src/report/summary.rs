@@ -56,6 +56,17 @@ pub struct Section<'a> {
 }
 
 impl Section<'_> {
+    /// Takes each reading from `other` whose ratio is higher there.
+    pub fn keep_worst_ratios(&mut self, other: Self) {
+        let ratio = |row: &Row| row.ratio().map(|ratio| ratio.of_medians);
+        for row in other.figures {
+            match self.figures.iter_mut().find(|known| known.name == row.name) {
+                Some(known) if ratio(&row) > ratio(known) => *known = row,
+                _ => {}
+            }
+        }
+    }
+
     /// Returns the rows that say most about the scenario.
     pub fn headlines(&self) -> impl Iterator<Item = &Row<'_>> {
         let chosen: &[&str] = match self.case.scenario {

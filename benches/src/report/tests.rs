@@ -303,6 +303,13 @@ fn the_block_ratio_is_on_neither_the_page_nor_the_chart() {
 }
 
 #[test]
+fn the_chart_shows_the_least_favourable_of_several_runs() {
+    let runs = [results(10.0, 40.0), results(30.0, 40.0), results(20.0, 40.0)];
+    let chart = chart(&runs).unwrap();
+    assert!(chart.contains("0.75×") && !chart.contains("0.25×"), "{chart}");
+}
+
+#[test]
 fn times_on_different_clocks_are_labelled_and_never_share_a_chart() {
     let native = |scenario| {
         let mut results = run_of(scenario);
