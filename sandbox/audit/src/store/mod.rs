@@ -107,11 +107,18 @@ impl Store {
     pub fn create(&self, id: SandboxId, limits: LogLimits, copy: Option<File>) -> Result<Log> {
         let path = self.path(id);
         let cannot_write = || format!("cannot write the audit log {}", path.display());
+        // Were the daemon killed between the two files, an empty log with no marker would stay for
+        // good. Other writers must lock the log first, since any process may tidy theirs.
+        if self.layout.markers == KEPT {
+            File::create(self.layout.marker(id)).with_context(cannot_write)?;
+        }
         let file = File::options().append(true).create_new(true).mode(0o600).open(&path);
         let file = Arc::new(file.with_context(cannot_write)?);
         let begin = || {
             file.lock().with_context(cannot_write)?;
-            File::create(self.layout.marker(id)).with_context(cannot_write)?;
+            if self.layout.markers != KEPT {
+                File::create(self.layout.marker(id)).with_context(cannot_write)?;
+            }
             let segment =
                 Segment { file: file.clone(), number: segments::FIRST, len: 0, is_rolled: false };
             let writer = self.writer(id, file, segment, copy, limits);

@@ -179,3 +179,18 @@ fn a_log_with_no_room_for_its_end_gets_one_later_without_waiting_for_a_new_daemo
     assert_eq!(fixture.verify(fixture.bytes(&log)).verdict, Verdict::Intact);
     assert!(daemon_store.left_open().unwrap().is_empty());
 }
+
+#[test]
+fn a_daemon_marks_a_log_before_it_exists_so_that_the_next_can_clear_either_away() {
+    let fixture = Fixture::new();
+    let store = fixture.store.clone().for_daemon();
+    store.left_open().unwrap();
+    let id = SandboxId::random().unwrap();
+    // An empty file in the log's place stops the creation where a kill could.
+    File::create(store.path(id)).unwrap();
+    assert!(store.create(id, LogLimits::default(), None).is_err());
+    assert_eq!(store.left_open().unwrap(), [id]);
+
+    store.end_if_abandoned(id).unwrap();
+    assert!(store.left_open().unwrap().is_empty() && !store.path(id).exists());
+}
