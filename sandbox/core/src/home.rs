@@ -96,7 +96,7 @@ impl Home {
         self.root.join("serve")
     }
 
-    /// Returns the folder of the files that the daemon's saved sandboxes are diffs against.
+    /// Returns the folder of the files that the daemon's saved sandboxes share with their templates.
     pub fn bases(&self) -> PathBuf {
         self.daemon().join("bases")
     }

@@ -30,7 +30,7 @@ pub fn collect(node: &Node) -> Result<()> {
     // The quarantine comes last, since a folder may move there during the listing.
     let parents = [node.paused_folders(), template_paths::snapshots(home)?, quarantine.clone()];
     let bases_of = |folder: PathBuf| match paused::bases_of(&folder) {
-        // Such a file may be why the folder is there, and would otherwise stop every collection.
+        // A damaged manifest may be why a folder is in quarantine, and must not stop every collection.
         Err(error) if error.is::<serde_json::Error>() && folder.starts_with(&quarantine) => {
             Ok(None)
         }

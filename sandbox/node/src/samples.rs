@@ -37,7 +37,7 @@ pub enum Sampling {
     Due,
     /// The guest has been asked, and has not answered.
     UnderWay,
-    /// The guest answered a question of this time, after which its VMM had used this much CPU time.
+    /// The guest has answered. This holds when it was asked, and its VMM's CPU time after the answer.
     Answered(Instant, Duration),
 }
 

@@ -43,7 +43,8 @@ pub fn compile<'a>(rules: impl IntoIterator<Item = Allow<'a>>) -> Vec<Instructio
     let mut program = ReverseAssembler::default();
     let kill = program.prepend(BPF_RET, SECCOMP_RET_KILL_PROCESS, 0, 0);
     let allow = program.prepend(BPF_RET, SECCOMP_RET_ALLOW, 0, 0);
-    // This comes first in the program, since a call runs on into it if no rule tests any argument.
+    // This is the first of the three verdicts, since a call falls through to it if no rule tests an
+    // argument.
     let trap = program.prepend(BPF_RET, SECCOMP_RET_TRAP, 0, 0);
 
     // A call that is allowed with any arguments is one bit in the mask of its group of 32 numbers.

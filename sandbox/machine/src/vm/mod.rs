@@ -80,7 +80,7 @@ pub struct Vm {
     pub agent: AgentClient,
     /// The addresses for names that its guest has from its template's snapshot.
     pub(crate) bindings: Bindings,
-    /// The `/etc/passwd` that its guest has from there.
+    /// The guest's `/etc/passwd`, if its template's snapshot has a copy.
     pub(crate) passwd: Option<String>,
     vsock: Arc<OwnedFd>,
     nic: Arc<OwnedFd>,

@@ -20,7 +20,7 @@ use super::{Key, Pool, Pools};
 const PERIOD: Duration = Duration::from_secs(1);
 
 /// How long a refill waits after a request, so that a new sandbox's first command need not share the
-/// CPUs with it. In a burst it waits for the last request, but no longer than the second time.
+/// CPUs with it. In a burst it waits for the last request, up to [`LONGEST_REFILL_DELAY`].
 const REFILL_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_REFILL_DELAY: Duration = Duration::from_millis(500);
 

@@ -39,7 +39,8 @@ pub enum BaseStore {
 }
 
 impl BaseStore {
-    /// Returns the folder for the base that is called `name` in a guest's own, unless it is that folder.
+    /// Returns the daemon's folder for the base `name`, which is [`IMAGE`] or [`BASE`].
+    /// Returns `None` if the bases are in the guest's own folder.
     fn folder(&self, home: &Home, name: &str) -> Option<PathBuf> {
         match self {
             Self::OwnFolder => None,
@@ -131,7 +132,7 @@ impl Bases {
         Ok(BasePaths { image, memory: memory.transpose()? })
     }
 
-    /// Returns the files in the daemon's stores that these are.
+    /// Returns the paths of these bases in the daemon's stores.
     pub fn stored_paths(&self, home: &Home) -> impl Iterator<Item = PathBuf> {
         let memory = self.memory.as_ref().and_then(|digest| self.path_of(home, BASE, digest));
         self.path_of(home, IMAGE, &self.image).into_iter().chain(memory)

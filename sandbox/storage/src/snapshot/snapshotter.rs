@@ -21,8 +21,7 @@ pub trait Snapshotter {
     /// Fills `folder`, keeping the guest paused no longer than it must.
     fn snapshot_and_resume(&self, folder: &Path, mode: SaveMode) -> Result<()>;
 
-    /// Fills `folder`. The guest stays paused, and may be so after a failure too. The caller must end
-    /// the VMM before anything uses the folder, or else delete the folder.
+    /// Fills `folder`. The guest stays paused, and may be so after a failure too.
     fn snapshot_and_stay_paused(&self, folder: &Path, mode: SaveMode) -> Result<()>;
 
     /// Stops the guest's vCPUs. It is no error if they are stopped.

@@ -29,7 +29,7 @@ pub const NOTIFY_OFFSET: u64 = VIRTIO_MMIO_QUEUE_NOTIFY as u64;
 
 /// The register with which a driver acknowledges an interrupt, and the value that it writes after an
 /// interrupt for a queue. That write need not reach the device: the status then keeps saying that a
-/// queue has news, which at worst makes the driver look at its queues once more.
+/// queue has used buffers, which at worst makes the driver look at its queues once more.
 pub const QUEUE_ACKNOWLEDGEMENT: (u64, u32) =
     (VIRTIO_MMIO_INTERRUPT_ACK as u64, VIRTIO_MMIO_INT_VRING);
 
